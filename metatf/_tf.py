@@ -1,0 +1,228 @@
+"""Every import from `tensorflow.python`, and the private calls that have no public equal."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.core.function import trace_type
+from tensorflow.python.autograph.core import config as autograph_config
+from tensorflow.python.eager import context, execute, record
+from tensorflow.python.eager.polymorphic_function import atomic_function, function_type_utils
+from tensorflow.python.eager.polymorphic_function.attributes import MONOMORPHIC_FUNCTION_ALLOWLIST
+from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
+from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
+from tensorflow.python.framework import function, op_def_library, op_def_registry, ops
+from tensorflow.python.framework.auto_control_deps import AutomaticControlDependencies
+from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
+from tensorflow.python.framework.func_graph import FuncGraph
+from tensorflow.python.framework.function_def_to_graph import function_def_to_graph
+from tensorflow.python.framework.meta_graph import add_collection_def, import_scoped_meta_graph
+from tensorflow.python.framework.ops import EagerTensor, get_collection_proto_type
+from tensorflow.python.grappler.tf_optimizer import OptimizeGraph
+from tensorflow.python.ops import resource_variable_ops
+from tensorflow.python.ops.handle_data_util import copy_handle_data
+from tensorflow.python.saved_model.pywrap_saved_model.fingerprinting import CreateFingerprintDef
+
+__all__ = [
+    "AutomaticControlDependencies",
+    "ConcreteFunction",
+    "CreateFingerprintDef",
+    "EagerTensor",
+    "FuncGraph",
+    "Function",
+    "OptimizeGraph",
+    "add_collection_def",
+    "convert_variables_to_constants_v2",
+    "copy_handle_data",
+    "function_def_to_graph",
+    "get_collection_proto_type",
+    "import_scoped_meta_graph",
+]
+
+AtomicFunction = atomic_function.AtomicFunction
+SymbolicTensor = ops.SymbolicTensor
+registered_op_def = op_def_registry.get
+watch_variable = resource_variable_ops.variable_accessed
+apply_op = op_def_library.apply_op
+unique_id = ops.uid
+gradient_function = ops.get_gradient_function
+
+# Called inside a tf.function, metatf's own code would be rewritten by AutoGraph, slowly and with warnings.
+autograph_config.CONVERSION_RULES += (autograph_config.DoNotConvert("metatf"),)
+
+
+# Ops and graphs
+
+
+def graph_functions(graph: tf.Graph) -> Mapping[str, Any]:
+    """The graph's function library, live."""
+    return graph._functions
+
+
+def add_control_inputs(op: tf.Operation, others: Sequence[tf.Operation]) -> None:
+    op._add_control_inputs(others)
+
+
+def set_attr(op: tf.Operation, key: str, value: Any) -> None:
+    op._set_attr(key, value)
+
+
+def default_graph() -> tf.Graph | None:
+    """The graph that new ops go into, or `None` in eager mode."""
+    return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+
+
+def current_device() -> str:
+    return context.context().device_name
+
+
+def record_on_tapes(new_ops: Iterable[tf.Operation]) -> None:
+    """Tell open gradient tapes about imported ops, as TensorFlow's own op wrappers would."""
+    if not record.could_possibly_record():
+        return
+    for op in new_ops:
+        if op.inputs and op.outputs:
+            record.record_operation(op.type, op.outputs, list(op.inputs), _backward(op))
+
+
+def _backward(op: tf.Operation) -> Callable[..., list[Any]]:
+    def backward(*gradients: Any) -> list[Any]:
+        differentiate = gradient_function(op)
+        if differentiate is None:
+            return [None] * len(op.inputs)
+        result = differentiate(op, *gradients)
+        return list(result) if isinstance(result, list | tuple) else [result]
+
+    return backward
+
+
+def run_eagerly(op_type: str, outputs: int, inputs: list[Any], attrs: tuple[Any, ...]) -> list[Any]:
+    """Run one op now. `attrs` alternates names and values."""
+    context.ensure_initialized()
+    results = execute.execute(op_type.encode(), outputs, inputs, attrs, context.context())
+    if results and execute.must_record_gradient():
+        execute.record_gradient(op_type, inputs, attrs, results)
+    return list(results or ())
+
+
+# Functions
+
+
+def definition(library_entry: Any) -> Any:
+    """The `FunctionDef` of anything that a function library holds."""
+    return getattr(library_entry, "cached_definition", library_entry)
+
+
+def add_functions(graph: tf.Graph | None, entries: Iterable[Any], library: Any) -> None:
+    """Add live functions, and those of a `FunctionDefLibrary`, to a graph or to the eager context."""
+    for entry in [*entries, *function.from_library(library)]:
+        if graph is not None:
+            graph._add_function_recursive(entry)
+        runs_eagerly = graph is None or (
+            graph.building_function and ops.executing_eagerly_outside_functions()
+        )
+        if runs_eagerly and not context.context().has_function(entry.name):
+            context.context().add_function_def(definition(entry))
+
+
+def watched_variables(graph: FuncGraph) -> list[tf.Variable]:
+    """The variables that were used while `graph` was traced."""
+    return list(graph._watched_variables)
+
+
+def make_differentiable(call: tf.Operation, callee: Any) -> None:
+    """Give a call op the gradient that a traced call has. An imported one has none of its own."""
+    if isinstance(callee, AtomicFunction):
+        call._gradient_function = lambda op, *gradients: ConcreteFunction(callee)._get_gradient_function()(
+            op, *gradients
+        )
+
+
+def make_function(graph: FuncGraph, attrs: Mapping[str, Any], function_type: Any = None) -> Any:
+    """Register a function graph under a name that is new to the process."""
+    name = f"{graph.name}_rewritten_{unique_id()}"
+    return atomic_function.from_func_graph(name, graph, dict(attrs), function_type)
+
+
+def copy_interface(old: FuncGraph, new: FuncGraph, tensors: Mapping[int, tf.Tensor]) -> None:
+    """Give `new` the captures, variables and structure of `old`. `tensors` maps by identity."""
+
+    def moved(value: Any) -> Any:
+        return tensors.get(id(value), value)
+
+    source, copy = old.function_captures, new.function_captures
+    for key, external in source.by_val_external.items():
+        copy.add_or_replace(key, external, moved(source.by_val_internal[key]), source.by_val_tracetype[key])
+    for key, external in source.by_ref_external.items():
+        internal = tf.nest.map_structure(moved, source.by_ref_internal.get(key), expand_composites=True)
+        copy.add_or_replace(key, external, internal, source.by_ref_tracetype[key], is_by_ref=True)
+    copy.control.update(source.control)
+    new.variables = {id(v): v for v in (*old.variables, *watched_variables(new))}.values()
+    new.structured_outputs = tf.nest.map_structure(moved, old.structured_outputs, expand_composites=True)
+    new.structured_input_signature = old.structured_input_signature
+    new.collective_manager_ids_used = getattr(old, "collective_manager_ids_used", [])
+    new.seed = old.seed
+    if not old.saveable:
+        new.mark_as_unsaveable(old.saving_errors)
+
+
+def concrete_like(old: ConcreteFunction, graph: FuncGraph, extra_captures: list[Any]) -> ConcreteFunction:
+    """A function of `graph` that is called as `old` is. `extra_captures` feed its last inputs."""
+    signature = old.function_type
+    pairs = zip(signature.flat_outputs, graph.outputs, strict=True)
+    if not all(t.dtype == spec.dtype and t.shape.is_subtype_of(spec.shape) for spec, t in pairs):
+        returns = trace_type.from_value(graph.structured_outputs)
+        parameters = list(signature.parameters.values())
+        signature = type(signature)(parameters, signature.captures, return_annotation=returns)
+    new = ConcreteFunction(make_function(graph, old._attrs, signature))
+    new.set_external_captures([*old._captured_inputs, *extra_captures])
+    new._arg_keywords, new._num_positional_args = old._arg_keywords, old._num_positional_args
+    return new
+
+
+def flat_arguments(concrete: ConcreteFunction, args: Any, kwargs: Any) -> list[Any]:
+    """The tensors that a call passes, in the order of the function graph's inputs, less its captures."""
+    bound = function_type_utils.canonicalize_function_inputs(args, kwargs, concrete.function_type)
+    return list(concrete.function_type.unpack_inputs(bound))
+
+
+def call_flat(concrete: ConcreteFunction, arguments: Sequence[Any], captures: Sequence[Any]) -> Any:
+    return concrete._call_flat(list(arguments), list(captures))
+
+
+def function_options(traced: Function) -> dict[str, Any]:
+    """The arguments of `tf.function` that decide how `traced` is traced and compiled."""
+    return {
+        "input_signature": traced.input_signature,
+        "jit_compile": traced._jit_compile,
+        "reduce_retracing": traced._reduce_retracing,
+        "experimental_attributes": traced._attributes or None,
+    }
+
+
+def existing_traces(traced: Function) -> list[ConcreteFunction]:
+    """The graphs that `traced` has so far, with that of its input signature."""
+    return list(getattr(traced, "concrete_functions", None) or traced._list_all_concrete_functions())
+
+
+def attributes(library_entry: Any) -> dict[str, Any]:
+    """The attrs that a copy of a library function should have, such as `_noinline`."""
+    attrs = definition(library_entry).attr
+    return {
+        key: attrs[key]
+        for key in sorted(attrs)
+        if key in MONOMORPHIC_FUNCTION_ALLOWLIST and key != "_input_shapes"
+    }
+
+
+def concrete_with_interface(old: ConcreteFunction, graph: FuncGraph) -> ConcreteFunction:
+    """A function that is called as `old` is, of a graph with the same flat arguments and no captures."""
+    signature = old.function_type
+    signature = type(signature)(list(signature.parameters.values()), return_annotation=signature.output)
+    graph.structured_input_signature = old.graph.structured_input_signature
+    graph.structured_outputs = signature.pack_output(graph.outputs)
+    new = ConcreteFunction(make_function(graph, old._attrs, signature))
+    new._arg_keywords, new._num_positional_args = old._arg_keywords, old._num_positional_args
+    return new

@@ -1,0 +1,33 @@
+"""The library's exceptions and its warning."""
+
+
+class MetaTFError(Exception):
+    """The base of every error that metatf raises of its own."""
+
+
+class TermError(MetaTFError, TypeError, ValueError):
+    """A term, pattern or rule is written wrongly: bad arity, an unknown attr, an unbound variable."""
+
+
+class TargetError(MetaTFError, TypeError, ValueError):
+    """A function cannot work on what it was given: no graph, or no node of that name."""
+
+
+class MetaReificationError(MetaTFError):
+    """TensorFlow rejects a term."""
+
+
+class RewriteError(MetaTFError):
+    """A rule raised, or the rules never settle."""
+
+
+class LoadError(MetaTFError):
+    """A file or `GraphDef` does not hold a well-formed graph."""
+
+
+class SaveError(MetaTFError):
+    """A graph cannot be written to the given path. What was there is unchanged."""
+
+
+class RewriteWarning(UserWarning):
+    """A rule matched, but its replacement was refused and the graph left as it was."""

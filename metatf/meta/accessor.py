@@ -1,0 +1,81 @@
+"""`mt`: TensorFlow's and TensorFlow Probability's names, giving terms."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+
+import tensorflow as tf
+
+from metatf import _tf
+from metatf.meta.conversion import metatize
+from metatf.meta.operator import TFlowMetaOperator
+from metatf.meta.symbol import TFlowMetaOpDef, TFlowMetaSymbol, TFlowMetaTensorShape
+from metatf.meta.terms import TFlowMetaOp, TFlowMetaTensor
+from metatf.meta.tracing import traced
+from metatf.ops.library import MetaOpDefLibrary, suggestion
+
+_CLASSES = {term.base: term for term in (TFlowMetaTensor, TFlowMetaOp, TFlowMetaTensorShape)}
+_MISSING: Any = object()
+
+
+def _probability() -> Iterator[ModuleType]:
+    """TensorFlow Probability takes seconds to import, so that waits until a name is not found elsewhere."""
+    tfp = importlib.import_module("tensorflow_probability")
+    yield from (tfp, tfp.distributions)
+
+
+class TFlowMetaAccessor:
+    """Gives terms: `mt(obj)` for an object, `mt.matmul` for a raw op, `mt.nn.softplus` for any function."""
+
+    def __init__(self, namespace: Any = None) -> None:
+        self._namespaces = namespace if isinstance(namespace, list | None) else [namespace]
+
+    @property
+    def namespaces(self) -> list[Any]:
+        """Where names are looked up, in order."""
+        return self._namespaces or [tf.raw_ops, tf, *_probability()]
+
+    def __call__(self, obj: Any) -> Any:
+        """The term for an object; or, for a Python function of tensors, a function of terms."""
+        if callable(obj) and not isinstance(obj, TFlowMetaSymbol | _tf.ConcreteFunction):
+            return traced(obj)
+        return metatize(obj)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name == "_namespaces":
+            raise AttributeError(name)
+        found = next((found for found in self._candidates(name) if found is not _MISSING), _MISSING)
+        if found is _MISSING:
+            raise AttributeError(f"mt has no {name!r}.{suggestion(name, dir(self))}")
+        if isinstance(found, TFlowMetaOpDef):
+            found = TFlowMetaOperator(found)
+            if not found.op_def.schema.known:
+                return found  # not kept, since the op may yet be registered
+        elif isinstance(found, ModuleType):
+            found = TFlowMetaAccessor(found)
+        elif isinstance(found, type) and found in _CLASSES:
+            found = _CLASSES[found]
+        elif callable(found):
+            found = traced(found)
+        self.__dict__[name] = found
+        return found
+
+    def _candidates(self, name: str) -> Iterator[Any]:
+        for namespace in self._namespaces or [tf.raw_ops, tf]:
+            if namespace is tf.raw_ops:
+                yield TFlowMetaOpDef.named(name) or _MISSING
+            else:
+                yield getattr(namespace, name, _MISSING)
+        if self._namespaces is None:
+            yield TFlowMetaOpDef.named(name.replace("_", "")) or _MISSING
+            yield from (getattr(namespace, name, _MISSING) for namespace in _probability())
+
+    def __dir__(self) -> list[str]:
+        names = {name for namespace in self.namespaces for name in dir(namespace) if name[0] != "_"}
+        return sorted(names.union(() if self._namespaces else MetaOpDefLibrary.lower_op_name_to_raw))
+
+
+mt = TFlowMetaAccessor()

@@ -1,0 +1,210 @@
+"""Turns a Python function of tensors into a function of terms, by tracing it in a scratch graph."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from metatf import _tf
+from metatf.errors import MetaTFError, TermError
+from metatf.meta import live
+from metatf.meta.attrs import COLOCATION, Attrs
+from metatf.meta.conversion import handle_of, metatize
+from metatf.meta.dtypes import constant_value, literal, typed_op
+from metatf.meta.node_def import make_node_def
+from metatf.meta.operator import TFlowMetaOperator, new_token
+from metatf.meta.shapes import dims_of
+from metatf.meta.terms import Op, Tensor, make_tensor, op_of, postorder
+from metatf.meta.variables import LVAR_DEFAULTS, default_var, is_var
+
+Recipe = Callable[[Callable[[Any], Any]], Any]
+"""Computes something in TensorFlow, given a function that turns terms into tensors."""
+
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, np.ndarray, np.generic, tf.DType, tf.TensorShape)
+_GUESSES = 32
+
+
+def traced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` as a function of terms."""
+    function = getattr(function, "python_function", function)
+
+    @functools.wraps(function, updated=())
+    def of_terms(*args: Any, **kwargs: Any) -> Any:
+        return Deferred(lambda _: function)(*args, **kwargs)
+
+    return of_terms
+
+
+class Deferred:
+    """An object made from terms, such as a distribution. Its methods and attributes give terms."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return _evaluate(lambda tensors: getattr(self._recipe(tensors), name))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        result = _evaluate(lambda tensors: self._recipe(tensors)(*tensors(args), **tensors(kwargs)))
+        name = kwargs.get("name")
+        if name is None or type(result) is not Tensor or result.op.name is not None:
+            return result
+        op = result.op
+        named = typed_op(op.op_def, op.node_def.replace(name=name), op.inputs, op.control_inputs)
+        return make_tensor(named, result.value_index)
+
+
+class _Trace:
+    """One run of a recipe. Its nth input of open dtype is traced as `guesses[n]`, or else as `dtype`."""
+
+    def __init__(self, dtype: tf.DType, guesses: dict[int, tf.DType]) -> None:
+        self.dtype, self.guesses = dtype, guesses
+        self.graph = _tf.FuncGraph("term")
+        self.graph.seed = None  # or every trace would draw the same random numbers
+        self.stand_ins: dict[Any, tf.Tensor] = {}
+        self.terms: dict[str, Any] = {}
+        self.open_inputs = 0
+
+    def run(self, recipe: Recipe) -> _Trace:
+        with self.graph.as_default(), _tf.AutomaticControlDependencies() as order:
+            self.result = recipe(self.tensors)
+            self.leaves = [x for x in tf.nest.flatten(self.result) if isinstance(x, tf.Tensor | tf.Operation)]
+        effects = [op for op in self.graph.get_operations() if op in order.ops_which_must_run]
+        for external, internal in self.graph.captures:
+            variable = next((v for v in _tf.watched_variables(self.graph) if v.handle is external), None)
+            self.terms[internal.op.name] = metatize(external) if variable is None else handle_of(variable)
+        self.roots = live.read([self._operation(leaf) for leaf in self.leaves])
+        self.ops = postorder(self.roots)
+        reached = set(map(id, self.ops))
+        self.effects = [
+            op for op in live.read(effects) if op.op_def.schema.has_effect and id(op) not in reached
+        ]
+        self.ops = postorder([*self.roots, *self.effects], lambda op: op.name in self.terms)
+        return self
+
+    def _operation(self, leaf: Any) -> tf.Operation:
+        if isinstance(leaf, tf.Operation):
+            return leaf
+        if not isinstance(leaf, _tf.SymbolicTensor) or leaf.graph is not self.graph:
+            with self.graph.as_default():
+                return self.tensors(metatize(leaf)).op
+        return leaf.op
+
+    def tensors(self, value: Any) -> Any:
+        if isinstance(value, Deferred):
+            return value._recipe(self.tensors)
+        if isinstance(value, slice):
+            return slice(*self.tensors((value.start, value.stop, value.step)))
+        if isinstance(value, dict):
+            return {key: self.tensors(item) for key, item in value.items() if not _names_a_node(key, item)}
+        if isinstance(value, list | tuple):
+            return tf.nest.map_structure(self.tensors, value)
+        if isinstance(value, _tf.SymbolicTensor):
+            value = metatize(value)
+        if not (type(value) is Tensor or is_var(value)):
+            return value
+        key = value if is_var(value) else (id(value.op), value.value_index)
+        if key not in self.stand_ins:
+            self.stand_ins[key] = self._stand_in(value)
+            self.terms[self.stand_ins[key].op.name] = value
+        return self.stand_ins[key]
+
+    def _stand_in(self, term: Any) -> tf.Tensor:
+        dtype = getattr(term, "dtype", None)
+        if not isinstance(dtype, tf.DType):
+            dtype = self.guesses.get(self.open_inputs, self.dtype)
+            self.open_inputs += 1
+        elif term.op.type == "Const" and not term.op.node_def.attr.holds_weights():
+            return tf.constant(constant_value(term), dtype)
+        return tf.compat.v1.placeholder(dtype.base_dtype, dims_of(term))
+
+
+def _names_a_node(key: Any, value: Any) -> bool:
+    return key == "name" and is_var(value)
+
+
+def _evaluate(recipe: Recipe) -> Any:
+    trace = _first_that_works(recipe)
+    if not trace.leaves:
+        is_plain = all(isinstance(leaf, _PLAIN) for leaf in tf.nest.flatten(trace.result))
+        return trace.result if is_plain else Deferred(recipe)
+    # What differs in a float64 trace follows the inputs' dtype, and that trace has the exact constants.
+    twins: list[Any] = [None] * len(trace.ops)
+    if trace.open_inputs:
+        with contextlib.suppress(TypeError, ValueError):
+            wide = _Trace(tf.float64, trace.guesses).run(recipe)
+            if [op.type for op in wide.ops] == [op.type for op in trace.ops]:
+                twins = list(wide.ops)
+    copies: dict[int, Op] = {}
+
+    def copy_of(value: Any) -> Any:
+        if type(value) is tuple:
+            return tuple(map(copy_of, value))
+        op = op_of(value)
+        if op.name in trace.terms:
+            return trace.terms[op.name] if value is not op else op_of(trace.terms[op.name])
+        return copies[id(op)] if value is op else make_tensor(copies[id(op)], value.value_index)
+
+    for op, twin in zip(trace.ops, twins, strict=True):
+        controls = tuple(filter(None, copy_of(op.control_inputs)))
+        copies[id(op)] = _unnamed(op, twin, copy_of(op.inputs), controls)
+    roots = iter(trace.roots)
+
+    def result_for(leaf: Any) -> Any:
+        if not isinstance(leaf, tf.Tensor | tf.Operation):
+            return leaf
+        if isinstance(leaf, tf.Operation):
+            return copy_of(next(roots))
+        is_own = isinstance(leaf, _tf.SymbolicTensor) and leaf.graph is trace.graph
+        term = copy_of(make_tensor(next(roots), leaf.value_index if is_own else 0))
+        if not trace.effects:
+            return term
+        return TFlowMetaOperator("Identity")(term, control_inputs=copy_of(tuple(trace.effects)))
+
+    return tf.nest.map_structure(result_for, trace.result)
+
+
+def _first_that_works(recipe: Recipe) -> _Trace:
+    """Trace open inputs as float32, or failing that with a few of them as integers or booleans."""
+    first = _Trace(tf.float32, {})
+    try:
+        return first.run(recipe)
+    except MetaTFError:
+        raise
+    except (TypeError, ValueError) as error:
+        for guesses in itertools.islice(_guesses(first.open_inputs), _GUESSES):
+            with contextlib.suppress(TypeError, ValueError):
+                return _Trace(tf.float32, guesses).run(recipe)
+        raise TermError(f"TensorFlow rejects this call: {error}") from error
+
+
+def _guesses(inputs: int) -> Iterator[dict[int, tf.DType]]:
+    for count in range(1, inputs + 1):
+        for chosen in itertools.combinations(reversed(range(inputs)), count):
+            yield from (dict.fromkeys(chosen, dtype) for dtype in (tf.int32, tf.bool))
+
+
+def _unnamed(op: Op, twin: Op | None, inputs: tuple[Any, ...], controls: tuple[Op, ...]) -> Op:
+    """A traced op as a user would have written it. `twin` is the same op in the float64 trace."""
+    attr, schema = op.node_def.attr, op.op_def.schema
+    if twin is not None and op.type == "Const" and not controls:
+        value, exact = attr["value"], twin.node_def.attr["value"]
+        if value.dtype != exact.dtype or value.dtype == np.int32:
+            return literal(exact, value).op
+    given = {k: v for k, v in attr.given.items() if k not in schema.inferred and k != COLOCATION}
+    types = [key for key in given if schema.kinds.get(key) == "type"]
+    weak = frozenset(key for key in types if twin is not None and twin.node_def.attr[key] != attr[key])
+    name = default_var() if "names" in LVAR_DEFAULTS.get() and op.type != "Const" else None
+    node = op.node_def
+    node = make_node_def(
+        op.type, name, Attrs(op.op_def, given, weak), node.device, new_token(schema), node.library
+    )
+    return typed_op(op.op_def, node, inputs, controls)

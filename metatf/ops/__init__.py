@@ -1,0 +1,1 @@
+"""What TensorFlow's registry says about ops: schemas, signatures, attr values and traits."""

@@ -1,0 +1,272 @@
+"""Attr values: from `AttrValue` to Python and NumPy and back, and when two are the same."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.core.framework.attr_value_pb2 import AttrValue, NameAttrList
+from tensorflow.core.framework.tensor_pb2 import TensorProto
+
+from metatf import limits
+from metatf.errors import LoadError
+
+_FIELDS = {"string": "s", "int": "i", "float": "f", "bool": "b"} | {
+    kind: kind for kind in ("type", "shape", "tensor", "func")
+}
+_HASHED_ELEMENTS = 64
+_SPLAT_ELEMENTS = 2**16
+
+
+class AttrList(tuple[Any, ...]):
+    """An immutable list attr. It equals the list of its items as well as the tuple."""
+
+    __slots__ = ()
+    __hash__ = tuple.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, list | tuple) and tuple(self) == tuple(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+
+@dataclass(frozen=True)
+class FunctionRef:
+    """The value of an attr that names a library function."""
+
+    name: str
+    attr: tuple[tuple[str, Any], ...] = ()
+
+
+@dataclass(frozen=True)
+class AttrPlaceholder:
+    """In a function's body, a value that the caller supplies."""
+
+    name: str
+
+
+def decode(value: AttrValue) -> Any:
+    """The Python or NumPy value of an attr."""
+    field = value.WhichOneof("value")
+    if field is None:
+        return None
+    try:
+        if field != "list":
+            return _DECODERS[field](getattr(value, field))
+        return AttrList(_DECODERS[f.name](item) for f, items in value.list.ListFields() for item in items)
+    except (TypeError, ValueError, KeyError, IndexError, OverflowError) as error:
+        raise LoadError(f"An attr holds a damaged {field}: {error}") from error
+
+
+def encode(value: Any, kind: str | None) -> AttrValue:
+    """The `AttrValue` of what `coerce` returned. `kind` is the registry's type, such as `list(int)`."""
+    if isinstance(value, AttrPlaceholder):
+        return AttrValue(placeholder=value.name)
+    if not isinstance(value, tuple):
+        field = _FIELDS[kind or _kind_of(value)]
+        return AttrValue(**{field: _ENCODERS[field](value)})
+    if not value:
+        return AttrValue(list={})
+    field = _FIELDS[kind[5:-1] if kind else _kind_of(value[0])]
+    return AttrValue(list={field: [_ENCODERS[field](item) for item in value]})
+
+
+def coerce(value: Any, kind: str | None, is_open: Callable[[Any], bool]) -> Any:
+    """`value` in the form that `decode` gives. Parts for which `is_open` holds pass unchanged."""
+    if is_open(value) or isinstance(value, AttrPlaceholder):
+        return value
+    if isinstance(value, AttrValue):
+        return decode(value)
+    if kind.startswith("list(") if kind else isinstance(value, list | tuple):
+        if isinstance(value, str | bytes):
+            raise TypeError("expected a list")
+        return AttrList(coerce(item, kind and kind[5:-1], is_open) for item in value)
+    if kind == "shape" and isinstance(value, list | tuple) and any(map(is_open, value)):
+        return AttrList(value)
+    return _COERCERS[kind or _kind_of(value)](value)
+
+
+def same(a: Any, b: Any) -> bool:
+    """Whether two attr values are the same. Arrays must agree in dtype, shape and every bit."""
+    if a is b:
+        return True
+    if isinstance(a, np.ndarray) or isinstance(b, np.ndarray):
+        return isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and _same_array(a, b)
+    if isinstance(a, tuple | list) and isinstance(b, tuple | list):
+        return len(a) == len(b) and all(map(same, a, b))
+    if isinstance(a, tf.DType) != isinstance(b, tf.DType):
+        return False
+    return bool(a == b) or (a != a and b != b)
+
+
+def hash_key(value: Any) -> Hashable:
+    """A key that `same` values share. It reads no large tensor, decoded or not."""
+    if isinstance(value, AttrValue):
+        if element_count(value) > _HASHED_ELEMENTS:
+            return tuple(dim.size for dim in value.tensor.tensor_shape.dim)
+        value = decode(value)
+    if isinstance(value, np.ndarray):
+        if value.size > _HASHED_ELEMENTS:
+            return value.shape
+        return tuple(value.flat) if value.dtype == object else value.tobytes()
+    if isinstance(value, tuple):
+        return tuple(map(hash_key, value))
+    if isinstance(value, TensorProto | FunctionRef):
+        return getattr(value, "name", None)
+    return value if value == value else "nan"
+
+
+def element_count(value: AttrValue) -> int:
+    """How many elements a tensor attr declares; 1 for any other attr."""
+    return math.prod([dim.size for dim in value.tensor.tensor_shape.dim])
+
+
+def compact(array: np.ndarray) -> np.ndarray:
+    """`array` with one element left along each axis that only repeats it."""
+    return array[tuple(slice(None) if step else slice(1) for step in array.strides)] if array.ndim else array
+
+
+def frozen_array(value: Any) -> np.ndarray:
+    """A read-only array that no later change to `value` reaches."""
+    given = np.asarray(value)
+    array = compact(given).copy()
+    if array.dtype.kind in "USO":
+        array = np.array([tf.compat.as_bytes(item) for item in array.flat], object).reshape(array.shape)
+    array.flags.writeable = False
+    return array if array.shape == given.shape else np.broadcast_to(array, given.shape)
+
+
+def _same_array(a: np.ndarray, b: np.ndarray) -> bool:
+    if a.dtype != b.dtype or a.shape != b.shape:
+        return False
+    a, b = np.broadcast_arrays(compact(a), compact(b))
+    return bool(np.all(a == b)) if a.dtype == object else a.tobytes() == b.tobytes()
+
+
+def _decode_tensor(proto: TensorProto) -> Any:
+    if tf.as_dtype(proto.dtype) in (tf.variant, tf.resource):
+        return proto
+    shape = [dim.size for dim in proto.tensor_shape.dim]
+    count = math.prod(shape)
+    if count > _SPLAT_ELEMENTS and not proto.tensor_content:
+        listed = sum(len(items) for f, items in proto.ListFields() if f.name.endswith("_val"))
+        if listed <= 1 + tf.as_dtype(proto.dtype).is_complex:
+            one = TensorProto()
+            one.CopyFrom(proto)
+            one.tensor_shape.Clear()
+            return np.broadcast_to(tf.make_ndarray(one), shape)
+        if count > max(listed, limits.PADDED_CONSTANT_ELEMENTS):
+            raise LoadError(
+                f"A constant declares {count:,} elements but lists {listed:,}; "
+                f"the limit for such padding is {limits.PADDED_CONSTANT_ELEMENTS:,}."
+            )
+    array = tf.make_ndarray(proto)
+    array.flags.writeable = False
+    return array
+
+
+def _encode_tensor(value: Any) -> TensorProto:
+    if isinstance(value, TensorProto):
+        return value
+    dtype = tf.as_dtype(value.dtype)
+    if value.size > 1 and compact(value).size == 1:
+        proto = tf.make_tensor_proto(compact(value).reshape(()), dtype)
+        proto.tensor_shape.CopyFrom(tf.TensorShape(value.shape).as_proto())
+        return proto
+    return tf.make_tensor_proto(value, dtype)
+
+
+def _decode_function(proto: NameAttrList) -> FunctionRef:
+    return FunctionRef(proto.name, tuple((key, decode(proto.attr[key])) for key in sorted(proto.attr)))
+
+
+def _encode_function(ref: FunctionRef) -> NameAttrList:
+    return NameAttrList(name=ref.name, attr={key: encode(value, None) for key, value in ref.attr})
+
+
+def _coerce_string(value: Any) -> str:
+    return tf.compat.as_bytes(value).decode(errors="surrogateescape") if type(value) is not str else value
+
+
+def _coerce_bool(value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError("expected True or False")
+    return bool(value)
+
+
+def _coerce_float(value: Any) -> float:
+    if isinstance(value, str | bytes):
+        raise TypeError("expected a number")
+    return float(np.float32(value))
+
+
+def _coerce_tensor(value: Any) -> Any:
+    if isinstance(value, TensorProto):
+        return _decode_tensor(value)
+    if isinstance(value, np.ndarray | np.generic | tf.Tensor):
+        return frozen_array(value)
+    return _decode_tensor(tf.make_tensor_proto(value))
+
+
+def _coerce_function(value: Any) -> FunctionRef:
+    if isinstance(value, FunctionRef):
+        return value
+    if isinstance(value, NameAttrList):
+        return _decode_function(value)
+    return FunctionRef(tf.compat.as_str(value))
+
+
+def _kind_of(value: Any) -> str:
+    for kind, types in _PYTHON_TYPES:
+        if isinstance(value, types):
+            return kind
+    raise TypeError(f"a {type(value).__name__} cannot be an attr")
+
+
+_PYTHON_TYPES: tuple[tuple[str, Any], ...] = (
+    ("bool", (bool, np.bool_)),
+    ("int", (int, np.integer)),
+    ("float", (float, np.floating)),
+    ("string", (str, bytes)),
+    ("type", tf.DType),
+    ("shape", tf.TensorShape),
+    ("tensor", (np.ndarray, TensorProto)),
+    ("func", (FunctionRef, NameAttrList)),
+)
+_DECODERS: dict[str, Callable[[Any], Any]] = {
+    "s": _coerce_string,
+    "i": int,
+    "f": float,
+    "b": bool,
+    "type": lambda enum: tf.as_dtype(enum) if enum else None,
+    "shape": tf.TensorShape,
+    "tensor": _decode_tensor,
+    "func": _decode_function,
+    "placeholder": AttrPlaceholder,
+}
+_ENCODERS: dict[str, Callable[[Any], Any]] = {
+    "s": lambda text: text.encode(errors="surrogateescape"),
+    "i": int,
+    "f": float,
+    "b": bool,
+    "type": lambda dtype: dtype.as_datatype_enum,
+    "shape": lambda shape: tf.TensorShape(shape).as_proto(),
+    "tensor": _encode_tensor,
+    "func": _encode_function,
+}
+_COERCERS: dict[str, Callable[[Any], Any]] = {
+    "string": _coerce_string,
+    "int": operator.index,
+    "float": _coerce_float,
+    "bool": _coerce_bool,
+    "type": tf.as_dtype,
+    "shape": lambda shape: tf.TensorShape(getattr(shape, "obj", shape)),
+    "tensor": _coerce_tensor,
+    "func": _coerce_function,
+}

@@ -1,0 +1,65 @@
+"""Runs every example in the README, the docs and `examples/`.
+
+A page's `python` blocks run in order, in one namespace and an empty folder. A `text` block that directly
+follows one is its output. In a `console` block, each `$ metatf ...` line runs, and the lines below it are its
+output. `...` in an output stands for anything. Only `sh` blocks, which install and build, are not run.
+"""
+
+import doctest
+import os
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+BLOCK = re.compile(r"^```(python|console)\n(.*?)^```\n(?:\n*```text\n(.*?)^```$)?", re.DOTALL | re.MULTILINE)
+INCLUDE = re.compile(r'^--8<-- "(.*)"\n', re.MULTILINE)
+
+
+def assert_shows(expected, printed):
+    flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+    assert doctest.OutputChecker().check_output(expected, printed, flags), f"It printed:\n{printed}"
+
+
+def run_commands(block):
+    for command, expected in re.findall(r"^\$ ((?:.*\\\n)*.*)\n((?:(?!\$ ).*\n)*)", block, re.MULTILINE):
+        program, *arguments = shlex.split(command.replace("\\\n", " "))
+        assert program == "metatf"
+        done = subprocess.run(
+            [sys.executable, "-m", "metatf.cli", *arguments],
+            capture_output=True,
+            text=True,
+            env=os.environ | {"PYTHONPATH": str(ROOT), "COLUMNS": "100"},
+        )
+        assert (done.returncode != 0) == expected.lower().startswith("error"), done.stderr
+        assert_shows(expected or "...", done.stdout + done.stderr)
+
+
+@pytest.mark.filterwarnings("ignore::metatf.errors.RewriteWarning")
+@pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.name)
+def test_a_page_runs_and_prints_what_it_shows(page, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    namespace = {"__name__": "docs"}
+    for number, (language, code, output) in enumerate(BLOCK.findall(page.read_text())):
+        if language == "console":
+            run_commands(code)
+        elif not INCLUDE.fullmatch(code):  # an included example has its own test below
+            source = tmp_path / f"block_{number}.py"  # AutoGraph reads a function's source from its file
+            source.write_text(code)
+            exec(compile(code, str(source), "exec"), namespace)
+            assert_shows(output or "...", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda p: p.name)
+def test_an_example_runs_and_its_own_checks_hold(example, tmp_path):
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "MPLBACKEND": "agg"}
+    done = subprocess.run(
+        [sys.executable, example], cwd=tmp_path, capture_output=True, text=True, env=environment
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.strip()
