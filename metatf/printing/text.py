@@ -1,0 +1,175 @@
+"""`tf_dprint`: a graph as an indented tree."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, TextIO
+
+import numpy as np
+
+from metatf.errors import MetaTFError
+from metatf.graph.targets import adapter_for
+from metatf.meta import loops
+from metatf.meta.attrs import LABEL, Attrs
+from metatf.meta.conversion import metatize
+from metatf.meta.terms import Op, Tensor, make_tensor, op_of, postorder
+from metatf.meta.variables import is_var
+
+_INDENT = "|  "
+_WIDEST_INDENT = 100
+"""Deeper lines show their depth as a number, or a long chain would print in quadratic time."""
+
+
+class DepthExceededException(MetaTFError):
+    """A `TFlowPrinter` was asked to indent past its upper depth."""
+
+
+def shown_type(op: Op) -> str:
+    """An op's type, or the one that `rename_type` gave it."""
+    attr = getattr(op.node_def, "attr", None)
+    return str(attr[LABEL] if type(attr) is Attrs and attr.has(LABEL) else op.type)
+
+
+class TFlowPrinter:
+    """Writes indented lines to `buffer`, those from depth `depth_lower_idx` to below `depth_upper_idx`."""
+
+    def __init__(
+        self,
+        formatter: Callable[[Any], str],
+        buffer: TextIO,
+        depth_lower_idx: int = 0,
+        depth_upper_idx: int = sys.maxsize,
+    ) -> None:
+        self.formatter = formatter
+        self.buffer = buffer
+        self.depth_lower_idx = depth_lower_idx
+        self.depth_upper_idx = depth_upper_idx
+        self.depth_count = 0
+        self._indents: list[str] = []
+        self._printed: dict[Any, Any] = {}
+
+    @contextlib.contextmanager
+    def indented(self, indent: str | int = _INDENT) -> Iterator[None]:
+        """One level deeper. It raises `DepthExceededException` if that is past the upper depth."""
+        if self.depth_count + 1 >= self.depth_upper_idx:
+            raise DepthExceededException(f"The printer shows {self.depth_upper_idx} levels.")
+        self._descend(indent)
+        try:
+            yield
+        finally:
+            self._ascend()
+
+    def _descend(self, indent: str | int = _INDENT) -> None:
+        self.depth_count += 1
+        self._indents.append(" " * indent if isinstance(indent, int) else indent)
+
+    def _ascend(self) -> None:
+        self.depth_count -= 1
+        self._indents.pop()
+
+    def format(self, obj: Any) -> str:
+        """The text of `obj`, with each line indented."""
+        lower, hidden = self.depth_lower_idx, self.depth_count - self.depth_lower_idx - _WIDEST_INDENT
+        prefix = "... " * (lower > 0) + "".join(self._indents[lower : lower + _WIDEST_INDENT])
+        prefix += f"(+{hidden}) " * (hidden > 0)
+        return "\n".join(prefix + line for line in self.formatter(obj).split("\n"))
+
+    def print(self, obj: Any, suffix: str = "") -> None:
+        """Write `obj`, unless this level is above the lower depth."""
+        if self.depth_count >= self.depth_lower_idx:
+            self.buffer.write(self.format(obj) + suffix)
+
+    def println(self, obj: Any) -> None:
+        self.print(obj, "\n")
+
+    def subgraph_add(self, obj: Any) -> bool:
+        """Note that the inputs of `obj` are being printed, and tell whether that is the first time."""
+        key = id(op_of(obj) or obj)
+        is_new = key not in self._printed
+        self._printed[key] = obj
+        return is_new
+
+
+def tf_dprint(
+    obj: Any, depth_lower: int = 0, depth_upper: int = 10, printer: TFlowPrinter | None = None
+) -> None:
+    """Print any target as a tree of its results, and then the functions that it calls.
+
+    `...` stands for inputs that are already printed, or below `depth_upper`. With `depth_lower` above 0,
+    the upper levels are left out. A `printer` brings its own depths and buffer.
+    """
+    printer = printer or TFlowPrinter(str, sys.stdout, depth_lower, depth_upper)
+    if type(obj) in (Tensor, Op) and not obj.ground:
+        _print_tree([obj], printer)
+        return
+    adapter = adapter_for(obj)
+    _print_tree(adapter.results(), printer)
+    bodies = {body.function: body for body in adapter.bodies()}
+    called = list(printer._printed.values())
+    for value in called:
+        for name in getattr(getattr(op_of(value), "node_def", None), "callees", list)():
+            if name in bodies:
+                seen = len(printer._printed)
+                printer.buffer.write(f"\nFunction {name}:\n")
+                _print_tree(_distinct(bodies.pop(name).outputs), printer)
+                called += list(printer._printed.values())[seen:]
+
+
+def _distinct(values: Any) -> list[Any]:
+    return list({id(op_of(value) or value): value for value in reversed(values)}.values())[::-1]
+
+
+def _print_tree(roots: Any, printer: TFlowPrinter) -> None:
+    roots = [metatize(root) for root in roots]
+    tensors = {(id(op_of(v)), getattr(v, "value_index", 0)): v for v in roots if op_of(v)}
+    roots = [v for v in roots if not op_of(v) or tensors[id(op_of(v)), getattr(v, "value_index", 0)] is v]
+    by_name: dict[Any, Op] = {}
+    pending: list[Any] = roots[::-1]
+    while pending:
+        value = pending.pop()
+        if value is None:
+            printer._ascend()
+            continue
+        if getattr(op_of(value), "op_def", None) is loops.BACK_EDGE:
+            by_name = by_name or {op.node_def.name: op for op in postorder(roots)}
+            source = by_name.get(value.op.node_def.attr["source"])
+            value = value if source is None else make_tensor(source, 0)
+        if type(value) is Op and len(value.dtypes or ()) == 1:
+            value = make_tensor(value, 0)
+        printer.println(_line(value))
+        below = _below(op_of(value))
+        if below:
+            printer._descend()
+            pending.append(None)
+            is_text = isinstance(below[0], str)
+            if is_text or (printer.depth_count < printer.depth_upper_idx and printer.subgraph_add(value)):
+                pending += reversed(below)
+            else:
+                pending.append("...")
+        elif op_of(value) is not None:
+            printer.subgraph_add(value)
+
+
+def _line(value: Any) -> str:
+    op = op_of(value)
+    if op is None and type(value) is not Tensor:
+        return str(value)
+    name = f'"{value.name}"' if isinstance(getattr(op, "name", None), str) else str(value.name or None)
+    if type(value) is Op:
+        return f"Op({shown_type(value)}),\t{name}"
+    dtype = getattr(value.dtype, "name", "Unknown" if value.dtype is None else value.dtype)
+    op_type = value.op if op is None else shown_type(op)
+    return f"Tensor({op_type}):{value.value_index},\tdtype={dtype},\tshape={value.shape},\t{name}"
+
+
+def _below(op: Op | None) -> list[Any]:
+    """The inputs of an op, the value of a constant, or what a `NoOp` groups."""
+    if op is None:
+        return []
+    if op.type != "Const":
+        return list(op.flat) or ([] if op.dtypes != () else loops.real(op.control_inputs))
+    attr = getattr(op.node_def, "attr", op.node_def)
+    value = attr if is_var(attr) else attr.get("value")
+    return [np.array2string(value, threshold=20) if isinstance(value, np.ndarray) else str(value)]

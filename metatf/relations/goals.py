@@ -1,0 +1,39 @@
+"""What all goals share: reading an argument that has to be known, and giving answers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from unification import reify
+
+from metatf.errors import TermError
+from metatf.graph.stand_ins import unwritten_fields
+from metatf.meta.substitution import Substitution, variables_in
+from metatf.meta.unifier import unify_terms
+from metatf.meta.variables import is_var
+from metatf.rewriting.compiler import as_pattern
+
+State = Mapping[Any, Any]
+Goal = Callable[[State], Iterator[State]]
+
+
+def known(value: Any, state: State, goal: str, argument: str) -> Any:
+    """The term that `value` has become, which may hold no logic variable."""
+    term = as_pattern(reify(value, state))
+    if getattr(term, "ground", False):
+        return term
+    unwritten = {} if is_var(term) else unwritten_fields(term)
+    unknown = [variable for variable in variables_in(term) if variable not in unwritten]
+    if unknown:
+        raise TermError(
+            f"{goal} needs its {argument} to be known, but {unknown[0]} is not bound. "
+            f"Put the goal that binds it before {goal}."
+        )
+    return Substitution(unwritten.__getitem__)(term)
+
+
+def if_unified(left: Any, right: Any, state: State) -> Iterator[State]:
+    found = unify_terms(left, right, state)
+    if found is not False:
+        yield found

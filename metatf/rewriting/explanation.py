@@ -1,0 +1,113 @@
+"""`explain`: why a pattern or rule does or does not apply."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from metatf.graph.body import Body
+from metatf.graph.targets import adapter_for
+from metatf.meta.terms import Value, op_of
+from metatf.rewriting.engine import place
+from metatf.rewriting.matching import Match, Pattern
+from metatf.rewriting.rule import Rule
+from metatf.rewriting.safety import Refused
+from metatf.rewriting.scope import Miss, Scope
+from metatf.rewriting.splicing import Splicer
+
+_SHOWN = 3
+
+
+def explain(pattern_or_rule: Any, tensor: Any) -> str:
+    """Why a pattern or rule does or does not apply to `tensor`, or to anything in any target.
+
+    It gives the nearest miss: the node, the field, what was wanted and what was there. Where the pattern
+    matches, it tells whether the guard said no, the function declined, or the replacement was refused.
+    """
+    rule = pattern_or_rule if isinstance(pattern_or_rule, Rule) else None
+    pattern = Pattern(pattern_or_rule) if rule is None else rule.compiled
+    subject = "The pattern" if rule is None else f"Rule {rule.name!r}"
+    adapter = adapter_for(tensor)
+    bodies = adapter.bodies()
+    lines = []
+    if not bodies[0].named and len(pattern.terms) == 1 and len(bodies[0].outputs) == 1:
+        # The tensor itself comes first, even if the pattern does better further down.
+        scope, (root,) = Scope(bodies[0], explaining=True), bodies[0].outputs
+        matches = list(pattern.matches(root, scope))
+        if matches:
+            return f"{subject} {_verdict(rule, matches, bodies[0], scope)}"
+        if scope.nearest is not None and (pattern.types is None or op_of(root).type in pattern.types):
+            lines.append(f"{subject} does not match at {place(root)}: {_describe(scope.nearest)}")
+    verdicts, nearest = [], None
+    for body in bodies:
+        scope = Scope(body)
+        for found in pattern.search(scope):
+            if matches := list(found):
+                verdicts.append(f"{subject} {_verdict(rule, matches, body, scope)}")
+        for value, miss in _misses(pattern, body):
+            if nearest is None or miss.progress >= nearest[1].progress:
+                nearest = value, miss
+    if verdicts:
+        more = [f"... and at {len(verdicts) - _SHOWN} more places."] * (len(verdicts) > _SHOWN)
+        return "\n".join([*lines, *verdicts[:_SHOWN], *more])
+    if nearest is None:
+        return f"{subject} does not match: each part has a place, but no choice of places agrees on the variables."
+    line = f"{subject} does not match at {place(nearest[0])}: {_describe(nearest[1])}"
+    return "\n".join(dict.fromkeys([*lines, line]))
+
+
+def _misses(pattern: Pattern, body: Body) -> list[tuple[Value, Miss]]:
+    """The nearest miss at each tensor, for the first of the patterns that matches nowhere."""
+    scope = Scope(body, explaining=True)
+    for single in (Pattern(term) for term in pattern.terms) if len(pattern.terms) > 1 else [pattern]:
+        found: list[tuple[Value, Miss]] = []
+        for value in body.tensors():
+            scope.nearest = None
+            if single.is_part_of_larger_match(op_of(value), scope) and op_of(value).type in (
+                single.types or ()
+            ):
+                continue
+            if next(single.matches(value, scope), None) is not None:
+                break
+            found += [] if scope.nearest is None else [(value, scope.nearest)]
+        else:
+            return found
+    return []
+
+
+def _describe(miss: Miss) -> str:
+    return f"at {place(miss.at)}, the {miss.field} is {miss.found}, but the pattern wants {miss.wanted}."
+
+
+def _verdict(rule: Rule | None, matches: list[Match], body: Body, scope: Scope) -> str:
+    where = f"matches at {place(matches[0].root)}"
+    if rule is None:
+        return f"{where}{_bindings(matches[0])}."
+    reasons = []
+    for match in matches:
+        reason = _obstacle(rule, match, body, scope)
+        if reason is None:
+            return f"{where}{_bindings(match)}, and fires."
+        reasons.append(reason)
+    return f"{where}{_bindings(matches[0])}, but {reasons[0]}."
+
+
+def _obstacle(rule: Rule, match: Match, body: Body, scope: Scope) -> str | None:
+    if rule.when is not None and not rule.when(match):
+        return f"its guard {getattr(rule.when, '__name__', rule.when)!r} said no"
+    reason = "its function returned None" if rule.relation is None else "its relation has no answer"
+    for new in rule.replacements(match):
+        try:
+            splicer = Splicer(body, scope, lambda op: False)
+            if splicer.splice(match, new, op_of(match.root), rule.relation is not None) is not None:
+                return None
+            reason = "its replacement is what is there already, or an Identity that has to stay"
+        except Refused as error:
+            reason = f"the replacement is refused: {error}"
+    return reason
+
+
+def _bindings(match: Match) -> str:
+    shown = [
+        f"{variable} = {match.term(variable)!r}" for variable in match if not str(variable).startswith("~_")
+    ]
+    return f" with {', '.join(shown)}" if shown else ""

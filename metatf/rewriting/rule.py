@@ -1,0 +1,160 @@
+"""A rule: a pattern, a replacement and a guard."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from unification import reify
+
+from metatf.errors import TermError
+from metatf.graph.stand_ins import unwritten_fields
+from metatf.meta.conversion import as_tensor
+from metatf.meta.substitution import Substitution, open_ops, variables_in
+from metatf.meta.symbol import TFlowMetaSymbol
+from metatf.meta.terms import Value
+from metatf.meta.variables import PatternForm, is_form, is_var, var
+from metatf.rewriting.compiler import as_pattern
+from metatf.rewriting.matching import Match, Pattern
+
+Relation = Callable[[Any, Any], Any]
+_CHAINS = {"sum_of": (operator.add, 0), "product_of": (operator.mul, 1)}
+
+
+class Rule:
+    """Replaces what `pattern` matches.
+
+    Args:
+        pattern: A term, or a tuple of terms to rewrite several tensors at once.
+        replacement: A term over the pattern's variables (a tuple, for a tuple of patterns), or a function
+            of the `Match` that returns one, or `None` to decline.
+        when: A predicate of the `Match`.
+        name: What traces, warnings and errors call the rule.
+    """
+
+    def __init__(
+        self,
+        pattern: Any,
+        replacement: Any,
+        when: Callable[[Match], Any] | None = None,
+        name: str | None = None,
+    ) -> None:
+        if when is not None and not callable(when):
+            raise TermError(f"when= takes a function of the match, not {when!r}.")
+        self.pattern = pattern
+        self.replacement = replacement
+        self.when = when
+        self.compiled = Pattern(pattern)
+        self.relation: Relation | None = None
+        """The miniKanren relation that the rule was made from, if any."""
+        self._template: tuple[Any, ...] | None = None
+        if not callable(replacement) or isinstance(replacement, TFlowMetaSymbol):
+            self._template = self._outputs(replacement)
+            self._order = open_ops(self._template)
+            self._unwritten = unwritten_fields(self._template)
+            _check_bound(self._template, {*self.compiled.slots, *self._unwritten})
+        shown = getattr(replacement, "__name__", "...") if self._template is None else repr(replacement)
+        self.name = name or f"{pattern!r} -> {shown.replace('<lambda>', '...')}"
+
+    @classmethod
+    def from_relation(cls, relation: Relation, name: str | None = None) -> Rule:
+        """The rule that replaces a tensor by the first different answer of `relation(tensor, after)`."""
+        rule = cls(
+            var(), lambda match: next(answers(relation, match.root), None), name=name or name_of(relation)
+        )
+        rule.relation = relation
+        return rule
+
+    def replacements(self, match: Match) -> Iterator[tuple[Value, ...]]:
+        """What to put in place of the match's roots: once, or not at all; a relation may offer more."""
+        if self._template is not None:
+            yield self._fill(match, self._template, self._order, self._unwritten)
+        elif self.relation is not None:
+            yield from ((answer,) for answer in answers(self.relation, match.root))
+        elif (result := self.replacement(match)) is not None:
+            terms = self._outputs(result)
+            if not all(getattr(term, "ground", False) for term in terms):
+                unwritten = unwritten_fields(terms)
+                _check_bound(terms, {*self.compiled.slots, *unwritten})
+                terms = self._fill(match, terms, None, unwritten)
+            yield terms
+
+    def _outputs(self, replacement: Any) -> tuple[Any, ...]:
+        count = len(self.compiled.terms)
+        if not isinstance(self.pattern, tuple):
+            if isinstance(replacement, tuple) and any(
+                isinstance(item, TFlowMetaSymbol) for item in replacement
+            ):
+                raise TermError(
+                    f"The rule has one pattern, but its replacement has {len(replacement)} outputs."
+                )
+            return (as_pattern(replacement),)
+        if not isinstance(replacement, tuple | list) or len(replacement) != count:
+            raise TermError(f"The rule has {count} patterns, so it needs a tuple of {count} replacements.")
+        return tuple(map(as_pattern, replacement))
+
+    @staticmethod
+    def _fill(
+        match: Match, terms: tuple[Any, ...], order: Any, unwritten: dict[Any, Any]
+    ) -> tuple[Value, ...]:
+        if len(terms) == 1 and is_var(terms[0]) and not is_form(terms[0]):
+            return (as_pattern(match.term(terms[0])),)
+
+        def lookup(variable: Any) -> Any:
+            if is_form(variable):
+                return _built(variable, fill)
+            return unwritten[variable] if variable in unwritten else match.term(variable)
+
+        fill = Substitution(lookup)
+        return tuple(map(as_pattern, fill(terms, order)))
+
+    def __repr__(self) -> str:
+        return f"Rule({self.name})"
+
+
+def _built(form: PatternForm, fill: Substitution) -> Any:
+    if form.kind not in _CHAINS:
+        return fill(form.args[0])
+    join, neutral = _CHAINS[form.kind]
+    parts = [
+        part
+        for arg in form.args
+        for part in (fill(arg) if getattr(arg, "splices", 0) else [fill(as_tensor(arg))])
+    ]
+    return functools.reduce(join, parts) if parts else as_tensor(neutral)
+
+
+def _check_bound(terms: tuple[Any, ...], bound: set[Any]) -> None:
+    pending = variables_in(terms)
+    for variable in pending:
+        if not is_form(variable):
+            if variable not in bound:
+                raise TermError(
+                    f"The replacement uses the variable {variable}, which the pattern does not bind."
+                )
+        elif variable.kind in ("any_of", "approx"):
+            raise TermError(f"{variable} can be matched, but a replacement cannot build it.")
+        else:
+            pending += variables_in(variable.args if variable.kind in _CHAINS else variable.args[:1])
+
+
+def name_of(relation: Relation) -> str:
+    return getattr(relation, "__name__", type(relation).__name__)
+
+
+def answers(relation: Relation, before: Any) -> Iterator[Value]:
+    """Each term that `relation` relates `before` to."""
+    after = var()
+    for found in relation(before, after)({}):
+        term = as_pattern(reify(after, found))
+        if not getattr(term, "ground", False):
+            unwritten = unwritten_fields(term)
+            unknown = [variable for variable in variables_in(term) if variable not in unwritten]
+            if unknown:
+                raise TermError(
+                    f"The relation {name_of(relation)!r} leaves {unknown[0]} unknown in its answer."
+                )
+            term = Substitution(unwritten.__getitem__)(term)
+        yield term

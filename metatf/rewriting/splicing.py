@@ -1,0 +1,207 @@
+"""Fits a replacement into a graph: checks it, and gives its new ops names, devices and control inputs."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from metatf.graph.body import Body, identity
+from metatf.meta import loops
+from metatf.meta.attrs import COLOCATION, Attrs
+from metatf.meta.building import describe, is_external
+from metatf.meta.dtypes import with_dtype
+from metatf.meta.terms import Op, Tensor, Value, make_op, make_tensor, op_of, postorder
+from metatf.meta.writing import Names
+from metatf.ops import traits
+from metatf.rewriting import safety
+from metatf.rewriting.matching import Match
+from metatf.rewriting.safety import Refused
+from metatf.rewriting.scope import Scope
+
+_PLACEMENT = (COLOCATION, "_Xla", "_xla", "_tpu", "_replication")
+"""The prefixes of the private attrs that say where an op runs."""
+
+
+class Splicer:
+    """Splices replacements into one body during one pass. `is_current` knows the ops made in that pass."""
+
+    def __init__(self, body: Body, scope: Scope, is_current: Callable[[Op], bool]) -> None:
+        self.body = body
+        self.scope = scope
+        self.is_current = is_current
+        self.pinned = {id(op_of(value)) for value in body.outputs} if body.named else set()
+        """The ops whose names must stay."""
+
+    @functools.cached_property
+    def _members(self) -> set[int]:
+        return set(map(id, self.body.ops))
+
+    @functools.cached_property
+    def _names(self) -> Names:
+        return Names(op.node_def.name for op in self.body.ops)
+
+    @functools.cached_property
+    def _in_loops(self) -> set[int]:
+        has_loops = any(op.type in traits.ENTERS for op in self.body.ops)
+        return loops.inside_loops(self.body.ops) if has_loops else set()
+
+    @functools.cached_property
+    def _awaited(self) -> set[int]:
+        return {id(control) for op in self.body.ops for control in op.control_inputs}
+
+    def is_member(self, op: Op) -> bool:
+        """Whether `op` is in the body, or beside it in its live graph."""
+        return id(op) in self._members or op.source is not None
+
+    def _exists(self, op: Op) -> bool:
+        if self.is_current(op) or id(op) in self._members:
+            return True
+        if op.source is None or op.type == "Const":
+            return False
+        if op.obj is None:
+            return is_external(op)
+        if op.obj.graph is not self.body.graph and (self.body.graph is not None or self.body.named):
+            raise Refused(f"the replacement uses {describe(op)}, which is in another graph")
+        return True
+
+    def splice(
+        self, match: Match, new: Sequence[Value], site: Op, is_opaque: bool
+    ) -> tuple[Value, ...] | None:
+        """What replaces the match's roots, or `None` if that is what they are already.
+
+        `site` is the op of the body that set this rewrite off. `is_opaque` says that the rule's pattern
+        does not show which ops it looked at.
+
+        Raises:
+            Refused: with the reason.
+        """
+        old = match.roots
+        if len(new) == 1 and type(new[0]) is Tensor and self.is_current(new[0].op):
+            fresh, kept = [], {id(new[0].op)}
+        else:
+            new = [_typed_like(a, b) for a, b in zip(old, new, strict=True)]
+            fresh = postorder(new, self._exists)
+            kept = {id(dep) for op in fresh for dep in op.deps}.union(id(op_of(value)) for value in new)
+            kept.difference_update(map(id, fresh))
+        made = set(map(id, fresh))
+        if all([safety.changes_nothing(a, b, made) for a, b in zip(old, new, strict=True)]):  # noqa: C419
+            return None
+        roots = [op_of(value) for value in old]
+        for root, before, after in zip(roots, old, new, strict=True):
+            if root.type in traits.FLOW:
+                raise Refused(f"{root.type} is part of version 1 control flow")
+            safety.check_types(before, after, fresh)
+            if type(before) is Tensor:
+                safety.check_shape(before, after, fresh, kept)  # type: ignore[arg-type]
+        waits = self._waits(match, roots, fresh, kept, is_opaque)
+        if fresh:
+            new = self._dressed(roots, new, fresh, waits, site)
+        results = []
+        for root, value in zip(roots, new, strict=True):
+            if (
+                type(value) is Tensor
+                and id(value.op) in kept
+                and self._needs_own_op(root, value, waits, site)
+            ):
+                if root.type == "Identity" and safety.changes_nothing(root.flat[0], value, ()):
+                    return None
+                name = self._name_for(root, "Identity", is_root=True, site=site)
+                value = make_tensor(identity([value], name, waits, root.node_def.device), 0)
+            results.append(value)
+        return tuple(results)
+
+    def _waits(
+        self, match: Match, roots: list[Op], fresh: list[Op], kept: set[int], is_opaque: bool
+    ) -> tuple[Op, ...]:
+        is_guarded = any([root.guarded for root in roots])  # noqa: C419 (a list is quicker here)
+        has_state = fresh and any(op.op_def.schema.stateful for op in fresh)
+        if not (is_guarded or has_state):
+            return ()
+        matched = safety.dropped_ops(roots, kept, lambda op: True)[0] if is_opaque else [*roots, *match.ops]
+        matched = list({id(op): op for op in matched if id(op) not in kept}.values())
+        safety.check_gradients(matched, fresh, kept)
+        moved = safety.moved_state(roots, matched, fresh, self.scope) if has_state else set()
+        waits = safety.obligations([root for root in roots if id(root) not in kept], kept, moved)
+        return tuple({id(op): op for op in map(self._to_wait_on, waits)}.values())
+
+    def _to_wait_on(self, value: Value) -> Op:
+        # A `Switch` always runs. Only a consumer of one of its outputs tells whether that branch was taken.
+        if type(value) is Tensor and value.op.type in traits.SWITCHES:
+            name = value.op.node_def.name and self._names.claim(f"{value.op.node_def.name}/Identity")
+            return identity([value], name)
+        return op_of(value)
+
+    def _needs_own_op(self, root: Op, value: Tensor, waits: tuple[Op, ...], site: Op) -> bool:
+        """Whether an existing tensor needs an `Identity` to stand in for `root`."""
+        if waits or (
+            id(self.scope.origins.get(id(root), root)) in self.pinned and len(root.dtypes or ()) == 1
+        ):
+            return True
+        if value.op.type in traits.SWITCHES:
+            return id(site) in self._awaited
+        dtype = value.dtype
+        return dtype is not None and dtype._is_ref_dtype
+
+    def _name_for(self, root: Op, op_type: str, is_root: bool, site: Op) -> str | None:
+        name = root.node_def.name
+        if name is None:
+            return None
+        if (
+            is_root
+            and len(root.dtypes or "?") <= 1
+            and not (root.type in traits.INPUTS or self._is_argument(root))
+        ):
+            return name
+        return self._names.claim(f"{site.node_def.name or name}/{op_type}")
+
+    def _is_argument(self, op: Op) -> bool:
+        return self.body.has_arguments and not op.deps and any(op is given for given in self.body.inputs)
+
+    def _dressed(
+        self, roots: list[Op], new: Sequence[Value], fresh: list[Op], waits: tuple[Op, ...], site: Op
+    ) -> list[Value]:
+        """Copies of the new ops that belong where the old ones were. A rule's own terms never enter a graph."""
+        first = roots[0]
+        heirs = {
+            id(op_of(v)): root for root, v in zip(roots, new, strict=True) if len(op_of(v).dtypes or "") <= 1
+        }
+        attr = first.node_def.attr
+        placement = {key: attr[key] for key in attr.given if key.startswith(_PLACEMENT)}
+        in_loop = id(site) in self._in_loops
+        copies: dict[int, Op] = {}
+
+        def copy_of(value: Any) -> Any:
+            op = copies.get(id(op_of(value)))
+            if op is None:
+                return value
+            return op if type(value) is Op else make_tensor(op, value.value_index, value.given_dtype)
+
+        for op in fresh:
+            node, heir = op.node_def, heirs.get(id(op))
+            name = node.name
+            if name is None or (name in self._names.taken and self.body.named):
+                name = self._name_for(heir or first, op.type, heir is not None, site) or name
+            else:
+                self._names.taken.add(name)
+            attr = node.attr
+            if placement or attr.free:
+                # A weak dtype is settled once it is in a graph.
+                attr = Attrs(op.op_def, placement | attr.given, attr.free.difference(attr.given))
+            controls = tuple(map(copy_of, op.control_inputs))
+            if op.type != "Const" or heir is not None or in_loop:
+                # Inside a version 1 loop, an op without inputs needs a control input to be in the loop too.
+                anchors = waits or (
+                    tuple(map(self._to_wait_on, first.flat[:1])) if in_loop and not op.flat else ()
+                )
+                controls = tuple({id(control): control for control in (*controls, *anchors)}.values())
+            node = node.replace(name=name, attr=attr, device=node.device or first.node_def.device)
+            copies[id(op)] = make_op(
+                op.op_def, node, tuple(map(copy_of, op.flat)), controls, shapes=op.shapes
+            )
+        return list(map(copy_of, new))
+
+
+def _typed_like(old: Value, new: Value) -> Value:
+    dtype = getattr(old, "dtype", None)
+    return with_dtype(new, dtype.base_dtype) if dtype is not None and type(new) is Tensor else new

@@ -1,0 +1,56 @@
+"""The record of a rewrite."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from typing import Any, NamedTuple
+
+from metatf.rewriting.rule import Rule
+
+
+class Step(NamedTuple):
+    """One rewrite. `before` and `after` are terms, or tuples of them for a rule with several outputs."""
+
+    rule: Rule
+    before: Any
+    after: Any
+
+
+class Refusal(NamedTuple):
+    """A match whose replacement was not safe to make."""
+
+    rule: Rule
+    at: Any
+    reason: str
+
+
+class Trace:
+    """Pass one to `rewrite` to learn what happened. It prints as a table.
+
+    A `tf.function` is rewritten each time that it is traced, so its trace fills when it is first called.
+    """
+
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        """Each rewrite, in order."""
+        self.refused: list[Refusal] = []
+        """Each refused match, with the reason."""
+        self.counts: Counter[str] = Counter()
+        """How often each rule fired, by name."""
+        self.declined: Counter[str] = Counter()
+        """How often each rule matched, but its guard said no or its function returned `None`."""
+        self.times: defaultdict[str, float] = defaultdict(float)
+        """The seconds spent on each rule, matching included."""
+
+    def __repr__(self) -> str:
+        refusals = Counter(refusal.rule.name for refusal in self.refused)
+        rows = [("rule", "fired", "declined", "refused", "ms")]
+        for name in sorted(self.times, key=lambda name: -self.counts[name]):
+            counts = self.counts[name], self.declined[name], refusals[name]
+            rows.append((name, *map(str, counts), f"{self.times[name] * 1000:.1f}"))  # type: ignore[arg-type]
+        width = max(len(row[0]) for row in rows)
+        lines = [row[0].ljust(width) + "".join(cell.rjust(10) for cell in row[1:]) for row in rows]
+        lines += [f"refused {r.rule.name!r} at {r.at.name or r.at!r}: {r.reason}" for r in self.refused[:10]]
+        if len(self.refused) > 10:
+            lines.append(f"... and {len(self.refused) - 10} more in `refused`")
+        return "\n".join(lines)
