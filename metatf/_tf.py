@@ -13,7 +13,7 @@ from tensorflow.python.eager.polymorphic_function import atomic_function, functi
 from tensorflow.python.eager.polymorphic_function.attributes import MONOMORPHIC_FUNCTION_ALLOWLIST
 from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
-from tensorflow.python.framework import function, op_def_library, op_def_registry, ops
+from tensorflow.python.framework import function, op_callbacks, op_def_library, op_def_registry, ops
 from tensorflow.python.framework.auto_control_deps import AutomaticControlDependencies
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 from tensorflow.python.framework.func_graph import FuncGraph
@@ -39,6 +39,7 @@ __all__ = [
     "function_def_to_graph",
     "get_collection_proto_type",
     "import_scoped_meta_graph",
+    "op_callbacks",
 ]
 
 AtomicFunction = atomic_function.AtomicFunction

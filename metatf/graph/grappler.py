@@ -17,6 +17,7 @@ from metatf.graph.body import Body, Edit, tidied
 from metatf.graph.targets import adapter_for
 from metatf.meta import loops
 from metatf.meta.attrs import LABEL
+from metatf.meta.collector import rare_collections
 from metatf.meta.functions import definitions_for
 from metatf.meta.reading import NodeReader
 from metatf.meta.terms import Op, Tensor, make_op, make_tensor, op_of, original_of
@@ -35,6 +36,7 @@ _OPTIMIZERS = (
 _SHAPES_GRADIENTS = frozenset(["StopGradient", "PreventGradient"])
 
 
+@rare_collections()
 def normalize_tf_graph(
     graph_output: Any,
     new_graph: bool = True,

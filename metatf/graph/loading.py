@@ -18,6 +18,7 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 from metatf import limits
 from metatf.errors import LoadError
 from metatf.graph.meta_graph import Bundle, TFlowMetaGraph
+from metatf.meta.collector import rare_collections
 
 SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 FINGERPRINT = "fingerprint.pb"
@@ -36,6 +37,7 @@ _FOREIGN = (
 _CHECKPOINT = re.compile(r".*\.(data-\d+-of-\d+|index)|checkpoint")
 
 
+@rare_collections()
 def load(path: str | os.PathLike[str], tags: str | Iterable[str] | None = None) -> TFlowMetaGraph:
     """Read a binary or text `GraphDef` or `MetaGraphDef`, or a SavedModel folder. Nothing in it is run.
 

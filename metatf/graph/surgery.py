@@ -15,6 +15,7 @@ from metatf.graph.body import Body, Edit, Editor, identity, map_ops, may_be_a_sh
 from metatf.graph.targets import adapter_for, names_of
 from metatf.meta import loops
 from metatf.meta.building import describe
+from metatf.meta.collector import rare_collections
 from metatf.meta.conversion import as_tensor, metatize
 from metatf.meta.dtypes import type_problem, with_dtype
 from metatf.meta.shapes import Rejected, dims_of, shapes_of
@@ -25,6 +26,7 @@ from metatf.ops.library import suggestion
 _NODE_NAME = re.compile(r"[A-Za-z0-9.][A-Za-z0-9_.>/\-]*")
 
 
+@rare_collections()
 def substitute(target: Any, replacements: Mapping[Any, Any]) -> Any:
     """A copy of `target` in which each key's tensor is replaced by its value.
 
@@ -126,6 +128,7 @@ def _check_fit(old: Op, new: Op) -> None:
         raise MetaReificationError(f"The substitution does not fit {describe(old)}: {problem}")
 
 
+@rare_collections()
 def rename(target: Any, names: Mapping[Any, str]) -> Any:
     """A copy of `target` with nodes of its main graph renamed. A key such as `"old/"` renames a scope.
 

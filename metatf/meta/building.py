@@ -13,6 +13,7 @@ from metatf import _tf
 from metatf.errors import MetaReificationError
 from metatf.meta import functions, loops
 from metatf.meta.attrs import COLOCATION, SHAPE_HINT
+from metatf.meta.collector import rare_collections
 from metatf.meta.dtypes import type_problem
 from metatf.meta.terms import Op, Tensor, Value, original_of
 from metatf.meta.writing import Names, NodeWriter, assign_names
@@ -55,6 +56,7 @@ class Builder:
         with self.graph.as_default():
             return self.graph.capture(tensor)
 
+    @rare_collections()
     def build(self, ops: Sequence[Op], new_frames: bool = False) -> None:
         """Add `ops`, which are in order and whose other inputs are in `made`. It adds all or none."""
         todo = []

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
+from metatf.meta.collector import rare_collections
 from metatf.meta.symbol import remember
 from metatf.meta.terms import Op, Tensor, assemble_op, postorder
 
 
+@rare_collections()
 def reduce_op(root: Op) -> tuple[Any, ...]:
     rows: dict[int, int] = {}
     table = []
@@ -29,6 +31,7 @@ def reduce_op(root: Op) -> tuple[Any, ...]:
     return _restore, (table,)
 
 
+@rare_collections()
 def _restore(table: list[tuple[Any, ...]]) -> Op:
     ops: list[Op] = []
 

@@ -13,6 +13,7 @@ from metatf import _tf
 from metatf.errors import LoadError
 from metatf.meta import loops
 from metatf.meta.attrs import Attrs, is_large
+from metatf.meta.collector import rare_collections
 from metatf.meta.node_def import TFlowMetaNodeDef, make_node_def
 from metatf.meta.symbol import TFlowMetaOpDef, remember
 from metatf.meta.terms import Op, make_op, make_tensor
@@ -75,6 +76,7 @@ class NodeReader:
         attr = Attrs.from_wire(op_def, wire[: len(wire) - len(extra)], large)
         return attr, device, self.library if op_def.schema.may_call else None, extra
 
+    @rare_collections()
     def graph(self, protos: Iterable[NodeDef], built: dict[Any, Op] | None = None) -> dict[str, Op]:
         """The ops of a `GraphDef`'s nodes, by name and in order. They may use the ops in `built`."""
         nodes: dict[Any, _Node] = {}

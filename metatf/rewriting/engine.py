@@ -15,6 +15,7 @@ from metatf.errors import RewriteError, RewriteWarning, TermError
 from metatf.graph.body import Body, Edit, Editor, may_be_a_shape, tidied
 from metatf.graph.targets import adapter_for, names_of
 from metatf.meta import loops
+from metatf.meta.collector import rare_collections
 from metatf.meta.terms import Op, Tensor, Value, make_tensor, op_of, postorder
 from metatf.rewriting.matching import Match, identity_of
 from metatf.rewriting.rule import Rule
@@ -24,6 +25,7 @@ from metatf.rewriting.splicing import Splicer
 from metatf.rewriting.trace import Refusal, Step, Trace
 
 
+@rare_collections()
 def rewrite(
     target: Any,
     rules: Rule | Iterable[Rule],
@@ -85,6 +87,7 @@ class Engine:
             ]
         return found
 
+    @rare_collections()
     def apply(self, body: Body) -> Body:
         steps = 0
         for _ in range(limits.PASSES):

@@ -122,7 +122,9 @@ def in_any_order(
             pending.pop()
         elif len(taken) < len(options):
             pending.append(choose(len(taken), state, taken))
-        elif remainder is None or bind(state, remainder, tuple(term for at, term in enumerate(terms) if at not in taken), scope):
+        elif remainder is None or bind(
+            state, remainder, tuple(term for at, term in enumerate(terms) if at not in taken), scope
+        ):
             yield state
 
 

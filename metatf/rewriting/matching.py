@@ -7,6 +7,7 @@ from typing import Any
 
 from metatf.errors import TermError
 from metatf.graph.targets import adapter_for
+from metatf.meta.collector import rare_collections
 from metatf.meta.dtypes import constant_value
 from metatf.meta.terms import Op, Tensor, Value, make_tensor, op_of
 from metatf.meta.variables import is_default_var, is_form, is_var, var
@@ -175,6 +176,7 @@ def _key(registers: Registers, slot: int | None) -> Any:
     return identity_of(value) if type(value) is Tensor else None
 
 
+@rare_collections()
 def find(target: Any, pattern: Any) -> list[Match]:
     """Each place in `target` and its functions where `pattern` matches, inputs first.
 
