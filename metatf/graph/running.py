@@ -1,0 +1,105 @@
+"""`runner_for`: the means to run any target, on given or generated inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+from multipledispatch import Dispatcher
+
+from metatf.errors import TargetError
+from metatf.graph import adapters
+from metatf.graph.running_base import RunError, Runner, named_leaves
+from metatf.graph.running_feeds import feeding_for
+from metatf.graph.running_functions import FunctionRunner
+from metatf.graph.running_outputs import Entry, entries_of
+from metatf.graph.running_sessions import SessionRunner
+from metatf.graph.running_state import Start, start_of
+from metatf.graph.targets import adapter_for
+from metatf.meta.conversion import metatize
+from metatf.meta.terms import Op, Tensor, postorder
+from metatf.ops import traits
+
+__all__ = ["RunError", "Runner", "runner_for"]
+
+_VALUES = (Tensor, Op, tf.Tensor, tf.Operation, tf.Variable)
+_runner = Dispatcher("runner")
+
+
+def runner_for(
+    target: Any, args: Sequence[Any] = (), *, optimize: bool = True, like: Runner | None = None
+) -> Runner:
+    """A `Runner` for a term, tensor, nest, graph, loaded file, function or Keras model.
+
+    A whole graph runs through its signatures. Without any, it runs the outputs that give a value and change
+    nothing; `notes` says what that leaves out.
+
+    Args:
+        target: What to run.
+        args: A function's arguments, or for tensors and graphs one dict of feeds, keyed by name, signature
+            key, tensor or term. Inputs that are not given are generated.
+        optimize: Whether Grappler runs, as it does by default in TensorFlow.
+        like: Another runner, whose signature a `tf.function` is traced with when there are no `args`.
+    """
+    return _runner(adapter_for(target), args=tuple(args), optimize=optimize, like=like)
+
+
+@_runner.register(adapters.ConcreteAdapter)
+def _for_concrete(adapter: adapters.ConcreteAdapter, args: Any, optimize: bool, like: Any) -> Runner:
+    return FunctionRunner(adapter.target, args, optimize)
+
+
+@_runner.register(adapters.FunctionAdapter)
+def _for_function(adapter: adapters.FunctionAdapter, args: Any, optimize: bool, like: Any) -> Runner:
+    signature = like.concrete.structured_input_signature if isinstance(like, FunctionRunner) else None
+    try:
+        if args:
+            concrete = adapter.target.get_concrete_function(*args)
+        elif signature is not None:
+            concrete = adapter.target.get_concrete_function(*signature[0], **signature[1])
+        else:
+            concrete = _some_trace(adapter, like)
+    except TargetError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise TargetError(f"Cannot trace the function with these arguments: {error}") from error
+    return FunctionRunner(concrete, args, optimize)
+
+
+def _some_trace(adapter: adapters.FunctionAdapter, like: Runner | None) -> Any:
+    try:
+        return adapter.traces()[0]
+    except TargetError:
+        try:
+            return adapter.target.get_concrete_function(*(like.inputs.values() if like else ()))
+        except TypeError:
+            raise TargetError(
+                "This function has no signature to make inputs from. Pass its arguments, or call it first."
+            ) from None
+
+
+@_runner.register((adapters.StoredAdapter, adapters.GraphAdapter))
+def _for_graph(adapter: adapters.Adapter, args: Any, optimize: bool, like: Any) -> Runner:
+    graph = adapter.meta_graph()
+    notes: list[str] = []
+    feeding = feeding_for(entries_of(graph, notes), graph.ops, args, notes)
+    runner = SessionRunner(feeding, start_of(graph, notes), graph.shell.graph_def.versions, optimize)
+    runner.notes[:0] = notes
+    return runner
+
+
+@_runner.register(adapters.ValuesAdapter)
+def _for_values(adapter: adapters.ValuesAdapter, args: Any, optimize: bool, like: Any) -> Runner:
+    if not all(getattr(term, "ground", False) for term in adapter.terms):
+        raise TargetError("A term with logic variables cannot run. Put `mt.placeholder(...)` in their place.")
+    leaves = named_leaves(adapter.target)
+    entry = Entry({name: metatize(leaf) for name, leaf in leaves if isinstance(leaf, _VALUES)})
+    ops, start = postorder(entry.outputs.values()), Start()
+    stateful = [
+        op.obj for op in ops if op.obj is not None and (op.type in traits.VARIABLES or "Table" in op.type)
+    ]
+    if stateful:
+        start = start_of(adapters.GraphAdapter(stateful[0].graph).meta_graph(), [])
+    versions = getattr(adapter.body.graph, "graph_def_versions", None)
+    return SessionRunner(feeding_for([entry], ops, args, []), start, versions, optimize)
