@@ -21,7 +21,8 @@ _EXPORTS = {
     "meta": """MetaOpDefLibrary OpDefFactoryType TFlowMetaAccessor TFlowMetaNodeDef TFlowMetaOp TFlowMetaOpDef
         TFlowMetaOperator TFlowMetaSymbol TFlowMetaTensor TFlowMetaTensorShape enable_lvar_defaults
         load_dispatcher mt var""",
-    "graph": "TFlowMetaGraph find_variables freeze get_collection load normalize_tf_graph rename save substitute",
+    "graph": """TFlowMetaGraph find_variables freeze get_collection load normalize_tf_graph rename save
+        substitute""",
     "rewriting": "Match Rule Trace explain find rewrite",
     "printing": "DepthExceededException TFlowPrinter diff draw tf_dprint",
     "profiling": """Profile add_execution_callback clear_execution_callbacks execution_callback profile record

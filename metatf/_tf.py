@@ -13,7 +13,8 @@ from tensorflow.python.eager.polymorphic_function import atomic_function, functi
 from tensorflow.python.eager.polymorphic_function.attributes import MONOMORPHIC_FUNCTION_ALLOWLIST
 from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
-from tensorflow.python.framework import function, op_callbacks, op_def_library, op_def_registry, ops
+from tensorflow.python.eager.tape import VariableWatcher
+from tensorflow.python.framework import function, op_def_library, op_def_registry, ops
 from tensorflow.python.framework.auto_control_deps import AutomaticControlDependencies
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 from tensorflow.python.framework.func_graph import FuncGraph
@@ -33,13 +34,13 @@ __all__ = [
     "FuncGraph",
     "Function",
     "OptimizeGraph",
+    "VariableWatcher",
     "add_collection_def",
     "convert_variables_to_constants_v2",
     "copy_handle_data",
     "function_def_to_graph",
     "get_collection_proto_type",
     "import_scoped_meta_graph",
-    "op_callbacks",
 ]
 
 AtomicFunction = atomic_function.AtomicFunction
@@ -108,7 +109,23 @@ def run_eagerly(op_type: str, outputs: int, inputs: list[Any], attrs: tuple[Any,
     return list(results or ())
 
 
+def add_op_callback(callback: Callable[..., Any]) -> None:
+    """Have this thread's ops call `callback`. TensorFlow's own remover also silences other threads'."""
+    context.context().add_op_callback(callback)
+    execute.execute = execute.execute_with_callbacks
+
+
+def remove_op_callback(callback: Callable[..., Any]) -> None:
+    if callback in context.context().op_callbacks:
+        context.context().remove_op_callback(callback)
+
+
 # Functions
+
+
+def eager_function(name: str) -> Any:
+    """The `FunctionDef` that the eager context holds under `name`, or `None`."""
+    return context.context().get_function_def(name) if context.context().has_function(name) else None
 
 
 def definition(library_entry: Any) -> Any:

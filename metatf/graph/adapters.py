@@ -178,7 +178,7 @@ class GraphAdapter(Adapter):
     def _body(self, outputs: Sequence[str] = ()) -> Body:
         known = TFlowMetaGraph(self.ops, {}, self.shell)
         pinned = [known[name] for name in references.pinned_names(self.shell) if name in known]
-        return whole_graph(self.ops, [*pinned, *map(known.__getitem__, outputs)], self.target)
+        return whole_graph(self.ops, [*pinned, *map(known.__getitem__, outputs)], graph=self.target)
 
     def mains(self) -> list[Body]:
         return [self._body()]

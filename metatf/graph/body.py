@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import tensorflow as tf
 
@@ -50,6 +51,8 @@ class Body:
     """False for a function's body, and for the further meta graphs of a SavedModel."""
     graph: tf.Graph | None = None
     """The live graph that it was read from."""
+    library: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """The functions of the stored graph that it is part of."""
 
     @functools.cached_property
     def ops(self) -> list[Op]:
@@ -65,7 +68,7 @@ class Body:
         return lookup(self.by_name, name)
 
     def tensors(self) -> list[Value]:
-        """Each tensor once, inputs first: an op's only output, else those in use. An op with none is listed."""
+        """Each tensor once, inputs first: of several outputs, those in use; for none, the op itself."""
         used: dict[int, dict[int, Tensor]] = {}
         for value in (*(t for op in self.ops for t in op.flat), *self.outputs):
             if type(value) is Tensor and len(value.op.dtypes or ()) != 1:
@@ -102,10 +105,10 @@ def lookup(ops: Mapping[str, Op], name: str) -> Value:
     return ops[node].output(index) if ":" in name else ops[node]
 
 
-def whole_graph(ops: Sequence[Op], pinned: Iterable[Value], graph: tf.Graph | None = None) -> Body:
+def whole_graph(ops: Sequence[Op], pinned: Iterable[Value], **fields: Any) -> Body:
     """The body whose outputs are the `pinned` values and the nodes that nothing consumes."""
     inputs = tuple(op for op in ops if op.type in traits.INPUTS)
-    return Body((*pinned, *sinks(ops, inputs)), inputs, graph=graph)
+    return Body((*pinned, *sinks(ops, inputs)), inputs, **fields)
 
 
 def sinks(ops: Sequence[Op], inputs: Iterable[Op]) -> list[Op]:

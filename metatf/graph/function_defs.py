@@ -60,7 +60,12 @@ class StoredFunction:
         inputs = tuple(ops[arg.name] for arg in proto.signature.input_arg)
         outputs += sinks(list(ops.values()), inputs)
         return Body(
-            tuple(outputs), inputs, function=proto.signature.name, has_arguments=True, is_primary=False
+            tuple(outputs),
+            inputs,
+            function=proto.signature.name,
+            has_arguments=True,
+            is_primary=False,
+            library=self.library,
         )
 
     def _edges(self, text: str, nodes: dict[Any, Any]) -> list[Edge]:

@@ -109,9 +109,7 @@ def _parse(path: Path) -> Any:
     if size > limits.FILE_BYTES:
         raise LoadError(f"it has {size:,} bytes, and no graph file can exceed {limits.FILE_BYTES:,}.")
     if _CHECKPOINT.fullmatch(path.name):
-        raise LoadError(
-            "it is part of a checkpoint, which holds weights only. Load the .meta file or SavedModel."
-        )
+        raise LoadError("it is part of a checkpoint, which holds weights only. Load its .meta file.")
     data = path.read_bytes()
     if not data.strip():
         raise LoadError("the file is empty. Export or download it again.")

@@ -113,7 +113,7 @@ class TFlowMetaGraph(TFlowMetaSymbol):
             for position, message in references.collection_protos(key, collection):
                 items[position] = message
             found[key] = (
-                [self[name] if name in self else name for name in items] if kind == "node_list" else items
+                [name if name not in self else self[name] for name in items] if kind == "node_list" else items
             )
         return found
 
@@ -150,7 +150,9 @@ class TFlowMetaGraph(TFlowMetaSymbol):
         graph = (
             self.ops[0].obj.graph if self.ops and self.ops[0].source is not None and self.ops[0].obj else None
         )
-        return whole_graph(self.ops, [*pinned, *map(self.__getitem__, outputs)], graph)
+        return whole_graph(
+            self.ops, [*pinned, *map(self.__getitem__, outputs)], graph=graph, library=self.functions
+        )
 
     @functools.cached_property
     def stored_functions(self) -> dict[str, StoredFunction]:

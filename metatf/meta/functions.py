@@ -50,6 +50,8 @@ def definitions_for(ops: Iterable[Op], present: Mapping[str, Any]) -> dict[str, 
     """The functions that `ops` need and that are not `present`."""
     found: dict[str, FunctionDef] = {}
     for op in ops:
+        if op.op_def.schema.is_function and op.node_def.callees():
+            _check_same(op, op.type, present.get(op.type) or found.get(op.type))
         missing = [name for name in op.node_def.callees() if name not in present and name not in found]
         if missing:
             found |= definitions(op.node_def.library, missing)
@@ -66,10 +68,7 @@ def install(ops: Iterable[Op], graph: tf.Graph | None) -> None:
         for name in op.node_def.callees():
             entry = library[name]
             if name in present:
-                if _differ(present[name], entry):
-                    raise MetaReificationError(
-                        f"{op.type} calls {name!r}, but its graph already has another function of that name."
-                    )
+                _check_same(op, name, present[name])
             elif isinstance(entry, _tf.AtomicFunction):
                 live[name] = entry
             elif name not in stored:
@@ -79,8 +78,12 @@ def install(ops: Iterable[Op], graph: tf.Graph | None) -> None:
         _tf.add_functions(graph, live.values(), FunctionDefLibrary(function=missing))
 
 
-def _differ(a: Any, b: Any) -> bool:
+def _check_same(op: Op, name: str, present: Any) -> None:
     def outline(entry: Any) -> list[tuple[str, str]]:
         return sorted((node.name, node.op) for node in _tf.definition(entry).node_def)
 
-    return a is not b and outline(a) != outline(b)
+    wanted = op.node_def.library[name]
+    if present is not None and present is not wanted and outline(present) != outline(wanted):
+        raise MetaReificationError(
+            f"{op.type} calls {name!r}, but the graph has another function of that name."
+        )

@@ -38,7 +38,7 @@ def assign_names(ops: Sequence[Op], first: Iterable[Op] = ()) -> dict[int, str]:
     if len(assigned) < len(nodes):
         for op in nodes:
             if id(op) not in assigned:
-                assigned[id(op)] = names.claim(op.node_def.name or op.type)
+                assigned[id(op)] = names.claim(op.node_def.name or op.type.lstrip("_"))
     return assigned
 
 

@@ -80,6 +80,7 @@ def _op_function(op_type: str, signature: inspect.Signature, keys: dict[str, str
 
     def add_op(*args: Any, **kwargs: Any) -> Any:
         given = signature.bind(*args, **kwargs).arguments
+        given["name"] = given.get("name") or op_type.lstrip("_")
         return _tf.apply_op(op_type, **{keys.get(name, name): value for name, value in given.items()})
 
     add_op.__name__ = op_type

@@ -29,7 +29,7 @@ def dtypeo(t: Any, dtype: Any) -> Goal:
 
 
 def shapeo(t: Any, dims: Any) -> Goal:
-    """The tensor `t` has this static shape: a tuple with `None` for an unknown size, or `None` for any rank."""
+    """The tensor `t` has this static shape: a tuple, with `None` for an unknown size or rank."""
 
     def goal(state: State) -> Iterator[State]:
         return if_unified(dims, known(t, state, "shapeo", "tensor").shape.dims, state)

@@ -36,7 +36,7 @@ def root_types(pattern: Any) -> frozenset[str] | None:
         if pattern.kind == "any_of":
             options = [root_types(as_pattern(option)) for option in pattern.args]
             return None if None in options else frozenset().union(*options)  # type: ignore[arg-type]
-        return CHAINS.get(pattern.kind, _CONSTANTS)
+        return None if pattern.splices else CHAINS.get(pattern.kind, _CONSTANTS)
     op = op_of(pattern)
     if op is None or not isinstance(op.type, str):
         return None
@@ -352,7 +352,7 @@ def _binding(at: int, slot: int, variable: Any) -> Step:
 
 def _unifying(at: int, part: Any, test: Callable[..., bool]) -> Step:
     return lambda registers, scope: (
-        test(registers[at], registers, scope)
+        test(op_of(registers[at]) if type(part) is Op else registers[at], registers, scope)
         or (scope.explaining and scope.miss(registers, registers[at], "term", part, registers[at]))
     )
 

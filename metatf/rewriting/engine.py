@@ -21,7 +21,7 @@ from metatf.rewriting.matching import Match, identity_of
 from metatf.rewriting.rule import Rule
 from metatf.rewriting.safety import Refused
 from metatf.rewriting.scope import Scope
-from metatf.rewriting.splicing import Splicer
+from metatf.rewriting.splicing import Splicer, is_same_node
 from metatf.rewriting.trace import Refusal, Step, Trace
 
 
@@ -70,6 +70,7 @@ class Engine:
         self.trace, self.once, self.max_steps = trace, once, max_steps
         self.by_type: dict[str, list[Rule]] = {}
         self._by_operands: dict[tuple[str, ...], list[Rule]] = {}
+        self.new_functions: dict[str, Any] = {}
         self._warned: set[Rule] = set()
 
     def rules_for_type(self, op_type: str) -> list[Rule]:
@@ -82,7 +83,7 @@ class Engine:
         if found is None:
             found = self._by_operands[key] = [
                 rule
-                for rule in self.by_type[op.type]
+                for rule in self.rules_for_type(op.type)
                 if not any(types.isdisjoint(key[1:]) for types in rule.compiled.operand_types)
             ]
         return found
@@ -107,7 +108,7 @@ class Engine:
             self.trace.refused.append(Refusal(rule, at, reason))
         if rule not in self._warned:
             self._warned.add(rule)
-            message = f"rule {rule.name!r} matched at {place(at)} but was refused: {reason}. That node is unchanged."
+            message = f"rule {rule.name!r} was refused at {place(at)}, which is unchanged: {reason}"
             warnings.warn(message, RewriteWarning, stacklevel=2)
 
 
@@ -121,7 +122,7 @@ class Sweep:
 
     def __init__(self, engine: Engine, body: Body, steps: int = 0) -> None:
         self.engine, self.body, self.steps = engine, body, steps
-        self.scope = Scope(body)
+        self.scope = Scope(body, new_functions=engine.new_functions)
         self.editor = Editor()
         self.done: set[int] = set()
         self.splicer = Splicer(body, self.scope, self.is_current)
@@ -130,6 +131,8 @@ class Sweep:
         self.planned: dict[int, dict[int | None, Value]] = {}
         self.new_ops: dict[int, Op] = {}
         self.site: Op = body.ops[0] if body.ops else None  # type: ignore[assignment]
+        self.retired: list[Op] = []
+        """Ops that are gone, kept so that no new op takes an identity that `origins` knows."""
         self.site_steps = 0
         self.recent: deque[str] = deque(maxlen=64)
         self.input_ids = set(map(id, body.inputs))
@@ -161,25 +164,35 @@ class Sweep:
                 continue
             rules = by_type.get(op.type)
             if rules or (rules is None and engine.rules_for_type(op.type)):
-                self._visit(op, current)
+                if key not in self.new_ops:
+                    self.site, self.site_steps = op, 0
+                elif engine.once:
+                    continue
+                while current is not None:
+                    current = self._visit(op, current)
         return tidied(self.body, self.editor.finish(self.body))
 
-    def _visit(self, op: Op, current: Op) -> None:
+    def _visit(self, op: Op, current: Op) -> Any:
+        """Try the rules on an op. If one changed the node in place, return it, to be tried again."""
         rules = self.engine.rules_for(current)
         if not rules:
-            return
-        if id(op) not in self.new_ops:
-            self.site, self.site_steps = op, 0
-        elif self.engine.once:
-            return
+            return None
         for value in self._values(op, current):
             for rule in rules:
                 if rule.compiled.is_part_of_larger_match(current, self.scope):
                     continue
                 result = self.attempt(rule, rule.compiled.matches(value, self.scope))
-                if result is not None:
-                    self._schedule(op, getattr(value, "value_index", None), result[1][0])
+                if result is None:
+                    continue
+                (new,) = result[1]
+                if not is_same_node(current, op_of(new)):
+                    self._schedule(op, getattr(value, "value_index", None), new)
                     break
+                self.retired.append(current)
+                self.editor.ops[id(op)] = op_of(new)
+                self.scope.origins[id(op_of(new))] = op
+                return None if self.engine.once else op_of(new)
+        return None
 
     def _values(self, op: Op, current: Op) -> Sequence[Value]:
         """What to try rules on. An output that nothing uses would match again in every pass."""
@@ -325,7 +338,9 @@ def replace_at(body: Body, match: Match, new: Value) -> Body | None:
     editor = Editor()
     for op in body.ops:
         editor.rebuild(op)
-        if op is root:
+        if op is root and is_same_node(root, op_of(spliced[0])):
+            editor.ops[id(op)] = op_of(spliced[0])
+        elif op is root:
             editor.replace(op, match.root.value_index if type(match.root) is Tensor else None, spliced[0])
             editor.stale.update([id(op)] if may_be_a_shape(spliced[0]) else [])
     return tidied(body, editor.finish(body))

@@ -50,7 +50,7 @@ def explain(pattern_or_rule: Any, tensor: Any) -> str:
         more = [f"... and at {len(verdicts) - _SHOWN} more places."] * (len(verdicts) > _SHOWN)
         return "\n".join([*lines, *verdicts[:_SHOWN], *more])
     if nearest is None:
-        return f"{subject} does not match: each part has a place, but no choice of places agrees on the variables."
+        return f"{subject} does not match: each part has a place, but no places agree on the variables."
     line = f"{subject} does not match at {place(nearest[0])}: {_describe(nearest[1])}"
     return "\n".join(dict.fromkeys([*lines, line]))
 

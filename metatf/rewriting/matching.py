@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
+from metatf import _tf
 from metatf.errors import TermError
 from metatf.graph.targets import adapter_for
 from metatf.meta.collector import rare_collections
@@ -51,6 +53,18 @@ class Match(Mapping[Any, Any]):
         """The name of the library function whose body the match is in; `None` in the main graph."""
         return self._scope.body.function
 
+    @property
+    def graph(self) -> Any:
+        """The live `tf.Graph` that the match is in; `None` in a stored graph."""
+        return self._scope.body.graph
+
+    @property
+    def functions(self) -> MutableMapping[str, Any]:
+        """The target's function library. What a rule adds to it is seen by later matches of one rewrite."""
+        body = self._scope.body
+        library: Any = body.library if body.graph is None else _tf.graph_functions(body.graph)
+        return ChainMap(self._scope.new_functions, library)
+
     def term(self, variable: Any) -> Any:
         """As `m[variable]`, but the tensor rather than the value of a `const`."""
         value = self._registers[self._pattern.slots[variable]]
@@ -59,11 +73,11 @@ class Match(Mapping[Any, Any]):
         return value.tensor if type(value) is Constant else None if value is Open else value
 
     def is_shared(self, tensor: Any) -> bool:
-        """Whether a tensor's op has more than one use, counting the graph's outputs. It takes a variable too."""
+        """Whether the op of a tensor or variable has more than one use, counting the graph's outputs."""
         return len(self._scope.users(op_of(self.term(tensor) if is_var(tensor) else tensor))) > 1
 
     def twin(self) -> Tensor | None:
-        """An earlier matched tensor that is sure to have the root's value: the same pure op on the same inputs."""
+        """A tensor that was matched earlier and is the same pure op on the same inputs as the root."""
         first = self._scope.first_like(self.root.op) if type(self.root) is Tensor else None
         return None if first is None or first is self.root.op else make_tensor(first, self.root.value_index)
 

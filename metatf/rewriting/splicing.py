@@ -8,12 +8,12 @@ from typing import Any
 
 from metatf.graph.body import Body, identity
 from metatf.meta import loops
-from metatf.meta.attrs import COLOCATION, Attrs
+from metatf.meta.attrs import COLOCATION, CUSTOM_GRADIENT, Attrs
 from metatf.meta.building import describe, is_external
 from metatf.meta.dtypes import with_dtype
-from metatf.meta.terms import Op, Tensor, Value, make_op, make_tensor, op_of, postorder
+from metatf.meta.terms import Op, Tensor, Value, make_op, make_tensor, op_of, original_of, postorder
 from metatf.meta.writing import Names
-from metatf.ops import traits
+from metatf.ops import traits, values
 from metatf.rewriting import safety
 from metatf.rewriting.matching import Match
 from metatf.rewriting.safety import Refused
@@ -79,6 +79,8 @@ class Splicer:
         old = match.roots
         if len(new) == 1 and type(new[0]) is Tensor and self.is_current(new[0].op):
             fresh, kept = [], {id(new[0].op)}
+        elif len(new) == 1 and _restyles(old[0], new[0]):
+            return self._in_place(old[0], op_of(new[0]))
         else:
             new = [_typed_like(a, b) for a, b in zip(old, new, strict=True)]
             fresh = postorder(new, self._exists)
@@ -110,6 +112,20 @@ class Splicer:
                 value = make_tensor(identity([value], name, waits, root.node_def.device), 0)
             results.append(value)
         return tuple(results)
+
+    def _in_place(self, old: Value, new: Op) -> tuple[Value] | None:
+        """The same node with another label, device or wrapping function, which any op may be given."""
+        root = op_of(old)
+        if new is root or (new.type, new.node_def.device, new.node_def.attr) == (
+            root.type, root.node_def.device, root.node_def.attr
+        ):  # fmt: skip
+            return None
+        if root.source is not None and not (root.deps or root.op_def.schema.pure or self.body.named):
+            raise Refused(f"a copy of {describe(root)} in its own graph would be another input or variable")
+        op = make_op(
+            new.op_def, new.node_def, root.flat, root.control_inputs, None, original_of(root), root.shapes
+        )
+        return (op if old is root else make_tensor(op, old.value_index),)  # type: ignore[union-attr]
 
     def _waits(
         self, match: Match, roots: list[Op], fresh: list[Op], kept: set[int], is_opaque: bool
@@ -161,7 +177,7 @@ class Splicer:
     def _dressed(
         self, roots: list[Op], new: Sequence[Value], fresh: list[Op], waits: tuple[Op, ...], site: Op
     ) -> list[Value]:
-        """Copies of the new ops that belong where the old ones were. A rule's own terms never enter a graph."""
+        """Copies of the new ops, fit for where the old ones were. A rule's own terms enter no graph."""
         first = roots[0]
         heirs = {
             id(op_of(v)): root for root, v in zip(roots, new, strict=True) if len(op_of(v).dtypes or "") <= 1
@@ -200,6 +216,34 @@ class Splicer:
                 op.op_def, node, tuple(map(copy_of, op.flat)), controls, shapes=op.shapes
             )
         return list(map(copy_of, new))
+
+
+def is_same_node(old: Op, new: Op) -> bool:
+    """Whether `splice` made `new` to take the place of all of `old`, rather than of one output."""
+    return (
+        new.flat is old.flat and new.control_inputs is old.control_inputs and _is_same_computation(old, new)
+    )
+
+
+def _restyles(old: Value, new: Value) -> bool:
+    before, after = op_of(old), op_of(new)
+    return (
+        (type(new) is Op or new.value_index == getattr(old, "value_index", None))  # type: ignore[union-attr]
+        and _is_same_computation(before, after)
+        and [(id(t.op), t.value_index) for t in before.flat]
+        == [(id(t.op), t.value_index) for t in after.flat]
+        and list(map(id, before.control_inputs)) == list(map(id, after.control_inputs))
+    )
+
+
+def _is_same_computation(old: Op, new: Op) -> bool:
+    was, now = old.node_def, new.node_def
+    if (was.name, was.token) != (now.name, now.token):
+        return False
+    if new.op_def is not old.op_def:
+        return new.op_def.schema.is_function and new.dtypes == old.dtypes
+    keys = [key for key in {*was.attr, *now.attr} if key[0] != "_" or key == CUSTOM_GRADIENT]
+    return all(values.same(was.attr.get(key), now.attr.get(key)) for key in keys)
 
 
 def _typed_like(old: Value, new: Value) -> Value:

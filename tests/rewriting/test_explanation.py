@@ -1,0 +1,40 @@
+import tensorflow as tf
+
+from metatf import Rule, explain, mt, var
+from metatf.patterns import rest, sum_of
+from tests.support import placeholder
+
+x, y = var("x"), var("y")
+
+
+def test_a_miss_names_the_node_the_field_and_both_values(graph):
+    a = placeholder([2, 2], "a")
+    out = tf.nn.relu(tf.matmul(a, a, transpose_b=True, name="product"), name="out")
+    assert explain(mt.relu(x @ y), out) == (
+        "The pattern does not match at 'out': "
+        "at 'product', the attr 'transpose_b' is True, but the pattern wants False."
+    )
+    assert "the op is MatMul, but the pattern wants Exp" in explain(mt.relu(mt.exp(x)), out)
+    assert "the value is 2.0, but the pattern wants 1" in explain(mt.exp(x) + 1, 2 + tf.exp(a))
+    assert "value for ~x" in explain(x - x, a - out)
+    assert "wants Cos" in explain(sum_of(mt.sin(x), mt.cos(x), rest()), tf.sin(a) + a + out)
+
+
+def test_the_nearest_miss_is_found_anywhere_in_a_function():
+    @tf.function(input_signature=[tf.TensorSpec([])])
+    def f(t):
+        return tf.math.log(t) + tf.math.log(tf.exp(t) + 2.0, name="near")
+
+    assert "at 'near'" in explain(mt.log(mt.exp(x) + 1), f)
+
+
+def test_a_rule_that_matches_says_what_stopped_it(graph):
+    out = tf.exp(placeholder([2], "a"), name="out")
+
+    def is_scalar(m):
+        return m[x].shape.rank == 0
+
+    assert "its guard 'is_scalar' said no" in explain(Rule(mt.exp(x), x, when=is_scalar), out)
+    assert "returned None" in explain(Rule(mt.exp(x), lambda m: None), out)
+    assert "refused: the replacement has shape [], not [2]" in explain(Rule(mt.exp(x), 1), out)
+    assert explain(Rule(mt.exp(x), x, name="r"), out).endswith("with ~x = Placeholder(name='a'), and fires.")
