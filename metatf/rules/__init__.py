@@ -1,0 +1,35 @@
+"""Ready-made rules. Each name is a plain list of `Rule`, so they combine with `+`."""
+
+from metatf.rewriting import Rule
+from metatf.rules import (
+    batch_norm,
+    cancellation,
+    casts,
+    exponentials,
+    factoring,
+    layout,
+    linear_algebra,
+    logistic,
+    matrix_chains,
+    neutral,
+    padding,
+    powers,
+    redundancy,
+    softmax,
+)
+
+__all__ = ["ALGEBRA", "INFERENCE", "SIMPLIFY", "STABILIZE"]
+
+SIMPLIFY: list[Rule] = neutral.RULES + layout.RULES + casts.RULES + redundancy.RULES
+"""Removes ops and changes no value, `nan` and `inf` included. It takes -0.0 and subnormal numbers to equal 0."""
+
+ALGEBRA: list[Rule] = (
+    cancellation.RULES + exponentials.RULES + powers.RULES + factoring.RULES + matrix_chains.RULES
+)
+"""Identities of real numbers. They may change rounding, and what happens at and beyond the edges of a domain."""
+
+STABILIZE: list[Rule] = logistic.RULES + exponentials.INVERSE + softmax.RULES + linear_algebra.RULES
+"""Replaces formulas that overflow or cancel by ones that do not, in their gradients too."""
+
+INFERENCE: list[Rule] = batch_norm.RULES + padding.RULES + SIMPLIFY
+"""Makes a frozen network faster, and may change its rounding. It includes `SIMPLIFY`."""

@@ -1,0 +1,44 @@
+"""Casts that lose nothing."""
+
+from __future__ import annotations
+
+import tensorflow as tf
+
+from metatf.meta import mt, var
+from metatf.rewriting import Match, Rule
+from metatf.rules.guards import FLOATS, INTEGERS, cautious
+
+x, middle, last = var("x"), var("middle"), var("last")
+
+_SIGNIFICANT_BITS = {tf.bfloat16: 8, tf.float16: 11, tf.float32: 24, tf.float64: 53}
+
+
+def holds(wide: tf.DType, narrow: tf.DType) -> bool:
+    """Whether `wide` has every value of `narrow`. NumPy's `can_cast` says so of float64 and int64 too."""
+    if narrow == tf.bool:
+        return wide in FLOATS or wide in INTEGERS
+    if narrow in INTEGERS and wide in INTEGERS:
+        return bool(wide.min <= narrow.min and narrow.max <= wide.max)
+    if narrow in INTEGERS and wide in FLOATS:
+        return bool(narrow.max <= 2 ** _SIGNIFICANT_BITS[wide])
+    return narrow in FLOATS and wide in FLOATS and narrow.size < wide.size
+
+
+def first_cast_is_idle(m: Match) -> bool:
+    """A number out of range wraps when cast from an integer, but not from a float, so kinds must not mix."""
+    first, second, third = m[x].dtype, m[middle], m[last]
+    if not holds(second, first):
+        return False
+    kinds = {first, second, third}
+    return first == third or holds(third, first) or kinds <= FLOATS or kinds <= INTEGERS
+
+
+same_dtype = Rule(mt.cast(x, last), x, when=lambda m: m[x].dtype == m[last], name="same_dtype")
+"""`cast(x, x.dtype)` → `x`. Left by a cast there and back."""
+
+cast_chain = Rule(
+    mt.cast(mt.cast(x, middle), last), mt.cast(x, last), when=first_cast_is_idle, name="cast_chain"
+)
+"""`cast(cast(x, wider), t)` → `cast(x, t)`. A cast that loses nothing changes nothing for the next."""
+
+RULES = cautious(same_dtype, cast_chain)

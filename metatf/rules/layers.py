@@ -1,0 +1,115 @@
+"""What the rules for frozen networks know of a layer: a linear op with constant weights."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from metatf.meta import mt, var
+from metatf.patterns import any_of, bind, const
+from metatf.rewriting import Match
+from metatf.rules.guards import Tensor
+
+x, w, b, layer, attrs = var("x"), var("w"), var("b"), var("layer"), var("attrs")
+
+
+def convolution(source: Any) -> Any:
+    """The pattern for a 2D convolution of `source`, ordinary or depthwise."""
+    return any_of(*(op(source, const(w), attrs=attrs) for op in (mt.conv2d, mt.depthwise_conv2d_native)))
+
+
+def linear(source: Any) -> Any:
+    """The pattern for any layer over `source`."""
+    others = (op(source, const(w), attrs=attrs) for op in (mt.matmul, mt.batchmatmulv2, mt.conv3d))
+    return any_of(convolution(source), *others)
+
+
+LAYER = bind(layer, linear(x))
+BIASED_LAYER = mt.bias_add(LAYER, const(b), data_format=var("bias_format"))
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    """A matched layer. Its arithmetic on weights is in float64, and is rounded once."""
+
+    tensor: Tensor
+    weights: np.ndarray
+
+    @classmethod
+    def of(cls, m: Match) -> Layer:
+        return cls(m[layer] if layer in m else m.root, m[w])
+
+    @property
+    def attr(self) -> Any:
+        return self.tensor.op.node_def.attr
+
+    @property
+    def rank(self) -> int | None:
+        """The rank of its input and its output."""
+        return self.tensor.shape.rank if self.tensor.op.type.startswith("Batch") else self.weights.ndim
+
+    @property
+    def channels_first(self) -> bool:
+        return bool(self.attr.get("data_format", "").startswith("NC"))
+
+    @property
+    def is_depthwise(self) -> bool:
+        return bool(self.tensor.op.type == "DepthwiseConv2dNative")
+
+    @property
+    def has_flipped_weights(self) -> bool:
+        return bool(self.attr.get("transpose_b") or self.attr.get("adj_y"))
+
+    @property
+    def channels(self) -> tuple[int, int]:
+        """How many channels its weights take, and how many they give."""
+        taken, given = self.weights.shape[-2:]
+        if self.has_flipped_weights:
+            return given, taken
+        return taken, taken * given if self.is_depthwise else given
+
+    def per_channel(self, constant: np.ndarray, channels: int) -> np.ndarray | None:
+        """What a constant broadcasts to each channel; `None` if it varies along, or adds, another axis."""
+        rank = self.rank
+        if rank is None or constant.ndim > rank or self.weights.ndim < 2:
+            return None
+        sizes = (1,) * (rank - constant.ndim) + constant.shape
+        if constant.size != sizes[1 if self.channels_first else -1] or constant.size not in (1, channels):
+            return None
+        return np.broadcast_to(constant.astype(np.float64).ravel(), [channels])
+
+    def per_output(self, constant: np.ndarray) -> np.ndarray | None:
+        return self.per_channel(constant, self.channels[1])
+
+    def rounded(self, values: np.ndarray) -> np.ndarray | None:
+        """`values` in the layer's dtype; `None` if one is not finite there, or is lost to underflow."""
+        with np.errstate(all="ignore"):
+            result = values.astype(self.weights.dtype)
+        if not np.isfinite(result).all():
+            return None
+        largest = np.abs(values).max(initial=0)
+        error = np.abs(result.astype(np.float64) - values).max(initial=0)
+        return result if error <= largest / 2**7 else None
+
+    def scaled(self, scale: np.ndarray, outputs: bool) -> np.ndarray | None:
+        """The weights, with each output or input channel's multiplied by its scale."""
+        if outputs and self.is_depthwise:
+            scale = scale.reshape(self.weights.shape[-2:])
+        elif outputs == self.has_flipped_weights:
+            scale = scale[:, np.newaxis]
+        with np.errstate(all="ignore"):
+            return self.rounded(self.weights * scale)
+
+    def over(self, source: Any, weights: Any, **changes: Any) -> Any:
+        """The same kind of layer over another input or other weights."""
+        kept = {key: self.attr[key] for key in self.attr if not key.startswith("_")}
+        return getattr(mt, self.tensor.op.type)(source, weights, attrs=kept | changes)
+
+    def plus(self, output: Any, bias: np.ndarray) -> Any:
+        """`output` with a bias for each channel; `None` if the dtype cannot hold that."""
+        rounded = self.rounded(bias)
+        if rounded is None:
+            return None
+        return mt.bias_add(output, rounded, data_format="NCHW" if self.channels_first else "NHWC")

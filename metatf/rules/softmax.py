@@ -1,0 +1,116 @@
+"""Sums of exponentials, which stay finite once the largest exponent is subtracted."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from metatf.meta import mt, var
+from metatf.patterns import any_of, bind, const
+from metatf.rewriting import Match, Rule
+from metatf.rules.guards import Tensor, cautious, is_float, is_same
+
+x, total, perm = var("x"), var("total"), var("perm")
+axes, listed, keep, put_back = var("axes"), var("listed"), var("keep"), var("put_back")
+exp, log = mt.exp, mt.log
+
+SUM_EXP = mt.sum(exp(x), bind(axes, any_of(const(listed), var())), keep_dims=keep)
+QUOTIENT = exp(x) / any_of(SUM_EXP, mt.expand_dims(SUM_EXP, const(put_back)))
+
+_AROUND_A_MAXIMUM = {
+    "Identity": 0,
+    "StopGradient": 0,
+    "Reshape": 0,
+    "ExpandDims": 0,
+    "Select": 1,
+    "SelectV2": 1,
+}
+"""Which input of each op leads on to the maximum, in the ways that people write the shift."""
+
+
+def shift(m: Match) -> Any:
+    """The maximum along the axes, or 0 where subtracting it would give `nan`."""
+    largest = mt.max(m[x], m[axes], keep_dims=True)
+    return mt.stop_gradient(mt.selectv2(mt.is_finite(largest), largest, mt.zeroslike(largest)))
+
+
+def is_shifted(m: Match) -> bool:
+    """Whether `x` is something minus its own maximum along the summed axes."""
+    if m[x].op.type != "Sub":
+        return False
+    values, largest = m[x].op.flat
+    for _ in range(len(_AROUND_A_MAXIMUM)):
+        if largest.op.type in _AROUND_A_MAXIMUM:
+            largest = largest.op.flat[_AROUND_A_MAXIMUM[largest.op.type]]
+    return largest.op.type == "Max" and is_same(largest.op.flat[0], values) and is_over_axes(m, largest)
+
+
+def is_over_axes(m: Match, reduction: Tensor) -> bool:
+    """Axes that are computed at run time get the benefit of the doubt."""
+    theirs = reduction.op.flat[1].op
+    if listed not in m or theirs.type != "Const":
+        return True
+    return counted(m, theirs.node_def.attr["value"]) == counted(m, m[listed])
+
+
+def counted(m: Match, given: np.ndarray) -> list[int]:
+    """Axes of `x` in order, counted from the back if its rank is known."""
+    rank = m[x].shape.rank or 0
+    return sorted({axis - rank if axis >= 0 else axis for axis in given.ravel().tolist()})
+
+
+def is_softmax(m: Match) -> bool:
+    """Whether the sum lines up again with the axes that it was taken over."""
+    if not is_float(m):
+        return False
+    if put_back in m:
+        return not m[keep] and listed in m and counted(m, m[listed]) == counted(m, m[put_back])
+    if m[keep] or m.root.op.flat[1].shape.dims == ():
+        return True
+    leading = counted(m, np.arange(m[listed].size)) if listed in m else None
+    return leading is not None and counted(m, m[listed]) == leading
+
+
+def shifted_log_sum(m: Match) -> Any:
+    largest = shift(m)
+    total = mt.sum(exp(m[x] - largest), m[axes], keep_dims=m[keep])
+    # Summing over axes of size 1 drops them, even if they are only known at run time.
+    return log(total) + (largest if m[keep] else mt.sum(largest, m[axes]))
+
+
+log_sum_exp = Rule(
+    log(SUM_EXP), shifted_log_sum, when=lambda m: is_float(m) and not is_shifted(m), name="log_sum_exp"
+)
+"""`log(sum(exp(x)))` → `log(sum(exp(x - max(x)))) + max(x)`. The sum overflows, or underflows to 0."""
+
+
+def stable_softmax(m: Match) -> Any:
+    if listed in m and counted(m, m[listed]) == [-1]:
+        return mt.softmax(x)
+    if is_shifted(m):
+        return None
+    weights = exp(m[x] - shift(m))
+    return weights / mt.sum(weights, m[axes], keep_dims=True)
+
+
+written_softmax = Rule(QUOTIENT, stable_softmax, when=is_softmax, name="written_softmax")
+"""`exp(x) / sum(exp(x))` → `softmax(x)`, along any axes. It is `inf / inf` for a large `x`."""
+
+log_softmax = Rule(log(mt.softmax(x)), mt.log_softmax(x), when=is_float, name="log_softmax")
+"""`log(softmax(x))` → `log_softmax(x)`. A small probability underflows to 0."""
+
+log_moved_softmax = Rule(
+    log(mt.transpose(mt.softmax(x), perm)),
+    mt.transpose(mt.log_softmax(x), perm),
+    when=is_float,
+    name="log_moved_softmax",
+)
+"""`log(softmax(x, axis))` → `log_softmax(x, axis)`. Along any axis but the last, a transpose comes between."""
+
+log_written_softmax = Rule(
+    log(exp(x) / bind(total, SUM_EXP)), x - log(total), when=is_float, name="log_written_softmax"
+)
+"""`log(exp(x) / sum(exp(x)))` → `x - log(sum(exp(x)))`. A small probability underflows to 0."""
+
+RULES = cautious(log_sum_exp, written_softmax, log_softmax, log_moved_softmax, log_written_softmax)
