@@ -13,7 +13,7 @@ from tensorflow.python.eager.polymorphic_function import atomic_function, functi
 from tensorflow.python.eager.polymorphic_function.attributes import MONOMORPHIC_FUNCTION_ALLOWLIST
 from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
-from tensorflow.python.eager.tape import VariableWatcher
+from tensorflow.python.eager.record import VariableWatcher
 from tensorflow.python.framework import function, op_def_library, op_def_registry, ops
 from tensorflow.python.framework.auto_control_deps import AutomaticControlDependencies
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
@@ -48,6 +48,7 @@ SymbolicTensor = ops.SymbolicTensor
 registered_op_def = op_def_registry.get
 watch_variable = resource_variable_ops.variable_accessed
 apply_op = op_def_library.apply_op
+eager_mode = context.eager_mode
 unique_id = ops.uid
 gradient_function = ops.get_gradient_function
 

@@ -15,6 +15,9 @@ OUTPUTS_PER_OP = 2**20
 PATTERN_NESTING = 100
 """How deep `any_of`, `bind`, `sum_of` and `product_of`, or a pattern's text, may nest."""
 
+PATTERN_CHARACTERS = 20_000
+"""The longest text of a pattern or rule on the command line."""
+
 STEPS_PER_NODE = 10_000
 """How many rewrites one node may set off, on top of one for each node of its graph."""
 

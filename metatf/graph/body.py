@@ -51,6 +51,8 @@ class Body:
     """False for a function's body, and for the further meta graphs of a SavedModel."""
     graph: tf.Graph | None = None
     """The live graph that it was read from."""
+    fed: frozenset[str] = frozenset()
+    """The nodes that are not placeholders, but that a signature, saver or asset feeds all the same."""
     library: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     """The functions of the stored graph that it is part of."""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections import ChainMap
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
 from metatf import _tf
 from metatf.errors import MetaReificationError, TargetError
 from metatf.graph.body import Body, Edit, tidied
+from metatf.graph.feeds import behind_feeds
 from metatf.graph.targets import adapter_for
 from metatf.meta import loops
 from metatf.meta.attrs import LABEL
@@ -22,6 +24,7 @@ from metatf.meta.functions import definitions_for
 from metatf.meta.reading import NodeReader
 from metatf.meta.terms import Op, Tensor, make_op, make_tensor, op_of, original_of
 from metatf.meta.writing import NodeWriter, assign_names
+from metatf.ops import traits
 from metatf.ops.library import suggestion
 
 DEFAULT_OPTIMIZERS = ("pruning", "constfold", "shape", "arithmetic", "dependency")
@@ -63,8 +66,9 @@ def normalize_tf_graph(
             hint = suggestion(name, _OPTIMIZERS) or f" It has {', '.join(_OPTIMIZERS)}."
             raise TargetError(f"Grappler has no optimizer {name!r}.{hint}")
         options.optimizers.append(name)
+    optimized = functools.partial(_optimized, config=config, verbose=verbose)
     edit = Edit(
-        lambda body: _optimized(body, config, verbose) if options.optimizers else body, detaches=new_graph
+        lambda body: behind_feeds(body, optimized) if options.optimizers else body, detaches=new_graph
     )
     return adapter_for(graph_output).transform(edit)
 
@@ -120,7 +124,7 @@ def _optimized(body: Body, config: ConfigProto, verbose: bool) -> Body:
 def _must_stay(op: Op) -> bool:
     """Grappler takes a graph to be final, and would drop the ops that only shape its gradient."""
     attr = op.node_def.attr
-    return op.type in _SHAPES_GRADIENTS or attr.custom_gradient or attr.has(LABEL)
+    return op.type in _SHAPES_GRADIENTS or op.type in traits.INPUTS or attr.custom_gradient or attr.has(LABEL)
 
 
 def _is_unchanged(old: Op, node_def: Any, flat: tuple[Tensor, ...], controls: tuple[Op, ...]) -> bool:

@@ -127,7 +127,7 @@ def _parse(path: Path) -> Any:
             raise LoadError(f"it is {explanation}")
     if text is None:
         raise LoadError(
-            "it is cut off, damaged, or not a GraphDef, MetaGraphDef or SavedModel. Export or download it again."
+            "it is cut off, damaged, or no GraphDef, MetaGraphDef or SavedModel. Export or fetch it again."
         )
     return _parse_text(text)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -16,7 +17,7 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef, SignatureDef
 
 from metatf import _tf
-from metatf.errors import MetaReificationError
+from metatf.errors import MetaReificationError, MetaTFError
 from metatf.graph import references
 from metatf.graph.body import Body, lookup, whole_graph
 from metatf.graph.function_defs import StoredFunction
@@ -26,6 +27,7 @@ from metatf.meta.reading import NodeReader, mark_legacy_placeholders, parse_inpu
 from metatf.meta.symbol import TFlowMetaSymbol
 from metatf.meta.terms import Op, Value, op_of
 from metatf.meta.writing import NodeWriter
+from metatf.ops import traits
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,10 +114,13 @@ class TFlowMetaGraph(TFlowMetaSymbol):
             items = list(getattr(collection, kind).value) if kind else []
             for position, message in references.collection_protos(key, collection):
                 items[position] = message
-            found[key] = (
-                [name if name not in self else self[name] for name in items] if kind == "node_list" else items
-            )
+            found[key] = [self._term_for(name) for name in items] if kind == "node_list" else items
         return found
+
+    def _term_for(self, name: str) -> Any:
+        with contextlib.suppress(MetaTFError):
+            return self[name]
+        return name
 
     @property
     def inputs(self) -> tuple[Op, ...]:
@@ -150,8 +155,10 @@ class TFlowMetaGraph(TFlowMetaSymbol):
         graph = (
             self.ops[0].obj.graph if self.ops and self.ops[0].source is not None and self.ops[0].obj else None
         )
+        fed_ops = [self.by_name[name] for name in references.fed_nodes(self.shell) if name in self.by_name]
+        fed = frozenset(op.node_def.name for op in fed_ops if op.type not in traits.INPUTS)
         return whole_graph(
-            self.ops, [*pinned, *map(self.__getitem__, outputs)], graph=graph, library=self.functions
+            self.ops, [*pinned, *map(self.__getitem__, outputs)], graph=graph, fed=fed, library=self.functions
         )
 
     @functools.cached_property

@@ -31,6 +31,18 @@ def pinned_names(shell: MetaGraphDef) -> list[str]:
     return list(dict.fromkeys(found))
 
 
+def fed_nodes(shell: MetaGraphDef) -> set[str]:
+    """The nodes that are given a value from outside when the model is loaded or served."""
+    infos = [info for signature in shell.signature_def.values() for info in signature.inputs.values()]
+    infos += shell.asset_file_def
+    for key, collection in shell.collection_def.items():
+        infos += [asset for _, asset in collection_protos(key, collection) if isinstance(asset, AssetFileDef)]
+    names = [shell.saver_def.filename_tensor_name]
+    for info in infos:
+        _visit_message(info, lambda _, found: names.extend(found) or found)  # type: ignore[func-returns-value]
+    return {parse_input(name)[0] for name in names}
+
+
 def rename_references(shell: MetaGraphDef, rename: Callable[[str], str]) -> None:
     """Pass every node name in `shell` through `rename`."""
 

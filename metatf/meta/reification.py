@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from metatf import _tf
@@ -102,30 +103,46 @@ def _needs_graph(op: Op) -> bool:
     return not is_external(op) and (is_symbolic or any(arg.is_ref for arg in schema.outputs))
 
 
-def _run(roots: list[Value]) -> None:
-    def has_value(op: Op) -> bool:
-        return (op.source or op.became) is not None
+def evaluate(tensor: Tensor) -> np.ndarray:
+    """The value of a term over constants, computed now, on the CPU, whatever graph is the default."""
+    ops = postorder([tensor])
+    for op in ops:
+        if not op.ground or not op.op_def.schema.pure:
+            raise MetaReificationError(
+                f"Only a term over constants has a value, and this one has {describe(op)}."
+            )
+    with _tf.eager_mode():
+        return np.asarray(_execute(ops, {}, "/device:CPU:0")[id(tensor.op)][tensor.value_index])
 
-    todo = postorder(roots, has_value)
-    functions.install(todo, None)
+
+def _run(roots: list[Value]) -> None:
+    todo, existing = _split(roots, lambda op: (op.source or op.became) is not None)
+    results = _execute(todo, {id(op): op.source or op.became for op in existing})
     for op in todo:
+        remember(op, "became", results[id(op)])
+
+
+def _execute(ops: list[Op], results: dict[int, Any], device: str = "") -> dict[int, Any]:
+    functions.install(ops, None)
+    for op in ops:
         problem = type_problem(op)
         if problem:
             raise MetaReificationError(f"Cannot run {describe(op)}: {problem}.")
         try:
-            with tf.device(op.node_def.device or _tf.current_device()):
-                remember(op, "became", tuple(_run_op(op)))
+            with tf.device(device or op.node_def.device or _tf.current_device()):
+                inputs = [tf.convert_to_tensor(results[id(t.op)][t.value_index]) for t in op.flat]
+                results[id(op)] = tuple(_run_op(op, inputs))
         except (tf.errors.OpError, ValueError, TypeError) as error:
             text = getattr(error, "message", error)
             raise MetaReificationError(f"Cannot run {describe(op)}: {text}") from error
+    return results
 
 
-def _run_op(op: Op) -> list[Any]:
+def _run_op(op: Op, inputs: list[Any]) -> list[Any]:
     attr = op.node_def.attr
     if op.type == "Const":
         return [tf.constant(attr["value"], attr["dtype"])]
-    attrs = tuple(part for key in attr if key[0] != "_" for part in (key, _eager_attr(attr[key])))
-    inputs: list[Tensor] = [tf.convert_to_tensor(tensor.obj) for tensor in op.flat]
+    attrs = tuple(part for key in attr if key in attr.schema.attrs for part in (key, _eager_attr(attr[key])))
     return _tf.run_eagerly(op.type, len(op.dtypes or ()), inputs, attrs)
 
 

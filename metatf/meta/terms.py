@@ -229,6 +229,10 @@ class TFlowMetaTensor(_TensorFields, TensorOperators, TFlowMetaSymbol):
         if not is_var(self.op):
             self.op.validate_objs()
 
+    def evaluate(self) -> Any:
+        """The NumPy value of a term over constants. It adds nothing to any graph, so a rule may call it."""
+        return _above().reification.evaluate(self)
+
     def __length_hint__(self) -> Any:
         # To `cons`, a tensor with inputs is the list (operator, *inputs), and any other is an atom.
         if is_var(self.op) or is_var(self.op.inputs) or not self.op.inputs:

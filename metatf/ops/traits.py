@@ -66,7 +66,11 @@ READS = VARIABLES | _names(
 )
 """Stateful ops that change nothing."""
 
-UNDECLARED_STATE = _names("Abort FakeParam ImmutableConst TPUCompilationResult TPUReplicateMetadata")
+UNDECLARED_STATE = _names(
+    """Abort FakeParam FractionalAvgPool FractionalMaxPool ImmutableConst InplaceAdd InplaceSub InplaceUpdate
+    MatchingFiles ReadFile TPUCompilationResult TPUReplicateMetadata"""
+)
+"""Ops that draw random numbers, write to their input or read files, though the registry calls them pure."""
 
 
 def versions_of(op_type: str) -> frozenset[str]:

@@ -13,6 +13,7 @@ import tensorflow as tf
 from metatf import limits
 from metatf.errors import RewriteError, RewriteWarning, TermError
 from metatf.graph.body import Body, Edit, Editor, may_be_a_shape, tidied
+from metatf.graph.feeds import behind_feeds, is_fed
 from metatf.graph.targets import adapter_for, names_of
 from metatf.meta import loops
 from metatf.meta.collector import rare_collections
@@ -90,6 +91,9 @@ class Engine:
 
     @rare_collections()
     def apply(self, body: Body) -> Body:
+        return behind_feeds(body, self._settled)
+
+    def _settled(self, body: Body) -> Body:
         steps = 0
         for _ in range(limits.PASSES):
             sweep = Sweep(self, body, steps)
@@ -175,7 +179,7 @@ class Sweep:
     def _visit(self, op: Op, current: Op) -> Any:
         """Try the rules on an op. If one changed the node in place, return it, to be tried again."""
         rules = self.engine.rules_for(current)
-        if not rules:
+        if not rules or (self.body.fed and is_fed(current, self.body)):
             return None
         for value in self._values(op, current):
             for rule in rules:
@@ -288,6 +292,8 @@ class Sweep:
 
     def _claims(self, match: Match, taken: set[Any]) -> bool:
         self.site, self.site_steps = op_of(match.root), 0
+        if any(is_fed(op_of(root), self.body) for root in match.roots):
+            return False
         return taken.isdisjoint(map(identity_of, match.roots))
 
     def _check_independent(self, roots: Sequence[Value], new: Sequence[Value]) -> None:

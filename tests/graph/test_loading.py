@@ -138,7 +138,8 @@ def test_a_function_that_calls_itself_does_not_hang(capsys):
         """node { name: "in" op: "Placeholder" attr { key: "dtype" value { type: DT_FLOAT } } }
         node { name: "out" op: "again" input: "in" }
         library { function {
-          signature { name: "again" input_arg { name: "a" type: DT_FLOAT } output_arg { name: "b" type: DT_FLOAT } }
+          signature { name: "again"
+            input_arg { name: "a" type: DT_FLOAT } output_arg { name: "b" type: DT_FLOAT } }
           node_def { name: "t" op: "Tanh" input: "a" attr { key: "T" value { type: DT_FLOAT } } }
           node_def { name: "call" op: "again" input: "t:y:0" }
           ret { key: "b" value: "call:b:0" } } }""",
