@@ -34,10 +34,12 @@ class Runner(abc.ABC):
         notes: Sentences on what was left out or made up.
         updates: The variables that the last call changed, with their new values. The call put them back.
         ops: The ops that may run, those in functions included.
-        is_seeded: Whether random ops draw the same numbers in each runner, going by their names.
+        variables: The names of the variables that it uses.
+        seeds_random_ops: Whether it has random ops that it makes draw the same in each call, by their names.
     """
 
-    is_seeded = False
+    variables: Sequence[str] = ()
+    seeds_random_ops = False
 
     def __init__(self, inputs: Mapping[str, tf.TensorSpec], given: Mapping[str, Any], ops: list[Op]) -> None:
         self.inputs = dict(inputs)

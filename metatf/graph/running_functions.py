@@ -40,6 +40,7 @@ class FunctionRunner(Runner):
         passed = [leaf for leaf in tf.nest.flatten(args) if isinstance(leaf, tf.Variable)]
         variables, names = {id(v): v for v in (*concrete.variables, *passed)}, Names(specs)
         self._variables = {names.claim(v.name.removesuffix(":0")): v for v in variables.values()}
+        self.variables = list(self._variables)
         self._writes = any(op.op_def.schema.has_effect for op in ops)
         self._before_steps: Arrays | None = None
 

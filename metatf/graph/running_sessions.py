@@ -51,8 +51,6 @@ def session_config(optimize: bool) -> Any:
 class SessionRunner(Runner):
     """Runs each entry in turn. Nothing of the original is touched, so there is nothing to put back."""
 
-    is_seeded = True
-
     def __init__(self, feeding: Feeding, start: Start, versions: Any, optimize: bool) -> None:
         self._entries = feeding.entries
         outputs = [value for entry in self._entries for value in entry.outputs.values()]
@@ -72,10 +70,22 @@ class SessionRunner(Runner):
             names = Names(self.inputs)
             variables = {names.claim(_name_of(op)): op for op in ops if self._is_variable(op, known)}
             self._variables = {name: self._access(op) for name, op in variables.items()}
-        self.session = v1.Session(graph=self.graph, config=session_config(optimize))
+        self.variables = list(variables)
+        self.seeds_random_ops = any(op.type in traits.RANDOM for op in postorder(outputs))
+        self._config = session_config(optimize)
+        self._initializer = functools.partial(self._initialize, variables, known, start, ops)
+        unsaved = base.listed(name for name, op in variables.items() if id(op) not in known)
+        self.notes += [f"With no saved values, these start from initial or random ones: {unsaved}."] * bool(
+            unsaved
+        )
+        self._open()
+
+    def _open(self) -> None:
+        self.session = v1.Session(graph=self.graph, config=self._config)
+        self._has_drawn = False
         try:
             with base.reported("initialize the graph"):
-                self._initialize(variables, known, start, ops)
+                self._initializer()
         except BaseException:
             self.close()
             raise
@@ -85,8 +95,8 @@ class SessionRunner(Runner):
 
     def step(self) -> None:
         with base.reported("run the graph"):
-            for run in self._steps:
-                run()
+            for fetches, feeds in self._steps:
+                self.session.run(fetches, feeds)
 
     def gradients(self, feeds: Mapping[str, Any] | None = None) -> Gradients:
         return self._run(self._gradient_fetches, self._checked(feeds))
@@ -152,10 +162,6 @@ class SessionRunner(Runner):
                 values[name] = sample(dtype, shape, base.generator(name))
             else:
                 (later if reads(initializer.flat[1]) else first).append(initializer)
-        if unsaved:
-            self.notes.append(
-                f"With no saved values, these start from initial or random ones: {base.listed(unsaved)}."
-            )
         self._assign(values)
         position = {id(op): index for index, op in enumerate(ops)}
         # Those that read other variables go one at a time, in the order of their dependencies.
@@ -189,7 +195,10 @@ class SessionRunner(Runner):
         return {self._builder.get(tensor): feeds[name] for name, tensor in entry.inputs.items()}
 
     def _run(self, fetches: Callable[[Entry], Mapping[Any, Any]], feeds: Arrays) -> dict[Any, np.ndarray]:
-        results, self.updates = {}, {}
+        if self._has_drawn:  # only a new session starts a random op's sequence again
+            self.close()
+            self._open()
+        results, self.updates, self._has_drawn = {}, {}, self.seeds_random_ops
         for entry in self._entries:
             wanted = fetches(entry)
             try:
@@ -207,12 +216,8 @@ class SessionRunner(Runner):
         self._assign({name: self._first[name] for name in changed})
 
     @functools.cached_property
-    def _steps(self) -> list[Callable[[], Any]]:
-        steps: list[Callable[[], Any]] = []
-        for entry in self._entries:
-            feeds = self._feed_dict(entry, self.feeds)
-            steps.append(functools.partial(self.session.run, list(self._fetches(entry).values()), feeds))
-        return steps
+    def _steps(self) -> list[tuple[Any, Any]]:
+        return [(list(self._fetches(e).values()), self._feed_dict(e, self.feeds)) for e in self._entries]
 
     def _gradient_fetches(self, entry: Entry) -> dict[tuple[str, str], tf.Tensor]:
         if id(entry) in self._gradients:

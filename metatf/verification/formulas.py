@@ -1,0 +1,47 @@
+"""A small graph on one line, with the attrs and constants that a counter-example may turn on."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tensorflow as tf
+
+from metatf.graph.targets import adapter_for
+from metatf.meta.dtypes import constant_value
+from metatf.meta.terms import Op, op_of, postorder
+from metatf.ops import values
+from metatf.verification.comparison import elements
+
+_LONGEST = 400
+
+
+def formula(target: Any) -> str:
+    """What a target computes, as nested calls. It is cut short if it is long."""
+    results = adapter_for(target).results()
+    texts: dict[int, str] = {}
+
+    def text(value: Any) -> str:
+        index = getattr(value, "value_index", 0)
+        return texts[id(op_of(value))] + f"[{index}]" * bool(index)
+
+    for op in postorder(results):
+        call = _leaf(op) or f"{op.type}({', '.join([*map(text, op.flat), *_attrs(op)])})"
+        texts[id(op)] = call if len(call) <= _LONGEST else f"{op.type}(...)"
+    return ", ".join(map(text, results[:8]))
+
+
+def _leaf(op: Op) -> str | None:
+    if op.type == "Const":
+        return "Const(...)" if op.node_def.attr.holds_weights() else elements(constant_value(op.outputs[0]))
+    if op.type != "Placeholder":
+        return None
+    dims = op.outputs[0].shape.dims
+    vague = "<unknown rank>" if dims is None else f"<{', '.join(map(str, dims))}>" * (None in dims)
+    return f"{op.name or 'input'}{vague}"
+
+
+def _attrs(op: Op) -> list[str]:
+    attr, schema = op.node_def.attr, op.op_def.schema
+    keys = [key for key in attr if key[0] != "_" and key not in schema.inferred]
+    shown = {key: attr[key] for key in keys if not values.same(attr[key], schema.defaults.get(key))}
+    return [f"{key}={value.name if isinstance(value, tf.DType) else value}" for key, value in shown.items()]

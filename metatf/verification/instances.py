@@ -1,0 +1,326 @@
+"""Builds small random graphs that a pattern matches."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+import random
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from metatf.errors import TermError
+from metatf.graph.running_outputs import changes_state, reaches_outside
+from metatf.meta import TFlowMetaNodeDef, TFlowMetaOp, TFlowMetaOpDef, mt, var
+from metatf.meta.conversion import as_tensor
+from metatf.meta.dtypes import constant, type_problem, weak_attr, with_dtype
+from metatf.meta.shapes import Rejected, shapes_of
+from metatf.meta.symbol import remember
+from metatf.meta.terms import Op, Tensor, op_of
+from metatf.meta.variables import is_form, is_var
+from metatf.ops import traits
+from metatf.verification import trial_values
+from metatf.verification.op_plans import Shape, broadcast_partner, plan_for
+
+_CHAINS = {"sum_of": operator.add, "product_of": operator.mul}
+_STAND_IN_OPS = {1: ("Neg", "Exp", "Relu", "Identity"), 2: ("AddV2", "Mul", "Sub", "Maximum")}
+
+
+class Unfit(Exception):
+    """The choices made so far give no valid graph."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Want:
+    """What would suit the op that uses a tensor. The pattern may insist on something else."""
+
+    dtype: tf.DType
+    shape: Shape
+    value: Any = None
+    """The constant that belongs here, such as an axis."""
+    style: str | None = None
+    """The style that a constant needs, as a variance does."""
+
+
+class Instantiation:
+    """One attempt at an instance. `dtype` is the main one, and `dtypes` are those that casts go between."""
+
+    def __init__(
+        self, seed: Any, dtype: tf.DType, dtypes: Sequence[tf.DType], styles: Sequence[str], largest_rank: int
+    ) -> None:
+        self.random = random.Random(str(seed))
+        self.rng = np.random.default_rng(self.random.getrandbits(32))
+        self.dtype, self.dtypes, self.styles, self.largest_rank = dtype, dtypes, styles, largest_rank
+        self.only_size = self.random.choice([None, None, None, 2, 3])
+        """If all axes have one size, operands fit in any order, so a rule that swaps them is not refused."""
+        self.bound: dict[Any, Any] = {}
+        self.shapes: dict[str, Shape] = {}
+        """The shape of each placeholder, by name."""
+        self._built: dict[int, tuple[Op, Op]] = {}
+
+    def size(self) -> int:
+        return self.only_size or self.random.choice([1, 2, 2, 3, 3, 4])
+
+    def shape(self, least_rank: int = 0) -> Shape:
+        rank = self.random.randint(least_rank, max(least_rank, self.largest_rank))
+        return tuple(self.size() for _ in range(rank))
+
+    def outputs(self, patterns: Sequence[Any]) -> list[Tensor]:
+        """A tensor for each pattern. Raises `Unfit` if this attempt fails."""
+        want = Want(self.dtype, self.shape())
+        try:
+            return [with_dtype(self.tensor(pattern, want), self.dtype) for pattern in patterns]
+        except TermError as error:
+            raise Unfit(str(error)) from error
+
+    def tensor(self, pattern: Any, want: Want) -> Tensor:
+        if type(pattern) is Op and not pattern.outputs:
+            raise Unfit(f"{pattern.type} gives no value to compare")
+        pattern = pattern.outputs[0] if type(pattern) is Op else as_tensor(pattern)
+        if is_form(pattern):
+            return self._form(pattern, want)
+        if is_var(pattern) or is_var(pattern.op):
+            return self._leaf(pattern, want, self.largest_rank > 0 and self.random.random() < 0.15)
+        if pattern.ground:
+            return with_dtype(pattern, want.dtype)
+        if pattern.op.type == "Const":
+            return self._leaf(pattern, want, True)
+        if id(pattern.op) not in self._built:
+            self._built[id(pattern.op)] = pattern.op, Site(self, pattern.op, want).build()
+        index = 0 if is_var(pattern.value_index) else pattern.value_index
+        return self._built[id(pattern.op)][1].output(index)
+
+    def tensors(self, patterns: Any, want: Want, like: Any) -> list[Tensor]:
+        """The tensors of a list, a sum or a product. `like` gives a shape that suits those before it."""
+        if is_var(patterns):
+            patterns = self.bound.setdefault(patterns, (var(), var()))
+        parts = []
+        for pattern in patterns:
+            if getattr(pattern, "splices", False):
+                extra = tuple(var() for _ in range(self.random.choice([0, 1, 1, 2])))
+                parts += self.bound.setdefault(pattern.args[0], extra)
+            else:
+                parts.append(pattern)
+        built: dict[int, Tensor] = {}
+        for position in sorted(range(len(parts)), key=lambda position: self.freedom(parts[position])):
+            built[position] = tensor = self.tensor(parts[position], want)
+            if not weak_attr(tensor):
+                shapes = [dims(t) for t in built.values() if not weak_attr(t)]
+                want = Want(tensor.dtype, like(shapes), style=want.style)
+        return [built[position] for position in range(len(parts))]
+
+    def freedom(self, pattern: Any) -> int:
+        """Operands with the least say over their shape are built first, and the others made to fit."""
+        if is_form(pattern):
+            return {"const": 2, "approx": 3}.get(pattern.kind, 0)
+        if is_var(pattern):
+            return int(pattern not in self.bound)
+        return 3 if weak_attr(as_tensor(pattern)) and as_tensor(pattern).ground else 0
+
+    def _form(self, form: Any, want: Want) -> Tensor:
+        if form.kind == "any_of":
+            return self.tensor(self.random.choice(form.args), want)
+        if form.kind == "bind":
+            if form.args[0] not in self.bound:
+                self.bound[form.args[0]] = self.tensor(form.args[1], want)
+            return self.bound[form.args[0]]
+        if form.kind == "const":
+            return self._leaf(form.args[0], want, True)
+        if form.kind == "approx":
+            return self.tensor(form.args[0], want)
+        terms = self.tensors(form.args, want, lambda shapes: broadcast_partner(self, shapes))
+        if len(terms) < 2:
+            raise Unfit(f"{form.kind} needs two operands")
+        self.random.shuffle(terms)
+        while len(terms) > 1:
+            at = self.random.randrange(len(terms) - 1)
+            terms[at : at + 2] = [_CHAINS[form.kind](*terms[at : at + 2])]
+            _check(terms[at].op)
+        return terms[0]
+
+    def _leaf(self, key: Any, want: Want, is_constant: bool) -> Tensor:
+        if key in self.bound:
+            if type(self.bound[key]) is not Tensor:
+                raise Unfit(f"{key} stands both for a tensor and for something else")
+            return self.bound[key]
+        dtype = want.dtype
+        if not (
+            dtype.is_floating or dtype.is_integer or dtype.is_complex or dtype.is_bool or dtype == tf.string
+        ):
+            raise Unfit(f"no {dtype.name} can be generated")
+        if want.value is not None:
+            leaf = constant(np.asarray(want.value, dtype.as_numpy_dtype))
+        elif dtype != tf.string and (is_constant or want.style):
+            style = want.style or self.random.choice(self.styles)
+            leaf = constant(trial_values.draw_constant(dtype, want.shape, style, self.rng))
+        else:
+            name = str(getattr(key, "token", "_"))
+            if not (name.isascii() and name.isidentifier()) or name[0] == "_" or name in self.shapes:
+                name = f"input_{len(self.shapes)}"
+            leaf, self.shapes[name] = mt.placeholder(dtype, want.shape, name=name), want.shape
+        self.bound[key] = leaf
+        return leaf
+
+    def attr_value(self, written: Any, proposal: Any) -> Any:
+        """A value that what is `written` for an attr matches: `proposal`, as far as that is free."""
+        if is_form(written) and written.kind == "any_of":
+            return self.attr_value(self.random.choice(written.args), proposal)
+        if is_form(written):
+            return self.bound.setdefault(written.args[0], self.attr_value(written.args[1], proposal))
+        if is_var(written):
+            return self.bound.setdefault(written, proposal)
+        if isinstance(written, tuple):
+            fits = isinstance(proposal, list | tuple) and len(proposal) == len(written)
+            return list(map(self.attr_value, written, proposal if fits else [1] * len(written)))
+        return written if getattr(written, "ground", True) else proposal
+
+
+class Site:
+    """One op of a pattern, while its plan chooses operands and attrs. What it skips gets a plain choice."""
+
+    def __init__(self, instance: Instantiation, pattern: Op, want: Want) -> None:
+        self.instance, self.random, self.want, self._pattern = instance, instance.random, want, pattern
+        op_type = pattern.type
+        if not isinstance(op_type, str):
+            choices = _STAND_IN_OPS.get(len(pattern.flat), _STAND_IN_OPS[2])
+            op_type = instance.bound.setdefault(pattern.op_def, self.random.choice(choices))
+        attr = getattr(pattern.node_def, "attr", pattern.node_def)
+        self._rest = attr if is_var(attr) else attr.rest
+        self._written = {} if is_var(attr) else {key: attr[key] for key in attr.given if key not in attr.free}
+        version = TFlowMetaOpDef(self.random.choice(sorted(traits.versions_of(op_type))))
+        differs = self.random.random() < 0.3 and self._written.keys() <= version.schema.attrs.keys()
+        self._op_def = version if differs else TFlowMetaOpDef(op_type)
+        self.schema, self.type = self._op_def.schema, self._op_def.name
+        if not self.schema.known or self.schema.may_call or reaches_outside(self.type, self._written.get):
+            raise Unfit(f"{self.type} cannot be generated")
+        if changes_state(self.type, self._written.get) and self.schema.stateful:
+            raise Unfit(f"{self.type} changes state")
+        fresh = tuple(var() for _ in self.schema.inputs)
+        self.patterns = (
+            instance.bound.setdefault(pattern.inputs, fresh) if is_var(pattern.inputs) else pattern.inputs
+        )
+        self._operands: dict[int, Any] = {}
+        self._attrs: dict[str, Any] = {}
+        self._types: dict[str, tf.DType] = {}
+
+    def attr(self, key: str, *proposals: Any) -> Any:
+        """What the pattern says of an attr, else one of the proposals. `None` if the op has no such attr."""
+        if key in self.schema.attrs and key not in self._attrs:
+            proposal = self.random.choice(proposals or self._plain_values(key))
+            if key in self._written:
+                proposal = self.instance.attr_value(self._written[key], proposal)
+            elif self._rest is not None:
+                proposal = self.instance.bound.setdefault((self._rest, key), proposal)
+            elif key in self.schema.defaults:
+                proposal = self.schema.defaults[key]
+            self._attrs[key] = proposal
+        return self._attrs.get(key)
+
+    def _plain_values(self, key: str) -> Sequence[Any]:
+        kind, definition = self.schema.kinds[key], self.schema.attrs[key]
+        default = [self.schema.defaults[key]] if key in self.schema.defaults else []
+        if kind == "type":
+            return [self._dtype_for(key)]
+        if key in traits.HINT_ATTRS or (default and kind not in ("bool", "float", "string")):
+            return default
+        choices: Mapping[str, list[Any]] = {
+            "bool": [False, True],
+            "float": [*default, 0.1, 0.5],
+            "int": [
+                max(value, definition.minimum) if definition.has_minimum else value for value in (0, 1, 2)
+            ],
+            "string": [text.decode() for text in definition.allowed_values.list.s] or default,
+            "shape": [self.want.shape],
+            "list(int)": [[1] * max(definition.minimum, 1)],
+        }
+        if not choices.get(kind):
+            raise Unfit(f"{self.type}'s attr {key!r} cannot be generated")
+        return choices[kind]
+
+    def _dtype_for(self, key: str) -> tf.DType:
+        if key not in self._types:
+            is_result = any(arg.type_attr == key for arg in self.schema.outputs[:1])
+            choices = [
+                self.want.dtype if is_result else self.instance.dtype,
+                tf.int32,
+                tf.float32,
+                tf.complex64,
+            ]
+            if self.schema.defaults.get(key) in (tf.int32, tf.int64) and not is_result:
+                choices.insert(0, self.random.choice([tf.int32, tf.int32, tf.int64]))
+            allowed = [dtype for dtype in choices if self.schema.allows(key, dtype)]
+            proposal = (
+                allowed[0] if allowed else tf.as_dtype(self.schema.attrs[key].allowed_values.list.type[0])
+            )
+            self._types[key] = tf.as_dtype(
+                self.instance.attr_value(self._written.get(key, proposal), proposal)
+            )
+        return self._types[key]
+
+    def operand(self, position: int, shape: Any = None, *, like: Any = None, **wishes: Any) -> Any:
+        """Build an input, or a list of them. `wishes` are further fields of `Want`."""
+        if position not in self._operands:
+            arg = self.schema.inputs[position]
+            dtype = wishes.pop("dtype", None) or arg.dtype
+            dtype = dtype or (self._dtype_for(arg.type_attr) if arg.type_attr else self.instance.dtype)
+            shape = np.shape(wishes["value"]) if "value" in wishes else shape
+            want = Want(dtype, self.want.shape if shape is None else tuple(shape), **wishes)
+            if arg.is_list:
+                built = self.instance.tensors(
+                    self.patterns[position], want, like or (lambda shapes: shapes[0])
+                )
+            else:
+                built = [self.instance.tensor(self.patterns[position], want)]
+            if arg.type_attr and built and not weak_attr(built[0]):
+                self._types[arg.type_attr] = built[0].dtype
+            self._operands[position] = tuple(built) if arg.is_list else built[0]
+        return self._operands[position]
+
+    def dims(self, position: int, shape: Any = None, **wishes: Any) -> Shape:
+        """Build an input, and give the shape that it came to have."""
+        return dims(self.operand(position, shape, **wishes))
+
+    def build(self) -> Op:
+        try:
+            plan_for(self.type)(self)
+        except (IndexError, ValueError) as error:  # an operand has a rank or a shape that the op cannot take
+            raise Unfit(f"the operands of {self.type} do not fit") from error
+        inputs = [self.operand(position) for position in range(len(self.schema.inputs))]
+        attrs = {key: self.attr(key) for key in self.schema.attrs if key not in self.schema.inferred}
+        attrs |= {key: self.instance.attr_value(v, "") for key, v in self._written.items() if key[0] == "_"}
+        name, device = (getattr(self._pattern.node_def, field, None) for field in ("name", "device"))
+        node_def = TFlowMetaNodeDef(
+            self.type,
+            name if isinstance(name, str) else None,
+            attrs,
+            device if isinstance(device, str) else "",
+        )
+        controls = [op_of(self.instance.tensor(dep, self.want)) for dep in self._pattern.control_inputs]
+        op = TFlowMetaOp(self._op_def, node_def, inputs, control_inputs=controls)
+        _check(op)
+        if self.type == "Placeholder":
+            raise Unfit("a placeholder in a pattern cannot be generated")
+        return op
+
+
+def dims(tensor: Tensor) -> Shape:
+    found = tensor.shape.dims
+    if found is None or None in found:
+        raise Unfit(f"the shape of {tensor.op.type} is unknown")
+    return found
+
+
+def _check(op: Op) -> None:
+    problem = type_problem(op)
+    if problem:
+        raise Unfit(problem)
+    if op.type in traits.BROADCASTING:
+        # TensorFlow's inference would say the same, a hundred times as slowly.
+        try:
+            remember(op, "shapes", (np.broadcast_shapes(*map(dims, op.flat)),))
+        except ValueError as error:
+            raise Unfit(f"the operands of {op.type} do not broadcast") from error
+    if isinstance(shapes := shapes_of(op), Rejected):
+        raise Unfit(f"{op.type}: {shapes.reason}")

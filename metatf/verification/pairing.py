@@ -1,0 +1,118 @@
+"""Two runners, with the inputs, outputs and variables of one paired with those of the other."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from metatf.errors import TargetError
+from metatf.graph.running import runner_for
+from metatf.graph.running_base import Arrays, listed
+
+
+class Result(NamedTuple):
+    """One thing that both targets should give."""
+
+    name: str
+    before: np.ndarray
+    after: np.ndarray | str
+    """The second target's value, or why there is none."""
+    rerun: Callable[[Arrays], np.ndarray]
+    """Gives `before` on other inputs."""
+
+
+class Pair(contextlib.ExitStack):
+    """Runs two targets as they are written. The first one's names are used for both."""
+
+    def __init__(self, before: Any, after: Any, args: Sequence[Any] = ()) -> None:
+        super().__init__()
+        with contextlib.ExitStack() as opened:
+            self.before = opened.enter_context(runner_for(before, args, optimize=False))
+            self.after = opened.enter_context(runner_for(after, args, optimize=False, like=self.before))
+            self._sources = paired(self.after.inputs, self.before.inputs)
+            unfed = [name for name in self.after.inputs if name not in {**self._sources, **self.after.given}]
+            if unfed:
+                raise TargetError(
+                    f"The second target needs {listed(unfed)}, but the first one's inputs are: "
+                    f"{listed(self.before.inputs) or 'none'}. Pass a feed for each."
+                )
+            self.push(opened.pop_all())
+        self.notes: list[str] = []
+        self._outputs: dict[str, str] = {}
+        self._variables = paired(self.before.variables, self.after.variables)
+
+    def _feeds_after(self, feeds: Arrays) -> Arrays:
+        return self.after.given | {name: feeds[source] for name, source in self._sources.items()}
+
+    def values(self, feeds: Arrays) -> list[Result]:
+        """The outputs, and the variables that either target changes."""
+        old, old_updates = self.before(feeds), self.before.updates
+        try:
+            new, new_updates = self.after(self._feeds_after(feeds)), self.after.updates
+        except TargetError as error:
+            return list(self._failed(old or {"output": np.zeros(())}, error))
+        self._outputs = paired(old, new)
+        added = [name for name in new if name not in self._outputs.values()] if len(new) > len(old) else []
+        if added and (note := f"Only the second target has {listed(added)}.") not in self.notes:
+            self.notes.append(note)
+        results = [
+            Result(
+                name,
+                value,
+                new.get(self._outputs.get(name, ""), "the second target lacks it"),
+                self._rerun(name),
+            )
+            for name, value in old.items()
+        ]
+        return results + list(self._updates(old_updates, new_updates))
+
+    def _rerun(self, name: str) -> Callable[[Arrays], np.ndarray]:
+        return lambda feeds: self.before(feeds)[name]
+
+    def _updates(self, old: Arrays, new: Arrays) -> Iterator[Result]:
+        theirs = dict(new)
+        for name, value in old.items():
+            after = theirs.pop(self._variables.get(name, name), "only the first target changes it")
+            yield Result(f"variable {name}", value, after, lambda _, value=value: value)  # type: ignore[misc]
+        for name, value in theirs.items():
+            yield Result(
+                f"variable {name}", value, "only the second target changes it", lambda _: np.zeros(())
+            )
+
+    def gradients(self, feeds: Arrays) -> list[Result]:
+        """The gradients that either has, with zeros for one that is missing. Call `values` first."""
+        old = self.before.gradients(feeds)
+        try:
+            new = self.after.gradients(self._feeds_after(feeds))
+        except TargetError as error:
+            return list(self._failed({"gradients": np.zeros(())}, error))
+        outputs = {theirs: ours for ours, theirs in self._outputs.items()}
+        sources = self._sources | {theirs: ours for ours, theirs in self._variables.items()}
+        new = {(outputs[y], sources[x]): v for (y, x), v in new.items() if y in outputs and x in sources}
+        # A frozen copy has no variables to differentiate by.
+        kept = {*self.before.inputs, *(self.before.variables if self.after.variables else ())}
+        results = []
+        for key in (key for key in old | new if key[1] in kept):
+            zeros = np.zeros_like(old[key] if key in old else new[key])
+
+            def rerun(other: Arrays, key: tuple[str, str] = key, zeros: np.ndarray = zeros) -> np.ndarray:
+                return self.before.gradients(other).get(key, zeros)
+
+            name = f"gradient of {key[0]} by {key[1]}"
+            results.append(Result(name, old.get(key, zeros), new.get(key, zeros), rerun))
+        return results
+
+    def _failed(self, old: Mapping[str, np.ndarray], error: Exception) -> Iterator[Result]:
+        for name, value in old.items():
+            yield Result(name, value, f"only the second target fails. {error}", self._rerun(name))
+
+
+def paired(ours: Iterable[str], theirs: Iterable[str]) -> dict[str, str]:
+    """Each of our names with the same one of theirs. The rest go in order, if both have as many left."""
+    ours, theirs = dict.fromkeys(ours), dict.fromkeys(theirs)
+    left, right = [name for name in ours if name not in theirs], [name for name in theirs if name not in ours]
+    same = {name: name for name in ours if name in theirs}
+    return same | (dict(zip(left, right, strict=True)) if len(left) == len(right) else {})

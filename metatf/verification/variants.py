@@ -1,0 +1,50 @@
+"""Copies of a small graph: in float64, or with less known about the shapes of its inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from metatf.meta.attrs import SHAPE_HINT
+from metatf.meta.terms import Op, Tensor, make_op, make_tensor, postorder
+
+
+def with_shapes(outputs: Sequence[Tensor], shapes: Mapping[str, Any]) -> list[Tensor]:
+    """A copy in which the named placeholders have other static shapes."""
+    return _copied(
+        outputs, lambda op: {"shape": tf.TensorShape(shapes[op.name])} if op.name in shapes else {}
+    )
+
+
+def in_float64(outputs: Sequence[Tensor]) -> list[Tensor] | None:
+    """A copy with float64 for float32 and for the outputs' own dtype; `None` if it has state or calls."""
+    schemas = [op.op_def.schema for op in postorder(outputs) if op.type != "Placeholder"]
+    if any(schema.may_call or not schema.pure or schema.name == "Bitcast" for schema in schemas):
+        return None
+    wider = {tf.float32: tf.float64, tf.complex64: tf.complex128}
+    wider |= {tensor.dtype: tf.float64 for tensor in outputs if tensor.dtype.is_floating}
+
+    def widened(value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            return value.astype(widened(tf.as_dtype(value.dtype)).as_numpy_dtype)
+        if isinstance(value, tuple):
+            return type(value)(map(widened, value))
+        return wider.get(value, value) if isinstance(value, tf.DType) else value
+
+    return _copied(outputs, lambda op: {key: widened(value) for key, value in op.node_def.attr.items()})
+
+
+def _copied(outputs: Sequence[Tensor], changes: Callable[[Op], dict[str, Any]]) -> list[Tensor]:
+    copies: dict[int, Op] = {}
+
+    def copy(tensor: Tensor) -> Tensor:
+        return make_tensor(copies[id(tensor.op)], tensor.value_index)
+
+    for op in postorder(outputs):
+        node_def = op.node_def.replace(attr=op.node_def.attr.updated({**changes(op), SHAPE_HINT: None}))
+        controls = tuple(copies[id(dep)] for dep in op.control_inputs)
+        copies[id(op)] = make_op(op.op_def, node_def, tuple(map(copy, op.flat)), controls)
+    return list(map(copy, outputs))
