@@ -1,0 +1,141 @@
+"""Execution callbacks: functions that are called after each eager op or function."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from metatf import _tf
+from metatf.errors import TargetError
+from metatf.meta.symbol import TFlowMetaOpDef
+from metatf.ops import values
+
+Callback = Callable[[str, tuple[Any, ...], tuple[Any, ...], tuple[Any, ...], str | None], Any]
+
+
+class _Hook:
+    """The one op callback that TensorFlow knows of. It calls a thread's execution callbacks."""
+
+    def __init__(self) -> None:
+        self.own: tuple[Callback, ...] = ()
+        """The library's, which `clear_execution_callbacks` leaves alone."""
+        self.added: tuple[Callback, ...] = ()
+
+    def __call__(
+        self, op_type: Any, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None
+    ) -> Any:
+        if graph is not None:
+            return outputs  # the next callback gets this, and the last one's result replaces the op's
+        if _thread.is_in_callback:
+            return None
+        op_type = tf.compat.as_str(op_type)
+        event = op_type, tuple(inputs), _plain_attrs(op_type, attrs or ()), tuple(outputs or ()), op_name
+        _thread.is_in_callback = True
+        try:
+            for callback in (*self.own, *self.added):
+                callback(*event)
+        finally:
+            _thread.is_in_callback = False
+        return None
+
+    def sync(self) -> None:
+        (_tf.add_op_callback if self.own or self.added else _tf.remove_op_callback)(self)
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.hook = _Hook()
+        self.is_in_callback = False
+
+
+_thread = _Thread()
+
+
+def _plain_attrs(op_type: str, attrs: Sequence[Any]) -> tuple[Any, ...]:
+    """Each attr once, with the value that a term would have. TensorFlow's two eager paths differ in both."""
+    schema = TFlowMetaOpDef(op_type).schema
+    plain: dict[str, Any] = {}
+    for key, value in zip(attrs[::2], attrs[1::2], strict=True):
+        key = tf.compat.as_str(key)
+        if value is None and key in schema.defaults:
+            value = schema.defaults[key]
+        elif key in schema.kinds:
+            value = _plain(value, schema.kinds[key])
+        plain.setdefault(key, value)
+    return tuple(part for item in plain.items() for part in item)
+
+
+def _plain(value: Any, kind: str) -> Any:
+    if kind.startswith("list("):
+        return values.AttrList(_plain(item, kind[5:-1]) for item in value)
+    if kind == "func" and not isinstance(value, tf.compat.v1.NameAttrList):
+        value = getattr(value, "name", value)
+    return bool(value) if kind == "bool" else values.coerce(value, kind, lambda value: False)
+
+
+def add_execution_callback(callback: Callback) -> None:
+    """Call `callback(op_type, inputs, attrs, outputs, op_name)` after each eager op or function.
+
+    Callbacks belong to the thread that adds them, and fire in the order added. They do not fire while a
+    function is traced, nor for the ops that a callback runs. Adding one twice changes nothing.
+
+    Args:
+        callback: It gets the op's type (a function's name, for a function), tuples of its input and output
+            tensors, a flat tuple of alternating attr names and values, and the `name=` that the op was
+            given or `None`. What it returns is ignored.
+    """
+    if not callable(callback):
+        raise TargetError(f"An execution callback is a function, not a {type(callback).__name__}.")
+    hook = _thread.hook
+    if callback not in hook.added:
+        hook.added += (callback,)
+    hook.sync()
+
+
+def remove_execution_callback(callback: Callback) -> None:
+    """Stop calling `callback`.
+
+    Raises:
+        TargetError: if this thread has not added it.
+    """
+    hook = _thread.hook
+    if callback not in hook.added:
+        raise TargetError(f"{callback!r} is not one of this thread's execution callbacks.")
+    hook.added = tuple(other for other in hook.added if other != callback)
+    hook.sync()
+
+
+def clear_execution_callbacks() -> None:
+    """Remove this thread's execution callbacks. Those of other libraries, and an open `record`, stay."""
+    _thread.hook.added = ()
+    _thread.hook.sync()
+
+
+@contextlib.contextmanager
+def execution_callback(callback: Callback) -> Iterator[None]:
+    """A context in which `callback` is an execution callback. One that already was stays afterwards."""
+    hook = _thread.hook
+    is_new = callback not in hook.added
+    add_execution_callback(callback)
+    try:
+        yield
+    finally:
+        if is_new and callback in hook.added:
+            remove_execution_callback(callback)
+
+
+@contextlib.contextmanager
+def own_callback(callback: Callback) -> Iterator[None]:
+    """As `execution_callback`, for the library's own: they fire first, and a user cannot remove them."""
+    hook = _thread.hook
+    hook.own += (callback,)
+    hook.sync()
+    try:
+        yield
+    finally:
+        hook.own = tuple(other for other in hook.own if other is not callback)
+        hook.sync()

@@ -1,0 +1,142 @@
+"""`profile`: warms a target up, times it, and reports under the user's labels."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from metatf import _tf
+from metatf.errors import TargetError, TermError
+from metatf.graph.body import Body
+from metatf.graph.running import runner_for
+from metatf.graph.running_functions import FunctionRunner, _without_grappler
+from metatf.graph.targets import adapter_for
+from metatf.meta.attrs import LABEL
+from metatf.meta.operator import TFlowMetaOperator
+from metatf.meta.terms import op_of
+from metatf.meta.writing import Names
+from metatf.ops import traits
+from metatf.profiling import timing
+from metatf.profiling.attribution import Labels, attribute
+from metatf.profiling.callbacks import own_callback
+from metatf.profiling.labels import checked_label
+from metatf.profiling.places import Program
+from metatf.profiling.recording import eager_name, record
+from metatf.profiling.results import Profile
+from metatf.profiling.unfusing import kept_apart, would_fuse
+from metatf.rewriting import find
+
+
+def profile(
+    target: Any, *args: Any, labels: Mapping[Any, str] | None = None, runs: int = 10, optimize: bool = True
+) -> Profile:
+    """Time each op of `target` with TensorFlow's profiler, after two runs to warm up.
+
+    Args:
+        target: A term, tensor, graph, loaded file, function or Keras model; or a plain Python function,
+            which runs eagerly. Variables are put back afterwards, except by eager code.
+        *args: A function's arguments, or one feed dict for tensors and graphs. Missing inputs are generated.
+        labels: The type to report, by op type or by pattern. A pattern labels the op that it ends in, and
+            goes before a type; of two patterns, the first does.
+        runs: How many runs to time.
+        optimize: Whether Grappler fuses and folds ops, as it does by default. If not, each op has its row.
+
+    Raises:
+        TargetError: if the target cannot run on these arguments.
+        TermError: if a label or its op type is not valid.
+    """
+    if not isinstance(runs, int) or runs < 1:
+        raise TargetError(f"runs= takes a whole number from 1 up, not {runs!r}.")
+    if not isinstance(labels, Mapping | None):
+        raise TermError(f"labels= maps op types or patterns to names, and is not a {type(labels).__name__}.")
+    labels = {key: checked_label(label) for key, label in (labels or {}).items()}
+    if _is_eager_code(target):
+        with contextlib.nullcontext() if optimize else _without_grappler():
+            return _profile_eagerly(lambda: target(*args), labels, runs)
+    with contextlib.ExitStack() as stack:
+        runner = stack.enter_context(runner_for(target, args, optimize=optimize))
+        program = runner.concrete if isinstance(runner, FunctionRunner) else runner.graph
+        bodies = adapter_for(program).bodies()
+        if not optimize and would_fuse(bodies):
+            if isinstance(runner, FunctionRunner):
+                target = program
+            else:  # a copy has tensors of its own, so its feeds go by name
+                args = tuple({getattr(k, "name", None) or k: v for k, v in feeds.items()} for feeds in args)
+            runner = stack.enter_context(runner_for(kept_apart(target), args, optimize=False))
+        runner.step()
+        runner.step()
+        return _measure(runner.step, program, bodies, labels, runs, runner.notes)
+
+
+def _is_eager_code(target: Any) -> bool:
+    is_traced = isinstance(target, _tf.Function | _tf.ConcreteFunction) or hasattr(
+        target, "trainable_weights"
+    )
+    return callable(target) and not is_traced
+
+
+def _profile_eagerly(call: Callable[[], Any], labels: Mapping[Any, str], runs: int) -> Profile:
+    """The second warm-up is recorded, and the timed ops are matched to its terms by name."""
+    if not tf.executing_eagerly():
+        raise TargetError("A Python function is profiled in eager mode. In a graph, pass its tensors.")
+    call()
+    with record() as recording:
+        call()
+
+    def step() -> None:
+        names = Names()
+        with own_callback(lambda op_type, *others: timing.mark(names.claim(eager_name(op_type, others[-1])))):
+            call()
+
+    bodies = adapter_for(recording.ops).bodies() if recording.ops else [Body(())]
+    return _measure(step, recording.ops, bodies, labels, runs, [])
+
+
+def _measure(
+    step: Callable[[], Any],
+    target: Any,
+    bodies: Sequence[Body],
+    labels: Mapping[Any, str],
+    runs: int,
+    notes: Sequence[str],
+) -> Profile:
+    found, unused = _labels(labels, target, bodies)
+    notes = [
+        *notes,
+        *(f"No op has the label {label!r}: nothing matches its type or pattern." for label in unused),
+    ]
+    space = timing.traced(step, runs)
+    if any(plane.name.startswith("/device:") and plane.lines for plane in space.planes):
+        notes.append("For ops on an accelerator, these are the times to launch them. `save` has their own.")
+    kernels = timing.kernels_in(space)
+    credits = attribute(kernels, Program(bodies), found)
+    if any(credit.type == timing.XLA for credit in credits):
+        notes.append(
+            f"A function with jit_compile is one kernel, {timing.XLA}. Turn that off to see its ops."
+        )
+    return Profile(space, list(zip(kernels, credits, strict=True)), runs, notes)
+
+
+def _labels(labels: Mapping[Any, str], target: Any, bodies: Sequence[Body]) -> tuple[Labels, list[str]]:
+    """The labels by type and by node, and those that no op gets."""
+    ops = [op for body in bodies for op in body.ops]
+    present = {op.type for op in ops} | {op.node_def.attr[LABEL] for op in ops if op.node_def.attr.has(LABEL)}
+    exact: dict[str, str] = {}
+    versions: dict[str, str] = {}
+    nodes: dict[tuple[str | None, str], str] = {}
+    unused = []
+    for key, label in labels.items():
+        if isinstance(key, str):
+            op_type = key if key in present else TFlowMetaOperator.get_metaopdef(key).name
+            exact[op_type] = label
+            versions |= dict.fromkeys(traits.versions_of(op_type), label)
+            is_used = not present.isdisjoint(traits.versions_of(op_type))
+        else:
+            matches = find(target, key) if ops else []
+            nodes = {(m.function, op_of(root).name): label for m in matches for root in m.roots} | nodes
+            is_used = bool(matches)
+        unused += [label] * (not is_used)
+    return Labels(versions | exact, nodes), unused

@@ -1,0 +1,192 @@
+"""`Profile`: where the time went, by type, node and scope."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from tensorflow.tsl.profiler.protobuf.xplane_pb2 import XSpace
+
+from metatf.errors import TargetError
+from metatf.profiling import exports, tables, timing
+from metatf.profiling.attribution import Credit
+
+TOP_LEVEL = "(top level)"
+_PICOSECONDS_PER_US = 1e6
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """One line of a profile. `calls` and `time_us` are per run, and `share` is a fraction of the total."""
+
+    name: str
+    calls: float
+    time_us: float
+    share: float
+
+
+@dataclasses.dataclass(frozen=True)
+class NodeRow(Row):
+    """A line of `by_node`, which has the node's type or label too."""
+
+    type: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Change:
+    """One type's calls and microseconds per run in two profiles. They are 0 where a profile lacks it."""
+
+    name: str
+    calls_before: float
+    calls_after: float
+    before_us: float
+    after_us: float
+
+    @property
+    def change_us(self) -> float:
+        """How much longer it takes afterwards."""
+        return self.after_us - self.before_us
+
+
+class Rows(list[Row], tables.Tabular):
+    """A list of rows, slowest first, that prints as a table."""
+
+    __repr__ = tables.Tabular.__repr__
+
+    def __init__(self, heading: str, rows: Sequence[Row], notes: Sequence[str] = ()) -> None:
+        super().__init__(sorted(rows, key=lambda row: (-row.time_us, row.name)))
+        self._heading, self._notes = heading, notes
+
+    def _table(self) -> tables.Table:
+        headings = (self._heading, "type")[: 1 + any(isinstance(row, NodeRow) for row in self)]
+        lines = []
+        for row in self:
+            texts = (row.name, getattr(row, "type", ""))[: len(headings)]
+            lines.append(tables.Line(texts, _figures(row), (row.time_us,)))
+        sums = (sum(getattr(row, key) for row in self) for key in ("calls", "time_us", "share"))
+        total = tables.Line(("total", "")[: len(headings)], _figures(Row("total", *sums)))
+        return tables.Table(tables.Line(headings, ("calls", "time_us", "share")), lines, total, self._notes)
+
+
+def _figures(row: Row) -> tuple[str, ...]:
+    return _count(row.calls), f"{row.time_us:,.1f}", f"{row.share:.1%}"
+
+
+def _count(calls: float) -> str:
+    return f"{calls:,.2f}".rstrip("0").rstrip(".")
+
+
+class Comparison(list[Change], tables.Tabular):
+    """A list of changes, the largest first, that prints as a table."""
+
+    __repr__ = tables.Tabular.__repr__
+
+    def __init__(self, changes: Sequence[Change], notes: Sequence[str]) -> None:
+        super().__init__(sorted(changes, key=lambda change: (-abs(change.change_us), change.name)))
+        self._notes = notes
+
+    def _table(self) -> tables.Table:
+        def line(change: Change) -> tables.Line:
+            calls = f"{_count(change.calls_before)} -> {_count(change.calls_after)}"
+            times = f"{change.before_us:,.1f}", f"{change.after_us:,.1f}", f"{change.change_us:+,.1f}"
+            return tables.Line((change.name,), (calls, *times), (change.before_us, change.after_us))
+
+        keys = [field.name for field in dataclasses.fields(Change)[1:]]
+        total = line(Change("total", *(sum(getattr(change, key) for change in self) for key in keys)))
+        heading = tables.Line(("type",), ("calls", "before_us", "after_us", "change_us"))
+        return tables.Table(heading, list(map(line, self)), total._replace(bars=()), self._notes)
+
+
+class Profile(tables.Tabular):
+    """What `profile` measured. It prints as the table of `by_type`, with bars in a notebook.
+
+    Every view shares out the same time, so the shares of each add up to 1.
+
+    Attributes:
+        runs: How many runs were timed.
+        time_us: The time in all ops, per run. Ops that run side by side each count theirs.
+        wall_us: The time from the start of a run to its end, with the profiler on.
+        notes: Sentences on what was generated, left out or not found.
+    """
+
+    def __init__(
+        self,
+        space: XSpace,
+        kernels: Sequence[tuple[timing.Kernel, Credit]],
+        runs: int,
+        notes: Sequence[str] = (),
+    ) -> None:
+        self.runs = runs
+        self.notes = list(notes)
+        self._space, self._kernels = space, kernels
+        self._time = sum(kernel.own_time for kernel, _ in kernels)
+        self.time_us = self._time / runs / _PICOSECONDS_PER_US
+        self.wall_us = timing.wall_time(space) / runs / _PICOSECONDS_PER_US
+        exports.relabel(space, kernels)
+
+    def by_type(self) -> Rows:
+        """A row for each op type or label. A fused kernel lists its parts: `Conv2D+BiasAdd+Relu`."""
+        return Rows("type", self._rows(Row, lambda credit: (credit.type,)))
+
+    def by_node(self) -> Rows:
+        """A row for each node, with its `type`. A fused kernel has the name of its last op."""
+        return Rows("node", self._rows(NodeRow, lambda credit: (credit.node, credit.type)))
+
+    def by_scope(self, depth: int = 1) -> Rows:
+        """A row for each name scope, `depth` levels down. Ops outside any are under `(top level)`."""
+        if not isinstance(depth, int) or depth < 1:
+            raise TargetError(f"A scope's depth is a whole number from 1 up, not {depth!r}.")
+
+        def scope(credit: Credit) -> tuple[str]:
+            return ("/".join(credit.path.split("/")[:-1][:depth]) or TOP_LEVEL,)
+
+        return Rows("scope", self._rows(Row, scope))
+
+    def compare(self, other: Profile) -> Comparison:
+        """Each type's calls and time in this profile (before) and in `other` (after)."""
+        if not isinstance(other, Profile):
+            raise TargetError(f"A profile is compared with another, not with a {type(other).__name__}.")
+        before, after = ({row.name: row for row in each.by_type()} for each in (self, other))
+        absent = Row("", 0, 0.0, 0.0)
+        changes = []
+        for name in before | after:
+            old, new = before.get(name, absent), after.get(name, absent)
+            changes.append(Change(name, old.calls, new.calls, old.time_us, new.time_us))
+        return Comparison(changes, [f"A run took {self.wall_us:,.1f} us before, {other.wall_us:,.1f} after."])
+
+    def save(self, logdir: str | os.PathLike[str]) -> Path:
+        """Add a run with these labels to a TensorBoard log folder, and return its `.xplane.pb` file.
+
+        Raises:
+            SaveError: if it cannot be written.
+        """
+        return exports.save_run(self._space, Path(logdir))
+
+    def to_chrome_trace(self, path: str | os.PathLike[str]) -> Path:
+        """Write every kernel's start and duration as JSON, for Perfetto or `chrome://tracing`.
+
+        Raises:
+            SaveError: if it cannot be written.
+        """
+        return exports.save_chrome_trace(self._space, self._kernels, Path(path))
+
+    def _rows(self, kind: Callable[..., Row], key_of: Callable[[Credit], tuple[str, ...]]) -> list[Row]:
+        calls: Counter[tuple[str, ...]] = Counter()
+        times: Counter[tuple[str, ...]] = Counter()
+        for kernel, credit in self._kernels:
+            key = key_of(credit)
+            calls[key] += credit.is_call
+            times[key] += kernel.own_time
+        rows = []
+        for key, time in times.items():
+            count = calls[key] / self.runs if calls[key] % self.runs else calls[key] // self.runs
+            share = time / self._time if self._time else 0.0
+            rows.append(kind(key[0], count, time / self.runs / _PICOSECONDS_PER_US, share, *key[1:]))
+        return rows
+
+    def _table(self) -> tables.Table:
+        summary = f"Per run, the mean of {self.runs}. A run took {self.wall_us:,.1f} us from start to end."
+        return Rows("type", self.by_type(), [summary, *self.notes])._table()

@@ -1,0 +1,39 @@
+"""Keeps oneDNN's own pass from fusing ops. It runs even where Grappler does not, and has no switch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from metatf.graph.adapters import ValuesAdapter
+from metatf.graph.body import Body, Edit, identity, map_ops, tidied
+from metatf.graph.targets import adapter_for
+from metatf.meta.terms import Op, make_op, make_tensor, original_of
+
+_FUSED_WITH_INPUT = {"BiasAdd": ("Conv2D",), "Conv2D": ("Pad", "Transpose"), "Conv3D": ("Transpose",)}
+_FUSED_WITH_SIBLING = "BiasAddGrad"
+
+
+def would_fuse(bodies: Iterable[Body]) -> bool:
+    return any(_fuses(op) for body in bodies for op in body.ops)
+
+
+def kept_apart(target: Any) -> Any:
+    """A copy of `target` with an `Identity` between each two such ops. The others keep their names."""
+    adapter = adapter_for(target)
+    if isinstance(adapter, ValuesAdapter):
+        adapter = adapter_for(adapter.terms)  # edited tensors would be added to the user's graph
+    return adapter.transform(Edit(lambda body: tidied(body, map_ops(body, _separated))))
+
+
+def _fuses(op: Op) -> bool:
+    inputs = _FUSED_WITH_INPUT.get(op.type)
+    return op.type == _FUSED_WITH_SIBLING or (inputs is not None and op.flat[0].op.type in inputs)
+
+
+def _separated(op: Op) -> Op:
+    if not _fuses(op):
+        return op
+    spacer = identity(op.flat[:1], f"{op.name or op.type}/unfused", device=op.node_def.device)
+    flat = (make_tensor(spacer, 0), *op.flat[1:])
+    return make_op(op.op_def, op.node_def, flat, op.control_inputs, None, original_of(op), op.shapes)
