@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.function import trace_type
 from tensorflow.python.autograph.core import config as autograph_config
+from tensorflow.python.client import pywrap_tf_session
 from tensorflow.python.eager import context, execute, record
 from tensorflow.python.eager.polymorphic_function import atomic_function, function_type_utils
 from tensorflow.python.eager.polymorphic_function.attributes import MONOMORPHIC_FUNCTION_ALLOWLIST
 from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
 from tensorflow.python.eager.record import VariableWatcher
-from tensorflow.python.framework import function, op_def_library, op_def_registry, ops
+from tensorflow.python.framework import c_api_util, function, op_def_library, op_def_registry, ops
 from tensorflow.python.framework.auto_control_deps import AutomaticControlDependencies
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 from tensorflow.python.framework.func_graph import FuncGraph
@@ -131,18 +134,25 @@ def eager_function(name: str) -> Any:
 
 def definition(library_entry: Any) -> Any:
     """The `FunctionDef` of anything that a function library holds."""
-    return getattr(library_entry, "cached_definition", library_entry)
+    if not isinstance(library_entry, function._DefinedFunction):
+        return getattr(library_entry, "cached_definition", library_entry)
+    # Its own `definition` would also register it with the eager context, where its name may be taken.
+    if not hasattr(library_entry, "_metatf_definition"):
+        with library_entry._c_func.get() as handle, c_api_util.tf_buffer() as buffer:
+            pywrap_tf_session.TF_FunctionToFunctionDef(handle, buffer)
+            library_entry._metatf_definition = FunctionDef.FromString(pywrap_tf_session.TF_GetBuffer(buffer))
+    return library_entry._metatf_definition
 
 
-def add_functions(graph: tf.Graph | None, entries: Iterable[Any], library: Any) -> None:
+def add_functions(graph: tf.Graph | None, entries: Iterable[Any], library: Any, runs: bool = True) -> None:
     """Add live functions, and those of a `FunctionDefLibrary`, to a graph or to the eager context."""
-    for entry in [*entries, *function.from_library(library)]:
+    for entry in [*entries, *(() if library is None else function.from_library(library))]:
         if graph is not None:
             graph._add_function_recursive(entry)
         runs_eagerly = graph is None or (
             graph.building_function and ops.executing_eagerly_outside_functions()
         )
-        if runs_eagerly and not context.context().has_function(entry.name):
+        if runs and runs_eagerly and not context.context().has_function(entry.name):
             context.context().add_function_def(definition(entry))
 
 
@@ -219,6 +229,17 @@ def function_options(traced: Function) -> dict[str, Any]:
         "reduce_retracing": traced._reduce_retracing,
         "experimental_attributes": traced._attributes or None,
     }
+
+
+def python_signature(traced: Function) -> inspect.Signature:
+    """How `traced` is called. A function from a SavedModel has no Python function to ask."""
+    defaults = traced._default_values
+    return inspect.Signature(
+        [
+            inspect.Parameter(name, parameter.kind, default=defaults.get(name, inspect.Parameter.empty))
+            for name, parameter in traced._function_type.parameters.items()
+        ]
+    )
 
 
 def existing_traces(traced: Function) -> list[ConcreteFunction]:

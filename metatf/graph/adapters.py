@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import abc
 import dataclasses
-import inspect
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -96,6 +95,8 @@ class ValuesAdapter(Adapter):
     def transform(self, edit: Edit) -> Any:
         editor = LiveEditor(edit)
         edited = editor.portable(self.body)[0] if edit.detaches else editor.body(self.body)
+        if edited is not self.body and not edit.detaches and self.body.graph is not None:
+            edited = editor.with_own_branches(edited, reuses=True)
         terms = list(self.stand_ins.restore(edited.outputs))
         is_term = [type(leaf) in (Tensor, Op) or is_var(leaf) for leaf in self.leaves if _is_value(leaf)]
         wanted = [term for term, stays in zip(terms, is_term, strict=True) if not stays]
@@ -281,7 +282,7 @@ class FunctionAdapter(ConcreteAdapter):
 
         edited.__name__ = edited.__qualname__ = getattr(original, "__name__", "edited")
         edited.__doc__ = original.__doc__
-        edited.__signature__ = inspect.signature(original.python_function)  # type: ignore[attr-defined]
+        edited.__signature__ = _tf.python_signature(original)  # type: ignore[attr-defined]
         result = tf.function(edited, autograph=False, **_tf.function_options(original))
         if result.input_signature is not None:
             result.get_concrete_function()

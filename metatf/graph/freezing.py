@@ -9,9 +9,10 @@ import tensorflow as tf
 from metatf import _tf
 from metatf.errors import MetaReificationError, TargetError
 from metatf.graph.adapters import ConcreteAdapter
-from metatf.graph.body import Body, Edit, Editor, tidied
+from metatf.graph.body import Body, Edit, Editor, map_ops, tidied
 from metatf.graph.live_functions import LiveEditor, LiveFunction
 from metatf.graph.targets import adapter_for
+from metatf.meta import mt
 from metatf.meta.building import describe
 from metatf.meta.terms import Op, make_op
 from metatf.ops import traits
@@ -34,10 +35,12 @@ def freeze(concrete_function: Any) -> _tf.ConcreteFunction:
         for op in filter(_writes_a_variable, body.ops):
             place = f" in the function {body.function!r}" if body.function else ""
             raise TargetError(f"Cannot freeze a function that assigns to a variable: {describe(op)}{place}.")
+    reading = LiveEditor(Edit(lambda body: tidied(body, map_ops(body, _as_plain_read)))).concrete(concrete)
     try:
         flat = _tf.convert_variables_to_constants_v2(
-            concrete, lower_control_flow=False, aggressive_inlining=True
+            reading, lower_control_flow=False, aggressive_inlining=True
         )
+        adapter_for(flat).bodies()  # TensorFlow can leave a branch that still expects a variable
     except (ValueError, TypeError, KeyError, tf.errors.OpError) as error:
         raise MetaReificationError(f"TensorFlow cannot freeze this function: {error}") from error
     editor, function = LiveEditor(Edit(_without_reads, enters_functions=False)), LiveFunction.of(flat)
@@ -47,6 +50,17 @@ def freeze(concrete_function: Any) -> _tf.ConcreteFunction:
 
 def _writes_a_variable(op: Op) -> bool:
     return op.type.startswith(_WRITES) and op.type not in traits.READS and op.type not in traits.CALLS
+
+
+def _as_plain_read(op: Op) -> Op:
+    """TensorFlow's converter only handles whole reads inside a branch or a loop."""
+    attr, name = op.node_def.attr, op.node_def.name
+    if op.type not in ("ResourceGather", "ResourceGatherNd"):
+        return op
+    value = mt.ReadVariableOp(op.flat[0], attr["dtype"], control_inputs=op.control_inputs)
+    if op.type == "ResourceGatherNd":
+        return mt.GatherNd(value, op.flat[1], name=name).op
+    return mt.GatherV2(value, op.flat[1], attr["batch_dims"], attr["batch_dims"], name=name).op
 
 
 def _without_reads(body: Body) -> Body:

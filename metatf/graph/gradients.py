@@ -15,7 +15,7 @@ from metatf.graph.body import Body, Editor
 from metatf.meta.attrs import CUSTOM_GRADIENT
 from metatf.meta.conversion import metatize
 from metatf.meta.dtypes import typed_op
-from metatf.meta.terms import Op, postorder
+from metatf.meta.terms import Op, original_of, postorder
 
 
 class CustomGradients:
@@ -30,7 +30,11 @@ class CustomGradients:
         if not found:
             return body
         closures = {
-            key: [metatize(t) for t in gradient.captured_inputs if _is_in(t, body.graph)]
+            key: [
+                body.lookup(t.name) if t.op.name in body.by_name else metatize(t)
+                for t in gradient.captured_inputs
+                if _is_in(t, body.graph)
+            ]
             for key, gradient in found.items()
         }
         editor = Editor()
@@ -73,12 +77,13 @@ def _is_in(tensor: Any, graph: tf.Graph | None) -> bool:
 
 
 def _traced_gradient(op: Op) -> _tf.ConcreteFunction | None:
-    if op.type != "IdentityN" or not op.node_def.attr.custom_gradient or op.obj is None:
+    original = original_of(op)
+    if op.type != "IdentityN" or not op.node_def.attr.custom_gradient or original is None:
         return None
-    specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in op.obj.outputs]
+    specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in original.outputs]
     try:
-        closure = _tf.gradient_function(op.obj)
-        return tf.function(lambda *g: list(closure(op.obj, *g)), autograph=False).get_concrete_function(
+        closure = _tf.gradient_function(original)
+        return tf.function(lambda *g: list(closure(original, *g)), autograph=False).get_concrete_function(
             *specs
         )
     except Exception:

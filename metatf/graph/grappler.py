@@ -27,10 +27,16 @@ from metatf.meta.writing import NodeWriter, assign_names
 from metatf.ops import traits
 from metatf.ops.library import suggestion
 
-DEFAULT_OPTIMIZERS = ("pruning", "constfold", "shape", "arithmetic", "dependency")
+DEFAULT_OPTIMIZERS = (
+    "pruning",
+    "constfold",
+    "shape",
+    "common_subgraph_elimination",
+    "arithmetic",
+    "dependency",
+)
 _OPTIMIZERS = (
     *DEFAULT_OPTIMIZERS,
-    "common_subgraph_elimination",
     "debug_stripper",
     "function",
     "loop",
@@ -53,9 +59,9 @@ def normalize_tf_graph(
         graph_output: The target. It and its collections are untouched.
         new_graph: Whether tensors come back in a graph of their own, rather than in theirs.
         verbose: Whether Grappler prints what each optimizer did.
-        optimizers: Grappler's passes, by default `pruning`, `constfold`, `shape`, `arithmetic` and
-            `dependency`. The others are `common_subgraph_elimination`, `debug_stripper`, `function`,
-            `loop` and `remap`.
+        optimizers: Grappler's passes, by default `pruning`, `constfold`, `shape`,
+            `common_subgraph_elimination`, `arithmetic` and `dependency`. The others are `debug_stripper`,
+            `function`, `loop` and `remap`.
     """
     config = ConfigProto()
     options = config.graph_options.rewrite_options

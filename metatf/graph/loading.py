@@ -18,6 +18,7 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 from metatf import limits
 from metatf.errors import LoadError
 from metatf.graph.meta_graph import Bundle, TFlowMetaGraph
+from metatf.graph.validation import check_attrs
 from metatf.meta.collector import rare_collections
 
 SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
@@ -71,8 +72,9 @@ def _load(path: Path, tags: set[str] | None) -> TFlowMetaGraph:
     protos = list(proto.meta_graphs) if isinstance(proto, SavedModel) else [proto]
     graphs = [TFlowMetaGraph.from_proto(each) for each in protos]
     for graph in graphs:
+        check_attrs(graph.ops)
         for function in graph.stored_functions.values():
-            function.body  # noqa: B018 (reading it checks it)
+            check_attrs(() if function.body is None else function.body.ops)
     chosen = [
         i
         for i, graph in enumerate(graphs)

@@ -33,7 +33,7 @@ def edit_meta_graph(graph: TFlowMetaGraph, edit: Edit, is_primary: bool = True) 
             bodies.append(body)
             changed.add(name)
     for body in bodies:
-        library |= _needed_by(body, library)
+        library |= _needed_by(body, library | dict(graph.functions))
     shell = copy_without(graph.shell) if bodies else graph.shell
     if changed:
         edited = _relink(edited, library, changed, shell)

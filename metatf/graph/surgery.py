@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -62,13 +62,14 @@ def _substituted(body: Body, pairs: list[tuple[Any, Tensor]]) -> Body:
             old = _find(body, key, members)
             new = _adopted(with_dtype(new, old.dtype.base_dtype) if old.dtype else new, body, members)
             planned.setdefault(id(old.op), {})[old.value_index] = _in_place_of(old, new, members)
-    editor = Editor()
+    editor, visited = Editor(), set()
     for op in body.ops:
         new_op = editor.rebuild(op)
+        visited.add(id(op))
         if id(op) in editor.stale and id(op) not in planned:
             _check_fit(op, new_op)
         for index, new in planned.get(id(op), {}).items():
-            old = make_tensor(op, index)
+            old, new = make_tensor(op, index), _over_edited(new, op, editor, visited, planned, members)
             editor.replace(op, index, new)
             if may_be_a_shape(old) or (old.dtype, dims_of(old)) != (new.dtype, dims_of(new)):
                 editor.stale.add(id(op))
@@ -78,6 +79,28 @@ def _substituted(body: Body, pairs: list[tuple[Any, Tensor]]) -> Body:
         inputs = tuple(op for op in body.inputs if id(op) not in planned or id(op) in used)
         return tidied(body, editor.finish(dataclasses.replace(body, inputs=inputs))) if planned else body
     return tidied(body, editor.finish(body))
+
+
+def _over_edited(
+    new: Tensor, old: Op, editor: Editor, visited: set[int], planned: Container[int], members: set[int]
+) -> Tensor:
+    """`new`, with the other replacements made in the tensors that it uses, but not in place of those."""
+    local = Editor()
+    fresh = postorder([new], lambda op: id(op) in members)
+    for used in [t for op in fresh for t in op.flat] + [new]:
+        if id(used.op) not in members:
+            continue
+        if id(used.op) in visited:
+            if id(used.op) in editor.ops:
+                local.ops[id(used.op)] = editor.ops[id(used.op)]
+        elif any(id(op) in planned and op is not old for op in postorder(used.op.deps)):
+            raise TargetError(
+                f"The replacement of {old.name!r} uses {used.name!r}, which another replacement changes. "
+                "Make them in two calls."
+            )
+    for op in fresh:
+        local.rebuild(op)
+    return local.tensor(new)
 
 
 def _adopted(new: Tensor, body: Body, members: set[int]) -> Tensor:

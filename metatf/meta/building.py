@@ -78,6 +78,10 @@ class Builder:
 
     def _import(self, todo: list[Op], new_frames: bool) -> None:
         names = assign_names(todo)
+        suffix = f"_{_tf.unique_id()}" if new_frames else ""
+        # The importer gives a taken name a suffix, but would leave a loop's back edge naming the old node.
+        back_edges = {names[id(op)]: id(op) for op in todo if suffix and op.type in traits.NEXT_ITERATIONS}
+        names.update((key, name + suffix) for name, key in back_edges.items())
         own = [names[id(op)] for op in todo]
         inside, others = set(own), Names(own)
         input_map: dict[str, tf.Tensor] = {}
@@ -91,7 +95,6 @@ class Builder:
         graph_def = GraphDef(versions=self.versions)
         writer = NodeWriter(names)
         colocations = {}
-        frame_suffix = f"_{_tf.unique_id()}".encode() if new_frames else b""
         for op in todo:
             node = graph_def.node.add()
             writer.write(node, op)
@@ -109,7 +112,9 @@ class Builder:
                 shapes = [tensor.shape.as_proto() for tensor in original.outputs[: len(op.outputs)]]
                 node.attr[SHAPE_HINT].CopyFrom(tf.compat.v1.AttrValue(list={"shape": shapes}))
             if op.type in traits.ENTERS:
-                node.attr["frame_name"].s += frame_suffix
+                node.attr["frame_name"].s += suffix.encode()
+            if op.type in traits.MERGES:
+                node.input[:] = [text + suffix * (text in back_edges) for text in node.input]
         functions.install(todo, self.graph)
         try:
             with self.graph.as_default(), self.graph.name_scope(None):

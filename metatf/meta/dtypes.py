@@ -18,6 +18,7 @@ from metatf.ops.schema import Argument, Schema
 
 CONST = TFlowMetaOpDef("Const")
 _WEAK_CONST = frozenset(["dtype"])
+_INTEGER_DIVISIONS = frozenset(["Div", "Mean", "Pow", "Reciprocal", "TruncateDiv"])
 _WIDENING = (tf.int32, tf.int64, tf.float32, tf.float64, tf.complex128)
 
 
@@ -65,9 +66,7 @@ def with_dtype(tensor: Any, dtype: tf.DType) -> Any:
     key = weak_attr(tensor)
     if key is None or tensor.dtype == dtype:
         return tensor
-    old = tensor.dtype
-    if tensor.op.type != "Const" and (old.is_integer != dtype.is_integer):
-        return tensor
+    changes_kind = tensor.dtype.is_integer != dtype.is_integer
     wanted = {id(tensor.op): key}
     order = postorder([tensor], lambda op: not getattr(getattr(op.node_def, "attr", None), "free", None))
     for op in reversed(order):
@@ -77,6 +76,8 @@ def with_dtype(tensor: Any, dtype: tf.DType) -> Any:
     done: dict[int, Op] = {}
     for op in (op for op in order if id(op) in wanted):
         key, attr = wanted[id(op)], op.node_def.attr
+        if changes_kind and op.type != "Const" and (dtype.is_integer or op.type in _INTEGER_DIVISIONS):
+            return tensor
         changes: dict[str, Any] = {key: dtype}
         if attr.number is not None:
             changes["value"] = numbers.held(attr.number, dtype)

@@ -10,6 +10,7 @@ from tensorflow.core.framework.graph_pb2 import GraphDef
 
 from metatf.errors import LoadError
 from metatf.meta.attrs import SHAPE_HINT, Attrs
+from metatf.meta.dtypes import type_problem
 from metatf.meta.symbol import remember
 from metatf.meta.terms import Op, Tensor, op_of, postorder
 from metatf.ops import traits
@@ -24,6 +25,12 @@ class Rejected(tuple[Dims, ...]):
     """The shapes of an op that TensorFlow rejects: none, and the reason."""
 
     reason: str
+
+
+def _rejected(reason: str) -> Rejected:
+    rejected = Rejected()
+    rejected.reason = reason
+    return rejected
 
 
 def dims_of(tensor: Any) -> Dims:
@@ -73,7 +80,8 @@ def _infer(op: Op) -> tuple[Dims, ...]:
         if hasattr(stored, "tensor_shape"):
             return (tuple(max(dim.size, 0) for dim in stored.tensor_shape.dim),)
         return (getattr(value, "shape", None),)
-    result = _run_inference(_recipe(op, _SHAPE_ARITHMETIC_DEPTH))
+    problem = type_problem(op)
+    result = _rejected(problem) if problem else _run_inference(_recipe(op, _SHAPE_ARITHMETIC_DEPTH))
     # The stand-ins for its inputs may be all that is wrong with an op that needs a real variable.
     return () if isinstance(result, Rejected) and not op.op_def.schema.pure else result
 
@@ -99,7 +107,7 @@ def _ingredient(tensor: Tensor, depth: int) -> tuple[Any, ...]:
     # Inference reads the values of small integers, such as axes, and follows the ops that compute shapes.
     matters = is_small and (dtype.is_integer or (op.type == "Const" and not dims))
     follows = (matters and op.op_def.schema.pure) or op.type == "VarHandleOp"
-    if depth and follows and _is_concrete(op) and len(op.flat) <= 8:
+    if depth and follows and _is_concrete(op) and len(op.flat) <= 8 and not isinstance(op.shapes, Rejected):
         return _recipe(op, depth - 1), tensor.value_index
     return dtype.as_datatype_enum, dims
 
@@ -125,7 +133,5 @@ def _run_inference(recipe: tuple[Any, ...]) -> tuple[Dims, ...]:
         with tf.Graph().as_default():
             (operation,) = tf.graph_util.import_graph_def(graph_def, return_elements=[name], name="")
     except (ValueError, TypeError, LoadError, tf.errors.OpError) as error:
-        rejected = Rejected()
-        rejected.reason = str(error).split(" for '{{node")[0].splitlines()[0]
-        return rejected
+        return _rejected(str(error).split(" for '{{node")[0].partition("\n")[0])
     return tuple(_dims(tensor.shape) for tensor in operation.outputs)

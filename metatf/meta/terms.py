@@ -346,7 +346,8 @@ def original_of(op: Op) -> tf.Operation | None:
 
 def with_node(op: Op, node_def: TFlowMetaNodeDef) -> Op:
     """`op` under another name, device or attrs that leave its shapes as they are."""
-    return make_op(op.op_def, node_def, op.flat, op.control_inputs, None, original_of(op), op.shapes)
+    eager = op.source if type(op.source) is tuple and not op.flat else None
+    return make_op(op.op_def, node_def, op.flat, op.control_inputs, eager, original_of(op), op.shapes)
 
 
 def postorder(roots: Iterable[Any], stop: Callable[[Op], bool] | None = None) -> list[Op]:

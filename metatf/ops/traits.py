@@ -37,8 +37,8 @@ SHAPE_PRESERVING = _names(
 
 BROADCASTING = _names(
     """Add AddV2 Atan2 BitwiseAnd BitwiseOr BitwiseXor Complex Div DivNoNan FloorDiv FloorMod Greater
-    GreaterEqual Less LessEqual LogicalAnd LogicalOr Maximum Minimum Mod Mul MulNoNan Pow RealDiv SelectV2
-    SquaredDifference Sub TruncateDiv TruncateMod Xdivy Xlog1py Xlogy"""
+    Equal NotEqual GreaterEqual Less LessEqual LogicalAnd LogicalOr Maximum Minimum Mod Mul MulNoNan
+    Pow RealDiv SelectV2 SquaredDifference Sub TruncateDiv TruncateMod Xdivy Xlog1py Xlogy"""
 )
 
 INPUTS = _names("Placeholder PlaceholderV2 PlaceholderWithDefault")

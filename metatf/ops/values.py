@@ -64,6 +64,17 @@ def decode(value: AttrValue) -> Any:
         raise LoadError(f"An attr holds a damaged {field}: {error}") from error
 
 
+def is_of_kind(value: AttrValue, kind: str) -> bool:
+    """Whether an attr holds what the registry's type, such as `list(int)`, says."""
+    field = value.WhichOneof("value")
+    if field == "list":
+        return kind.startswith("list(") and {f.name for f, _ in value.list.ListFields()} <= {
+            _FIELDS[kind[5:-1]]
+        }
+    # An old producer left an empty list unset.
+    return field in (_FIELDS.get(kind), "placeholder")
+
+
 def encode(value: Any, kind: str | None) -> AttrValue:
     """The `AttrValue` of what `coerce` returned. `kind` is the registry's type, such as `list(int)`."""
     if isinstance(value, AttrPlaceholder):

@@ -91,12 +91,15 @@ def in_any_order(
     """
     options = []
     for item in items:
+        nearest = scope.nearest
         fitting = [
             position
             for position, term in enumerate(terms)
             if (item.types is None or term.op.type in item.types or scope.explaining)
             and next(attempt(item, term, registers, scope), None)
         ]
+        if fitting:
+            scope.nearest = nearest  # an item that has a place is not what stands in the way
         options.append((item, fitting))
     options.sort(key=lambda option: len(option[1]))
     reachable: set[int] = set()

@@ -101,11 +101,7 @@ class Splicer:
             new = self._dressed(roots, new, fresh, waits, site)
         results = []
         for root, value in zip(roots, new, strict=True):
-            if (
-                type(value) is Tensor
-                and id(value.op) in kept
-                and self._needs_own_op(root, value, waits, site)
-            ):
+            if type(value) is Tensor and id(value.op) in kept and self._needs_own_op(root, value, waits):
                 if root.type == "Identity" and safety.changes_nothing(root.flat[0], value, ()):
                     return None
                 name = self._name_for(root, "Identity", is_root=True, site=site)
@@ -148,14 +144,13 @@ class Splicer:
             return identity([value], name)
         return op_of(value)
 
-    def _needs_own_op(self, root: Op, value: Tensor, waits: tuple[Op, ...], site: Op) -> bool:
+    def _needs_own_op(self, root: Op, value: Tensor, waits: tuple[Op, ...]) -> bool:
         """Whether an existing tensor needs an `Identity` to stand in for `root`."""
-        if waits or (
-            id(self.scope.origins.get(id(root), root)) in self.pinned and len(root.dtypes or ()) == 1
-        ):
+        key = id(self.scope.origins.get(id(root), root))
+        if waits or (key in self.pinned and len(root.dtypes or ()) == 1):
             return True
         if value.op.type in traits.SWITCHES:
-            return id(site) in self._awaited
+            return key in self._awaited or key not in self._members
         dtype = value.dtype
         return dtype is not None and dtype._is_ref_dtype
 

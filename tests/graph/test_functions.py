@@ -99,7 +99,7 @@ def test_a_function_stays_polymorphic_with_its_signature_and_nests():
     assert "Relu" not in op_counts(g)
     concrete = rewrite(f.get_concrete_function(inputs, flip=True), RELU)
     assert "Relu" not in op_counts(concrete)
-    assert concrete(inputs=inputs, flip=True)["r"].to_list() == [[0], [2, 3]]
+    assert concrete(inputs=inputs, scale=2.0, flip=True)["r"].to_list() == [[0], [2, 3]]
 
 
 def test_a_method_with_an_input_signature_is_rewritten_at_once():
@@ -160,6 +160,7 @@ def test_a_custom_gradient_survives_and_still_sees_its_closure(wrap, tmp_path):
         return tf.math.log(e + 1.0), lambda upstream: upstream * 7 * e
 
     f = tf.function(lambda t: wrap(odd)(t) * 2, input_signature=[SCALAR])
+    gradient(f, 1.0)
     for g in both_kinds(f):
         assert "Log" not in op_counts(g)
         np.testing.assert_allclose(gradient(g, 1.0), gradient(f, 1.0), rtol=1e-6)
@@ -180,12 +181,12 @@ def test_a_rewritten_function_trains_saves_and_compiles(tmp_path):
         module.w.assign(100.0)
         _, _, slope = gradient(g, 1.0, module.w)
         module.w.assign_sub(slope)
-        assert g(tf.constant(1.0)) == pytest.approx(99)
-        assert tf.function(g, jit_compile=True)(tf.constant(1.0)) == pytest.approx(99)
+        assert g(tf.constant(1.0)).numpy() == pytest.approx(99)
+        assert tf.function(g, jit_compile=True)(tf.constant(1.0)).numpy() == pytest.approx(99)
         module.g = g
         tf.saved_model.save(module, str(tmp_path / str(number)))
         loaded = tf.saved_model.load(str(tmp_path / str(number)))
-        assert loaded.g(tf.constant(2.0)) == pytest.approx(198)
+        assert loaded.g(tf.constant(2.0)).numpy() == pytest.approx(198)
     compiled = rewrite(tf.function(naive, jit_compile=True), SOFTPLUS)
     assert "HloModule" in compiled.experimental_get_compiler_ir(tf.constant(1.0))()
     assert compiled(tf.constant(100.0)) == 100
@@ -239,10 +240,10 @@ def test_a_keras_model_comes_back_as_a_function_over_its_variables():
     g = rewrite(model, RELU)
     mean = layers[1].moving_mean.numpy()
     with tf.GradientTape(persistent=True) as tape:
-        new, old = g(data, training=True), model(data, training=True)
+        new, old = g(data, training=True) ** 2, model(data, training=True) ** 2
     assert "Relu" not in op_counts(g)
     assert not np.allclose(layers[1].moving_mean, mean)
-    for a, b in zip(*(tape.gradient(t * t, model.trainable_variables) for t in (new, old)), strict=True):
+    for a, b in zip(*(tape.gradient(t, model.trainable_variables) for t in (new, old)), strict=True):
         np.testing.assert_allclose(a, b, atol=1e-4)
     np.testing.assert_allclose(g(data), model(data), atol=1e-6)
 

@@ -116,7 +116,7 @@ def test_collections_survive_a_rewrite_of_a_live_graph():
     assert after.get_collection("chosen")[0] is w
     assert after.get_collection("outputs") == [after.get_tensor_by_name("out:0")]
     assert after.get_collection("notes") == ["text"]
-    assert after.get_collection("queue_runners")[0].queue.queue_ref.graph is after
+    assert after.get_collection("queue_runners")[0].enqueue_ops[0].graph is after
     with session(after) as sess:
         sess.run(w.initializer)
         np.testing.assert_allclose(sess.run("out:0", {"in:0": 1.0}), np.tanh([1, 2]), rtol=1e-6)

@@ -105,8 +105,8 @@ def test_a_graph_tensor_in_a_pattern_stands_for_itself(graph):
 
 
 def test_ops_without_outputs_and_second_outputs_are_found(graph):
-    check = tf.Assert(placeholder([], dtype=tf.bool), [1]).control_inputs[0]
-    assert [m.root.type for m in find(graph, mt.Assert(x, [rest(r)]))] == ["Assert"], check
+    check = tf.raw_ops.Assert(condition=placeholder([], dtype=tf.bool), data=[1])
+    assert matches(graph, mt.Assert(x, [rest(r)])) == [check]
     indices = tf.math.top_k(placeholder([3])).indices
     assert matches(-indices, mt.topkv2(x, 1)[1]) == [indices]
     assert not find(-indices, mt.topkv2(x, 1)[0])

@@ -1,0 +1,90 @@
+"""The real model files in ../shared/graphs."""
+
+import pytest
+from google.protobuf import text_format
+from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+
+from metatf import Rule, Trace, load, mt, rewrite, save, var
+from metatf.graph.running import runner_for
+from tests.support import GRAPHS, needs_graphs, real_graphs, v1
+
+x = var("x")
+FORMATS = {
+    "savedmodel": ("model", SavedModel),
+    "metagraph": ("g.meta", v1.MetaGraphDef),
+    "graphdef": ("g.pb", v1.GraphDef),
+    "pbtxt": ("g.pbtxt", v1.GraphDef),
+}
+
+
+def parsed(path, message_type):
+    if path.is_dir():
+        (path,) = path.glob("saved_model.pb*")
+    if path.suffix == ".pbtxt":
+        return text_format.Parse(path.read_text(), message_type())
+    return message_type.FromString(path.read_bytes())
+
+
+def side_files(folder):
+    names = ("saved_model.pb", "saved_model.pbtxt", "fingerprint.pb")
+    return {
+        p.relative_to(folder): p.read_bytes()
+        for p in folder.rglob("*")
+        if p.is_file() and p.name not in names
+    }
+
+
+@needs_graphs
+def test_all_the_graphs_are_there():
+    assert len(real_graphs()) == 77
+
+
+@pytest.mark.parametrize("row", real_graphs())
+def test_a_rule_that_never_fires_changes_nothing_in_the_file(row, tmp_path):
+    name, message_type = FORMATS[row["kind"]]
+    source = GRAPHS / row["path"]
+    save(rewrite(load(source), Rule(mt.erf(mt.erfinv(x)), x)), tmp_path / name)
+    assert parsed(tmp_path / name, message_type) == parsed(source, message_type)
+    assert not source.is_dir() or side_files(tmp_path / name) == side_files(source)
+
+
+def mirrored(match):
+    """The same op, between two negations that cancel exactly, or else behind a `Snapshot`."""
+    tensor = match.root.base_operator(*match.root.base_arguments)
+    return mt.neg(-tensor) if tensor.dtype.is_floating else mt.snapshot(tensor)
+
+
+def is_number(match):
+    op, dtype = match.root.op, match.root.dtype
+    # The test's runner finds a variable's checkpoint key by looking through the saver's `Identity`.
+    is_plain = op.type != "Identity" and op.op_def.schema.pure
+    return is_plain and dtype is not None and (dtype.is_floating or dtype.is_integer)
+
+
+EVERYWHERE = Rule(x, mirrored, when=is_number)
+SEEDED = Rule(
+    x,
+    lambda m: m.root.base_operator(*m.root.base_arguments, seed=1, seed2=2),
+    when=lambda m: "seed2" in m.root.op.node_def.attr,
+)
+
+
+def outputs(model):
+    """What a model gives on generated inputs."""
+    if any(op.type == "_Retval" for op in model.ops):
+        model = [op.flat[0] for op in model.outputs]
+    with runner_for(model, optimize=False) as runner:
+        return runner(runner.feeds)
+
+
+@pytest.mark.parametrize("row", real_graphs(lambda row: row["loads_in_tf"].startswith("yes")))
+def test_a_rule_that_fires_on_every_number_keeps_the_outputs(row, tmp_path):
+    before, trace = rewrite(load(GRAPHS / row["path"]), SEEDED), Trace()
+    path = tmp_path / FORMATS[row["kind"]][0]
+    save(rewrite(before, EVERYWHERE, once=True, trace=trace), path)
+    after = load(path)
+    assert trace.steps
+    old, new = outputs(before), outputs(after)
+    assert old
+    for name in old:
+        np.testing.assert_array_equal(new[name], old[name], name)
