@@ -13,6 +13,7 @@ from metatf.meta import mt, var
 from metatf.meta.terms import postorder
 from metatf.probability import models
 from metatf.probability.formulas import Formulas
+from metatf.probability.layout import eagerly
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +55,7 @@ def pattern_of(family: Family, dtype: tf.DType) -> tuple[Any, list[Any]]:
 
     There is one for each dtype because some constants, such as thresholds, depend on the precision.
     """
-    with tf.init_scope():
+    with eagerly():
         model = models.trace(
             tf.autograph.experimental.do_not_convert(lambda *inputs: family.log_prob(*inputs)),
             [tf.TensorSpec([], dtype)] * (1 + len(family.parameters)),
@@ -73,6 +74,6 @@ def pattern_of(family: Family, dtype: tf.DType) -> tuple[Any, list[Any]]:
 @functools.cache
 def takes_a_negative_scale(family: Family) -> bool:
     """Whether the log-probability is a number, rather than NaN, where the scale is below zero."""
-    with tf.init_scope():
+    with eagerly():
         result = family.log_prob(2.0, *(-1.0 if name == "scale" else 1.0 for name in family.parameters))
-        return tf.executing_eagerly() and not tf.math.is_nan(result)
+        return not tf.math.is_nan(result)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -29,6 +31,13 @@ def reshaped(tensor: Any, dims: tuple[int, ...]) -> Any:
     return tensor if tensor.shape.dims == dims else mt.reshape(tensor, np.array(dims, np.int32))
 
 
+@contextlib.contextmanager
+def eagerly() -> Iterator[None]:
+    """Leaves any function being traced, and a version 1 graph too, which `init_scope` alone stays in."""
+    with tf.init_scope(), tf.__internal__.eager_context.eager_mode():
+        yield
+
+
 def static_value(tensor: Any) -> np.ndarray | None:
     """The value of a small tensor that is computed from constants and static shapes, else `None`."""
     known = tf.get_static_value(tensor.obj)
@@ -42,7 +51,7 @@ def static_value(tensor: Any) -> np.ndarray | None:
         return op.dtypes[0].is_floating and op.type != "Const" and op is not tensor.op
 
     values: dict[int, Any] = {}
-    with tf.init_scope():
+    with eagerly():
         for op in postorder([tensor], is_beyond):
             value = tf.get_static_value(op.outputs[0].obj)
             if value is None and op.flat and all(id(t.op) in values for t in op.flat):

@@ -58,7 +58,7 @@ def _reader(function: Any) -> Callable[[Any], Any]:
     return read
 
 
-def _noncentred(model: Model, change: Change, read: Callable[[Any], Any]) -> list[tuple[str, Any]]:
+def _noncentred(model: Model, change: Change, read: Callable[[Any], Any]) -> list[tuple[Any, Any]]:
     """Replacements for an argument `x` and its density `f((x - loc) / scale) - log|scale|`.
 
     With `x = loc + scale * z`, the density and the log-Jacobian, `log|scale|`, add up to `f(z)`.

@@ -7,7 +7,7 @@ import tensorflow_probability as tfp
 
 from metatf.errors import TargetError
 from metatf.probability import find_densities, noncenter
-from tests.support import op_counts
+from tests.support import op_counts, run
 
 tfd = tfp.distributions
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:metatf", "error::UserWarning:tests")
@@ -477,3 +477,8 @@ def test_it_works_inside_a_function_whose_tensors_the_model_closes_over():
     mu, z = state = state_of((), ())
     expected = STANDARD.log_prob(z) + normal(mu + z, ONE, ONE)
     assert_all_close([evaluate(tf.constant(ONE), state)], [expected])
+
+
+def test_it_works_in_a_version_1_graph(graph):
+    new = noncenter(lambda a, b: tfd.StudentT(3.0, a, 2.0).log_prob(b), 0.0, 0.0)
+    assert run(new.to_original(1.0, 2.0)) == [1.0, 5.0]
