@@ -1,0 +1,201 @@
+"""`diff`: the ops that were added, removed and changed between two targets."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from metatf.graph.targets import adapter_for
+from metatf.meta import loops
+from metatf.meta.attrs import CUSTOM_GRADIENT, LABEL
+from metatf.meta.terms import Op
+from metatf.ops import values
+from metatf.printing.pairing import Pairing, pair_programs
+from metatf.printing.picture import MAX_NODES, Picture, picture_of
+from metatf.printing.sketch import Link, Node, brief, node_of, printable, sources
+from metatf.printing.text import shown_type
+
+_SIGNS = {"removed": "-", "added": "+", "changed": "~"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Change:
+    """One op that differs. `before` is `None` for an added op, and `after` for a removed one."""
+
+    before: Op | None
+    after: Op | None
+    function: str | None
+    """The library function that the op is in; `None` in the main graph."""
+    details: tuple[str, ...] = ()
+    """For a changed op, each field with its old and its new value."""
+
+    @property
+    def op(self) -> Op:
+        """The op as it is now, or was last."""
+        return self.after or self.before  # type: ignore[return-value]
+
+    @property
+    def kind(self) -> str:
+        """`added`, `removed` or `changed`."""
+        return "added" if self.before is None else "removed" if self.after is None else "changed"
+
+    def __str__(self) -> str:
+        heading = f"{_SIGNS[self.kind]} {shown_type(self.op)} {self.op.name or ''}".rstrip()
+        return printable(heading + ": " * bool(self.details) + "; ".join(self.details))
+
+
+class Diff:
+    """What differs between two targets. It prints as text, is false if nothing does, and is a picture too."""
+
+    def __init__(self, pairings: list[Pairing], max_nodes: int) -> None:
+        self._pairings = [(p, changes) for p in pairings if (changes := list(_changes(p)))]
+        self._max_nodes = max_nodes
+        changes = [change for _, found in self._pairings for change in found]
+        self.added = [change for change in changes if change.kind == "added"]
+        """The `Change` of each op that only `after` has."""
+        self.removed = [change for change in changes if change.kind == "removed"]
+        """The `Change` of each op that only `before` has."""
+        self.changed = [change for change in changes if change.kind == "changed"]
+        """The `Change` of each op whose type, name, attrs, inputs or device differ."""
+
+    def __bool__(self) -> bool:
+        return bool(self._pairings)
+
+    def _summary(self) -> str:
+        if not self:
+            return "No op differs."
+        return f"{len(self.added):,} added, {len(self.removed):,} removed, {len(self.changed):,} changed"
+
+    def __repr__(self) -> str:
+        lines = []
+        for _, changes in self._pairings:
+            function = changes[0].function
+            lines += [f"In function {printable(function)}:"] if function else []
+            lines += [f"{'  ' * bool(function)}{change}" for change in changes]
+        return "\n".join([*lines, self._summary()])
+
+    @functools.cached_property
+    def _picture(self) -> Picture:
+        nodes = [node for pairing, changes in self._pairings for node in _nodes(pairing, changes)]
+        return picture_of(nodes, self._max_nodes, self._summary())
+
+    @property
+    def source(self) -> str:
+        """The picture of the changes and their neighbours, in the DOT language."""
+        return self._picture.source
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the picture as `.svg`, `.png`, `.pdf` or `.dot`."""
+        self._picture.save(path)
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+        return self._picture._repr_mimebundle_() | {"text/plain": repr(self)}
+
+
+def diff(before: Any, after: Any, *, max_nodes: int = MAX_NODES) -> Diff:
+    """The ops that were added, removed and changed, in the main graphs and in their functions.
+
+    Ops pair up by name, and otherwise by their place. Constants are compared bit by bit; the values of
+    variables are not part of a graph, and are not compared.
+
+    Args:
+        before: Any target.
+        after: Any target, of the same kind or another.
+        max_nodes: The most boxes in the picture.
+
+    Returns:
+        An object with the lists `added`, `removed` and `changed`. It prints as text, and has `source` and
+        `save(path)` as the result of `draw` has.
+    """
+    return Diff(pair_programs(adapter_for(before).bodies(), adapter_for(after).bodies()), max_nodes)
+
+
+def _changes(pairing: Pairing) -> Iterator[Change]:
+    function = pairing.new.function or pairing.old.function
+    for op in loops.real(pairing.old.ops):
+        if id(op) not in pairing.later:
+            yield Change(op, None, function)
+    for op in loops.real(pairing.new.ops):
+        was = pairing.earlier.get(id(op))
+        if was is None:
+            yield Change(None, op, function)
+        elif was is not op and (details := tuple(_details(pairing, was, op))):
+            yield Change(was, op, function, details)
+
+
+def _details(pairing: Pairing, was: Op, op: Op) -> Iterator[str]:
+    calls = was.op_def.schema.is_function and op.op_def.schema.is_function
+    if shown_type(was) != shown_type(op) or (was.type != op.type and not calls):
+        types = (was.type, op.type) if shown_type(was) == shown_type(op) else map(shown_type, (was, op))
+        yield "type {} -> {}".format(*types)
+    # Tensors that are rebuilt in their own graph have to take new names.
+    if pairing.old.named and pairing.new.named and was.name != op.name:
+        yield f"name {was.name} -> {op.name}"
+    if was.type == op.type or calls:
+        yield from _attr_details(was.node_def, op.node_def)
+    if was.node_def.device != op.node_def.device:
+        yield f"device {was.node_def.device!r} -> {op.node_def.device!r}"
+    old, new = list(sources(was, pairing.old.by_name)), list(sources(op, pairing.new.by_name))
+    for title, is_control in ("inputs", False), ("control inputs", True):
+        a, b = ([edge for edge in edges if (edge[1] == "control") == is_control] for edges in (old, new))
+        moved = [(id(pairing.later.get(id(source))), output) for source, _, output in a]
+        present = [(id(source), output) for source, _, output in b]
+        if set(moved) != set(present) if is_control else moved != present:
+            yield f"{title} {_listed(a)} -> {_listed(b)}"
+
+
+def _attr_details(old: Any, new: Any) -> Iterator[str]:
+    if old.attr is new.attr:
+        return
+    renamed = dict(zip(old.callees(), new.callees(), strict=False))
+    for key in sorted({*old.attr.compared(), *new.attr.compared()} - {LABEL}):
+        in_both = old.attr.has(key) and new.attr.has(key)
+        # A custom gradient is named anew in each trace. Equal weights need not be decoded.
+        if in_both and (key == CUSTOM_GRADIENT or old.attr.encoded(key) == new.attr.encoded(key)):
+            continue
+        a, b = old.attr.get(key), new.attr.get(key)
+        if not values.same(_with_callees(a, renamed), b):
+            yield f"{key} {brief(a)} -> {brief(b)}" if brief(a) != brief(b) else f"{key} differs"
+
+
+def _with_callees(value: Any, renamed: dict[str, str]) -> Any:
+    if isinstance(value, values.FunctionRef):
+        return dataclasses.replace(value, name=renamed.get(value.name, value.name))
+    return tuple(_with_callees(item, renamed) for item in value) if isinstance(value, tuple) else value
+
+
+def _listed(edges: list[tuple[Op, str, int]]) -> str:
+    names = [f"{op.name or op.type}{f':{output}' if output else ''}" for op, _, output in edges[:6]]
+    return f"({', '.join(names + ['...'] * (len(edges) > 6))})"
+
+
+def _nodes(pairing: Pairing, changes: list[Change]) -> list[Node]:
+    """The changed ops of one body and their neighbours, with the edges of both versions."""
+    function = changes[0].function
+    old, new = loops.real(pairing.old.ops), loops.real(pairing.new.ops)
+    nodes = {id(op): node_of(op, function) for op in new}
+    before = {
+        id(op): nodes[id(pairing.later[id(op)])] if id(op) in pairing.later else node_of(op, function)
+        for op in old
+    }
+    for change in changes:
+        node = nodes[id(change.after)] if change.after else before[id(change.before)]
+        node.mark = change.kind
+        node.notes = tuple(text for text in change.details if not text.startswith(("inputs", "control")))[:4]
+
+    def edges(ops: list[Op], of: dict[int, Node], by_name: dict[str, Op]) -> dict[tuple[Node, Link], None]:
+        found = ((op, edge) for op in ops for edge in sources(op, by_name))
+        return {(of[id(op)], Link(of[id(source)], *rest)): None for op, (source, *rest) in found}  # type: ignore[arg-type]
+
+    was, now = edges(old, before, pairing.old.by_name), edges(new, nodes, pairing.new.by_name)
+    shown: set[Node] = set()
+    for edge in was | now:
+        node, link = edge
+        mark = "removed" if edge not in now else "added" if edge not in was else None
+        if mark or ((node.mark or link.source.mark) and link.kind != "control"):
+            node.links.append(link._replace(mark=mark))
+            shown.update((node, link.source))
+    return [node for node in dict.fromkeys([*before.values(), *nodes.values()]) if node.mark or node in shown]

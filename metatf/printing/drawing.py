@@ -1,0 +1,115 @@
+"""`draw`: a target as a picture."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from metatf.graph.adapters import Adapter
+from metatf.graph.body import Body, lookup
+from metatf.graph.targets import adapter_for
+from metatf.meta import loops
+from metatf.meta.terms import Op, op_of, postorder
+from metatf.printing.picture import MAX_NODES, Picture, picture_of
+from metatf.printing.sketch import Link, Node, node_of, sources
+from metatf.rewriting import Match, Rule, find
+from metatf.rewriting.compiler import as_pattern
+
+Place = tuple[str | None, Any]
+"""An op's function and its name, which hold from one reading of a graph to the next; else its identity."""
+
+
+def draw(target: Any, highlight: Any = None, *, max_nodes: int = MAX_NODES) -> Picture:
+    """A picture of what `target` computes and of the functions that it calls, grouped by scope.
+
+    Args:
+        target: Any target.
+        highlight: What to colour: a pattern, a `Rule`, a `Match`, a tensor, the name of a node or of a
+            scope, or a list of those.
+        max_nodes: The most boxes to draw. A larger graph is folded, and opened first around `highlight`.
+
+    Returns:
+        A picture, with `source` in the DOT language and `save(path)`. A notebook shows it inline.
+    """
+    adapter = adapter_for(target)
+    bodies: dict[str | None, Body] = {}
+    for body in adapter.bodies():
+        bodies.setdefault(body.function, body)
+    marked = set() if highlight is None else set(_places(target, bodies, highlight))
+    return picture_of(_nodes(adapter, bodies, marked), max_nodes)
+
+
+def _place(function: str | None, op: Op) -> Place:
+    return function, op.name or id(op)
+
+
+def _places(target: Any, bodies: dict[str | None, Body], highlight: Any) -> Iterator[Place]:
+    main = bodies[None]
+    members = set(map(id, main.ops))
+    pending = [highlight]
+    for item in pending:
+        if isinstance(item, list | set) or (isinstance(item, tuple) and not _is_open_pattern(item)):
+            pending += item
+        elif isinstance(item, Match):
+            yield from (_place(item.function, op) for op in (*item.ops, *map(op_of, item.roots)))
+        elif isinstance(item, str):
+            yield from _named(bodies, item)
+        elif isinstance(item, Rule | tuple):
+            pending += find(target, getattr(item, "pattern", item))
+        else:
+            op = op_of(as_pattern(item))
+            if op is not None and op.ground and (id(op) in members or op.name in main.by_name):
+                yield _place(None, op)
+            else:
+                pending += find(target, item)
+
+
+def _is_open_pattern(items: tuple[Any, ...]) -> bool:
+    """Whether a tuple holds patterns that may share variables, and so must be matched together."""
+    kinds = Match | Rule | str | list | tuple
+    return any(not isinstance(i, kinds) and not getattr(as_pattern(i), "ground", False) for i in items)
+
+
+def _named(bodies: dict[str | None, Body], text: str) -> list[Place]:
+    node = text.partition(":")[0]
+    scope = node.rstrip("/") + "/"
+    everything = [(function, name) for function, body in bodies.items() for name in body.by_name]
+    found = [place for place in everything if place[1] == node]
+    found = found or [place for place in everything if place[1].startswith(scope)]
+    return found or [
+        _place(None, op_of(lookup(bodies[None].by_name, text)))
+    ]  # raises, with the nearest names
+
+
+def _nodes(adapter: Adapter, bodies: dict[str | None, Body], marked: set[Place]) -> list[Node]:
+    main = bodies[None]
+    results = list(adapter.results() if main.named else main.outputs)
+    shown = _reached(bodies, results, [])
+    if marked and not any(_place(function, op) in marked for function, ops in shown.items() for op in ops):
+        # They lie beside what the signatures compute, as a saver's ops do.
+        results += [op for op in main.ops if _place(None, op) in marked]
+        shown = _reached(bodies, results, sorted({function for function, _ in marked if function}))
+    nodes = {
+        id(op): node_of(op, function, "highlighted" if _place(function, op) in marked else None)
+        for function, ops in reversed(shown.items())
+        for op in loops.real(ops)
+    }
+    for node in nodes.values():
+        edges = list(sources(node.op, bodies[node.function].by_name))
+        for callee in (bodies[name] for name in node.op.node_def.callees() if name in bodies):
+            edges += [(op_of(result), "call", 0) for result in callee.outputs[:1]]
+        node.links += [Link(nodes[id(op)], kind, output) for op, kind, output in edges if id(op) in nodes]
+    return list(nodes.values())
+
+
+def _reached(
+    bodies: dict[str | None, Body], results: list[Any], functions: list[str]
+) -> dict[str | None, list[Op]]:
+    """By function, the ops behind `results`, and those of `functions` and of all that any of them call."""
+    shown: dict[str | None, list[Op]] = {None: postorder(results)}
+    pending = [*(name for op in shown[None] for name in op.node_def.callees()), *functions]
+    for name in pending:
+        if name in bodies and name not in shown:
+            shown[name] = bodies[name].ops
+            pending += [callee for op in shown[name] for callee in op.node_def.callees()]
+    return shown

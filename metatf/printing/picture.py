@@ -1,0 +1,180 @@
+"""`Picture`: boxes and edges as DOT, and the `dot` program that lays them out."""
+
+from __future__ import annotations
+
+import dataclasses
+import html
+import os
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import graphviz
+
+from metatf.errors import SaveError, TargetError
+from metatf.graph.atomic import replacing, write_chunks
+from metatf.ops import traits
+from metatf.printing.folding import Box, common, fold
+from metatf.printing.sketch import Node, printable
+
+MAX_NODES = 40
+"""How many boxes a picture has at most, unless its caller says otherwise."""
+
+_RENDERED = (".svg", ".png", ".pdf")
+_SOURCE = (".dot", ".gv")
+_NO_DOT = (
+    "Graphviz's `dot` program is not installed. Install it with `apt install graphviz`, "
+    "`brew install graphviz` or `conda install graphviz`, or save the picture as .dot."
+)
+_FONT = "Helvetica"
+_COLOURS = {
+    "highlighted": ("#ffe27a", "#a37b00"),
+    "added": ("#d3f2d9", "#1a7f37"),
+    "removed": ("#ffdcd9", "#cf222e"),
+    "changed": ("#ffe9b8", "#a36500"),
+}
+_EDGE_STYLES = {"data": "solid", "loop": "solid", "control": "dashed", "call": "dotted"}
+_PLUMBING = ("Cast", "Const", "ExpandDims", "Identity", "NoOp", "Placeholder", "Reshape", "Shape", "Squeeze")
+_LONGEST_LINE = 60
+_DEEPEST_SCOPE = 8
+"""Scopes nest no deeper than this in a picture. The rest of a name goes in its box."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Picture:
+    """A drawing of a graph. A notebook shows it inline."""
+
+    source: str = dataclasses.field(repr=False)
+    """The picture in the DOT language."""
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the picture as `.svg`, `.png` or `.pdf`, which need the `dot` program, or as `.dot`.
+
+        Raises:
+            SaveError: with the path and the cause. What was there is unchanged.
+        """
+        path = Path(path)
+        ending = path.suffix.lower()
+        try:
+            if ending not in _RENDERED + _SOURCE:
+                raise SaveError(f"the ending is not {', '.join(_RENDERED + _SOURCE)}.")
+            data = self.source.encode() if ending in _SOURCE else self._rendered(ending[1:])
+            with replacing(path) as new:
+                write_chunks(new, [data])
+        except (OSError, SaveError) as error:
+            raise SaveError(f"Cannot save to {path}: {getattr(error, 'strerror', None) or error}") from error
+
+    def _rendered(self, file_format: str) -> bytes:
+        try:
+            return graphviz.Source(self.source).pipe(format=file_format, quiet=True)
+        except graphviz.ExecutableNotFound as error:
+            raise SaveError(_NO_DOT) from error
+        except graphviz.CalledProcessError as error:
+            reason = " ".join((error.stderr or b"").decode(errors="replace").split())[:200]
+            raise SaveError(f"`dot` failed ({reason}). Draw fewer nodes.") from error
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+        try:
+            return {"image/svg+xml": self._rendered("svg").decode()}
+        except SaveError as error:
+            return {"text/plain": f"{error}\n\n{self.source}"}
+
+
+def picture_of(nodes: Sequence[Node], max_nodes: int, caption: str = "") -> Picture:
+    """The picture of `nodes`, which come inputs first."""
+    if max_nodes < 1:
+        raise TargetError(f"A picture needs room for one node at least, not max_nodes={max_nodes}.")
+    boxes = fold(nodes, max_nodes)
+    dot = graphviz.Digraph(
+        graph_attr={"fontname": _FONT, "fontsize": "11", "ranksep": "0.3", "newrank": "true"},
+        node_attr={"fontname": _FONT, "fontsize": "11", "shape": "box", "margin": "0.12,0.04"},
+        edge_attr={"fontname": _FONT, "fontsize": "9", "arrowsize": "0.7", "color": "#57606a"},
+    )
+    dot.attr(label=_label(caption, []) if caption else "", labelloc="t")
+    _add_boxes(dot, list(enumerate(boxes)), 0)
+    _add_edges(dot, boxes)
+    return Picture(dot.source)
+
+
+def _add_boxes(dot: Any, boxes: list[tuple[int, Box]], depth: int, level: int = 0) -> None:
+    """Add boxes whose first `depth` scopes are already drawn, with a frame around those that share more."""
+    frames: dict[object, list[tuple[int, Box]]] = {}
+    for number, box in boxes:
+        is_deeper = len(box.scope) > depth and level < _DEEPEST_SCOPE
+        frames.setdefault(box.scope[depth] if is_deeper else number, []).append((number, box))
+    for members in frames.values():
+        number, box = members[0]
+        if len(members) == 1:
+            dot.node(f"n{number}", **_look(box, depth))
+            continue
+        shared = common([box.scope for _, box in members])
+        with dot.subgraph(name=f"cluster_{number}_{level}") as frame:
+            title = _text("/".join(shared[depth:]))
+            frame.attr(label=f"<{title}>", labeljust="l", style="rounded", color="#afb8c1")
+            _add_boxes(frame, members, len(shared), level + 1)
+
+
+def _look(box: Box, depth: int) -> dict[str, str]:
+    steps, nodes = box.steps, box.nodes
+    names = ["/".join((*box.scope[depth:], name)) for name in box.names()]
+    marks = Counter(node.mark for node in nodes if node.mark)
+    if len(steps) == 1:
+        (node,) = steps
+        label = _label(node.title, [names[0] * (names[0] != node.title), node.detail(), *node.notes])
+        fill = "#ddecff" if node.op.type in traits.INPUTS and not node.is_weight else "white"
+        look = {"style": "filled,rounded" + ",dashed" * (node.mark == "removed")}
+    else:
+        types = sorted(
+            Counter(node.title for node in steps).items(), key=lambda item: (_interest(item[0]), -item[1])
+        )
+        listed = ", ".join(f"{count} {name}" for name, count in types[:4]) + ", ..." * (len(types) > 4)
+        counts = ", ".join([f"{len(nodes):,} ops", *(f"{count:,} {mark}" for mark, count in marks.items())])
+        last = f"to {names[1]}" if len(names) > 1 and names[1] else ""
+        label = _label(names[0] or "ops", [last, counts, listed, steps[-1].detail()])
+        fill, look = "#eef1f4", {"style": "filled", "shape": "box3d", "margin": "0.14,0.09"}
+    fill, line = _COLOURS["changed" if len(marks) > 1 else next(iter(marks))] if marks else (fill, "#57606a")
+    return look | {"label": label, "fillcolor": fill, "color": line}
+
+
+def _interest(op_type: str) -> int:
+    """Which of its op types a folded box names first: those that do the work, not those that move data."""
+    return 0 if "Conv" in op_type or "MatMul" in op_type else 2 if op_type in _PLUMBING else 1
+
+
+def _add_edges(dot: Any, boxes: list[Box]) -> None:
+    number_of = {node: number for number, box in enumerate(boxes) for node in box.nodes}
+    alone = {steps[0] for box in boxes if len(steps := box.steps) == 1}
+    edges: dict[tuple[Any, ...], None] = {}
+    for node, target in number_of.items():
+        for source, kind, output, mark in node.links:
+            # A traced model orders each variable read by a control edge, which would bury a folded picture.
+            is_clutter = kind == "control" and not mark and not (source in alone and node in alone)
+            if number_of[source] != target and not is_clutter:
+                edges[number_of[source], target, kind, output * (source in alone), mark] = None
+    for start, end, kind, output, mark in edges:
+        dot.edge(
+            f"n{start}",
+            f"n{end}",
+            label=f" :{output}" if output else None,
+            style=_EDGE_STYLES[kind],
+            color=mark and _COLOURS[mark][1],
+            constraint="false" if kind == "loop" else None,
+        )
+
+
+def _label(title: str, lines: list[str]) -> str:
+    cells = [
+        f"<B>{_text(title)}</B>",
+        *(f'<FONT POINT-SIZE="9">{_text(line)}</FONT>' for line in lines if line),
+    ]
+    rows = "".join(f"<TR><TD>{cell}</TD></TR>" for cell in cells)
+    return f'<<TABLE BORDER="0" CELLPADDING="1" CELLSPACING="0">{rows}</TABLE>>'
+
+
+def _text(text: str) -> str:
+    """Text for an HTML label, in which `dot` would also expand a backslash and a letter."""
+    text = printable(text)
+    if len(text) > _LONGEST_LINE:
+        text = f"{text[: _LONGEST_LINE // 3]}...{text[-_LONGEST_LINE * 2 // 3 :]}"
+    return html.escape(text).replace("\\", "\\\\") or " "

@@ -1,0 +1,96 @@
+"""What a picture shows of each op, as plain data that knows nothing of layout."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from metatf.meta import loops
+from metatf.meta.terms import Op, op_of
+from metatf.ops import traits
+from metatf.printing.text import shown_type
+
+_READS = ("Identity", "ReadVariableOp")
+
+
+class Link(NamedTuple):
+    """An edge into a node. Its `kind` is `data`, `control`, `call` or `loop`."""
+
+    source: Node
+    kind: str = "data"
+    output: int = 0
+    mark: str | None = None
+
+
+@dataclasses.dataclass(eq=False)
+class Node:
+    """One op. Its `mark` is `highlighted`, `added`, `removed` or `changed`, if anything."""
+
+    op: Op
+    function: str | None
+    title: str
+    mark: str | None = None
+    links: list[Link] = dataclasses.field(default_factory=list)
+    notes: tuple[str, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return self.op.name or ""
+
+    @property
+    def path(self) -> tuple[str, ...]:
+        """The node's function, if it is in one, then its scopes, then the rest of its name."""
+        return (*([f"function {self.function}"] if self.function else []), *self.name.split("/"))
+
+    @property
+    def is_weight(self) -> bool:
+        """Whether it is a constant, a variable, or the read of one."""
+        op = self.op.flat[0].op if self.op.type in _READS and self.op.flat else self.op
+        if op.type in traits.INPUTS:
+            return op.dtypes == (tf.resource,)
+        return op.type == "Const" or op.type in traits.VARIABLES
+
+    def detail(self) -> str:
+        """A small constant's value, or else the dtype and shape of the first output."""
+        outputs = self.op.outputs
+        if not outputs or outputs[0].dtype is None:
+            return ""
+        attr, dims = self.op.node_def.attr, outputs[0].shape.dims
+        if self.op.type == "Const" and dims is not None and len(dims) <= 1 and sum(dims) <= 4:
+            return brief(attr.get("value"))
+        shape = "" if dims is None else f"[{', '.join('?' if size is None else str(size) for size in dims)}]"
+        return f"{outputs[0].dtype.name}{shape}"
+
+
+def node_of(op: Op, function: str | None, mark: str | None = None) -> Node:
+    return Node(op, function, shown_type(op), mark)
+
+
+def sources(op: Op, by_name: dict[str, Op]) -> Iterator[tuple[Op, str, int]]:
+    """The op, kind and output behind each edge into `op`, with the cycles of version 1 loops restored."""
+    for tensor in op.flat:
+        source = op_of(tensor)
+        if source.op_def is not loops.BACK_EDGE:
+            yield source, "data", tensor.value_index
+        elif source.node_def.attr["source"] in by_name:
+            yield by_name[source.node_def.attr["source"]], "loop", 0
+    for source in loops.real(op.control_inputs):
+        yield source, "control", 0
+
+
+def brief(value: Any) -> str:
+    """An attr's value, on one short line."""
+    if isinstance(value, np.ndarray) and value.size > 6:
+        return f"{value.dtype.name}{list(value.shape)}"
+    text = str(value) if isinstance(value, np.ndarray | tf.TensorShape) else repr(value)
+    text = " ".join(getattr(value, "name", text).split())
+    return text if len(text) <= 60 else text[:57] + "..."
+
+
+def printable(text: str) -> str:
+    """`text` with its control characters spelt out, so that a name cannot steer a terminal or a parser."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
