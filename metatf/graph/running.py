@@ -10,10 +10,12 @@ from multipledispatch import Dispatcher
 
 from metatf.errors import TargetError
 from metatf.graph import adapters
+from metatf.graph.body import Body
+from metatf.graph.gradients import CustomGradients
 from metatf.graph.running_base import RunError, Runner, named_leaves
 from metatf.graph.running_feeds import feeding_for
 from metatf.graph.running_functions import FunctionRunner
-from metatf.graph.running_outputs import Entry, entries_of
+from metatf.graph.running_outputs import Entry, entries_of, reaches_outside
 from metatf.graph.running_sessions import SessionRunner
 from metatf.graph.running_state import Start, start_of
 from metatf.graph.targets import adapter_for
@@ -40,9 +42,21 @@ def runner_for(
         args: A function's arguments, or for tensors and graphs one dict of feeds, keyed by name, signature
             key, tensor or term. Inputs that are not given are generated.
         optimize: Whether Grappler runs, as it does by default in TensorFlow.
-        like: Another runner, whose signature a `tf.function` is traced with when there are no `args`.
+        like: The runner that this one is compared with, which `args` were meant for. Without `args`, a
+            `tf.function` is traced with its signature.
     """
-    return _runner(adapter_for(target), args=tuple(args), optimize=optimize, like=like)
+    adapter = adapter_for(target)
+    if like is not None and isinstance(like, FunctionRunner) != isinstance(adapter, adapters.ConcreteAdapter):
+        args = ()  # arguments are no feeds, and feeds no arguments
+    runner: Runner = _runner(adapter, args=tuple(args), optimize=optimize, like=like)
+    strings = [
+        name for name, spec in runner.inputs.items() if spec.dtype == tf.string and name not in runner.given
+    ]
+    risky = (op.type for op in runner.ops if reaches_outside(op.type, op.node_def.attr.get))
+    if strings and like is None and (op_type := next(risky, None)):
+        runner.close()
+        raise TargetError(f"It runs {op_type}, so {strings[0]!r} may be a path. Pass a value for it.")
+    return runner
 
 
 @_runner.register(adapters.ConcreteAdapter)
@@ -54,7 +68,7 @@ def _for_concrete(adapter: adapters.ConcreteAdapter, args: Any, optimize: bool, 
 def _for_function(adapter: adapters.FunctionAdapter, args: Any, optimize: bool, like: Any) -> Runner:
     signature = like.concrete.structured_input_signature if isinstance(like, FunctionRunner) else None
     try:
-        if args:
+        if args or adapter.target.input_signature is not None:
             concrete = adapter.target.get_concrete_function(*args)
         elif signature is not None:
             concrete = adapter.target.get_concrete_function(*signature[0], **signature[1])
@@ -83,7 +97,7 @@ def _some_trace(adapter: adapters.FunctionAdapter, like: Runner | None) -> Any:
 def _for_graph(adapter: adapters.Adapter, args: Any, optimize: bool, like: Any) -> Runner:
     graph = adapter.meta_graph()
     notes: list[str] = []
-    feeding = feeding_for(entries_of(graph, notes), graph.ops, args, notes)
+    feeding = feeding_for(entries_of(graph, notes), graph.ops, args, notes, like is None)
     runner = SessionRunner(feeding, start_of(graph, notes), graph.shell.graph_def.versions, optimize)
     runner.notes[:0] = notes
     return runner
@@ -93,8 +107,9 @@ def _for_graph(adapter: adapters.Adapter, args: Any, optimize: bool, like: Any) 
 def _for_values(adapter: adapters.ValuesAdapter, args: Any, optimize: bool, like: Any) -> Runner:
     if not all(getattr(term, "ground", False) for term in adapter.terms):
         raise TargetError("A term with logic variables cannot run. Put `mt.placeholder(...)` in their place.")
-    leaves = named_leaves(adapter.target)
-    entry = Entry({name: metatize(leaf) for name, leaf in leaves if isinstance(leaf, _VALUES)})
+    terms = {name: metatize(leaf) for name, leaf in named_leaves(adapter.target) if isinstance(leaf, _VALUES)}
+    body = CustomGradients().detach(Body(tuple(terms.values()), named=False, graph=adapter.body.graph))
+    entry = Entry(dict(zip(terms, body.outputs, strict=True)))
     ops, start = postorder(entry.outputs.values()), Start()
     stateful = [
         op.obj for op in ops if op.obj is not None and (op.type in traits.VARIABLES or "Table" in op.type)
@@ -102,4 +117,4 @@ def _for_values(adapter: adapters.ValuesAdapter, args: Any, optimize: bool, like
     if stateful:
         start = start_of(adapters.GraphAdapter(stateful[0].graph).meta_graph(), [])
     versions = getattr(adapter.body.graph, "graph_def_versions", None)
-    return SessionRunner(feeding_for([entry], ops, args, []), start, versions, optimize)
+    return SessionRunner(feeding_for([entry], ops, args, [], like is None), start, versions, optimize)

@@ -6,7 +6,7 @@ import abc
 import contextlib
 import functools
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -34,11 +34,15 @@ class Runner(abc.ABC):
         notes: Sentences on what was left out or made up.
         updates: The variables that the last call changed, with their new values. The call put them back.
         ops: The ops that may run, those in functions included.
+        program: The function or graph that runs, whose node names a profile shows.
+        origins: For some inputs and variables, what tells them apart in another runner better than a name.
         variables: The names of the variables that it uses.
         seeds_random_ops: Whether it has random ops that it makes draw the same in each call, by their names.
     """
 
-    variables: Sequence[str] = ()
+    program: Any
+    origins: Mapping[str, Hashable]
+    variables: Sequence[str]
     seeds_random_ops = False
 
     def __init__(self, inputs: Mapping[str, tf.TensorSpec], given: Mapping[str, Any], ops: list[Op]) -> None:
@@ -100,7 +104,9 @@ class Runner(abc.ABC):
             return next(sample_inputs.candidate_shapes(specs))
         widths = [len(value) for value in self.given.values() if value.ndim]
         errors = []
-        for shapes in sample_inputs.candidate_shapes(specs, widths + sample_inputs.matrix_widths(self.ops)):
+        for shapes in sample_inputs.candidate_shapes(
+            specs, widths + sample_inputs.suggested_widths(self.ops)
+        ):
             try:
                 self._probe(self._sample(shapes, "unit", 0))
             except RunError as error:

@@ -42,16 +42,19 @@ def eager_value(op: Op) -> Any:
 
 
 def feeding_for(
-    entries: Sequence[Entry], ops: Sequence[Op], args: Sequence[Any], notes: list[str]
+    entries: Sequence[Entry], ops: Sequence[Op], args: Sequence[Any], notes: list[str], is_strict: bool
 ) -> Feeding:
-    """Complete the entries' inputs with the placeholders that they need, and with the feed dict in `args`."""
+    """Complete the entries' inputs with the placeholders that they need, and with the feed dict in `args`.
+
+    Unless `is_strict`, a feed may be for an input that the graph does not have.
+    """
     if len(args) > 1 or (args and not isinstance(args[0], Mapping)):
         raise TargetError("Tensors and graphs take one dict of feeds, such as `{'x': [1.0, 2.0]}`.")
     by_name = {op.name: op for op in ops if isinstance(op.name, str)}
     fed = {
         _key(tensor): (tensor, value)
         for key, value in (args[0].items() if args else ())
-        for tensor in _resolve(key, entries, ops, by_name)
+        for tensor in _resolve(key, entries, ops, by_name, is_strict)
     }
     served = [e for e in entries if e.inputs and all(_key(t) in fed for t in e.inputs.values())]
     if served and len(served) < len(entries):
@@ -93,7 +96,7 @@ def _spec(name: str, tensor: Tensor) -> tf.TensorSpec:
 
 
 def _resolve(
-    key: Any, entries: Sequence[Entry], ops: Sequence[Op], by_name: Mapping[str, Op]
+    key: Any, entries: Sequence[Entry], ops: Sequence[Op], by_name: Mapping[str, Op], is_strict: bool
 ) -> list[Tensor]:
     """The tensors that one key of a feed dict stands for. A tensor of another graph goes by its name."""
     if isinstance(key, _tf.SymbolicTensor | tf.Operation | Tensor | Op):
@@ -101,10 +104,12 @@ def _resolve(
         if any(op is op_of(term) for op in ops):
             return [term if type(term) is Tensor else make_tensor(term, 0)]
         key = term.name
-    key = str(getattr(key, "token", key))
+    key = str(key)
     keyed = [t for e in entries for name, t in e.inputs.items() if key in (name, f"{e.name}/{name}")]
     node, _, index = key.partition(":")
     if not keyed and (node not in by_name or not (index or "0").isdigit()):
+        if not is_strict:
+            return []
         inputs = [
             *(name for e in entries for name in e.inputs),
             *(n for n, op in by_name.items() if op.type == "Placeholder"),

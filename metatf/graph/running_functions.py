@@ -23,7 +23,8 @@ class FunctionRunner(Runner):
     def __init__(self, concrete: _tf.ConcreteFunction, args: Sequence[Any], optimize: bool) -> None:
         if not tf.executing_eagerly():
             raise TargetError("A function can only be run in eager mode. Leave the graph's context first.")
-        self.concrete, self._optimize = concrete, optimize
+        self.program = self.concrete = concrete
+        self._optimize = optimize
         graph = concrete.graph
         parameters = graph.inputs[: len(graph.inputs) - len(concrete.captured_inputs)]
         self._names = [tensor.op.name for tensor in parameters]
@@ -41,6 +42,9 @@ class FunctionRunner(Runner):
         variables, names = {id(v): v for v in (*concrete.variables, *passed)}, Names(specs)
         self._variables = {names.claim(v.name.removesuffix(":0")): v for v in variables.values()}
         self.variables = list(self._variables)
+        self.origins = {name: id(variable) for name, variable in self._variables.items()}
+        if not (graph.structured_input_signature or ((), {}))[1]:
+            self.origins |= {name: ("argument", position) for position, name in enumerate(self._names)}
         self._writes = any(op.op_def.schema.has_effect for op in ops)
         self._before_steps: Arrays | None = None
 
@@ -92,7 +96,7 @@ class FunctionRunner(Runner):
         return {name: leaf for name, leaf in leaves if tf.is_tensor(leaf) and base.has_value(leaf.dtype)}
 
     def _options(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext() if self._optimize else _without_grappler()
+        return contextlib.nullcontext() if self._optimize else without_grappler()
 
     def _snapshot(self) -> Arrays:
         return {name: base.as_array(v) for name, v in self._variables.items()} if self._writes else {}
@@ -129,10 +133,14 @@ def _arguments(concrete: _tf.ConcreteFunction, names: list[str], args: Sequence[
 
 
 @contextlib.contextmanager
-def _without_grappler() -> Iterator[None]:
+def without_grappler() -> Iterator[None]:
+    """A context in which functions that are called eagerly run as they are written."""
     was = tf.config.optimizer.get_experimental_options().get("disable_meta_optimizer", False)
     tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
     try:
         yield
     finally:
         tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": was})
+
+
+_without_grappler = without_grappler

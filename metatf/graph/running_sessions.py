@@ -20,7 +20,7 @@ from metatf.graph.running_feeds import Feeding, eager_value
 from metatf.graph.running_outputs import Entry, Search, changes_state, refuse_unknown_ops
 from metatf.graph.running_state import Start
 from metatf.graph.sample_inputs import sample
-from metatf.meta.building import Builder
+from metatf.meta.building import Builder, is_external
 from metatf.meta.functions import definitions_for
 from metatf.meta.terms import Op, make_tensor, postorder
 from metatf.meta.writing import Names
@@ -59,7 +59,7 @@ class SessionRunner(Runner):
         ops = _with_initializers([*outputs, *fed, *start.setup], start)
         super().__init__(feeding.specs, feeding.given, ops + _called_ops(ops))
         self._writes = any(map(Search(changes_state), outputs))
-        self.graph = tf.Graph()
+        self.program = self.graph = tf.Graph()
         self._builder = Builder(self.graph, versions)
         self._first: Arrays = {}
         self._gradients: dict[int, dict[tuple[str, str], tf.Tensor]] = {}
@@ -71,6 +71,10 @@ class SessionRunner(Runner):
             variables = {names.claim(_name_of(op)): op for op in ops if self._is_variable(op, known)}
             self._variables = {name: self._access(op) for name, op in variables.items()}
         self.variables = list(variables)
+        self.origins = {name: id(op.source[-1] if is_external(op) else op) for name, op in variables.items()}
+        self.origins |= {
+            name: (id(t.op), t.value_index) for e in self._entries for name, t in e.inputs.items()
+        }
         self.seeds_random_ops = any(op.type in traits.RANDOM for op in postorder(outputs))
         self._config = session_config(optimize)
         self._initializer = functools.partial(self._initialize, variables, known, start, ops)
@@ -128,8 +132,8 @@ class SessionRunner(Runner):
             raise TargetError(f"Cannot run this graph. {error}") from error
         for op in ops:
             if op.type in traits.RANDOM and not (op.node_def.attr["seed"] or op.node_def.attr["seed2"]):
-                seed = v1.AttrValue(i=1 + zlib.crc32((op.name or op.type).encode()))
-                _tf.set_attr(self._builder.get(op), "seed", seed)
+                operation = self._builder.get(op)
+                _tf.set_attr(operation, "seed", v1.AttrValue(i=1 + zlib.crc32(operation.name.encode())))
 
     @staticmethod
     def _is_variable(op: Op, known: Mapping[int, Any]) -> bool:

@@ -51,8 +51,11 @@ def sample(
 def candidate_shapes(specs: Mapping[str, tf.TensorSpec], widths: Iterable[int] = ()) -> Iterator[Shapes]:
     """Full shapes that fit `specs`, the likeliest first. `widths` are sizes that the graph suggests."""
     seen: list[Shapes] = []
-    for size, rank in itertools.product((_SIZES[0], *widths, *_SIZES[1:]), _RANKS):
-        shapes = {name: _filled(spec.shape, size, rank) for name, spec in specs.items()}
+    unranked = [name for name, spec in specs.items() if spec.shape.rank is None]
+    # Of several inputs of unknown rank, one is often the data, and the others scalars such as a rate.
+    choices = [unranked, *([name] for name in unranked[:3])]
+    for size, rank, ranked in itertools.product((_SIZES[0], *widths, *_SIZES[1:]), _RANKS, choices):
+        shapes = {name: _filled(spec.shape, size, rank * (name in ranked)) for name, spec in specs.items()}
         if shapes not in seen and (not seen or all(math.prod(s) <= 2**22 for s in shapes.values())):
             seen.append(shapes)
             yield shapes
@@ -65,10 +68,14 @@ def _filled(shape: tf.TensorShape, size: int, rank: int) -> tuple[int, ...]:
     return tuple((size if axis else batch) if dim is None else dim for axis, dim in enumerate(dims))
 
 
-def matrix_widths(ops: Iterable[Op]) -> list[int]:
-    """The inner sizes of the first few matrix products, for inputs of unknown width."""
-    products = itertools.islice((op for op in ops if op.type == "MatMul"), 3)
-    return [dims[0] for op in products if (dims := op.flat[1].shape.dims) and dims[0]]
+def suggested_widths(ops: Iterable[Op]) -> list[int]:
+    """The sizes that the first few matrix products and reshapes expect, for inputs of unknown width."""
+    widths = []
+    for op in itertools.islice((op for op in ops if op.type in ("MatMul", "BatchMatMulV2", "Reshape")), 3):
+        dims = (op.outputs[0] if op.type == "Reshape" else op.flat[1]).shape.dims or ()
+        sizes = dims[1:] if op.type == "Reshape" else dims[-2:-1]
+        widths += [math.prod(sizes)] if sizes and all(sizes) else []
+    return widths
 
 
 def parsed_features(ops: Iterable[Op]) -> Features:

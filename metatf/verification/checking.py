@@ -213,7 +213,7 @@ class _Check:
                 terms = [] if is_whole else adapter_for(target).results()
                 tensors = [term for term in terms if type(term) is Tensor]
                 yield Case(target, after, tensors if len(tensors) == len(terms) else None, args=args)
-            elif "The rule did not fire on every example." not in self.notes:
+            else:
                 self.notes.append("The rule did not fire on every example.")
 
     def report(self, cases: Sequence[Case]) -> RuleCheck:
@@ -221,12 +221,13 @@ class _Check:
         for position, case in enumerate(cases if found is None else ()):
             with Judge(case, self.standard, np.random.default_rng([self.seed, position])) as judge:
                 difference = judge.counter_example()
+            self.notes += judge.notes
             compared += judge.compared > 0
             errors += [judge.error] if judge.error and not judge.compared else []
             if difference is not None:
                 found = CounterExample(case.before, case.after, *difference)
                 break
-        notes = list(self.notes)
+        notes = list(dict.fromkeys(self.notes))
         if self.refusals and found is None:
             notes.append(f"Refused on {len(self.refusals)} instances, such as: {self.refusals[0]}.")
         if errors and not compared:
@@ -264,4 +265,5 @@ def _complexity(case: Case, dtype: tf.DType) -> tuple[Any, ...]:
     leaves = [op.outputs[0] for op in postorder(case.terms or ()) if not op.flat]
     elements = sum(math.prod(case.shapes.get(t.op.name) or t.shape.dims or ()) for t in leaves)
     is_other = any(t.dtype != dtype for t in leaves if t.op.name in case.shapes)
-    return is_other or not case.shapes, -len(case.shapes) * (elements == len(leaves)), elements
+    is_vague = any(t.shape.dims is None or None in t.shape.dims for t in leaves)
+    return is_other or not case.shapes, is_vague, -len(case.shapes) * (elements == len(leaves)), elements

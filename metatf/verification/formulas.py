@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import tensorflow as tf
@@ -32,7 +33,12 @@ def formula(target: Any) -> str:
 
 def _leaf(op: Op) -> str | None:
     if op.type == "Const":
-        return "Const(...)" if op.node_def.attr.holds_weights() else elements(constant_value(op.outputs[0]))
+        dims = op.outputs[0].shape.dims or ()
+        return (
+            f"Const<{', '.join(map(str, dims))}>"
+            if math.prod(dims) > 8
+            else elements(constant_value(op.outputs[0]))
+        )
     if op.type != "Placeholder":
         return None
     dims = op.outputs[0].shape.dims

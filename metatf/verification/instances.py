@@ -42,6 +42,7 @@ class Want:
     """The constant that belongs here, such as an axis."""
     style: str | None = None
     """The style that a constant needs, as a variance does."""
+    is_invertible: bool = False
 
 
 class Instantiation:
@@ -154,7 +155,8 @@ class Instantiation:
             leaf = constant(np.asarray(want.value, dtype.as_numpy_dtype))
         elif dtype != tf.string and (is_constant or want.style):
             style = want.style or self.random.choice(self.styles)
-            leaf = constant(trial_values.draw_constant(dtype, want.shape, style, self.rng))
+            draw = trial_values.draw_matrices if want.is_invertible else trial_values.draw_constant
+            leaf = constant(draw(dtype, want.shape, style, self.rng))
         else:
             name = str(getattr(key, "token", "_"))
             if not (name.isascii() and name.isidentifier()) or name[0] == "_" or name in self.shapes:

@@ -71,6 +71,7 @@ class Judge(contextlib.ExitStack):
         super().__init__()
         self.standard, self.rng, self.compared = standard, rng, 0
         self.error: str | None = None
+        self.notes: list[str] = []
         self._is_sweep = _takes_any_shape(case)
         self.case = _over_vectors(case) if self._is_sweep else case
 
@@ -147,6 +148,9 @@ class Judge(contextlib.ExitStack):
             with contextlib.suppress(RunError):  # an op has no kernel for float64
                 return self._against_reference(result, lambda f: self._in_float64(f)[position], feeds, style)
         if style == "extreme":
+            self.notes += [
+                "Some instances cannot run in float64, and were tried on ordinary values only."
+            ] * is_single
             return Comparison(result.name, 0.0)
         found = self._plain(result, feeds, style)
         if found.ok or found.problem or self.standard.is_strict or self.standard.rtol == 0:

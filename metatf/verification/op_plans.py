@@ -47,7 +47,8 @@ def broadcast_partner(instance: Any, shapes: Sequence[Shape]) -> Shape:
         instance.size() if size == 1 else size for size in full
     )
     suffix = full[random.randint(0, len(full)) :]
-    return random.choice([full, full, (), full[-1:], full[-1:], suffix, thinner, larger])
+    one_axis = [(*full[axis:][:1], *(1,) * len(full[axis:][1:])) for axis in range(len(full))][-3:]
+    return random.choice([full, full, (), full[-1:], suffix, thinner, larger, *one_axis])
 
 
 def _ranked(site: Any, least: int, most: int = 4) -> Shape:
@@ -115,7 +116,7 @@ def _matmul(site: Any) -> None:
 @_plans(" ".join(SQUARE_MATRIX_OPS))
 def _square_matrices(site: Any) -> None:
     shape = _ranked(site, 2, 3)
-    found = site.dims(0, (*shape[:-1], shape[-2]))
+    found = site.dims(0, (*shape[:-1], shape[-2]), is_invertible=True)
     if len(site.patterns) > 1:
         site.operand(1, (*found[:-1], shape[-1]))
 
@@ -303,12 +304,13 @@ def _windowed(site: Any) -> None:
     side = site.instance.only_size or random.randint(4, 6)
     shape = site.dims(0, laid_out(random.randint(1, 2), side, side + random.randint(0, 1), size()))
     window = [random.randint(1, min(3, side)) for _ in "hw"]
-    stride = random.choice([1, 1, 2])
+    stride = 1 if site.instance.only_size else random.choice([1, 2])
     stride = max(site.attr("strides", laid_out(1, stride, stride, 1)))
     spread = random.choice([1, 1, 2]) if stride == 1 else 1
     site.attr("dilations", laid_out(1, spread, spread, 1))
     is_pool = len(site.patterns) == 1
-    is_explicit = site.attr("padding", "VALID", "VALID", "SAME", *["EXPLICIT"] * (not is_pool)) == "EXPLICIT"
+    paddings = ["SAME"] if site.instance.only_size else ["VALID", "SAME", *["EXPLICIT"] * (not is_pool)]
+    is_explicit = site.attr("padding", *paddings) == "EXPLICIT"
     amounts = [n for pair in laid_out((0, 0), (1, 0), (random.randint(0, 2), 1), (0, 0)) for n in pair]
     site.attr("explicit_paddings", amounts if is_explicit else [])
     site.attr("ksize", laid_out(1, *window, 1))

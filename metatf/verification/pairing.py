@@ -32,7 +32,9 @@ class Pair(contextlib.ExitStack):
         with contextlib.ExitStack() as opened:
             self.before = opened.enter_context(runner_for(before, args, optimize=False))
             self.after = opened.enter_context(runner_for(after, args, optimize=False, like=self.before))
-            self._sources = paired(self.after.inputs, self.before.inputs)
+            self.notes: list[str] = []
+            inputs = self._paired(self.before.inputs, self.after.inputs)
+            self._sources = {theirs: ours for ours, theirs in inputs.items()}
             unfed = [name for name in self.after.inputs if name not in {**self._sources, **self.after.given}]
             if unfed:
                 raise TargetError(
@@ -40,9 +42,24 @@ class Pair(contextlib.ExitStack):
                     f"{listed(self.before.inputs) or 'none'}. Pass a feed for each."
                 )
             self.push(opened.pop_all())
-        self.notes: list[str] = []
         self._outputs: dict[str, str] = {}
-        self._variables = paired(self.before.variables, self.after.variables)
+        self._variables = self._paired(self.before.variables, self.after.variables)
+
+    def _paired(self, ours: Iterable[str], theirs: Iterable[str], by_origin: bool = True) -> dict[str, str]:
+        """Each of our names with one of theirs: for the same thing, else the same name, else in order."""
+        left, right = list(ours), dict.fromkeys(theirs)
+        origins = {self.after.origins.get(name): name for name in right} if by_origin else {}
+        origins.pop(None, None)
+        pairs = {name: origins[key] for name in left if (key := self.before.origins.get(name)) in origins}
+        taken = set(pairs.values())
+        pairs |= {name: name for name in left if name not in pairs and name in right and name not in taken}
+        taken = set(pairs.values())
+        others = [name for name in left if name not in pairs], [name for name in right if name not in taken]
+        if others[0] and len(others[0]) == len(others[1]):
+            guessed = dict(zip(*others, strict=True))
+            self.notes.append(f"Paired in order: {listed(f'{a} with {b}' for a, b in guessed.items())}.")
+            pairs |= guessed
+        return pairs
 
     def _feeds_after(self, feeds: Arrays) -> Arrays:
         return self.after.given | {name: feeds[source] for name, source in self._sources.items()}
@@ -54,10 +71,9 @@ class Pair(contextlib.ExitStack):
             new, new_updates = self.after(self._feeds_after(feeds)), self.after.updates
         except TargetError as error:
             return list(self._failed(old or {"output": np.zeros(())}, error))
-        self._outputs = paired(old, new)
+        self._outputs = self._paired(old, new, by_origin=False)
         added = [name for name in new if name not in self._outputs.values()] if len(new) > len(old) else []
-        if added and (note := f"Only the second target has {listed(added)}.") not in self.notes:
-            self.notes.append(note)
+        self.notes += [f"Only the second target has {listed(added)}."] * bool(added)
         results = [
             Result(
                 name,
@@ -108,11 +124,3 @@ class Pair(contextlib.ExitStack):
     def _failed(self, old: Mapping[str, np.ndarray], error: Exception) -> Iterator[Result]:
         for name, value in old.items():
             yield Result(name, value, f"only the second target fails. {error}", self._rerun(name))
-
-
-def paired(ours: Iterable[str], theirs: Iterable[str]) -> dict[str, str]:
-    """Each of our names with the same one of theirs. The rest go in order, if both have as many left."""
-    ours, theirs = dict.fromkeys(ours), dict.fromkeys(theirs)
-    left, right = [name for name in ours if name not in theirs], [name for name in theirs if name not in ours]
-    same = {name: name for name in ours if name in theirs}
-    return same | (dict(zip(left, right, strict=True)) if len(left) == len(right) else {})
