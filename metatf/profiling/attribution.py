@@ -18,7 +18,12 @@ RUNTIME = "(runtime)"
 _PLUMBING = traits.FLOW | {"Identity", "IdentityN", "NoOp", "Const"}
 _TRANSFER = re.compile(r"_(Device|Host)?(Arg|Retval|Send|Recv)")
 _ONEDNN = re.compile(r"^_Mkl(Native|Eager)?")
-_COMPOSITION = "_UnaryOpsComposition"
+_MADE_OF = {
+    "_UnaryOpsComposition": traits.SHAPE_PRESERVING,
+    "_MklSwish": {"Mul", "Sigmoid"},
+    "_MklFusedMish": {"Mul", "Softplus", "Tanh"},
+}
+"""The ops that can be in these kernels, whose types name no op."""
 _RENAMED_FUNCTION = re.compile(r"^__inference_(.+)_\d+$|^(.+?)_specialized_for_.*")
 """What loading a SavedModel, or Grappler, makes of a function's name."""
 _REACH = 64
@@ -92,7 +97,7 @@ def _locate(kernels: Iterable[tuple[str, str]], program: Program) -> dict[tuple[
 def _is_plain(kernel_type: str, place: Place) -> bool:
     """Whether a kernel is that of the op as it is written."""
     plain = _ONEDNN.sub("", kernel_type).partition("_specialized_for_")[0]
-    return plain in traits.versions_of(place.op.type)
+    return plain.lstrip("_") in traits.versions_of(place.op.type.lstrip("_"))
 
 
 def _is_compiled(kernel_type: str, place: Place) -> bool:
@@ -109,9 +114,8 @@ def _credit(
         plain = _ONEDNN.sub("", kernel_type)
         return Credit(node, labels.types.get(plain, plain), node)
     types = dict.fromkeys(_type_of(kernel_type, place, program, labels, ran) for place in places)
-    if len(places) > 1:
-        return Credit(node, "|".join(types), node)
-    return Credit(places[0].name, *types, places[0].path)  # type: ignore[call-arg, misc]
+    name, path = (places[0].name, places[0].path) if len(places) == 1 else (node, node)
+    return Credit(name, "|".join(types), path)
 
 
 def _type_of(kernel_type: str, place: Place, program: Program, labels: Labels, ran: Container[str]) -> str:
@@ -119,14 +123,20 @@ def _type_of(kernel_type: str, place: Place, program: Program, labels: Labels, r
         return labels.of(place) or XLA
     if _is_plain(kernel_type, place):
         return labels.of(place) or place.op.type
-    parts = _parts(kernel_type, place, program, ran)
+    parts = _parts(kernel_type, place, program, ran, _MADE_OF.get(kernel_type))
+    if (
+        len(parts) < 2 and kernel_type in _MADE_OF
+    ):  # Grappler made the others, as `Log1p` of a sum and a `Log`
+        parts = _parts(kernel_type, place, program, ran, None)
     if len(parts) > 1:
         return "+".join(labels.of(part) or part.op.type for part in parts)
     plain = _ONEDNN.sub("", kernel_type)  # Grappler put another op in its place
     return labels.of(place) or labels.types.get(plain, plain)
 
 
-def _parts(kernel_type: str, last: Place, program: Program, ran: Container[str]) -> list[Place]:
+def _parts(
+    kernel_type: str, last: Place, program: Program, ran: Container[str], allowed: Container[str] | None
+) -> list[Place]:
     """The ops that a kernel does the work of, inputs first. It has the name of the last of them.
 
     The others are ops before it that had no kernel of their own. So are folded constants and merged
@@ -146,7 +156,7 @@ def _parts(kernel_type: str, last: Place, program: Program, ran: Container[str])
         producers = [program.producer(place.frame, tensor) for tensor in place.op.flat]
         inputs[place.name] = [producer.name for producer in producers]
         for producer in producers:
-            may_join = kernel_type != _COMPOSITION or producer.op.type in traits.SHAPE_PRESERVING
+            may_join = allowed is None or producer.op.type in allowed
             if producer.name in ran or not (may_join and producer.op.op_def.schema.pure):
                 sources.add(place.name)
             elif producer.name not in found and len(found) < _REACH:

@@ -64,7 +64,8 @@ def _plain_attrs(op_type: str, attrs: Sequence[Any]) -> tuple[Any, ...]:
         if value is None and key in schema.defaults:
             value = schema.defaults[key]
         elif key in schema.kinds:
-            value = _plain(value, schema.kinds[key])
+            with contextlib.suppress(TypeError, ValueError):  # watching must not fail an op that ran
+                value = _plain(value, schema.kinds[key])
         plain.setdefault(key, value)
     return tuple(part for item in plain.items() for part in item)
 

@@ -105,7 +105,7 @@ class Program:
             if op.type == "Identity":
                 tensor = op.flat[0]
             elif op.type in traits.CALLS and (frames := self.frames_of(Place(frame, op))):
-                frame, tensor = frames[0], frames[0].body.outputs[tensor.value_index]  # type: ignore[assignment]
+                frame, tensor = frames[0], frames[0].body.outputs[tensor.value_index]
             elif op.type in traits.INPUTS and caller is not None and caller.op.type in traits.CALLS:
                 position = next((i for i, given in enumerate(frame.body.inputs) if given is op), None)
                 if position is None:

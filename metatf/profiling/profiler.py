@@ -12,7 +12,7 @@ from metatf import _tf
 from metatf.errors import TargetError, TermError
 from metatf.graph.body import Body
 from metatf.graph.running import runner_for
-from metatf.graph.running_functions import FunctionRunner, _without_grappler
+from metatf.graph.running_functions import FunctionRunner, without_grappler
 from metatf.graph.targets import adapter_for
 from metatf.meta.attrs import LABEL
 from metatf.meta.operator import TFlowMetaOperator
@@ -54,11 +54,11 @@ def profile(
         raise TermError(f"labels= maps op types or patterns to names, and is not a {type(labels).__name__}.")
     labels = {key: checked_label(label) for key, label in (labels or {}).items()}
     if _is_eager_code(target):
-        with contextlib.nullcontext() if optimize else _without_grappler():
+        with contextlib.nullcontext() if optimize else without_grappler():
             return _profile_eagerly(lambda: target(*args), labels, runs)
     with contextlib.ExitStack() as stack:
         runner = stack.enter_context(runner_for(target, args, optimize=optimize))
-        program = runner.concrete if isinstance(runner, FunctionRunner) else runner.graph
+        program = runner.program
         bodies = adapter_for(program).bodies()
         if not optimize and would_fuse(bodies):
             if isinstance(runner, FunctionRunner):

@@ -63,7 +63,7 @@ def as_html(table: Table) -> str:
             for bar, colour in zip(line.bars, _COLOURS[-len(line.bars) :], strict=False)
         )
         styled = (
-            f'<{tag} style="text-align:{side};padding:2px 8px">{content}</{tag}>'
+            f'<{tag} style="text-align:{side};padding:2px 8px;white-space:nowrap">{content}</{tag}>'
             for content, side in (*cells, (bars, "left"))
         )
         return f"<tr>{''.join(styled)}</tr>"
