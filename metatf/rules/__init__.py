@@ -12,10 +12,12 @@ from metatf.rules import (
     logistic,
     matrix_chains,
     neutral,
+    normalization,
     padding,
     powers,
     redundancy,
     softmax,
+    strides,
 )
 
 __all__ = ["ALGEBRA", "INFERENCE", "SIMPLIFY", "STABILIZE"]
@@ -31,5 +33,5 @@ ALGEBRA: list[Rule] = (
 STABILIZE: list[Rule] = logistic.RULES + exponentials.INVERSE + softmax.RULES + linear_algebra.RULES
 """Replaces formulas that overflow or cancel by ones that do not, in their gradients too."""
 
-INFERENCE: list[Rule] = batch_norm.RULES + padding.RULES + SIMPLIFY
+INFERENCE: list[Rule] = batch_norm.RULES + normalization.RULES + padding.RULES + strides.RULES + SIMPLIFY
 """Makes a frozen network faster, and may change its rounding. It includes `SIMPLIFY`."""

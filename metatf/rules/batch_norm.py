@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
 
 from metatf.meta import mt, var
-from metatf.patterns import any_of, const
+from metatf.patterns import any_of, bind, const
 from metatf.rewriting import Match, Rule
 from metatf.rules.guards import cautious, saves_work
 from metatf.rules.layers import BIASED_LAYER, LAYER, Layer, b, layer, x
 
 c, gamma, beta, mean, variance = map(var, ["c", "gamma", "beta", "mean", "variance"])
-epsilon, data_format, axes = var("epsilon"), var("data_format"), var("axes")
+epsilon, data_format = var("epsilon"), var("data_format")
+reshaped, shape, axes = var("reshaped"), var("shape"), var("axes")
 
 OUTPUT = any_of(BIASED_LAYER, LAYER)
 
@@ -29,7 +31,7 @@ def bias_of(m: Match, found: Layer) -> np.ndarray | None:
 def absorbed(m: Match, scale: np.ndarray | None, shift: np.ndarray | None) -> Any:
     """`(layer + bias) * scale + shift` as a layer and a bias. What is `None` is not there."""
     found = Layer.of(m)
-    bias = bias_of(m, found)
+    bias = bias_of(m, found) if found.takes_a_bias else None
     weights = None if scale is None else found.scaled(scale, outputs=True)
     if bias is None or (scale is not None and weights is None):
         return None
@@ -107,29 +109,29 @@ fold_batch_norm = Rule(
 a scale and a shift."""
 
 
-def before_the_squeeze(m: Match) -> Any:
+def before_the_reshape(m: Match) -> Any:
     """The root's op on the layer's own output. The channels must be the last axis of both."""
-    found, constant = Layer.of(m), m[c]
-    rank, dropped = found.rank, m[axes]
-    if rank is None or found.channels_first or not dropped or {-1, rank - 1} & set(dropped):
+    found, dims = Layer.of(m), m[reshaped].shape.dims
+    if found.channels_first or not dims or dims[-1] != found.channels[1] or m[c].ndim > len(dims):
         return None
-    if constant.ndim > rank - len(dropped) or found.per_output(constant) is None:
+    constant = found.per_output(m[c].ravel()) if m[c].size == math.prod(m[c].shape[-1:]) else None
+    if constant is None:
         return None
-    if m.root.op.type == "Mul":
-        moved = with_scale(m)
-    else:
-        moved = absorbed(m, None, found.per_output(constant))
-    return None if moved is None else mt.squeeze(moved, axis=dropped)
+    moved = absorbed(m, constant, None) if m.root.op.type == "Mul" else absorbed(m, None, constant)
+    if moved is None:
+        return None
+    return mt.reshape(moved, shape) if shape in m else mt.squeeze(moved, axis=m[axes])
 
 
-SQUEEZED = mt.squeeze(OUTPUT, axis=axes)
+RESHAPED = bind(reshaped, any_of(mt.squeeze(OUTPUT, axis=axes), mt.reshape(OUTPUT, shape)))
 
-fold_past_squeeze = Rule(
-    any_of(SQUEEZED * const(c), SQUEEZED + const(c), mt.bias_add(SQUEEZED, const(c))),
-    before_the_squeeze,
+fold_past_reshape = Rule(
+    any_of(RESHAPED * const(c), RESHAPED + const(c), mt.bias_add(RESHAPED, const(c))),
+    before_the_reshape,
     when=saves_work,
-    name="fold_past_squeeze",
+    name="fold_past_reshape",
 )
-"""`squeeze(conv(x, w)) * c + b` → `squeeze(conv(x, w * c) + b)`. A 1D convolution is a 2D one and a squeeze."""
+"""`reshape(conv(x, w)) * c + b` → `reshape(conv(x, w * c) + b)`. A 1D convolution ends in a squeeze, and a
+dense layer over a sequence in a reshape."""
 
-RULES = cautious(fold_scale, fold_shift, merge_biases, fold_batch_norm, fold_past_squeeze)
+RULES = cautious(fold_scale, fold_shift, merge_biases, fold_batch_norm, fold_past_reshape)

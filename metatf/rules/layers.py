@@ -14,6 +14,9 @@ from metatf.rules.guards import Tensor
 
 x, w, b, layer, attrs = var("x"), var("w"), var("b"), var("layer"), var("attrs")
 
+_COARSEST_ROUNDING = 2**-7
+"""That of bfloat16. A larger relative error can only come from underflow."""
+
 
 def convolution(source: Any) -> Any:
     """The pattern for a 2D convolution of `source`, ordinary or depthwise."""
@@ -59,13 +62,18 @@ class Layer:
         return bool(self.tensor.op.type == "DepthwiseConv2dNative")
 
     @property
+    def takes_a_bias(self) -> bool:
+        """Grappler aborts the process when a bias or shift directly follows an explicitly padded depthwise."""
+        return not (self.is_depthwise and self.attr["padding"] == "EXPLICIT")
+
+    @property
     def has_flipped_weights(self) -> bool:
         return bool(self.attr.get("transpose_b") or self.attr.get("adj_y"))
 
     @property
     def channels(self) -> tuple[int, int]:
         """How many channels its weights take, and how many they give."""
-        taken, given = self.weights.shape[-2:]
+        taken, given = (0, 0, *self.weights.shape)[-2:]
         if self.has_flipped_weights:
             return given, taken
         return taken, taken * given if self.is_depthwise else given
@@ -73,7 +81,12 @@ class Layer:
     def per_channel(self, constant: np.ndarray, channels: int) -> np.ndarray | None:
         """What a constant broadcasts to each channel; `None` if it varies along, or adds, another axis."""
         rank = self.rank
-        if rank is None or constant.ndim > rank or self.weights.ndim < 2:
+        if (
+            rank is None
+            or constant.ndim > rank
+            or self.weights.ndim < 2
+            or self.tensor.dtype != self.weights.dtype
+        ):
             return None
         sizes = (1,) * (rank - constant.ndim) + constant.shape
         if constant.size != sizes[1 if self.channels_first else -1] or constant.size not in (1, channels):
@@ -83,24 +96,29 @@ class Layer:
     def per_output(self, constant: np.ndarray) -> np.ndarray | None:
         return self.per_channel(constant, self.channels[1])
 
-    def rounded(self, values: np.ndarray) -> np.ndarray | None:
-        """`values` in the layer's dtype; `None` if one is not finite there, or is lost to underflow."""
+    def rounded(self, values: np.ndarray, within: tuple[int, ...] | None = None) -> np.ndarray | None:
+        """`values` in the layer's dtype; `None` if one is not finite there, or if they underflow.
+
+        A value may be lost beside a much larger one, along the axes `within`.
+        """
         with np.errstate(all="ignore"):
             result = values.astype(self.weights.dtype)
         if not np.isfinite(result).all():
             return None
-        largest = np.abs(values).max(initial=0)
-        error = np.abs(result.astype(np.float64) - values).max(initial=0)
-        return result if error <= largest / 2**7 else None
+        largest = np.abs(values).max(within, initial=0)
+        error = np.abs(result.astype(np.float64) - values).max(within, initial=0)
+        return result if (error <= largest * _COARSEST_ROUNDING).all() else None
 
     def scaled(self, scale: np.ndarray, outputs: bool) -> np.ndarray | None:
         """The weights, with each output or input channel's multiplied by its scale."""
         if outputs and self.is_depthwise:
             scale = scale.reshape(self.weights.shape[-2:])
-        elif outputs == self.has_flipped_weights:
-            scale = scale[:, np.newaxis]
+        else:
+            scale = scale.reshape((-1, 1) if outputs == self.has_flipped_weights else (1, -1))
+        sizes = (1,) * (self.weights.ndim - 2) + scale.shape
+        one_channel = tuple(axis for axis, size in enumerate(sizes) if size == 1)
         with np.errstate(all="ignore"):
-            return self.rounded(self.weights * scale)
+            return self.rounded(self.weights * scale, one_channel)
 
     def over(self, source: Any, weights: Any, **changes: Any) -> Any:
         """The same kind of layer over another input or other weights."""

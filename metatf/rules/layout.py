@@ -14,7 +14,7 @@ from metatf.rules.guards import cautious, is_real
 x, a, b, p, q, shape, sizes = map(var, ["x", "a", "b", "p", "q", "shape", "sizes"])
 flip_a, flip_b = var("flip_a"), var("flip_b")
 
-RESHAPED = any_of(mt.reshape(x, var()), mt.expand_dims(x, var()), mt.squeeze(x, axis=var()))
+RESHAPED = any_of(mt.reshape(x, var()), mt.expanddims(x, var()), mt.squeeze(x, axis=var()))
 
 
 def needs_only_the_count(m: Match) -> bool:

@@ -5,22 +5,29 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from metatf.meta import mt, var
 from metatf.patterns import any_of
 from metatf.rewriting import Match, Rule
-from metatf.rules.guards import Tensor, cautious, is_float
+from metatf.rules.guards import Tensor, cautious
 
 a, b, adjoint, flip_a, flip_b = map(var, ["a", "b", "adjoint", "flip_a", "flip_b"])
+
+
+def has_a_kernel(m: Match) -> bool:
+    """TensorFlow inverts a float16 matrix, but cannot solve with one."""
+    return m.root.dtype in (tf.float32, tf.float64) and m[a].dtype == m.root.dtype
+
 
 det = mt.matrix_determinant
 sign, log_magnitude = mt.log_matrix_determinant(a)
 
-log_det = Rule(mt.log(det(a)), mt.log(sign) + log_magnitude, when=is_float, name="log_det")
+log_det = Rule(mt.log(det(a)), mt.log(sign) + log_magnitude, when=has_a_kernel, name="log_det")
 """`log(det(a))` → `log(sign) + log_abs`, from `slogdet(a)`. A determinant overflows or underflows long before
 its logarithm does."""
 
-log_abs_det = Rule(mt.log(mt.abs(det(a))), log_magnitude, when=is_float, name="log_abs_det")
+log_abs_det = Rule(mt.log(mt.abs(det(a))), log_magnitude, when=has_a_kernel, name="log_abs_det")
 """`log(abs(det(a)))` → `log_abs`, from `slogdet(a)`. The same, for the Jacobian of a change of variables."""
 
 INVERSE = mt.matrix_inverse(a, adjoint=adjoint)
@@ -28,7 +35,7 @@ INVERSE = mt.matrix_inverse(a, adjoint=adjoint)
 
 def has_one_batch_shape(m: Match) -> bool:
     """A product broadcasts over batches, but `MatrixSolve` does not."""
-    if not is_float(m) or m[a].dtype != m.root.dtype or m[b].dtype != m.root.dtype:
+    if not has_a_kernel(m) or m[b].dtype != m.root.dtype:
         return False
     if m.root.op.type == "MatMul":
         return True

@@ -32,11 +32,11 @@ plus_zero = Rule(any_of(x + ZEROS, x - ZEROS), x, when=holds_only(0), name="plus
 times_one = Rule(any_of(x * ONES, x / ONES), x, when=holds_only(1), name="times_one")
 """`x * 1`, `x / 1` → `x`. Left by default scales, and by the seed of every gradient."""
 
-and_true = Rule(any_of(mt.logical_and(x, True), mt.logical_or(x, False)), x, name="and_true")
-"""`x & True`, `x | False` → `x`. Left by masks that are built up in a loop."""
+and_true = Rule(any_of(mt.logicaland(x, True), mt.logicalor(x, False)), x, name="and_true")
+"""`logical_and(x, True)`, `logical_or(x, False)` → `x`. Left by masks that are built up in a loop."""
 
 double_negation = Rule(
-    any_of(mt.neg(mt.neg(x)), mt.logical_not(mt.logical_not(x)), mt.invert(mt.invert(x))),
+    any_of(mt.neg(mt.neg(x)), mt.logicalnot(mt.logicalnot(x)), mt.invert(mt.invert(x))),
     x,
     name="double_negation",
 )

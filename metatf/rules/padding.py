@@ -17,45 +17,34 @@ pads = var("pads")
 PADDED = any_of(mt.pad(x, const(pads)), mt.padv2(x, const(pads), 0))
 
 
-def spatial_axes(attr: Any) -> list[int]:
-    return [2, 3] if attr["data_format"] == "NCHW" else [1, 2]
-
-
-def same_padding(size: int, window: int, stride: int) -> list[int]:
-    """What `padding="SAME"` adds before and after an axis."""
-    total = max(window - (size % stride or stride), 0)
+def same_padding(size: int | None, window: int, stride: int) -> list[int] | None:
+    """What `padding="SAME"` adds before and after an axis; `None` if that depends on an unknown size."""
+    if size is None and stride > 1:
+        return None
+    total = max(window - ((size or 0) % stride or stride), 0)
     return [total // 2, total - total // 2]
 
 
-def own_padding(m: Match, windows: list[int]) -> dict[str, Any] | None:
-    """The attrs with which the root pads `x` itself; `None` if it cannot."""
-    attr = m.root.op.node_def.attr
-    axes = spatial_axes(attr)
-    if attr["padding"] == "SAME" or m[pads].shape != (4, 2):
+def with_own_padding(m: Match) -> Any:
+    found = Layer.of(m)
+    attr, axes = found.attr, [2, 3] if found.channels_first else [1, 2]
+    if attr["padding"] == "SAME" or m[pads].shape != (4, 2) or (m[pads] < 0).any():
         return None
     total = m[pads] + np.reshape(attr["explicit_paddings"] or [0] * 8, (4, 2))
-    if np.delete(total, axes, 0).any() or (m[pads] < 0).any():
-        return None
     sizes = [(m[x].shape.dims or [None] * 4)[axis] for axis in axes]
-    # Kernels skip an empty input, and some go wrong on a window that holds nothing but padding.
-    if 0 in sizes or (total[axes].max(axis=1) >= windows).any():
+    if np.delete(total, axes, 0).any() or 0 in sizes:
         return None
+    windows = [(m[w].shape[at] - 1) * attr["dilations"][axis] + 1 for at, axis in enumerate(axes)]
     strides = [attr["strides"][axis] for axis in axes]
-    if all(sizes) and total[axes].tolist() == list(map(same_padding, sizes, windows, strides)):
-        return {"padding": "SAME", "explicit_paddings": []}  # more kernels and converters know this form
-    return {"padding": "EXPLICIT", "explicit_paddings": total.ravel().tolist()}
+    if total[axes].tolist() == list(map(same_padding, sizes, windows, strides)):
+        return found.over(m[x], m.term(w), padding="SAME", explicit_paddings=[])
+    # Explicit padding would keep a depthwise convolution from having a bias: see `Layer.takes_a_bias`.
+    if found.is_depthwise:
+        return None
+    return found.over(m[x], m.term(w), padding="EXPLICIT", explicit_paddings=total.ravel().tolist())
 
 
-def padding_convolution(m: Match) -> Any:
-    found = Layer.of(m)
-    dilations = [found.attr["dilations"][axis] for axis in spatial_axes(found.attr)]
-    changes = own_padding(
-        m, [(size - 1) * step + 1 for size, step in zip(m[w].shape, dilations, strict=False)]
-    )
-    return changes and found.over(m[x], m.term(w), **changes)
-
-
-fold_pad = Rule(convolution(PADDED), padding_convolution, when=is_float, name="fold_pad")
+fold_pad = Rule(convolution(PADDED), with_own_padding, when=is_float, name="fold_pad")
 """`conv(pad(x), w)` → `conv(x, w, padding)`. `Pad` copies the whole image."""
 
 RULES = cautious(fold_pad)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from metatf.errors import MetaReificationError
@@ -56,13 +55,9 @@ def folded(m: Match) -> Any:
     if not is_small(copy):
         return None
     try:
-        with tf.init_scope():
-            if not tf.executing_eagerly():
-                return None
-            value = copy.reify().numpy()
+        return mt(copy.evaluate())
     except MetaReificationError:
         return None  # the error is for whoever runs the graph, if this branch is ever taken
-    return mt(np.asarray(value))
 
 
 fold_constants = Rule(var(), folded, when=has_constant_inputs, name="fold_constants")
@@ -70,8 +65,11 @@ fold_constants = Rule(var(), folded, when=has_constant_inputs, name="fold_consta
 
 
 def earlier_twin(m: Match) -> Any:
-    """Savers and SavedModels feed file names into string constants, so each has to stay itself."""
-    if not isinstance(m.root, Tensor) or (m.root.op.type == "Const" and m.root.dtype == tf.string):
+    # An `Identity` that is still there holds a name or a place, and merging it would only make another.
+    if not isinstance(m.root, Tensor) or m.root.op.type == "Identity":
+        return None
+    # A bare GraphDef does not say which string constant its saver feeds a file name into.
+    if m.root.op.type == "Const" and m.root.dtype == tf.string:
         return None
     twin = m.twin()
     return twin if twin is not None and is_ordinary(m.root.op) else None

@@ -11,12 +11,13 @@ from metatf.patterns import any_of, bind, const
 from metatf.rewriting import Match, Rule
 from metatf.rules.guards import Tensor, cautious, is_float, is_same
 
-x, total, perm = var("x"), var("total"), var("perm")
+x, total, perm, every = var("x"), var("total"), var("perm"), var("every")
 axes, listed, keep, put_back = var("axes"), var("listed"), var("keep"), var("put_back")
 exp, log = mt.exp, mt.log
 
-SUM_EXP = mt.sum(exp(x), bind(axes, any_of(const(listed), var())), keep_dims=keep)
-QUOTIENT = exp(x) / any_of(SUM_EXP, mt.expand_dims(SUM_EXP, const(put_back)))
+ALL_AXES = bind(every, mt.range(0, mt.rank(exp(x)), 1))
+SUM_EXP = mt.sum(exp(x), bind(axes, any_of(const(listed), ALL_AXES, var())), keep_dims=keep)
+QUOTIENT = exp(x) / bind(total, any_of(SUM_EXP, mt.expanddims(SUM_EXP, const(put_back))))
 
 _AROUND_A_MAXIMUM = {
     "Identity": 0,
@@ -32,7 +33,7 @@ _AROUND_A_MAXIMUM = {
 def shift(m: Match) -> Any:
     """The maximum along the axes, or 0 where subtracting it would give `nan`."""
     largest = mt.max(m[x], m[axes], keep_dims=True)
-    return mt.stop_gradient(mt.selectv2(mt.is_finite(largest), largest, mt.zeroslike(largest)))
+    return mt.stopgradient(mt.selectv2(mt.is_finite(largest), largest, mt.zeroslike(largest)))
 
 
 def is_shifted(m: Match) -> bool:
@@ -66,7 +67,7 @@ def is_softmax(m: Match) -> bool:
         return False
     if put_back in m:
         return not m[keep] and listed in m and counted(m, m[listed]) == counted(m, m[put_back])
-    if m[keep] or m.root.op.flat[1].shape.dims == ():
+    if m[keep] or every in m or m[total].shape.dims == ():
         return True
     leading = counted(m, np.arange(m[listed].size)) if listed in m else None
     return leading is not None and counted(m, m[listed]) == leading
@@ -108,9 +109,13 @@ log_moved_softmax = Rule(
 )
 """`log(softmax(x, axis))` → `log_softmax(x, axis)`. Along any axis but the last, a transpose comes between."""
 
-log_written_softmax = Rule(
-    log(exp(x) / bind(total, SUM_EXP)), x - log(total), when=is_float, name="log_written_softmax"
-)
-"""`log(exp(x) / sum(exp(x)))` → `x - log(sum(exp(x)))`. A small probability underflows to 0."""
+
+def stable_log_softmax(m: Match) -> Any:
+    shifted = m[x] if is_shifted(m) else m[x] - shift(m)
+    return shifted - log(mt.sum(exp(shifted), m[axes], keep_dims=True))
+
+
+log_written_softmax = Rule(log(QUOTIENT), stable_log_softmax, when=is_softmax, name="log_written_softmax")
+"""`log(exp(x) / sum(exp(x)))` → `log_softmax(x)`, along any axes. A small probability underflows to 0."""
 
 RULES = cautious(log_sum_exp, written_softmax, log_softmax, log_moved_softmax, log_written_softmax)
