@@ -32,6 +32,7 @@ from metatf.ops import traits
 from metatf.ops.library import suggestion
 from metatf.ops.values import AttrList
 
+_INT32, _INT64 = tf.int32, tf.int64
 _BLANK = {name: Attrs(TFlowMetaOpDef(name), {}) for name in ("Identity", "IdentityN")}
 
 
@@ -109,8 +110,22 @@ def lookup(ops: Mapping[str, Op], name: str) -> Value:
 
 def whole_graph(ops: Sequence[Op], pinned: Iterable[Value], **fields: Any) -> Body:
     """The body whose outputs are the `pinned` values and the nodes that nothing consumes."""
-    inputs = tuple(op for op in ops if op.type in traits.INPUTS)
-    return Body((*pinned, *sinks(ops, inputs)), inputs, **fields)
+    inputs = tuple([op for op in ops if op.type in traits.INPUTS])
+    seen: set[int] = set()
+    consumed = set(map(id, inputs))
+    in_order = True
+    for op in ops:
+        for dep in op.deps:
+            key = id(dep)
+            consumed.add(key)
+            if key not in seen:
+                in_order = False
+        seen.add(id(op))
+    outputs = [op for op in ops if id(op) not in consumed]
+    body = Body((*pinned, *outputs), inputs, **fields)
+    if in_order:  # as most files are, which spares a traversal
+        body.__dict__["ops"] = list(ops)
+    return body
 
 
 def sinks(ops: Sequence[Op], inputs: Iterable[Op]) -> list[Op]:
@@ -141,20 +156,27 @@ class Editor:
 
     def rebuild(self, op: Op) -> Op:
         """`op` over the new inputs; `op` itself if there are none."""
-        ops = self.ops
-        for dep in op.deps:
-            if id(dep) in ops:
-                break
-        else:
+        ops, controls = self.ops, op.control_inputs
+        inputs, changed = [], False
+        for tensor in op.flat:
+            key = id(tensor.op)
+            if key in ops:
+                changed = True
+                if key in self.replaced:
+                    tensor = self.tensor(tensor)
+                else:
+                    tensor = make_tensor(ops[key], tensor.value_index, tensor.given_dtype)
+            inputs.append(tensor)
+        if controls and any(id(control) in ops for control in controls):
+            controls = tuple({id(control): control for control in map(self.op, controls)}.values())
+        elif not changed:
             return op
-        flat = tuple([self.tensor(tensor) for tensor in op.flat])
-        controls = op.control_inputs and tuple({id(c): c for c in map(self.op, op.control_inputs)}.values())
         if self.stale and any(id(tensor.op) in self.stale for tensor in op.flat):
             self.stale.add(id(op))
-            new = _inferred_again(op, flat, controls)
+            new = _inferred_again(op, tuple(inputs), controls)
         else:
             origin = op.origin if op.source is None else original_of(op)
-            new = make_op(op.op_def, op.node_def, flat, controls, None, origin, op.shapes)
+            new = make_op(op.op_def, op.node_def, tuple(inputs), controls, None, origin, op.shapes)
         ops[id(op)] = new
         return new
 
@@ -228,7 +250,8 @@ def _inferred_again(op: Op, flat: tuple[Tensor, ...], controls: tuple[Op, ...]) 
 
 def may_be_a_shape(tensor: Value) -> bool:
     """Whether the static shapes of a tensor's consumers can depend on its value."""
-    return getattr(tensor, "dtype", None) in (tf.int32, tf.int64)
+    dtype = getattr(tensor, "dtype", None)
+    return dtype is _INT32 or dtype is _INT64
 
 
 def map_ops(body: Body, change: Callable[[Op], Op]) -> Body:
@@ -258,9 +281,8 @@ def tidied(old: Body, new: Body) -> Body:
 
         new = map_ops(new, named)
         names = set(assigned.values())
-    if not any(
-        attr.has(COLOCATION) for attr in {id(op.node_def.attr): op.node_def.attr for op in new.ops}.values()
-    ):
+    distinct = {id(op.node_def.attr): op for op in new.ops}.values()
+    if not any(op.node_def.attr.has(COLOCATION) for op in distinct):
         return new
     gone = {op.node_def.name for op in old.ops} - names
     return map_ops(new, lambda op: recolocated(op, lambda name: None if name in gone else name))

@@ -64,7 +64,7 @@ def weak_attr(tensor: Any) -> str | None:
 def with_dtype(tensor: Any, dtype: tf.DType) -> Any:
     """A weak tensor in `dtype`. Any other tensor, or one that `dtype` cannot hold, comes back as it is."""
     key = weak_attr(tensor)
-    if key is None or tensor.dtype == dtype:
+    if key is None or tensor.dtype is None or tensor.dtype == dtype:
         return tensor
     changes_kind = tensor.dtype.is_integer != dtype.is_integer
     wanted = {id(tensor.op): key}

@@ -179,6 +179,8 @@ class TFlowMetaOperator(TFlowMetaSymbol):
         controls = kwargs.pop("control_inputs", None)
         if controls is None:
             controls = () if applied is None else applied.control_inputs
+        elif not isinstance(controls, Sequence):
+            raise TermError(f"control_inputs= takes a list of ops, not {controls!r}.")
         return typed_op(self.op_def, self._node(kwargs), inputs, tuple(map(as_op, controls)))
 
     def _node(self, written: dict[str, Any]) -> Any:

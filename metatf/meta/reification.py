@@ -100,7 +100,7 @@ def _innermost(ops: list[Op], strict: bool) -> tf.Graph | None:
 def _needs_graph(op: Op) -> bool:
     schema = op.op_def.schema
     is_symbolic = op.type in traits.INPUTS or op.type in traits.FLOW or schema.is_function
-    return not is_external(op) and (is_symbolic or any(arg.is_ref for arg in schema.outputs))
+    return not is_external(op) and (is_symbolic or schema.gives_reference)
 
 
 def evaluate(tensor: Tensor) -> np.ndarray:

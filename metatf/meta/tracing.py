@@ -179,6 +179,10 @@ def _first_that_works(recipe: Recipe) -> _Trace:
         return first.run(recipe)
     except MetaTFError:
         raise
+    except AttributeError as error:
+        if not first.stand_ins or "object has no attribute '__" not in str(error):
+            raise
+        raise TermError(f"TensorFlow has no such operator for these operands: {error}") from error
     except (TypeError, ValueError) as error:
         for guesses in itertools.islice(_guesses(first.open_inputs), _GUESSES):
             with contextlib.suppress(TypeError, ValueError):

@@ -56,6 +56,7 @@ class Schema:
         self.inputs = tuple(map(Argument.of, proto.input_arg))
         self.outputs = tuple(map(Argument.of, proto.output_arg))
         self.has_list_input = any(arg.is_list for arg in self.inputs)
+        self.gives_reference = any(arg.is_ref for arg in self.outputs)
         self.attrs = {attr.name: attr for attr in proto.attr}
         self.kinds = {attr.name: attr.type for attr in proto.attr}
         self.defaults = {

@@ -214,7 +214,11 @@ def _coerce_bool(value: Any) -> bool:
 def _coerce_float(value: Any) -> float:
     if isinstance(value, str | bytes):
         raise TypeError("expected a number")
-    return float(np.float32(value))
+    with np.errstate(over="ignore"):
+        rounded = float(np.float32(value))
+    if math.isinf(rounded) and not math.isinf(value):
+        raise ValueError("it overflows float32")
+    return rounded
 
 
 def _coerce_tensor(value: Any) -> Any:

@@ -47,6 +47,8 @@ def root_types(pattern: Any) -> frozenset[str] | None:
 
 def as_pattern(value: Any) -> Any:
     """A term for a tensor, or for an op; an op with one output stands for that."""
+    if type(value) is Tensor:
+        return value
     value = metatize(value) if isinstance(value, tf.Operation) else value
     if type(value) is Op:
         return value.outputs[0] if len(value.dtypes or ()) == 1 else value

@@ -258,7 +258,7 @@ class Sweep:
 
     def _schedule(self, op: Op, index: int | None, value: Value) -> None:
         if self.is_current(op_of(value)):
-            self.scope.changes.append(([], op, value))
+            self.scope.changes.append(((), op, value))
             self._record(op, index, value)
             return
         unvisited = postorder([value], self.is_current)
@@ -275,7 +275,7 @@ class Sweep:
     def _record(self, op: Op, index: int | None, value: Value) -> None:
         editor = self.editor
         new = editor.value(value)
-        if may_be_a_shape(new) or id(op_of(value)) in editor.stale:
+        if may_be_a_shape(new) or (editor.stale and id(op_of(value)) in editor.stale):
             editor.stale.add(id(op))
         editor.replace(op, index, new)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from unification import reify
@@ -50,6 +50,7 @@ class Rule:
         self.relation: Relation | None = None
         """The miniKanren relation that the rule was made from, if any."""
         self._template: tuple[Any, ...] | None = None
+        self._forwards = replacement if is_var(replacement) and not is_form(replacement) else None
         if not callable(replacement) or isinstance(replacement, TFlowMetaSymbol):
             self._template = self._outputs(replacement)
             self._order = open_ops(self._template)
@@ -67,19 +68,23 @@ class Rule:
         rule.relation = relation
         return rule
 
-    def replacements(self, match: Match) -> Iterator[tuple[Value, ...]]:
+    def replacements(self, match: Match) -> Iterable[tuple[Value, ...]]:
         """What to put in place of the match's roots: once, or not at all; a relation may offer more."""
+        if self._forwards is not None:
+            return ((as_pattern(match.term(self._forwards)),),)
         if self._template is not None:
-            yield self._fill(match, self._template, self._order, self._unwritten)
-        elif self.relation is not None:
-            yield from ((answer,) for answer in answers(self.relation, match.root))
-        elif (result := self.replacement(match)) is not None:
-            terms = self._outputs(result)
-            if not all(getattr(term, "ground", False) for term in terms):
-                unwritten = unwritten_fields(terms)
-                _check_bound(terms, {*self.compiled.slots, *unwritten})
-                terms = self._fill(match, terms, None, unwritten)
-            yield terms
+            return (self._fill(match, self._template, self._order, self._unwritten),)
+        if self.relation is not None:
+            return ((answer,) for answer in answers(self.relation, match.root))
+        result = self.replacement(match)
+        if result is None:
+            return ()
+        terms = self._outputs(result)
+        if all(getattr(term, "ground", False) for term in terms):
+            return (terms,)
+        unwritten = unwritten_fields(terms)
+        _check_bound(terms, {*self.compiled.slots, *unwritten})
+        return (self._fill(match, terms, None, unwritten),)
 
     def _outputs(self, replacement: Any) -> tuple[Any, ...]:
         count = len(self.compiled.terms)
@@ -99,9 +104,6 @@ class Rule:
     def _fill(
         match: Match, terms: tuple[Any, ...], order: Any, unwritten: dict[Any, Any]
     ) -> tuple[Value, ...]:
-        if len(terms) == 1 and is_var(terms[0]) and not is_form(terms[0]):
-            return (as_pattern(match.term(terms[0])),)
-
         def lookup(variable: Any) -> Any:
             if is_form(variable):
                 return _built(variable, fill)

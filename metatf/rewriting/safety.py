@@ -16,6 +16,8 @@ from metatf.ops import traits, values
 from metatf.rewriting.scope import Scope
 
 _ELEMENTWISE = traits.SHAPE_PRESERVING | traits.BROADCASTING
+Sources = dict[tuple[int, int], Tensor]
+
 _REACH = 64
 """How many ops to look through. Past that, the answer is got the slow way, or the cautious one."""
 
@@ -24,7 +26,11 @@ class Refused(Exception):
     """The replacement is not safe to make. The message says why."""
 
 
-def check_types(old: Value, new: Value, fresh: Sequence[Op]) -> None:
+def check_fit(old: Value, new: Value, fresh: Sequence[Op], kept: Container[int]) -> None:
+    """Refuse a replacement that TensorFlow would reject, or whose dtype or shape is not the old one."""
+    root = old.op if type(old) is Tensor else old
+    if root.type in traits.FLOW:
+        raise Refused(f"{root.type} is part of version 1 control flow")
     for op in fresh:
         problem = type_problem(op)
         if problem and all(tensor.dtype is not None for tensor in op.flat):
@@ -34,17 +40,15 @@ def check_types(old: Value, new: Value, fresh: Sequence[Op]) -> None:
     if type(new) is not Tensor:
         raise Refused(f"the replacement is a {new.type} op, not a tensor")  # type: ignore[union-attr]
     before, after = old.dtype, new.dtype
-    if before is after or before is None or after is None:
-        return
-    if before.base_dtype != after.base_dtype or before != before.base_dtype:
+    if before is not after and before is not None and after is not None and after.base_dtype != before:
         raise Refused(f"the replacement has dtype {after.name}, not {before.name}")
+    sources, new_sources = _broadcast_of(old, kept), _broadcast_of(new, kept)
+    if sources.keys() != new_sources.keys():
+        _check_shape(old, new, fresh, sources, new_sources)
 
 
-def check_shape(old: Tensor, new: Tensor, fresh: Sequence[Op], kept: Container[int]) -> None:
+def _check_shape(old: Tensor, new: Tensor, fresh: Sequence[Op], before: Sources, after: Sources) -> None:
     """Refuse a replacement whose static shape contradicts the old one, or may lose a broadcast."""
-    before, after = _broadcast_of(old, kept), _broadcast_of(new, kept)
-    if before.keys() == after.keys():
-        return
     for op in fresh:
         shapes = shapes_of(op)
         if isinstance(shapes, Rejected):
@@ -61,7 +65,7 @@ def check_shape(old: Tensor, new: Tensor, fresh: Sequence[Op], kept: Container[i
                 )
 
 
-def _broadcast_of(root: Tensor, kept: Container[int]) -> dict[tuple[int, int], Tensor]:
+def _broadcast_of(root: Tensor, kept: Container[int]) -> Sources:
     """The tensors whose shapes, broadcast together, give that of `root`. Scalar constants add nothing."""
     found = {}
     pending, reach = [root], _REACH
@@ -137,6 +141,10 @@ def obligations(roots: Sequence[Op], kept: Container[int], moved: Container[int]
     needed = {id(op) for op in beyond if op.guarded}
     waits: list[Value] = [control for op in gone for control in loops.real(op.control_inputs)]
     return waits + [tensor for op in gone for tensor in op.flat if id(tensor.op) in needed]
+
+
+def is_same_value(a: Value, b: Value) -> bool:
+    return op_of(a) is op_of(b) and getattr(a, "value_index", None) == getattr(b, "value_index", None)
 
 
 def changes_nothing(old: Value, new: Value, fresh: Container[int]) -> bool:

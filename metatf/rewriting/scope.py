@@ -41,7 +41,7 @@ class Scope:
         """Whether an answer rested on who uses what, which a later rewrite in the pass may change."""
         self.origins: dict[int, Op] = {}
         """For each op rebuilt in this pass, the op that it stands for."""
-        self.changes: list[tuple[list[Op], Op, Value]] = []
+        self.changes: list[tuple[Iterable[Op], Op, Value]] = []
         """Each rewrite that `users` has not seen yet: the new ops, the old op, and what replaced it."""
         self._users: dict[int, list[tuple[int | None, str]]] | None = None
         self._compared: dict[tuple[int, int], tuple[bool, Op, Op]] = {}

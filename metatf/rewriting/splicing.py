@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 from metatf.graph.body import Body, identity
@@ -77,37 +77,51 @@ class Splicer:
             Refused: with the reason.
         """
         old = match.roots
-        if len(new) == 1 and type(new[0]) is Tensor and self.is_current(new[0].op):
-            fresh, kept = [], {id(new[0].op)}
-        elif len(new) == 1 and _restyles(old[0], new[0]):
-            return self._in_place(old[0], op_of(new[0]))
-        else:
-            new = [_typed_like(a, b) for a, b in zip(old, new, strict=True)]
-            fresh = postorder(new, self._exists)
-            kept = {id(dep) for op in fresh for dep in op.deps}.union(id(op_of(value)) for value in new)
-            kept.difference_update(map(id, fresh))
+        if len(new) == 1:
+            if type(new[0]) is type(old[0]) is Tensor and self.is_current(new[0].op):
+                return self._forwarded(match, new[0], site, is_opaque)
+            if _restyles(old[0], new[0]):
+                return self._in_place(old[0], op_of(new[0]))
+        new = [_typed_like(a, b) for a, b in zip(old, new, strict=True)]
+        fresh = postorder(new, self._exists)
         made = set(map(id, fresh))
-        if all([safety.changes_nothing(a, b, made) for a, b in zip(old, new, strict=True)]):  # noqa: C419
+        kept = {id(dep) for op in fresh for dep in op.deps}.union(id(op_of(value)) for value in new) - made
+        if all(safety.changes_nothing(a, b, made) for a, b in zip(old, new, strict=True)):
             return None
+        for before, after in zip(old, new, strict=True):
+            safety.check_fit(before, after, fresh, kept)
         roots = [op_of(value) for value in old]
-        for root, before, after in zip(roots, old, new, strict=True):
-            if root.type in traits.FLOW:
-                raise Refused(f"{root.type} is part of version 1 control flow")
-            safety.check_types(before, after, fresh)
-            if type(before) is Tensor:
-                safety.check_shape(before, after, fresh, kept)  # type: ignore[arg-type]
         waits = self._waits(match, roots, fresh, kept, is_opaque)
-        if fresh:
-            new = self._dressed(roots, new, fresh, waits, site)
         results = []
-        for root, value in zip(roots, new, strict=True):
-            if type(value) is Tensor and id(value.op) in kept and self._needs_own_op(root, value, waits):
-                if root.type == "Identity" and safety.changes_nothing(root.flat[0], value, ()):
-                    return None
-                name = self._name_for(root, "Identity", is_root=True, site=site)
-                value = make_tensor(identity([value], name, waits, root.node_def.device), 0)
-            results.append(value)
-        return tuple(results)
+        for root, value in zip(roots, self._dressed(roots, new, fresh, waits, site), strict=True):
+            is_old = type(value) is Tensor and id(value.op) in kept
+            results.append(self._standing_in(root, value, waits, site) if is_old else value)
+        return None if all(map(safety.is_same_value, old, results)) else tuple(results)
+
+    def _forwarded(self, match: Match, new: Tensor, site: Op, is_opaque: bool) -> tuple[Value] | None:
+        """`splice` for a replacement that builds nothing."""
+        old, kept = match.roots[0], (id(new.op),)
+        if new.op is old.op and new.value_index == old.value_index:
+            return None
+        safety.check_fit(old, new, (), kept)
+        waits = self._waits(match, [old.op], (), kept, is_opaque) if old.op.guarded else ()
+        result = self._standing_in(old.op, new, waits, site)
+        return None if result.op is old.op and result.value_index == old.value_index else (result,)
+
+    def _standing_in(self, root: Op, value: Tensor, waits: tuple[Op, ...], site: Op) -> Tensor:
+        """An existing tensor, or an `Identity` of it where something must be left in the place of `root`."""
+        key = id(self.scope.origins.get(id(root), root))
+        if not (
+            waits
+            or (key in self.pinned and len(root.dtypes or ()) == 1)
+            or (value.op.type in traits.SWITCHES and (key in self._awaited or key not in self._members))
+            or value.op.op_def.schema.gives_reference
+        ):
+            return value
+        if root.type == "Identity" and safety.is_same_value(root.flat[0], value):
+            return make_tensor(root, 0)
+        name = self._name_for(root, "Identity", is_root=True, site=site)
+        return make_tensor(identity([value], name, waits, root.node_def.device), 0)
 
     def _in_place(self, old: Value, new: Op) -> tuple[Value] | None:
         """The same node with another label, device or wrapping function, which any op may be given."""
@@ -124,9 +138,9 @@ class Splicer:
         return (op if old is root else make_tensor(op, old.value_index),)  # type: ignore[union-attr]
 
     def _waits(
-        self, match: Match, roots: list[Op], fresh: list[Op], kept: set[int], is_opaque: bool
+        self, match: Match, roots: list[Op], fresh: Sequence[Op], kept: Container[int], is_opaque: bool
     ) -> tuple[Op, ...]:
-        is_guarded = any([root.guarded for root in roots])  # noqa: C419 (a list is quicker here)
+        is_guarded = any(root.guarded for root in roots)
         has_state = fresh and any(op.op_def.schema.stateful for op in fresh)
         if not (is_guarded or has_state):
             return ()
@@ -143,16 +157,6 @@ class Splicer:
             name = value.op.node_def.name and self._names.claim(f"{value.op.node_def.name}/Identity")
             return identity([value], name)
         return op_of(value)
-
-    def _needs_own_op(self, root: Op, value: Tensor, waits: tuple[Op, ...]) -> bool:
-        """Whether an existing tensor needs an `Identity` to stand in for `root`."""
-        key = id(self.scope.origins.get(id(root), root))
-        if waits or (key in self.pinned and len(root.dtypes or ()) == 1):
-            return True
-        if value.op.type in traits.SWITCHES:
-            return key in self._awaited or key not in self._members
-        dtype = value.dtype
-        return dtype is not None and dtype._is_ref_dtype
 
     def _name_for(self, root: Op, op_type: str, is_root: bool, site: Op) -> str | None:
         name = root.node_def.name

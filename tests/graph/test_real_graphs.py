@@ -1,5 +1,6 @@
 """The real model files in ../shared/graphs."""
 
+import numpy as np
 import pytest
 from google.protobuf import text_format
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel

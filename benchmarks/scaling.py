@@ -1,0 +1,133 @@
+"""Time and memory at 100,000 nodes against 10,000, for each public function that walks a graph.
+
+Time is the best of a few runs, each on a freshly built argument. Memory is the peak of Python's own
+allocations during one call. Name some functions on the command line to measure only those.
+"""
+
+import contextlib
+import io
+import pickle
+import sys
+import tempfile
+import tracemalloc
+from pathlib import Path
+
+import tensorflow as tf
+from etuples import etuplize
+from kanren import eq, run
+from unification import unify
+
+import metatf
+from benchmarks.report import print_table, seconds, verdict
+from benchmarks.workloads import chain
+from metatf import Rule, mt, var
+from metatf.relations import fixpointo, rewriteo, subtermo
+from metatf.rules import SIMPLIFY
+
+SMALL, LARGE = 10_000, 100_000
+x, q = var("x"), var("q")
+RULE = Rule(mt.log(mt.exp(x)), x)
+
+
+def log_exp(before, after):
+    return eq(before, mt.log(mt.exp(after)))
+
+
+def program(nodes):
+    return mt(chain(nodes))
+
+
+def term(nodes):
+    return program(nodes).outputs[0].outputs[0]
+
+
+def live(nodes):
+    return program(nodes).reify()
+
+
+def function(nodes):
+    graph_def = chain(nodes)
+    last = [f"{graph_def.node[-1].name}:0"]
+    traced = tf.function(lambda t: tf.import_graph_def(graph_def, {"x": t}, last)[0], autograph=False)
+    return traced.get_concrete_function(tf.TensorSpec([4]))
+
+
+def printed(target):
+    with contextlib.redirect_stdout(io.StringIO()):
+        metatf.tf_dprint(target, depth_upper=sys.maxsize)
+
+
+def reified(root):
+    with tf.Graph().as_default():
+        return root.reify()
+
+
+def cases(folder):
+    """Each function's name, a call, and a maker for each of its arguments."""
+
+    def file(nodes):
+        metatf.save(chain(nodes), folder / "in.pb")
+        return folder / "in.pb"
+
+    return {
+        "mt(GraphDef)": (mt, chain),
+        "mt(tf.Graph)": (mt, live),
+        "hash": (hash, term),
+        "==": (lambda a, b: a == b, term, term),
+        "unify": (unify, term, term),
+        "pickle": (lambda t: pickle.loads(pickle.dumps(t)), term),
+        "etuplize": (etuplize, term),
+        "shape": (lambda t: t.shape, term),
+        "reify": (reified, term),
+        "rewrite(TFlowMetaGraph)": (lambda g: metatf.rewrite(g, RULE), program),
+        "rewrite(GraphDef)": (lambda g: metatf.rewrite(g, RULE), chain),
+        "rewrite(ConcreteFunction)": (lambda f: metatf.rewrite(f, RULE), function),
+        "rewrite(SIMPLIFY)": (lambda g: metatf.rewrite(g, SIMPLIFY), program),
+        "find": (lambda g: metatf.find(g, RULE.pattern), program),
+        "explain": (lambda g: metatf.explain(mt.log(mt.sin(x)), g), program),
+        "substitute": (lambda g: metatf.substitute(g, {"b0/exp": [1.0] * 4}), program),
+        "rename": (lambda g: metatf.rename(g, {"x": "input"}), program),
+        "subtermo": (lambda t: run(0, q, subtermo(q, t)), term),
+        "rewriteo": (lambda t: run(1, q, rewriteo(log_exp, t, q)), term),
+        "fixpointo": (lambda t: run(1, q, fixpointo(log_exp, t, q)), term),
+        "load": (metatf.load, file),
+        "save": (lambda g: metatf.save(g, folder / "out.pb"), program),
+        "find_variables": (metatf.find_variables, program),
+        "tf_dprint": (printed, program),
+        "draw": (lambda g: metatf.draw(g).source, program),
+        "diff": (lambda a, b: str(metatf.diff(a, b)), program, lambda n: metatf.rewrite(program(n), RULE)),
+        "normalize_tf_graph": (metatf.normalize_tf_graph, program),
+        "freeze": (metatf.freeze, function),
+        "verify": (metatf.verify, program, program),
+        "profile": (lambda g: metatf.profile(g, runs=1, optimize=False), program),
+    }
+
+
+def measure(call, makers, nodes):
+    def arguments():
+        return [make(nodes) for make in makers]
+
+    times = [seconds(call, arguments)[0]]
+    while len(times) < 3 and sum(times) < 3:
+        times.append(seconds(call, arguments)[0])
+    given = arguments()
+    tracemalloc.start()
+    call(*given)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return min(times), peak
+
+
+def rows(folder):
+    for name, (call, *makers) in cases(folder).items():
+        if name in sys.argv[1:] or not sys.argv[1:]:
+            small, large = (measure(call, makers, nodes) for nodes in (SMALL, LARGE))
+            time, memory = large[0] / small[0], large[1] / small[1]
+            cost = f"{small[0] / SMALL * 1e6:.1f}"
+            yield [f"`{name}`", cost, f"{time:.1f}", f"{memory:.1f}", verdict(time <= 15 and memory <= 12)]
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        header = ["function", "µs a node at 10,000", "time (at most 15)", "memory (at most 12)", ""]
+        print_table(header, rows(Path(scratch)))
