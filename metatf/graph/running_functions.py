@@ -141,6 +141,3 @@ def without_grappler() -> Iterator[None]:
         yield
     finally:
         tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": was})
-
-
-_without_grappler = without_grappler

@@ -132,7 +132,7 @@ def _signatures(graph: TFlowMetaGraph, left_out: dict[str, list[str]]) -> list[E
 
 
 def _tensors(graph: TFlowMetaGraph, infos: Mapping[str, Any]) -> dict[str, Any]:
-    names = {}
+    names: dict[str, str] = {}
     for key, info in sorted(infos.items()):
         sparse = info.coo_sparse
         parts = [part.name for part in info.composite_tensor.components]
@@ -150,7 +150,8 @@ def _plain_outputs(graph: TFlowMetaGraph, left_out: dict[str, list[str]]) -> lis
     outputs: dict[str, Value] = {}
     for value in (*sinks(graph.ops, graph.inputs), *collected):
         op = op_of(value)
-        tensors = [t for t in (op.outputs if value is op else [value]) if has_value(t.dtype)]
+        wanted: Any = op.outputs if value is op else [value]
+        tensors = [tensor for tensor in wanted if has_value(tensor.dtype)]
         if id(op) in uncertain or op.type in traits.VARIABLES:
             continue
         if outside(op):

@@ -71,7 +71,9 @@ class SessionRunner(Runner):
             variables = {names.claim(_name_of(op)): op for op in ops if self._is_variable(op, known)}
             self._variables = {name: self._access(op) for name, op in variables.items()}
         self.variables = list(variables)
-        self.origins = {name: id(op.source[-1] if is_external(op) else op) for name, op in variables.items()}
+        self.origins: dict[str, Any] = {
+            name: id(op.source[-1] if is_external(op) else op) for name, op in variables.items()
+        }
         self.origins |= {
             name: (id(t.op), t.value_index) for e in self._entries for name, t in e.inputs.items()
         }
@@ -157,7 +159,8 @@ class SessionRunner(Runner):
         reads = Search(lambda op_type, _: op_type in traits.VARIABLES)
         needs_feed = Search(lambda op_type, _: op_type == "Placeholder")
         assets = {self._builder.get(t): path for t, path in start.assets if id(t.op) in self._builder.made}
-        first, later = [], []
+        first: list[Op] = []
+        later: list[Op] = []
         for name, op in unsaved.items():
             initializer = start.initializers.get(id(op))
             if initializer is None or (needs_feed(initializer) and not assets):
@@ -202,7 +205,8 @@ class SessionRunner(Runner):
         if self._has_drawn:  # only a new session starts a random op's sequence again
             self.close()
             self._open()
-        results, self.updates, self._has_drawn = {}, {}, self.seeds_random_ops
+        results: dict[Any, np.ndarray] = {}
+        self.updates, self._has_drawn = {}, self.seeds_random_ops
         for entry in self._entries:
             wanted = fetches(entry)
             try:

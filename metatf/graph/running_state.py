@@ -104,9 +104,10 @@ def _key_of(tensor: Tensor) -> tuple[str, str] | None:
     while tensor.op.type == "Identity":
         tensor = tensor.op.flat[0]
     op = tensor.op
-    if not op.type.startswith("Restore") or any(t.op.type != "Const" for t in op.flat[1:]):
+    names = [value for value in map(constant_value, op.flat[1:]) if value is not None]
+    if not op.type.startswith("Restore") or len(names) < len(op.flat) - 1:
         return None
-    key, *part = (np.ravel(constant_value(t))[tensor.value_index].decode() for t in op.flat[1:])
+    key, *part = (value.flat[tensor.value_index].decode() for value in names)
     return key, "".join(part)
 
 

@@ -84,7 +84,7 @@ def parsed_features(ops: Iterable[Op]) -> Features:
     for op in ops:
         if op.type in ("ParseExample", "ParseExampleV2"):
             tensors = op.inputs[3] if isinstance(op.inputs[3], tuple) else [op.inputs[3]]
-            keys = [key for t in tensors if t.op.type == "Const" for key in np.ravel(constant_value(t))]
+            keys = [key for value in map(constant_value, tensors) if value is not None for key in value.flat]
             attr = op.node_def.attr
             for key, dtype, shape in zip(keys, attr["Tdense"], attr["dense_shapes"], strict=False):
                 found[key] = dtype, math.prod(size or 1 for size in shape.as_list())

@@ -313,7 +313,7 @@ def _windowed(site: Any) -> None:
     is_explicit = site.attr("padding", *paddings) == "EXPLICIT"
     amounts = [n for pair in laid_out((0, 0), (1, 0), (random.randint(0, 2), 1), (0, 0)) for n in pair]
     site.attr("explicit_paddings", amounts if is_explicit else [])
-    site.attr("ksize", laid_out(1, *window, 1))
+    site.attr("ksize", laid_out(1, window[0], window[1], 1))
     if not is_pool:
         site.operand(
             1, (*window, shape[1 if first else 3], size() if site.type == "Conv2D" else min(size(), 2))

@@ -18,8 +18,8 @@ _SPECIAL = (1, 0, 1, 0, -1, 2, 0.5, -0.5, 3, -2)
 def edges(dtype: tf.DType, huge_integers: bool) -> list[Any]:
     """The values that break rules. Subnormal ones are left out, as kernels may or may not flush them."""
     if dtype.is_integer:
-        large = [127, 128, 255, 256, 2049, 2**24 + 1, 2**53 + 1, dtype.max, dtype.min] * huge_integers
-        return [v for v in (0, 1, -1, 2, -2, 3, -7, *large) if dtype.min <= v <= dtype.max]
+        huge = [127, 128, 255, 256, 2049, 2**24 + 1, 2**53 + 1, dtype.max, dtype.min] * huge_integers
+        return [v for v in (0, 1, -1, 2, -2, 3, -7, *huge) if dtype.min <= v <= dtype.max]
     if dtype.is_complex:
         return [0, 1, -1, 1j, -1j, 2, -2 + 0.5j, 0.5 + 4j, -1 - 4j]
     tiny, small, large = (2.0**-14, 1e-3, 300.0) if dtype == tf.float16 else (2.0**-126, 1e-9, 1e20)
@@ -33,6 +33,7 @@ def draw(
 ) -> np.ndarray:
     """Random values of a numeric or boolean dtype, in one style."""
     signs = rng.choice([-1, 1], shape) if style != "positive" and not dtype.is_unsigned else 1
+    values: Any
     if dtype.is_bool:
         values = rng.random(shape) < 0.5
     elif style == "edge":

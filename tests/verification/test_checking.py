@@ -75,7 +75,7 @@ WRONG = {
     "the rest": (Rule(sum_of(x, -x, y, rest(r)), y + mt.zeros_like(x)), ORDINARY),
     "one option": (Rule(any_of(mt.abs(mt.abs(x)), mt.abs(mt.exp(x))), mt.abs(x)), ORDINARY),
     "a scale along the width": (
-        fold_scale(lambda m: m[a]["data_format"] == "NHWC" and m[s].size == m[w].shape[3]),
+        fold_scale(lambda m: m[a]["data_format"] == "NHWC" and m[s].shape == (m[w].shape[2], 1)),
         ORDINARY,
     ),
     "the second output": (Rule((mt.sin(x), mt.cos(x)), (-mt.sin(-x), -mt.cos(-x))), ORDINARY),
