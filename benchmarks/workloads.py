@@ -1,14 +1,15 @@
 """The graphs that the benchmarks share."""
 
+from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
-FLOAT = {"T": {"type": "DT_FLOAT"}}
+FLOAT = {"T": AttrValue(type="DT_FLOAT")}
 
 
 def chain(nodes):
     """A `GraphDef` of `nodes` ops after its input `x`, in blocks of `y = tanh(log(exp(x)) + x)`."""
     graph_def = GraphDef(versions={"producer": 1000})
-    shape = {"shape": {"dim": [{"size": 4}]}}
+    shape = AttrValue(shape={"dim": [{"size": 4}]})
     graph_def.node.add(name="x", op="Placeholder", attr={"dtype": FLOAT["T"], "shape": shape})
     x = "x"
     for block in range(nodes // 4):

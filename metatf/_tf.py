@@ -16,7 +16,6 @@ from tensorflow.python.eager.polymorphic_function import atomic_function, functi
 from tensorflow.python.eager.polymorphic_function.attributes import MONOMORPHIC_FUNCTION_ALLOWLIST
 from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
-from tensorflow.python.eager.record import VariableWatcher
 from tensorflow.python.framework import c_api_util, function, op_def_library, op_def_registry, ops
 from tensorflow.python.framework.auto_control_deps import AutomaticControlDependencies
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
@@ -37,7 +36,6 @@ __all__ = [
     "FuncGraph",
     "Function",
     "OptimizeGraph",
-    "VariableWatcher",
     "add_collection_def",
     "convert_variables_to_constants_v2",
     "copy_handle_data",

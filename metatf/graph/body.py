@@ -15,6 +15,7 @@ from metatf.meta.attrs import COLOCATION, SHAPE_HINT, Attrs
 from metatf.meta.dtypes import typed_op
 from metatf.meta.node_def import make_node_def
 from metatf.meta.reading import parse_input
+from metatf.meta.shapes import shapes_of
 from metatf.meta.symbol import TFlowMetaOpDef
 from metatf.meta.terms import (
     Op,
@@ -153,6 +154,8 @@ class Editor:
         """What stands for an op's outputs, by index, or for the op itself under `None`."""
         self.stale: set[int] = set()
         """The ops whose consumers' static shapes may no longer hold."""
+        self.suspect: set[int] = set()
+        """The ops whose integers should be as they were. A consumer keeps its shapes unless inference objects."""
 
     def rebuild(self, op: Op) -> Op:
         """`op` over the new inputs; `op` itself if there are none."""
@@ -171,7 +174,7 @@ class Editor:
             controls = tuple({id(control): control for control in map(self.op, controls)}.values())
         elif not changed:
             return op
-        if self.stale and any(id(tensor.op) in self.stale for tensor in op.flat):
+        if (self.stale or self.suspect) and self._loses_its_shapes(op, tuple(inputs)):
             self.stale.add(id(op))
             new = _inferred_again(op, tuple(inputs), controls)
         else:
@@ -179,6 +182,18 @@ class Editor:
             new = make_op(op.op_def, op.node_def, tuple(inputs), controls, None, origin, op.shapes)
         ops[id(op)] = new
         return new
+
+    def _loses_its_shapes(self, op: Op, flat: tuple[Tensor, ...]) -> bool:
+        if any(id(tensor.op) in self.stale for tensor in op.flat):
+            return True
+        if not any(id(tensor.op) in self.suspect for tensor in op.flat):
+            return False
+        if original_of(op) is None and not op.node_def.attr.has(SHAPE_HINT):
+            return True  # it has none but those that inference gives again
+        if any(map(may_be_a_shape, op.outputs)):
+            self.suspect.add(id(op))
+        pairs = zip(shapes_of(op), shapes_of(_inferred_again(op, flat, ())), strict=False)
+        return not all(tf.TensorShape(old).is_compatible_with(new) for old, new in pairs)
 
     def replace(self, op: Op, index: int | None, value: Value) -> None:
         self.ops.setdefault(id(op), op)

@@ -7,6 +7,7 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
@@ -117,7 +118,7 @@ def _argument_nodes(proto: FunctionDef) -> list[NodeDef]:
     listed = proto.attr["_input_shapes"].list.shape if "_input_shapes" in proto.attr else ()
     nodes = []
     for index, arg in enumerate(proto.signature.input_arg):
-        node = NodeDef(name=arg.name, op="Placeholder", attr={"dtype": {"type": arg.type}})
+        node = NodeDef(name=arg.name, op="Placeholder", attr={"dtype": AttrValue(type=arg.type)})
         own = proto.arg_attr[index].attr if index in proto.arg_attr else {}
         shapes = own[SHAPE_HINT].list.shape if SHAPE_HINT in own else listed[index : index + 1]
         if shapes:

@@ -6,6 +6,7 @@ import functools
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
 from metatf.errors import LoadError
@@ -125,13 +126,13 @@ def _run_inference(recipe: tuple[Any, ...]) -> tuple[Dims, ...]:
         return node.name
 
     def add_placeholder(dtype: int, dims: Dims) -> str:
-        attr = {"dtype": {"type": dtype}, "shape": {"shape": tf.TensorShape(dims).as_proto()}}
+        attr = {"dtype": AttrValue(type=dtype), "shape": AttrValue(shape=tf.TensorShape(dims).as_proto())}
         return graph_def.node.add(name=f"input_{len(graph_def.node)}", op="Placeholder", attr=attr).name
 
     try:
         name = add(*recipe)
         with tf.Graph().as_default():
             (operation,) = tf.graph_util.import_graph_def(graph_def, return_elements=[name], name="")
-    except (ValueError, TypeError, LoadError, tf.errors.OpError) as error:
+    except (ValueError, LoadError, tf.errors.OpError) as error:
         return _rejected(str(error).split(" for '{{node")[0].partition("\n")[0])
     return tuple(_dims(tensor.shape) for tensor in operation.outputs)

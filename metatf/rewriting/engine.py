@@ -275,8 +275,8 @@ class Sweep:
     def _record(self, op: Op, index: int | None, value: Value) -> None:
         editor = self.editor
         new = editor.value(value)
-        if may_be_a_shape(new) or (editor.stale and id(op_of(value)) in editor.stale):
-            editor.stale.add(id(op))
+        if may_be_a_shape(new):
+            editor.suspect.add(id(op))
         editor.replace(op, index, new)
 
     def _plan(self) -> None:
@@ -348,5 +348,5 @@ def replace_at(body: Body, match: Match, new: Value) -> Body | None:
             editor.ops[id(op)] = op_of(spliced[0])
         elif op is root:
             editor.replace(op, match.root.value_index if type(match.root) is Tensor else None, spliced[0])
-            editor.stale.update([id(op)] if may_be_a_shape(spliced[0]) else [])
+            editor.suspect.update([id(op)] if may_be_a_shape(spliced[0]) else [])
     return tidied(body, editor.finish(body))

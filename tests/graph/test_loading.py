@@ -156,8 +156,10 @@ def test_a_function_that_calls_itself_does_not_hang(capsys):
 def test_a_small_file_that_declares_a_huge_constant_is_harmless(capsys):
     graph_def = v1.GraphDef()
     value = {"dtype": "DT_FLOAT", "tensor_shape": tf.TensorShape([10**6] * 2).as_proto(), "float_val": [1]}
-    graph_def.node.add(name="c", op="Const", attr={"dtype": {"type": 1}, "value": {"tensor": value}})
-    graph_def.node.add(name="out", op="Mul", input=["c", "c"], attr={"T": {"type": 1}})
+    graph_def.node.add(
+        name="c", op="Const", attr={"dtype": v1.AttrValue(type=1), "value": v1.AttrValue(tensor=value)}
+    )
+    graph_def.node.add(name="out", op="Mul", input=["c", "c"], attr={"T": v1.AttrValue(type=1)})
     after = rewrite(graph_def, [Rule(x * 1, x), Rule(x * x, mt.square(x))])
     assert op_counts(after)["Square"] == 1
     tf_dprint(after)

@@ -250,6 +250,33 @@ def test_inputs_and_outputs_keep_their_names(graph):
         rewrite(graph, LOG_EXP, outputs=["iner"])
 
 
+def test_static_shapes_stay_unless_a_new_integer_contradicts_them(graph):
+    out = tf.reshape(placeholder([None]), tf.constant([-1, 2]), name="reshaped")
+    out.set_shape([3, 2])
+    tf.negative(out, name="out")
+    for sizes, shape in ([-1, 2], [3, 2]), ([-1, 3], [None, 3]):
+        rule = Rule(const(v), mt.snapshot(sizes) if sizes == [-1, 2] else sizes)
+        for target in graph, graph.as_graph_def(add_shapes=True):
+            after = mt(rewrite(target, rule, once=True)).reify()
+            assert after.get_tensor_by_name("out:0").shape.as_list() == shape
+
+
+def test_a_node_that_a_signature_feeds_is_not_looked_into(graph):
+    scale = tf.constant(1.0, name="scale")
+    out = tf.multiply(placeholder([], "a") * 1.0, scale, name="out")
+    model = v1.train.export_meta_graph()
+    model.signature_def["s"].inputs["scale"].name = scale.name
+    after = rewrite(model, Rule(x * 1, x)).graph_def
+    assert op_counts(after) == {"Placeholder": 1, "Const": 1, "Mul": 1}
+    assert run(out.name, {"a:0": 2.0, "scale:0": 3.0}, after) == 6
+
+
+def test_a_term_over_constants_is_evaluated_without_touching_the_graph(graph):
+    before = tf.constant(2.0) + 3.0
+    after = rewrite(before, Rule(const(v) + const(w), lambda m: m.root.evaluate()))
+    assert (after.op.type, run(after), len(graph.get_operations())) == ("Const", 5, 4)
+
+
 def test_a_new_node_does_not_take_the_name_of_an_old_one(graph):
     a = placeholder([], "a")
     tf.negative(tf.negative(tf.tanh(a, name="t"), name="t/Sigmoid"), name="t/Mul")
