@@ -168,7 +168,11 @@ def trainable_flags(graph: TFlowMetaGraph) -> dict[str, bool]:
             if isinstance(item, VariableDef):
                 node = item.variable_name.partition(":")[0]
                 flags[node] = flags.get(node) or item.trainable or key == "trainable_variables"
-    return _object_flags(graph) | flags
+    if graph.shell.object_graph_def.nodes:
+        return _object_flags(graph) | flags
+    # A file that lists its variables leaves out only those that no optimizer is meant to see.
+    unlisted = (op.name for op in graph.ops if flags and op.type in traits.VARIABLES)
+    return dict.fromkeys(unlisted, False) | flags
 
 
 def _object_flags(graph: TFlowMetaGraph) -> dict[str, bool]:
@@ -185,8 +189,9 @@ def _object_flags(graph: TFlowMetaGraph) -> dict[str, bool]:
     by_stem: dict[str, set[bool]] = {}
     for variable in unpaired.values():
         by_stem.setdefault(_stem(variable.name), set()).add(variable.trainable)
+    for_others = {False}.union(*by_stem.values())  # one that holds an asset's path has no object
     for op in (op for op in graph.ops if op.type in traits.VARIABLES and op.name not in flags):
-        candidates = by_stem.get(_stem(_shared_name(op)), ())
+        candidates = by_stem.get(_stem(_shared_name(op)), for_others)
         if len(candidates) == 1:
             (flags[op.name],) = candidates
     return flags

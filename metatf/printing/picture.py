@@ -152,7 +152,7 @@ def _add_edges(dot: Any, boxes: list[Box]) -> None:
             is_clutter = kind == "control" and not mark and not (source in alone and node in alone)
             if number_of[source] != target and not is_clutter:
                 edges[number_of[source], target, kind, output * (source in alone), mark] = None
-    for start, end, kind, output, mark in edges:
+    for start, end, kind, output, mark in sorted(edges, key=lambda edge: edge[:2]):
         dot.edge(
             f"n{start}",
             f"n{end}",

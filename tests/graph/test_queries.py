@@ -172,6 +172,13 @@ def test_a_real_meta_graph_agrees_with_tensorflow():
     assert names(get_collection(program, "trainable_variables")) == expected
 
 
+@needs_graphs
+@pytest.mark.parametrize("path", ["serving/half_plus_two_cpu", "serving/half_plus_two_tf2_cpu"])
+def test_the_variable_that_holds_an_assets_path_is_not_trainable(path):
+    (found,) = find_variables(load(GRAPHS / path), trainable=False)
+    assert found.op.node_def.attr["dtype"] == tf.string
+
+
 def test_a_deep_and_shared_graph_is_walked_once():
     weight = tf.Variable(1.0)
     term = mt(weight)
