@@ -1,0 +1,134 @@
+"""Reads what the arguments name: models, rules, input arrays and pairs of names."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import traceback
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import metatf.rules
+from metatf.cli.pattern_text import OpTypes, parse_rule
+from metatf.cli.terminal import CommandError, Session
+from metatf.graph import TFlowMetaGraph, load
+from metatf.graph.targets import adapter_for
+from metatf.ops.library import suggestion
+from metatf.rewriting import Rule
+
+_LISTS = {name.lower(): getattr(metatf.rules, name) for name in metatf.rules.__all__}
+
+
+def model(session: Session, path: str, tags: str | None) -> TFlowMetaGraph:
+    session.doing(f"Loading {path}")
+    return load(path, None if tags is None else words(tags))
+
+
+def words(text: str) -> list[str]:
+    return [word.strip() for word in text.split(",") if word.strip()]
+
+
+def op_types(graph: TFlowMetaGraph) -> OpTypes:
+    return {op.type: op.op_def for body in adapter_for(graph).bodies() for op in body.ops}
+
+
+def pairs(texts: Sequence[str], form: str) -> dict[str, str]:
+    """Each `KEY=VALUE`. The last `=` divides them, since a pattern has its own."""
+    found: dict[str, str] = {}
+    for text in texts:
+        key, _, value = (part.strip() for part in text.rpartition("="))
+        if not key or not value:
+            raise CommandError(f"{text!r} is not of the form {form}.")
+        if found.setdefault(key, value) != value:
+            raise CommandError(f"{key!r} is given twice, as {found[key]!r} and as {value!r}.")
+    return found
+
+
+def feeds(path: str | None) -> tuple[dict[str, np.ndarray], ...]:
+    """The arguments for running a model: none, or the arrays of an `.npz` file. Pickles are never read."""
+    if path is None:
+        return ()
+    advice = "Write it with `numpy.savez(path, input_name=array)`, with no arrays of objects."
+    try:
+        with open(path, "rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+            arrays = dict(archive)
+    except OSError as error:
+        raise CommandError(f"Cannot read {path}: {error.strerror or error}.") from error
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise CommandError(f"Cannot read {path}: {str(error).rstrip('.')}. {advice}") from error
+    if not arrays or not all(isinstance(array, np.ndarray) for array in arrays.values()):
+        raise CommandError(f"{path} is not an archive of arrays. {advice}")
+    return (arrays,)
+
+
+def rules(graph: TFlowMetaGraph, texts: Sequence[str], named: Sequence[str]) -> list[Rule]:
+    """The rules that are spelt out, then the lists and files in order. Each is taken once."""
+    types = op_types(graph) if texts else {}
+    found = [parse_rule(text, types) for text in texts]
+    for entry in named:
+        for name in [entry] if os.path.isfile(entry) else words(entry) or [entry]:
+            if name.lower() in _LISTS:
+                found += _LISTS[name.lower()]
+            elif name.lower().endswith(".py"):
+                found += _rules_in(Path(name))
+            else:
+                hint = " One rule's text goes after --rule." if "->" in entry else suggestion(name, _LISTS)
+                raise CommandError(f"--rules takes {', '.join(_LISTS)} or a .py file, not {name!r}.{hint}")
+    return list(dict.fromkeys(found))
+
+
+def _rules_in(path: Path) -> list[Rule]:
+    """A file's `RULES`; without that, the rules and lists of rules that it names, in order."""
+    names = _run(path)
+    if "RULES" in names:
+        chosen = names["RULES"] if isinstance(names["RULES"], list | tuple) else [names["RULES"]]
+        for item in chosen:
+            if not isinstance(item, Rule):
+                raise CommandError(f"RULES in {path} holds a {type(item).__name__}, which is not a Rule.")
+    else:
+        # Importing one of the library's lists is not asking for it.
+        own = [value for value in names.values() if all(value is not shipped for shipped in _LISTS.values())]
+        items = (item for value in own for item in (value if isinstance(value, list | tuple) else [value]))
+        chosen = [item for item in items if isinstance(item, Rule)]
+    if not chosen:
+        raise CommandError(f"{path} defines no rule. Put `RULES = [Rule(pattern, replacement)]` in it.")
+    return list(chosen)
+
+
+def _run(path: Path) -> dict[str, Any]:
+    try:
+        source = path.read_bytes()
+    except OSError as error:
+        raise CommandError(f"Cannot read {path}: {error.strerror}.") from error
+    if b"\0" in source:
+        raise CommandError(f"{path} is not Python source in UTF-8. If it is UTF-16, save it as UTF-8.")
+    names: dict[str, Any] = {"__name__": "__main__.rules", "__file__": str(path)}
+    try:
+        with _importing_from(path.resolve().parent):
+            exec(compile(source, str(path), "exec", dont_inherit=True), names)
+    except (Exception, SystemExit) as error:
+        lines = [
+            frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)
+        ]
+        line = lines[-1] if lines else getattr(error, "lineno", None)
+        reason = error.msg if isinstance(error, SyntaxError) else error
+        raise CommandError(
+            f"{path}{f', line {line}' if line else ''}: {type(error).__name__}: {reason}"
+        ) from error
+    return names
+
+
+@contextlib.contextmanager
+def _importing_from(folder: Path) -> Iterator[None]:
+    """Lets a rules file import its neighbours, as a script can."""
+    sys.path.append(str(folder))
+    try:
+        yield
+    finally:
+        sys.path.remove(str(folder))

@@ -1,0 +1,51 @@
+"""The `profile` command."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from metatf.cli import sources
+from metatf.cli.pattern_text import parse_pattern
+from metatf.cli.terminal import Session
+from metatf.graph import TFlowMetaGraph
+from metatf.profiling import Profile, profile
+
+
+def measure(
+    session: Session,
+    graph: TFlowMetaGraph,
+    labels: Sequence[str],
+    feeds: tuple[Any, ...],
+    runs: int,
+    optimize: bool,
+) -> Profile:
+    types = sources.op_types(graph)
+    chosen = {
+        key if key.isidentifier() or key in types else parse_pattern(key, types): label
+        for key, label in sources.pairs(labels, "TYPE=NAME").items()
+    }
+    session.doing(f"Timing {runs} runs")
+    return profile(graph, *feeds, labels=chosen, runs=runs, optimize=optimize)
+
+
+def report(session: Session, result: Profile, view: str, depth: int, logdir: str | None) -> None:
+    rows = (
+        result.by_scope(depth)
+        if view == "scope"
+        else result.by_node()
+        if view == "node"
+        else result.by_type()
+    )
+    saved = None if logdir is None else str(result.save(logdir))
+    data = {
+        "rows": [dataclasses.asdict(row) for row in rows],
+        "runs": result.runs,
+        "time_us": result.time_us,
+        "wall_us": result.wall_us,
+        "notes": result.notes,
+        "output": saved,
+    }
+    text = str(result) if view == "type" else "\n".join([str(rows), *result.notes])
+    session.show(data, text, f"Wrote {saved}" if saved else "")
