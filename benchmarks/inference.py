@@ -1,4 +1,4 @@
-"""How much faster `INFERENCE` makes frozen Keras networks: batch 1, on the CPU, under the default optimizer."""
+"""How much faster `INFERENCE` makes frozen Keras networks: batch 1, CPU, default optimizer."""
 
 import argparse
 import sys
@@ -35,6 +35,8 @@ def frozen_network(name, rng):
         elif isinstance(layer, keras.layers.Normalization):
             layer.mean = tf.constant([[[[0.485, 0.456, 0.406]]]])
             layer.variance = tf.constant([[[[0.229, 0.224, 0.225]]]]) ** 2
+        elif getattr(layer, "bias", None) is not None:
+            layer.bias.assign(rng.normal(0, 0.2, layer.bias.shape))  # Grappler would drop a bias of zeros
     model(images(8, rng), training=True)
     predict = tf.function(lambda x: model(x, training=False))
     return freeze(predict.get_concrete_function(tf.TensorSpec([1, *IMAGE])))

@@ -23,12 +23,12 @@ from metatf.rules import (
 __all__ = ["ALGEBRA", "INFERENCE", "SIMPLIFY", "STABILIZE"]
 
 SIMPLIFY: list[Rule] = neutral.RULES + layout.RULES + casts.RULES + redundancy.RULES
-"""Removes ops and changes no value, `nan` and `inf` included. It takes -0.0 and subnormal numbers to equal 0."""
+"""Removes ops and changes no value, `nan` and `inf` included. -0.0 and subnormal numbers count as 0."""
 
 ALGEBRA: list[Rule] = (
     cancellation.RULES + exponentials.RULES + powers.RULES + factoring.RULES + matrix_chains.RULES
 )
-"""Identities of real numbers. They may change rounding, and what happens at and beyond the edges of a domain."""
+"""Identities of real numbers. They may change rounding, and results at or beyond the edge of a domain."""
 
 STABILIZE: list[Rule] = logistic.RULES + exponentials.INVERSE + softmax.RULES + linear_algebra.RULES
 """Replaces formulas that overflow or cancel by ones that do not, in their gradients too."""

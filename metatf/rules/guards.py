@@ -17,10 +17,10 @@ FLOATS = frozenset([tf.float16, tf.bfloat16, tf.float32, tf.float64])
 INTEGERS = frozenset([tf.int8, tf.int16, tf.int32, tf.int64, tf.uint8, tf.uint16, tf.uint32, tf.uint64])
 
 _MAY_FORWARD = frozenset(
-    """AddN All Any Bitcast BroadcastTo Cast CheckNumerics ConjugateTranspose EnsureShape Enter Exit ExpandDims
-    GuaranteeConst Identity IdentityN Max Mean Merge Min MirrorPad Pack Pad PadV2 PlaceholderWithDefault
-    PreventGradient Print Prod Reshape Slice Split SplitV Squeeze StopGradient StridedSlice Sum Switch Tile
-    Transpose Unpack""".split()  # noqa: SIM905
+    """AddN All Any Bitcast BroadcastTo Cast CheckNumerics ConjugateTranspose EnsureShape
+    Enter Exit ExpandDims GuaranteeConst Identity IdentityN Max Mean Merge Min MirrorPad
+    Pack Pad PadV2 PlaceholderWithDefault PreventGradient Print Prod Reshape Slice Split
+    SplitV Squeeze StopGradient StridedSlice Sum Switch Tile Transpose Unpack""".split()  # noqa: SIM905
 )
 """Ops whose kernels may return their input's memory rather than a copy."""
 

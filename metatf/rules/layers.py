@@ -42,7 +42,7 @@ class Layer:
 
     @classmethod
     def of(cls, m: Match) -> Layer:
-        return cls(m[layer] if layer in m else m.root, m[w])
+        return cls(m.get(layer, m.root), m[w])
 
     @property
     def attr(self) -> Any:
@@ -63,8 +63,21 @@ class Layer:
 
     @property
     def takes_a_bias(self) -> bool:
-        """Grappler aborts the process when a bias or shift directly follows an explicitly padded depthwise."""
+        """Whether TensorFlow survives fusing a bias into the layer.
+
+        Grappler aborts the process on a depthwise layer with explicit padding. Without oneDNN, the fused
+        kernel raises on a convolution in groups.
+        """
+        if self.tensor.op.type == "Conv2D":
+            return self.reads_all_channels(self.tensor.op.flat[0])
         return not (self.is_depthwise and self.attr["padding"] == "EXPLICIT")
+
+    def reads_all_channels(self, source: Tensor) -> bool:
+        """Whether `source` is known to have just the rank and the channels that the weights take."""
+        dims = source.shape.dims
+        if not dims or len(dims) != self.rank:
+            return False
+        return bool(dims[1 if self.channels_first else -1] == self.channels[0])
 
     @property
     def has_flipped_weights(self) -> bool:

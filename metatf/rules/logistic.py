@@ -13,7 +13,7 @@ x = var("x")
 exp, log, sigmoid = mt.exp, mt.log, mt.sigmoid
 
 softplus = Rule(any_of(log(1 + exp(x)), mt.log1p(exp(x))), mt.softplus(x), when=is_float, name="softplus")
-"""`log(1 + exp(x))` → `softplus(x)`. `exp(x)` overflows for a large `x`, and the sum rounds a small one away."""
+"""`log(1 + exp(x))` → `softplus(x)`. A large `exp(x)` overflows, and the sum rounds a small one away."""
 
 log_sigmoid = Rule(log(sigmoid(x)), -mt.softplus(-x), when=is_float, name="log_sigmoid")
 """`log(sigmoid(x))` → `-softplus(-x)`. The sigmoid underflows to 0."""

@@ -22,11 +22,7 @@ def per_input(m: Match, constant: np.ndarray) -> np.ndarray | None:
     found = Layer.of(m)
     if found.attr.get("transpose_a") or found.attr.get("adj_x"):
         return None
-    channels, dims = found.channels[0], m[x].shape.dims
-    # Other sizes mean that `x` is stretched, or that the convolution is in groups.
-    if dims is None or len(dims) != found.rank or dims[1 if found.channels_first else -1] != channels:
-        return None
-    return found.per_channel(constant, channels)
+    return found.per_channel(constant, found.channels[0]) if found.reads_all_channels(m[x]) else None
 
 
 def input_scale(m: Match) -> np.ndarray | None:

@@ -16,15 +16,17 @@ FOLDED_ELEMENTS = 2**16
 """The most elements that an op may read from one input, or give, and still be folded into a constant."""
 
 _FOLDABLE = frozenset(
-    """Abs Acos Acosh Add AddN AddV2 All Any ArgMax ArgMin Asin Asinh Atan Atan2 Atanh BatchMatMul BatchMatMulV2
-    BiasAdd BitwiseAnd BitwiseOr BitwiseXor BroadcastArgs BroadcastTo Cast Ceil Complex ComplexAbs ConcatV2 Conj
-    Cos Cosh Cumprod Cumsum Digamma Div DivNoNan Elu Equal Erf Erfc Exp ExpandDims Expm1 Fill Floor FloorDiv
-    FloorMod GatherV2 Greater GreaterEqual Imag Inv Invert InvertPermutation IsFinite IsInf IsNan Less LessEqual
-    Lgamma Log Log1p LogSoftmax LogicalAnd LogicalNot LogicalOr MatMul Max Maximum Mean Min Minimum Mod Mul
-    MulNoNan Neg NotEqual OneHot OnesLike Pack Pad PadV2 Pow Prod Range Rank Real RealDiv Reciprocal Relu Relu6
-    Reshape ReverseV2 Rint Round Rsqrt Select SelectV2 Shape Sigmoid Sign Sin Sinh Size Slice Softmax Softplus
-    Sqrt Square SquaredDifference Squeeze StopGradient StridedSlice Sub Sum Tan Tanh Tile Transpose TruncateDiv
-    TruncateMod Xdivy Xlog1py Xlogy ZerosLike""".split()  # noqa: SIM905
+    """Abs Acos Acosh Add AddN AddV2 All Any ArgMax ArgMin Asin Asinh Atan Atan2 Atanh
+    BatchMatMul BatchMatMulV2 BiasAdd BitwiseAnd BitwiseOr BitwiseXor BroadcastArgs
+    BroadcastTo Cast Ceil Complex ComplexAbs ConcatV2 Conj Cos Cosh Cumprod Cumsum Digamma
+    Div DivNoNan Elu Equal Erf Erfc Exp ExpandDims Expm1 Fill Floor FloorDiv FloorMod
+    GatherV2 Greater GreaterEqual Imag Inv Invert InvertPermutation IsFinite IsInf IsNan
+    Less LessEqual Lgamma Log Log1p LogSoftmax LogicalAnd LogicalNot LogicalOr MatMul Max
+    Maximum Mean Min Minimum Mod Mul MulNoNan Neg NotEqual OneHot OnesLike Pack Pad PadV2
+    Pow Prod Range Rank Real RealDiv Reciprocal Relu Relu6 Reshape ReverseV2 Rint Round
+    Rsqrt Select SelectV2 Shape Sigmoid Sign Sin Sinh Size Slice Softmax Softplus Sqrt
+    Square SquaredDifference Squeeze StopGradient StridedSlice Sub Sum Tan Tanh Tile
+    Transpose TruncateDiv TruncateMod Xdivy Xlog1py Xlogy ZerosLike""".split()  # noqa: SIM905
 )
 """Ops whose cost follows from their shapes. Reading a graph must not run whatever kernel it names."""
 

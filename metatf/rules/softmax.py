@@ -107,7 +107,7 @@ log_moved_softmax = Rule(
     when=is_float,
     name="log_moved_softmax",
 )
-"""`log(softmax(x, axis))` → `log_softmax(x, axis)`. Along any axis but the last, a transpose comes between."""
+"""`log(softmax(x, axis))` → `log_softmax(x, axis)`. Off the last axis, a transpose comes between."""
 
 
 def stable_log_softmax(m: Match) -> Any:

@@ -74,9 +74,9 @@ def test_a_fused_batch_norm_becomes_a_bias(kind):
     assert result.ops["BiasAdd"] == 1 and result.ops.total() == 2
 
 
-def test_a_grouped_convolution_takes_a_scale_and_a_shift():
+def test_a_grouped_convolution_gets_no_bias_for_the_fused_kernel_to_raise_on():
     result = inferred(lambda x: nn.relu(spelt_out_norm(conv(x * 2.0))), normal(2, 5, 5, 8))
-    assert result.fired["fold_scale"]
+    assert "BiasAdd" not in result.ops
 
 
 @pytest.mark.parametrize(
