@@ -53,6 +53,8 @@ def rename_type(type_or_pattern: Any, new_type: str, *, as_function: bool = Fals
 
     def renamed(match: Match) -> Any:
         op = op_of(match.root)
+        if match.function is not None and match.function == op.name:
+            return None  # the op inside a function that `as_function` made
         # Two rules would take turns on one op, so each notes its labels where all rules of a rewrite look.
         if _note_for(op) in match.functions:
             return None

@@ -6,6 +6,7 @@ import dataclasses
 import re
 from collections.abc import Iterable
 
+from metatf import _tf
 from metatf.graph.body import Body
 from metatf.meta.terms import Op, Tensor
 from metatf.ops import traits
@@ -42,12 +43,18 @@ class Place:
     def path(self) -> str:
         """The op's name in its name scopes. A call that has no name of its own is not a scope."""
         path, caller = self.op.name, self.frame.caller
+        if self.op.type == "ReadVariableOp" and self._is_an_op(reader := path.rpartition("/")[0]):
+            path = reader  # TensorFlow names a read after the op that needs it, which is no scope either
         while caller is not None:
             outer = _UNNAMED_CALL.sub("", caller.op.name)
             # The ops in a branch or a loop are already named after it.
             is_repeated = caller.op.type not in traits.CALLS and path.startswith(f"{outer}/")
             path, caller = path if is_repeated or not outer else f"{outer}/{path}", caller.frame.caller
         return path
+
+    def _is_an_op(self, name: str) -> bool:
+        op_type = re.sub(r"^.*/|_\d+$", "", name)
+        return name in self.frame.body.by_name or _tf.registered_op_def(op_type) is not None
 
 
 def _scopes(name: str) -> list[str]:

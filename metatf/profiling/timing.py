@@ -6,6 +6,7 @@ import bisect
 import dataclasses
 import re
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ _KERNEL = re.compile(r"([^:\s]+):([^:\s]+)")
 _EAGER_OP = "EagerLocalExecute: "
 _EAGER_KERNEL = "EagerKernelExecute"
 _MARK = "eager op "
+_SETTLING_SECONDS = 0.03
 
 
 @dataclasses.dataclass
@@ -69,6 +71,8 @@ def traced(step: Callable[[], Any], runs: int) -> XSpace:
             for number in range(runs):
                 with profiler.Trace(RUN, step_num=number, _r=1):
                     step()
+            # An asynchronous kernel hands its result over before its thread closes its event.
+            time.sleep(_SETTLING_SECONDS)
         finally:
             profiler.stop()
         space = XSpace()

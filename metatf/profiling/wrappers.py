@@ -59,7 +59,8 @@ def wrapped(op: Op, wanted: str, match: Match) -> Op:
 
 
 def _definition(op: Op, name: str) -> FunctionDef:
-    function = FunctionDef(signature={"name": name}, attr={"_noinline": {"b": True}})
+    function = FunctionDef(signature={"name": name})
+    function.attr["_noinline"].b = True
     attr = op.node_def.attr
     node = function.node_def.add(name=name, op=op.type)  # `profile` knows the kernel by this name
     for key in attr.schema.attrs:

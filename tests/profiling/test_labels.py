@@ -107,6 +107,27 @@ def test_as_function_gives_a_suffix_only_to_other_attrs(graph):
     assert renamed.get_tensor_by_name("out:0").shape == (1, 4, 4, 2)
 
 
+def test_as_function_leaves_its_own_functions_alone(graph):
+    convolutions(placeholder(IMAGE.shape, "image"))
+    rule = rename_type("Conv2D", "conv2D_LOVE", as_function=True)
+    once = rewrite(graph.as_graph_def(), rule)
+    assert len(once.library.function) == 2
+    assert rewrite(once, rule) == once
+
+
+@pytest.mark.parametrize("as_function", [False, True])
+def test_a_label_survives_tensorflows_own_saving(name, tmp_path, as_function):
+    f = tf.function(convolutions, input_signature=[tf.TensorSpec(IMAGE.shape)])
+    module = tf.Module()
+    module.f = rewrite(f, rename_type("Conv2D", name, as_function=as_function))
+    tf.saved_model.save(module, str(tmp_path))
+    loaded = tf.saved_model.load(str(tmp_path))
+    np.testing.assert_allclose(loaded.f(IMAGE), f(IMAGE), atol=1e-5)
+    for target in load(tmp_path), loaded.f:
+        calls = {row.name: row.calls for row in profile(target, runs=1, optimize=False).by_type()}
+        assert calls[name] == 3 and "Conv2D" not in calls
+
+
 def test_the_version_1_profiler_prints_the_new_type(graph, tmp_path):
     convolutions(placeholder(IMAGE.shape, "image"))
     renamed = rewrite(graph, rename_type("Conv2D", "conv2D_LOVE", as_function=True))

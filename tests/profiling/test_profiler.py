@@ -192,6 +192,17 @@ def test_quick_ops_are_not_dropped_however_warm_they_are():
     assert calls(profile(f, t, runs=20).by_type()) == {"Sin": 1, "AddV2": 1, "Reshape": 1}
 
 
+def test_a_variable_is_read_in_the_scope_of_the_op_that_needs_it():
+    v = tf.Variable([1.0, 2.0])
+
+    @tf.function
+    def f(t):
+        with tf.name_scope("layer"):
+            return t * v, tf.sin(v)
+
+    assert calls(profile(f, tf.ones(2), runs=1).by_scope(2))["layer"] == 4
+
+
 def test_eager_code_has_nodes_and_scopes():
     v, double = tf.Variable(1.0), tf.function(lambda t: tf.add(t, tf.cos(t), "sum"))
 
