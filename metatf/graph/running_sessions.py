@@ -233,6 +233,8 @@ class SessionRunner(Runner):
         inputs = {name: self._builder.get(tensor) for name, tensor in entry.inputs.items()}
         sources = {name: tensor for name, tensor in inputs.items() if base.is_differentiable(tensor.dtype)}
         sources |= {name: v.source for name, v in self._variables.items() if v.value.dtype.is_floating}
+        if any(op.type in traits.ENTERS for op in postorder(entry.outputs.values())):
+            raise base.RunError("Cannot differentiate a copy of a version 1 while_loop. Compare values only.")
         found = {}
         errors = (LookupError, ValueError, TypeError, AttributeError, AssertionError)
         with self.graph.as_default(), base.reported("differentiate the graph", *errors):

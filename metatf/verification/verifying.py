@@ -192,7 +192,7 @@ def _doubts(runner: Runner, trials: Sequence[tuple[Arrays, Arrays]], unsteady: l
         yield f"No finite value came of {listed(undefined)}. Pass inputs in the domain."
     results += _on_other_inputs(runner, trials[0][0]) if len(results) == 1 else []
     if results[0] and not runner.inputs:
-        yield "There are no inputs, so the outputs are constants that do not depend on any input."
+        yield "The outputs depend on no input tensor, so only constants were compared."
     elif len(results) > 1:
         steady = [name for name in results[0] if name not in undefined and name not in unsteady]
         fixed = [name for name in steady if all(_agree(results[0][name], r[name]) for r in results[1:])]

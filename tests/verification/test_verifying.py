@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 from metatf import Rule, TargetError, freeze, load, mt, rename, rewrite, var, verify
-from tests.support import GRAPHS, op_counts, placeholder, real_graphs
+from tests.support import GRAPHS, op_counts, placeholder, real_graphs, v1
 
 x, y = var("x"), var("y")
 SUB_TO_ADD = Rule(x - y, -y + x, when=lambda m: m.root.dtype.is_floating)
@@ -244,3 +244,15 @@ def test_a_real_graph_agrees_with_its_rewritten_self(row):
 def test_a_wrong_rewrite_inside_a_real_saved_model_is_caught(row):
     graph = load(GRAPHS / row["path"])
     assert not verify(graph, rewrite(graph, [Rule(x * y, x / y, when=SUB_TO_ADD.when)]))
+
+
+def test_a_version_1_loop_is_compared_by_value_only(graph):
+    v1.disable_control_flow_v2()
+    try:
+        _, last = tf.while_loop(lambda i, v: i < 3, lambda i, v: (i + 1, v - 1), (0, placeholder([2])))
+    finally:
+        v1.enable_control_flow_v2()
+    assert verify(last, rewrite(last, [SUB_TO_ADD]))
+    assert not verify(last, rewrite(last, [SWAP], once=True))
+    with pytest.raises(TargetError, match="version 1 while_loop"):
+        verify(last, last, gradients=True)
