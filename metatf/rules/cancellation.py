@@ -3,32 +3,44 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from typing import Any
 
 from metatf.meta import mt, var
-from metatf.patterns import any_of, product_of, rest, sum_of
+from metatf.patterns import any_of
 from metatf.rewriting import Match, Rule
 from metatf.rules.guards import cautious, is_float, saves_work, stretched
 
-x, y, others = var("x"), var("y"), var("others")
+x, y = var("x"), var("y")
+
+OTHERS = [var(name) for name in "abcdef"]
+"""What lies beside `y` at each level of brackets."""
+
+
+def holding_y(join: Any) -> Any:
+    """A sum or product with `y` in it. `sum_of` would walk the whole of a long sum at each of its ops."""
+    return any_of(*list(itertools.accumulate(OTHERS, join, initial=y))[1:])
+
+
+SUM, PRODUCT = holding_y(operator.add), holding_y(operator.mul)
 
 
 def joined(m: Match, join: Any) -> Any:
     """What remains of a sum or product without `y`, in the shape that it had."""
-    return stretched(functools.reduce(join, m[others]), m[y])
+    return stretched(functools.reduce(join, [m[other] for other in OTHERS if other in m]), m[y])
 
 
 def is_no_more_work(m: Match) -> bool:
     """Joining several terms again is extra work if the old sum or product stays."""
-    return is_float(m) and (len(m[others]) == 1 or (len(m[others]) > 1 and saves_work(m)))
+    return saves_work(m) if OTHERS[1] in m else is_float(m)
 
 
 minus_itself = Rule(any_of(x - x, x + -x), mt.zeroslike(x), when=is_float, name="minus_itself")
 """`x - x` → `0`. Whatever computes `x` may go too."""
 
 cancel_term = Rule(
-    any_of(sum_of(y, rest(others)) - y, sum_of(y, rest(others)) + -y),
+    any_of(SUM - y, SUM + -y),
     lambda m: joined(m, operator.add),
     when=is_no_more_work,
     name="cancel_term",
@@ -36,7 +48,7 @@ cancel_term = Rule(
 """`(x + y + ...) - y` → `x + ...`. A large `y` rounds `x` away."""
 
 cancel_minuend = Rule(
-    y - sum_of(y, rest(others)),
+    y - SUM,
     lambda m: -joined(m, operator.add),
     when=is_no_more_work,
     name="cancel_minuend",
@@ -52,7 +64,7 @@ over_itself = Rule(x / x, mt.oneslike(x), when=is_float, name="over_itself")
 """`x / x` → `1`. Whatever computes `x` may go too."""
 
 cancel_factor = Rule(
-    product_of(y, rest(others)) / y,
+    PRODUCT / y,
     lambda m: joined(m, operator.mul),
     when=is_no_more_work,
     name="cancel_factor",
@@ -60,7 +72,7 @@ cancel_factor = Rule(
 """`(x * y * ...) / y` → `x * ...`. The product may overflow, and `y` may be 0."""
 
 cancel_numerator = Rule(
-    y / product_of(y, rest(others)),
+    y / PRODUCT,
     lambda m: mt.reciprocal(joined(m, operator.mul)),
     when=is_no_more_work,
     name="cancel_numerator",
