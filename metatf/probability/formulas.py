@@ -18,7 +18,7 @@ from metatf.probability.layout import RESHAPES, size_of, static_value
 Axes = tuple[int, ...]
 """New axes of size one, in rising order. Each is given by how many of the tensor's own axes follow it."""
 
-_ELEMENTWISE = traits.SHAPE_PRESERVING | traits.BROADCASTING | {"Equal", "NotEqual"}
+_ELEMENTWISE = traits.SHAPE_PRESERVING | traits.BROADCASTING
 
 
 class Formulas:
