@@ -46,7 +46,7 @@ def _unify_with_etuple(u: Any, v: Any, s: Mapping[Any, Any]) -> Iterator[Any]:
 
 
 def _reify_term(term: Any, s: Mapping[Any, Any]) -> Iterator[Any]:
-    found = {}
+    found: dict[Any, Any] = {}
     for variable in variables_in(term):
         value = yield _reify(variable, s)
         if value is not variable and not _is_unfinished(value):

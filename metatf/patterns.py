@@ -62,7 +62,7 @@ def _plain(variable: Any, form: str) -> Any:
 
 
 def _form(kind: str, *args: Any) -> PatternForm:
-    return PatternForm((kind, _hashable(args)))  # type: ignore[return-value]
+    return PatternForm((kind, _hashable(args)))
 
 
 def _hashable(value: Any) -> Any:

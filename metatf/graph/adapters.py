@@ -103,7 +103,7 @@ class ValuesAdapter(Adapter):
         if wanted and edit.detaches:
             builder = Builder(tf.Graph(), getattr(self.body.graph, "graph_def_versions", None))
             editor.build(builder, Body(tuple(wanted)).ops)
-            built = iter(map(builder.get, wanted))
+            built = iter([builder.get(term) for term in wanted])
         else:
             built = iter(reify_all(wanted, self.body.graph))
         results = iter([term if stays else next(built) for term, stays in zip(terms, is_term, strict=True)])

@@ -34,7 +34,7 @@ from metatf.ops.library import suggestion
 from metatf.ops.values import AttrList
 
 _INT32, _INT64 = tf.int32, tf.int64
-_BLANK = {name: Attrs(TFlowMetaOpDef(name), {}) for name in ("Identity", "IdentityN")}
+_BLANK = {name: Attrs(TFlowMetaOpDef(name), {}) for name in ("Identity", "IdentityN", "Snapshot")}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -135,10 +135,14 @@ def sinks(ops: Sequence[Op], inputs: Iterable[Op]) -> list[Op]:
 
 
 def identity(
-    tensors: Sequence[Tensor], name: str | None, controls: tuple[Op, ...] = (), device: str = ""
+    tensors: Sequence[Tensor],
+    name: str | None,
+    controls: tuple[Op, ...] = (),
+    device: str = "",
+    op_type: str = "Identity",
 ) -> Op:
     """An op that passes `tensors` on."""
-    attr = _BLANK["Identity" if len(tensors) == 1 else "IdentityN"]
+    attr = _BLANK[op_type if len(tensors) == 1 else "IdentityN"]
     node_def = make_node_def(attr.op_def.name, name, attr, device)
     inputs = tensors[0] if len(tensors) == 1 else tuple(tensors)
     return typed_op(attr.op_def, node_def, (inputs,), controls)
@@ -155,7 +159,7 @@ class Editor:
         self.stale: set[int] = set()
         """The ops whose consumers' static shapes may no longer hold."""
         self.suspect: set[int] = set()
-        """The ops whose integers should be as they were. A consumer keeps its shapes unless inference objects."""
+        """The ops with new integer values. Their consumers keep their shapes unless inference objects."""
 
     def rebuild(self, op: Op) -> Op:
         """`op` over the new inputs; `op` itself if there are none."""

@@ -43,7 +43,7 @@ class CustomGradients:
             if closures.get(id(op)):
                 name = self._register(found[id(op)], len(op.flat), body.graph)
                 node_def = new.node_def.replace(attr=new.node_def.attr.updated({CUSTOM_GRADIENT: name}))
-                inputs = (*new.flat, *map(editor.tensor, closures[id(op)]))
+                inputs = (*new.flat, *map(editor.value, closures[id(op)]))
                 editor.ops[id(op)] = typed_op(op.op_def, node_def, (inputs,), new.control_inputs)
         return editor.finish(body)
 

@@ -119,7 +119,7 @@ def _visit_message(message: Any, visitor: Visitor) -> bool:
     for field, value in message.ListFields():
         if field.name in _NOT_NODES or field.name in ("tensor_shape", "type_spec", "defaults"):
             continue
-        if isinstance(value, Mapping) and field.name == "external_values":
+        if field.name == "external_values":
             old = [text for key in sorted(value) for text in (key, value[key])]
             new = visitor(field.name, old)
             if new != old:

@@ -121,7 +121,7 @@ def _infer(schema: Schema, attr: Attrs, inputs: tuple[Any, ...]) -> tuple[dict[s
     unknown: set[str] = set()
     for arg, entry in zip(schema.inputs, inputs, strict=True):
         items = entry if type(entry) is tuple else (entry,)
-        dtypes = [getattr(item, "dtype", None) for item in items]
+        dtypes: list[Any] = [getattr(item, "dtype", None) for item in items]
         if arg.is_list and (is_var(entry) or any(getattr(item, "splices", False) for item in items)):
             unknown.add(arg.number_attr or arg.type_list_attr)
         elif arg.number_attr:

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from metatf.meta.attrs import Attrs
 from metatf.meta.node_def import TFlowMetaNodeDef, make_node_def
 from metatf.meta.symbol import TFlowMetaOpDef
-from metatf.meta.terms import Op, postorder
+from metatf.meta.terms import Op, Value, postorder
 from metatf.ops import traits
 
 BACK_EDGE = TFlowMetaOpDef("_BackEdge")
@@ -33,7 +33,7 @@ def real(ops: Iterable[Op]) -> list[Op]:
     return [op for op in ops if op.type not in MARKERS]
 
 
-def inside_loops(roots: Iterable[Op]) -> set[int]:
+def inside_loops(roots: Iterable[Value]) -> set[int]:
     """The identities of the ops that give their values inside a loop."""
     depth: dict[int, int] = {}
     for op in postorder(roots):

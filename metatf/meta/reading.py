@@ -83,7 +83,7 @@ class NodeReader:
         for proto in protos:
             inputs = proto.input[:]
             spelling: tuple[int, ...] = ()
-            edges = []
+            edges: list[Edge] = []
             for text in inputs:
                 if text[-2:] == ":0":
                     spelling += (len(edges),)

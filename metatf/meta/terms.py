@@ -105,7 +105,7 @@ class TFlowMetaOp(_OpFields, TFlowMetaSymbol):
     @property
     def default_output(self) -> Any:
         """What the op's Python function returns: one tensor, a tuple of them, or the op if it has none."""
-        arguments = () if is_var(self.op_def) else self.op_def.schema.outputs
+        arguments: tuple[Any, ...] = () if is_var(self.op_def) else self.op_def.schema.outputs
         if len(arguments) == 1 and not arguments[0].is_list:
             return make_tensor(self, 0)
         if self.dtypes is None:

@@ -51,6 +51,11 @@ NEXT_ITERATIONS = _names("NextIteration RefNextIteration")
 FLOW = SWITCHES | ENTERS | EXITS | MERGES | NEXT_ITERATIONS | {"LoopCond", "ControlTrigger"}
 """The primitives of version 1 control flow, which decide whether and how often their consumers run."""
 
+ALIASING = FLOW | _names(
+    "BroadcastTo ExpandDims Identity IdentityN PreventGradient Reshape Squeeze StopGradient"
+)
+"""Ops whose output may be their input's own memory."""
+
 CALLS = _names("PartitionedCall StatefulPartitionedCall")
 
 RANDOM = _names(

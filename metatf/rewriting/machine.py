@@ -52,7 +52,7 @@ def run(steps: Sequence[Step], registers: Registers, scope: Scope) -> Iterator[R
             yield registers
         while choices:
             position, options = choices[-1]
-            registers = next(options, None)  # type: ignore[assignment]
+            registers = next(options, None)  # type: ignore[arg-type]
             if registers is not None:
                 break
             choices.pop()

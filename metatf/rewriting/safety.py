@@ -28,7 +28,7 @@ class Refused(Exception):
 
 def check_fit(old: Value, new: Value, fresh: Sequence[Op], kept: Container[int]) -> None:
     """Refuse a replacement that TensorFlow would reject, or whose dtype or shape is not the old one."""
-    root = old.op if type(old) is Tensor else old
+    root = op_of(old)
     if root.type in traits.FLOW:
         raise Refused(f"{root.type} is part of version 1 control flow")
     for op in fresh:
@@ -89,7 +89,8 @@ def dropped_ops(
     roots: Sequence[Op], kept: Container[int], enters: Callable[[Op], bool]
 ) -> tuple[list[Op], list[Op]]:
     """The ops that a replacement leaves behind, as far as `enters` and the reach allow; and the next ones."""
-    found, beyond = list(roots), []
+    found = list(roots)
+    beyond: list[Op] = []
     seen = set(map(id, roots))
     for op in found:
         for dep in (tensor.op for tensor in op.flat):
@@ -141,6 +142,14 @@ def obligations(roots: Sequence[Op], kept: Container[int], moved: Container[int]
     needed = {id(op) for op in beyond if op.guarded}
     waits: list[Value] = [control for op in gone for control in loops.real(op.control_inputs)]
     return waits + [tensor for op in gone for tensor in op.flat if id(tensor.op) in needed]
+
+
+def may_alias_a_variable(op: Op) -> bool:
+    """Whether an op's output may be the very memory of a ref variable."""
+    reach = _REACH
+    while op.type in traits.ALIASING and op.flat and reach:
+        op, reach = op.flat[0].op, reach - 1
+    return op.op_def.schema.gives_reference
 
 
 def is_same_value(a: Value, b: Value) -> bool:

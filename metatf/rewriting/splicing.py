@@ -94,8 +94,9 @@ class Splicer:
         waits = self._waits(match, roots, fresh, kept, is_opaque)
         results = []
         for root, value in zip(roots, self._dressed(roots, new, fresh, waits, site), strict=True):
-            is_old = type(value) is Tensor and id(value.op) in kept
-            results.append(self._standing_in(root, value, waits, site) if is_old else value)
+            if type(value) is Tensor and id(value.op) in kept:
+                value = self._standing_in(root, value, waits, site)
+            results.append(value)
         return None if all(map(safety.is_same_value, old, results)) else tuple(results)
 
     def _forwarded(self, match: Match, new: Tensor, site: Op, is_opaque: bool) -> tuple[Value] | None:
@@ -111,17 +112,21 @@ class Splicer:
     def _standing_in(self, root: Op, value: Tensor, waits: tuple[Op, ...], site: Op) -> Tensor:
         """An existing tensor, or an `Identity` of it where something must be left in the place of `root`."""
         key = id(self.scope.origins.get(id(root), root))
+        # `v * 1` is how version 1 code copies a ref variable before an assignment overwrites it in place.
+        copies = safety.may_alias_a_variable(value.op) and root.type not in traits.ALIASING
         if not (
             waits
+            or copies
             or (key in self.pinned and len(root.dtypes or ()) == 1)
             or (value.op.type in traits.SWITCHES and (key in self._awaited or key not in self._members))
             or value.op.op_def.schema.gives_reference
         ):
             return value
-        if root.type == "Identity" and safety.is_same_value(root.flat[0], value):
+        op_type = "Snapshot" if copies else "Identity"
+        if root.type == op_type and safety.is_same_value(root.flat[0], value):
             return make_tensor(root, 0)
-        name = self._name_for(root, "Identity", is_root=True, site=site)
-        return make_tensor(identity([value], name, waits, root.node_def.device), 0)
+        name = self._name_for(root, op_type, is_root=True, site=site)
+        return make_tensor(identity([value], name, waits, root.node_def.device, op_type), 0)
 
     def _in_place(self, old: Value, new: Op) -> tuple[Value] | None:
         """The same node with another label, device or wrapping function, which any op may be given."""

@@ -194,7 +194,7 @@ def fuzz(folder, rounds, seed=0):
     """Load, show, rewrite and save damaged copies of the models in `folder`; return how many load."""
     rng, loaded = random.Random(seed), 0
     originals = [
-        path.read_bytes() for path in sorted(folder.rglob("*")) if path.suffix in (".pb", ".pbtxt", ".meta")
+        path.read_bytes() for path in sorted([*folder.glob("g.*"), *folder.glob("*/saved_model.pb")])
     ]
     rules = [Rule(mt.tanh(x), mt.sigmoid(x) * 2 - 1), Rule(x * var("y"), x / (1 / var("y")))]
     for _ in range(rounds):

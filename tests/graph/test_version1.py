@@ -93,6 +93,19 @@ def test_the_snapshot_of_a_ref_variable_is_not_bypassed(graph):
     assert op_counts(rewrite(v * 2, RULES))["Identity"] == 1
 
 
+def test_a_copy_of_a_ref_variable_stays_a_copy(graph):
+    v = v1.Variable([1.0], use_resource=False)
+    copy = v * 1
+    with tf.control_dependencies([copy]), tf.control_dependencies([v1.assign_add(v, [1.0])]):
+        old_value = -copy
+    after = rewrite(old_value, Rule(x * 1, x))
+    assert "Mul" not in op_counts(after)
+    with session(graph) as sess:
+        for tensor in old_value, after:
+            sess.run(v.initializer)
+            assert sess.run(tensor) == [-1]
+
+
 def training_graph():
     with tf.Graph().as_default() as graph:
         w = v1.Variable([1.0, 2.0], name="w", use_resource=False)
