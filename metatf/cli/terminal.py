@@ -96,7 +96,9 @@ def _start_tensorflow() -> None:
     # Some C++ lines come before that variable is read. The stream is back in time for the words of a crash.
     with _without_stderr(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        importlib.import_module("tensorflow").config.list_physical_devices()
+        tf = importlib.import_module("tensorflow")
+        with tf.Graph().as_default(), tf.compat.v1.Session() as first:  # older versions greet the first run
+            first.run(tf.constant(0))
     for name in "tensorflow", "absl":
         logging.getLogger(name).setLevel(logging.CRITICAL)
 
