@@ -97,7 +97,9 @@ def _some_trace(adapter: adapters.FunctionAdapter, like: Runner | None) -> Any:
 def _for_graph(adapter: adapters.Adapter, args: Any, optimize: bool, like: Any) -> Runner:
     graph = adapter.meta_graph()
     notes: list[str] = []
-    feeding = feeding_for(entries_of(graph, notes), graph.ops, args, notes, like is None)
+    # A rewrite that merges twins gives a consumer to what was an output.
+    also = like.output_names if isinstance(like, SessionRunner) else ()
+    feeding = feeding_for(entries_of(graph, notes, also), graph.ops, args, notes, like is None)
     runner = SessionRunner(feeding, start_of(graph, notes), graph.shell.graph_def.versions, optimize)
     runner.notes[:0] = notes
     return runner

@@ -104,10 +104,13 @@ def refuse_unknown_ops(values: Iterable[Value]) -> None:
         )
 
 
-def entries_of(graph: TFlowMetaGraph, notes: list[str]) -> list[Entry]:
-    """The runs that show what a whole graph computes. `notes` is told what they leave out."""
+def entries_of(graph: TFlowMetaGraph, notes: list[str], also: Iterable[str] = ()) -> list[Entry]:
+    """The runs that show what a whole graph computes. `notes` is told what they leave out.
+
+    Without signatures, the tensors named in `also` count as outputs even if something consumes them.
+    """
     left_out: dict[str, list[str]] = {}
-    entries = _signatures(graph, left_out) or _plain_outputs(graph, left_out)
+    entries = _signatures(graph, left_out) or _plain_outputs(graph, left_out, also)
     notes += [f"Left out, as {reason}: {listed(names)}." for reason, names in left_out.items()]
     if not entries:
         raise TargetError(
@@ -143,10 +146,11 @@ def _tensors(graph: TFlowMetaGraph, infos: Mapping[str, Any]) -> dict[str, Any]:
     return {key: v.outputs[0] if type(v) is Op and v.outputs else v for key, v in values.items()}
 
 
-def _plain_outputs(graph: TFlowMetaGraph, left_out: dict[str, list[str]]) -> list[Entry]:
+def _plain_outputs(graph: TFlowMetaGraph, left_out: dict[str, list[str]], also: Iterable[str]) -> list[Entry]:
     outside, state = Search(reaches_outside), Search(changes_state)
     uncertain = _may_not_run(graph.ops)
     collected = [item for items in graph.collections.values() for item in items if type(item) in (Tensor, Op)]
+    collected += [graph[name] for name in also if ":" in name and name in graph]
     outputs: dict[str, Value] = {}
     for value in (*sinks(graph.ops, graph.inputs), *collected):
         op = op_of(value)

@@ -53,6 +53,7 @@ class SessionRunner(Runner):
 
     def __init__(self, feeding: Feeding, start: Start, versions: Any, optimize: bool) -> None:
         self._entries = feeding.entries
+        self.output_names = [name for entry in self._entries for name in entry.outputs]
         outputs = [value for entry in self._entries for value in entry.outputs.values()]
         refuse_unknown_ops(outputs + start.setup)
         fed = [tensor for entry in self._entries for tensor in entry.inputs.values()]

@@ -256,3 +256,13 @@ def test_a_version_1_loop_is_compared_by_value_only(graph):
     assert not verify(last, rewrite(last, [SWAP], once=True))
     with pytest.raises(TargetError, match="version 1 while_loop"):
         verify(last, last, gradients=True)
+
+
+def test_an_output_that_has_gained_a_consumer_is_still_compared(graph):
+    a = placeholder([2], "a")
+    first = tf.exp(a, "first")
+    before = graph.as_graph_def()
+    tf.negative(first, "second")
+    report = verify(before, graph)
+    assert report.ok and list(report.outputs) == ["first:0"]
+    assert report.notes == ("Only the second target has second:0.",)
