@@ -23,7 +23,8 @@ from metatf.rules import (
 __all__ = ["ALGEBRA", "INFERENCE", "SIMPLIFY", "STABILIZE"]
 
 SIMPLIFY: list[Rule] = neutral.RULES + layout.RULES + casts.RULES + redundancy.RULES
-"""Removes ops and changes no value, `nan` and `inf` included. -0.0 and subnormal numbers count as 0."""
+"""Removes ops and changes no value, `nan` and `inf` included. -0.0 and subnormal numbers count as 0,
+and a matrix product may sum in any order."""
 
 ALGEBRA: list[Rule] = (
     cancellation.RULES + exponentials.RULES + powers.RULES + factoring.RULES + matrix_chains.RULES

@@ -29,7 +29,11 @@ EXAMPLES = {
 
 def promise(rule):
     if rule.name == "transposed_product":
-        return {}  # a kernel may sum in another order; test_simplify has products that are exact in any
+        # A kernel may sum in another order, which shows in rounding and in overflow. Integers must be equal.
+        return {"values": "ordinary"}
+    if rule.name == "power_quotient":
+        # In float16, rounding `a - b` tips a result of 65,470 over the largest number.
+        return {"values": "ordinary", "dtypes": [tf.float32, tf.float64]}
     if rule in SIMPLIFY:
         return {"rtol": 0, "atol": 0}
     return {"reference": "float64"} if rule in STABILIZE else {"values": "ordinary"}
