@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from metatf.verification import *  # noqa: F403
 
 _EXPORTS = {
-    "errors": """LoadError MetaReificationError MetaTFError RewriteError RewriteWarning SaveError TargetError
-        TermError""",
+    "errors": """LoadError MetaReificationError MetaTFError RewriteError RewriteWarning RunError SaveError
+        TargetError TermError""",
     "meta": """MetaOpDefLibrary OpDefFactoryType TFlowMetaAccessor TFlowMetaNodeDef TFlowMetaOp TFlowMetaOpDef
         TFlowMetaOperator TFlowMetaSymbol TFlowMetaTensor TFlowMetaTensorShape enable_lvar_defaults
         load_dispatcher mt var""",

@@ -13,6 +13,10 @@ class TargetError(MetaTFError, TypeError, ValueError):
     """A function cannot work on what it was given: no graph, or no node of that name."""
 
 
+class RunError(TargetError):
+    """TensorFlow failed while running a target on some inputs."""
+
+
 class MetaReificationError(MetaTFError):
     """TensorFlow rejects a term."""
 

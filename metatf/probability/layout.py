@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from metatf import _tf
 from metatf.meta import mt
 from metatf.meta.terms import postorder
 
@@ -34,7 +35,7 @@ def reshaped(tensor: Any, dims: tuple[int, ...]) -> Any:
 @contextlib.contextmanager
 def eagerly() -> Iterator[None]:
     """Leaves any function being traced, and a version 1 graph too, which `init_scope` alone stays in."""
-    with tf.init_scope(), tf.__internal__.eager_context.eager_mode():
+    with tf.init_scope(), _tf.eager_mode():
         yield
 
 

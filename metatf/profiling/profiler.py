@@ -12,7 +12,7 @@ from metatf import _tf
 from metatf.errors import TargetError, TermError
 from metatf.graph.body import Body
 from metatf.graph.running import runner_for
-from metatf.graph.running_functions import FunctionRunner, without_grappler
+from metatf.graph.running.functions import FunctionRunner, without_grappler
 from metatf.graph.targets import adapter_for
 from metatf.meta.attrs import LABEL
 from metatf.meta.operator import TFlowMetaOperator

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from metatf.errors import TermError
-from metatf.graph.running_outputs import changes_state, reaches_outside
+from metatf.graph.running.outputs import changes_state, reaches_outside
 from metatf.meta import TFlowMetaNodeDef, TFlowMetaOp, TFlowMetaOpDef, mt, var
 from metatf.meta.conversion import as_tensor
 from metatf.meta.dtypes import constant, type_problem, weak_attr, with_dtype

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from metatf.errors import TargetError
-from metatf.graph.running import RunError, Runner, runner_for
-from metatf.graph.running_base import Arrays
+from metatf.errors import RunError, TargetError
+from metatf.graph.running import Runner, runner_for
+from metatf.graph.running.base import Arrays
 from metatf.meta.terms import Tensor, postorder
 from metatf.ops import traits
 from metatf.verification import comparison, trial_values, variants

@@ -10,7 +10,7 @@ import numpy as np
 
 from metatf.errors import TargetError
 from metatf.graph.running import runner_for
-from metatf.graph.running_base import Arrays, listed
+from metatf.graph.running.base import Arrays, listed
 
 
 class Result(NamedTuple):

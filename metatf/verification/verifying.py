@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from metatf.graph import sample_inputs
-from metatf.graph.running import RunError, Runner
-from metatf.graph.running_base import Arrays, generator, identical, listed
+from metatf.errors import RunError
+from metatf.graph.running import Runner, sample_inputs
+from metatf.graph.running.base import Arrays, generator, identical, listed
 from metatf.ops import traits
 from metatf.verification import comparison
 from metatf.verification.comparison import Comparison, compare, failure

@@ -39,3 +39,9 @@ def test_a_profile_goes_by_scope_and_into_a_log_folder(metatf):
 def test_unusable_inputs_are_explained(metatf, write, message):
     write()
     assert message in metatf("profile graph.pb --inputs inputs.npz").error
+
+
+def test_no_optimize_reaches_into_the_functions_of_a_saved_model(metatf):
+    names = {row[0] for row in metatf("profile model --no-optimize --runs 2").rows}
+    assert {"Exp", "Log"} <= names
+    assert not any("+" in name for name in names)

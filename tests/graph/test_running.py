@@ -5,7 +5,8 @@ import pytest
 import tensorflow as tf
 
 from metatf import TargetError, load, mt, rename, save, var
-from metatf.graph.running import RunError, runner_for
+from metatf.errors import RunError
+from metatf.graph.running import runner_for
 from tests.support import GRAPHS, needs_graphs, placeholder, real_graphs, v1
 
 X = np.array([1.0, 2.0], np.float32)

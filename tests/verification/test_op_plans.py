@@ -6,7 +6,8 @@ import pytest
 import tensorflow as tf
 
 from metatf import TFlowMetaOp, TFlowMetaOpDef, var
-from metatf.graph.running import RunError, runner_for
+from metatf.errors import RunError
+from metatf.graph.running import runner_for
 from metatf.verification.instances import Instantiation, Unfit
 
 OPS = """AddN ArgMax AvgPool BatchMatMulV2 BiasAdd BroadcastTo Cast Cholesky ClipByValue ConcatV2 Conv2D

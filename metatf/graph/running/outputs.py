@@ -10,7 +10,7 @@ from typing import Any
 from metatf.errors import TargetError
 from metatf.graph.body import sinks
 from metatf.graph.meta_graph import TFlowMetaGraph
-from metatf.graph.running_base import has_value, listed
+from metatf.graph.running.base import has_value, listed
 from metatf.meta import functions, loops
 from metatf.meta.symbol import TFlowMetaOpDef
 from metatf.meta.terms import Op, Tensor, Value, op_of, postorder

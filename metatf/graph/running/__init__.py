@@ -12,18 +12,18 @@ from metatf.errors import TargetError
 from metatf.graph import adapters
 from metatf.graph.body import Body
 from metatf.graph.gradients import CustomGradients
-from metatf.graph.running_base import RunError, Runner, named_leaves
-from metatf.graph.running_feeds import feeding_for
-from metatf.graph.running_functions import FunctionRunner
-from metatf.graph.running_outputs import Entry, entries_of, reaches_outside
-from metatf.graph.running_sessions import SessionRunner
-from metatf.graph.running_state import Start, start_of
+from metatf.graph.running.base import Runner, named_leaves
+from metatf.graph.running.feeds import feeding_for
+from metatf.graph.running.functions import FunctionRunner
+from metatf.graph.running.outputs import Entry, entries_of, reaches_outside
+from metatf.graph.running.sessions import SessionRunner
+from metatf.graph.running.state import Start, start_of
 from metatf.graph.targets import adapter_for
 from metatf.meta.conversion import metatize
 from metatf.meta.terms import Op, Tensor, postorder
 from metatf.ops import traits
 
-__all__ = ["RunError", "Runner", "runner_for"]
+__all__ = ["Runner", "runner_for"]
 
 _VALUES = (Tensor, Op, tf.Tensor, tf.Operation, tf.Variable)
 _runner = Dispatcher("runner")

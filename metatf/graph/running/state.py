@@ -12,8 +12,8 @@ from tensorflow.core.protobuf.meta_graph_pb2 import AssetFileDef
 
 from metatf.errors import TargetError
 from metatf.graph.meta_graph import TFlowMetaGraph
-from metatf.graph.running_base import as_array, listed
-from metatf.graph.running_outputs import INIT_SIGNATURE, Search, reaches_outside
+from metatf.graph.running.base import as_array, listed
+from metatf.graph.running.outputs import INIT_SIGNATURE, Search, reaches_outside
 from metatf.meta.dtypes import constant_value
 from metatf.meta.terms import Op, Tensor, op_of, postorder
 from metatf.ops import traits

@@ -11,9 +11,9 @@ import tensorflow as tf
 
 from metatf import _tf
 from metatf.errors import TargetError
-from metatf.graph import running_base as base
 from metatf.graph.adapters import ConcreteAdapter
-from metatf.graph.running_base import Arrays, Gradients, Runner
+from metatf.graph.running import base
+from metatf.graph.running.base import Arrays, Gradients, Runner
 from metatf.meta.writing import Names
 
 

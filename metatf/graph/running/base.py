@@ -12,17 +12,13 @@ from typing import Any, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from metatf.errors import TargetError
-from metatf.graph import sample_inputs
+from metatf.errors import RunError, TargetError
+from metatf.graph.running import sample_inputs
 from metatf.meta.terms import Op
 
 Arrays = dict[str, np.ndarray]
 Gradients = dict[tuple[str, str], np.ndarray]
 R = TypeVar("R", bound="Runner")
-
-
-class RunError(TargetError):
-    """TensorFlow failed while running a target on some inputs."""
 
 
 class Runner(abc.ABC):

@@ -12,14 +12,14 @@ import numpy as np
 import tensorflow as tf
 
 from metatf import _tf
-from metatf.errors import MetaReificationError, TargetError
-from metatf.graph import running_base as base
+from metatf.errors import MetaReificationError, RunError, TargetError
 from metatf.graph.function_defs import StoredFunction
-from metatf.graph.running_base import Arrays, Gradients, Runner
-from metatf.graph.running_feeds import Feeding, eager_value
-from metatf.graph.running_outputs import Entry, Search, changes_state, refuse_unknown_ops
-from metatf.graph.running_state import Start
-from metatf.graph.sample_inputs import sample
+from metatf.graph.running import base
+from metatf.graph.running.base import Arrays, Gradients, Runner
+from metatf.graph.running.feeds import Feeding, eager_value
+from metatf.graph.running.outputs import Entry, Search, changes_state, refuse_unknown_ops
+from metatf.graph.running.sample_inputs import sample
+from metatf.graph.running.state import Start
 from metatf.meta.building import Builder, is_external
 from metatf.meta.functions import definitions_for
 from metatf.meta.terms import Op, make_tensor, postorder
@@ -45,6 +45,8 @@ def session_config(optimize: bool) -> Any:
     if not optimize:
         config.graph_options.rewrite_options.disable_meta_optimizer = True
         config.graph_options.optimizer_options.opt_level = v1.OptimizerOptions.L0
+        # A call that is not inlined is optimized under its own options, not the session's.
+        config.graph_options.optimizer_options.do_function_inlining = True
     return config
 
 
@@ -235,7 +237,7 @@ class SessionRunner(Runner):
         sources = {name: tensor for name, tensor in inputs.items() if base.is_differentiable(tensor.dtype)}
         sources |= {name: v.source for name, v in self._variables.items() if v.value.dtype.is_floating}
         if any(op.type in traits.ENTERS for op in postorder(entry.outputs.values())):
-            raise base.RunError("Cannot differentiate a copy of a version 1 while_loop. Compare values only.")
+            raise RunError("Cannot differentiate a copy of a version 1 while_loop. Compare values only.")
         found = {}
         errors = (LookupError, ValueError, TypeError, AttributeError, AssertionError)
         with self.graph.as_default(), base.reported("differentiate the graph", *errors):

@@ -10,8 +10,8 @@ import tensorflow as tf
 
 from metatf import _tf
 from metatf.errors import TargetError
-from metatf.graph.running_base import has_value, listed
-from metatf.graph.running_outputs import Entry
+from metatf.graph.running.base import has_value, listed
+from metatf.graph.running.outputs import Entry
 from metatf.meta.building import is_external
 from metatf.meta.conversion import metatize
 from metatf.meta.terms import Op, Tensor, make_tensor, op_of, postorder
