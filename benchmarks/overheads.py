@@ -33,7 +33,7 @@ def interleaved(calls, runs, setup=tuple):
 
 
 def at_most(name, value, target, unit=""):
-    return [name, f"{value:.3g}{unit}", f"at most {target}{unit}", verdict(value <= target)]
+    return [name, f"{value:.2f}{unit}", f"at most {target}{unit}", verdict(value <= target)]
 
 
 def conversions():

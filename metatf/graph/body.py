@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -33,6 +35,7 @@ from metatf.ops import traits
 from metatf.ops.library import suggestion
 from metatf.ops.values import AttrList
 
+_DEPS, _ATTR = operator.attrgetter("deps"), operator.attrgetter("node_def.attr")
 _INT32, _INT64 = tf.int32, tf.int64
 _BLANK = {name: Attrs(TFlowMetaOpDef(name), {}) for name in ("Identity", "IdentityN", "Snapshot")}
 
@@ -109,28 +112,20 @@ def lookup(ops: Mapping[str, Op], name: str) -> Value:
     return ops[node].output(index) if ":" in name else ops[node]
 
 
-def whole_graph(ops: Sequence[Op], pinned: Iterable[Value], **fields: Any) -> Body:
-    """The body whose outputs are the `pinned` values and the nodes that nothing consumes."""
+def whole_graph(ops: Sequence[Op], pinned: Iterable[Value], order: Sequence[Op] = (), **fields: Any) -> Body:
+    """The body whose outputs are the `pinned` values and the nodes that nothing consumes.
+
+    `order` is `ops` with inputs first and the markers of loops, if that is at hand.
+    """
     inputs = tuple([op for op in ops if op.type in traits.INPUTS])
-    seen: set[int] = set()
-    consumed = set(map(id, inputs))
-    in_order = True
-    for op in ops:
-        for dep in op.deps:
-            key = id(dep)
-            consumed.add(key)
-            if key not in seen:
-                in_order = False
-        seen.add(id(op))
-    outputs = [op for op in ops if id(op) not in consumed]
-    body = Body((*pinned, *outputs), inputs, **fields)
-    if in_order:  # as most files are, which spares a traversal
-        body.__dict__["ops"] = list(ops)
+    body = Body((*pinned, *sinks(ops, inputs)), inputs, **fields)
+    if order:
+        body.__dict__["ops"] = list(order)
     return body
 
 
 def sinks(ops: Sequence[Op], inputs: Iterable[Op]) -> list[Op]:
-    consumed = {id(dep) for op in ops for dep in op.deps}.union(map(id, inputs))
+    consumed = set(map(id, itertools.chain(inputs, *map(_DEPS, ops))))
     return [op for op in ops if id(op) not in consumed]
 
 
@@ -200,8 +195,12 @@ class Editor:
         return not all(tf.TensorShape(old).is_compatible_with(new) for old, new in pairs)
 
     def replace(self, op: Op, index: int | None, value: Value) -> None:
-        self.ops.setdefault(id(op), op)
-        self.replaced.setdefault(id(op), {})[index] = value
+        key = id(op)
+        if key in self.replaced:
+            self.replaced[key][index] = value
+        else:
+            self.replaced[key] = {index: value}
+            self.ops.setdefault(key, op)
 
     def tensor(self, tensor: Tensor) -> Tensor:
         key = id(tensor.op)
@@ -300,8 +299,8 @@ def tidied(old: Body, new: Body) -> Body:
 
         new = map_ops(new, named)
         names = set(assigned.values())
-    distinct = {id(op.node_def.attr): op for op in new.ops}.values()
-    if not any(op.node_def.attr.has(COLOCATION) for op in distinct):
+    attrs = list(map(_ATTR, new.ops))
+    if not any(attr.has(COLOCATION) for attr in dict(zip(map(id, attrs), attrs, strict=True)).values()):
         return new
     gone = {op.node_def.name for op in old.ops} - names
     return map_ops(new, lambda op: recolocated(op, lambda name: None if name in gone else name))

@@ -60,6 +60,7 @@ class TFlowMetaGraph(TFlowMetaSymbol):
     """All but the nodes and the functions."""
     bundle: Bundle | None
     source: Any
+    order: Sequence[Op]
 
     def __init__(
         self,
@@ -68,6 +69,7 @@ class TFlowMetaGraph(TFlowMetaSymbol):
         shell: MetaGraphDef,
         bundle: Bundle | None = None,
         source: Any = None,
+        order: Sequence[Op] = (),
     ) -> None:
         fields = {
             "functions": MappingProxyType(functions),
@@ -75,7 +77,7 @@ class TFlowMetaGraph(TFlowMetaSymbol):
             "bundle": bundle,
             "source": source,
         }
-        self.__dict__.update(fields, ops=tuple(loops.real(ops)))
+        self.__dict__.update(fields, ops=tuple(loops.real(ops)), order=order)
 
     @classmethod
     def from_proto(cls, proto: GraphDef | MetaGraphDef, bundle: Bundle | None = None) -> TFlowMetaGraph:
@@ -86,9 +88,10 @@ class TFlowMetaGraph(TFlowMetaSymbol):
         if graph_def.HasField("library"):
             shell.graph_def.library.CopyFrom(copy_without(graph_def.library, "function"))
         functions = {f.signature.name: copy_without(f) for f in graph_def.library.function}
-        ops = NodeReader(functions).graph(graph_def.node).values()
+        built: dict[Any, Op] = {}
+        ops = NodeReader(functions).graph(graph_def.node, built).values()
         mark_legacy_placeholders(ops, graph_def.versions.producer)
-        return cls(ops, functions, shell, bundle)
+        return cls(ops, functions, shell, bundle, order=list(built.values()))
 
     def with_bundle(self, bundle: Bundle) -> TFlowMetaGraph:
         graph = TFlowMetaGraph((), {}, self.shell)
@@ -158,7 +161,12 @@ class TFlowMetaGraph(TFlowMetaSymbol):
         fed_ops = [self.by_name[name] for name in references.fed_nodes(self.shell) if name in self.by_name]
         fed = frozenset(op.node_def.name for op in fed_ops if op.type not in traits.INPUTS)
         return whole_graph(
-            self.ops, [*pinned, *map(self.__getitem__, outputs)], graph=graph, fed=fed, library=self.functions
+            self.ops,
+            [*pinned, *map(self.__getitem__, outputs)],
+            order=self.order,
+            graph=graph,
+            fed=fed,
+            library=self.functions,
         )
 
     @functools.cached_property
@@ -199,7 +207,7 @@ class TFlowMetaGraph(TFlowMetaSymbol):
             large = writer.write_without_weights(node, op)
             chunks = [serialized(node)]
             for key, value in large.items():
-                chunks += field(5, *field(1, key.encode()), *field(2, value.SerializeToString()))
+                chunks += field(5, *field(1, key.encode()), *field(2, *_weight_chunks(value)))
             yield from field(1, *chunks)
         for function in self.functions.values():
             yield from field(2, *field(1, serialized(function)))
@@ -245,6 +253,13 @@ class TFlowMetaGraph(TFlowMetaSymbol):
     def __repr__(self) -> str:
         counts = f"{len(self.ops)} ops, {len(self.functions)} functions"
         return f"TFlowMetaGraph({counts}, {len(self.shell.signature_def)} signatures)"
+
+
+def _weight_chunks(value: Any) -> list[bytes]:
+    """A serialized tensor attr. Serializing it whole would copy its content twice, not once."""
+    rest = serialized(copy_without(value.tensor, "tensor_content"))
+    content = value.tensor.tensor_content
+    return field(8, rest, *(field(4, content) if content else ()))
 
 
 def import_meta_graph(proto: MetaGraphDef, graph: tf.Graph) -> tf.Graph:

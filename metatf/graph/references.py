@@ -40,7 +40,7 @@ def fed_nodes(shell: MetaGraphDef) -> set[str]:
     names = [shell.saver_def.filename_tensor_name]
     for info in infos:
         _visit_message(info, lambda _, found: names.extend(found) or found)  # type: ignore[func-returns-value]
-    return {parse_input(name)[0] for name in names}
+    return {parse_input(name)[0] for name in names if name}
 
 
 def rename_references(shell: MetaGraphDef, rename: Callable[[str], str]) -> None:

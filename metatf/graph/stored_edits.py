@@ -41,7 +41,9 @@ def edit_meta_graph(graph: TFlowMetaGraph, edit: Edit, is_primary: bool = True) 
     if bundle is not None and bundle.edits_others and bundle.others:
         others = tuple(edit_meta_graph(other, edit, is_primary=False) for other in bundle.others)
         bundle = dataclasses.replace(bundle, others=others)
-    result = TFlowMetaGraph(graph.ops if edited is main else edited.ops, library, shell, bundle)
+    result = TFlowMetaGraph(
+        graph.ops if edited is main else edited.ops, library, shell, bundle, order=edited.ops
+    )
     if edited is not main:
         follow_edit(shell, edit, main, edited)
     return result
@@ -65,15 +67,12 @@ def follow_edit(shell: MetaGraphDef, edit: Edit, old: Body, new: Body) -> None:
 
 
 def _needed_by(body: Body, library: dict[str, Any]) -> dict[str, Any]:
-    callers = []
-    for op in body.ops:
-        if op.node_def.library is not None:
-            callers.append(op)
-        elif op.source is not None and is_external(op):
-            raise MetaReificationError(
-                "A stored graph cannot use an eager variable or handle. Pass its value, as `v.numpy()`."
-            )
-    return definitions_for(callers, library)
+    unusual = [op for op in body.ops if op.node_def.library is not None or op.source is not None]
+    if any(map(is_external, unusual)):
+        raise MetaReificationError(
+            "A stored graph cannot use an eager variable. Pass its value, `v.numpy()`."
+        )
+    return definitions_for(unusual, library)
 
 
 def _relink(main: Body, library: dict[str, Any], changed: set[str], shell: MetaGraphDef) -> Body:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter
 from types import ModuleType
 from typing import Any
 
@@ -15,6 +16,8 @@ from metatf.meta.node_def import TFlowMetaNodeDef
 from metatf.meta.symbol import TFlowMetaOpDef, TFlowMetaSymbol, TFlowMetaTensorShape, remember
 from metatf.meta.variables import TensorOperators, is_var
 
+_OP = attrgetter("op")
+
 
 def _above() -> ModuleType:
     """The package, for the methods whose work is done by modules that import this one."""
@@ -26,7 +29,7 @@ def _above() -> ModuleType:
 class _OpFields:
     __slots__ = (
         "op_def", "node_def", "type", "flat", "control_inputs", "deps", "ground", "guarded",
-        "source", "became", "origin", "shapes", "_inputs", "_outputs", "_hash", "_ticket", "__weakref__",
+        "source", "became", "origin", "shapes", "_inputs", "_outputs", "_hash", "_ticket",
     )  # fmt: skip
     op_def: Any
     node_def: Any
@@ -281,14 +284,12 @@ def make_op(
     """An op over tensors, unchecked: its attrs must already fit them."""
     ground = node_def.ground
     guarded = op_def.schema.has_effect or node_def.attr.custom_gradient
-    deps = []
     for tensor in flat:
-        dep = tensor.op
-        deps.append(dep)
-        if dep.guarded:
+        if tensor.op.guarded:
             guarded = True
         if not tensor.ground:
             ground = False
+    deps = (flat[0].op,) if len(flat) == 1 else tuple(map(_OP, flat))
     if controls:
         guarded = True
         ground = ground and all(dep.ground for dep in controls)
@@ -299,7 +300,7 @@ def make_op(
     op.type = op_def.name
     op.flat = flat
     op.control_inputs = controls
-    op.deps = tuple(deps)
+    op.deps = deps
     op.ground = ground
     op.guarded = guarded
     op.source = source

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import time
 import warnings
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -129,6 +130,10 @@ class Sweep:
         self.scope = Scope(body, new_functions=engine.new_functions)
         self.editor = Editor()
         self.done: set[int] = set()
+        done, origins = self.done, self.scope.origins
+        # A method would tie the splicer back to this pass, and leave its garbage to the collector.
+        self.is_current: Callable[[Op], bool] = lambda op: id(op) in done or id(op) in origins
+        """Whether an op has been visited, or is what a visited one became."""
         self.splicer = Splicer(body, self.scope, self.is_current)
         self.stack: list[Any] = []
         """Ops to visit, and `(op, index, replacement)` to record once the replacement has been visited."""
@@ -140,9 +145,6 @@ class Sweep:
         self.site_steps = 0
         self.recent: deque[str] = deque(maxlen=64)
         self.input_ids = set(map(id, body.inputs))
-
-    def is_current(self, op: Op) -> bool:
-        return id(op) in self.done or id(op) in self.scope.origins
 
     def run(self) -> Body:
         engine, done, origins, rebuild = self.engine, self.done, self.scope.origins, self.editor.rebuild
@@ -183,9 +185,10 @@ class Sweep:
             return None
         for value in self._values(op, current):
             for rule in rules:
-                if rule.compiled.is_part_of_larger_match(current, self.scope):
+                pattern = rule.compiled
+                if pattern.absorbed_by and pattern.is_part_of_larger_match(current, self.scope):
                     continue
-                result = self.attempt(rule, rule.compiled.matches(value, self.scope))
+                result = self.attempt(rule, pattern.matches(value, self.scope))
                 if result is None:
                     continue
                 (new,) = result[1]
@@ -257,7 +260,7 @@ class Sweep:
         return None
 
     def _schedule(self, op: Op, index: int | None, value: Value) -> None:
-        if self.is_current(op_of(value)):
+        if type(value) is Tensor and self.is_current(value.op):
             self.scope.changes.append(((), op, value))
             self._record(op, index, value)
             return
@@ -296,9 +299,11 @@ class Sweep:
             return False
         return taken.isdisjoint(map(identity_of, match.roots))
 
+    @functools.cached_property
+    def _positions(self) -> dict[int, int]:
+        return {id(op): position for position, op in enumerate(self.body.ops)}
+
     def _check_independent(self, roots: Sequence[Value], new: Sequence[Value]) -> None:
-        if not hasattr(self, "_positions"):
-            self._positions = {id(op): position for position, op in enumerate(self.body.ops)}
         positions, root_ids = self._positions, {id(op_of(root)) for root in roots}
         earliest = min(positions[key] for key in root_ids)
         if any(

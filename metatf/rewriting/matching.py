@@ -130,7 +130,7 @@ class Pattern:
         while is_form(form) and form.kind == "bind":
             form = form.args[1]
         is_open_chain = is_form(form) and any(getattr(arg, "splices", False) for arg in form.args)
-        self._absorbed_by = CHAINS.get(form.kind) if is_open_chain else None
+        self.absorbed_by = CHAINS.get(form.kind) if is_open_chain else None
 
     def matches(self, value: Value, scope: Scope) -> Iterator[Match]:
         """Each way in which the one pattern matches `value`."""
@@ -143,10 +143,10 @@ class Pattern:
 
     def is_part_of_larger_match(self, op: Op, scope: Scope) -> bool:
         """Whether `op` only adds to a longer sum, which the pattern is tried on instead."""
-        if self._absorbed_by is None:
+        if self.absorbed_by is None:
             return False
         users = scope.users(op)
-        return bool(users) and all(index is not None and user in self._absorbed_by for index, user in users)
+        return bool(users) and all(index is not None and user in self.absorbed_by for index, user in users)
 
     def search(self, scope: Scope) -> Iterator[Iterator[Match]]:
         """For each place that the first pattern may match, the matches that start there."""

@@ -1,6 +1,6 @@
 import pytest
 
-from metatf import load, mt, verify
+from metatf import load, verify
 from metatf.rules import ALGEBRA, INFERENCE, SIMPLIFY, STABILIZE
 from tests.rules.trial import settled
 from tests.support import GRAPHS, real_graphs
@@ -19,19 +19,9 @@ def is_quick_to_run(row):
     return is_runnable and int(row["node_count"]) <= QUICK_NODES
 
 
-def with_listed_outputs(graph):
-    """`verify` runs the nodes that nothing consumes, and a constant gains a consumer when a twin joins it."""
-    proto = graph.as_meta_graph_def()
-    used = {text.lstrip("^").split(":")[0] for node in proto.graph_def.node for text in node.input}
-    sinks = [node.name for node in proto.graph_def.node if node.name not in used and node.op == "Const"]
-    proto.collection_def["outputs"].node_list.value.extend(sinks)
-    return mt(proto) if sinks else graph
-
-
 @pytest.mark.parametrize("row", real_graphs(is_quick_to_run))
 def test_simplify_keeps_the_outputs_of_a_real_graph(row):
     old = load(GRAPHS / row["path"])
-    old = with_listed_outputs(old) if row["kind"] == "metagraph" else old
     new, fired = settled(old, SIMPLIFY)
     if fired:
         report = verify(old, new, rtol=1e-6)
