@@ -7,11 +7,13 @@ is reported.
 import itertools
 import statistics
 import sys
+import warnings
 from collections import Counter
 
 import onnx
 import onnx_ir
 import pytensor.tensor as pt
+from multipledispatch.conflict import AmbiguityWarning
 from onnxscript.rewriter import pattern
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import EquilibriumGraphRewriter, PatternNodeRewriter, node_rewriter
@@ -122,6 +124,8 @@ TOOLS = {
 
 
 def main():
+    # PyTensor's logic variables and metatf's terms are both registered with `unification`, and never meet.
+    warnings.simplefilter("ignore", AmbiguityWarning)
     sys.setrecursionlimit(100_000)  # for the other tools
     cases = {
         (name, count): tool([*NEVER[: count - 1], ("Log", "Exp")])

@@ -4,12 +4,20 @@ from __future__ import annotations
 
 from typing import Any, TypeVar
 
+from google.protobuf.unknown_fields import UnknownFieldSet
+
 M = TypeVar("M")
 
 
 def copy_without(message: M, *skipped: str) -> M:
     """A copy of `message` that never copies the `skipped` fields, which may be large."""
     source: Any = message
+    if not skipped or len(UnknownFieldSet(source)):  # fields of a newer TensorFlow only survive a whole copy
+        copy = type(source)()
+        copy.CopyFrom(source)
+        for name in skipped:
+            copy.ClearField(name)
+        return copy
     return type(source)(**{f.name: value for f, value in source.ListFields() if f.name not in skipped})
 
 

@@ -143,7 +143,7 @@ class TFlowMetaOp(_OpFields, TFlowMetaSymbol):
         return _above().pickling.reduce_op(self)
 
     def __repr__(self) -> str:
-        return _describe(self, 3)
+        return _above().describing.as_call(self)
 
 
 class _TensorFields:
@@ -252,7 +252,7 @@ class TFlowMetaTensor(_TensorFields, TensorOperators, TFlowMetaSymbol):
         return TFlowMetaTensor, (self.op, self.value_index, self.given_dtype)
 
     def __repr__(self) -> str:
-        return _describe(self, 3)
+        return _above().describing.as_call(self)
 
 
 Op = TFlowMetaOp
@@ -398,25 +398,3 @@ def _equal(left: Value, right: Value) -> bool:
         elif not (is_var(a) and a == b):
             return False
     return True
-
-
-def _describe(term: Any, depth: int) -> str:
-    """A term as a call, cut off below `depth`. An input that has a name is shown by it."""
-    op = op_of(term)
-    if op is None:
-        return f"{term.op}:{term.value_index}" if isinstance(term, TFlowMetaTensor) else repr(term)
-    attr = getattr(op.node_def, "attr", None)
-    if op.type == "Const" and isinstance(attr, Attrs) and not attr.holds_weights():
-        value = attr.get("value")
-        if getattr(value, "size", 9) <= 8:
-            return " ".join(str(value if attr.number is None else attr.number).split())
-    if depth < 3 and isinstance(op.name, str):
-        return repr(term.name)
-    inputs = "..." if depth == 0 else _describe_all(op.flat, depth - 1)
-    name = "" if op.name is None else f"{', ' if inputs else ''}name={op.name!r}"
-    index = getattr(term, "value_index", 0)
-    return f"{op.type}({inputs}{name})" + (f":{index}" if index != 0 else "")
-
-
-def _describe_all(terms: tuple[Any, ...], depth: int) -> str:
-    return ", ".join([_describe(term, depth) for term in terms[:6]] + ["..."] * (len(terms) > 6))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from unification import reify
+from unification import reify, unify
 
 from metatf.errors import TermError
 from metatf.graph.stand_ins import unwritten_fields
@@ -35,5 +35,9 @@ def known(value: Any, state: State, goal: str, argument: str) -> Any:
 
 def if_unified(left: Any, right: Any, state: State) -> Iterator[State]:
     found = unify_terms(left, right, state)
+    if found is not False and type(found) is not type(state):
+        # A state with constraints, such as `neq`, checks them only when `unify` itself extends it.
+        added = tuple(variable for variable in found if variable not in state)
+        found = unify(added, tuple(found[variable] for variable in added), state)
     if found is not False:
         yield found

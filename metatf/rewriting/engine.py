@@ -74,6 +74,7 @@ class Engine:
         self._by_operands: dict[tuple[str, ...], list[Rule]] = {}
         self.new_functions: dict[str, Any] = {}
         self._warned: set[Rule] = set()
+        self._refused: set[Any] = set()
 
     def rules_for_type(self, op_type: str) -> list[Rule]:
         found = [r for r in self.single if r.compiled.types is None or op_type in r.compiled.types]
@@ -105,11 +106,10 @@ class Engine:
             steps = sweep.steps
         raise sweep.runaway(f"{limits.PASSES} passes")
 
-    def refuse(self, rule: Rule, at: Value, reason: str) -> None:
-        if self.trace is not None and not any(
-            r.rule is rule and r.reason == reason and (r.at.name or r.at) == (at.name or at)
-            for r in self.trace.refused[-1000:]
-        ):
+    def refuse(self, rule: Rule, at: Value, reason: str, function: str | None = None) -> None:
+        key = rule, function, at.name or identity_of(at)
+        if self.trace is not None and key not in self._refused:  # a further pass meets the same place again
+            self._refused.add(key)
             self.trace.refused.append(Refusal(rule, at, reason))
         if rule not in self._warned:
             self._warned.add(rule)
@@ -254,7 +254,7 @@ class Sweep:
                 problem = f"{type(error).__name__}: {error}"
                 raise RewriteError(f"rule {rule.name!r} raised at {place(match.root)}: {problem}") from error
         if refusal is not None:
-            self.engine.refuse(rule, *refusal)
+            self.engine.refuse(rule, *refusal, self.body.function)
         elif declined and self.engine.trace is not None:
             self.engine.trace.declined[rule.name] += 1
         return None

@@ -166,6 +166,15 @@ def test_a_small_file_that_declares_a_huge_constant_is_harmless(capsys):
     assert "shape=[1000000, 1000000]" in capsys.readouterr().out
 
 
+def test_fields_of_a_newer_tensorflow_pass_through(graph_def, tmp_path):
+    newer = b"\xfa\x07\x03new"  # field 127
+    copy = v1.GraphDef.FromString(graph_def.SerializeToString() + newer)
+    for message in copy.node[0], *copy.library.function:
+        message.MergeFromString(newer)
+    save(rewrite(copy, Rule(mt.tanh(x), mt.sin(x))), tmp_path / "g.pb")
+    assert (tmp_path / "g.pb").read_bytes().count(newer) == 2 + len(copy.library.function)
+
+
 def test_later_changes_to_a_graph_def_do_not_reach_its_terms(graph_def):
     copy = v1.GraphDef.FromString(graph_def.SerializeToString())
     terms = mt(copy)

@@ -81,8 +81,11 @@ def outputs(model, feeds):
         return runner(runner.feeds)
 
 
-@pytest.mark.parametrize("row", real_graphs(lambda row: row["loads_in_tf"].startswith("yes")))
+@pytest.mark.parametrize(
+    "row", real_graphs(lambda row: "unknown_ops" not in row["features"] and "vd_cnn" not in row["path"])
+)
 def test_a_rule_that_fires_on_every_number_keeps_the_outputs(row, tmp_path):
+    """TensorFlow itself rejects the shapes that vd_cnn.meta records."""
     before, trace = load(GRAPHS / row["path"]), Trace()
     path = tmp_path / FORMATS[row["kind"]][0]
     save(rewrite(before, EVERYWHERE, once=True, trace=trace), path)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from kanren import conde, eq, lall, run
+from kanren.constraints import neq
 
 from metatf import Rule, TermError, enable_lvar_defaults, mt, rewrite, var
 from metatf.patterns import const
@@ -74,6 +75,11 @@ def test_a_relation_sees_the_bindings_of_its_query():
         return eq(before, after * y)
 
     assert run(0, q, eq(y, b), fixpointo(drops_y, a * b * c, q)) == (a * c,)
+
+
+def test_the_goals_respect_minikanrens_constraints():
+    assert run(0, (x, y), neq(x, a), matcho(x + y, a + b)) == ((b, a),)
+    assert run(0, x, neq(x, "b"), subtermo(q, a + b), nameo(q, x)) == ("a",)
 
 
 def test_one_relation_runs_forwards_and_backwards(graph):
