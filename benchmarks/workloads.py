@@ -1,5 +1,7 @@
 """The graphs that the benchmarks share."""
 
+import functools
+
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
@@ -8,6 +10,11 @@ FLOAT = {"T": AttrValue(type="DT_FLOAT")}
 
 def chain(nodes):
     """A `GraphDef` of `nodes` ops after its input `x`, in blocks of `y = tanh(log(exp(x)) + x)`."""
+    return GraphDef.FromString(_serialized_chain(nodes))
+
+
+@functools.cache
+def _serialized_chain(nodes):
     graph_def = GraphDef(versions={"producer": 1000})
     shape = AttrValue(shape={"dim": [{"size": 4}]})
     graph_def.node.add(name="x", op="Placeholder", attr={"dtype": FLOAT["T"], "shape": shape})
@@ -22,4 +29,4 @@ def chain(nodes):
         ):
             graph_def.node.add(name=name, op=op, input=inputs, attr=FLOAT)
         x = tanh
-    return graph_def
+    return graph_def.SerializeToString()

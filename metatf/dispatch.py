@@ -19,6 +19,7 @@ from unification.core import _reify, _unify, construction_sentinel
 
 from metatf import _tf
 from metatf.meta.attrs import Attrs
+from metatf.meta.collector import rare_collections
 from metatf.meta.conversion import metatize
 from metatf.meta.operator import TFlowMetaOperator
 from metatf.meta.substitution import Substitution, variables_in
@@ -71,6 +72,7 @@ def _compound(value: Any) -> Tensor:
     return tensor
 
 
+@rare_collections()
 def _etuplize(value: Any, shallow: bool = False, **_: Any) -> Any:
     root = metatize(value)
     done: dict[tuple[int, int], Any] = {}

@@ -14,6 +14,7 @@ import tensorflow as tf
 from metatf.errors import TargetError
 from metatf.meta import loops
 from metatf.meta.attrs import COLOCATION, SHAPE_HINT, Attrs
+from metatf.meta.collector import rare_collections
 from metatf.meta.dtypes import typed_op
 from metatf.meta.node_def import make_node_def
 from metatf.meta.reading import parse_input
@@ -74,6 +75,7 @@ class Body:
         """The tensor `node:0`, or the op `node`."""
         return lookup(self.by_name, name)
 
+    @rare_collections()
     def tensors(self) -> list[Value]:
         """Each tensor once, inputs first: of several outputs, those in use; for none, the op itself."""
         used: dict[int, dict[int, Tensor]] = {}

@@ -14,12 +14,14 @@ from metatf.graph.live_functions import LiveEditor, LiveFunction
 from metatf.graph.targets import adapter_for
 from metatf.meta import mt
 from metatf.meta.building import describe
+from metatf.meta.collector import rare_collections
 from metatf.meta.terms import Op, make_op
 from metatf.ops import traits
 
 _WRITES = ("Assign", "DestroyResource", "Resource", "Rng", "Stateful")
 
 
+@rare_collections()
 def freeze(concrete_function: Any) -> _tf.ConcreteFunction:
     """A `ConcreteFunction` with the same signature, and the variables' current values as constants.
 

@@ -16,11 +16,13 @@ from metatf.errors import TargetError
 from metatf.graph.adapters import Adapter, ConcreteAdapter, StoredAdapter
 from metatf.graph.meta_graph import TFlowMetaGraph
 from metatf.graph.targets import adapter_for
+from metatf.meta.collector import rare_collections
 from metatf.meta.conversion import metatize
 from metatf.meta.terms import Op, make_tensor, original_of, postorder
 from metatf.ops import traits
 
 
+@rare_collections()
 def find_variables(target: Any, trainable: bool | None = None) -> list[Any]:
     """The variables that `target` depends on, each once, in a stable order.
 

@@ -22,6 +22,7 @@ from metatf.graph.meta_graph import Bundle, TFlowMetaGraph
 from metatf.graph.protos import copy_without, field, serialized
 from metatf.graph.targets import meta_graph_of
 from metatf.meta.building import is_external
+from metatf.meta.collector import rare_collections
 from metatf.meta.shapes import dims_of
 from metatf.meta.terms import Op
 from metatf.ops import traits
@@ -34,6 +35,7 @@ _ENDINGS = {
 }
 
 
+@rare_collections()
 def save(graph: Any, path: str | os.PathLike[str]) -> None:
     """Write any target to `path`. A failure, or a kill, leaves what was there whole.
 

@@ -14,6 +14,7 @@ from metatf import _tf
 from metatf.errors import TargetError
 from metatf.graph import adapters
 from metatf.graph.meta_graph import TFlowMetaGraph
+from metatf.meta.collector import rare_collections
 
 _adapter = Dispatcher("adapter")
 _adapter.add(((GraphDef, MetaGraphDef),), adapters.StoredAdapter)
@@ -51,6 +52,7 @@ def adapter_for(target: Any) -> adapters.Adapter:
     return _adapter(target)
 
 
+@rare_collections()
 def meta_graph_of(target: Any) -> TFlowMetaGraph:
     """A target as a `TFlowMetaGraph`."""
     return adapter_for(target).meta_graph()

@@ -13,6 +13,7 @@ from metatf import _tf
 from metatf.errors import MetaReificationError
 from metatf.meta import loops
 from metatf.meta.attrs import COLOCATION
+from metatf.meta.collector import rare_collections
 from metatf.meta.node_def import TFlowMetaNodeDef
 from metatf.meta.reading import NodeReader
 from metatf.meta.terms import Op, Tensor, make_op, postorder
@@ -21,6 +22,7 @@ from metatf.ops import traits, values
 _LOCK = threading.RLock()
 
 
+@rare_collections()
 def read(operations: Sequence[tf.Operation], refresh: bool = False) -> list[Op]:
     """The terms for some ops of one graph.
 

@@ -12,12 +12,14 @@ from metatf import _tf
 from metatf.errors import MetaReificationError
 from metatf.meta import functions, loops
 from metatf.meta.building import Builder, describe, is_external
+from metatf.meta.collector import rare_collections
 from metatf.meta.dtypes import type_problem
 from metatf.meta.symbol import remember
 from metatf.meta.terms import Op, Tensor, Value, op_of, postorder
 from metatf.ops import traits, values
 
 
+@rare_collections()
 def reify_all(terms: Sequence[Value], graph: tf.Graph | None = None) -> list[Any]:
     """The TensorFlow object of each term. One that holds a logic variable comes back as it is.
 

@@ -11,6 +11,7 @@ from tensorflow.core.framework.graph_pb2 import GraphDef
 
 from metatf.errors import LoadError
 from metatf.meta.attrs import SHAPE_HINT, Attrs
+from metatf.meta.collector import rare_collections
 from metatf.meta.dtypes import type_problem
 from metatf.meta.symbol import remember
 from metatf.meta.terms import Op, Tensor, op_of, postorder
@@ -48,8 +49,9 @@ def shapes_of(root: Op) -> tuple[Dims, ...]:
     known = _known(root)
     if known is not None:
         return known
-    for op in postorder([root], lambda op: _known(op) is not None):
-        remember(op, "shapes", _infer(op))
+    with rare_collections():
+        for op in postorder([root], lambda op: _known(op) is not None):
+            remember(op, "shapes", _infer(op))
     return root.shapes
 
 

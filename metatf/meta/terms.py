@@ -12,6 +12,7 @@ from etuples import etuple
 
 from metatf.errors import TermError
 from metatf.meta.attrs import Attrs
+from metatf.meta.collector import rare_collections
 from metatf.meta.node_def import TFlowMetaNodeDef
 from metatf.meta.symbol import TFlowMetaOpDef, TFlowMetaSymbol, TFlowMetaTensorShape, remember
 from metatf.meta.variables import TensorOperators, is_var
@@ -135,8 +136,9 @@ class TFlowMetaOp(_OpFields, TFlowMetaSymbol):
 
     def __hash__(self) -> int:
         if self._hash is None:
-            for op in postorder([self], lambda op: op._hash is not None):
-                remember(op, "_hash", hash((op.node_def, op.flat, op.control_inputs)))
+            with rare_collections():
+                for op in postorder([self], lambda op: op._hash is not None):
+                    remember(op, "_hash", hash((op.node_def, op.flat, op.control_inputs)))
         return self._hash  # type: ignore[return-value]
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -375,8 +377,13 @@ def postorder(roots: Iterable[Any], stop: Callable[[Op], bool] | None = None) ->
             remaining = pending.pop()
 
 
+def pair_of(a: Op, b: Op) -> int:
+    """The identity of two ops together. Unlike a tuple, a number gives the cycle collector no work."""
+    return id(a) << 64 | id(b)
+
+
 def _equal(left: Value, right: Value) -> bool:
-    seen: set[tuple[int, int]] = set()
+    seen: set[int] = set()
     pending: list[tuple[Any, Any]] = [(left, right)]
     while pending:
         a, b = pending.pop()
@@ -387,9 +394,9 @@ def _equal(left: Value, right: Value) -> bool:
                 return False
             pending.append((a.op, b.op))
         elif type(a) is TFlowMetaOp and type(b) is TFlowMetaOp:
-            if (id(a), id(b)) in seen:
+            if pair_of(a, b) in seen:
                 continue
-            seen.add((id(a), id(b)))
+            seen.add(pair_of(a, b))
             if (a.op_def, a.node_def, len(a.flat)) != (b.op_def, b.node_def, len(b.flat)):
                 return False
             if len(a.control_inputs) != len(b.control_inputs):

@@ -18,7 +18,7 @@ from metatf.meta.node_def import TFlowMetaNodeDef
 from metatf.meta.operator import TFlowMetaOperator
 from metatf.meta.substitution import variables_in
 from metatf.meta.symbol import TFlowMetaOpDef, TFlowMetaTensorShape
-from metatf.meta.terms import Op, Tensor
+from metatf.meta.terms import Op, Tensor, pair_of
 from metatf.meta.variables import is_form, is_var
 from metatf.ops import numbers, values
 
@@ -42,7 +42,7 @@ class _Unifier:
         self.known = known
         self.bound: Any = known
         self.pending: list[tuple[Any, Any]] = []
-        self.seen: set[tuple[int, int]] = set()
+        self.seen: set[int] = set()
         self.tokens: dict[Any, Op] = {}
 
     def run(self, left: Any, right: Any) -> Any:
@@ -123,9 +123,9 @@ class _Unifier:
     def _ops(self, a: Op, b: Op) -> bool:
         if a.type != b.type and type(a.type) is type(b.type) is str:
             return False
-        if (id(a), id(b)) in self.seen:
+        if pair_of(a, b) in self.seen:
             return True
-        self.seen.add((id(a), id(b)))
+        self.seen.add(pair_of(a, b))
         for written, other in (a, b), (b, a):
             # One written placeholder or stateful op stands for one op of the graph, not for two alike.
             token = getattr(written.node_def, "token", None)

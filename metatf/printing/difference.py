@@ -11,6 +11,7 @@ from typing import Any
 from metatf.graph.targets import adapter_for
 from metatf.meta import loops
 from metatf.meta.attrs import CUSTOM_GRADIENT, LABEL
+from metatf.meta.collector import rare_collections
 from metatf.meta.terms import Op
 from metatf.ops import values
 from metatf.printing.pairing import Pairing, pair_programs
@@ -95,6 +96,7 @@ class Diff:
         return self._picture._repr_mimebundle_() | {"text/plain": repr(self)}
 
 
+@rare_collections()
 def diff(before: Any, after: Any, *, max_nodes: int = MAX_NODES) -> Diff:
     """The ops that were added, removed and changed, in the main graphs and in their functions.
 

@@ -9,6 +9,7 @@ from metatf.graph.adapters import Adapter
 from metatf.graph.body import Body, lookup
 from metatf.graph.targets import adapter_for
 from metatf.meta import loops
+from metatf.meta.collector import rare_collections
 from metatf.meta.terms import Op, op_of, postorder
 from metatf.printing.picture import MAX_NODES, Picture, picture_of
 from metatf.printing.sketch import Link, Node, node_of, sources
@@ -19,6 +20,7 @@ Place = tuple[str | None, Any]
 """An op's function and its name, which hold from one reading of a graph to the next; else its identity."""
 
 
+@rare_collections()
 def draw(target: Any, highlight: Any = None, *, max_nodes: int = MAX_NODES) -> Picture:
     """A picture of what `target` computes and of the functions that it calls, grouped by scope.
 

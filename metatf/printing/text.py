@@ -13,6 +13,7 @@ from metatf.errors import MetaTFError
 from metatf.graph.targets import adapter_for
 from metatf.meta import loops
 from metatf.meta.attrs import LABEL, Attrs
+from metatf.meta.collector import rare_collections
 from metatf.meta.conversion import metatize
 from metatf.meta.terms import Op, Tensor, make_tensor, op_of, postorder
 from metatf.meta.variables import is_var
@@ -92,6 +93,7 @@ class TFlowPrinter:
         return is_new
 
 
+@rare_collections()
 def tf_dprint(
     obj: Any, depth_lower: int = 0, depth_upper: int = 10, printer: TFlowPrinter | None = None
 ) -> None:

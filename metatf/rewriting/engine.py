@@ -336,6 +336,7 @@ class Sweep:
         )
 
 
+@rare_collections()
 def replace_at(body: Body, match: Match, new: Value) -> Body | None:
     """`body` with one tensor replaced, as a rule would; `None` if that changes nothing.
 

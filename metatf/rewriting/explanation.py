@@ -6,6 +6,7 @@ from typing import Any
 
 from metatf.graph.body import Body
 from metatf.graph.targets import adapter_for
+from metatf.meta.collector import rare_collections
 from metatf.meta.terms import Value, op_of
 from metatf.rewriting.engine import place
 from metatf.rewriting.matching import Match, Pattern
@@ -17,6 +18,7 @@ from metatf.rewriting.splicing import Splicer
 _SHOWN = 3
 
 
+@rare_collections()
 def explain(pattern_or_rule: Any, tensor: Any) -> str:
     """Why a pattern or rule does or does not apply to `tensor`, or to anything in any target.
 

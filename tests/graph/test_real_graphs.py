@@ -58,7 +58,7 @@ def mirrored(match):
 def is_number(match):
     op, dtype = match.root.op, match.root.dtype
     # The test's runner finds a variable's checkpoint key by looking through the saver's `Identity`.
-    is_plain = op.type != "Identity" and op.op_def.schema.pure
+    is_plain = op.op_def.schema.pure and (op.type != "Identity" or op.flat[0].op.type == "Placeholder")
     return is_plain and dtype is not None and (dtype.is_floating or dtype.is_integer)
 
 
