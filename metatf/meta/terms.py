@@ -30,7 +30,7 @@ def _above() -> ModuleType:
 class _OpFields:
     __slots__ = (
         "op_def", "node_def", "type", "flat", "control_inputs", "deps", "ground", "guarded",
-        "source", "became", "origin", "shapes", "_inputs", "_outputs", "_hash", "_ticket",
+        "source", "became", "origin", "shapes", "_inputs", "_outputs", "_hash",
     )  # fmt: skip
     op_def: Any
     node_def: Any
