@@ -177,11 +177,8 @@ class TFlowMetaGraph(TFlowMetaSymbol):
             for name, f in self.functions.items()
         }
 
-    def _writer(self) -> NodeWriter:
-        return NodeWriter({id(op): op.node_def.name for op in self.ops})
-
     def _fill(self, graph_def: GraphDef) -> None:
-        writer, add = self._writer(), graph_def.node.add
+        writer, add = NodeWriter(), graph_def.node.add
         for op in self.ops:
             writer.write(add(), op)
         if self.functions:
@@ -201,7 +198,7 @@ class TFlowMetaGraph(TFlowMetaSymbol):
 
     def graph_def_chunks(self) -> Iterator[bytes]:
         """The serialized `GraphDef` in pieces, so that only one weight at a time is copied."""
-        writer = self._writer()
+        writer = NodeWriter()
         for op in self.ops:
             node = NodeDef()
             large = writer.write_without_weights(node, op)

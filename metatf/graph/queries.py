@@ -75,13 +75,15 @@ def _state_ops(adapter: Adapter, owners: _Owners) -> list[Op]:
     """The variable ops and captures that the target reaches, also through captures into outer graphs."""
     whole = adapter.graph.ops if isinstance(adapter, StoredAdapter) else ()
     roots: list[Any] = [*whole, *(value for body in adapter.bodies() for value in body.outputs)]
-    reached: dict[int, Op] = {}
+    reached: set[int] = set()
+    state: list[Op] = []
     while roots:
         ops = postorder(roots, lambda op: id(op) in reached)
-        reached.update((id(op), op) for op in ops)
+        state += [op for op in ops if op.type in traits.VARIABLES or op.type in traits.INPUTS]
         outer = [owners.captured_by(op) for op in ops if op.type in traits.INPUTS]
         roots = [metatize(tensor) for tensor in outer if isinstance(tensor, _tf.SymbolicTensor)]
-    state = [op for op in reached.values() if op.type in traits.VARIABLES or op.type in traits.INPUTS]
+        if roots:
+            reached.update(map(id, ops))
     # Tracing orders control inputs by their addresses, so the order of the walk can differ between runs.
     graphs = dict.fromkeys(made.graph for made in map(original_of, state) if made is not None)
     created = (id(operation) for graph in graphs for operation in graph.get_operations())

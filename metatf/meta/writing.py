@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
 
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from metatf.meta import loops
 from metatf.meta.terms import Op, Tensor
+
+_OWN_NAME = attrgetter("node_def.name")
 
 
 class Names:
@@ -43,10 +46,12 @@ def assign_names(ops: Sequence[Op], first: Iterable[Op] = ()) -> dict[int, str]:
 
 
 class NodeWriter:
-    """Writes ops under the given names. `port` spells an input as a function's body does."""
+    """Writes ops under the given names, or else their own. `port` spells an input for a function's body."""
 
-    def __init__(self, names: dict[int, str], port: Callable[[Tensor], str] | None = None) -> None:
-        self.names = names
+    def __init__(
+        self, names: dict[int, str] | None = None, port: Callable[[Tensor], str] | None = None
+    ) -> None:
+        self.name_of: Callable[[Op], str] = _OWN_NAME if names is None else lambda op: names[id(op)]
         self.port = port
 
     def write(self, node: NodeDef, op: Op) -> None:
@@ -56,7 +61,7 @@ class NodeWriter:
 
     def write_without_weights(self, node: NodeDef, op: Op) -> dict[str, AttrValue]:
         """Fill an empty `node` with all of `op` but its large attrs, and return those."""
-        names, node_def = self.names, op.node_def
+        name_of, node_def = self.name_of, op.node_def
         inputs = []
         for tensor in op.flat:
             source, index = tensor.op, tensor.value_index
@@ -65,14 +70,14 @@ class NodeWriter:
             elif source.op_def is loops.BACK_EDGE:
                 inputs.append(source.node_def.attr["source"])
             elif index or len(inputs) in node_def.spelling:
-                inputs.append(f"{names[id(source)]}:{index}")
+                inputs.append(f"{name_of(source)}:{index}")
             else:
-                inputs.append(names[id(source)])
+                inputs.append(name_of(source))
         if op.control_inputs:
-            inputs += [f"^{names[id(source)]}" for source in loops.real(op.control_inputs)]
+            inputs += [f"^{name_of(source)}" for source in loops.real(op.control_inputs)]
         wire, large = node_def.attr.wire()
         node.MergeFromString(wire + node_def.extra)
-        node.name = names[id(op)]
+        node.name = name_of(op)
         node.op = op.type
         node.input.extend(inputs)
         if node_def.device:
