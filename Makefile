@@ -12,7 +12,7 @@ demo: $(VENV)/.has-base
 	$(BIN)/python examples/likelihood.py
 	$(BIN)/python examples/profile_alexnet.py
 
-test: $(VENV)/.has-test
+test: $(VENV)/.has-test $(VENV)/.has-xprof
 	$(BIN)/python -m pytest -n 2 $(ARGS)
 
 test-oldest: $(OLDEST)/.ready
