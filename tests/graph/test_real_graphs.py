@@ -70,7 +70,11 @@ CANNOT_RUN = {
 }
 
 
-FEEDS = {"tf2onnx/gru/frozen.pb": [{"X": np.full((2, 784), 0.5), "keep_prob": 1.0}]}
+IMAGE = np.random.default_rng(0).random((1, 299, 299, 3))
+FEEDS = {
+    "tf2onnx/gru/frozen.pb": [{"X": np.full((2, 784), 0.5), "keep_prob": 1.0}],
+    "tensorflow-net/InceptionV3.meta": [{"Placeholder": IMAGE, "module/hub_input/images": IMAGE}],
+}
 
 
 def outputs(model, feeds):
