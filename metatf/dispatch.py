@@ -24,7 +24,8 @@ from metatf.meta.conversion import metatize
 from metatf.meta.operator import TFlowMetaOperator
 from metatf.meta.substitution import Substitution, variables_in
 from metatf.meta.symbol import TFlowMetaOpDef, TFlowMetaSymbol
-from metatf.meta.terms import Tensor, postorder
+from metatf.meta.terms import Tensor
+from metatf.meta.traversal import postorder
 from metatf.meta.unifier import unify_terms
 from metatf.meta.variables import is_var
 from metatf.ops import traits

@@ -20,17 +20,8 @@ from metatf.meta.node_def import make_node_def
 from metatf.meta.reading import parse_input
 from metatf.meta.shapes import shapes_of
 from metatf.meta.symbol import TFlowMetaOpDef
-from metatf.meta.terms import (
-    Op,
-    Tensor,
-    Value,
-    make_op,
-    make_tensor,
-    op_of,
-    original_of,
-    postorder,
-    with_node,
-)
+from metatf.meta.terms import Op, Tensor, Value, make_op, make_tensor, op_of, original_of, with_node
+from metatf.meta.traversal import postorder
 from metatf.meta.writing import assign_names
 from metatf.ops import traits
 from metatf.ops.library import suggestion

@@ -15,7 +15,8 @@ from metatf.graph.body import Body, Editor
 from metatf.meta.attrs import CUSTOM_GRADIENT
 from metatf.meta.conversion import metatize
 from metatf.meta.dtypes import typed_op
-from metatf.meta.terms import Op, original_of, postorder
+from metatf.meta.terms import Op, original_of
+from metatf.meta.traversal import postorder
 
 
 class CustomGradients:

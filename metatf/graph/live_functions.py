@@ -18,7 +18,8 @@ from metatf.graph.gradients import CustomGradients
 from metatf.meta import functions, live
 from metatf.meta.building import Builder
 from metatf.meta.reading import NodeReader
-from metatf.meta.terms import Op, Tensor, Value, make_op, make_tensor, postorder
+from metatf.meta.terms import Op, Tensor, Value, make_op, make_tensor
+from metatf.meta.traversal import postorder
 from metatf.ops import traits
 
 

@@ -18,7 +18,8 @@ from metatf.graph.meta_graph import TFlowMetaGraph
 from metatf.graph.targets import adapter_for
 from metatf.meta.collector import rare_collections
 from metatf.meta.conversion import metatize
-from metatf.meta.terms import Op, make_tensor, original_of, postorder
+from metatf.meta.terms import Op, make_tensor, original_of
+from metatf.meta.traversal import postorder
 from metatf.ops import traits
 
 

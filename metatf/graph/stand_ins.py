@@ -11,7 +11,8 @@ from metatf.meta.dtypes import typed_op
 from metatf.meta.node_def import make_node_def
 from metatf.meta.substitution import Substitution, open_ops, variables_in
 from metatf.meta.symbol import TFlowMetaOpDef
-from metatf.meta.terms import Op, Tensor, make_op, make_tensor, op_of, postorder
+from metatf.meta.terms import Op, Tensor, make_op, make_tensor, op_of
+from metatf.meta.traversal import postorder
 from metatf.meta.variables import is_default_var, is_var
 
 _VARIABLE = TFlowMetaOpDef("Placeholder")

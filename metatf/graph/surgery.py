@@ -20,7 +20,8 @@ from metatf.meta.conversion import as_tensor, metatize
 from metatf.meta.dtypes import type_problem, with_dtype
 from metatf.meta.shapes import Rejected, dims_of, shapes_of
 from metatf.meta.substitution import variables_in
-from metatf.meta.terms import Op, Tensor, make_op, make_tensor, op_of, postorder, with_node
+from metatf.meta.terms import Op, Tensor, make_op, make_tensor, op_of, with_node
+from metatf.meta.traversal import postorder
 from metatf.ops.library import suggestion
 
 _NODE_NAME = re.compile(r"[A-Za-z0-9.][A-Za-z0-9_.>/\-]*")

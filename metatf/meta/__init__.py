@@ -6,7 +6,7 @@ from metatf._install import check_logic_libraries
 
 check_logic_libraries()
 
-from metatf.meta import describing, pickling, reification  # noqa: F401 (terms reach these through the package)
+from metatf.meta import describing, pickling, reification, traversal  # noqa: F401 (terms reach these by name)
 from metatf.meta.accessor import TFlowMetaAccessor, mt
 from metatf.meta.node_def import TFlowMetaNodeDef
 from metatf.meta.operator import TFlowMetaOperator

@@ -11,7 +11,8 @@ import tensorflow as tf
 from metatf.meta.attrs import SHAPE_HINT, Attrs
 from metatf.meta.node_def import TFlowMetaNodeDef, make_node_def
 from metatf.meta.symbol import TFlowMetaOpDef
-from metatf.meta.terms import Op, Tensor, assemble_op, make_op, make_tensor, postorder
+from metatf.meta.terms import Op, Tensor, assemble_op, make_op, make_tensor
+from metatf.meta.traversal import postorder
 from metatf.meta.variables import is_var
 from metatf.ops import numbers, values
 from metatf.ops.schema import Argument, Schema

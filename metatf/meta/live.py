@@ -16,7 +16,8 @@ from metatf.meta.attrs import COLOCATION
 from metatf.meta.collector import rare_collections
 from metatf.meta.node_def import TFlowMetaNodeDef
 from metatf.meta.reading import NodeReader
-from metatf.meta.terms import Op, Tensor, make_op, postorder
+from metatf.meta.terms import Op, Tensor, make_op
+from metatf.meta.traversal import postorder
 from metatf.ops import traits, values
 
 _LOCK = threading.RLock()

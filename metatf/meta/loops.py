@@ -12,7 +12,8 @@ from collections.abc import Iterable
 from metatf.meta.attrs import Attrs
 from metatf.meta.node_def import TFlowMetaNodeDef, make_node_def
 from metatf.meta.symbol import TFlowMetaOpDef
-from metatf.meta.terms import Op, Value, postorder
+from metatf.meta.terms import Op, Value
+from metatf.meta.traversal import postorder
 from metatf.ops import traits
 
 BACK_EDGE = TFlowMetaOpDef("_BackEdge")

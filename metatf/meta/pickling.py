@@ -6,7 +6,8 @@ import pickle
 from typing import Any
 
 from metatf.meta.collector import rare_collections
-from metatf.meta.terms import Op, Tensor, assemble_op, postorder
+from metatf.meta.terms import Op, Tensor, assemble_op
+from metatf.meta.traversal import postorder
 
 
 class _Restored:

@@ -15,7 +15,8 @@ from metatf.meta.building import Builder, describe, is_external
 from metatf.meta.collector import rare_collections
 from metatf.meta.dtypes import type_problem
 from metatf.meta.symbol import remember
-from metatf.meta.terms import Op, Tensor, Value, op_of, postorder
+from metatf.meta.terms import Op, Tensor, Value, op_of
+from metatf.meta.traversal import postorder
 from metatf.ops import traits, values
 
 

@@ -14,7 +14,8 @@ from metatf.meta.attrs import SHAPE_HINT, Attrs
 from metatf.meta.collector import rare_collections
 from metatf.meta.dtypes import type_problem
 from metatf.meta.symbol import remember
-from metatf.meta.terms import Op, Tensor, op_of, postorder
+from metatf.meta.terms import Op, Tensor, op_of
+from metatf.meta.traversal import postorder
 from metatf.ops import traits
 
 Dims = tuple[int | None, ...] | None

@@ -9,7 +9,8 @@ from metatf.meta.attrs import Attrs, holds_variable
 from metatf.meta.node_def import TFlowMetaNodeDef, checked_name, make_node_def
 from metatf.meta.operator import TFlowMetaOperator, build_op, with_others
 from metatf.meta.symbol import TFlowMetaOpDef, TFlowMetaTensorShape
-from metatf.meta.terms import Op, Tensor, make_tensor, op_of, postorder
+from metatf.meta.terms import Op, Tensor, make_tensor, op_of
+from metatf.meta.traversal import postorder
 from metatf.meta.variables import is_var
 
 

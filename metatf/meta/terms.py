@@ -1,8 +1,7 @@
-"""The terms for operations and tensors, and the one traversal over them."""
+"""The terms for operations and tensors."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter
 from types import ModuleType
 from typing import Any
@@ -132,12 +131,12 @@ class TFlowMetaOp(_OpFields, TFlowMetaSymbol):
         _above().live.validate(self)
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, TFlowMetaOp) and _equal(self, other))
+        return self is other or (isinstance(other, TFlowMetaOp) and _above().traversal.equal(self, other))
 
     def __hash__(self) -> int:
         if self._hash is None:
             with rare_collections():
-                for op in postorder([self], lambda op: op._hash is not None):
+                for op in _above().traversal.postorder([self], lambda op: op._hash is not None):
                     remember(op, "_hash", hash((op.node_def, op.flat, op.control_inputs)))
         return self._hash  # type: ignore[return-value]
 
@@ -245,7 +244,7 @@ class TFlowMetaTensor(_TensorFields, TensorOperators, TFlowMetaSymbol):
         return 1 + len(self.op.inputs)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, TFlowMetaTensor) and _equal(self, other)
+        return isinstance(other, TFlowMetaTensor) and _above().traversal.equal(self, other)
 
     def __hash__(self) -> int:
         return hash((self.op, self.value_index))
@@ -351,57 +350,3 @@ def with_node(op: Op, node_def: TFlowMetaNodeDef) -> Op:
     """`op` under another name, device or attrs that leave its shapes as they are."""
     eager = op.source if type(op.source) is tuple and not op.flat else None
     return make_op(op.op_def, node_def, op.flat, op.control_inputs, eager, original_of(op), op.shapes)
-
-
-def postorder(roots: Iterable[Any], stop: Callable[[Op], bool] | None = None) -> list[Op]:
-    """Each op that `roots` depend on, once, inputs first. It leaves out and does not enter `stop` ops."""
-    order: list[Op] = []
-    seen: set[int] = set()
-    path: list[Op] = []
-    pending: list[Iterator[Op]] = []
-    remaining: Iterator[Op] = (op for op in map(op_of, roots) if op is not None)
-    while True:
-        for op in remaining:
-            key = id(op)
-            if key not in seen:
-                seen.add(key)
-                if stop is None or not stop(op):
-                    path.append(op)
-                    pending.append(remaining)
-                    remaining = iter(op.deps)
-                    break
-        else:
-            if not path:
-                return order
-            order.append(path.pop())
-            remaining = pending.pop()
-
-
-def pair_of(a: Op, b: Op) -> int:
-    """The identity of two ops together. Unlike a tuple, a number gives the cycle collector no work."""
-    return id(a) << 64 | id(b)
-
-
-def _equal(left: Value, right: Value) -> bool:
-    seen: set[int] = set()
-    pending: list[tuple[Any, Any]] = [(left, right)]
-    while pending:
-        a, b = pending.pop()
-        if a is b:
-            continue
-        if type(a) is TFlowMetaTensor and type(b) is TFlowMetaTensor:
-            if a.value_index != b.value_index or (a.given_dtype is not b.given_dtype and a.dtype != b.dtype):
-                return False
-            pending.append((a.op, b.op))
-        elif type(a) is TFlowMetaOp and type(b) is TFlowMetaOp:
-            if pair_of(a, b) in seen:
-                continue
-            seen.add(pair_of(a, b))
-            if (a.op_def, a.node_def, len(a.flat)) != (b.op_def, b.node_def, len(b.flat)):
-                return False
-            if len(a.control_inputs) != len(b.control_inputs):
-                return False
-            pending += zip((*a.flat, *a.control_inputs), (*b.flat, *b.control_inputs), strict=True)
-        elif not (is_var(a) and a == b):
-            return False
-    return True

@@ -20,7 +20,8 @@ from metatf.meta.dtypes import constant_value, literal, typed_op
 from metatf.meta.node_def import make_node_def
 from metatf.meta.operator import TFlowMetaOperator, new_token
 from metatf.meta.shapes import dims_of
-from metatf.meta.terms import Op, Tensor, make_tensor, op_of, postorder
+from metatf.meta.terms import Op, Tensor, make_tensor, op_of
+from metatf.meta.traversal import postorder
 from metatf.meta.variables import LVAR_DEFAULTS, default_var, is_var
 
 Recipe = Callable[[Callable[[Any], Any]], Any]

@@ -18,7 +18,8 @@ from metatf.meta.node_def import TFlowMetaNodeDef
 from metatf.meta.operator import TFlowMetaOperator
 from metatf.meta.substitution import variables_in
 from metatf.meta.symbol import TFlowMetaOpDef, TFlowMetaTensorShape
-from metatf.meta.terms import Op, Tensor, pair_of
+from metatf.meta.terms import Op, Tensor
+from metatf.meta.traversal import pair_of
 from metatf.meta.variables import is_form, is_var
 from metatf.ops import numbers, values
 

@@ -10,7 +10,8 @@ from metatf.graph.body import Body, lookup
 from metatf.graph.targets import adapter_for
 from metatf.meta import loops
 from metatf.meta.collector import rare_collections
-from metatf.meta.terms import Op, op_of, postorder
+from metatf.meta.terms import Op, op_of
+from metatf.meta.traversal import postorder
 from metatf.printing.picture import MAX_NODES, Picture, picture_of
 from metatf.printing.sketch import Link, Node, node_of, sources
 from metatf.rewriting import Match, Rule, find

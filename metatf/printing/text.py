@@ -15,7 +15,8 @@ from metatf.meta import loops
 from metatf.meta.attrs import LABEL, Attrs
 from metatf.meta.collector import rare_collections
 from metatf.meta.conversion import metatize
-from metatf.meta.terms import Op, Tensor, make_tensor, op_of, postorder
+from metatf.meta.terms import Op, Tensor, make_tensor, op_of
+from metatf.meta.traversal import postorder
 from metatf.meta.variables import is_var
 
 _INDENT = "|  "

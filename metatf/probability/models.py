@@ -10,8 +10,8 @@ from typing import Any
 import tensorflow as tf
 
 from metatf.errors import TargetError
+from metatf.graph.inlining import inlined
 from metatf.meta import mt
-from metatf.probability.inlining import inlined
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,7 +13,8 @@ from metatf.errors import TermError
 from metatf.meta.conversion import as_tensor, metatize
 from metatf.meta.dtypes import constant_value
 from metatf.meta.shapes import dims_of
-from metatf.meta.terms import Op, Tensor, op_of, postorder
+from metatf.meta.terms import Op, Tensor, op_of
+from metatf.meta.traversal import postorder
 from metatf.meta.unifier import is_literal_value
 from metatf.meta.variables import PatternForm, is_form, is_var
 from metatf.ops import traits

@@ -18,7 +18,8 @@ from metatf.graph.feeds import behind_feeds, is_fed
 from metatf.graph.targets import adapter_for, names_of
 from metatf.meta import loops
 from metatf.meta.collector import rare_collections
-from metatf.meta.terms import Op, Tensor, Value, make_tensor, op_of, postorder
+from metatf.meta.terms import Op, Tensor, Value, make_tensor, op_of
+from metatf.meta.traversal import postorder
 from metatf.rewriting.matching import Match, identity_of
 from metatf.rewriting.rule import Rule
 from metatf.rewriting.safety import Refused

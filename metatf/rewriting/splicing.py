@@ -11,7 +11,8 @@ from metatf.meta import loops
 from metatf.meta.attrs import COLOCATION, CUSTOM_GRADIENT, Attrs
 from metatf.meta.building import describe, is_external
 from metatf.meta.dtypes import with_dtype
-from metatf.meta.terms import Op, Tensor, Value, make_op, make_tensor, op_of, original_of, postorder
+from metatf.meta.terms import Op, Tensor, Value, make_op, make_tensor, op_of, original_of
+from metatf.meta.traversal import postorder
 from metatf.meta.writing import Names
 from metatf.ops import traits, values
 from metatf.rewriting import safety

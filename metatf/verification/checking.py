@@ -15,7 +15,8 @@ import tensorflow as tf
 from metatf.errors import RewriteError, RewriteWarning, TargetError, TermError
 from metatf.graph import adapters
 from metatf.graph.targets import adapter_for
-from metatf.meta.terms import Tensor, postorder
+from metatf.meta.terms import Tensor
+from metatf.meta.traversal import postorder
 from metatf.rewriting import Rule, Trace, rewrite
 from metatf.verification import comparison, variants
 from metatf.verification.comparison import Comparison, failure

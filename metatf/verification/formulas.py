@@ -9,7 +9,8 @@ import tensorflow as tf
 
 from metatf.graph.targets import adapter_for
 from metatf.meta.dtypes import constant_value
-from metatf.meta.terms import Op, op_of, postorder
+from metatf.meta.terms import Op, op_of
+from metatf.meta.traversal import postorder
 from metatf.ops import values
 from metatf.verification.comparison import elements
 

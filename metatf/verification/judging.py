@@ -14,7 +14,8 @@ import tensorflow as tf
 from metatf.errors import RunError, TargetError
 from metatf.graph.running import Runner, runner_for
 from metatf.graph.running.base import Arrays
-from metatf.meta.terms import Tensor, postorder
+from metatf.meta.terms import Tensor
+from metatf.meta.traversal import postorder
 from metatf.ops import traits
 from metatf.verification import comparison, trial_values, variants
 from metatf.verification.comparison import Comparison, compare, failure, is_inexact, wide

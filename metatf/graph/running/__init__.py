@@ -20,7 +20,8 @@ from metatf.graph.running.sessions import SessionRunner
 from metatf.graph.running.state import Start, start_of
 from metatf.graph.targets import adapter_for
 from metatf.meta.conversion import metatize
-from metatf.meta.terms import Op, Tensor, postorder
+from metatf.meta.terms import Op, Tensor
+from metatf.meta.traversal import postorder
 from metatf.ops import traits
 
 __all__ = ["Runner", "runner_for"]

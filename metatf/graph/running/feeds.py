@@ -14,7 +14,8 @@ from metatf.graph.running.base import has_value, listed
 from metatf.graph.running.outputs import Entry
 from metatf.meta.building import is_external
 from metatf.meta.conversion import metatize
-from metatf.meta.terms import Op, Tensor, make_tensor, op_of, postorder
+from metatf.meta.terms import Op, Tensor, make_tensor, op_of
+from metatf.meta.traversal import postorder
 from metatf.meta.writing import Names
 from metatf.ops.library import suggestion
 

@@ -13,7 +13,8 @@ from metatf.graph.meta_graph import TFlowMetaGraph
 from metatf.graph.running.base import has_value, listed
 from metatf.meta import functions, loops
 from metatf.meta.symbol import TFlowMetaOpDef
-from metatf.meta.terms import Op, Tensor, Value, op_of, postorder
+from metatf.meta.terms import Op, Tensor, Value, op_of
+from metatf.meta.traversal import postorder
 from metatf.ops import traits
 
 INIT_SIGNATURE = "__saved_model_init_op"

@@ -22,7 +22,8 @@ from metatf.graph.running.sample_inputs import sample
 from metatf.graph.running.state import Start
 from metatf.meta.building import Builder, is_external
 from metatf.meta.functions import definitions_for
-from metatf.meta.terms import Op, make_tensor, postorder
+from metatf.meta.terms import Op, make_tensor
+from metatf.meta.traversal import postorder
 from metatf.meta.writing import Names
 from metatf.ops import traits
 

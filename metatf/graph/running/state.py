@@ -15,7 +15,8 @@ from metatf.graph.meta_graph import TFlowMetaGraph
 from metatf.graph.running.base import as_array, listed
 from metatf.graph.running.outputs import INIT_SIGNATURE, Search, reaches_outside
 from metatf.meta.dtypes import constant_value
-from metatf.meta.terms import Op, Tensor, op_of, postorder
+from metatf.meta.terms import Op, Tensor, op_of
+from metatf.meta.traversal import postorder
 from metatf.ops import traits
 
 _ASSIGNS = ("Assign", "AssignVariableOp")
