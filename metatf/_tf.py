@@ -12,14 +12,18 @@ from tensorflow.core.function import trace_type
 from tensorflow.python.autograph.core import config as autograph_config
 from tensorflow.python.client import pywrap_tf_session
 from tensorflow.python.eager import context, execute, record
-from tensorflow.python.eager.polymorphic_function import atomic_function, function_type_utils
+from tensorflow.python.eager.polymorphic_function import (
+    atomic_function,
+    function_context,
+    function_type_utils,
+)
 from tensorflow.python.eager.polymorphic_function.attributes import MONOMORPHIC_FUNCTION_ALLOWLIST
 from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
 from tensorflow.python.framework import c_api_util, function, op_def_library, op_def_registry, ops
 from tensorflow.python.framework.auto_control_deps import AutomaticControlDependencies
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
-from tensorflow.python.framework.func_graph import FuncGraph
+from tensorflow.python.framework.func_graph import FuncGraph, UnknownArgument
 from tensorflow.python.framework.function_def_to_graph import function_def_to_graph
 from tensorflow.python.framework.meta_graph import add_collection_def, import_scoped_meta_graph
 from tensorflow.python.framework.ops import EagerTensor, get_collection_proto_type
@@ -52,6 +56,7 @@ apply_op = op_def_library.apply_op
 eager_mode = context.eager_mode
 unique_id = ops.uid
 gradient_function = ops.get_gradient_function
+_VARIABLE_OPERATOR = tf.Variable.__mul__.__code__
 
 # Called inside a tf.function, metatf's own code would be rewritten by AutoGraph, slowly and with warnings.
 autograph_config.CONVERSION_RULES += (autograph_config.DoNotConvert("metatf"),)
@@ -109,6 +114,16 @@ def run_eagerly(op_type: str, outputs: int, inputs: list[Any], attrs: tuple[Any,
     if results and execute.must_record_gradient():
         execute.record_gradient(op_type, inputs, attrs, results)
     return list(results or ())
+
+
+def as_written(left: Any) -> Any:
+    """The left operand of the operator being applied. Of a variable, TensorFlow passes on only the value."""
+    frame = inspect.currentframe() if isinstance(left, EagerTensor) else None
+    while frame is not None and frame.f_globals.get("__name__", "").startswith(("metatf.", "tensorflow.")):
+        if frame.f_code is _VARIABLE_OPERATOR:
+            return frame.f_locals[frame.f_code.co_varnames[0]]
+        frame = frame.f_back
+    return left
 
 
 def add_op_callback(callback: Callable[..., Any]) -> None:
@@ -243,6 +258,16 @@ def python_signature(traced: Function) -> inspect.Signature:
 def existing_traces(traced: Function) -> list[ConcreteFunction]:
     """The graphs that `traced` has so far, with that of its input signature."""
     return list(getattr(traced, "concrete_functions", None) or traced._list_all_concrete_functions())
+
+
+def traced_signatures(traced: Function) -> list[tuple[Any, Any]]:
+    """The arguments and keywords that give each graph that `traced` already has for a call from here."""
+    here = function_context.make_function_context().context
+    cached = [f for (key, _), f in traced._function_cache._primary.items() if key.context == here]
+    signatures = [f.structured_input_signature for f in getattr(traced, "concrete_functions", None) or cached]
+    # A signature does not say which variable or other object was passed.
+    objects = UnknownArgument | resource_variable_ops.VariableSpec | tf.Variable
+    return [s for s in signatures if not any(isinstance(leaf, objects) for leaf in tf.nest.flatten(s))]
 
 
 def attributes(library_entry: Any) -> dict[str, Any]:

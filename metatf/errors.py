@@ -1,5 +1,15 @@
 """The library's exceptions and its warning."""
 
+import sys
+import warnings
+
+__all__ = [
+    "LoadError", "MetaReificationError", "MetaTFError", "RewriteError", "RewriteWarning", "RunError",
+    "SaveError", "TargetError", "TermError",
+]  # fmt: skip
+
+_LIBRARIES = ("metatf.", "tensorflow.", "contextlib")
+
 
 class MetaTFError(Exception):
     """The base of every error that metatf raises of its own."""
@@ -35,3 +45,11 @@ class SaveError(MetaTFError):
 
 class RewriteWarning(UserWarning):
     """A rule matched, but its replacement was refused and the graph left as it was."""
+
+
+def warn(message: str) -> None:
+    """Issue a `RewriteWarning` at the user's own line, however deep in metatf or TensorFlow it arises."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_LIBRARIES):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, RewriteWarning, stacklevel=level)

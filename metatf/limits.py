@@ -18,6 +18,9 @@ PATTERN_NESTING = 100
 PATTERN_CHARACTERS = 20_000
 """The longest text of a pattern or rule on the command line."""
 
+MATCH_ATTEMPTS = 1_000_000
+"""How many alternatives, such as orders of operands, one pattern may try at one place."""
+
 STEPS_PER_NODE = 10_000
 """How many rewrites one node may set off, on top of one for each node of its graph."""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -254,7 +255,7 @@ class ConcreteViewAdapter(ConcreteAdapter):
 
 
 class FunctionAdapter(ConcreteAdapter):
-    """A `tf.function`. It is edited each time that it is traced."""
+    """A `tf.function`. The graphs that it has are edited at once, and each later one as it is traced."""
 
     def __init__(self, target: _tf.Function, specs: Any = None) -> None:
         super().__init__(target)
@@ -286,4 +287,10 @@ class FunctionAdapter(ConcreteAdapter):
         result = tf.function(edited, autograph=False, **_tf.function_options(original))
         if result.input_signature is not None:
             result.get_concrete_function()
+            return result
+        if self.specs is not None:
+            with contextlib.suppress(TypeError, ValueError):  # the model needs more than its inputs
+                self.traces()
+        for args, kwargs in _tf.traced_signatures(original):
+            result.get_concrete_function(*args, **kwargs)
         return result

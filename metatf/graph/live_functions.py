@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import warnings
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from metatf import _tf
-from metatf.errors import MetaReificationError, RewriteWarning
+from metatf.errors import MetaReificationError, warn
 from metatf.graph.body import Body, Edit, Editor, map_ops, sinks
 from metatf.graph.function_defs import relinked
 from metatf.graph.gradients import CustomGradients
@@ -203,7 +202,7 @@ class LiveEditor:
     def _edited_callee(self, op: Op, name: str) -> Any:
         if name in self._entered and name not in self._edited:
             message = f"The function {name!r} calls itself, and those calls are left alone."
-            warnings.warn(message, RewriteWarning, stacklevel=2)
+            warn(message)
         elif name not in self._edited:
             self._entered.add(name)
             function = callee(op, name)

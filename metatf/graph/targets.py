@@ -41,10 +41,16 @@ def _for_other(target: Any) -> adapters.Adapter:
     inputs = getattr(target, "_inputs_struct", None)
     inputs = getattr(target, "inputs", None) if inputs is None else inputs
     inputs = inputs[0] if isinstance(inputs, list) and len(inputs) == 1 else inputs
-    specs = (
-        None if inputs is None else tf.nest.map_structure(lambda t: tf.TensorSpec(t.shape, t.dtype), inputs)
-    )
+    specs = None if inputs is None else tf.nest.map_structure(_spec_of, inputs)
     return adapters.FunctionAdapter(tf.function(call), specs)
+
+
+def _spec_of(keras_input: Any) -> tf.TypeSpec:
+    if hasattr(keras_input, "type_spec"):  # tf-keras
+        return keras_input.type_spec
+    kinds = {"sparse": tf.SparseTensorSpec, "ragged": tf.RaggedTensorSpec}
+    kind = next((kind for flag, kind in kinds.items() if getattr(keras_input, flag, False)), tf.TensorSpec)
+    return kind(keras_input.shape, keras_input.dtype)
 
 
 def adapter_for(target: Any) -> adapters.Adapter:

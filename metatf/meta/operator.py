@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import uuid
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from typing import Any
+
+import tensorflow as tf
 
 from metatf.errors import TermError
 from metatf.meta.attrs import Attrs
@@ -165,7 +169,14 @@ class TFlowMetaOperator(TFlowMetaSymbol):
         return tuple((Tensor, var() if dtype is None else dtype) for dtype in dtypes)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        op = self._apply(args, kwargs)
+        try:
+            op = self._apply(args, dict(kwargs))
+        except TermError as error:
+            is_bare = self._blank is not None and self.value_index is None
+            name = _function_that_takes(self.op_def.name, args, kwargs) if is_bare else None
+            if name is None:
+                raise
+            raise TermError(f"{error} For the function tf.{name}, write mt(tf.{name})(...).") from None
         return op.default_output if self.value_index is None else make_tensor(op, self.value_index)
 
     def _apply(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Op:
@@ -245,6 +256,16 @@ def _bind(schema: Schema, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tupl
     if missing:
         raise TermError(f"{schema.name} takes {len(schema.inputs)} inputs; {usage} lacks {missing[0]!r}.")
     return tuple(given.pop(arg.name) for arg in schema.inputs), given
+
+
+def _function_that_takes(op_type: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+    """The function that has a raw op's name and fits a call, as `tf.concat` fits `mt.concat([a, b], 0)`."""
+    for name in op_type.lower(), f"nn.{op_type.lower()}":
+        with contextlib.suppress(AttributeError, TypeError):
+            given = inspect.signature(attrgetter(name)(tf)).bind(*args, **kwargs).arguments
+            if isinstance(given.get("name"), str | None):
+                return name
+    return None
 
 
 def _identical(a: Any, b: Any) -> bool:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 
 from unification import Var
 
+from metatf import _tf
 from metatf.errors import TermError
 
 if TYPE_CHECKING:
@@ -26,7 +27,9 @@ def _operator(name: str, reflected: bool = False) -> Callable[..., TFlowMetaTens
         # The ops are terms, and terms have these operators: one of the two has to import late.
         from metatf.meta.arithmetic import apply_python_operator
 
-        return apply_python_operator(name, *(operands[::-1] if reflected else operands))
+        if reflected:
+            operands = _tf.as_written(operands[1]), operands[0]
+        return apply_python_operator(name, *operands)
 
     return method
 

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import re
-import warnings
 from typing import Any
 
 from metatf import _tf
-from metatf.errors import RewriteWarning, TermError
+from metatf.errors import TermError, warn
 from metatf.meta.attrs import LABEL
 from metatf.meta.building import describe
 from metatf.meta.operator import TFlowMetaOperator
@@ -56,21 +55,23 @@ def rename_type(type_or_pattern: Any, new_type: str, *, as_function: bool = Fals
         if match.function is not None and match.function == op.name:
             return None  # the op inside a function that `as_function` made
         # Two rules would take turns on one op, so each notes its labels where all rules of a rewrite look.
-        if _note_for(op) in match.functions:
+        labelled = match.memo.setdefault(LABEL, {})
+        if _key(op) in labelled:
             return None
         new = with_node(op, op.node_def.replace(attr=op.node_def.attr.updated({LABEL: new_type})))
         if as_function and (obstacle := wrappers.obstacle(op)):
             message = f"{describe(op)} gets the label {new_type!r}, but cannot become a function: {obstacle}."
-            warnings.warn(message, RewriteWarning, stacklevel=2)
+            warn(message)
         elif as_function:
             new = wrappers.wrapped(new, new_type, match)
         elif op.node_def.attr.get(LABEL) == new_type:
-            match.functions[_note_for(op)] = op.node_def.attr
-        match.functions[_note_for(new)] = new.node_def.attr
+            labelled[_key(op)] = op.node_def.attr
+        labelled[_key(new)] = new.node_def.attr  # alive, since the key holds its identity
         return new if match.root is op else new.output(match.root.value_index)
 
     return Rule(pattern, renamed, name=f"rename_type({type_or_pattern!r}, {new_type!r})")
 
 
-def _note_for(op: Op) -> str:
-    return f"{LABEL} {id(op.node_def.attr)} {op.node_def.name}"
+def _key(op: Op) -> tuple[int, str | None]:
+    """What stays the same while an op is rebuilt over new inputs."""
+    return id(op.node_def.attr), op.node_def.name

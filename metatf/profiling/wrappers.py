@@ -39,14 +39,19 @@ def obstacle(op: Op) -> str | None:
 def wrapped(op: Op, wanted: str, match: Match) -> Op:
     """`op` as a call of a function named `wanted`, with a suffix if that name means something else."""
     runs_eagerly = match.graph is not None and match.graph.building_function
+    defined = match.memo.setdefault(wrapped, {})
     for name in itertools.chain([wanted], (f"{wanted}_{number}" for number in itertools.count(1))):
         function = _definition(op, name)
         # All the functions that run eagerly share one library.
-        taken = [match.functions.get(name), _tf.eager_function(name) if runs_eagerly else None]
+        taken = [
+            defined.get(name),
+            match.functions.get(name),
+            _tf.eager_function(name) if runs_eagerly else None,
+        ]
         is_free = all(other is None or _same(_tf.definition(other), function) for other in taken)
         if is_free and not _tf.registered_op_def(name) and _make_differentiable(name):
             break
-    match.functions[name] = function
+    defined[name] = function
     op_def, old = TFlowMetaOpDef(function.signature), op.node_def
     private = {key: value for key, value in old.attr.given.items() if key[0] == "_"}
     if len(shapes := shapes_of(op)) == len(op.outputs):  # inference does not look into a function

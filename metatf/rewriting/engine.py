@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import time
-import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -12,7 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from metatf import limits
-from metatf.errors import RewriteError, RewriteWarning, TermError
+from metatf.errors import RewriteError, TermError, warn
 from metatf.graph.body import Body, Edit, Editor, may_be_a_shape, tidied
 from metatf.graph.feeds import behind_feeds, is_fed
 from metatf.graph.targets import adapter_for, names_of
@@ -20,6 +19,7 @@ from metatf.meta import loops
 from metatf.meta.collector import rare_collections
 from metatf.meta.terms import Op, Tensor, Value, make_tensor, op_of
 from metatf.meta.traversal import postorder
+from metatf.rewriting.machine import TooManyWays
 from metatf.rewriting.matching import Match, identity_of
 from metatf.rewriting.rule import Rule
 from metatf.rewriting.safety import Refused
@@ -73,7 +73,7 @@ class Engine:
         self.trace, self.once, self.max_steps = trace, once, max_steps
         self.by_type: dict[str, list[Rule]] = {}
         self._by_operands: dict[tuple[str, ...], list[Rule]] = {}
-        self.new_functions: dict[str, Any] = {}
+        self.memo: dict[Any, Any] = {}
         self._warned: set[Rule] = set()
         self._refused: set[Any] = set()
 
@@ -115,7 +115,7 @@ class Engine:
         if rule not in self._warned:
             self._warned.add(rule)
             message = f"rule {rule.name!r} was refused at {place(at)}, which is unchanged: {reason}"
-            warnings.warn(message, RewriteWarning, stacklevel=2)
+            warn(message)
 
 
 def place(value: Value) -> str:
@@ -123,12 +123,17 @@ def place(value: Value) -> str:
     return repr(op.name) if op.name is not None else repr(value)
 
 
+def raised_by(rule: Rule, match: Match, error: Exception) -> RewriteError:
+    """A rule's own exception, with the rule's and the node's names."""
+    return RewriteError(f"rule {rule.name!r} raised at {place(match.root)}: {type(error).__name__}: {error}")
+
+
 class Sweep:
     """One pass over a body."""
 
     def __init__(self, engine: Engine, body: Body, steps: int = 0) -> None:
         self.engine, self.body, self.steps = engine, body, steps
-        self.scope = Scope(body, new_functions=engine.new_functions)
+        self.scope = Scope(body, memo=engine.memo)
         self.editor = Editor()
         self.done: set[int] = set()
         done, origins = self.done, self.scope.origins
@@ -218,7 +223,10 @@ class Sweep:
         """The first of the matches that the rule accepts and that is safe, and its replacements."""
         trace = self.engine.trace
         start = 0.0 if trace is None else time.perf_counter()
-        result = self._first_accepted(rule, matches)
+        try:
+            result = self._first_accepted(rule, matches)
+        except TooManyWays as error:
+            raise RewriteError(f"rule {rule.name!r} gave up. {error}") from error
         if trace is not None:
             trace.times[rule.name] += time.perf_counter() - start
             if result is not None:
@@ -252,8 +260,7 @@ class Sweep:
                     if spliced is not None:
                         return match, spliced
             except Exception as error:
-                problem = f"{type(error).__name__}: {error}"
-                raise RewriteError(f"rule {rule.name!r} raised at {place(match.root)}: {problem}") from error
+                raise raised_by(rule, match, error) from error
         if refusal is not None:
             self.engine.refuse(rule, *refusal, self.body.function)
         elif declined and self.engine.trace is not None:

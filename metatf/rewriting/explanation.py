@@ -8,7 +8,7 @@ from metatf.graph.body import Body
 from metatf.graph.targets import adapter_for
 from metatf.meta.collector import rare_collections
 from metatf.meta.terms import Value, op_of
-from metatf.rewriting.engine import place
+from metatf.rewriting.engine import place, raised_by
 from metatf.rewriting.matching import Match, Pattern
 from metatf.rewriting.rule import Rule
 from metatf.rewriting.safety import Refused
@@ -86,7 +86,10 @@ def _verdict(rule: Rule | None, matches: list[Match], body: Body, scope: Scope) 
         return f"{where}{_bindings(matches[0])}."
     reasons = []
     for match in matches:
-        reason = _obstacle(rule, match, body, scope)
+        try:
+            reason = _obstacle(rule, match, body, scope)
+        except Exception as error:
+            raise raised_by(rule, match, error) from error
         if reason is None:
             return f"{where}{_bindings(match)}, and fires."
         reasons.append(reason)

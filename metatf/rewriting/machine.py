@@ -6,6 +6,8 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from metatf import limits
+from metatf.errors import RewriteError
 from metatf.meta.terms import Op, Tensor
 from metatf.ops import values
 from metatf.rewriting.scope import Scope
@@ -36,6 +38,19 @@ class Item:
     types: frozenset[str] | None
 
 
+class TooManyWays(RewriteError):
+    """A pattern's alternatives multiply past `limits.MATCH_ATTEMPTS`."""
+
+
+def _count_attempt(registers: Registers, scope: Scope) -> None:
+    scope.attempts += 1
+    if scope.attempts > limits.MATCH_ATTEMPTS:
+        raise TooManyWays(
+            f"The pattern has over {limits.MATCH_ATTEMPTS:,} ways to try at {registers[0]!r}. "
+            "Spell out more of its operands, or put rest() in place of those that may be anything."
+        )
+
+
 def run(steps: Sequence[Step], registers: Registers, scope: Scope) -> Iterator[Registers]:
     """The registers of each way in which all the steps succeed."""
     choices: list[tuple[int, Iterator[Registers]]] = []
@@ -54,6 +69,7 @@ def run(steps: Sequence[Step], registers: Registers, scope: Scope) -> Iterator[R
             position, options = choices[-1]
             registers = next(options, None)  # type: ignore[arg-type]
             if registers is not None:
+                _count_attempt(registers, scope)
                 break
             choices.pop()
         else:
@@ -135,6 +151,7 @@ def attempt(item: Item, term: Any, registers: Registers, scope: Scope) -> Iterat
     """Each way in which `item` matches `term`. It leaves `registers` as they are."""
     copy = registers.copy()
     copy[item.register] = term
+    _count_attempt(copy, scope)
     return run(item.steps, copy, scope)
 
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections import ChainMap
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 from metatf import _tf
@@ -59,11 +59,15 @@ class Match(Mapping[Any, Any]):
         return self._scope.body.graph
 
     @property
-    def functions(self) -> MutableMapping[str, Any]:
-        """The target's function library. What a rule adds to it is seen by later matches of one rewrite."""
+    def functions(self) -> Mapping[str, Any]:
+        """The target's function library, by name."""
         body = self._scope.body
-        library: Any = body.library if body.graph is None else _tf.graph_functions(body.graph)
-        return ChainMap(self._scope.new_functions, library)
+        return MappingProxyType(body.library if body.graph is None else _tf.graph_functions(body.graph))
+
+    @property
+    def memo(self) -> dict[Any, Any]:
+        """A dict for rules to keep notes in. All matches of one `rewrite` share it."""
+        return self._scope.memo
 
     def term(self, variable: Any) -> Any:
         """As `m[variable]`, but the tensor rather than the value of a `const`."""
@@ -137,7 +141,7 @@ class Pattern:
         if type(value) is Op and not self.takes_ops:
             return
         registers: Registers = [None] * self.size
-        registers[0] = value
+        registers[0], scope.attempts = value, 0
         for found in machine.run(self.items[0].steps, registers, scope):
             yield Match((value,), self, found, scope)
 
@@ -163,6 +167,7 @@ class Pattern:
         found: dict[Any, dict[int, Value]] = {}
         for value in values:
             if type(value) is Tensor and (item.types is None or value.op.type in item.types):
+                scope.attempts = 0
                 for registers in machine.attempt(item, value, [None] * self.size, scope):
                     found.setdefault(_key(registers, link), {})[id(value)] = value
         return {key: list(group.values()) for key, group in found.items()}

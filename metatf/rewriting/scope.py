@@ -30,11 +30,11 @@ class Miss:
 class Scope:
     """One body, as the matcher sees it during one pass."""
 
-    def __init__(
-        self, body: Body, explaining: bool = False, new_functions: dict[str, Any] | None = None
-    ) -> None:
+    def __init__(self, body: Body, explaining: bool = False, memo: dict[Any, Any] | None = None) -> None:
         self.body = body
-        self.new_functions = {} if new_functions is None else new_functions
+        self.memo = {} if memo is None else memo
+        self.attempts = 0
+        """How many alternatives the matcher has tried at the present place."""
         self.explaining = explaining
         self.nearest: Miss | None = None
         self.consulted = False

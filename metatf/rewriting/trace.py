@@ -27,7 +27,7 @@ class Refusal(NamedTuple):
 class Trace:
     """Pass one to `rewrite` to learn what happened. It prints as a table.
 
-    A `tf.function` is rewritten each time that it is traced, so its trace fills when it is first called.
+    A `tf.function` is rewritten again for each new kind of argument, and that adds to its trace.
     """
 
     def __init__(self) -> None:

@@ -204,9 +204,10 @@ def test_restored_functions_and_signatures_are_targets(tmp_path):
         np.testing.assert_allclose(gradient(lambda t, g=stable: g(t=t)["y"], 50.0, loaded.w), [100, 2, 50])
 
 
-def test_a_replacement_can_bring_in_a_variable():
+@pytest.mark.parametrize("scaled", [lambda term, v: term * v, lambda term, v: v * term])
+def test_a_replacement_can_bring_in_a_variable_which_stays_live(scaled):
     scale = tf.Variable(2.0)
-    f, rule = tf.function(tf.nn.relu), Rule(mt.relu(x), mt.maximum(x, 0) * scale)
+    f, rule = tf.function(tf.nn.relu), Rule(mt.relu(x), scaled(mt.maximum(x, 0), scale))
     for g in rewrite(f, rule), rewrite(f.get_concrete_function(SCALAR), rule):
         scale.assign(3.0)
         np.testing.assert_allclose(gradient(g, 5.0, scale), [15, 3, 5])
@@ -246,6 +247,36 @@ def test_a_keras_model_comes_back_as_a_function_over_its_variables():
     for a, b in zip(*(tape.gradient(t, model.trainable_variables) for t in (new, old)), strict=True):
         np.testing.assert_allclose(a, b, atol=1e-4)
     np.testing.assert_allclose(g(data), model(data), atol=1e-6)
+
+
+def test_a_rewritten_function_has_the_graphs_of_its_original(tmp_path):
+    calls = []
+
+    @tf.function
+    def f(t, double=False, by=None):
+        calls.append(t)
+        return naive(t) * (1 + double) * (1 if by is None else by)
+
+    big = tf.constant(100.0)
+    f(big), f(big[None], double=True), f(big, by=tf.Variable(1.0))
+    module, trace = tf.Module(), Trace()
+    module.g = rewrite(f, SOFTPLUS, trace=trace)
+    assert len(trace.steps) == len(find(module.g, mt.softplus(x))) == 2
+    assert (module.g(big), module.g(big[None], double=True)) == (100, [200])
+    assert (len(trace.steps), len(calls)) == (2, 3)
+    tf.saved_model.save(module, str(tmp_path))
+    restored = tf.saved_model.load(str(tmp_path))
+    assert restored.g(big) == 100
+    assert "Softplus" not in op_counts(rewrite(restored.g, Rule(mt.softplus(x), mt.relu(x))))
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_a_keras_model_is_rewritten_before_its_first_call(sparse):
+    model, trace = keras.Sequential([keras.Input([3], sparse=sparse), keras.layers.Dense(2, "relu")]), Trace()
+    g, data = rewrite(model, RELU, trace=trace), tf.eye(3)
+    assert (trace.counts["relu"], op_counts(g)["Maximum"]) == (1, 1)
+    np.testing.assert_allclose(g(tf.sparse.from_dense(data) if sparse else data), model.layers[0](data))
+    assert trace.counts["relu"] == 1
 
 
 def test_a_function_that_was_never_traced_says_so():

@@ -197,6 +197,16 @@ def test_a_wrong_call_names_its_cause(write, message):
         write()
 
 
+def test_a_call_that_was_meant_for_a_python_function_says_how_to_reach_it():
+    a, b = var(), var()
+    with pytest.raises(TermError, match=r"raw op Concat.*write mt\(tf.concat\)"):
+        mt.concat([a, b], 0)
+    with pytest.raises(TermError, match=r"no attr 'axis'.*write mt\(tf.nn.softmax\)"):
+        mt.softmax(a, axis=0)
+    with pytest.raises(TermError, match=r"got 3: Add\(x, y\).$"):
+        mt.add(a, b, a)
+
+
 def test_a_misspelt_name_gets_the_nearest():
     with pytest.raises(AttributeError, match="'matmul'"):
         _ = mt.matmull

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from metatf import RewriteError, RewriteWarning, Rule, TargetError, TermError, Trace, mt, rewrite, var
+from metatf import RewriteError, RewriteWarning, Rule, TargetError, TermError, Trace, limits, mt, rewrite, var
 from metatf.patterns import any_of, const, rest, sum_of
 from tests.support import op_counts, placeholder, run, session, v1
 
@@ -305,6 +305,37 @@ def test_rules_that_never_settle_are_named():
     with pytest.raises(RewriteError, match=r"rules '\w+' and '\w+' undo each other at 'n' \(10,00\d steps\)"):
         rewrite(mt.neg(a, name="n"), [Rule(-x, x * -1, name="expand"), Rule(x * -1, -x, name="fold")])
     assert rewrite(a + a, Rule(x + y, y + x)) == a + a
+
+
+@pytest.mark.parametrize("join", [lambda terms: sum_of(*terms), lambda terms: balanced_sum(terms)])
+def test_a_pattern_with_endless_alternatives_gives_up(graph, monkeypatch, join):
+    monkeypatch.setattr(limits, "MATCH_ATTEMPTS", 10_000)
+    rule = Rule(join([var() for _ in range(32)]), lambda m: None, name="picky")
+    with pytest.raises(RewriteError, match="rule 'picky' gave up.*over 10,000 ways"):
+        rewrite(balanced_sum([placeholder() for _ in range(32)]), rule)
+
+
+def balanced_sum(terms):
+    half = len(terms) // 2
+    return balanced_sum(terms[:half]) + balanced_sum(terms[half:]) if half else terms[0]
+
+
+def test_a_warning_points_at_the_callers_line():
+    halve = tf.function(lambda n: n // 2, input_signature=[tf.TensorSpec([], tf.int32)])
+    with pytest.warns(RewriteWarning) as caught:
+        rewrite(halve, Rule(x // 2, x * 0.5))
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_matches_of_one_rewrite_share_a_memo(graph):
+    def only_the_first(m):
+        return m.memo.setdefault("first", m.root.name) == m.root.name
+
+    a, rule = placeholder(), Rule(mt.relu(x), mt.maximum(x, 0), when=only_the_first)
+    for outputs in [tf.nn.relu(a), tf.nn.relu(-a)], [tf.nn.relu(a), tf.nn.relu(-a)]:
+        new = rewrite(outputs, rule)
+        assert [t.op.type for t in new] == ["Maximum", "Relu"]
+        assert run(new, {a: 2.0}) == [2, 0]
 
 
 def test_a_rules_own_exception_names_the_rule_and_the_node(graph):

@@ -1,6 +1,7 @@
+import pytest
 import tensorflow as tf
 
-from metatf import Rule, explain, mt, var
+from metatf import RewriteError, Rule, explain, mt, var
 from metatf.patterns import rest, sum_of
 from tests.support import placeholder
 
@@ -38,3 +39,9 @@ def test_a_rule_that_matches_says_what_stopped_it(graph):
     assert "returned None" in explain(Rule(mt.exp(x), lambda m: None), out)
     assert "refused: the replacement has shape [], not [2]" in explain(Rule(mt.exp(x), 1), out)
     assert explain(Rule(mt.exp(x), x, name="r"), out).endswith("with ~x = Placeholder(name='a'), and fires.")
+
+
+def test_a_guard_that_raises_is_named_with_the_node(graph):
+    rule = Rule(mt.sin(x), x, when=lambda m: 1 / 0, name="broken")
+    with pytest.raises(RewriteError, match="rule 'broken' raised at 'wave': ZeroDivisionError"):
+        explain(rule, tf.sin(placeholder(), name="wave"))
