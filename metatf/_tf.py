@@ -56,6 +56,8 @@ apply_op = op_def_library.apply_op
 eager_mode = context.eager_mode
 unique_id = ops.uid
 gradient_function = ops.get_gradient_function
+registered_gradient = ops.gradient_registry.lookup
+record_operation = record.record_operation
 _VARIABLE_OPERATOR = tf.Variable.__mul__.__code__
 
 # Called inside a tf.function, metatf's own code would be rewritten by AutoGraph, slowly and with warnings.

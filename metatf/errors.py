@@ -44,7 +44,7 @@ class SaveError(MetaTFError):
 
 
 class RewriteWarning(UserWarning):
-    """A rule matched, but its replacement was refused and the graph left as it was."""
+    """A rewrite did less than it seems to: a replacement was refused, or a gradient did not follow."""
 
 
 def warn(message: str) -> None:

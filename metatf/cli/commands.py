@@ -186,6 +186,9 @@ def profile(
         Option(metavar="TYPE=NAME", help="Report an op type, or a pattern, under this name. Repeatable."),
     ] = None,
     inputs: Inputs = None,
+    signature: Annotated[
+        str | None, Option(metavar="KEY", help="Which signature to run, in place of serving_default.")
+    ] = None,
     by: Annotated[View, Option(help="What a row stands for.")] = View.TYPE,
     depth: Annotated[int, Option(min=1, metavar="N", help="With --by scope, how many levels down.")] = 1,
     runs: Annotated[int, Option(min=1, metavar="N", help="How many runs to time.")] = 10,
@@ -201,7 +204,15 @@ def profile(
         from metatf.cli import sources, timing
 
         graph = sources.model(session, model, tags)
-        result = timing.measure(session, graph, label or [], sources.feeds(inputs), runs, optimize)
+        result = timing.measure(
+            session,
+            graph,
+            label or [],
+            sources.feeds(inputs),
+            runs=runs,
+            optimize=optimize,
+            signature=signature,
+        )
         timing.report(session, result, by.value, depth, logdir)
 
 
@@ -261,7 +272,8 @@ def normalize(
         str | None,
         Option(
             metavar="NAME,...",
-            help="Grappler's passes, in place of pruning, constfold, shape, arithmetic and dependency.",
+            help="Grappler's passes, in place of pruning, constfold, shape, "
+            "common_subgraph_elimination, arithmetic and dependency.",
         ),
     ] = None,
     tags: Tags = None,

@@ -16,7 +16,7 @@ import tensorflow as tf
 
 from metatf import limits, patterns
 from metatf.errors import MetaTFError, TermError
-from metatf.meta import MetaOpDefLibrary, TFlowMetaOp, TFlowMetaOpDef, TFlowMetaOperator, var
+from metatf.meta import MetaOpDefLibrary, TFlowMetaOp, TFlowMetaOpDef, TFlowMetaOperator, mt, var
 from metatf.meta.conversion import as_tensor
 from metatf.meta.terms import op_of
 from metatf.ops.library import suggestion
@@ -41,6 +41,23 @@ _NOT_A_VARIABLE = re.compile(r"true|false|none|[A-Z][A-Z_]{2,}")
 _INTEGER_BITS = 64
 
 
+def _gelu(x: Any, _: bool, options: dict[str, Any]) -> Any:
+    if options.keys() - {"approximate"} or not isinstance(options.get("approximate", False), bool):
+        raise TermError("gelu() has one option, approximate=True.")
+    return mt.nn.gelu(x, **options)
+
+
+def _silu(x: Any, in_pattern: bool, options: dict[str, Any]) -> Any:
+    """TensorFlow's has a custom gradient, which is matched with it, but which a file cannot be given."""
+    if options:
+        raise TermError("silu() and swish() have no options.")
+    return patterns.any_of(mt.nn.silu(x), x * mt.sigmoid(x)) if in_pattern else x * mt.sigmoid(x)
+
+
+_ACTIVATIONS = {"gelu": _gelu, "silu": _silu, "swish": _silu}
+"""The common activations that are several ops."""
+
+
 def parse_pattern(text: str, op_types: OpTypes) -> Any:
     """The term, or tuple of terms, that `text` spells. A bare op type stands for every op of that type."""
     with _reading(text):
@@ -56,6 +73,8 @@ def parse_rule(text: str, op_types: OpTypes) -> Rule:
         if len(sides) != 2:
             raise TermError("a rule has one arrow, as in 'log(exp(x)) -> x'. Quote it for the shell.")
         before, after = map(_parsed, sides)
+        if isinstance(before, ast.Name) and isinstance(after, ast.Name):
+            raise TermError("give the ops their inputs, as in 'relu(x) -> elu(x)'.")
         builder = _Builder(op_types)
         return Rule(builder.pattern(before), builder.outputs(after), name=" ".join(text.split()))
 
@@ -157,6 +176,12 @@ class _Builder:
                 if is_indexed:
                     raise TermError(f"{name}() is not an op, so it has no outputs to index.")
                 return _FORMS[name](*map(self.value, node.args), **self.keywords(node))
+            case ast.Name(name) if name in _ACTIVATIONS and name not in self.op_types:
+                if is_indexed or len(node.args) != 1:
+                    raise TermError(f"{name}() takes one tensor, and gives one.")
+                return _ACTIVATIONS[name](
+                    as_tensor(self.value(node.args[0])), self.in_pattern, self.keywords(node)
+                )
             case ast.Name(name) | ast.Attribute(ast.Name("mt"), name):
                 op_def = self.op_def(name)
             case ast.Call(ast.Name("TFlowMetaOperator"), [ast.Constant(str(name))], []):
@@ -203,7 +228,7 @@ class _Builder:
                 return op_def
         # TensorFlow's function `reduce_sum` is the op `Sum`.
         near = lower.removeprefix("reduce")
-        known = [*registered, *_FORMS, *self.op_types]
+        known = [*registered, *_FORMS, *_ACTIVATIONS, *self.op_types]
         hint = suggestion(near, [near] if near in registered else known) or " `metatf ops` looks them up."
         raise TermError(f"there is no op {name!r}.{hint}")
 

@@ -18,26 +18,19 @@ def measure(
     graph: TFlowMetaGraph,
     labels: Sequence[str],
     feeds: tuple[Any, ...],
-    runs: int,
-    optimize: bool,
+    **options: Any,
 ) -> Profile:
     types = sources.op_types(graph)
     chosen = {
         key if key.isidentifier() or key in types else parse_pattern(key, types): label
         for key, label in sources.pairs(labels, "TYPE=NAME").items()
     }
-    session.doing(f"Timing {runs} runs")
-    return profile(graph, *feeds, labels=chosen, runs=runs, optimize=optimize)
+    session.doing(f"Timing {options['runs']} runs")
+    return profile(graph, *feeds, labels=chosen, **options)
 
 
 def report(session: Session, result: Profile, view: str, depth: int, logdir: str | None) -> None:
-    rows = (
-        result.by_scope(depth)
-        if view == "scope"
-        else result.by_node()
-        if view == "node"
-        else result.by_type()
-    )
+    rows = result.by_scope(depth) if view == "scope" else getattr(result, f"by_{view}")()
     saved = None if logdir is None else str(result.save(logdir))
     data = {
         "rows": [dataclasses.asdict(row) for row in rows],

@@ -82,6 +82,8 @@ class ValuesAdapter(Adapter):
         if not self.terms:
             hint = " Read the file with `metatf.load` first." if hasattr(target, "endswith") else ""
             hint = " Wrap it in `tf.function` first." if callable(target) else hint
+            if hasattr(target, "signatures"):
+                hint = " Pass one of its functions or signatures, or read its folder with `metatf.load`."
             raise TargetError(f"A {type(target).__name__} holds no graph, tensor or term.{hint}")
         self.stand_ins = StandIns()
         outputs = self.stand_ins.hide(self.terms)
@@ -103,7 +105,7 @@ class ValuesAdapter(Adapter):
         wanted = [term for term, stays in zip(terms, is_term, strict=True) if not stays]
         if wanted and edit.detaches:
             builder = Builder(tf.Graph(), getattr(self.body.graph, "graph_def_versions", None))
-            editor.build(builder, Body(tuple(wanted)).ops)
+            builder.build(Body(tuple(wanted)).ops)
             built = iter([builder.get(term) for term in wanted])
         else:
             built = iter(reify_all(wanted, self.body.graph))
@@ -194,7 +196,7 @@ class GraphAdapter(Adapter):
         edited, _ = editor.portable(body)
         graph = tf.Graph()
         graph.seed = self.target.seed
-        editor.build(Builder(graph, self.target.graph_def_versions), edited.ops)
+        Builder(graph, self.target.graph_def_versions).build(edited.ops)
         shell = copy_without(self.shell)
         follow_edit(shell, edit, body, edited)
         import_meta_graph(shell, graph)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from metatf.graph.body import Body, Edit, Editor, identity, recolocated, tidied
-from metatf.graph.gradients import CustomGradients
+from metatf.graph.gradients import with_portable_gradients
 from metatf.graph.live_functions import callee
 from metatf.graph.targets import adapter_for
 from metatf.meta import mt
@@ -35,7 +35,7 @@ def _without_calls(body: Body) -> Body:
 def _opened(call: Op) -> tuple[list[Any], list[Any]]:
     """The results and the effects of the function that `call` calls, over the call's own inputs."""
     function = callee(call, call.node_def.attr["f"].name)
-    body = CustomGradients().detach(function.read())
+    body = with_portable_gradients(function.read())
     editor = Editor()
     for parameter, argument in zip(body.inputs, call.flat, strict=True):
         editor.replace(parameter, 0, argument)

@@ -13,7 +13,7 @@ from metatf import _tf
 from metatf.errors import MetaReificationError, warn
 from metatf.graph.body import Body, Edit, Editor, map_ops, sinks
 from metatf.graph.function_defs import relinked
-from metatf.graph.gradients import CustomGradients
+from metatf.graph.gradients import with_portable_gradients
 from metatf.meta import functions, live
 from metatf.meta.building import Builder
 from metatf.meta.reading import NodeReader
@@ -122,7 +122,6 @@ class LiveEditor:
 
     def __init__(self, edit: Edit) -> None:
         self.edit = edit
-        self.gradients = CustomGradients()
         self._edited: dict[str, Any] = {}
         self._entered: set[str] = set()
         self._made: set[str] = set()
@@ -135,20 +134,16 @@ class LiveEditor:
 
     def portable(self, body: Body) -> tuple[Body, bool]:
         """The edited body, to be built in another graph, and whether the edit changed it."""
-        detached = self.gradients.detach(body)
+        detached = with_portable_gradients(body)
         edited = self.body(detached)
         return edited, edited is not detached
-
-    def build(self, builder: Builder, ops: Sequence[Op]) -> None:
-        builder.build(ops)
-        self.gradients.attach(list(builder.made.values()))
 
     def function_graph(self, function: LiveFunction, body: Body) -> tuple[_tf.FuncGraph, list[Any]]:
         """A new graph for `function` with an edited body, and what it captures that the old one did not."""
         old, new = function.graph, _tf.FuncGraph(function.graph.name)
         builder = Builder(new, old.graph_def_versions)
         body = self.with_own_branches(body)
-        self.build(builder, body.ops)
+        builder.build(body.ops)
         captured = list(new.captures)
         new.inputs = [*(builder.get(make_tensor(op, 0)) for op in body.inputs), *(t for _, t in captured)]
         results, effects = function.split_outputs(body)
@@ -177,7 +172,7 @@ class LiveEditor:
             graph.mark_as_unsaveable(function.graph.saving_errors)
         results, effects = function.split_outputs(body)
         results, unneeded = _without_return_identities(body, results)
-        self.build(builder, [op for op in body.ops if id(op) not in unneeded])
+        builder.build([op for op in body.ops if id(op) not in unneeded])
         if effects:
             with graph.control_dependencies(list(map(builder.get, effects))):
                 graph.control_outputs.append(tf.no_op("effects"))
@@ -194,7 +189,7 @@ class LiveEditor:
             if op.type in traits.CALLS or name in self._made or (reuses and op.source is not None):
                 return None
             function = callee(op, name)
-            return self._build_callee(op, function, self.gradients.detach(function.read()))
+            return self._build_callee(op, function, with_portable_gradients(function.read()))
 
         calls = any(op.node_def.library is not None for op in body.ops)
         return map_ops(body, lambda op: _with_callees(op, copied)) if calls else body

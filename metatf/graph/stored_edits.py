@@ -8,13 +8,14 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
 
-from metatf.errors import MetaReificationError
+from metatf.errors import MetaReificationError, warn
 from metatf.graph import function_defs, references
 from metatf.graph.body import Body, Edit
 from metatf.graph.meta_graph import TFlowMetaGraph
 from metatf.graph.protos import copy_without
-from metatf.meta.building import is_external
+from metatf.meta.building import describe, is_external
 from metatf.meta.functions import definitions_for
+from metatf.meta.gradients import is_portable
 from metatf.meta.shapes import dims_of
 
 
@@ -34,6 +35,11 @@ def edit_meta_graph(graph: TFlowMetaGraph, edit: Edit, is_primary: bool = True) 
             changed.add(name)
     for body in bodies:
         library |= _needed_by(body, library | dict(graph.functions))
+    if wrapper := next((op for body in bodies for op in body.ops if op.guarded and is_portable(op)), None):
+        warn(
+            f"{describe(wrapper)} has a custom gradient in Python, which a file cannot hold. The model will "
+            "run, but another process cannot differentiate it. For that, spell the function out in plain ops."
+        )
     shell = copy_without(graph.shell) if bodies else graph.shell
     if changed:
         edited = _relink(edited, library, changed, shell)

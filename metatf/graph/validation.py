@@ -9,7 +9,7 @@ import tensorflow as tf
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 
 from metatf.errors import LoadError
-from metatf.meta.attrs import COLOCATION, CUSTOM_GRADIENT, LABEL, SHAPE_HINT, Attrs, is_large
+from metatf.meta.attrs import CLOSURE, COLOCATION, CUSTOM_GRADIENT, LABEL, SHAPE_HINT, Attrs, is_large
 from metatf.meta.terms import Op
 from metatf.ops import values
 
@@ -18,6 +18,7 @@ _PRIVATE_KINDS = {
     COLOCATION: "list(string)",
     CUSTOM_GRADIENT: "string",
     LABEL: "string",
+    CLOSURE: "int",
 }
 
 

@@ -19,6 +19,8 @@ from metatf.ops.library import MetaOpDefLibrary, suggestion
 
 _CLASSES = {term.base: term for term in (TFlowMetaTensor, TFlowMetaOp, TFlowMetaTensorShape)}
 _MISSING: Any = object()
+_MODULES = ("nn", "math", "linalg", "random", "image", "signal", "strings")
+"""Where to look for a name that is not found, for the error to suggest."""
 
 
 def _probability() -> Iterator[ModuleType]:
@@ -49,7 +51,9 @@ class TFlowMetaAccessor:
             raise AttributeError(name)
         found = next((found for found in self._candidates(name) if found is not _MISSING), _MISSING)
         if found is _MISSING:
-            raise AttributeError(f"mt has no {name!r}.{suggestion(name, dir(self))}")
+            inner = [f"mt.{module}.{name}" for module in _MODULES if hasattr(getattr(tf, module), name)]
+            hint = f" Did you mean {inner[0]}?" if inner else suggestion(name, dir(self))
+            raise AttributeError(f"mt has no {name!r}.{hint}")
         if isinstance(found, TFlowMetaOpDef):
             found = TFlowMetaOperator(found)
             if not found.op_def.schema.known:

@@ -20,6 +20,8 @@ from metatf.ops.schema import Schema
 SHAPE_HINT = "_output_shapes"
 CUSTOM_GRADIENT = "_gradient_op_type"
 COLOCATION = "_class"
+CLOSURE = "_metatf_closure"
+"""How many of an `IdentityN`'s last inputs are there only for its custom gradient to read."""
 LABEL = "_metatf_type"
 """The attr that holds a type name of the user's own."""
 

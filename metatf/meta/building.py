@@ -11,7 +11,7 @@ from tensorflow.core.framework.graph_pb2 import GraphDef
 
 from metatf import _tf
 from metatf.errors import MetaReificationError
-from metatf.meta import functions, loops
+from metatf.meta import functions, gradients, loops
 from metatf.meta.attrs import COLOCATION, SHAPE_HINT
 from metatf.meta.collector import rare_collections
 from metatf.meta.dtypes import type_problem
@@ -159,6 +159,8 @@ def _restore_python_state(op: Op, operation: tf.Operation) -> None:
                 new.set_shape(old.shape)
             if old.dtype in (tf.resource, tf.variant):
                 _tf.copy_handle_data(old, new)
+    if gradients.is_portable(op):
+        gradients.bind(operation)
     if op.type in traits.CALLS:
         callee = _tf.graph_functions(operation.graph).get(op.node_def.attr["f"].name)
         _tf.make_differentiable(operation, callee)

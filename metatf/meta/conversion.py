@@ -42,7 +42,8 @@ def _other(obj: Any) -> Any:
     wrapped = getattr(obj, "value", None)  # a Keras variable
     if isinstance(wrapped, tf.Variable):
         return metatize(wrapped)
-    raise TermError(f"There is no term for a {type(obj).__name__}.")
+    hint = " Call it on its inputs, as in mt.nn.gelu(x)." * callable(obj)
+    raise TermError(f"There is no term for a {type(obj).__name__}.{hint}")
 
 
 @metatize.register((tf.Graph, GraphDef, MetaGraphDef, _tf.ConcreteFunction))
@@ -122,7 +123,8 @@ def as_tensor(value: Any) -> Any:
         node_def = make_node_def("Pack", None, Attrs(op_def, {}))
         return make_tensor(typed_op(op_def, node_def, (tuple(map(as_tensor, term)),)), 0)
     if not (type(term) is Tensor or is_var(term)):
-        raise TermError(f"An op's input must be a tensor, not a {type(term).__name__}.")
+        hint = " Call it on its inputs, as in mt.relu(x)." * callable(term)
+        raise TermError(f"A tensor is needed here, not {term!r}.{hint}")
     return term
 
 

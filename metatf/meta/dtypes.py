@@ -52,6 +52,15 @@ def constant_value(tensor: Any) -> np.ndarray | None:
     return value if isinstance(value, np.ndarray) else None
 
 
+def cast_number(op: Op) -> np.ndarray | None:
+    """The value of `tf.cast(0.5, dtype)`, which TensorFlow traces as the `Cast` of a float32 constant."""
+    value = constant_value(op.flat[0]) if op.type == "Cast" and op.ground else None
+    if value is None or value.dtype != np.float32 or value.ndim or op.node_def.attr["Truncate"]:
+        return None
+    dtype = op.node_def.attr["DstT"]
+    return numbers.held(value, dtype) if dtype.is_floating else None
+
+
 def weak_attr(tensor: Any) -> str | None:
     """The attr that gives a tensor its dtype, if an operand beside it may still change that."""
     attr = getattr(getattr(getattr(tensor, "op", None), "node_def", None), "attr", None)

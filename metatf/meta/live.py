@@ -12,7 +12,7 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 from metatf import _tf
 from metatf.errors import MetaReificationError
 from metatf.meta import loops
-from metatf.meta.attrs import COLOCATION
+from metatf.meta.attrs import COLOCATION, CUSTOM_GRADIENT
 from metatf.meta.collector import rare_collections
 from metatf.meta.node_def import TFlowMetaNodeDef
 from metatf.meta.reading import NodeReader
@@ -88,7 +88,7 @@ def check_node(term: TFlowMetaNodeDef, proto: NodeDef) -> None:
     """Raise if a node's type, device or attrs are not those of `proto`."""
     theirs = NodeReader({}).node_def(proto)
     differing = [key for key in term.attr.compared() if not values.same(term.attr[key], theirs.attr.get(key))]
-    differing = [key for key in differing if key not in (COLOCATION, "frame_name")]
+    differing = [key for key in differing if key not in (COLOCATION, CUSTOM_GRADIENT, "frame_name")]
     differing += ["op"] * (term.op != theirs.op) + ["device"] * (term.device not in ("", theirs.device))
     if differing:
         raise MetaReificationError(f"The term for {proto.name!r} and its obj differ in {differing[0]!r}.")

@@ -131,7 +131,9 @@ class TFlowMetaNodeDef(_NodeDefFields, TFlowMetaSymbol):
 
 
 def checked_name(name: Any) -> Any:
-    if name is None or isinstance(name, str) or is_var(name):
+    if isinstance(name, str):
+        return name.removesuffix(":0")  # a tensor's name stands for its op's
+    if name is None or is_var(name):
         return name
     raise TermError(f"A node's name is a string or a logic variable, not {name!r}.")
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from metatf import _tf
 from metatf.errors import MetaReificationError
-from metatf.meta import functions, loops
+from metatf.meta import functions, gradients, loops
 from metatf.meta.building import Builder, describe, is_external
 from metatf.meta.collector import rare_collections
 from metatf.meta.dtypes import type_problem
@@ -39,11 +39,12 @@ def reify_all(terms: Sequence[Value], graph: tf.Graph | None = None) -> list[Any
 
 def _make(roots: list[Value], fallback: tf.Graph | None) -> None:
     todo, existing = _split(roots, lambda op: op.obj is not None)
-    graph = _innermost(existing, strict=False) if existing else fallback or _tf.default_graph()
-    if existing and graph is None:
+    graphs = list(dict.fromkeys(op.obj.graph for op in existing))  # type: ignore[union-attr]
+    graph = graphs[0] if graphs else fallback or _tf.default_graph()
+    if len(graphs) > 1:
         # A pure op that was once built elsewhere does not tie the term to that graph.
         _, anchors = _split(roots, lambda op: op.obj is not None and not _can_move(op))
-        graph = _innermost(anchors, strict=True) if anchors else existing[0].obj.graph  # type: ignore[union-attr]
+        graph = _innermost(anchors) if anchors else graph
         todo, existing = _split(
             roots, lambda op: op.obj is not None and (op.obj.graph is graph or not _can_move(op))
         )
@@ -82,7 +83,7 @@ def _can_move(op: Op) -> bool:
     return op.source is None and op.op_def.schema.pure
 
 
-def _innermost(ops: list[Op], strict: bool) -> tf.Graph | None:
+def _innermost(ops: list[Op]) -> tf.Graph:
     """The graph that can use all of `ops`: theirs, or a function's that is nested in the others'."""
     by_graph = {op.obj.graph: op for op in ops}  # type: ignore[union-attr]
     for graph in by_graph:
@@ -91,13 +92,11 @@ def _innermost(ops: list[Op], strict: bool) -> tf.Graph | None:
             visible.add(outer)
         if visible.issuperset(by_graph):
             return graph
-    if strict:
-        first, second = list(by_graph.values())[:2]
-        raise MetaReificationError(
-            f"The term mixes tensors from two graphs: {describe(first)} and {describe(second)} "
-            "are in different graphs. Build its parts in one."
-        )
-    return None
+    first, second = list(by_graph.values())[:2]
+    raise MetaReificationError(
+        f"The term mixes tensors from two graphs: {describe(first)} and {describe(second)} "
+        "are in different graphs. Build its parts in one."
+    )
 
 
 def _needs_graph(op: Op) -> bool:
@@ -145,6 +144,8 @@ def _run_op(op: Op, inputs: list[Any]) -> list[Any]:
     attr = op.node_def.attr
     if op.type == "Const":
         return [tf.constant(attr["value"], attr["dtype"])]
+    if gradients.wraps_a_gradient(op):
+        return gradients.run_eagerly(op, inputs)
     attrs = tuple(part for key in attr if key in attr.schema.attrs for part in (key, _eager_attr(attr[key])))
     return _tf.run_eagerly(op.type, len(op.dtypes or ()), inputs, attrs)
 

@@ -16,7 +16,8 @@ from metatf.errors import MetaTFError, TermError
 from metatf.meta import live
 from metatf.meta.attrs import COLOCATION, Attrs
 from metatf.meta.conversion import handle_of, metatize
-from metatf.meta.dtypes import constant_value, literal, typed_op
+from metatf.meta.dtypes import cast_number, constant_value, literal, typed_op
+from metatf.meta.gradients import Gradient, portable, wraps_a_gradient
 from metatf.meta.node_def import make_node_def
 from metatf.meta.operator import TFlowMetaOperator, new_token
 from metatf.meta.shapes import dims_of
@@ -88,7 +89,10 @@ class _Trace:
         self.effects = [
             op for op in live.read(effects) if op.op_def.schema.has_effect and id(op) not in reached
         ]
-        self.ops = postorder([*self.roots, *self.effects], lambda op: op.name in self.terms)
+        traced = {op.name: Gradient.of(op.source) for op in self.ops if wraps_a_gradient(op)}
+        self.gradients = {name: gradient for name, gradient in traced.items() if gradient is not None}
+        closures = [metatize(tensor) for gradient in self.gradients.values() for tensor in gradient.closure]
+        self.ops = postorder([*closures, *self.roots, *self.effects], lambda op: op.name in self.terms)
         return self
 
     def _operation(self, leaf: Any) -> tf.Operation:
@@ -139,11 +143,11 @@ def _evaluate(recipe: Recipe) -> Any:
         return trace.result if is_plain else Deferred(recipe)
     # What differs in a float64 trace follows the inputs' dtype, and that trace has the exact constants.
     twins: list[Any] = [None] * len(trace.ops)
+    wide_gradients: dict[str, Gradient] = {}
     if trace.open_inputs:
         with contextlib.suppress(TypeError, ValueError):
             wide = _Trace(tf.float64, trace.guesses).run(recipe)
-            if [op.type for op in wide.ops] == [op.type for op in trace.ops]:
-                twins = list(wide.ops)
+            twins, wide_gradients = _twins(trace.ops, wide.ops), wide.gradients
     copies: dict[int, Op] = {}
 
     def copy_of(value: Any) -> Any:
@@ -157,6 +161,11 @@ def _evaluate(recipe: Recipe) -> Any:
     for op, twin in zip(trace.ops, twins, strict=True):
         controls = tuple(filter(None, copy_of(op.control_inputs)))
         copies[id(op)] = _unnamed(op, twin, copy_of(op.inputs), controls)
+        if gradient := trace.gradients.get(op.name):
+            closure = copy_of(tuple(map(metatize, gradient.closure)))
+            widest = wide_gradients.get(getattr(twin, "name", ""), gradient)
+            reads_the_same = [t.name for t in widest.closure] == [t.name for t in gradient.closure]
+            copies[id(op)] = portable(copies[id(op)], closure, gradient, *[widest] * reads_the_same)
     roots = iter(trace.roots)
 
     def result_for(leaf: Any) -> Any:
@@ -171,6 +180,17 @@ def _evaluate(recipe: Recipe) -> Any:
         return TFlowMetaOperator("Identity")(term, control_inputs=copy_of(tuple(trace.effects)))
 
     return tf.nest.map_structure(result_for, trace.result)
+
+
+def _twins(ops: list[Op], wide: list[Op]) -> list[Any]:
+    """Each op in the float64 trace, where a constant may gain a `Cast`, and `Tanh` a custom gradient."""
+    types = [op.type for op in ops]
+    if [op.type for op in wide] == types:
+        return wide
+    casts = {id(op): id(op.flat[0].op) for op in wide if cast_number(op) is not None}
+    gained = [id(op) for op in wide if wraps_a_gradient(op) and op.flat[0].op.type == "Tanh"]
+    twins = [op for op in wide if id(op) not in (*casts.values(), *gained)]
+    return twins if ["Const" if id(op) in casts else op.type for op in twins] == types else [None] * len(ops)
 
 
 def _first_that_works(recipe: Recipe) -> _Trace:
@@ -201,12 +221,13 @@ def _unnamed(op: Op, twin: Op | None, inputs: tuple[Any, ...], controls: tuple[O
     """A traced op as a user would have written it. `twin` is the same op in the float64 trace."""
     attr, schema = op.node_def.attr, op.op_def.schema
     if twin is not None and op.type == "Const" and not controls:
-        value, exact = attr["value"], twin.node_def.attr["value"]
+        value = attr["value"]
+        exact: Any = twin.node_def.attr["value"] if twin.type == "Const" else cast_number(twin)
         if value.dtype != exact.dtype or value.dtype == np.int32:
             return literal(exact, value).op
     given = {k: v for k, v in attr.given.items() if k not in schema.inferred and k != COLOCATION}
     types = [key for key in given if schema.kinds.get(key) == "type"]
-    weak = frozenset(key for key in types if twin is not None and twin.node_def.attr[key] != attr[key])
+    weak = frozenset(key for key in types if twin is not None and twin.node_def.attr.get(key) != attr[key])
     name = default_var() if "names" in LVAR_DEFAULTS.get() and op.type != "Const" else None
     node = op.node_def
     node = make_node_def(

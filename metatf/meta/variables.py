@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Callable, Hashable, Iterator
 from typing import TYPE_CHECKING, Any, TypeGuard
 
+import tensorflow as tf
 from unification import Var
 
 from metatf import _tf
@@ -56,6 +57,16 @@ class TensorOperators:
     __gt__, __ge__ = _operator("gt"), _operator("ge")
     __neg__, __abs__, __invert__ = _operator("neg"), _operator("abs"), _operator("invert")
     __getitem__ = _operator("getitem")
+
+
+def _no_tensor(term: Any, *_: Any, **__: Any) -> None:
+    raise TermError(
+        f"TensorFlow's functions take tensors, and {term} is a term. To write a term, put mt in place of tf, "
+        "as in mt.nn.gelu(x), or trace any function with mt(function)(x). For its tensor, call reify()."
+    )
+
+
+tf.register_tensor_conversion_function(TensorOperators, _no_tensor)
 
 
 class MetaVar(TensorOperators, Var):

@@ -27,8 +27,8 @@ def draw(target: Any, highlight: Any = None, *, max_nodes: int = MAX_NODES) -> P
 
     Args:
         target: Any target.
-        highlight: What to colour: a pattern, a `Rule`, a `Match`, a tensor, the name of a node or of a
-            scope, or a list of those.
+        highlight: What to colour: a pattern, a `Rule`, a `Match`, a tensor, the name of a node, a scope or
+            an op type, or a list of those.
         max_nodes: The most boxes to draw. A larger graph is folded, and opened first around `highlight`.
 
     Returns:
@@ -79,9 +79,9 @@ def _named(bodies: dict[str | None, Body], text: str) -> list[Place]:
     everything = [(function, name) for function, body in bodies.items() for name in body.by_name]
     found = [place for place in everything if place[1] == node]
     found = found or [place for place in everything if place[1].startswith(scope)]
-    return found or [
-        _place(None, op_of(lookup(bodies[None].by_name, text)))
-    ]  # raises, with the nearest names
+    typed = (_place(function, op) for function, body in bodies.items() for op in body.ops if op.type == text)
+    # The last raises, with the nearest names.
+    return found or list(typed) or [_place(None, op_of(lookup(bodies[None].by_name, text)))]
 
 
 def _nodes(adapter: Adapter, bodies: dict[str | None, Body], marked: set[Place]) -> list[Node]:

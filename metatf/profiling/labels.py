@@ -69,7 +69,7 @@ def rename_type(type_or_pattern: Any, new_type: str, *, as_function: bool = Fals
         labelled[_key(new)] = new.node_def.attr  # alive, since the key holds its identity
         return new if match.root is op else new.output(match.root.value_index)
 
-    return Rule(pattern, renamed, name=f"rename_type({type_or_pattern!r}, {new_type!r})")
+    return Rule(pattern, renamed, name=f"rename_type({type_or_pattern!r}, {new_type!r})", same_gradient=True)
 
 
 def _key(op: Op) -> tuple[int, str | None]:

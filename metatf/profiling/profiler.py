@@ -11,7 +11,7 @@ import tensorflow as tf
 from metatf import _tf
 from metatf.errors import TargetError, TermError
 from metatf.graph.body import Body
-from metatf.graph.running import runner_for
+from metatf.graph.running import ANY_ONE, runner_for
 from metatf.graph.running.functions import FunctionRunner, without_grappler
 from metatf.graph.targets import adapter_for
 from metatf.meta.attrs import LABEL
@@ -31,7 +31,12 @@ from metatf.rewriting import find
 
 
 def profile(
-    target: Any, *args: Any, labels: Mapping[Any, str] | None = None, runs: int = 10, optimize: bool = True
+    target: Any,
+    *args: Any,
+    labels: Mapping[Any, str] | None = None,
+    runs: int = 10,
+    optimize: bool = True,
+    signature: str | None = None,
 ) -> Profile:
     """Time each op of `target` with TensorFlow's profiler, after two runs to warm up.
 
@@ -43,6 +48,8 @@ def profile(
             goes before a type; of two patterns, the first does.
         runs: How many runs to time.
         optimize: Whether Grappler fuses and folds ops, as it does by default. If not, each op has its row.
+        signature: Which signature of a loaded file to run. By default it is one that the feeds are for, and
+            `serving_default` before others.
 
     Raises:
         TargetError: if the target cannot run on these arguments.
@@ -57,7 +64,8 @@ def profile(
         with contextlib.nullcontext() if optimize else without_grappler():
             return _profile_eagerly(lambda: target(*args), labels, runs)
     with contextlib.ExitStack() as stack:
-        runner = stack.enter_context(runner_for(target, args, optimize=optimize))
+        signature = signature or ANY_ONE
+        runner = stack.enter_context(runner_for(target, args, optimize=optimize, signature=signature))
         program = runner.program
         bodies = adapter_for(program).bodies()
         if not optimize and would_fuse(bodies):
@@ -65,7 +73,9 @@ def profile(
                 target = program
             else:  # a copy has tensors of its own, so its feeds go by name
                 args = tuple({getattr(k, "name", None) or k: v for k, v in feeds.items()} for feeds in args)
-            runner = stack.enter_context(runner_for(kept_apart(target), args, optimize=False))
+            runner = stack.enter_context(
+                runner_for(kept_apart(target), args, optimize=False, signature=signature)
+            )
         runner.step()
         runner.step()
         return _measure(runner.step, program, bodies, labels, runs, runner.notes)
@@ -103,11 +113,8 @@ def _measure(
     runs: int,
     notes: Sequence[str],
 ) -> Profile:
-    found, unused = _labels(labels, target, bodies)
-    notes = [
-        *notes,
-        *(f"No op has the label {label!r}: nothing matches its type or pattern." for label in unused),
-    ]
+    found, remarks = _labels(labels, target, bodies)
+    notes = [*notes, *remarks]
     space = timing.traced(step, runs)
     if any(plane.name.startswith("/device:") and plane.lines for plane in space.planes):
         notes.append("For ops on an accelerator, these are the times to launch them. `save` has their own.")
@@ -121,13 +128,13 @@ def _measure(
 
 
 def _labels(labels: Mapping[Any, str], target: Any, bodies: Sequence[Body]) -> tuple[Labels, list[str]]:
-    """The labels by type and by node, and those that no op gets."""
+    """The labels by type and by node, and notes on those that cover less than they seem to."""
     ops = [op for body in bodies for op in body.ops]
     present = {op.type for op in ops} | {op.node_def.attr[LABEL] for op in ops if op.node_def.attr.has(LABEL)}
     exact: dict[str, str] = {}
     versions: dict[str, str] = {}
     nodes: dict[tuple[str | None, str], str] = {}
-    unused = []
+    notes = []
     for key, label in labels.items():
         if isinstance(key, str):
             op_type = key if key in present else TFlowMetaOperator.get_metaopdef(key).name
@@ -138,5 +145,10 @@ def _labels(labels: Mapping[Any, str], target: Any, bodies: Sequence[Body]) -> t
             matches = find(target, key) if ops else []
             nodes = {(m.function, op_of(root).name): label for m in matches for root in m.roots} | nodes
             is_used = bool(matches)
-        unused += [label] * (not is_used)
-    return Labels(versions | exact, nodes), unused
+            if matches and sum(op.type != "Const" for op in matches[0].ops) > len(matches[0].roots):
+                notes.append(
+                    f"{label!r} is only the last op of its pattern. The others have their own types."
+                )
+        if not is_used:
+            notes.append(f"No op has the label {label!r}: nothing matches its type or pattern.")
+    return Labels(versions | exact, nodes), notes

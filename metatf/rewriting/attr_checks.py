@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from metatf.errors import TermError
-from metatf.meta.attrs import COLOCATION, CUSTOM_GRADIENT, SHAPE_HINT, Attrs, holds_variable
+from metatf.meta.attrs import CLOSURE, COLOCATION, CUSTOM_GRADIENT, SHAPE_HINT, Attrs, holds_variable
 from metatf.meta.node_def import TFlowMetaNodeDef
 from metatf.meta.substitution import variables_in
 from metatf.meta.symbol import TFlowMetaOpDef
@@ -21,7 +21,7 @@ Test = Callable[[Any, Registers, Scope], bool]
 Check = tuple[str, Callable[[TFlowMetaNodeDef], Any], Any, Test]
 """A field's name, how to read it from a node, what is wanted there, and the test."""
 
-_BOOKKEEPING = frozenset([SHAPE_HINT, COLOCATION, CUSTOM_GRADIENT, "_read_only_resource_inputs"])
+_BOOKKEEPING = frozenset([SHAPE_HINT, CLOSURE, COLOCATION, CUSTOM_GRADIENT, "_read_only_resource_inputs"])
 
 
 def node_checks(pattern: TFlowMetaNodeDef, op_type: str, slot_of: Callable[[Any], int]) -> list[Check]:

@@ -12,6 +12,7 @@ from metatf import limits
 from metatf.errors import TermError
 from metatf.meta.conversion import as_tensor, metatize
 from metatf.meta.dtypes import constant_value
+from metatf.meta.gradients import wraps_a_gradient, written_inputs
 from metatf.meta.shapes import dims_of
 from metatf.meta.terms import Op, Tensor, op_of
 from metatf.meta.traversal import postorder
@@ -22,6 +23,15 @@ from metatf.rewriting import machine
 from metatf.rewriting.attr_checks import node_checks, unifying_test
 from metatf.rewriting.machine import Constant, Item, Registers, Step
 from metatf.rewriting.scope import Scope
+from metatf.rewriting.steps import (
+    argument_step,
+    behind_identities,
+    binding_step,
+    constant_step,
+    operands_step,
+    repeat_step,
+    unifying_step,
+)
 
 CHAINS = {"sum_of": traits.SUMS, "product_of": traits.PRODUCTS}
 _CONSTANTS = frozenset(["Const", "Identity"])
@@ -65,6 +75,8 @@ class Compiler:
         """The register of each logic variable."""
         self.matched: list[int] = []
         """The registers that hold the ops, or lists of ops, that the pattern itself spells out."""
+        self.wrappers: list[int] = []
+        """Those of them for which the pattern spells out a custom gradient too."""
         self.used: dict[int, None] = {}
         """The variables' registers that were asked for since this was last cleared."""
         self._nesting = 0
@@ -101,12 +113,12 @@ class Compiler:
             op = op_of(part)
             if op is None and is_var(part):
                 steps.append(
-                    self._form(part, at) if is_form(part) else _binding(at, self.slot_of(part), part)
+                    self._form(part, at) if is_form(part) else binding_step(at, self.slot_of(part), part)
                 )
             elif op is None or not _is_plain(part, op):
-                steps.append(_unifying(at, part, unifying_test(part, self.slot_of)))
+                steps.append(unifying_step(at, part, unifying_test(part, self.slot_of)))
             elif id(op) in seen and self._sizes[id(op)] > _REPEATED_SIZE:
-                steps.append(_again(at, seen[id(op)], part))
+                steps.append(repeat_step(at, seen[id(op)], part))
             elif getattr(op.node_def.attr, "number", None) is not None:
                 steps.append(self._literal(op, at))
             elif _ranged_tensor(op) is not None and part is not pattern:
@@ -120,6 +132,7 @@ class Compiler:
     def _op(self, part: Any, op: Op, at: int, steps: list[Step]) -> list[tuple[Any, int]]:
         """Add the steps for one op, and return its inputs with their registers."""
         self.matched.append(at)
+        self.wrappers += [at] * wraps_a_gradient(op)
         schema = op.op_def.schema
         checks = {
             name: node_checks(op.node_def, name, self.slot_of) for name in sorted(traits.versions_of(op.type))
@@ -131,7 +144,7 @@ class Compiler:
             value = registers[at]
             found = value.op if type(value) is Tensor else value
             if wanted_type == "Const" and at:
-                found = _behind_identities(found)
+                found = behind_identities(found)
             if found.type not in checks:
                 return scope.explaining and scope.miss(registers, value, "op", wanted_type, found.type)
             if index is not None and getattr(value, "value_index", None) != index:
@@ -156,12 +169,12 @@ class Compiler:
             first = self.register(len(op.flat))
             # A part of a graph, used as a pattern, stands for itself: its operands are not tried both ways.
             commutes = schema.commutative and len(op.flat) == 2 and not (op.ground and op.node_def.name)
-            steps.append(_operands(at, first, len(op.flat), commutes))
+            steps.append(operands_step(at, first, len(op.flat), commutes))
             return [(tensor, first + position) for position, tensor in enumerate(op.flat)]
         inputs = []
-        for position, entry in enumerate(op.inputs):
+        for position, entry in enumerate(written_inputs(op)):
             register = self.register()
-            steps.append(_argument(at, position, register))
+            steps.append(argument_step(at, position, register))
             if type(entry) is not tuple:
                 inputs.append((entry, register))
             elif schema.commutative and not (op.ground and op.node_def.name):
@@ -227,7 +240,7 @@ class Compiler:
         if form.kind == "bind":
             steps = [
                 *self.item(form.args[1], at).steps,
-                _binding(at, self.slot_of(form.args[0]), form.args[0]),
+                binding_step(at, self.slot_of(form.args[0]), form.args[0]),
             ]
             return lambda registers, scope: machine.run(steps, registers.copy(), scope)
         if form.kind in CHAINS:
@@ -238,10 +251,10 @@ class Compiler:
             def bind(registers: Registers, scope: Scope) -> bool:
                 return machine.bind(registers, slot, Constant(registers[at]), scope)
 
-            return _constant(at, "a constant", None, bind)
+            return constant_step(at, "a constant", None, bind)
         if form.kind == "approx":
             wanted, rtol = np.asarray(form.args[0]), form.args[1]
-            return _constant(at, form, lambda value: _is_close(value, wanted, rtol))
+            return constant_step(at, form, lambda value: _is_close(value, wanted, rtol))
         raise TermError(f"{form} belongs in a list argument, a sum_of or a product_of.")
 
     def _chain(self, form: PatternForm, at: int) -> Step:
@@ -268,7 +281,7 @@ class Compiler:
 
     def _literal(self, op: Op, at: int) -> Step:
         attr = op.node_def.attr
-        return _constant(at, attr.number, lambda value: is_literal_value(attr, value))
+        return constant_step(at, attr.number, lambda value: is_literal_value(attr, value))
 
     def _all_axes(self, part: Tensor, at: int) -> Step:
         """A reduction over a variable is traced as `range(rank(x))`, which a known rank makes a constant."""
@@ -311,86 +324,8 @@ def _ranged_tensor(op: Op) -> Any:
     return op.flat[1].op.flat[0] if start == 0 and step == 1 else None
 
 
-def _behind_identities(op: Op) -> Op:
-    return (
-        op
-        if op.type != "Identity" or constant_value(op.flat[0]) is None
-        else _behind_identities(op.flat[0].op)
-    )
-
-
 def _is_close(value: np.ndarray, wanted: np.ndarray, rtol: float) -> bool:
     dtype = tf.as_dtype(value.dtype)
     if value.shape != wanted.shape or not (dtype.is_floating or dtype.is_integer or dtype.is_complex):
         return False
     return bool(np.allclose(value.astype(np.complex128), wanted, rtol=rtol, atol=0))
-
-
-def _constant(at: int, wanted: Any, accepts: Callable[[Any], bool] | None, then: Step | None = None) -> Step:
-    def constant(registers: Registers, scope: Scope) -> Any:
-        tensor = registers[at]
-        op = op_of(tensor)
-        # Behind an `Identity`, a constant is an operand. As a whole match it would be found twice.
-        if (_behind_identities(op) if at else op).type != "Const":
-            return scope.explaining and scope.miss(registers, tensor, "op", f"Const ({wanted})", op.type)
-        if accepts is not None and not accepts(value := constant_value(tensor)):
-            return scope.explaining and scope.miss(registers, tensor, "value", wanted, value)
-        return then is None or then(registers, scope)
-
-    return constant
-
-
-def _binding(at: int, slot: int, variable: Any) -> Step:
-    def binding(registers: Registers, scope: Scope) -> bool:
-        value = registers[at]
-        if registers[slot] is None:
-            registers[slot] = value
-            return True
-        return machine.bind(registers, slot, value, scope) or (
-            scope.explaining and scope.miss(registers, value, f"value for {variable}", registers[slot], value)
-        )
-
-    return binding
-
-
-def _unifying(at: int, part: Any, test: Callable[..., bool]) -> Step:
-    return lambda registers, scope: (
-        test(op_of(registers[at]) if type(part) is Op else registers[at], registers, scope)
-        or (scope.explaining and scope.miss(registers, registers[at], "term", part, registers[at]))
-    )
-
-
-def _again(at: int, first: int, part: Any) -> Step:
-    def again(registers: Registers, scope: Scope) -> bool:
-        value = registers[at]
-        if value.value_index == part.value_index and scope.same_op(value.op, op_of(registers[first])):
-            return True
-        return scope.explaining and scope.miss(registers, value, "value", registers[first], value)
-
-    return again
-
-
-def _argument(at: int, position: int, register: int) -> Step:
-    def argument(registers: Registers, scope: Scope) -> bool:
-        registers[register] = op_of(registers[at]).inputs[position]
-        return True
-
-    return argument
-
-
-def _operands(at: int, first: int, count: int, commutes: bool) -> Step:
-    def operands(registers: Registers, scope: Scope) -> Any:
-        value = registers[at]
-        flat = (value.op if type(value) is Tensor else value).flat
-        if len(flat) != count:
-            return scope.explaining and scope.miss(registers, value, "number of inputs", count, len(flat))
-        registers[first : first + count] = flat
-        if not commutes or (flat[0].op is flat[1].op and flat[0].value_index == flat[1].value_index):
-            return True
-        if flat[0].dtype is tf.string and op_of(value).type == "Add":
-            return True
-        swapped = registers.copy()
-        swapped[first], swapped[first + 1] = flat[1], flat[0]
-        return registers, swapped
-
-    return operands

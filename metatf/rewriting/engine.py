@@ -21,6 +21,7 @@ from metatf.meta.terms import Op, Tensor, Value, make_tensor, op_of
 from metatf.meta.traversal import postorder
 from metatf.rewriting.machine import TooManyWays
 from metatf.rewriting.matching import Match, identity_of
+from metatf.rewriting.old_gradients import OldGradients
 from metatf.rewriting.rule import Rule
 from metatf.rewriting.safety import Refused
 from metatf.rewriting.scope import Scope
@@ -38,7 +39,7 @@ def rewrite(
     once: bool = False,
     max_steps: int | None = None,
 ) -> Any:
-    """Apply rules until none fires, and return the kind of thing that `target` is. It never changes.
+    """Apply rules until none fires, and return a new target of the same kind. The original never changes.
 
     Args:
         target: A term, a tensor, a nest of those, a graph, a function or a Keras model.
@@ -74,6 +75,7 @@ class Engine:
         self.by_type: dict[str, list[Rule]] = {}
         self._by_operands: dict[tuple[str, ...], list[Rule]] = {}
         self.memo: dict[Any, Any] = {}
+        self._old_gradients = None if all(rule.same_gradient for rule in listed) else OldGradients()
         self._warned: set[Rule] = set()
         self._refused: set[Any] = set()
 
@@ -94,6 +96,8 @@ class Engine:
 
     @rare_collections()
     def apply(self, body: Body) -> Body:
+        if self.trace is not None:
+            self.trace.graphs += 1
         return behind_feeds(body, self._settled)
 
     def _settled(self, body: Body) -> Body:
@@ -101,6 +105,8 @@ class Engine:
         for _ in range(limits.PASSES):
             sweep = Sweep(self, body, steps)
             body = sweep.run()
+            if self._old_gradients is not None:
+                self._old_gradients.check(sweep.body, sweep.changes)
             # One pass settles all, unless a decision rested on who uses what, which later rewrites change.
             if self.once or sweep.steps == steps or not (sweep.scope.consulted or self.multiple):
                 return body
@@ -149,6 +155,8 @@ class Sweep:
         self.retired: list[Op] = []
         """Ops that are gone, kept so that no new op takes an identity that `origins` knows."""
         self.site_steps = 0
+        self.changes: list[tuple[Rule, Op]] = []
+        """Each site at which a rule may have changed the derivative."""
         self.recent: deque[str] = deque(maxlen=64)
         self.input_ids = set(map(id, body.inputs))
 
@@ -323,6 +331,8 @@ class Sweep:
         self.steps += 1
         self.site_steps += 1
         self.recent.append(rule.name)
+        if not rule.same_gradient:
+            self.changes.append((rule, self.site))
         most = self.engine.max_steps
         if most is not None and self.steps > most:
             raise self.runaway(f"max_steps={most:,}", settles_later=True)

@@ -8,14 +8,20 @@ from metatf.graph.body import Body
 from metatf.graph.targets import adapter_for
 from metatf.meta.collector import rare_collections
 from metatf.meta.terms import Value, op_of
+from metatf.meta.variables import PatternForm
 from metatf.rewriting.engine import place, raised_by
-from metatf.rewriting.matching import Match, Pattern
-from metatf.rewriting.rule import Rule
+from metatf.rewriting.matching import Match, Pattern, find
+from metatf.rewriting.rule import Relation, Rule, left_sides
 from metatf.rewriting.safety import Refused
 from metatf.rewriting.scope import Miss, Scope
 from metatf.rewriting.splicing import Splicer
 
 _SHOWN = 3
+_NO_ANSWER = "its relation has no answer"
+_SYNTACTIC = (
+    "But eq is syntactic: operands must be in the order written, and a variable that is used twice must be "
+    "one tensor, not two equal constants. Use matcho, or merge equal constants first with SIMPLIFY."
+)
 
 
 @rare_collections()
@@ -26,6 +32,8 @@ def explain(pattern_or_rule: Any, tensor: Any) -> str:
     matches, it tells whether the guard said no, the function declined, or the replacement was refused.
     """
     rule = pattern_or_rule if isinstance(pattern_or_rule, Rule) else None
+    if rule is not None and rule.relation is not None:
+        return _explain_relation(rule, rule.relation, tensor)
     pattern = Pattern(pattern_or_rule) if rule is None else rule.compiled
     subject = "The pattern" if rule is None else f"Rule {rule.name!r}"
     adapter = adapter_for(tensor)
@@ -45,16 +53,44 @@ def explain(pattern_or_rule: Any, tensor: Any) -> str:
         for found in pattern.search(scope):
             if matches := list(found):
                 verdicts.append(f"{subject} {_verdict(rule, matches, body, scope)}")
-        for value, miss in _misses(pattern, body):
+        is_saved_gradient = "internal_grad_fn" in (body.function or "")
+        for value, miss in () if is_saved_gradient and nearest else _misses(pattern, body):
             if nearest is None or miss.progress >= nearest[1].progress:
-                nearest = value, miss
+                nearest = _where(value, body), miss
     if verdicts:
-        more = [f"... and at {len(verdicts) - _SHOWN} more places."] * (len(verdicts) > _SHOWN)
-        return "\n".join([*lines, *verdicts[:_SHOWN], *more])
+        return "\n".join([*lines, *_first_few(verdicts)])
     if nearest is None:
         return f"{subject} does not match: each part has a place, but no places agree on the variables."
-    line = f"{subject} does not match at {place(nearest[0])}: {_describe(nearest[1])}"
+    line = f"{subject} does not match at {nearest[0]}: {_describe(nearest[1])}"
     return "\n".join(dict.fromkeys([*lines, line]))
+
+
+def _explain_relation(rule: Rule, relation: Relation, target: Any) -> str:
+    """A relation is tried on every tensor, so only the places where it has an answer are of interest."""
+    verdicts = []
+    for body in adapter_for(target).bodies():
+        scope = Scope(body)
+        for matches in map(list, rule.compiled.search(scope)):
+            verdict = _verdict(rule, matches, body, scope) if matches else _NO_ANSWER
+            verdicts += [] if _NO_ANSWER in verdict else [f"Rule {rule.name!r} {verdict}"]
+    if verdicts:
+        return "\n".join(_first_few(verdicts))
+    lines = [f"Rule {rule.name!r} does not fire: {_NO_ANSWER} for any tensor."]
+    if sides := left_sides(relation):
+        pattern = sides[0] if len(sides) == 1 else PatternForm(("any_of", tuple(sides)))
+        lines.append(f"Its left side is {pattern!r}. {explain(pattern, target)}")
+        lines += [_SYNTACTIC] * bool(find(target, pattern))
+    return "\n".join(lines)
+
+
+def _first_few(verdicts: list[str]) -> list[str]:
+    return verdicts[:_SHOWN] + [f"... and at {len(verdicts) - _SHOWN} more places."] * (
+        len(verdicts) > _SHOWN
+    )
+
+
+def _where(value: Value, body: Body) -> str:
+    return place(value) + (f" in the function {body.function!r}" if body.function else "")
 
 
 def _misses(pattern: Pattern, body: Body) -> list[tuple[Value, Miss]]:
@@ -81,7 +117,7 @@ def _describe(miss: Miss) -> str:
 
 
 def _verdict(rule: Rule | None, matches: list[Match], body: Body, scope: Scope) -> str:
-    where = f"matches at {place(matches[0].root)}"
+    where = f"matches at {_where(matches[0].root, body)}"
     if rule is None:
         return f"{where}{_bindings(matches[0])}."
     reasons = []
@@ -99,7 +135,7 @@ def _verdict(rule: Rule | None, matches: list[Match], body: Body, scope: Scope) 
 def _obstacle(rule: Rule, match: Match, body: Body, scope: Scope) -> str | None:
     if rule.when is not None and not rule.when(match):
         return f"its guard {getattr(rule.when, '__name__', rule.when)!r} said no"
-    reason = "its function returned None" if rule.relation is None else "its relation has no answer"
+    reason = "its function returned None" if rule.relation is None else _NO_ANSWER
     for new in rule.replacements(match):
         try:
             splicer = Splicer(body, scope, lambda op: False)

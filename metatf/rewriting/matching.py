@@ -112,7 +112,7 @@ class Pattern:
     """One pattern, or several that share variables, compiled."""
 
     def __init__(self, written: Any) -> None:
-        self.terms = tuple(map(as_pattern, written if isinstance(written, tuple) else [written]))
+        self.terms = tuple(map(_checked, written if isinstance(written, tuple) else [written]))
         if not self.terms:
             raise TermError("A tuple of patterns must hold at least one.")
         compiler = Compiler()
@@ -122,6 +122,7 @@ class Pattern:
             self.items.append(compiler.item(term))
             variables.append(list(compiler.used))
         self.size, self.slots, self.matched = compiler.size, compiler.slots, compiler.matched
+        self.wrappers = compiler.wrappers
         self.types = self.items[0].types
         """The types of op that the first pattern can match, or `None` for any."""
         root = op_of(self.terms[0])
@@ -183,6 +184,20 @@ class Pattern:
             if identity_of(value) not in taken:
                 for found in machine.attempt(self.items[position], value, registers, scope):
                     yield from self._joined(Match((*match.roots, value), self, found, scope), others)
+
+
+def _checked(pattern: Any) -> Any:
+    if isinstance(pattern, str):
+        raise TermError(
+            f"A pattern is a term such as mt.relu(x), with x = var('x'), and not text. "
+            f"To match a string constant, write mt({pattern!r})."
+        )
+    return as_pattern(pattern)
+
+
+def spelt_out_gradients(match: Match) -> set[int]:
+    """The matched ops, by identity, whose custom gradient is part of the pattern, and so goes with them."""
+    return {id(op_of(match._registers[register])) for register in match._pattern.wrappers}
 
 
 def identity_of(value: Any) -> Any:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -20,6 +22,7 @@ from metatf.rewriting.compiler import as_pattern
 from metatf.rewriting.matching import Match, Pattern
 
 Relation = Callable[[Any, Any], Any]
+_LEFT_SIDES = 8
 _CHAINS = {"sum_of": (operator.add, 0), "product_of": (operator.mul, 1)}
 
 
@@ -32,6 +35,8 @@ class Rule:
             of the `Match` that returns one, or `None` to decline.
         when: A predicate of the `Match`.
         name: What traces, warnings and errors call the rule.
+        same_gradient: Says that the replacement has the derivative of what it replaces. Otherwise `rewrite`
+            warns where a gradient cannot follow the rule: one that is already traced, or a custom one.
     """
 
     def __init__(
@@ -40,12 +45,15 @@ class Rule:
         replacement: Any,
         when: Callable[[Match], Any] | None = None,
         name: str | None = None,
+        *,
+        same_gradient: bool = False,
     ) -> None:
         if when is not None and not callable(when):
             raise TermError(f"when= takes a function of the match, not {when!r}.")
         self.pattern = pattern
         self.replacement = replacement
         self.when = when
+        self.same_gradient = same_gradient
         self.compiled = Pattern(pattern)
         self.relation: Relation | None = None
         """The miniKanren relation that the rule was made from, if any."""
@@ -60,12 +68,14 @@ class Rule:
         self.name = name or f"{pattern!r} -> {shown.replace('<lambda>', '...')}"
 
     @classmethod
-    def from_relation(cls, relation: Relation, name: str | None = None) -> Rule:
+    def from_relation(
+        cls, relation: Relation, name: str | None = None, *, same_gradient: bool = False
+    ) -> Rule:
         """The rule that replaces a tensor by the first different answer of `relation(tensor, after)`."""
         rule = cls(
             var(), lambda match: next(answers(relation, match.root), None), name=name or name_of(relation)
         )
-        rule.relation = relation
+        rule.relation, rule.same_gradient = relation, same_gradient
         return rule
 
     def replacements(self, match: Match) -> Iterable[tuple[Value, ...]]:
@@ -149,7 +159,10 @@ def name_of(relation: Relation) -> str:
 def answers(relation: Relation, before: Any) -> Iterator[Value]:
     """Each term that `relation` relates `before` to."""
     after = var()
-    for found in relation(before, after)({}):
+    goal = relation(before, after)
+    if not callable(goal):
+        raise TermError(f"The relation {name_of(relation)!r} must return a goal, but it returned {goal!r}.")
+    for found in goal({}):
         term = as_pattern(reify(after, found))
         if not getattr(term, "ground", False):
             unwritten = unwritten_fields(term)
@@ -160,3 +173,12 @@ def answers(relation: Relation, before: Any) -> Iterator[Value]:
                 )
             term = Substitution(unwritten.__getitem__)(term)
         yield term
+
+
+def left_sides(relation: Relation) -> list[Any]:
+    """The first few patterns that `relation` gives for `before` when nothing is known, if it can."""
+    before, found = var(), []
+    with contextlib.suppress(Exception):  # the relation may well need a tensor to look at
+        for state in itertools.islice(relation(before, var())({}), _LEFT_SIDES):
+            found.append(as_pattern(reify(before, state)))
+    return [term for term in found if not is_var(term)]

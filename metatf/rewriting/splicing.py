@@ -16,7 +16,7 @@ from metatf.meta.traversal import postorder
 from metatf.meta.writing import Names
 from metatf.ops import traits, values
 from metatf.rewriting import safety
-from metatf.rewriting.matching import Match
+from metatf.rewriting.matching import Match, spelt_out_gradients
 from metatf.rewriting.safety import Refused
 from metatf.rewriting.scope import Scope
 
@@ -152,7 +152,8 @@ class Splicer:
             return ()
         matched = safety.dropped_ops(roots, kept, lambda op: True)[0] if is_opaque else [*roots, *match.ops]
         matched = list({id(op): op for op in matched if id(op) not in kept}.values())
-        safety.check_gradients(matched, fresh, kept)
+        asked = spelt_out_gradients(match)
+        safety.check_gradients([op for op in matched if id(op) not in asked], fresh, kept)
         moved = safety.moved_state(roots, matched, fresh, self.scope) if has_state else set()
         waits = safety.obligations([root for root in roots if id(root) not in kept], kept, moved)
         return tuple({id(op): op for op in map(self._to_wait_on, waits)}.values())

@@ -41,6 +41,8 @@ class Trace:
         """How often each rule matched, but its guard said no or its function returned `None`."""
         self.times: defaultdict[str, float] = defaultdict(float)
         """The seconds spent on each rule, matching included."""
+        self.graphs = 0
+        """How many graphs and function bodies the rules have been applied to."""
 
     def __repr__(self) -> str:
         refusals = Counter(refusal.rule.name for refusal in self.refused)
@@ -53,4 +55,6 @@ class Trace:
         lines += [f"refused {r.rule.name!r} at {r.at.name or r.at!r}: {r.reason}" for r in self.refused[:10]]
         if len(self.refused) > 10:
             lines.append(f"... and {len(self.refused) - 10} more in `refused`")
+        if self.times and not self.graphs:
+            lines.append("The function has no graph yet. It is rewritten when it is first called.")
         return "\n".join(lines)

@@ -34,7 +34,7 @@ log_reciprocal = Rule(log(any_of(1 / x, mt.reciprocal(x))), -log(x), when=is_flo
 log_sqrt = Rule(log(mt.sqrt(x)), 0.5 * log(x), when=is_float, name="log_sqrt")
 """`log(sqrt(x))` → `0.5 * log(x)`. A product is cheaper than a root, and exact."""
 
-INVERSE = cautious(log_exp)
+INVERSE = cautious(log_exp, same_gradient=False)
 RULES = INVERSE + cautious(
     exp_log, exp_product, exp_quotient, exp_power, log_scaled_exp, log_reciprocal, log_sqrt
 )

@@ -86,9 +86,16 @@ def is_ordinary(op: TFlowMetaOp) -> bool:
     return not op.node_def.attr.custom_gradient and not any(map(may_change, op.flat))
 
 
-def cautious(*rules: Rule) -> list[Rule]:
-    """The rules, each of which now also declines a match that holds an op that is not ordinary."""
-    return [Rule(rule.pattern, rule.replacement, _if_ordinary(rule.when), rule.name) for rule in rules]
+def cautious(*rules: Rule, same_gradient: bool = True) -> list[Rule]:
+    """The rules, each of which now also declines a match that holds an op that is not ordinary.
+
+    The rules are identities, so a gradient that was traced before stays right, unless their point is to
+    mend it.
+    """
+    return [
+        Rule(rule.pattern, rule.replacement, _if_ordinary(rule.when), rule.name, same_gradient=same_gradient)
+        for rule in rules
+    ]
 
 
 def _if_ordinary(when: Guard | None) -> Guard:

@@ -74,4 +74,4 @@ solve_right = Rule(
 )
 """`b @ inv(a)` → `transpose(solve(transpose(a), transpose(b)))`. Solving is more accurate, and less work."""
 
-RULES = cautious(log_det, log_abs_det, solve, solve_right)
+RULES = cautious(log_det, log_abs_det, solve, solve_right, same_gradient=False)

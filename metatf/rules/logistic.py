@@ -58,4 +58,5 @@ written_swish = Rule(x / (1 + exp(-x)), x * sigmoid(x), when=is_float, name="wri
 RULES = cautious(
     *(softplus, log_sigmoid, log_one_minus_sigmoid, log1p, log1p_negative, expm1, expm1_negative),
     *(written_sigmoid, mirrored_sigmoid, written_swish),
+    same_gradient=False,
 )

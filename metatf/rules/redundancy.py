@@ -77,7 +77,7 @@ def earlier_twin(m: Match) -> Any:
     return twin if twin is not None and is_ordinary(m.root.op) else None
 
 
-common_subexpression = Rule(var(), earlier_twin, name="common_subexpression")
+common_subexpression = Rule(var(), earlier_twin, name="common_subexpression", same_gradient=True)
 """`f(x)`, `f(x)` → one `f(x)`. A pure op gives the same value each time."""
 
 FOLDING = cautious(fold_constants)

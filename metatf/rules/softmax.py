@@ -118,4 +118,6 @@ def stable_log_softmax(m: Match) -> Any:
 log_written_softmax = Rule(log(QUOTIENT), stable_log_softmax, when=is_softmax, name="log_written_softmax")
 """`log(exp(x) / sum(exp(x)))` → `log_softmax(x)`, along any axes. A small probability underflows to 0."""
 
-RULES = cautious(log_sum_exp, written_softmax, log_softmax, log_moved_softmax, log_written_softmax)
+RULES = cautious(
+    log_sum_exp, written_softmax, log_softmax, log_moved_softmax, log_written_softmax, same_gradient=False
+)

@@ -141,7 +141,8 @@ def _nudged(value: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 def elements(value: Any) -> str:
     """An array's values on one line, cut short if they are many."""
-    text = np.array2string(value, threshold=24, edgeitems=2, separator=", ", formatter={"all": str})
+    value = np.ravel(value) if np.size(value) > 24 else value
+    text = np.array2string(value, threshold=24, edgeitems=3, separator=", ", formatter={"all": str})
     return " ".join(text.split())
 
 

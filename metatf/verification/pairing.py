@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from metatf.errors import TargetError
-from metatf.graph.running import runner_for
+from metatf.graph.running import ANY_ONE, runner_for
 from metatf.graph.running.base import Arrays, listed
 
 
@@ -29,9 +29,14 @@ class Pair(contextlib.ExitStack):
 
     def __init__(self, before: Any, after: Any, args: Sequence[Any] = ()) -> None:
         super().__init__()
+        # A function is one signature at most.
+        options: Any = {
+            "optimize": False,
+            "signature": ANY_ONE if callable(before) or callable(after) else None,
+        }
         with contextlib.ExitStack() as opened:
-            self.before = opened.enter_context(runner_for(before, args, optimize=False))
-            self.after = opened.enter_context(runner_for(after, args, optimize=False, like=self.before))
+            self.before = opened.enter_context(runner_for(before, args, **options))
+            self.after = opened.enter_context(runner_for(after, args, like=self.before, **options))
             self.notes: list[str] = []
             inputs = self._paired(self.before.inputs, self.after.inputs)
             self._sources = {theirs: ours for ours, theirs in inputs.items()}
@@ -39,7 +44,7 @@ class Pair(contextlib.ExitStack):
             if unfed:
                 raise TargetError(
                     f"The second target needs {listed(unfed)}, but the first one's inputs are: "
-                    f"{listed(self.before.inputs) or 'none'}. Pass a feed for each."
+                    f"{listed(self.before.inputs) or 'none'}. Pass a dict that feeds each by name."
                 )
             self.push(opened.pop_all())
         self._outputs: dict[str, str] = {}

@@ -123,13 +123,16 @@ def verify(
         again = pair.before(first_feeds)
         unsteady = [name for name, value in first.items() if not _agree(value, again[name])]
         worst: dict[str, tuple[Comparison, Arrays]] = {}
+        updates = []
         for feeds, _ in trials:
-            for found in _comparisons(pair, feeds, gradients, rtol, atol):
+            comparisons = list(_comparisons(pair, feeds, gradients, rtol, atol))
+            updates.append(pair.before.updates)
+            for found in comparisons:
                 if found.name in unsteady and found.problem is None:
                     found = failure(found.name, "it is random, so its values cannot be compared")
                 if found.name not in worst or found.excess > worst[found.name][0].excess:
                     worst[found.name] = found, feeds
-        doubts = tuple(_doubts(pair.before, trials, unsteady))
+        doubts = tuple(_doubts(pair.before, trials, unsteady, updates))
         notes = dict.fromkeys([*doubts, *pair.notes, *pair.before.notes])
     top, inputs = max(worst.values(), key=lambda item: item[0].excess, default=(None, first_feeds))
     outputs = {name: found for name, (found, _) in worst.items()}
@@ -174,7 +177,9 @@ def _agree(a: np.ndarray, b: np.ndarray) -> bool:
     return identical(a, b) or compare("", a, b, rtol, rtol * comparison.typical_size(a)).ok
 
 
-def _doubts(runner: Runner, trials: Sequence[tuple[Arrays, Arrays]], unsteady: list[str]) -> Iterator[str]:
+def _doubts(
+    runner: Runner, trials: Sequence[tuple[Arrays, Arrays]], unsteady: list[str], updates: list[Arrays]
+) -> Iterator[str]:
     random = listed(sorted(op.type for op in runner.ops if op.type in traits.RANDOM))
     if unsteady:
         cause = f"random ops ({random})" if random else "state that is not in a variable"
@@ -182,14 +187,10 @@ def _doubts(runner: Runner, trials: Sequence[tuple[Arrays, Arrays]], unsteady: l
     elif runner.seeds_random_ops:
         yield f"Random ops ({random}) were seeded by their names: only one draw of each was compared."
     results = [outputs for _, outputs in trials]
-    undefined = [
-        name
-        for name, value in results[0].items()
-        if comparison.is_inexact(value)
-        and not any(np.isfinite(comparison.wide(r[name])).any() for r in results)
-    ]
-    if undefined:
+    if undefined := _never_finite(results):
         yield f"No finite value came of {listed(undefined)}. Pass inputs in the domain."
+    if spoilt := _never_finite(updates):
+        yield f"No finite value was left in the variables {listed(spoilt)}, so agreement there says little."
     results += _on_other_inputs(runner, trials[0][0]) if len(results) == 1 else []
     if results[0] and not runner.inputs:
         yield "The outputs depend on no input tensor, so only constants were compared."
@@ -198,6 +199,13 @@ def _doubts(runner: Runner, trials: Sequence[tuple[Arrays, Arrays]], unsteady: l
         fixed = [name for name in steady if all(_agree(results[0][name], r[name]) for r in results[1:])]
         if fixed:
             yield f"The inputs tried make no difference to {listed(fixed)}, so agreement there says little."
+
+
+def _never_finite(runs: Sequence[Arrays]) -> list[str]:
+    inexact = [name for name, value in runs[0].items() if comparison.is_inexact(value) and value.size]
+    return [
+        n for n in inexact if not any(np.isfinite(comparison.wide(run[n])).any() for run in runs if n in run)
+    ]
 
 
 def _on_other_inputs(runner: Runner, feeds: Arrays) -> list[Arrays]:

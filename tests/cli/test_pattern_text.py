@@ -193,3 +193,33 @@ def test_random_text_gives_a_result_or_our_error_within_caps_on_time_and_memory(
     done = subprocess.run([sys.executable, "-c", CAPPED], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert int(done.stdout) > 500
+
+
+@pytest.mark.parametrize(
+    ("text", "before", "after"),
+    [
+        ("relu(x) -> gelu(x)", tf.nn.relu, tf.nn.gelu),
+        ("gelu(x, approximate=True) -> swish(x)", lambda t: tf.nn.gelu(t, approximate=True), tf.nn.silu),
+        ("silu(x) -> relu(x)", tf.nn.silu, tf.nn.relu),
+        ("silu(x) -> relu(x)", lambda t: t * tf.sigmoid(t), tf.nn.relu),
+    ],
+)
+def test_activations_of_several_ops_have_names(graph, text, before, after):
+    a = placeholder([3])
+    rewritten = rewrite(before(a), parse_rule(text, {}))
+    pairs = [(t, tf.gradients(t, a)[0]) for t in (rewritten, after(a))]
+    np.testing.assert_allclose(*run(pairs, {a: [-1.0, 0.5, 2.0]}), rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("Relu -> Elu", "give the ops their inputs"),
+        ("gelu(x, y) -> x", "takes one tensor"),
+        ("gelu(x, exact=True) -> x", "one option"),
+        ("silu(x, beta=2) -> x", "no options"),
+    ],
+)
+def test_an_activation_that_is_misspelt_is_explained(text, message):
+    with pytest.raises(TermError, match=message):
+        parse_rule(text, {})

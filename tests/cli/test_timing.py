@@ -45,3 +45,8 @@ def test_no_optimize_reaches_into_the_functions_of_a_saved_model(metatf):
     names = {row[0] for row in metatf("profile model --no-optimize --runs 2").rows}
     assert {"Exp", "Log"} <= names
     assert not any("+" in name for name in names)
+
+
+def test_a_signature_is_chosen_by_its_key(metatf):
+    assert metatf("profile model --signature serving_default --runs 1").rows
+    assert "These can: serving_default" in metatf("profile model --signature other").error

@@ -12,7 +12,7 @@ from tests.support import op_counts, placeholder, run
 
 x = var("x")
 RELU = Rule(mt.relu(x), mt.maximum(x, 0), name="relu")
-SOFTPLUS = Rule(mt.log(1 + mt.exp(x)), mt.softplus(x))
+SOFTPLUS = Rule(mt.log(1 + mt.exp(x)), mt.softplus(x), same_gradient=True)
 SCALAR, VECTOR = tf.TensorSpec([]), tf.TensorSpec([None])
 
 

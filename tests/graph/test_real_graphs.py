@@ -62,7 +62,7 @@ def is_number(match):
     return is_plain and dtype is not None and (dtype.is_floating or dtype.is_integer)
 
 
-EVERYWHERE = Rule(x, mirrored, when=is_number)
+EVERYWHERE = Rule(x, mirrored, when=is_number, same_gradient=True)
 CANNOT_RUN = {
     "ngraph-bridge/test_axpy_launchop.pbtxt": "its inputs are _Arg ops, which only the runtime can feed",
     "ngraph-bridge/test_general_graph.pbtxt": "its inputs are _Arg ops, which only the runtime can feed",

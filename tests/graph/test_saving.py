@@ -14,7 +14,7 @@ from metatf import Rule, SaveError, freeze, load, mt, rewrite, save, var
 from tests.support import ROOT, op_counts, placeholder, run, v1
 
 x = var("x")
-SOFTPLUS = Rule(mt.log(1 + mt.exp(x)), mt.softplus(x))
+SOFTPLUS = Rule(mt.log(1 + mt.exp(x)), mt.softplus(x), same_gradient=True)
 
 
 def contents(folder):

@@ -221,3 +221,23 @@ def test_validate_objs_notices_a_changed_op(graph):
     tensor.op._set_attr("alpha", tf.compat.v1.AttrValue(f=0.25))
     with pytest.raises(MetaReificationError, match="alpha"):
         term.validate_objs()
+
+
+@pytest.mark.parametrize(
+    ("mistake", "error", "hint"),
+    [
+        (lambda: tf.nn.gelu(x), TermError, "put mt in place of tf"),
+        (lambda: tf.exp(mt.neg(x)), TermError, "put mt in place of tf"),
+        (lambda: mt.gelu, AttributeError, "Did you mean mt.nn.gelu"),
+        (lambda: mt.exp(mt.relu), TermError, "Call it on its inputs"),
+        (lambda: metatf.Rule("relu(x)", x), TermError, "and not text"),
+    ],
+)
+def test_a_common_slip_is_answered_with_what_to_write(mistake, error, hint):
+    with pytest.raises(error, match=hint):
+        mistake()
+
+
+def test_the_name_of_a_tensor_stands_for_its_op(graph):
+    out = tf.exp(tf.exp(placeholder(), name="inner"))
+    assert [m.root.name for m in metatf.find(out, mt.exp(x, name="inner:0"))] == ["inner:0"]

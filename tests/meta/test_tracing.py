@@ -71,6 +71,32 @@ def test_a_reduction_over_a_variable_matches_known_and_unknown_ranks(graph):
 
 def test_a_traced_replacement_takes_the_dtype_of_the_match(graph):
     a = placeholder([2], dtype=tf.float64)
-    after = rewrite(tf.tanh(a), Rule(mt.tanh(x), mt(lambda t: 2 * tf.sigmoid(2 * t) - 1)(x)))
+    rule = Rule(mt.tanh(x), mt(lambda t: 2 * tf.sigmoid(2 * t) - 1)(x), same_gradient=True)
+    after = rewrite(tf.tanh(a), rule)
     assert "Tanh" not in op_counts(after)
     np.testing.assert_allclose(run(after, {a: [0.1, -2]}), np.tanh([0.1, -2]), rtol=1e-13)
+
+
+def approximate_gelu(t):
+    return tf.nn.gelu(t, approximate=True)
+
+
+@pytest.mark.parametrize("dtype", [tf.float16, tf.float32, tf.float64])
+@pytest.mark.parametrize("function", [tf.nn.gelu, approximate_gelu, tf.nn.silu])
+def test_a_function_that_casts_its_numbers_is_a_replacement_in_any_precision(graph, function, dtype):
+    a = placeholder([3], dtype=dtype)
+    after = rewrite(tf.nn.relu(a), Rule(mt.relu(x), mt(function)(x)))
+    np.testing.assert_array_equal(*run([after, function(a)], {a: [-1.5, 0.3, 2.0]}))
+
+
+@pytest.mark.parametrize("dtype", [tf.float16, tf.float64])
+@pytest.mark.parametrize("function", [tf.nn.gelu, tf.nn.silu])
+def test_a_function_that_casts_its_numbers_is_found_in_any_precision(graph, function, dtype):
+    assert len(find(function(placeholder([3], dtype=dtype)), mt(function)(x))) == 1
+
+
+def test_a_cast_number_matches_by_the_value_that_it_has(graph):
+    a = placeholder([3], dtype=tf.float64)
+    half, tenth = (a * tf.cast(number, tf.float64) for number in (0.5, 0.1))
+    assert find(half, x * 0.5)
+    assert not find(tenth, x * 0.1), "it was rounded to float32 first"

@@ -164,3 +164,8 @@ def test_without_dot_there_is_still_the_source_and_what_to_install(tmp_path, mon
     with pytest.raises(SaveError, match="ending"):
         picture.save(tmp_path / "graph.txt")
     assert [file.name for file in tmp_path.iterdir()] == ["graph.dot"]
+
+
+def test_an_op_type_is_highlighted(graph):
+    result = two_layers()
+    assert highlighted(draw(result, "Relu")) == highlighted(draw(result, mt.relu(x))) != []

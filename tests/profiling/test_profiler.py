@@ -299,3 +299,25 @@ def test_a_profiler_that_is_running_is_left_running(tmp_path):
 def test_bad_arguments_are_named(options, error, message):
     with pytest.raises(error, match=message):
         profile(tf.function(tf.sin), tf.ones(1), **options)
+
+
+def test_a_pattern_of_several_ops_is_said_to_label_only_the_last():
+    result = profile(tf.function(block), IMAGE, labels={mt.relu(mt.bias_add(x, y)): "tail"}, runs=1)
+    assert any("'tail' is only the last op of its pattern" in note for note in result.notes)
+
+
+def test_one_signature_of_a_saved_model_is_timed(tmp_path):
+    def signature(function):
+        return tf.function(lambda t: function(t)).get_concrete_function(tf.TensorSpec([2]))
+
+    signatures = {"other": signature(tf.sin), "serving_default": signature(tf.exp)}
+    tf.saved_model.save(tf.Module(), str(tmp_path), signatures=signatures)
+    model = load(tmp_path)
+    default, other = (profile(model, runs=1, signature=key) for key in (None, "other"))
+    for result, wanted in (default, "Exp"), (other, "Sin"):
+        assert {"Exp", "Sin"} & set(calls(result.by_type())) == {wanted}
+    assert "Only the signature serving_default ran, and not other." in default.notes
+    with pytest.raises(TargetError, match="No signature 'third'"):
+        profile(model, signature="third")
+    with pytest.raises(TargetError, match="Only a loaded file has signatures"):
+        profile(signatures["other"], signature="other")

@@ -1,7 +1,8 @@
 import pytest
 import tensorflow as tf
+from kanren import eq, lall
 
-from metatf import RewriteError, Rule, explain, mt, var
+from metatf import RewriteError, Rule, Trace, explain, mt, rewrite, var
 from metatf.patterns import rest, sum_of
 from tests.support import placeholder
 
@@ -45,3 +46,40 @@ def test_a_guard_that_raises_is_named_with_the_node(graph):
     rule = Rule(mt.sin(x), x, when=lambda m: 1 / 0, name="broken")
     with pytest.raises(RewriteError, match="rule 'broken' raised at 'wave': ZeroDivisionError"):
         explain(rule, tf.sin(placeholder(), name="wave"))
+
+
+def test_a_place_in_a_function_is_given_with_the_function():
+    inner = tf.function(lambda t: tf.exp(t, name="deep"))
+    f = tf.function(lambda t: inner(t), input_signature=[tf.TensorSpec([])])
+    assert "matches at 'deep' in the function '__inference_" in explain(mt.exp(x), f)
+
+
+def factors(before, after):
+    c, u, v = var("c"), var("u"), var("v")
+    return lall(eq(before, c * u + c * v), eq(after, c * (u + v)))
+
+
+def test_a_relation_is_explained_by_its_left_side(graph):
+    a, b, rule = placeholder([2], "a"), placeholder([2], "b"), Rule.from_relation(factors)
+    assert explain(rule, tf.add(a * a, a * b, name="sum")).count("matches at 'sum'") == 1
+    missing = explain(rule, a * b + tf.exp(a))
+    assert "its relation has no answer for any tensor" in missing
+    assert "the op is Exp, but the pattern wants Mul" in missing
+    assert "syntactic" not in missing
+    assert "not two equal constants" in explain(rule, 2 * a + 2 * b)
+
+
+def test_a_relation_that_returns_no_goal_is_named(graph):
+    def forgetful(before, after):
+        eq(before, after)
+
+    with pytest.raises(RewriteError, match="'forgetful' must return a goal"):
+        rewrite(placeholder(), Rule.from_relation(forgetful))
+
+
+def test_a_trace_says_when_there_was_no_graph_to_rewrite():
+    trace = Trace()
+    lazy = rewrite(tf.function(lambda t: tf.exp(t)), Rule(mt.exp(x), mt.expm1(x) + 1), trace=trace)
+    assert "no graph yet" in str(trace)
+    assert lazy(tf.constant(0.0)) == 1
+    assert "no graph yet" not in str(trace)

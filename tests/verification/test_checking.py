@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+from kanren import eq, lall
 
 from metatf import MetaTFError, Rule, TFlowMetaOp, TFlowMetaOpDef, check_rule, mt, var, verify
 from metatf.patterns import any_of, approx, bind, const, product_of, rest, sum_of
@@ -212,3 +213,13 @@ def test_a_bad_option_is_named(options):
 def test_a_list_of_rules_is_refused():
     with pytest.raises(MetaTFError, match="one Rule"):
         check_rule([Rule(mt.neg(-x), x)])
+
+
+@pytest.mark.parametrize(("right", "ok"), [(lambda u, v: -(v - u), True), (lambda u, v: v - u, False)])
+def test_a_relation_is_checked_on_instances_of_its_left_side(right, ok):
+    def relation(before, after):
+        u, v = var(), var()
+        return lall(eq(before, u + mt.neg(v)), eq(after, right(u, v)))
+
+    report = check_rule(Rule.from_relation(relation), dtypes=[tf.float32], **ORDINARY)
+    assert (report.ok, report.fired > 0) == (ok, True)

@@ -10,7 +10,7 @@ from metatf import Rule, TargetError, freeze, load, mt, rename, rewrite, var, ve
 from tests.support import GRAPHS, op_counts, placeholder, real_graphs, v1
 
 x, y = var("x"), var("y")
-SUB_TO_ADD = Rule(x - y, -y + x, when=lambda m: m.root.dtype.is_floating)
+SUB_TO_ADD = Rule(x - y, -y + x, when=lambda m: m.root.dtype.is_floating, same_gradient=True)
 SWAP = Rule(x - y, y - x)
 
 
@@ -266,3 +266,22 @@ def test_an_output_that_has_gained_a_consumer_is_still_compared(graph):
     report = verify(before, graph)
     assert report.ok and list(report.outputs) == ["first:0"]
     assert report.notes == ("Only the second target has second:0.",)
+
+
+def test_variables_that_a_step_spoils_are_pointed_out():
+    v = tf.Variable([1.0, 1.0])
+
+    @tf.function
+    def step(t):
+        v.assign(tf.math.log(-t))
+        return t * 2
+
+    report = verify(step, step, tf.constant([1.0, 2.0]))
+    assert any("No finite value was left in the variables" in doubt for doubt in report.doubts)
+
+
+def test_a_restored_object_is_told_from_its_functions(tmp_path):
+    tf.saved_model.save(tf.Module(), str(tmp_path), traced(tf.exp).get_concrete_function())
+    restored = tf.saved_model.load(str(tmp_path))
+    with pytest.raises(TargetError, match="Pass one of its functions or signatures"):
+        verify(restored, restored)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 from multipledispatch import Dispatcher
@@ -11,8 +11,8 @@ from multipledispatch import Dispatcher
 from metatf.errors import TargetError
 from metatf.graph import adapters
 from metatf.graph.body import Body
-from metatf.graph.gradients import CustomGradients
-from metatf.graph.running.base import Runner, named_leaves
+from metatf.graph.gradients import with_portable_gradients
+from metatf.graph.running.base import Runner, listed, named_leaves
 from metatf.graph.running.feeds import feeding_for
 from metatf.graph.running.functions import FunctionRunner
 from metatf.graph.running.outputs import Entry, entries_of, reaches_outside
@@ -24,14 +24,28 @@ from metatf.meta.terms import Op, Tensor
 from metatf.meta.traversal import postorder
 from metatf.ops import traits
 
-__all__ = ["Runner", "runner_for"]
+__all__ = ["ANY_ONE", "Runner", "runner_for"]
+
+ANY_ONE = ""
 
 _VALUES = (Tensor, Op, tf.Tensor, tf.Operation, tf.Variable)
 _runner = Dispatcher("runner")
 
 
+class _Request(NamedTuple):
+    args: tuple[Any, ...]
+    optimize: bool
+    like: Runner | None
+    signature: str | None
+
+
 def runner_for(
-    target: Any, args: Sequence[Any] = (), *, optimize: bool = True, like: Runner | None = None
+    target: Any,
+    args: Sequence[Any] = (),
+    *,
+    optimize: bool = True,
+    like: Runner | None = None,
+    signature: str | None = None,
 ) -> Runner:
     """A `Runner` for a term, tensor, nest, graph, loaded file, function or Keras model.
 
@@ -45,11 +59,14 @@ def runner_for(
         optimize: Whether Grappler runs, as it does by default in TensorFlow.
         like: The runner that this one is compared with, which `args` were meant for. Without `args`, a
             `tf.function` is traced with its signature.
+        signature: The only signature to run. `ANY_ONE` takes one that the feeds fit, or the default.
     """
     adapter = adapter_for(target)
+    if signature and not isinstance(adapter, adapters.StoredAdapter):
+        raise TargetError(f"Only a loaded file has signatures, so there is no {signature!r} to run.")
     if like is not None and isinstance(like, FunctionRunner) != isinstance(adapter, adapters.ConcreteAdapter):
         args = ()  # arguments are no feeds, and feeds no arguments
-    runner: Runner = _runner(adapter, args=tuple(args), optimize=optimize, like=like)
+    runner: Runner = _runner(adapter, request=_Request(tuple(args), optimize, like, signature))
     strings = [
         name for name, spec in runner.inputs.items() if spec.dtype == tf.string and name not in runner.given
     ]
@@ -61,12 +78,13 @@ def runner_for(
 
 
 @_runner.register(adapters.ConcreteAdapter)
-def _for_concrete(adapter: adapters.ConcreteAdapter, args: Any, optimize: bool, like: Any) -> Runner:
-    return FunctionRunner(adapter.target, args, optimize)
+def _for_concrete(adapter: adapters.ConcreteAdapter, request: _Request) -> Runner:
+    return FunctionRunner(adapter.target, request.args, request.optimize)
 
 
 @_runner.register(adapters.FunctionAdapter)
-def _for_function(adapter: adapters.FunctionAdapter, args: Any, optimize: bool, like: Any) -> Runner:
+def _for_function(adapter: adapters.FunctionAdapter, request: _Request) -> Runner:
+    args, optimize, like, _ = request
     signature = like.concrete.structured_input_signature if isinstance(like, FunctionRunner) else None
     try:
         if args or adapter.target.input_signature is not None:
@@ -95,23 +113,31 @@ def _some_trace(adapter: adapters.FunctionAdapter, like: Runner | None) -> Any:
 
 
 @_runner.register((adapters.StoredAdapter, adapters.GraphAdapter))
-def _for_graph(adapter: adapters.Adapter, args: Any, optimize: bool, like: Any) -> Runner:
+def _for_graph(adapter: adapters.Adapter, request: _Request) -> Runner:
+    args, optimize, like, signature = request
     graph = adapter.meta_graph()
     notes: list[str] = []
     # A rewrite that merges twins gives a consumer to what was an output.
     also = like.output_names if isinstance(like, SessionRunner) else ()
-    feeding = feeding_for(entries_of(graph, notes, also), graph.ops, args, notes, like is None)
+    entries = entries_of(graph, notes, also)
+    if signature:
+        known = [entry.name for entry in entries if entry.name]
+        if signature not in known:
+            raise TargetError(f"No signature {signature!r} can run. These can: {listed(known) or 'none'}.")
+        entries = [entry for entry in entries if entry.name == signature]
+    feeding = feeding_for(entries, graph.ops, args, notes, like is None, takes_one=signature is not None)
     runner = SessionRunner(feeding, start_of(graph, notes), graph.shell.graph_def.versions, optimize)
     runner.notes[:0] = notes
     return runner
 
 
 @_runner.register(adapters.ValuesAdapter)
-def _for_values(adapter: adapters.ValuesAdapter, args: Any, optimize: bool, like: Any) -> Runner:
+def _for_values(adapter: adapters.ValuesAdapter, request: _Request) -> Runner:
+    args, optimize, like, _ = request
     if not all(getattr(term, "ground", False) for term in adapter.terms):
         raise TargetError("A term with logic variables cannot run. Put `mt.placeholder(...)` in their place.")
     terms = {name: metatize(leaf) for name, leaf in named_leaves(adapter.target) if isinstance(leaf, _VALUES)}
-    body = CustomGradients().detach(Body(tuple(terms.values()), named=False, graph=adapter.body.graph))
+    body = with_portable_gradients(Body(tuple(terms.values()), named=False, graph=adapter.body.graph))
     entry = Entry(dict(zip(terms, body.outputs, strict=True)))
     ops, start = postorder(entry.outputs.values()), Start()
     stateful = [

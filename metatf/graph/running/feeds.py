@@ -43,11 +43,17 @@ def eager_value(op: Op) -> Any:
 
 
 def feeding_for(
-    entries: Sequence[Entry], ops: Sequence[Op], args: Sequence[Any], notes: list[str], is_strict: bool
+    entries: Sequence[Entry],
+    ops: Sequence[Op],
+    args: Sequence[Any],
+    notes: list[str],
+    is_strict: bool,
+    takes_one: bool = False,
 ) -> Feeding:
     """Complete the entries' inputs with the placeholders that they need, and with the feed dict in `args`.
 
-    Unless `is_strict`, a feed may be for an input that the graph does not have.
+    Unless `is_strict`, a feed may be for an input that the graph does not have. `takes_one` keeps one
+    signature of those that the feeds are for.
     """
     if len(args) > 1 or (args and not isinstance(args[0], Mapping)):
         raise TargetError("Tensors and graphs take one dict of feeds, such as `{'x': [1.0, 2.0]}`.")
@@ -61,6 +67,14 @@ def feeding_for(
     if served and len(served) < len(entries):
         others = listed(e.name for e in entries if all(e is not kept for kept in served))
         notes.append(f"Left out, as the feeds are not for them: the signatures {others}.")
+    if takes_one and len(fitting := served or entries) > 1:
+        served = [
+            next(
+                (e for e in fitting if e.name == tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY), fitting[0]
+            )
+        ]
+        others = listed(e.name for e in fitting if e is not served[0])
+        notes.append(f"Only the signature {served[0].name} ran, and not {others}.")
     names, specs, completed = Names(), {}, []
     name_of: dict[tuple[int, int], str] = {}
     for entry in served or entries:

@@ -1,0 +1,132 @@
+"""What becomes of custom gradients, and of gradients that were traced before a rewrite."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from kanren import eq, lall
+
+from metatf import RewriteWarning, Rule, find, load, mt, rewrite, var, verify
+from metatf.rules import SIMPLIFY, STABILIZE
+from tests.support import op_counts, placeholder, run
+
+x = var("x")
+VALUES = [-2.0, 0.5, 3.0]
+
+
+def traced(function, dtype=tf.float32):
+    return tf.function(lambda t: function(t), input_signature=[tf.TensorSpec([None], dtype)], autograph=False)
+
+
+def slope(function, dtype=tf.float32):
+    values = tf.constant(VALUES, dtype)
+    with tf.GradientTape() as tape:
+        tape.watch(values)
+        result = function(values)
+    return tape.gradient(result, values).numpy()
+
+
+@tf.custom_gradient
+def straight_through(t):
+    return tf.round(t), lambda upstream: upstream
+
+
+def test_a_pattern_that_spells_out_a_custom_gradient_takes_it_away():
+    after = rewrite(traced(tf.nn.silu), Rule(mt.nn.silu(x), mt.relu(x)))
+    assert "IdentityN" not in op_counts(after)
+    assert slope(after).tolist() == [0, 1, 1]
+
+
+@pytest.mark.parametrize(("dtype", "rtol"), [(tf.float32, 1e-6), (tf.float64, 1e-14)])
+def test_a_replacement_brings_its_custom_gradient(dtype, rtol, tmp_path):
+    module = tf.Module()
+    module.f = rewrite(traced(tf.nn.relu, dtype), Rule(mt.relu(x), mt.nn.silu(x)))
+    assert op_counts(module.f)["IdentityN"] == 1
+    tf.saved_model.save(module, str(tmp_path))
+    for function in module.f, tf.saved_model.load(str(tmp_path)).f:
+        np.testing.assert_allclose(slope(function, dtype), slope(tf.nn.silu, dtype), rtol=rtol)
+
+
+def test_each_copy_of_a_replacement_reads_its_own_tensors():
+    before = traced(lambda t: tf.nn.relu(2 * tf.nn.relu(t) - 1))
+    after = rewrite(before, Rule(mt.relu(x), mt.nn.silu(x)))
+    assert len(find(after, mt.nn.silu(x))) == 2
+    assert verify(traced(lambda t: tf.nn.silu(2 * tf.nn.silu(t) - 1)), after, gradients=True)
+
+
+def test_a_term_keeps_its_custom_gradient_when_it_runs_eagerly():
+    assert slope(lambda t: mt(straight_through)(mt(t)).reify()).tolist() == [1, 1, 1]
+
+
+def test_a_file_is_said_not_to_hold_a_gradient_in_python(tmp_path):
+    keras.Sequential([keras.Input([3]), keras.layers.ReLU()]).export(str(tmp_path), verbose=False)
+    with pytest.warns(RewriteWarning, match="custom gradient in Python, which a file cannot hold"):
+        after = rewrite(load(tmp_path), Rule(mt.relu(x), mt.nn.silu(x)))
+    assert "Relu" not in op_counts(after)
+    assert verify(tf.function(lambda t: tf.nn.silu(t), input_signature=[tf.TensorSpec([None, 3])]), after)
+
+
+def test_a_change_under_a_custom_gradient_warns_that_the_gradient_stays():
+    with pytest.warns(RewriteWarning, match="changed Round 'Round', but the custom gradient of IdentityN"):
+        after = rewrite(traced(straight_through), Rule(mt.round(x), mt.floor(x)))
+    assert (after(VALUES).numpy().tolist(), slope(after).tolist()) == ([-2, 0, 3], [1, 1, 1])
+
+
+def test_a_change_beside_a_custom_gradient_does_not_warn():
+    before = traced(lambda t: tf.nn.relu(straight_through(tf.nn.relu(t))))
+    after = rewrite(before, Rule(mt.relu(x), mt.maximum(x, 0)))
+    assert op_counts(after)["Maximum"] == 2
+    assert verify(before, after)
+
+
+def by_tape(t):
+    with tf.GradientTape() as tape:
+        tape.watch(t)
+        loss = tf.math.log(1 + tf.exp(t * 1))
+    return loss, tape.gradient(loss, t)
+
+
+def by_gradients(t):
+    loss = tf.math.log(1 + tf.exp(t * 1))
+    return loss, tf.gradients(loss, t)[0]
+
+
+@pytest.mark.parametrize("step", [by_tape, by_gradients])
+@pytest.mark.parametrize("rules", [[Rule(mt.exp(x), mt.square(x))], STABILIZE], ids=["own", "STABILIZE"])
+def test_gradient_ops_that_were_traced_before_are_pointed_out_once(step, rules):
+    with pytest.warns(RewriteWarning, match="gradient ops were traced before") as caught:
+        rewrite(traced(step).get_concrete_function(), rules)
+    assert len(caught) == 1
+
+
+def by_expm1(before, after):
+    t = var()
+    return lall(eq(before, mt.exp(t)), eq(after, mt.expm1(t) + 1))
+
+
+@pytest.mark.parametrize(
+    "rules",
+    [
+        SIMPLIFY,
+        [Rule(mt.exp(x), mt.expm1(x) + 1, same_gradient=True)],
+        [Rule.from_relation(by_expm1, same_gradient=True)],
+    ],
+)
+def test_a_rule_that_keeps_the_derivative_does_not_warn(rules):
+    before = traced(by_tape)
+    after = rewrite(before, rules)
+    assert op_counts(after) != op_counts(before)
+    assert verify(before, after)
+
+
+def test_the_loss_alone_is_rewritten_without_a_warning(graph):
+    a = placeholder([None])
+    loss, _ = by_gradients(a)
+    stable = rewrite(loss, STABILIZE)
+    assert run(tf.gradients(stable, a)[0], {a: [200.0]}).tolist() == [1]
+
+
+def test_a_pattern_can_spell_out_any_custom_gradient():
+    wrapped = mt.IdentityN([mt.round(x), x], attrs={"_gradient_op_type": var()}).outputs[0]
+    after = rewrite(traced(straight_through), Rule(wrapped, mt.square(x)))
+    assert slope(after).tolist() == [-4, 1, 6]
