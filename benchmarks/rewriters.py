@@ -1,7 +1,7 @@
 """metatf beside onnxscript's and PyTensor's rewriters, on one chain and the same rules.
 
-Only the rewrite call is timed, on each tool's own freshly built graph. Runs are interleaved, and the median
-is reported.
+Only the rewrite call is timed, on each tool's own freshly built graph. Runs are interleaved, and the mean is
+reported: where the processor's speed varies, a median or a minimum favours the tool with the shorter runs.
 """
 
 import itertools
@@ -22,7 +22,7 @@ from benchmarks.report import print_table, seconds, verdict
 from benchmarks.workloads import chain
 from metatf import Rule, mt, rewrite, var
 
-NODES, RUNS = 10_000, 5
+NODES, RUNS = 10_000, 12
 UNARY = [
     "Abs",
     "Neg",
@@ -139,7 +139,7 @@ def main():
         assert found == {"Add": NODES // 4, "Tanh": NODES // 4}, (case, found)
         times[case].append(elapsed / NODES * 1e6)
         del result
-    cost = {case: statistics.median(runs) for case, runs in times.items()}
+    cost = {case: statistics.mean(runs) for case, runs in times.items()}
     rows = [[name, f"{cost[name, 1]:.1f}", f"{cost[name, 101]:.1f}"] for name in TOOLS]
     print_table(["µs a node", "1 rule", "101 rules"], rows)
     rows = []

@@ -1,12 +1,15 @@
 """Time and memory at 100,000 nodes against 10,000, for each public function that walks a graph.
 
-Time is the best of a few runs, each on a freshly built argument. Memory is the peak of Python's own
-allocations during one call. Name some functions on the command line to measure only those.
+Each large run is timed between ten small ones, so that both sizes meet the same swings in the processor's
+speed. Every run has freshly built arguments. Memory is the peak of Python's own allocations during one call.
+Name some functions on the command line to measure only those.
 """
 
 import contextlib
+import functools
 import io
 import pickle
+import statistics
 import sys
 import tempfile
 import tracemalloc
@@ -103,27 +106,35 @@ def cases(folder):
     }
 
 
-def measure(call, makers, nodes):
-    def arguments():
-        return [make(nodes) for make in makers]
+def mean_times(call, makers):
+    """The seconds at each size, over up to three rounds."""
+    times = {SMALL: [], LARGE: []}
+    while len(times[LARGE]) < 3 and sum(times[LARGE]) < 10:
+        for nodes in [SMALL] * 5 + [LARGE] + [SMALL] * 5:
+            times[nodes].append(seconds(call, functools.partial(arguments, makers, nodes))[0])
+    return map(statistics.mean, times.values())
 
-    times = [seconds(call, arguments)[0]]
-    while len(times) < 3 and sum(times) < 3:
-        times.append(seconds(call, arguments)[0])
-    given = arguments()
+
+def peak_memory(call, given):
     tracemalloc.start()
     call(*given)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    return min(times), peak
+    return peak
+
+
+def arguments(makers, nodes):
+    return [make(nodes) for make in makers]
 
 
 def rows(folder):
     for name, (call, *makers) in cases(folder).items():
         if name in sys.argv[1:] or not sys.argv[1:]:
-            small, large = (measure(call, makers, nodes) for nodes in (SMALL, LARGE))
-            time, memory = large[0] / small[0], large[1] / small[1]
-            cost = f"{small[0] / SMALL * 1e6:.1f}"
+            call(*arguments(makers, 100))  # imports and caches would count towards the small size
+            small, large = mean_times(call, makers)
+            peaks = [peak_memory(call, arguments(makers, nodes)) for nodes in (SMALL, LARGE)]
+            time, memory = large / small, peaks[1] / peaks[0]
+            cost = f"{small / SMALL * 1e6:.1f}"
             yield [f"`{name}`", cost, f"{time:.1f}", f"{memory:.1f}", verdict(time <= 15 and memory <= 12)]
 
 
