@@ -196,8 +196,7 @@ class LiveEditor:
 
     def _edited_callee(self, op: Op, name: str) -> Any:
         if name in self._entered and name not in self._edited:
-            message = f"The function {name!r} calls itself, and those calls are left alone."
-            warn(message)
+            warn(f"The function {name!r} calls itself, and those calls are left alone.")
         elif name not in self._edited:
             self._entered.add(name)
             function = callee(op, name)

@@ -188,8 +188,9 @@ def _twins(ops: list[Op], wide: list[Op]) -> list[Any]:
     if [op.type for op in wide] == types:
         return wide
     casts = {id(op): id(op.flat[0].op) for op in wide if cast_number(op) is not None}
-    gained = [id(op) for op in wide if wraps_a_gradient(op) and op.flat[0].op.type == "Tanh"]
-    twins = [op for op in wide if id(op) not in (*casts.values(), *gained)]
+    extra = {id(op) for op in wide if wraps_a_gradient(op) and op.flat[0].op.type == "Tanh"}
+    extra.update(casts.values())
+    twins = [op for op in wide if id(op) not in extra]
     return twins if ["Const" if id(op) in casts else op.type for op in twins] == types else [None] * len(ops)
 
 

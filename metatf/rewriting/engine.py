@@ -120,8 +120,7 @@ class Engine:
             self.trace.refused.append(Refusal(rule, at, reason))
         if rule not in self._warned:
             self._warned.add(rule)
-            message = f"rule {rule.name!r} was refused at {place(at)}, which is unchanged: {reason}"
-            warn(message)
+            warn(f"rule {rule.name!r} was refused at {place(at)}, which is unchanged: {reason}")
 
 
 def place(value: Value) -> str:

@@ -8,10 +8,9 @@ from metatf.graph.body import Body
 from metatf.graph.targets import adapter_for
 from metatf.meta.collector import rare_collections
 from metatf.meta.terms import Value, op_of
-from metatf.meta.variables import PatternForm
 from metatf.rewriting.engine import place, raised_by
 from metatf.rewriting.matching import Match, Pattern, find
-from metatf.rewriting.rule import Relation, Rule, left_sides
+from metatf.rewriting.rule import Relation, Rule, left_side
 from metatf.rewriting.safety import Refused
 from metatf.rewriting.scope import Miss, Scope
 from metatf.rewriting.splicing import Splicer
@@ -76,17 +75,15 @@ def _explain_relation(rule: Rule, relation: Relation, target: Any) -> str:
     if verdicts:
         return "\n".join(_first_few(verdicts))
     lines = [f"Rule {rule.name!r} does not fire: {_NO_ANSWER} for any tensor."]
-    if sides := left_sides(relation):
-        pattern = sides[0] if len(sides) == 1 else PatternForm(("any_of", tuple(sides)))
+    if (pattern := left_side(relation)) is not None:
         lines.append(f"Its left side is {pattern!r}. {explain(pattern, target)}")
         lines += [_SYNTACTIC] * bool(find(target, pattern))
     return "\n".join(lines)
 
 
 def _first_few(verdicts: list[str]) -> list[str]:
-    return verdicts[:_SHOWN] + [f"... and at {len(verdicts) - _SHOWN} more places."] * (
-        len(verdicts) > _SHOWN
-    )
+    more = len(verdicts) - _SHOWN
+    return [*verdicts[:_SHOWN], f"... and at {more} more places."] if more > 0 else verdicts
 
 
 def _where(value: Value, body: Body) -> str:

@@ -28,8 +28,7 @@ class OldGradients:
 
     def check(self, body: Body, changes: Sequence[tuple[Rule, Op]]) -> None:
         """`changes` are the ops of `body` that were replaced by a rule that may change their derivative."""
-        names = "\n".join([op.node_def.name or "" for op in body.ops])
-        self._has_gradient_ops |= "gradient" in names and bool(_GRADIENT_SCOPE.search(names))
+        self._has_gradient_ops = self._has_gradient_ops or _has_gradient_ops(body)
         forward = (c for c in changes if _is_inexact(c[1]) and not _GRADIENT_SCOPE.search(c[1].name or ""))
         if self._forward_change is None and (first := next(forward, None)):
             self._forward_change = _changed(*first)
@@ -40,7 +39,7 @@ class OldGradients:
                 f"the old formula. Rewrite the loss, and differentiate the result. {_IF_HARMLESS}",
             )
         covered = _under_custom_gradients(body) if changes else {}
-        for rule, op in changes if covered else ():
+        for rule, op in changes:
             if id(op) in covered:
                 self._warn(
                     "custom",
@@ -57,6 +56,11 @@ class OldGradients:
 
 def _changed(rule: Rule, op: Op) -> str:
     return f"rule {rule.name!r} changed {describe(op)}"
+
+
+def _has_gradient_ops(body: Body) -> bool:
+    names = "\n".join([op.node_def.name or "" for op in body.ops])
+    return "gradient" in names and bool(_GRADIENT_SCOPE.search(names))
 
 
 def _is_inexact(op: Op) -> bool:

@@ -175,10 +175,11 @@ def answers(relation: Relation, before: Any) -> Iterator[Value]:
         yield term
 
 
-def left_sides(relation: Relation) -> list[Any]:
-    """The first few patterns that `relation` gives for `before` when nothing is known, if it can."""
+def left_side(relation: Relation) -> Any:
+    """A pattern for the first few `before`s that `relation` gives when nothing is known, or else `None`."""
     before, found = var(), []
     with contextlib.suppress(Exception):  # the relation may well need a tensor to look at
         for state in itertools.islice(relation(before, var())({}), _LEFT_SIDES):
             found.append(as_pattern(reify(before, state)))
-    return [term for term in found if not is_var(term)]
+    sides = tuple(term for term in found if not is_var(term))
+    return PatternForm(("any_of", sides)) if len(sides) > 1 else next(iter(sides), None)

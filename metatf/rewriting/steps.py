@@ -21,7 +21,7 @@ def constant_step(
     def constant(registers: Registers, scope: Scope) -> Any:
         tensor = registers[at]
         op = op_of(tensor)
-        # Behind an `Identity`, a constant is an operand. As a whole match it would be found twice.
+        # Behind an `Identity` or a `Cast`, a constant is an operand. As a match it would be found twice.
         cast = cast_number(op) if at and accepts is not None else None
         if cast is None and (behind_identities(op) if at else op).type != "Const":
             return scope.explaining and scope.miss(registers, tensor, "op", f"Const ({wanted})", op.type)

@@ -17,9 +17,8 @@ from metatf.graph import adapters
 from metatf.graph.targets import adapter_for
 from metatf.meta.terms import Tensor
 from metatf.meta.traversal import postorder
-from metatf.patterns import any_of
 from metatf.rewriting import Rule, Trace, rewrite
-from metatf.rewriting.rule import left_sides
+from metatf.rewriting.rule import left_side
 from metatf.verification import comparison, variants
 from metatf.verification.comparison import Comparison, failure
 from metatf.verification.formulas import formula
@@ -170,8 +169,8 @@ class _Check:
     def generated(self, dtypes: Sequence[tf.DType] | None) -> list[Case]:
         """The instances that the rule changes, the plainest first."""
         patterns = self.rule.pattern if isinstance(self.rule.pattern, tuple) else (self.rule.pattern,)
-        if self.rule.relation is not None and (sides := left_sides(self.rule.relation)):
-            patterns = (any_of(*sides),)
+        if self.rule.relation is not None and (side := left_side(self.rule.relation)) is not None:
+            patterns = (side,)
         main, styles = dtypes or _DTYPES, [style for style in self.standard.styles if style != "extreme"]
         cases: list[Case] = []
         seen = set()

@@ -68,11 +68,8 @@ def feeding_for(
         others = listed(e.name for e in entries if all(e is not kept for kept in served))
         notes.append(f"Left out, as the feeds are not for them: the signatures {others}.")
     if takes_one and len(fitting := served or entries) > 1:
-        served = [
-            next(
-                (e for e in fitting if e.name == tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY), fitting[0]
-            )
-        ]
+        default = [e for e in fitting if e.name == tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY]
+        served = default or [fitting[0]]
         others = listed(e.name for e in fitting if e is not served[0])
         notes.append(f"Only the signature {served[0].name} ran, and not {others}.")
     names, specs, completed = Names(), {}, []
