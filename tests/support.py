@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import tensorflow as tf
 
-from metatf.graph.targets import adapter_for
+from metatf.graph.targets.kinds import adapter_for
 
 ROOT = Path(__file__).parent.parent
 GRAPHS = ROOT.parent / "shared" / "graphs"

@@ -14,10 +14,11 @@ from metatf.cli import sources
 from metatf.cli.pattern_text import parse_pattern
 from metatf.cli.terminal import CommandError, Session, Table
 from metatf.graph import TFlowMetaGraph, find_variables
-from metatf.graph.queries import trainable_flags
-from metatf.graph.targets import adapter_for
-from metatf.meta import TFlowMetaTensorShape, loops
-from metatf.meta.terms import Op, Value, op_of
+from metatf.graph.surgery.queries import trainable_flags
+from metatf.graph.targets.kinds import adapter_for
+from metatf.meta import TFlowMetaTensorShape
+from metatf.meta.terms import loops
+from metatf.meta.terms.core import Op, Value, op_of
 from metatf.ops.library import suggestion
 from metatf.printing import TFlowPrinter, diff, draw, tf_dprint
 from metatf.printing.sketch import brief

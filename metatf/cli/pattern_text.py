@@ -14,12 +14,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from metatf import limits, patterns
+from metatf import limits
 from metatf.errors import MetaTFError, TermError
 from metatf.meta import MetaOpDefLibrary, TFlowMetaOp, TFlowMetaOpDef, TFlowMetaOperator, mt, var
-from metatf.meta.conversion import as_tensor
-from metatf.meta.terms import op_of
+from metatf.meta.convert.conversion import as_tensor
+from metatf.meta.terms.core import op_of
 from metatf.ops.library import suggestion
+from metatf.patterns import forms as patterns
 from metatf.rewriting import Rule
 
 OpTypes = Mapping[str, TFlowMetaOpDef]

@@ -18,7 +18,7 @@ import metatf.rules
 from metatf.cli.pattern_text import OpTypes, parse_rule
 from metatf.cli.terminal import CommandError, Session
 from metatf.graph import TFlowMetaGraph, load
-from metatf.graph.targets import adapter_for
+from metatf.graph.targets.kinds import adapter_for
 from metatf.ops.library import suggestion
 from metatf.rewriting import Rule
 

@@ -1,12 +1,12 @@
 """Whole programs: targets, functions, files, queries and Grappler."""
 
-from metatf.graph.freezing import freeze
-from metatf.graph.grappler import normalize_tf_graph
-from metatf.graph.loading import load
-from metatf.graph.meta_graph import TFlowMetaGraph
-from metatf.graph.queries import find_variables, get_collection
-from metatf.graph.saving import save
-from metatf.graph.surgery import rename, substitute
+from metatf.graph.files.loading import load
+from metatf.graph.files.saving import save
+from metatf.graph.surgery.freezing import freeze
+from metatf.graph.surgery.grappler import normalize_tf_graph
+from metatf.graph.surgery.queries import find_variables, get_collection
+from metatf.graph.surgery.substitution import rename, substitute
+from metatf.graph.targets.meta_graph import TFlowMetaGraph
 
 __all__ = [
     "TFlowMetaGraph",

@@ -6,18 +6,18 @@ from metatf._install import check_logic_libraries
 
 check_logic_libraries()
 
-from metatf.meta import describing, pickling, reification, traversal  # noqa: F401 (terms reach these by name)
 from metatf.meta.accessor import TFlowMetaAccessor, mt
-from metatf.meta.node_def import TFlowMetaNodeDef
+from metatf.meta.convert import reification  # noqa: F401 (terms reach these by name)
 from metatf.meta.operator import TFlowMetaOperator
-from metatf.meta.symbol import (
-    OpDefFactoryType,
-    TFlowMetaOpDef,
-    TFlowMetaSymbol,
-    TFlowMetaTensorShape,
+from metatf.meta.terms import (
+    describing,  # noqa: F401 (terms reach these by name)
+    pickling,  # noqa: F401 (terms reach these by name)
+    traversal,  # noqa: F401 (terms reach these by name)
 )
-from metatf.meta.terms import TFlowMetaOp, TFlowMetaTensor
-from metatf.meta.variables import enable_lvar_defaults, var
+from metatf.meta.terms.core import TFlowMetaOp, TFlowMetaTensor
+from metatf.meta.terms.node_def import TFlowMetaNodeDef
+from metatf.meta.terms.symbol import OpDefFactoryType, TFlowMetaOpDef, TFlowMetaSymbol, TFlowMetaTensorShape
+from metatf.meta.terms.variables import enable_lvar_defaults, var
 from metatf.ops.library import MetaOpDefLibrary
 
 __all__ = [
@@ -40,7 +40,7 @@ __all__ = [
 
 def load_dispatcher() -> None:
     """Register terms with `unification`, `etuples` and `kanren`. Importing `mt` already does."""
-    importlib.import_module("metatf.dispatch")
+    importlib.import_module("metatf.meta.logic.dispatch")
 
 
 load_dispatcher()

@@ -10,10 +10,10 @@ from typing import Any
 import tensorflow as tf
 
 from metatf import _tf
-from metatf.meta.conversion import metatize
+from metatf.meta.convert.conversion import metatize
 from metatf.meta.operator import TFlowMetaOperator
-from metatf.meta.symbol import TFlowMetaOpDef, TFlowMetaSymbol, TFlowMetaTensorShape
-from metatf.meta.terms import TFlowMetaOp, TFlowMetaTensor
+from metatf.meta.terms.core import TFlowMetaOp, TFlowMetaTensor
+from metatf.meta.terms.symbol import TFlowMetaOpDef, TFlowMetaSymbol, TFlowMetaTensorShape
 from metatf.meta.tracing import traced
 from metatf.ops.library import MetaOpDefLibrary, suggestion
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from metatf.meta.conversion import as_tensor
-from metatf.meta.dtypes import weak_attr
+from metatf.meta.convert.conversion import as_tensor
+from metatf.meta.facts.shapes import dims_of
 from metatf.meta.operator import TFlowMetaOperator
-from metatf.meta.shapes import dims_of
-from metatf.meta.terms import Tensor
+from metatf.meta.terms.core import Tensor
+from metatf.meta.terms.dtypes import weak_attr
 from metatf.meta.tracing import traced
 
 _FOR_NUMBERS = {

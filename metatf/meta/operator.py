@@ -13,13 +13,13 @@ from typing import Any
 import tensorflow as tf
 
 from metatf.errors import TermError
-from metatf.meta.attrs import Attrs
-from metatf.meta.conversion import as_op, as_tensor, metatize
-from metatf.meta.dtypes import typed_op
-from metatf.meta.node_def import TFlowMetaNodeDef, checked_name, make_node_def
-from metatf.meta.symbol import TFlowMetaOpDef, TFlowMetaSymbol, remember
-from metatf.meta.terms import Op, Tensor, make_tensor
-from metatf.meta.variables import LVAR_DEFAULTS, default_var, is_var, var
+from metatf.meta.convert.conversion import as_op, as_tensor, metatize
+from metatf.meta.terms.attrs import Attrs
+from metatf.meta.terms.core import Op, Tensor, make_tensor
+from metatf.meta.terms.dtypes import typed_op
+from metatf.meta.terms.node_def import TFlowMetaNodeDef, checked_name, make_node_def
+from metatf.meta.terms.symbol import TFlowMetaOpDef, TFlowMetaSymbol, remember
+from metatf.meta.terms.variables import LVAR_DEFAULTS, default_var, is_var, var
 from metatf.ops import traits, values
 from metatf.ops.library import MetaOpDefLibrary, argument_names, suggestion
 from metatf.ops.schema import Schema

@@ -13,17 +13,17 @@ import tensorflow as tf
 
 from metatf import _tf
 from metatf.errors import MetaTFError, TermError
-from metatf.meta import live
-from metatf.meta.attrs import COLOCATION, Attrs
-from metatf.meta.conversion import handle_of, metatize
-from metatf.meta.dtypes import cast_number, constant_value, literal, typed_op
-from metatf.meta.gradients import Gradient, portable, wraps_a_gradient
-from metatf.meta.node_def import make_node_def
+from metatf.meta.convert import live
+from metatf.meta.convert.conversion import handle_of, metatize
+from metatf.meta.convert.gradients import Gradient, portable, wraps_a_gradient
+from metatf.meta.facts.shapes import dims_of
 from metatf.meta.operator import TFlowMetaOperator, new_token
-from metatf.meta.shapes import dims_of
-from metatf.meta.terms import Op, Tensor, make_tensor, op_of
-from metatf.meta.traversal import postorder
-from metatf.meta.variables import LVAR_DEFAULTS, default_var, is_var
+from metatf.meta.terms.attrs import COLOCATION, Attrs
+from metatf.meta.terms.core import Op, Tensor, make_tensor, op_of
+from metatf.meta.terms.dtypes import cast_number, constant_value, literal, typed_op
+from metatf.meta.terms.node_def import make_node_def
+from metatf.meta.terms.traversal import postorder
+from metatf.meta.terms.variables import LVAR_DEFAULTS, default_var, is_var
 
 Recipe = Callable[[Callable[[Any], Any]], Any]
 """Computes something in TensorFlow, given a function that turns terms into tensors."""

@@ -8,11 +8,11 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from metatf.graph.targets import adapter_for
-from metatf.meta import loops
-from metatf.meta.attrs import CUSTOM_GRADIENT, LABEL
-from metatf.meta.collector import rare_collections
-from metatf.meta.terms import Op
+from metatf.graph.targets.kinds import adapter_for
+from metatf.meta.terms import loops
+from metatf.meta.terms.attrs import CUSTOM_GRADIENT, LABEL
+from metatf.meta.terms.collector import rare_collections
+from metatf.meta.terms.core import Op
 from metatf.ops import values
 from metatf.printing.pairing import Pairing, pair_programs
 from metatf.printing.picture import MAX_NODES, Picture, picture_of

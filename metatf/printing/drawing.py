@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from metatf.graph.adapters import Adapter
-from metatf.graph.body import Body, lookup
-from metatf.graph.targets import adapter_for
-from metatf.meta import loops
-from metatf.meta.collector import rare_collections
-from metatf.meta.terms import Op, op_of
-from metatf.meta.traversal import postorder
+from metatf.graph.program.body import Body, lookup
+from metatf.graph.targets.adapters import Adapter
+from metatf.graph.targets.kinds import adapter_for
+from metatf.meta.terms import loops
+from metatf.meta.terms.collector import rare_collections
+from metatf.meta.terms.core import Op, op_of
+from metatf.meta.terms.traversal import postorder
 from metatf.printing.picture import MAX_NODES, Picture, picture_of
 from metatf.printing.sketch import Link, Node, node_of, sources
 from metatf.rewriting import Match, Rule, find

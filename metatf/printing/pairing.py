@@ -8,9 +8,9 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from metatf.graph.body import Body
-from metatf.meta import loops
-from metatf.meta.terms import Op, op_of
+from metatf.graph.program.body import Body
+from metatf.meta.terms import loops
+from metatf.meta.terms.core import Op, op_of
 
 _NOTHING = Body(())
 

@@ -13,7 +13,7 @@ from typing import Any
 import graphviz
 
 from metatf.errors import SaveError, TargetError
-from metatf.graph.atomic import replacing, write_chunks
+from metatf.graph.files.atomic import replacing, write_chunks
 from metatf.ops import traits
 from metatf.printing.folding import Box, common, fold
 from metatf.printing.sketch import Node, printable

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from metatf.meta import loops
-from metatf.meta.terms import Op, op_of
+from metatf.meta.terms import loops
+from metatf.meta.terms.core import Op, op_of
 from metatf.ops import traits
 from metatf.printing.text import shown_type
 

@@ -10,14 +10,14 @@ from typing import Any, TextIO
 import numpy as np
 
 from metatf.errors import MetaTFError
-from metatf.graph.targets import adapter_for
-from metatf.meta import loops
-from metatf.meta.attrs import LABEL, Attrs
-from metatf.meta.collector import rare_collections
-from metatf.meta.conversion import metatize
-from metatf.meta.terms import Op, Tensor, make_tensor, op_of
-from metatf.meta.traversal import postorder
-from metatf.meta.variables import is_var
+from metatf.graph.targets.kinds import adapter_for
+from metatf.meta.convert.conversion import metatize
+from metatf.meta.terms import loops
+from metatf.meta.terms.attrs import LABEL, Attrs
+from metatf.meta.terms.collector import rare_collections
+from metatf.meta.terms.core import Op, Tensor, make_tensor, op_of
+from metatf.meta.terms.traversal import postorder
+from metatf.meta.terms.variables import is_var
 
 _INDENT = "|  "
 _WIDEST_INDENT = 100

@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from metatf.graph.targets import adapter_for
+from metatf.graph.targets.kinds import adapter_for
 
 
 @dataclasses.dataclass(frozen=True)

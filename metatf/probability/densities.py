@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from metatf.graph.targets import adapter_for
+from metatf.graph.targets.kinds import adapter_for
 from metatf.meta import TFlowMetaTensor
 from metatf.probability import models
 from metatf.probability.families import FAMILIES, Family, pattern_of

@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from metatf.meta import mt, var
-from metatf.meta.traversal import postorder
+from metatf.meta.terms.traversal import postorder
 from metatf.probability import models
 from metatf.probability.formulas import Formulas
 from metatf.probability.layout import eagerly

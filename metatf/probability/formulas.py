@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from metatf.meta import mt
-from metatf.meta.traversal import postorder
+from metatf.meta.terms.traversal import postorder
 from metatf.ops import traits
 from metatf.probability.layout import RESHAPES, size_of, static_value
 

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from metatf import _tf
 from metatf.meta import mt
-from metatf.meta.traversal import postorder
+from metatf.meta.terms.traversal import postorder
 
 RESHAPES = frozenset(["ExpandDims", "Identity", "Reshape", "Squeeze"])
 

@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from metatf.errors import TargetError
-from metatf.graph.inlining import inlined
+from metatf.graph.surgery.inlining import inlined
 from metatf.meta import mt
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from metatf.graph import substitute
 from metatf.meta import mt
-from metatf.meta.traversal import postorder
+from metatf.meta.terms.traversal import postorder
 from metatf.probability.batching import Chains, Part
 from metatf.probability.families import takes_a_negative_scale
 from metatf.probability.formulas import unexpanded

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from metatf.meta.traversal import postorder
+from metatf.meta.terms.traversal import postorder
 from metatf.ops import traits
 from metatf.probability.densities import Density, densities_in
 from metatf.probability.families import Family

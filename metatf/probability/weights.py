@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from metatf.meta.traversal import postorder
+from metatf.meta.terms.traversal import postorder
 from metatf.ops import traits
 from metatf.probability.layout import rearranges, size_of, static_value
 

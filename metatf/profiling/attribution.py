@@ -7,7 +7,7 @@ from collections import defaultdict, deque
 from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from metatf.meta.attrs import LABEL
+from metatf.meta.terms.attrs import LABEL
 from metatf.ops import traits
 from metatf.profiling.places import Place, Program
 from metatf.profiling.timing import XLA, Kernel

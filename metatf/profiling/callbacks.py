@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from metatf import _tf
 from metatf.errors import TargetError
-from metatf.meta.symbol import TFlowMetaOpDef
+from metatf.meta.terms.symbol import TFlowMetaOpDef
 from metatf.ops import values
 
 Callback = Callable[[str, tuple[Any, ...], tuple[Any, ...], tuple[Any, ...], str | None], Any]

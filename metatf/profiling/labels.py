@@ -7,11 +7,11 @@ from typing import Any
 
 from metatf import _tf
 from metatf.errors import TermError, warn
-from metatf.meta.attrs import LABEL
-from metatf.meta.building import describe
+from metatf.meta.convert.building import describe
 from metatf.meta.operator import TFlowMetaOperator
-from metatf.meta.terms import Op, op_of, with_node
-from metatf.meta.variables import var
+from metatf.meta.terms.attrs import LABEL
+from metatf.meta.terms.core import Op, op_of, with_node
+from metatf.meta.terms.variables import var
 from metatf.profiling import wrappers
 from metatf.rewriting import Match, Rule
 

@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterable
 
 from metatf import _tf
-from metatf.graph.body import Body
-from metatf.meta.terms import Op, Tensor
+from metatf.graph.program.body import Body
+from metatf.meta.terms.core import Op, Tensor
 from metatf.ops import traits
 
 _INLINED = re.compile(r"(then|else|cond|body|branch(\d+))/_\d+/")

@@ -10,14 +10,12 @@ import tensorflow as tf
 
 from metatf import _tf
 from metatf.errors import TargetError, TermError
-from metatf.graph.body import Body
-from metatf.graph.running import ANY_ONE, runner_for
-from metatf.graph.running.functions import FunctionRunner, without_grappler
-from metatf.graph.targets import adapter_for
-from metatf.meta.attrs import LABEL
+from metatf.graph.program.body import Body
+from metatf.graph.targets.kinds import adapter_for
+from metatf.meta.convert.writing import Names
 from metatf.meta.operator import TFlowMetaOperator
-from metatf.meta.terms import op_of
-from metatf.meta.writing import Names
+from metatf.meta.terms.attrs import LABEL
+from metatf.meta.terms.core import op_of
 from metatf.ops import traits
 from metatf.profiling import timing
 from metatf.profiling.attribution import Labels, attribute
@@ -28,6 +26,8 @@ from metatf.profiling.recording import eager_name, record
 from metatf.profiling.results import Profile
 from metatf.profiling.unfusing import kept_apart, would_fuse
 from metatf.rewriting import find
+from metatf.running import ANY_ONE, runner_for
+from metatf.running.functions import FunctionRunner, without_grappler
 
 
 def profile(

@@ -14,14 +14,14 @@ import tensorflow as tf
 
 from metatf import _tf
 from metatf.errors import TargetError
-from metatf.meta.attrs import Attrs
-from metatf.meta.conversion import handle_of, metatize
-from metatf.meta.functions import callees_of
-from metatf.meta.node_def import make_node_def
+from metatf.meta.convert.conversion import handle_of, metatize
+from metatf.meta.convert.functions import callees_of
+from metatf.meta.convert.writing import Names
 from metatf.meta.operator import new_token
-from metatf.meta.symbol import TFlowMetaOpDef
-from metatf.meta.terms import Op, Tensor, make_op, make_tensor
-from metatf.meta.writing import Names
+from metatf.meta.terms.attrs import Attrs
+from metatf.meta.terms.core import Op, Tensor, make_op, make_tensor
+from metatf.meta.terms.node_def import make_node_def
+from metatf.meta.terms.symbol import TFlowMetaOpDef
 from metatf.profiling.callbacks import own_callback
 
 _TRACED_NAME = re.compile(r"__(?:inference|forward)_(.+)_\d+")

@@ -15,7 +15,7 @@ import tensorflow as tf
 from tensorflow.tsl.profiler.protobuf.xplane_pb2 import XSpace
 
 from metatf.errors import TargetError
-from metatf.meta.symbol import TFlowMetaOpDef
+from metatf.meta.terms.symbol import TFlowMetaOpDef
 from metatf.profiling.recording import eager_name
 
 HOST = "/host:CPU"

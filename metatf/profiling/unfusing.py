@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from metatf.graph.adapters import ValuesAdapter
-from metatf.graph.body import Body, Edit, identity, map_ops, tidied
-from metatf.graph.targets import adapter_for
-from metatf.meta.terms import Op, make_op, make_tensor, original_of
+from metatf.graph.program.body import Body, Edit, identity, map_ops, tidied
+from metatf.graph.targets.adapters import ValuesAdapter
+from metatf.graph.targets.kinds import adapter_for
+from metatf.meta.terms.core import Op, make_op, make_tensor, original_of
 
 _FUSED_WITH_INPUT = {"BiasAdd": ("Conv2D",), "Conv2D": ("Pad", "Transpose"), "Conv3D": ("Transpose",)}
 _FUSED_WITH_SIBLING = "BiasAddGrad"

@@ -10,11 +10,11 @@ from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from metatf import _tf
-from metatf.meta.attrs import SHAPE_HINT, Attrs
-from metatf.meta.node_def import make_node_def
-from metatf.meta.shapes import shapes_of
-from metatf.meta.symbol import TFlowMetaOpDef
-from metatf.meta.terms import Op, make_op
+from metatf.meta.facts.shapes import shapes_of
+from metatf.meta.terms.attrs import SHAPE_HINT, Attrs
+from metatf.meta.terms.core import Op, make_op
+from metatf.meta.terms.node_def import make_node_def
+from metatf.meta.terms.symbol import TFlowMetaOpDef
 from metatf.ops import values
 from metatf.rewriting import Match
 

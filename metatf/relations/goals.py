@@ -8,10 +8,10 @@ from typing import Any
 from unification import reify, unify
 
 from metatf.errors import TermError
-from metatf.graph.stand_ins import unwritten_fields
-from metatf.meta.substitution import Substitution, variables_in
-from metatf.meta.unifier import unify_terms
-from metatf.meta.variables import is_var
+from metatf.meta.logic.stand_ins import unwritten_fields
+from metatf.meta.logic.substitution import Substitution, variables_in
+from metatf.meta.logic.unifier import unify_terms
+from metatf.meta.terms.variables import is_var
 from metatf.rewriting.compiler import as_pattern
 
 State = Mapping[Any, Any]

@@ -9,10 +9,10 @@ import numpy as np
 import tensorflow as tf
 from unification import reify
 
-from metatf.meta.attrs import Attrs
-from metatf.meta.dtypes import constant_value
-from metatf.meta.terms import op_of
-from metatf.meta.variables import is_var
+from metatf.meta.terms.attrs import Attrs
+from metatf.meta.terms.core import op_of
+from metatf.meta.terms.dtypes import constant_value
+from metatf.meta.terms.variables import is_var
 from metatf.ops import numbers
 from metatf.relations.goals import Goal, State, if_unified, known
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from unification import reify
 
-from metatf.graph.body import Body
-from metatf.meta.terms import Op, Tensor, op_of
-from metatf.meta.variables import is_var
+from metatf.graph.program.body import Body
+from metatf.meta.terms.core import Op, Tensor, op_of
+from metatf.meta.terms.variables import is_var
 from metatf.ops import values
 from metatf.relations.goals import Goal, State, if_unified, known
 from metatf.rewriting.compiler import as_pattern, root_types

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 from metatf.errors import TermError
-from metatf.meta.attrs import CLOSURE, COLOCATION, CUSTOM_GRADIENT, SHAPE_HINT, Attrs, holds_variable
-from metatf.meta.node_def import TFlowMetaNodeDef
-from metatf.meta.substitution import variables_in
-from metatf.meta.symbol import TFlowMetaOpDef
-from metatf.meta.unifier import unify_terms
-from metatf.meta.variables import is_form, is_var
+from metatf.meta.logic.substitution import variables_in
+from metatf.meta.logic.unifier import unify_terms
+from metatf.meta.terms.attrs import CLOSURE, COLOCATION, CUSTOM_GRADIENT, SHAPE_HINT, Attrs, holds_variable
+from metatf.meta.terms.node_def import TFlowMetaNodeDef
+from metatf.meta.terms.symbol import TFlowMetaOpDef
+from metatf.meta.terms.variables import is_form, is_var
 from metatf.ops import traits, values
 from metatf.rewriting import machine
 from metatf.rewriting.machine import Registers

@@ -10,14 +10,14 @@ import tensorflow as tf
 
 from metatf import limits
 from metatf.errors import TermError
-from metatf.meta.conversion import as_tensor, metatize
-from metatf.meta.dtypes import constant_value
-from metatf.meta.gradients import wraps_a_gradient, written_inputs
-from metatf.meta.shapes import dims_of
-from metatf.meta.terms import Op, Tensor, op_of
-from metatf.meta.traversal import postorder
-from metatf.meta.unifier import is_literal_value
-from metatf.meta.variables import PatternForm, is_form, is_var
+from metatf.meta.convert.conversion import as_tensor, metatize
+from metatf.meta.convert.gradients import wraps_a_gradient, written_inputs
+from metatf.meta.facts.shapes import dims_of
+from metatf.meta.logic.unifier import is_literal_value
+from metatf.meta.terms.core import Op, Tensor, op_of
+from metatf.meta.terms.dtypes import constant_value
+from metatf.meta.terms.traversal import postorder
+from metatf.meta.terms.variables import PatternForm, is_form, is_var
 from metatf.ops import traits
 from metatf.rewriting import machine
 from metatf.rewriting.attr_checks import node_checks, unifying_test

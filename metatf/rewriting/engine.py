@@ -12,13 +12,13 @@ import tensorflow as tf
 
 from metatf import limits
 from metatf.errors import RewriteError, TermError, warn
-from metatf.graph.body import Body, Edit, Editor, may_be_a_shape, tidied
-from metatf.graph.feeds import behind_feeds, is_fed
-from metatf.graph.targets import adapter_for, names_of
-from metatf.meta import loops
-from metatf.meta.collector import rare_collections
-from metatf.meta.terms import Op, Tensor, Value, make_tensor, op_of
-from metatf.meta.traversal import postorder
+from metatf.graph.program.body import Body, Edit, Editor, may_be_a_shape, tidied
+from metatf.graph.program.feeds import behind_feeds, is_fed
+from metatf.graph.targets.kinds import adapter_for, names_of
+from metatf.meta.terms import loops
+from metatf.meta.terms.collector import rare_collections
+from metatf.meta.terms.core import Op, Tensor, Value, make_tensor, op_of
+from metatf.meta.terms.traversal import postorder
 from metatf.rewriting.machine import TooManyWays
 from metatf.rewriting.matching import Match, identity_of
 from metatf.rewriting.old_gradients import OldGradients

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from metatf.graph.body import Body
-from metatf.graph.targets import adapter_for
-from metatf.meta.collector import rare_collections
-from metatf.meta.terms import Value, op_of
+from metatf.graph.program.body import Body
+from metatf.graph.targets.kinds import adapter_for
+from metatf.meta.terms.collector import rare_collections
+from metatf.meta.terms.core import Value, op_of
 from metatf.rewriting.engine import place, raised_by
 from metatf.rewriting.matching import Match, Pattern, find
 from metatf.rewriting.rule import Relation, Rule, left_side

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from metatf import limits
 from metatf.errors import RewriteError
-from metatf.meta.terms import Op, Tensor
+from metatf.meta.terms.core import Op, Tensor
 from metatf.ops import values
 from metatf.rewriting.scope import Scope
 

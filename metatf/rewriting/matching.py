@@ -8,11 +8,11 @@ from typing import Any
 
 from metatf import _tf
 from metatf.errors import TermError
-from metatf.graph.targets import adapter_for
-from metatf.meta.collector import rare_collections
-from metatf.meta.dtypes import constant_value
-from metatf.meta.terms import Op, Tensor, Value, make_tensor, op_of
-from metatf.meta.variables import is_default_var, is_form, is_var, var
+from metatf.graph.targets.kinds import adapter_for
+from metatf.meta.terms.collector import rare_collections
+from metatf.meta.terms.core import Op, Tensor, Value, make_tensor, op_of
+from metatf.meta.terms.dtypes import constant_value
+from metatf.meta.terms.variables import is_default_var, is_form, is_var, var
 from metatf.rewriting import machine
 from metatf.rewriting.compiler import CHAINS, Compiler, as_pattern, root_types
 from metatf.rewriting.machine import Constant, Open, Registers

@@ -6,11 +6,11 @@ import re
 from collections.abc import Sequence
 
 from metatf.errors import warn
-from metatf.graph.body import Body
-from metatf.meta.building import describe
-from metatf.meta.gradients import wraps_a_gradient
-from metatf.meta.terms import Op
-from metatf.meta.traversal import postorder
+from metatf.graph.program.body import Body
+from metatf.meta.convert.building import describe
+from metatf.meta.convert.gradients import wraps_a_gradient
+from metatf.meta.terms.core import Op
+from metatf.meta.terms.traversal import postorder
 from metatf.rewriting.rule import Rule
 
 _GRADIENT_SCOPE = re.compile(r"(?:^|/)gradient(?:_tape|s(?:_\d+)?)/", re.MULTILINE)

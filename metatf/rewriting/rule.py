@@ -12,12 +12,12 @@ from typing import Any
 from unification import reify
 
 from metatf.errors import TermError
-from metatf.graph.stand_ins import unwritten_fields
-from metatf.meta.conversion import as_tensor
-from metatf.meta.substitution import Substitution, open_ops, variables_in
-from metatf.meta.symbol import TFlowMetaSymbol
-from metatf.meta.terms import Value
-from metatf.meta.variables import PatternForm, is_form, is_var, var
+from metatf.meta.convert.conversion import as_tensor
+from metatf.meta.logic.stand_ins import unwritten_fields
+from metatf.meta.logic.substitution import Substitution, open_ops, variables_in
+from metatf.meta.terms.core import Value
+from metatf.meta.terms.symbol import TFlowMetaSymbol
+from metatf.meta.terms.variables import PatternForm, is_form, is_var, var
 from metatf.rewriting.compiler import as_pattern
 from metatf.rewriting.matching import Match, Pattern
 

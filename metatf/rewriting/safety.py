@@ -6,12 +6,12 @@ from collections.abc import Callable, Container, Sequence
 
 import tensorflow as tf
 
-from metatf.meta import loops
-from metatf.meta.attrs import CUSTOM_GRADIENT
-from metatf.meta.building import describe
-from metatf.meta.dtypes import type_problem
-from metatf.meta.shapes import Dims, Rejected, dims_of, shapes_of
-from metatf.meta.terms import Op, Tensor, Value, op_of
+from metatf.meta.convert.building import describe
+from metatf.meta.facts.shapes import Dims, Rejected, dims_of, shapes_of
+from metatf.meta.terms import loops
+from metatf.meta.terms.attrs import CUSTOM_GRADIENT
+from metatf.meta.terms.core import Op, Tensor, Value, op_of
+from metatf.meta.terms.dtypes import type_problem
 from metatf.ops import traits, values
 from metatf.rewriting.scope import Scope
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from metatf.graph.body import Body
-from metatf.meta.attrs import SHAPE_HINT
-from metatf.meta.terms import Op, Tensor, Value, op_of
+from metatf.graph.program.body import Body
+from metatf.meta.terms.attrs import SHAPE_HINT
+from metatf.meta.terms.core import Op, Tensor, Value, op_of
 
 OUTPUT = "<output>"
 """The user of a graph's outputs."""

@@ -6,14 +6,14 @@ import functools
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
-from metatf.graph.body import Body, identity
-from metatf.meta import loops
-from metatf.meta.attrs import COLOCATION, CUSTOM_GRADIENT, Attrs
-from metatf.meta.building import describe, is_external
-from metatf.meta.dtypes import with_dtype
-from metatf.meta.terms import Op, Tensor, Value, make_op, make_tensor, op_of, original_of
-from metatf.meta.traversal import postorder
-from metatf.meta.writing import Names
+from metatf.graph.program.body import Body, identity
+from metatf.meta.convert.building import describe, is_external
+from metatf.meta.convert.writing import Names
+from metatf.meta.terms import loops
+from metatf.meta.terms.attrs import COLOCATION, CUSTOM_GRADIENT, Attrs
+from metatf.meta.terms.core import Op, Tensor, Value, make_op, make_tensor, op_of, original_of
+from metatf.meta.terms.dtypes import with_dtype
+from metatf.meta.terms.traversal import postorder
 from metatf.ops import traits, values
 from metatf.rewriting import safety
 from metatf.rewriting.matching import Match, spelt_out_gradients

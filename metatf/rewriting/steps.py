@@ -7,9 +7,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from metatf.meta.dtypes import cast_number, constant_value
-from metatf.meta.gradients import written_inputs
-from metatf.meta.terms import Op, Tensor, op_of
+from metatf.meta.convert.gradients import written_inputs
+from metatf.meta.terms.core import Op, Tensor, op_of
+from metatf.meta.terms.dtypes import cast_number, constant_value
 from metatf.rewriting import machine
 from metatf.rewriting.machine import Registers, Step
 from metatf.rewriting.scope import Scope

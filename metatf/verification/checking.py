@@ -13,10 +13,10 @@ import numpy as np
 import tensorflow as tf
 
 from metatf.errors import RewriteError, RewriteWarning, TargetError, TermError
-from metatf.graph import adapters
-from metatf.graph.targets import adapter_for
-from metatf.meta.terms import Tensor
-from metatf.meta.traversal import postorder
+from metatf.graph.targets import adapters
+from metatf.graph.targets.kinds import adapter_for
+from metatf.meta.terms.core import Tensor
+from metatf.meta.terms.traversal import postorder
 from metatf.rewriting import Rule, Trace, rewrite
 from metatf.rewriting.rule import left_side
 from metatf.verification import comparison, variants

@@ -7,10 +7,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from metatf.graph.targets import adapter_for
-from metatf.meta.dtypes import constant_value
-from metatf.meta.terms import Op, op_of
-from metatf.meta.traversal import postorder
+from metatf.graph.targets.kinds import adapter_for
+from metatf.meta.terms.core import Op, op_of
+from metatf.meta.terms.dtypes import constant_value
+from metatf.meta.terms.traversal import postorder
 from metatf.ops import values
 from metatf.verification.comparison import elements
 

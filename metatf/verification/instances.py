@@ -12,15 +12,15 @@ import numpy as np
 import tensorflow as tf
 
 from metatf.errors import TermError
-from metatf.graph.running.outputs import changes_state, reaches_outside
 from metatf.meta import TFlowMetaNodeDef, TFlowMetaOp, TFlowMetaOpDef, mt, var
-from metatf.meta.conversion import as_tensor
-from metatf.meta.dtypes import constant, type_problem, weak_attr, with_dtype
-from metatf.meta.shapes import Rejected, shapes_of
-from metatf.meta.symbol import remember
-from metatf.meta.terms import Op, Tensor, op_of
-from metatf.meta.variables import is_form, is_var
+from metatf.meta.convert.conversion import as_tensor
+from metatf.meta.facts.shapes import Rejected, shapes_of
+from metatf.meta.terms.core import Op, Tensor, op_of
+from metatf.meta.terms.dtypes import constant, type_problem, weak_attr, with_dtype
+from metatf.meta.terms.symbol import remember
+from metatf.meta.terms.variables import is_form, is_var
 from metatf.ops import traits
+from metatf.running.outputs import changes_state, reaches_outside
 from metatf.verification import trial_values
 from metatf.verification.op_plans import Shape, broadcast_partner, plan_for
 

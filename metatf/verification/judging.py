@@ -12,11 +12,11 @@ import numpy as np
 import tensorflow as tf
 
 from metatf.errors import RunError, TargetError
-from metatf.graph.running import Runner, runner_for
-from metatf.graph.running.base import Arrays
-from metatf.meta.terms import Tensor
-from metatf.meta.traversal import postorder
+from metatf.meta.terms.core import Tensor
+from metatf.meta.terms.traversal import postorder
 from metatf.ops import traits
+from metatf.running import Runner, runner_for
+from metatf.running.base import Arrays
 from metatf.verification import comparison, trial_values, variants
 from metatf.verification.comparison import Comparison, compare, failure, is_inexact, wide
 from metatf.verification.op_plans import SQUARE_MATRIX_OPS, Shape

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from metatf.meta.dtypes import constant_value
+from metatf.meta.terms.dtypes import constant_value
 from metatf.ops import traits
 
 Shape = tuple[int, ...]

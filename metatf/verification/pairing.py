@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from metatf.errors import TargetError
-from metatf.graph.running import ANY_ONE, runner_for
-from metatf.graph.running.base import Arrays, listed
+from metatf.running import ANY_ONE, runner_for
+from metatf.running.base import Arrays, listed
 
 
 class Result(NamedTuple):

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from metatf.meta.attrs import SHAPE_HINT
-from metatf.meta.terms import Op, Tensor, make_op, make_tensor
-from metatf.meta.traversal import postorder
+from metatf.meta.terms.attrs import SHAPE_HINT
+from metatf.meta.terms.core import Op, Tensor, make_op, make_tensor
+from metatf.meta.terms.traversal import postorder
 
 
 def with_shapes(outputs: Sequence[Tensor], shapes: Mapping[str, Any]) -> list[Tensor]:

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from metatf.errors import RunError
-from metatf.graph.running import Runner, sample_inputs
-from metatf.graph.running.base import Arrays, generator, identical, listed
 from metatf.ops import traits
+from metatf.running import Runner, sample_inputs
+from metatf.running.base import Arrays, generator, identical, listed
 from metatf.verification import comparison
 from metatf.verification.comparison import Comparison, compare, failure
 from metatf.verification.pairing import Pair

@@ -6,7 +6,7 @@ from google.protobuf import text_format
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from metatf import Rule, Trace, load, mt, rewrite, save, var
-from metatf.graph.running import runner_for
+from metatf.running import runner_for
 from tests.support import GRAPHS, needs_graphs, real_graphs, v1
 
 x = var("x")

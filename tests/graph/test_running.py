@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from metatf import TargetError, load, mt, rename, save, var
 from metatf.errors import RunError
-from metatf.graph.running import runner_for
+from metatf.running import runner_for
 from tests.support import GRAPHS, needs_graphs, placeholder, real_graphs, v1
 
 X = np.array([1.0, 2.0], np.float32)

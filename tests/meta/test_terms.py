@@ -20,7 +20,7 @@ from metatf import (
     mt,
     var,
 )
-from metatf.meta.variables import is_var
+from metatf.meta.terms.variables import is_var
 from tests.support import placeholder, run
 
 x, y = var("x"), var("y")

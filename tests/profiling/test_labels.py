@@ -20,7 +20,7 @@ from metatf import (
     tf_dprint,
     var,
 )
-from metatf.graph.targets import adapter_for
+from metatf.graph.targets.kinds import adapter_for
 from metatf.printing.text import shown_type
 from tests.support import imported, op_counts, placeholder, run, session, v1
 

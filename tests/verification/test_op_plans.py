@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from metatf import TFlowMetaOp, TFlowMetaOpDef, var
 from metatf.errors import RunError
-from metatf.graph.running import runner_for
+from metatf.running import runner_for
 from metatf.verification.instances import Instantiation, Unfit
 
 OPS = """AddN ArgMax AvgPool BatchMatMulV2 BiasAdd BroadcastTo Cast Cholesky ClipByValue ConcatV2 Conv2D

@@ -1,0 +1,315 @@
+"""A body is one dataflow graph: a program's main graph, or a function's. An editor rebuilds one."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from metatf.errors import TargetError
+from metatf.meta.convert.reading import parse_input
+from metatf.meta.convert.writing import assign_names
+from metatf.meta.facts.shapes import shapes_of
+from metatf.meta.terms import loops
+from metatf.meta.terms.attrs import COLOCATION, SHAPE_HINT, Attrs
+from metatf.meta.terms.collector import rare_collections
+from metatf.meta.terms.core import Op, Tensor, Value, make_op, make_tensor, op_of, original_of, with_node
+from metatf.meta.terms.dtypes import typed_op
+from metatf.meta.terms.node_def import make_node_def
+from metatf.meta.terms.symbol import TFlowMetaOpDef
+from metatf.meta.terms.traversal import postorder
+from metatf.ops import traits
+from metatf.ops.library import suggestion
+from metatf.ops.values import AttrList
+
+_DEPS, _ATTR = operator.attrgetter("deps"), operator.attrgetter("node_def.attr")
+_INT32, _INT64 = tf.int32, tf.int64
+_BLANK = {name: Attrs(TFlowMetaOpDef(name), {}) for name in ("Identity", "IdentityN", "Snapshot")}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Body:
+    """The ops that `outputs` depend on, and the `inputs`, which stay even if nothing uses them."""
+
+    outputs: tuple[Value, ...]
+    inputs: tuple[Op, ...] = ()
+    named: bool = True
+    """Whether the outputs keep their names, and every op has a name of its own."""
+    function: str | None = None
+    """The name of the library function that this is the body of."""
+    has_arguments: bool = False
+    """Whether callers pass the inputs by position, so that none may go."""
+    is_primary: bool = True
+    """False for a function's body, and for the further meta graphs of a SavedModel."""
+    graph: tf.Graph | None = None
+    """The live graph that it was read from."""
+    fed: frozenset[str] = frozenset()
+    """The nodes that are not placeholders, but that a signature, saver or asset feeds all the same."""
+    library: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """The functions of the stored graph that it is part of."""
+
+    @functools.cached_property
+    def ops(self) -> list[Op]:
+        """Every op, inputs first, with the markers of version 1 loops."""
+        return postorder((*self.inputs, *self.outputs))
+
+    @functools.cached_property
+    def by_name(self) -> dict[str, Op]:
+        return {name: op for op in self.ops if isinstance(name := op.name, str)}
+
+    def lookup(self, name: str) -> Value:
+        """The tensor `node:0`, or the op `node`."""
+        return lookup(self.by_name, name)
+
+    @rare_collections()
+    def tensors(self) -> list[Value]:
+        """Each tensor once, inputs first: of several outputs, those in use; for none, the op itself."""
+        used: dict[int, dict[int, Tensor]] = {}
+        for value in (*(t for op in self.ops for t in op.flat), *self.outputs):
+            if type(value) is Tensor and len(value.op.dtypes or ()) != 1:
+                used.setdefault(id(value.op), {})[value.value_index] = value
+        found: list[Value] = []
+        for op in loops.real(self.ops):
+            if id(op) in used:
+                found += [tensor for _, tensor in sorted(used[id(op)].items())]
+            else:
+                found += op.outputs or [op]
+        return found
+
+
+@dataclasses.dataclass(frozen=True)
+class Edit:
+    """A change to make to a target. `apply` returns the very body it was given if it changes nothing."""
+
+    apply: Callable[[Body], Body]
+    outputs: Sequence[str] = ()
+    """More nodes or tensors of the main graph that must stay, under their names."""
+    enters_functions: bool = True
+    renames: Callable[[str], str] | None = None
+    """What `apply` does to node names, for the signatures and collections that refer to them."""
+    reshapes: bool = False
+    """Whether outputs may change their shape or dtype."""
+    detaches: bool = False
+    """Whether tensors come back in a new graph."""
+
+
+def lookup(ops: Mapping[str, Op], name: str) -> Value:
+    node, index = parse_input(name)
+    if node not in ops:
+        raise TargetError(f"The graph has no node named {node!r}.{suggestion(node, list(ops)[:20_000])}")
+    return ops[node].output(index) if ":" in name else ops[node]
+
+
+def whole_graph(ops: Sequence[Op], pinned: Iterable[Value], order: Sequence[Op] = (), **fields: Any) -> Body:
+    """The body whose outputs are the `pinned` values and the nodes that nothing consumes.
+
+    `order` is `ops` with inputs first and the markers of loops, if that is at hand.
+    """
+    inputs = tuple([op for op in ops if op.type in traits.INPUTS])
+    body = Body((*pinned, *sinks(ops, inputs)), inputs, **fields)
+    if order:
+        body.__dict__["ops"] = list(order)
+    return body
+
+
+def sinks(ops: Sequence[Op], inputs: Iterable[Op]) -> list[Op]:
+    consumed = set(map(id, itertools.chain(inputs, *map(_DEPS, ops))))
+    return [op for op in ops if id(op) not in consumed]
+
+
+def identity(
+    tensors: Sequence[Tensor],
+    name: str | None,
+    controls: tuple[Op, ...] = (),
+    device: str = "",
+    op_type: str = "Identity",
+) -> Op:
+    """An op that passes `tensors` on."""
+    attr = _BLANK[op_type if len(tensors) == 1 else "IdentityN"]
+    node_def = make_node_def(attr.op_def.name, name, attr, device)
+    inputs = tensors[0] if len(tensors) == 1 else tuple(tensors)
+    return typed_op(attr.op_def, node_def, (inputs,), controls)
+
+
+class Editor:
+    """Rebuilds ops, inputs first, over what their inputs have become."""
+
+    def __init__(self) -> None:
+        self.ops: dict[int, Op] = {}
+        """What each changed op became, by identity. It has an entry for each op in `replaced` too."""
+        self.replaced: dict[int, dict[int | None, Value]] = {}
+        """What stands for an op's outputs, by index, or for the op itself under `None`."""
+        self.stale: set[int] = set()
+        """The ops whose consumers' static shapes may no longer hold."""
+        self.suspect: set[int] = set()
+        """The ops with new integer values. Their consumers keep their shapes unless inference objects."""
+
+    def rebuild(self, op: Op) -> Op:
+        """`op` over the new inputs; `op` itself if there are none."""
+        ops, controls = self.ops, op.control_inputs
+        inputs, changed = [], False
+        for tensor in op.flat:
+            key = id(tensor.op)
+            if key in ops:
+                changed = True
+                if key in self.replaced:
+                    tensor = self.tensor(tensor)
+                else:
+                    tensor = make_tensor(ops[key], tensor.value_index, tensor.given_dtype)
+            inputs.append(tensor)
+        if controls and any(id(control) in ops for control in controls):
+            controls = tuple({id(control): control for control in map(self.op, controls)}.values())
+        elif not changed:
+            return op
+        if (self.stale or self.suspect) and self._loses_its_shapes(op, tuple(inputs)):
+            self.stale.add(id(op))
+            new = _inferred_again(op, tuple(inputs), controls)
+        else:
+            origin = op.origin if op.source is None else original_of(op)
+            new = make_op(op.op_def, op.node_def, tuple(inputs), controls, None, origin, op.shapes)
+        ops[id(op)] = new
+        return new
+
+    def _loses_its_shapes(self, op: Op, flat: tuple[Tensor, ...]) -> bool:
+        if any(id(tensor.op) in self.stale for tensor in op.flat):
+            return True
+        if not any(id(tensor.op) in self.suspect for tensor in op.flat):
+            return False
+        if original_of(op) is None and not op.node_def.attr.has(SHAPE_HINT):
+            return True  # it has none but those that inference gives again
+        if any(map(may_be_a_shape, op.outputs)):
+            self.suspect.add(id(op))
+        pairs = zip(shapes_of(op), shapes_of(_inferred_again(op, flat, ())), strict=False)
+        return not all(tf.TensorShape(old).is_compatible_with(new) for old, new in pairs)
+
+    def replace(self, op: Op, index: int | None, value: Value) -> None:
+        key = id(op)
+        if key in self.replaced:
+            self.replaced[key][index] = value
+        else:
+            self.replaced[key] = {index: value}
+            self.ops.setdefault(key, op)
+
+    def tensor(self, tensor: Tensor) -> Tensor:
+        key = id(tensor.op)
+        op = self.ops.get(key)
+        if op is None:
+            return tensor
+        if key in self.replaced and tensor.value_index in self.replaced[key]:
+            return self.replaced[key][tensor.value_index]  # type: ignore[return-value]
+        return make_tensor(op, tensor.value_index, tensor.given_dtype)
+
+    def op(self, op: Op) -> Op:
+        """What to wait on in place of `op`."""
+        replaced = self.replaced.get(id(op))
+        if replaced is not None and (None in replaced or len(op.dtypes or "??") == 1):
+            return op_of(next(iter(replaced.values())))
+        return self.ops.get(id(op), op)
+
+    def value(self, value: Value) -> Value:
+        return self.tensor(value) if type(value) is Tensor else self.op(value)  # type: ignore[arg-type]
+
+    def finish(self, body: Body) -> Body:
+        """The edited body, or `body` itself if nothing changed."""
+        if not self.ops:
+            return body
+        inputs = tuple(self.ops.get(id(op), op) for op in body.inputs)
+        if not body.named:
+            return dataclasses.replace(body, outputs=tuple(map(self.value, body.outputs)), inputs=inputs)
+        holders = {id(old): new for old, new in zip(body.inputs, inputs, strict=True)}
+        counts: dict[int, int] = {}
+        for value in body.outputs:
+            count = value.value_index + 1 if type(value) is Tensor else len(value.outputs)  # type: ignore[union-attr]
+            counts[id(op_of(value))] = max(count, counts.get(id(op_of(value)), 0))
+        outputs: list[Value] = []
+        for value in body.outputs:
+            op = op_of(value)
+            if id(op) not in holders:
+                holders[id(op)] = self._holder(op, counts[id(op)])
+            holder = holders[id(op)]
+            outputs.append(holder if value is op else make_tensor(holder, value.value_index))  # type: ignore[union-attr]
+        return dataclasses.replace(body, outputs=tuple(outputs), inputs=inputs)
+
+    def _holder(self, op: Op, count: int) -> Op:
+        """The op that has `op`'s name and what its first `count` outputs became."""
+        if id(op) not in self.replaced or not count:
+            return self.op(op)
+        tensors = [self.tensor(make_tensor(op, index)) for index in range(count)]
+        first = tensors[0].op
+        in_place = all(t.op is first and t.value_index == index for index, t in enumerate(tensors))
+        if in_place and first.node_def.name == op.node_def.name:
+            return first
+        return identity(tensors, op.node_def.name, device=op.node_def.device)
+
+
+def _inferred_again(op: Op, flat: tuple[Tensor, ...], controls: tuple[Op, ...]) -> Op:
+    attr = op.node_def.attr
+    if any(new.dtype is not old.dtype for new, old in zip(flat, op.flat, strict=True)):
+        return typed_op(op.op_def, op.node_def, attr.schema.group(flat, attr.get), controls)
+    if attr.schema.may_call:  # inference cannot see into it, so what is known is the best there is
+        return make_op(op.op_def, op.node_def, flat, controls, None, original_of(op), op.shapes)
+    node_def = (
+        op.node_def.replace(attr=attr.updated({SHAPE_HINT: None})) if attr.has(SHAPE_HINT) else op.node_def
+    )
+    return make_op(op.op_def, node_def, flat, controls)
+
+
+def may_be_a_shape(tensor: Value) -> bool:
+    """Whether the static shapes of a tensor's consumers can depend on its value."""
+    dtype = getattr(tensor, "dtype", None)
+    return dtype is _INT32 or dtype is _INT64
+
+
+def map_ops(body: Body, change: Callable[[Op], Op]) -> Body:
+    """The body with each op, rebuilt over its new inputs, passed through `change`."""
+    editor = Editor()
+    for op in body.ops:
+        new = change(editor.rebuild(op))
+        if new is not op:
+            editor.ops[id(op)] = new
+    return editor.finish(body)
+
+
+def tidied(old: Body, new: Body) -> Body:
+    """`new`, with one distinct name for each op, and no colocation with a node that has gone."""
+    if new is old or not new.named:
+        return new
+    names = {op.node_def.name for op in new.ops}
+    if None in names or len(names) < len(new.ops):
+        known = {id(op.node_def) for op in old.ops}
+        unchanged = [op for op in new.ops if id(op.node_def) in known]
+        assigned = assign_names(new.ops, [*new.inputs, *loops.real(map(op_of, new.outputs)), *unchanged])
+        pending = iter(new.ops)
+
+        def named(op: Op) -> Op:
+            name = assigned.get(id(next(pending)))
+            return op if name == op.node_def.name else with_node(op, op.node_def.replace(name=name))
+
+        new = map_ops(new, named)
+        names = set(assigned.values())
+    attrs = list(map(_ATTR, new.ops))
+    if not any(attr.has(COLOCATION) for attr in dict(zip(map(id, attrs), attrs, strict=True)).values()):
+        return new
+    gone = {op.node_def.name for op in old.ops} - names
+    return map_ops(new, lambda op: recolocated(op, lambda name: None if name in gone else name))
+
+
+def recolocated(op: Op, rename: Callable[[str], str | None]) -> Op:
+    """`op`, with the nodes that it is colocated with renamed, or dropped where `rename` gives `None`."""
+    attr = op.node_def.attr
+    if not attr.has(COLOCATION) or not isinstance(attr[COLOCATION], tuple):
+        return op
+    names = [rename(group[5:]) if str(group).startswith("loc:@") else group for group in attr[COLOCATION]]
+    groups = AttrList(
+        f"loc:@{name}" if name != group else group
+        for name, group in zip(names, attr[COLOCATION], strict=True)
+        if name is not None
+    )
+    if groups == attr[COLOCATION]:
+        return op
+    return with_node(op, op.node_def.replace(attr=attr.updated({COLOCATION: groups or None})))

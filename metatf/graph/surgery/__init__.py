@@ -1,0 +1,1 @@
+"""Edits and questions that concern a whole model."""

@@ -1,0 +1,1 @@
+"""Each kind of target, read as a program and written back."""

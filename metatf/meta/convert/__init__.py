@@ -1,0 +1,1 @@
+"""Conversion both ways between terms and TensorFlow's objects."""

@@ -1,0 +1,129 @@
+"""Makes a `tf.custom_gradient` portable, so that it works in a copy of its op.
+
+A custom gradient is a Python closure over tensors of the graph that it was traced in, which a copy cannot
+use. So those tensors become further inputs of its `IdentityN`, and a new gradient reads them there.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import weakref
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import tensorflow as tf
+
+from metatf import _tf
+from metatf.meta.terms.attrs import CLOSURE, CUSTOM_GRADIENT
+from metatf.meta.terms.core import Op
+from metatf.meta.terms.dtypes import typed_op
+
+_PORTABLE = "PortableGradient"
+
+
+@dataclasses.dataclass(frozen=True)
+class Gradient:
+    """The traced gradient of one `IdentityN`."""
+
+    function: _tf.ConcreteFunction
+    closure: list[tf.Tensor]
+    """The tensors of the op's graph that it reads, and that are not yet inputs of the op."""
+    positions: list[int | None]
+    """Where each of the function's captures is among the inputs and the closure; `None` if outside."""
+
+    @classmethod
+    def of(cls, operation: tf.Operation) -> Gradient | None:
+        """`None` if it cannot be traced. It then fails as loudly when someone differentiates the copy."""
+        specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in operation.outputs]
+        try:
+            python = _tf.gradient_function(operation)
+            traced = tf.function(lambda *g: list(python(operation, *g)), autograph=False)
+            function = traced.get_concrete_function(*specs)
+        except Exception:
+            return None
+        captures = function.captured_inputs
+        local = [t for t in captures if isinstance(t, _tf.SymbolicTensor) and t.graph is operation.graph]
+        closure = [t for t in local if not any(t is given for given in operation.inputs)]
+        position = {id(tensor): at for at, tensor in enumerate([*operation.inputs, *closure])}
+        return cls(function, closure, [position.get(id(tensor)) for tensor in captures])
+
+    def fits(self, op: Any) -> bool:
+        upstream = self.function.inputs[: len(op.inputs) - len(self.closure)]
+        return all(a.dtype == b.dtype for a, b in zip(upstream, op.outputs, strict=False))
+
+    def __call__(self, op: Any, upstream: Sequence[Any]) -> list[Any]:
+        count = len(op.inputs) - len(self.closure)
+        given = [
+            tf.zeros_like(output) if g is None else tf.convert_to_tensor(g)
+            for g, output in zip(upstream[:count], op.outputs, strict=False)
+        ]
+        outside = zip(self.function.captured_inputs, self.positions, strict=True)
+        given += [tensor if at is None else op.inputs[at] for tensor, at in outside]
+        given = list(map(_in_precision_of, given, self.function.inputs))
+        results = _tf.call_flat(self.function, given[:count], given[count:])
+        return [*map(_in_precision_of, results, op.inputs), *[None] * len(self.closure)]
+
+
+def _in_precision_of(tensor: Any, other: tf.Tensor) -> Any:
+    are_floats = tensor is not None and tensor.dtype.is_floating and other.dtype.is_floating
+    return tf.cast(tensor, other.dtype.base_dtype) if are_floats else tensor
+
+
+def wraps_a_gradient(op: Op) -> bool:
+    """Whether `op` is the `IdentityN` that `tf.custom_gradient` puts around a function."""
+    return op.type == "IdentityN" and getattr(op.node_def.attr, "custom_gradient", False)
+
+
+def portable(op: Op, closure: Sequence[Any], *variants: Gradient) -> Op:
+    """`op` with the terms of its gradient's `closure` as further inputs, and a gradient that reads them.
+
+    The last of the `variants`, which differ in precision, serves all dtypes that no other fits.
+    """
+
+    def gradient(copy: Any, *upstream: Any) -> list[Any]:
+        return next((each for each in variants if each.fits(copy)), variants[-1])(copy, upstream)
+
+    attr = op.node_def.attr
+    count = attr.get(CLOSURE, 0) + len(closure)
+    attr = attr.updated({CUSTOM_GRADIENT: _registered(_PORTABLE, gradient), CLOSURE: count or None})
+    return typed_op(op.op_def, op.node_def.replace(attr=attr), ((*op.flat, *closure),), op.control_inputs)
+
+
+def is_portable(op: Op) -> bool:
+    attr = op.node_def.attr
+    return attr.custom_gradient and attr[CUSTOM_GRADIENT].startswith(_PORTABLE)
+
+
+def written_inputs(op: Op) -> Any:
+    """The inputs of `op`, without those that `portable` added."""
+    count = op.node_def.attr.get(CLOSURE) if wraps_a_gradient(op) else None
+    return (op.flat[:-count],) if count else op.inputs
+
+
+def bind(operation: tf.Operation) -> None:
+    """Give a new operation with a portable gradient one of its own, as tracing would have.
+
+    `tf.saved_model.save` traces each gradient's name once, and passes it no op.
+    """
+    gradient, graph, name = _tf.gradient_function(operation), weakref.ref(operation.graph), operation.name
+
+    def own(op: Any, *upstream: Any) -> Any:
+        return gradient(graph().get_operation_by_name(name) if op is None else op, *upstream)  # type: ignore[union-attr]
+
+    value = tf.compat.v1.AttrValue(s=_registered("CustomGradient", own).encode())
+    _tf.set_attr(operation, CUSTOM_GRADIENT, value)
+
+
+def run_eagerly(op: Op, inputs: list[Any]) -> list[Any]:
+    """The outputs of an `IdentityN`, with its gradient on the open tapes."""
+    outputs = list(map(tf.stop_gradient, inputs))
+    name, ran = op.node_def.attr[CUSTOM_GRADIENT], SimpleNamespace(inputs=inputs, outputs=outputs)
+    _tf.record_operation(op.type, outputs, inputs, lambda *g: _tf.registered_gradient(name)(ran, *g))
+    return outputs
+
+
+def _registered(kind: str, gradient: Callable[..., Any]) -> str:
+    name = f"{kind}-{_tf.unique_id()}"
+    tf.RegisterGradient(name)(gradient)
+    return name

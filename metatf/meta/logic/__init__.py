@@ -1,0 +1,1 @@
+"""Unification and substitution of terms, and the hooks for the logic libraries."""

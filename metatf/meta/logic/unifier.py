@@ -1,0 +1,193 @@
+"""Syntactic unification of terms: without recursion, once per pair of nodes, with an occurs check."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+import unification
+from cons.core import ConsPair
+from etuples.core import ExpressionTuple
+
+from metatf.errors import TermError
+from metatf.meta.convert.conversion import metatize
+from metatf.meta.logic.substitution import variables_in
+from metatf.meta.operator import TFlowMetaOperator
+from metatf.meta.terms.attrs import SHAPE_HINT, Attrs
+from metatf.meta.terms.core import Op, Tensor
+from metatf.meta.terms.node_def import TFlowMetaNodeDef
+from metatf.meta.terms.symbol import TFlowMetaOpDef, TFlowMetaTensorShape
+from metatf.meta.terms.traversal import pair_of
+from metatf.meta.terms.variables import is_form, is_var
+from metatf.ops import numbers, values
+
+_NUMBERS = (int, float, complex, np.ndarray, np.generic)
+_TENSORFLOW = (tf.Tensor, tf.Operation, tf.Variable)
+
+
+def unify_terms(left: Any, right: Any, known: Mapping[Any, Any]) -> Any:
+    """`known`, extended so that the two are equal; `False` if nothing does that."""
+    return _Unifier(known).run(left, right)
+
+
+def is_literal_value(literal: Attrs, value: Any) -> bool:
+    """Whether a constant's `value` is the Python number that the weak constant `literal` stands for."""
+    assert literal.number is not None
+    return values.same(literal["value"], value) or numbers.is_number(value, literal.number)
+
+
+class _Unifier:
+    def __init__(self, known: Mapping[Any, Any]) -> None:
+        self.known = known
+        self.bound: Any = known
+        self.pending: list[tuple[Any, Any]] = []
+        self.seen: set[int] = set()
+        self.tokens: dict[Any, Op] = {}
+
+    def run(self, left: Any, right: Any) -> Any:
+        self.pending.append((left, right))
+        while self.pending:
+            a, b = self.pending.pop()
+            a, b = self._resolved(a), self._resolved(b)
+            if a is not b and not self._step(a, b):
+                return False
+        return self.bound
+
+    def _resolved(self, value: Any) -> Any:
+        if type(value) in _STEPS:
+            return value
+        while is_var(value) and value in self.bound:
+            value = self.bound[value]
+        return metatize(value) if isinstance(value, _TENSORFLOW) else value
+
+    def _step(self, a: Any, b: Any) -> bool:
+        if type(a) is type(b) and type(a) in _STEPS:
+            return _STEPS[type(a)](self, a, b)
+        if is_var(a) or is_var(b):
+            return self._bind(a, b) if is_var(a) else self._bind(b, a)
+        for term, other in (a, b), (b, a):
+            if issubclass(type(other), ConsPair | ExpressionTuple):
+                self.known = self.bound = unification.unify(a, b, self.bound)
+                return self.bound is not False
+            if type(term) is Tensor and isinstance(other, _NUMBERS):
+                return self._later((term, metatize(other)))
+            if type(term) is TFlowMetaTensorShape and isinstance(other, tf.TensorShape | tuple | list):
+                return self._later((term, TFlowMetaTensorShape(other)))
+            if isinstance(term, tf.TensorShape) and isinstance(other, tuple | list):
+                return self._later((TFlowMetaTensorShape(term), other))
+            if type(term) is Attrs and isinstance(other, Mapping):
+                return self._later((term, Attrs.of(term.op_def, other)))
+        if isinstance(a, tuple | list) and isinstance(b, tuple | list):
+            return len(a) == len(b) and self._later(*zip(a, b, strict=True))
+        return values.same(a, b)
+
+    def _later(self, *pairs: tuple[Any, Any]) -> bool:
+        self.pending += reversed(pairs)
+        return True
+
+    def _bind(self, variable: Any, value: Any) -> bool:
+        for side in variable, value:
+            if is_form(side):
+                raise TermError(f"Plain unification cannot match {side}; use matcho, find or a Rule.")
+        if is_var(value):
+            if variable == value:
+                return True
+        elif self._occurs(variable, value):
+            return False
+        if self.bound is self.known:
+            self.bound = dict(self.known)
+        self.bound[variable] = value
+        return True
+
+    def _occurs(self, variable: Any, value: Any) -> bool:
+        if getattr(value, "ground", False):
+            return False
+        pending, seen = variables_in(value), set()
+        for other in pending:
+            if other == variable:
+                return True
+            if other in self.bound and other not in seen:
+                seen.add(other)
+                pending += variables_in(self.bound[other])
+        return False
+
+    def _tensors(self, a: Tensor, b: Tensor) -> bool:
+        if a.given_dtype is not None or b.given_dtype is not None:
+            self._unless_open(a.dtype, b.dtype)
+        if type(a.value_index) is type(b.value_index) is int:
+            self.pending.append((a.op, b.op))
+            return a.value_index == b.value_index
+        return self._later((a.value_index, b.value_index), (a.op, b.op))
+
+    def _ops(self, a: Op, b: Op) -> bool:
+        if a.type != b.type and type(a.type) is type(b.type) is str:
+            return False
+        if pair_of(a, b) in self.seen:
+            return True
+        self.seen.add(pair_of(a, b))
+        for written, other in (a, b), (b, a):
+            # One written placeholder or stateful op stands for one op of the graph, not for two alike.
+            token = getattr(written.node_def, "token", None)
+            if token is not None and self.tokens.setdefault(token, other) is not other:
+                self._later((self.tokens[token], other))
+        if a.control_inputs and b.control_inputs:
+            self._later((a.control_inputs, b.control_inputs))
+        return self._later((a.op_def, b.op_def), (a.node_def, b.node_def), (a.inputs, b.inputs))
+
+    def _node_defs(self, a: TFlowMetaNodeDef, b: TFlowMetaNodeDef) -> bool:
+        if a.token != b.token and None not in (a.token, b.token):
+            return False
+        self._unless_open(a.name, b.name)
+        for mine, theirs in (a.device, b.device), (b.device, a.device):
+            if is_var(mine) or (mine and theirs):
+                self._later((mine, theirs))
+        for mine, theirs in (a.attr, b.attr), (b.attr, a.attr):
+            if is_var(mine) and type(theirs) is Attrs and theirs.rest is None:
+                return self._later((a.op, b.op), (mine, theirs.apart_from(())))
+        return self._later((a.op, b.op), (a.attr, b.attr))
+
+    def _unless_open(self, a: Any, b: Any) -> None:
+        if a is not None and b is not None:
+            self.pending.append((a, b))
+        elif is_var(a) or is_var(b):
+            # The variable takes the open value, unless it already has another.
+            variable = self._resolved(b if a is None else a)
+            if is_var(variable):
+                self.pending.append((variable, None))
+
+    def _attrs(self, a: Attrs, b: Attrs) -> bool:
+        for literal, other in (a, b), (b, a):
+            if literal.number is not None and other.ground:
+                return is_literal_value(literal, other.get("value"))
+        for key in sorted(a.given.keys() | b.given.keys()):
+            is_weak = (key in a.free or key in b.free) and not (is_var(a.get(key)) or is_var(b.get(key)))
+            if key in a and key in b and key != SHAPE_HINT and not is_weak:
+                self.pending.append((a[key], b[key]))
+        if a.rest is not None and b.rest is not None:
+            return self._later((a.rest, b.rest))
+        for mine, theirs in (a, b), (b, a):
+            if mine.rest is not None:
+                self._later((mine.rest, theirs.apart_from(mine.given)))
+        return True
+
+    def _operators(self, a: TFlowMetaOperator, b: TFlowMetaOperator) -> bool:
+        if a.node_def is not None and b.node_def is not None:
+            self._later((a.node_def, b.node_def))
+        elif a.ground and b.ground and a != b:
+            return False
+        return a.value_index == b.value_index and self._later((a.op_def, b.op_def))
+
+
+_STEPS: dict[type, Any] = {
+    Tensor: _Unifier._tensors,
+    Op: _Unifier._ops,
+    TFlowMetaNodeDef: _Unifier._node_defs,
+    Attrs: _Unifier._attrs,
+    TFlowMetaOperator: _Unifier._operators,
+    TFlowMetaOpDef: lambda _, a, b: a == b,
+    TFlowMetaTensorShape: lambda self, a, b: self._later((a.dims, b.dims)),
+    tuple: lambda self, a, b: len(a) == len(b) and self._later(*zip(a, b, strict=True)),
+    str: lambda _, a, b: a == b,
+}

@@ -1,0 +1,1 @@
+"""The terms themselves: immutable mirrors of TensorFlow's objects."""

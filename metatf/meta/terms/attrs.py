@@ -1,0 +1,217 @@
+"""A node's attrs: an immutable mapping that decodes on demand and is shared between nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.core.framework.attr_value_pb2 import AttrValue
+from tensorflow.core.framework.node_def_pb2 import NodeDef
+
+from metatf.errors import TermError
+from metatf.meta.terms.symbol import TFlowMetaOpDef, TFlowMetaTensorShape
+from metatf.meta.terms.variables import is_var
+from metatf.ops import values
+from metatf.ops.library import suggestion
+from metatf.ops.schema import Schema
+
+SHAPE_HINT = "_output_shapes"
+CUSTOM_GRADIENT = "_gradient_op_type"
+COLOCATION = "_class"
+CLOSURE = "_metatf_closure"
+"""How many of an `IdentityN`'s last inputs are there only for its custom gradient to read."""
+LABEL = "_metatf_type"
+"""The attr that holds a type name of the user's own."""
+
+_UNSET: Any = object()
+
+
+def holds_variable(value: Any) -> bool:
+    """Whether an attr value is, or has in it, a logic variable."""
+    if isinstance(value, TFlowMetaTensorShape):
+        return not value.ground
+    return is_var(value) or (isinstance(value, tuple) and any(map(holds_variable, value)))
+
+
+class Attrs(Mapping[str, Any]):
+    """Attr names to Python and NumPy values. An attr that a node does not spell out has its default.
+
+    The attrs in `free` are type attrs that nothing has decided yet: they unify with anything. One that has
+    a value as well is *weak*: the value holds unless an operand beside it asks for another. `number` is
+    the exact Python number behind a weak constant, and `rest` a variable for all unwritten attrs.
+    """
+
+    __slots__ = (
+        "op_def", "schema", "free", "rest", "number", "ground", "custom_gradient",
+        "_wire", "_large", "_given", "_decoded", "_hash", "_dtypes", "_variants",
+    )  # fmt: skip
+
+    def __init__(
+        self,
+        op_def: TFlowMetaOpDef,
+        given: dict[str, Any] | None,
+        free: frozenset[str] = frozenset(),
+        rest: Any = None,
+        number: np.ndarray | None = None,
+    ) -> None:
+        self.op_def = op_def
+        self.schema: Schema = op_def.schema
+        self.free = free
+        self.rest = rest
+        self.number = number
+        self.ground: bool = rest is None and not (given and any(map(holds_variable, given.values())))
+        self.custom_gradient: bool = given is not None and CUSTOM_GRADIENT in given
+        self._given = given
+        self._wire: bytes | None = None
+        self._large: dict[str, AttrValue] = {}
+        self._decoded: dict[str, Any] = {}
+        self._hash: int | None = None
+        self._dtypes = _UNSET
+        self._variants: dict[Any, Attrs] = {}
+
+    @classmethod
+    def of(cls, op_def: TFlowMetaOpDef, written: Mapping[str, Any], rest: Any = None) -> Attrs:
+        """The attrs that a user wrote, checked against the op's definition."""
+        schema = op_def.schema
+        given = {}
+        for key, value in written.items():
+            if schema.known and key not in schema.attrs and not key.startswith("_"):
+                others = ", ".join(key for key in schema.attrs if key not in schema.inferred) or "none"
+                hint = suggestion(key, schema.attrs) or f" Its attrs are: {others}."
+                raise TermError(f"{schema.name} has no attr {key!r}.{hint}")
+            try:
+                given[key] = values.coerce(value, schema.kinds.get(key), _is_open)
+            except (TypeError, ValueError) as error:
+                kind = schema.kinds.get(key, "an attr value")
+                raise TermError(f"{schema.name}'s attr {key!r} must be {kind}, not {value!r}.") from error
+        return cls(op_def, given, rest=rest)
+
+    @classmethod
+    def from_wire(cls, op_def: TFlowMetaOpDef, wire: bytes, large: dict[str, AttrValue]) -> Attrs:
+        """The attrs in a serialized `NodeDef`, and `large` ones that stay where they are."""
+        self = cls(op_def, None)
+        self._wire, self._large = wire, large
+        self.custom_gradient = b"_gradient_op_type" in wire and CUSTOM_GRADIENT in self.given
+        return self
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """The attrs that are spelt out, each decoded or still an `AttrValue`."""
+        if self._given is None:
+            self._given = dict(sorted(NodeDef.FromString(self._wire).attr.items())) | self._large
+        return self._given
+
+    def has(self, key: str) -> bool:
+        """Whether `key` is spelt out. It parses nothing to say no."""
+        return (self._given is not None or key.encode() in (self._wire or b"")) and key in self.given
+
+    def wire(self) -> tuple[bytes, dict[str, AttrValue]]:
+        """A serialized `NodeDef` of only the small attrs, and the large ones apart."""
+        if self._wire is None:
+            encoded = {key: self.encoded(key) for key in self.given}
+            self._large = {key: value for key, value in encoded.items() if is_large(value)}
+            small = {key: value for key, value in encoded.items() if key not in self._large}
+            self._wire = NodeDef(attr=small).SerializeToString(deterministic=True)
+        return self._wire, self._large
+
+    def holds_weights(self) -> bool:
+        """Whether an attr is a large tensor, which is better left unread."""
+        return any(map(is_large, self.given.values()))
+
+    def encoded(self, key: str) -> AttrValue:
+        value = self.given[key]
+        return value if isinstance(value, AttrValue) else values.encode(value, self.schema.kinds.get(key))
+
+    def output_dtypes(self) -> tuple[tf.DType | None, ...] | None:
+        if self._dtypes is _UNSET:
+            self._dtypes = self.schema.output_dtypes(self.get)
+        return self._dtypes
+
+    def updated(self, changes: Mapping[str, Any], free: frozenset[str] | None = None) -> Attrs:
+        """A copy with `changes`, which are decoded values; `None` removes an attr."""
+        given = {key: value for key, value in (self.given | dict(changes)).items() if value is not None}
+        return Attrs(self.op_def, given, self.free if free is None else free, self.rest, self.number)
+
+    def variant(self, changes: tuple[tuple[str, Any], ...], free: frozenset[str]) -> Attrs:
+        """`updated`, for the few hashable changes that recur, so that nodes go on sharing their attrs."""
+        found = self._variants.get((changes, free))
+        if found is None:
+            if free == self.free and all(values.same(self.get(key), value) for key, value in changes):
+                return self
+            found = self._variants[changes, free] = self.updated(dict(changes), free)
+        return found
+
+    def apart_from(self, keys: Any) -> Attrs:
+        """The other attrs, defaults spelt out: what `attrs=` binds."""
+        kept = [key for key in self.compared() if key not in keys]
+        return Attrs(self.op_def, {key: self._raw(key) for key in kept})
+
+    def compared(self) -> list[str]:
+        """The attrs that make a node what it is. Shapes follow from the others."""
+        return [key for key in self if key != SHAPE_HINT]
+
+    def _raw(self, key: str) -> Any:
+        return self.given[key] if key in self.given else self[key]
+
+    def __getitem__(self, key: str) -> Any:
+        value = self._decoded.get(key, _UNSET)
+        if value is not _UNSET:
+            return value
+        value = self.given.get(key, _UNSET)
+        if value is _UNSET:
+            if key in self.free or self.rest is not None:
+                raise KeyError(key)
+            value = self.schema.defaults[key]
+        elif isinstance(value, AttrValue):
+            value = values.decode(value)
+        self._decoded[key] = value
+        return value
+
+    def __contains__(self, key: object) -> bool:
+        return key in self.given or (
+            key in self.schema.defaults and key not in self.free and self.rest is None
+        )
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(sorted(key for key in self.given.keys() | self.schema.defaults.keys() if key in self))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Mapping):
+            return False
+        if isinstance(other, Attrs):
+            if self is other or (self._wire == other._wire is not None and self._is_plain(other)):
+                return True
+            if self.rest != other.rest:
+                return False
+        keys = self.compared()
+        return keys == sorted(key for key in other if key != SHAPE_HINT) and all(
+            values.same(self[key], other[key]) for key in keys
+        )
+
+    def _is_plain(self, other: Attrs) -> bool:
+        return self.schema is other.schema and not (self._large or other._large or self.free or other.free)
+
+    def __hash__(self) -> int:
+        if self._hash is None:
+            self._hash = hash(tuple((key, values.hash_key(self._raw(key))) for key in self.compared()))
+        return self._hash
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Attrs, (self.op_def, self.given, self.free, self.rest, self.number)
+
+    def __repr__(self) -> str:
+        return repr(dict(self) | ({} if self.rest is None else {"...": self.rest}))
+
+
+def is_large(value: Any) -> bool:
+    """Whether an attr is a weight, which is never copied to make a term."""
+    return (values.element_count(value) if isinstance(value, AttrValue) else getattr(value, "size", 0)) > 4096
+
+
+def _is_open(value: Any) -> bool:
+    return is_var(value) or (isinstance(value, TFlowMetaTensorShape) and not value.ground)

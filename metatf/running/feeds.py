@@ -1,0 +1,131 @@
+"""Works out which tensors of a graph are fed, what they are called, and which of them the caller gave."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from metatf import _tf
+from metatf.errors import TargetError
+from metatf.meta.convert.building import is_external
+from metatf.meta.convert.conversion import metatize
+from metatf.meta.convert.writing import Names
+from metatf.meta.terms.core import Op, Tensor, make_tensor, op_of
+from metatf.meta.terms.traversal import postorder
+from metatf.ops.library import suggestion
+from metatf.running.base import has_value, listed
+from metatf.running.outputs import Entry
+
+
+@dataclasses.dataclass(frozen=True)
+class Feeding:
+    """Entries whose inputs are all that they need, under names that hold across them."""
+
+    entries: list[Entry]
+    specs: dict[str, tf.TensorSpec]
+    given: dict[str, Any]
+
+
+def eager_value(op: Op) -> Any:
+    """The variable or eager tensor that an op stands for, as a term's leaf or a function's capture."""
+    if is_external(op):
+        return op.source[-1]
+    graph = op.source.graph if op.type == "Placeholder" and isinstance(op.source, tf.Operation) else None
+    if not isinstance(graph, _tf.FuncGraph):
+        return None
+    outer = next((outer for outer, inner in graph.captures if inner.op is op.source), None)
+    if not isinstance(outer, _tf.EagerTensor):
+        return None
+    return next((v for v in graph.variables if v.handle is outer), outer)
+
+
+def feeding_for(
+    entries: Sequence[Entry],
+    ops: Sequence[Op],
+    args: Sequence[Any],
+    notes: list[str],
+    is_strict: bool,
+    takes_one: bool = False,
+) -> Feeding:
+    """Complete the entries' inputs with the placeholders that they need, and with the feed dict in `args`.
+
+    Unless `is_strict`, a feed may be for an input that the graph does not have. `takes_one` keeps one
+    signature of those that the feeds are for.
+    """
+    if len(args) > 1 or (args and not isinstance(args[0], Mapping)):
+        raise TargetError("Tensors and graphs take one dict of feeds, such as `{'x': [1.0, 2.0]}`.")
+    by_name = {op.name: op for op in ops if isinstance(op.name, str)}
+    fed = {
+        _key(tensor): (tensor, value)
+        for key, value in (args[0].items() if args else ())
+        for tensor in _resolve(key, entries, ops, by_name, is_strict)
+    }
+    served = [e for e in entries if e.inputs and all(_key(t) in fed for t in e.inputs.values())]
+    if served and len(served) < len(entries):
+        others = listed(e.name for e in entries if all(e is not kept for kept in served))
+        notes.append(f"Left out, as the feeds are not for them: the signatures {others}.")
+    if takes_one and len(fitting := served or entries) > 1:
+        default = [e for e in fitting if e.name == tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY]
+        served = default or [fitting[0]]
+        others = listed(e.name for e in fitting if e is not served[0])
+        notes.append(f"Only the signature {served[0].name} ran, and not {others}.")
+    names, specs, completed = Names(), {}, []
+    name_of: dict[tuple[int, int], str] = {}
+    for entry in served or entries:
+        inputs = {}
+        for wanted, tensor in _inputs(entry, [tensor for tensor, _ in fed.values()]):
+            if _key(tensor) not in name_of:
+                is_taken = wanted in names.taken and entry.name
+                name = name_of[_key(tensor)] = names.claim(f"{entry.name}/{wanted}" if is_taken else wanted)
+                specs[name] = _spec(name, tensor)
+            inputs[name_of[_key(tensor)]] = tensor
+        completed.append(dataclasses.replace(entry, inputs=inputs))
+    return Feeding(completed, specs, {name_of[key]: fed[key][1] for key in fed if key in name_of})
+
+
+def _key(tensor: Tensor) -> tuple[int, int]:
+    return id(tensor.op), tensor.value_index
+
+
+def _inputs(entry: Entry, fed: list[Tensor]) -> list[tuple[str, Tensor]]:
+    cut = {id(t.op) for t in (*entry.inputs.values(), *fed) if len(t.op.outputs) == 1}
+    ops = postorder(entry.outputs.values(), lambda op: id(op) in cut)
+    used = {id(dep) for op in ops for dep in op.deps} | {id(op_of(value)) for value in entry.outputs.values()}
+    placeholders = [
+        op for op in ops if op.type in ("Placeholder", "PlaceholderV2") and eager_value(op) is None
+    ]
+    others = [*(t for t in fed if id(t.op) in used), *(make_tensor(op, 0) for op in placeholders)]
+    return [*entry.inputs.items(), *(((t.name or "input").removesuffix(":0"), t) for t in others)]
+
+
+def _spec(name: str, tensor: Tensor) -> tf.TensorSpec:
+    if not (isinstance(tensor.dtype, tf.DType) and has_value(tensor.dtype)):
+        raise TargetError(f"The input {name!r} is not of a dtype that can be fed.")
+    return tf.TensorSpec(tensor.shape.dims, tensor.dtype.base_dtype)
+
+
+def _resolve(
+    key: Any, entries: Sequence[Entry], ops: Sequence[Op], by_name: Mapping[str, Op], is_strict: bool
+) -> list[Tensor]:
+    """The tensors that one key of a feed dict stands for. A tensor of another graph goes by its name."""
+    if isinstance(key, _tf.SymbolicTensor | tf.Operation | Tensor | Op):
+        term = metatize(key)
+        if any(op is op_of(term) for op in ops):
+            return [term if type(term) is Tensor else make_tensor(term, 0)]
+        key = term.name
+    key = str(key)
+    keyed = [t for e in entries for name, t in e.inputs.items() if key in (name, f"{e.name}/{name}")]
+    node, _, index = key.partition(":")
+    if not keyed and (node not in by_name or not (index or "0").isdigit()):
+        if not is_strict:
+            return []
+        inputs = [
+            *(name for e in entries for name in e.inputs),
+            *(n for n, op in by_name.items() if op.type == "Placeholder"),
+        ]
+        hint = suggestion(key, inputs) or f" The inputs are: {listed(inputs) or 'none'}."
+        raise TargetError(f"There is no input {key!r} to feed.{hint}")
+    return keyed or [by_name[node].output(int(index or 0))]

@@ -1,0 +1,181 @@
+"""Chooses what to run in a whole graph: its signatures, else the outputs that do nothing but give a value."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from metatf.errors import TargetError
+from metatf.graph.program.body import sinks
+from metatf.graph.targets.meta_graph import TFlowMetaGraph
+from metatf.meta.convert import functions
+from metatf.meta.terms import loops
+from metatf.meta.terms.core import Op, Tensor, Value, op_of
+from metatf.meta.terms.symbol import TFlowMetaOpDef
+from metatf.meta.terms.traversal import postorder
+from metatf.ops import traits
+from metatf.running.base import has_value, listed
+
+INIT_SIGNATURE = "__saved_model_init_op"
+
+_REACHES_OUTSIDE = re.compile(
+    r"""Save.* | Restore.* | MergeV2Checkpoints | WriteFile | Write.*Summary | Create.*Writer | ImportEvent
+    | .*DatasetToTFRecord | Snapshot(Nested)?Dataset.* | CacheDataset.* | .*DataService.* | Debug\w+ | Abort
+    | Rpc.* | .*PyFunc.* | Collective.* | _?(Host)?(Send|Recv)""",
+    re.VERBOSE,
+)
+_HARMLESS_EFFECTS = re.compile(
+    r"""TensorArray.* | Stack.* | Assert | Print.* | CheckNumerics.* | \w*HashTable\w* | .*TemporaryVariable
+    | If | While | Case | For | StatefulPartitionedCall | SymbolicGradient | LookupTableExport.*""",
+    re.VERBOSE,
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """What one run fetches, and the tensors that it feeds in place of computing them."""
+
+    outputs: Mapping[str, Value]
+    inputs: Mapping[str, Tensor] = dataclasses.field(default_factory=dict)
+    name: str = ""
+
+
+class Search:
+    """Finds, for any value, an op type that it depends on and that `test` picks. It looks into functions."""
+
+    def __init__(self, test: Callable[[str, Callable[[str], Any]], Any]) -> None:
+        self._test = test
+        self._found: dict[int, tuple[Op, str | None]] = {}
+        self._inside: dict[str, str | None] = {}
+
+    def __call__(self, value: Value) -> str | None:
+        found = self._found
+        for op in postorder([value], lambda op: id(op) in found):
+            inherited = next(filter(None, (found[id(dep)][1] for dep in op.deps)), None)
+            found[id(op)] = op, inherited or self.own(op)
+        return found[id(op_of(value))][1]
+
+    def own(self, op: Op) -> str | None:
+        """The same for one op, without what it depends on."""
+        callees = op.node_def.callees()
+        if (
+            op.type not in loops.MARKERS
+            and op.type not in callees
+            and self._test(op.type, op.node_def.attr.get)
+        ):
+            return op.type
+        for name in callees:
+            if name not in self._inside:
+                library = op.node_def.library
+                bodies = functions.definitions(library, [name])
+                nodes = (n for body in bodies.values() for n in body.node_def if n.op not in bodies)
+                self._inside[name] = next((n.op for n in nodes if self._test(n.op, _strings(n))), None)
+        return next(filter(None, map(self._inside.get, callees)), None)
+
+
+def _strings(node: Any) -> Callable[[str], Any]:
+    return lambda key: node.attr[key].s.decode(errors="replace") if key in node.attr else None
+
+
+def reaches_outside(op_type: str, attr: Callable[[str], Any]) -> bool:
+    """Whether an op belongs to a saver, writes a file, or runs code that is not in the graph."""
+    prints_to_file = op_type == "PrintV2" and str(attr("output_stream")).startswith("file:")
+    return prints_to_file or bool(_REACHES_OUTSIDE.fullmatch(op_type))
+
+
+def changes_state(op_type: str, attr: Callable[[str], Any]) -> bool:
+    """Whether an op may change what another one computes, or wait for one."""
+    if op_type in traits.FLOW or _HARMLESS_EFFECTS.fullmatch(op_type):
+        return False
+    schema = TFlowMetaOpDef(op_type).schema
+    return schema.known and schema.has_effect
+
+
+def is_unknown(op_type: str, attr: Callable[[str], Any]) -> bool:
+    return not TFlowMetaOpDef(op_type).schema.known
+
+
+def refuse_unknown_ops(values: Iterable[Value]) -> None:
+    unknown = [op_type for op_type in map(Search(is_unknown), values) if op_type]
+    if unknown:
+        raise TargetError(
+            f"Cannot run this graph: TensorFlow has no op {listed(map(repr, unknown))}. "
+            "Import the package that defines it, or call `tf.load_op_library`, before loading the graph."
+        )
+
+
+def entries_of(graph: TFlowMetaGraph, notes: list[str], also: Iterable[str] = ()) -> list[Entry]:
+    """The runs that show what a whole graph computes. `notes` is told what they leave out.
+
+    Without signatures, the tensors named in `also` count as outputs even if something consumes them.
+    """
+    left_out: dict[str, list[str]] = {}
+    entries = _signatures(graph, left_out) or _plain_outputs(graph, left_out, also)
+    notes += [f"Left out, as {reason}: {listed(names)}." for reason, names in left_out.items()]
+    if not entries:
+        raise TargetError(
+            " ".join(["The graph has no output to run. Pass the tensors that you want.", *notes])
+        )
+    return entries
+
+
+def _signatures(graph: TFlowMetaGraph, left_out: dict[str, list[str]]) -> list[Entry]:
+    outside, entries = Search(reaches_outside), []
+    signatures = {key: s for key, s in graph.signatures.items() if not key.startswith("__saved_model")}
+    for key, signature in signatures.items():
+        outputs = _tensors(graph, signature.outputs)
+        culprit = next(filter(None, map(outside, outputs.values())), None)
+        if culprit:
+            left_out.setdefault(f"it would run {culprit}", []).append(f"the signature {key}")
+        elif outputs:
+            prefix = f"{key}/" if len(signatures) > 1 else ""
+            named = {prefix + name: value for name, value in outputs.items()}
+            entries.append(Entry(named, _tensors(graph, signature.inputs), key))
+    return entries
+
+
+def _tensors(graph: TFlowMetaGraph, infos: Mapping[str, Any]) -> dict[str, Any]:
+    names: dict[str, str] = {}
+    for key, info in sorted(infos.items()):
+        sparse = info.coo_sparse
+        parts = [part.name for part in info.composite_tensor.components]
+        if info.HasField("coo_sparse"):
+            parts = [sparse.indices_tensor_name, sparse.values_tensor_name, sparse.dense_shape_tensor_name]
+        names |= {f"{key}[{index}]": part for index, part in enumerate(parts)} or {key: info.name}
+    values: dict[str, Any] = {key: graph[name] for key, name in names.items() if name}
+    return {key: v.outputs[0] if type(v) is Op and v.outputs else v for key, v in values.items()}
+
+
+def _plain_outputs(graph: TFlowMetaGraph, left_out: dict[str, list[str]], also: Iterable[str]) -> list[Entry]:
+    outside, state = Search(reaches_outside), Search(changes_state)
+    uncertain = _may_not_run(graph.ops)
+    collected = [item for items in graph.collections.values() for item in items if type(item) in (Tensor, Op)]
+    collected += [graph[name] for name in also if ":" in name and name in graph]
+    outputs: dict[str, Value] = {}
+    for value in (*sinks(graph.ops, graph.inputs), *collected):
+        op = op_of(value)
+        wanted: Any = op.outputs if value is op else [value]
+        tensors = [tensor for tensor in wanted if has_value(tensor.dtype)]
+        if id(op) in uncertain or op.type in traits.VARIABLES:
+            continue
+        if outside(op):
+            left_out.setdefault("they save, restore or reach outside the graph", []).append(op.name)
+        elif state(op):
+            left_out.setdefault("they change state", []).append(op.name)
+        elif not tensors or op.type.endswith(("Summary", "SummaryV2")):
+            left_out.setdefault("they give no value to compare", []).append(op.name)
+        else:
+            outputs |= {tensor.name: tensor for tensor in tensors}
+    return [Entry(dict(sorted(outputs.items())))] if outputs else []
+
+
+def _may_not_run(ops: Sequence[Op]) -> set[int]:
+    """The ops in a version 1 loop or branch, which cannot be fetched."""
+    in_branch: set[int] = set()
+    for op in postorder(ops):
+        leaves = op.type in traits.MERGES or op.type in traits.EXITS
+        if op.type in traits.SWITCHES or (not leaves and any(id(dep) in in_branch for dep in op.deps)):
+            in_branch.add(id(op))
+    return in_branch | loops.inside_loops(ops)
