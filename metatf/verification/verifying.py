@@ -222,3 +222,6 @@ def _on_other_inputs(runner: Runner, feeds: Arrays) -> list[Arrays]:
             with contextlib.suppress(RunError):
                 results.append(runner(other))
     return results
+
+
+quick_verify = verify

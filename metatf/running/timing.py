@@ -1,0 +1,43 @@
+"""Times several targets against each other."""
+
+from __future__ import annotations
+
+import contextlib
+import statistics
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from metatf.running.base import Runner
+from metatf.running.runners import ANY_ONE, runner_for
+
+_WARM_UP_RUNS = 2
+_FEWEST_ROUNDS = 5
+_MOST_ROUNDS = 200
+
+
+def median_seconds(targets: Sequence[Any], args: Sequence[Any] = (), *, budget: float = 1.0) -> list[float]:
+    """The median time of one run of each target, as TensorFlow runs it by default.
+
+    The targets take turns, so that a busy machine slows them alike, for about `budget` seconds in all.
+    `args` are a function's arguments or one dict of feeds. Variables are left as they were.
+    """
+    with contextlib.ExitStack() as stack:
+        runners: list[Runner] = []
+        for target in targets:
+            first = runners[0] if runners else None
+            runner = stack.enter_context(runner_for(target, args, like=first, signature=ANY_ONE))
+            for _ in range(_WARM_UP_RUNS):
+                runner.step()
+            runners.append(runner)
+        rounds: list[list[float]] = []
+        deadline = time.perf_counter() + budget
+        while len(rounds) < _FEWEST_ROUNDS or (time.perf_counter() < deadline and len(rounds) < _MOST_ROUNDS):
+            rounds.append([_seconds(runner) for runner in runners])
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
+def _seconds(runner: Runner) -> float:
+    start = time.perf_counter()
+    runner.step()
+    return time.perf_counter() - start
