@@ -1,12 +1,26 @@
-"""Facts about ops that the registry does not record."""
+"""What is true of each op type: from its `OpDef` where that tells, and from lists otherwise."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import tensorflow as tf
+from tensorflow.core.framework.op_def_pb2 import OpDef
+
+from metatf import _tf
 
 
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
+# Algebra.
+
 ALSO_COMMUTATIVE = _names("Add Maximum Minimum")
 """`OpDef.is_commutative` leaves these out. `Add` commutes except on strings."""
+
+FAVOURS_FIRST_OPERAND = _names("Maximum Minimum")
+"""Commutative in value, but not in gradient: at a tie, all of it goes to the first operand."""
 
 ASSOCIATIVE = _names("Add AddV2 Mul Maximum Minimum LogicalAnd LogicalOr BitwiseAnd BitwiseOr BitwiseXor")
 
@@ -28,6 +42,8 @@ HINT_ATTRS = _names(
 )
 """Attrs that choose how an op runs, not what it computes."""
 
+# Shapes.
+
 SHAPE_PRESERVING = _names(
     """Abs Acos Acosh Asin Asinh Atan Atanh Cast Ceil CheckNumerics ComplexAbs Conj Cos Cosh Digamma Elu
     Erf Erfc Erfinv Exp Expm1 Floor Identity Imag Inv Invert IsFinite IsInf IsNan LeakyRelu Lgamma Log
@@ -41,7 +57,7 @@ BROADCASTING = _names(
     Pow RealDiv SelectV2 SquaredDifference Sub TruncateDiv TruncateMod Xdivy Xlog1py Xlogy"""
 )
 
-INPUTS = _names("Placeholder PlaceholderV2 PlaceholderWithDefault")
+# Control flow.
 
 SWITCHES = _names("Switch RefSwitch _SwitchN")
 ENTERS = _names("Enter RefEnter")
@@ -51,17 +67,38 @@ NEXT_ITERATIONS = _names("NextIteration RefNextIteration")
 FLOW = SWITCHES | ENTERS | EXITS | MERGES | NEXT_ITERATIONS | {"LoopCond", "ControlTrigger"}
 """The primitives of version 1 control flow, which decide whether and how often their consumers run."""
 
-ALIASING = FLOW | _names(
-    "BroadcastTo ExpandDims Identity IdentityN PreventGradient Reshape Squeeze StopGradient"
-)
-"""Ops whose output may be their input's own memory."""
-
 CALLS = _names("PartitionedCall StatefulPartitionedCall")
 
-RANDOM = _names(
-    """Multinomial ParameterizedTruncatedNormal RandomCrop RandomGamma RandomPoisson RandomPoissonV2
-    RandomShuffle RandomStandardNormal RandomUniform RandomUniformInt TruncatedNormal"""
+CONDITIONALS = _names("If StatelessIf Case StatelessCase")
+"""Ops that call one of several functions, as their first input says, on their other inputs."""
+
+# Memory.
+
+ALWAYS_ALIASING = FLOW | _names(
+    """Bitcast CheckNumerics CheckNumericsV2 DebugGradientIdentity DebugIdentity DebugIdentityV2 EnsureShape
+    ExpandDims GuaranteeConst Identity IdentityN PlaceholderWithDefault PreventGradient Print RefIdentity
+    Reshape Squeeze StopGradient"""
 )
+"""Ops whose output is their input's own memory."""
+
+ALIASING = (
+    ALWAYS_ALIASING
+    | CALLS
+    | CONDITIONALS
+    | _names(
+        """AddN All Any BatchToSpace BatchToSpaceND BroadcastTo Cast ConjugateTranspose Max Mean Min MirrorPad
+        Pack Pad PadV2 Prod ReverseV2 Slice SpaceToBatch SpaceToBatchND Split SplitV StatelessWhile
+        StridedSlice Sum Tile Transpose Unpack While"""
+    )
+)
+"""Ops whose output may be their input's own memory: the others hand it on when they have nothing to do."""
+
+IN_PLACE = _names("InplaceAdd InplaceSub InplaceUpdate _ParallelConcatUpdate")
+"""Ops that overwrite their first input, although that is neither a reference nor a resource."""
+
+# Identity and state.
+
+INPUTS = _names("Placeholder PlaceholderV2 PlaceholderWithDefault")
 
 VARIABLES = _names("Variable VariableV2 VarHandleOp")
 
@@ -71,11 +108,56 @@ READS = VARIABLES | _names(
 )
 """Stateful ops that change nothing."""
 
-UNDECLARED_STATE = _names(
-    """Abort FakeParam FractionalAvgPool FractionalMaxPool ImmutableConst InplaceAdd InplaceSub InplaceUpdate
-    MatchingFiles ReadFile TPUCompilationResult TPUReplicateMetadata"""
+UNDECLARED_STATE = IN_PLACE | _names(
+    """Abort FakeParam ImmutableConst MatchingFiles ReadFile TPUCompilationResult TPUReplicateMetadata
+    _ParallelConcatStart"""
 )
-"""Ops that draw random numbers, write to their input or read files, though the registry calls them pure."""
+"""Ops that write to their input, read files or stand for something, though the registry calls them pure."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Traits:
+    """What the rewriter needs to know of an op type. An op that TensorFlow does not know may do anything."""
+
+    commutative: bool
+    random: bool
+    """It draws from a generator of its own, which its attrs `seed` and `seed2` start."""
+    stateful: bool
+    pure: bool
+    """Two such ops with the same attrs and inputs give the same value, so one may be copied or merged."""
+    has_effect: bool
+    """It matters that the op runs, even if nothing uses its value."""
+
+
+def of(name: str, op_def: OpDef | None) -> Traits:
+    """The traits of the op type `name`, whose definition is `op_def`, if it has one."""
+    if op_def is None:
+        return Traits(commutative=False, random=False, stateful=True, pure=False, has_effect=True)
+    random = _has_seeds(op_def)
+    takes_reference = any(arg.is_ref for arg in op_def.input_arg)
+    stateful = op_def.is_stateful or random or takes_reference or name in UNDECLARED_STATE
+    only_draws = random and not takes_reference and not _gives_state(op_def)
+    return Traits(
+        commutative=op_def.is_commutative or name in ALSO_COMMUTATIVE,
+        random=random,
+        stateful=stateful,
+        pure=not (stateful or name in INPUTS or name in FLOW),
+        has_effect=name in FLOW or (stateful and not only_draws and name not in READS),
+    )
+
+
+def _has_seeds(op_def: OpDef) -> bool:
+    return {"seed", "seed2"} <= {attr.name for attr in op_def.attr}
+
+
+def _gives_state(op_def: OpDef) -> bool:
+    return any(arg.is_ref or arg.type == tf.resource for arg in op_def.output_arg)
+
+
+RANDOM = frozenset(
+    name for name in dir(tf.raw_ops) if (op_def := _tf.registered_op_def(name)) and _has_seeds(op_def)
+)
+"""TensorFlow's own ops that have the trait `random`."""
 
 
 def versions_of(op_type: str) -> frozenset[str]:

@@ -255,7 +255,7 @@ class Sweep:
                 continue
             declined = rule.relation is None
             try:
-                for new in rule.replacements(match) if rule.when is None or rule.when(match) else ():
+                for new in rule.replacements(match) if rule.applies(match) else ():
                     declined = False
                     try:
                         spliced = self.splicer.splice(match, new, self.site, rule.relation is not None)

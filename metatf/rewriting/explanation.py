@@ -9,6 +9,7 @@ from metatf.graph.targets.kinds import adapter_for
 from metatf.meta.terms.collector import rare_collections
 from metatf.meta.terms.core import Value, op_of
 from metatf.rewriting.engine import place, raised_by
+from metatf.rewriting.guards import guard
 from metatf.rewriting.matching import Match, Pattern, find
 from metatf.rewriting.rule import Relation, Rule, left_side
 from metatf.rewriting.safety import Refused
@@ -130,8 +131,9 @@ def _verdict(rule: Rule | None, matches: list[Match], body: Body, scope: Scope) 
 
 
 def _obstacle(rule: Rule, match: Match, body: Body, scope: Scope) -> str | None:
-    if rule.when is not None and not rule.when(match):
-        return f"its guard {getattr(rule.when, '__name__', rule.when)!r} said no"
+    for opening, condition in ("its guard", rule.when), ("it would not pay: its guard", rule.pays):
+        if condition is not None and (objection := guard(condition).objection(match, {})):
+            return f"{opening} {objection}"
     reason = "its function returned None" if rule.relation is None else _NO_ANSWER
     for new in rule.replacements(match):
         try:

@@ -19,6 +19,7 @@ from metatf.meta.terms.core import Value
 from metatf.meta.terms.symbol import TFlowMetaSymbol
 from metatf.meta.terms.variables import PatternForm, is_form, is_var, var
 from metatf.rewriting.compiler import as_pattern
+from metatf.rewriting.guards import Condition
 from metatf.rewriting.matching import Match, Pattern
 
 Relation = Callable[[Any, Any], Any]
@@ -33,26 +34,30 @@ class Rule:
         pattern: A term, or a tuple of terms to rewrite several tensors at once.
         replacement: A term over the pattern's variables (a tuple, for a tuple of patterns), or a function
             of the `Match` that returns one, or `None` to decline.
-        when: A predicate of the `Match`.
+        when: A guard, or any function of the `Match`, that says whether the replacement is valid there.
         name: What traces, warnings and errors call the rule.
         same_gradient: Says that the replacement has the derivative of what it replaces. Otherwise `rewrite`
             warns where a gradient cannot follow the rule: one that is already traced, or a custom one.
+        pays: A guard that says whether a valid replacement is worth making. A search does not ask it.
     """
 
     def __init__(
         self,
         pattern: Any,
         replacement: Any,
-        when: Callable[[Match], Any] | None = None,
+        when: Condition | None = None,
         name: str | None = None,
         *,
         same_gradient: bool = False,
+        pays: Condition | None = None,
     ) -> None:
-        if when is not None and not callable(when):
-            raise TermError(f"when= takes a function of the match, not {when!r}.")
+        for keyword, condition in ("when", when), ("pays", pays):
+            if condition is not None and not callable(condition):
+                raise TermError(f"{keyword}= takes a function of the match, not {condition!r}.")
         self.pattern = pattern
         self.replacement = replacement
         self.when = when
+        self.pays = pays
         self.same_gradient = same_gradient
         self.compiled = Pattern(pattern)
         self.relation: Relation | None = None
@@ -77,6 +82,14 @@ class Rule:
         )
         rule.relation, rule.same_gradient = relation, same_gradient
         return rule
+
+    def is_valid(self, match: Match) -> bool:
+        """Whether `when` allows the replacement."""
+        return self.when is None or bool(self.when(match))
+
+    def applies(self, match: Match) -> bool:
+        """Whether the replacement is valid and pays."""
+        return self.is_valid(match) and (self.pays is None or bool(self.pays(match)))
 
     def replacements(self, match: Match) -> Iterable[tuple[Value, ...]]:
         """What to put in place of the match's roots: once, or not at all; a relation may offer more."""

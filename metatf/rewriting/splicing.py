@@ -114,7 +114,7 @@ class Splicer:
         """An existing tensor, or an `Identity` of it where something must be left in the place of `root`."""
         key = id(self.scope.origins.get(id(root), root))
         # `v * 1` is how version 1 code copies a ref variable before an assignment overwrites it in place.
-        copies = safety.may_alias_a_variable(value.op) and root.type not in traits.ALIASING
+        copies = safety.may_alias_a_variable(value.op) and root.type not in traits.ALWAYS_ALIASING
         if not (
             waits
             or copies

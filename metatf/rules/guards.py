@@ -93,7 +93,14 @@ def cautious(*rules: Rule, same_gradient: bool = True) -> list[Rule]:
     mend it.
     """
     return [
-        Rule(rule.pattern, rule.replacement, _if_ordinary(rule.when), rule.name, same_gradient=same_gradient)
+        Rule(
+            rule.pattern,
+            rule.replacement,
+            _if_ordinary(rule.when),
+            rule.name,
+            same_gradient=same_gradient,
+            pays=rule.pays,
+        )
         for rule in rules
     ]
 
