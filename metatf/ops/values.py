@@ -6,7 +6,7 @@ import math
 import operator
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -49,6 +49,12 @@ class AttrPlaceholder:
     """In a function's body, a value that the caller supplies."""
 
     name: str
+
+
+Attr: TypeAlias = (
+    str | int | float | tf.DType | tf.TensorShape | np.ndarray | TensorProto | FunctionRef | AttrPlaceholder
+) | (tuple["Attr", ...] | None)
+"""The decoded value of an attr."""
 
 
 def decode(value: AttrValue) -> Any:

@@ -45,7 +45,7 @@ class Attrs(Mapping[str, Any]):
 
     __slots__ = (
         "op_def", "schema", "free", "rest", "number", "ground", "custom_gradient",
-        "_wire", "_large", "_given", "_decoded", "_hash", "_dtypes", "_variants",
+        "_wire", "_large", "_given", "_decoded", "_hash", "_dtypes", "_variants", "_essential",
     )  # fmt: skip
 
     def __init__(
@@ -70,6 +70,7 @@ class Attrs(Mapping[str, Any]):
         self._hash: int | None = None
         self._dtypes = _UNSET
         self._variants: dict[Any, Attrs] = {}
+        self._essential: Attrs | None = None
 
     @classmethod
     def of(cls, op_def: TFlowMetaOpDef, written: Mapping[str, Any], rest: Any = None) -> Attrs:
@@ -147,6 +148,14 @@ class Attrs(Mapping[str, Any]):
         """The other attrs, defaults spelt out: what `attrs=` binds."""
         kept = [key for key in self.compared() if key not in keys]
         return Attrs(self.op_def, {key: self._raw(key) for key in kept})
+
+    def essential(self) -> Attrs:
+        """The attrs less those that only say where a node runs, or what shapes it was seen to have."""
+        if not self.has(COLOCATION):
+            return self  # comparison leaves the shapes out already
+        if self._essential is None:
+            self._essential = self.updated({COLOCATION: None})
+        return self._essential
 
     def compared(self) -> list[str]:
         """The attrs that make a node what it is. Shapes follow from the others."""

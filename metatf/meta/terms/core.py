@@ -94,6 +94,11 @@ class TFlowMetaOp(_OpFields, TFlowMetaSymbol):
         return None if is_var(self.op_def) else self.op_def.schema.output_dtypes({}.get)
 
     @property
+    def has_one_output(self) -> bool:
+        """Whether the op is known to give exactly one tensor."""
+        return len(self.dtypes or ()) == 1
+
+    @property
     def outputs(self) -> tuple[TFlowMetaTensor, ...]:
         """The op's tensors. An op of unknown type has as many as its graph uses: see `output`."""
         if self._outputs is None:

@@ -144,7 +144,7 @@ def is_var(value: object) -> TypeGuard[Var]:
 
 def is_form(value: object) -> TypeGuard[PatternForm]:
     """`isinstance` cannot tell: `Var`'s metaclass makes every variable an instance of every subclass."""
-    return type(value) is PatternForm
+    return _is_subclass(PatternForm, type(value))
 
 
 @contextlib.contextmanager
