@@ -1,131 +1,149 @@
-"""`save`: writes a target in one of TensorFlow's own formats, atomically."""
+"""`save`: writes a target in one of TensorFlow's own formats."""
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import os
-import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import tensorflow as tf
 from google.protobuf import text_format
+from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.protobuf.fingerprint_pb2 import FingerprintDef
+from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from metatf import _tf, limits
 from metatf.errors import SaveError
+from metatf.graph.files import layout, paths
 from metatf.graph.files.atomic import replacing, write_chunks
-from metatf.graph.files.loading import FINGERPRINT, SAVED_MODEL_FILES
-from metatf.graph.targets.kinds import meta_graph_of
+from metatf.graph.files.exporting import TOO_LARGE, export
+from metatf.graph.files.paths import gfile, join
+from metatf.graph.files.serving import graph_of_tensors, servable
+from metatf.graph.targets.adapters import ConcreteAdapter, ValuesAdapter
+from metatf.graph.targets.kinds import adapter_for, meta_graph_of
 from metatf.graph.targets.meta_graph import Bundle, TFlowMetaGraph
-from metatf.graph.targets.protos import copy_without, field, serialized
+from metatf.graph.targets.protos import field, serialized
 from metatf.meta.convert.building import is_external
-from metatf.meta.facts.shapes import dims_of
 from metatf.meta.terms.collector import rare_collections
-from metatf.meta.terms.core import Op
-from metatf.ops import traits
 
-_ENDINGS = {
-    ".pb": TFlowMetaGraph.graph_def_chunks,
-    ".pbtxt": lambda graph: [text_format.MessageToString(graph.as_graph_def()).encode()],
-    ".meta": TFlowMetaGraph.meta_graph_def_chunks,
-    ".metatxt": lambda graph: [text_format.MessageToString(graph.as_meta_graph_def()).encode()],
-}
+_ENDINGS = {".pb": GraphDef, ".pbtxt": GraphDef, ".meta": MetaGraphDef, ".metatxt": MetaGraphDef}
 
 
 @rare_collections()
 def save(graph: Any, path: str | os.PathLike[str]) -> None:
-    """Write any target to `path`. A failure, or a kill, leaves what was there whole.
+    """Write any target to `path`, on any of TensorFlow's file systems. A failure leaves what was there whole.
 
     The ending chooses the format: `.pb` and `.pbtxt` for a `GraphDef`, `.meta` and `.metatxt` for a
     `MetaGraphDef`, and none (or a closing slash) for a SavedModel, the only one that holds variables.
+    An older model at `path` is replaced. Its permissions stay, and so do other files in its folder.
 
     Raises:
         SaveError: with the path and the cause.
     """
-    is_folder = os.fspath(path).endswith(("/", os.sep)) or Path(path).is_dir() or not Path(path).suffix
-    path, program = Path(path), meta_graph_of(graph)
+    given = os.fspath(path)
+    ending = os.path.splitext(given)[1].lower()
     try:
-        _check_destination(path, is_folder)
-        with replacing(path) as new:
-            if is_folder:
-                _write_saved_model(program, new)
+        with paths.os_errors():
+            destination = paths.resolved(given)
+            if os.path.basename(given) in layout.GRAPH_FILES:
+                raise SaveError("that name is for the graph inside a SavedModel. Pass the folder.")
+            if not ending or gfile.isdir(destination):
+                _save_folder(graph, destination)
             else:
-                _check_self_contained(program)
-                write_chunks(new, _within_limit(_ENDINGS[path.suffix.lower()](program)))
+                _save_file(meta_graph_of(graph), destination, ending)
     except (OSError, SaveError) as error:
-        raise SaveError(f"Cannot save to {path}: {getattr(error, 'strerror', None) or error}") from error
+        raise SaveError(f"Cannot save to {given}: {getattr(error, 'strerror', None) or error}") from error
 
 
-def _check_destination(path: Path, is_folder: bool) -> None:
-    if not is_folder and path.suffix.lower() not in _ENDINGS:
+def _save_file(graph: TFlowMetaGraph, path: str, ending: str) -> None:
+    if ending not in _ENDINGS:
         raise SaveError(f"the ending is not {', '.join(_ENDINGS)}. For a SavedModel, end the path with '/'.")
-    if path.name in SAVED_MODEL_FILES:
-        raise SaveError("that name is for the graph inside a SavedModel. Pass the folder.")
-    if is_folder and path.is_file():
-        raise SaveError("a file is in the way of the SavedModel folder.")
-    if (
-        path.is_dir()
-        and any(path.iterdir())
-        and not any((path / name).exists() for name in SAVED_MODEL_FILES)
-    ):
+    _check_self_contained(graph)
+    message_type = _ENDINGS[ending]
+    chunks = _within_limit(
+        graph.graph_def_chunks() if message_type is GraphDef else graph.meta_graph_def_chunks()
+    )
+    with replacing(path) as new:
+        if ending.endswith("txt"):
+            text = text_format.MessageToString(message_type.FromString(b"".join(chunks)))
+            chunks = _within_limit([text.encode()])
+        write_chunks(new, chunks)
+
+
+def _save_folder(target: Any, folder: str) -> None:
+    if paths.exists(folder) and not gfile.isdir(folder):
+        raise SaveError("a file is in the way of the SavedModel folder. Choose another path.")
+    has_model = layout.graph_file(folder) is not None
+    if not has_model and paths.exists(folder) and paths.names_in(folder):
         raise SaveError("that folder holds something other than a SavedModel. Choose a new or empty one.")
+    adapter = adapter_for(target)
+    with replacing(folder, layout.own_files(folder) if has_model else [], last=layout.GRAPH_FILES[0]) as new:
+        new.mkdir()
+        if isinstance(adapter, ConcreteAdapter):
+            export(adapter.traces(), str(new))
+        elif isinstance(adapter, ValuesAdapter):
+            _write_bare_graph(*graph_of_tensors(target), new)
+        elif (graph := adapter.meta_graph()).bundle is None:
+            _write_bare_graph(graph, {}, new)
+        else:
+            _write_loaded_model(graph, graph.bundle, new, replaces_source=graph.bundle.folder == folder)
 
 
 def _check_self_contained(graph: TFlowMetaGraph) -> None:
-    captures = getattr(graph.source, "captured_inputs", ())
-    is_constant = len(captures) == sum(t.op.type == "Const" for t in getattr(graph.source, "inputs", ()))
-    if not is_constant or any(op.source is not None and is_external(op) for op in graph.ops):
-        raise SaveError("a graph file cannot hold its variables. `freeze` it, or save it as a SavedModel.")
+    """A function's graph holds the small constants that it captures, but nothing else that it does."""
+    function = graph.source if isinstance(graph.source, _tf.ConcreteFunction) else None
+    captured = (
+        [] if function is None else function.inputs[len(function.inputs) - len(function.captured_inputs) :]
+    )
+    if any(tensor.op.type != "Const" for tensor in captured) or any(map(is_external, graph.ops)):
+        raise SaveError(
+            "a graph file cannot hold the variables, tables or tensors that this captures. "
+            "`freeze` it, or save a function as a SavedModel."
+        )
 
 
-def _within_limit(chunks: Any) -> Iterator[bytes]:
+def _within_limit(chunks: Iterable[bytes]) -> Iterator[bytes]:
     size = 0
     for chunk in chunks:
         size += len(chunk)
         if size > limits.FILE_BYTES:
-            raise SaveError(f"TensorFlow cannot read a graph file of over {limits.FILE_BYTES:,} bytes.")
+            raise SaveError(TOO_LARGE)
         yield chunk
 
 
-def _write_saved_model(graph: TFlowMetaGraph, folder: Path) -> None:
-    if isinstance(graph.source, _tf.ConcreteFunction):
-        _export(graph.source, folder)
-        return
-    folder.mkdir()
-    bundle = graph.bundle
-    if bundle is None:
-        graphs, version = [_servable(graph)], 1
-    else:
-        graphs = [*bundle.others[: bundle.position], graph, *bundle.others[bundle.position :]]
-        version = bundle.schema_version
-        _copy_side_files(bundle, folder)
-    chunks = [serialized(SavedModel(saved_model_schema_version=version))]
-    chunks += [chunk for each in graphs for chunk in field(2, *each.meta_graph_def_chunks())]
-    write_chunks(folder / SAVED_MODEL_FILES[0], _within_limit(chunks))
+def _write_bare_graph(graph: TFlowMetaGraph, outputs: dict[str, str], folder: Path) -> None:
+    _check_self_contained(graph)
+    graph, assets = servable(graph, outputs)
+    for name, source in assets.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        paths.copy_tree(source, str(folder / name))
+    _write_graphs([graph], 1, folder)
+
+
+def _write_loaded_model(graph: TFlowMetaGraph, bundle: Bundle, folder: Path, replaces_source: bool) -> None:
+    for name, stamp in bundle.files.items():
+        source = join(bundle.folder, name)
+        if not gfile.exists(source) or layout.stamp(source) != stamp:
+            raise SaveError(f"{source} has changed or gone since the model was loaded. Load it again.")
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        if replaces_source and paths.is_local(source) and paths.resolved(source) == source:
+            with contextlib.suppress(OSError):  # The old name is about to go, so the file need not be copied.
+                os.link(source, folder / name)
+        if not (folder / name).exists():
+            paths.copy_file(source, str(folder / name))
+    graphs = [*bundle.others[: bundle.position], graph, *bundle.others[bundle.position :]]
+    _write_graphs(graphs, bundle.schema_version, folder)
+
+
+def _write_graphs(graphs: Sequence[TFlowMetaGraph], schema_version: int, folder: Path) -> None:
+    chunks = [serialized(SavedModel(saved_model_schema_version=schema_version))]
+    chunks += [chunk for graph in graphs for chunk in field(2, *graph.meta_graph_def_chunks())]
+    write_chunks(folder / layout.GRAPH_FILES[0], _within_limit(chunks))
     del chunks
     _write_fingerprint(folder)
-
-
-def _export(concrete: _tf.ConcreteFunction, folder: Path) -> None:
-    module = tf.Module()
-    module.weights = list(concrete.variables)
-    try:
-        tf.saved_model.save(module, str(folder), signatures=concrete)
-    except (ValueError, TypeError, AssertionError) as error:
-        raise SaveError(f"TensorFlow cannot export this function: {error}") from error
-
-
-def _copy_side_files(bundle: Bundle, folder: Path) -> None:
-    for name, (size, modified) in bundle.files.items():
-        source, copy = bundle.folder / name, folder / name
-        if not source.is_file() or (source.stat().st_size, source.stat().st_mtime_ns) != (size, modified):
-            raise SaveError(f"{source} has changed or gone since the model was loaded. Load it again.")
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(source, copy)
-        os.utime(copy, ns=(modified, modified))
 
 
 def _write_fingerprint(folder: Path) -> None:
@@ -134,32 +152,4 @@ def _write_fingerprint(folder: Path) -> None:
         # TensorFlow draws this at random, and one model should always give the same bytes.
         fingerprint.uuid = ""
         fingerprint.uuid = str(int.from_bytes(hashlib.sha256(serialized(fingerprint)).digest()[:16], "big"))
-    write_chunks(folder / FINGERPRINT, [serialized(fingerprint)])
-
-
-def _servable(graph: TFlowMetaGraph) -> TFlowMetaGraph:
-    """A graph without variables, with the tag and the signature that a server needs."""
-    _check_self_contained(graph)
-    for op in graph.ops:
-        if op.type in traits.VARIABLES:
-            raise SaveError(
-                f"the graph does not hold the value of its variable {op.name!r}. Save it as .meta."
-            )
-    shell = copy_without(graph.shell)
-    shell.meta_info_def.tags[:] = graph.tags or ["serve"]
-    if not shell.signature_def:
-        signature = shell.signature_def["serving_default"]
-        signature.method_name = "tensorflow/serving/predict"
-        _describe(signature.inputs, [op for op in graph.inputs if not op.flat])
-        _describe(signature.outputs, graph.outputs)
-    return TFlowMetaGraph(graph.ops, graph.functions, shell)
-
-
-def _describe(infos: Any, ops: Any) -> None:
-    op: Op
-    for op in ops:
-        for tensor in (tensor for tensor in op.outputs if tensor.dtype is not None):
-            info = infos[op.node_def.name + (f"_{tensor.value_index}" if tensor.value_index else "")]
-            info.name = f"{op.node_def.name}:{tensor.value_index}"
-            info.dtype = tensor.dtype.as_datatype_enum
-            info.tensor_shape.CopyFrom(tf.TensorShape(dims_of(tensor)).as_proto())
+    write_chunks(folder / layout.FINGERPRINT, [serialized(fingerprint)])

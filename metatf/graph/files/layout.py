@@ -1,0 +1,91 @@
+"""Which files in a folder belong to a SavedModel, and whether they have changed."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import zlib
+from collections.abc import Iterator
+
+from google.protobuf.message import DecodeError
+from tensorflow.core.protobuf.meta_graph_pb2 import AssetFileDef
+from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+
+from metatf.graph.files import paths
+from metatf.graph.files.paths import gfile, join
+
+GRAPH_FILES = ("saved_model.pb", "saved_model.pbtxt")
+FINGERPRINT = "fingerprint.pb"
+ASSETS_COLLECTION = "saved_model_assets"
+
+_SIDE_FILES = ("keras_metadata.pb", "tfhub_module.pb")
+_SIDE_FOLDERS = ("variables", "assets", "assets.extra", "debug")
+_WRITTEN_BY_TENSORFLOW = re.compile(
+    r"variables/variables(\.index|\.data-\d+-of-\d+)?|debug/saved_model_debug_info\.pb"
+)
+_SMALL_FILE_BYTES = 2**20
+
+Stamp = tuple[int, int]
+
+
+def graph_file(folder: str) -> str | None:
+    """The file with the graph, if `folder` is a SavedModel."""
+    return next((join(folder, name) for name in GRAPH_FILES if paths.exists(join(folder, name))), None)
+
+
+def side_files(folder: str) -> dict[str, Stamp]:
+    """What a SavedModel holds beside its graph and its fingerprint, such as variables and assets."""
+    names = [name for name in (*_SIDE_FILES, *_in_side_folders(folder)) if _is_file(join(folder, name))]
+    return {name: stamp(join(folder, name)) for name in names}
+
+
+def stamp(path: str) -> Stamp:
+    """A file's size, with a checksum if it is small, and else with its modification time.
+
+    Some file systems keep no times. A checkpoint's index is small, and has a checksum of every weight.
+    """
+    status = gfile.stat(path)
+    if status.length <= _SMALL_FILE_BYTES:
+        return status.length, zlib.crc32(paths.read(path))
+    return status.length, os.stat(path).st_mtime_ns if paths.is_local(path) else status.mtime_nsec
+
+
+def own_files(folder: str) -> list[str]:
+    """What is surely part of the SavedModel in `folder`, its graph first. Links are not followed."""
+    own = [name for name in (*GRAPH_FILES, FINGERPRINT, *_SIDE_FILES) if paths.exists(join(folder, name))]
+    for part in _SIDE_FOLDERS:
+        path = join(folder, part)
+        if paths.is_real_folder(path) and paths.names_in(path):
+            names = [f"{part}/{name}" for name in paths.leaves(path)]
+            assets = _named_assets(folder) if part == "assets" else set()
+            own += [name for name in names if name in assets or _WRITTEN_BY_TENSORFLOW.fullmatch(name)]
+        elif gfile.isdir(path):
+            own.append(part)
+    return own
+
+
+def _is_file(path: str) -> bool:
+    return os.path.isfile(path) if paths.is_local(path) else gfile.exists(path) and not gfile.isdir(path)
+
+
+def _in_side_folders(folder: str) -> Iterator[str]:
+    """The names in the model's subfolders. Links are followed, but not round in a circle."""
+    pending = [(name, frozenset([folder])) for name in _SIDE_FOLDERS]
+    for name, above in pending:
+        path = paths.resolved(join(folder, name))
+        if not gfile.isdir(path):
+            yield name
+        elif path not in above:
+            pending += [(f"{name}/{inner}", above | {path}) for inner in paths.names_in(path)]
+
+
+def _named_assets(folder: str) -> set[str]:
+    """The assets that the graph in `folder` names. If it is damaged or text, they count as the user's."""
+    assets: list[AssetFileDef] = []
+    with contextlib.suppress(DecodeError, FileNotFoundError):
+        for graph in SavedModel.FromString(paths.read(join(folder, GRAPH_FILES[0]))).meta_graphs:
+            assets += graph.asset_file_def
+            packed = graph.collection_def[ASSETS_COLLECTION].any_list.value
+            assets += [AssetFileDef.FromString(item.value) for item in packed]
+    return {f"assets/{asset.filename}" for asset in assets}

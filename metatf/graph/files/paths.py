@@ -1,0 +1,113 @@
+"""Paths on the local disk and on TensorFlow's other file systems, such as `gs://` and `ram://`.
+
+A path is a string, since `pathlib` drops one slash of a URL. Every failure is an `OSError`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import re
+import shutil
+from collections.abc import Iterator
+
+import tensorflow as tf
+
+PathLike = str | os.PathLike[str]
+
+gfile = tf.io.gfile
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9.+-]*://")
+
+
+def is_local(path: str) -> bool:
+    return not _URL.match(path)
+
+
+def resolved(path: PathLike) -> str:
+    """The one name of what `path` leads to: absolute, and past any symbolic links."""
+    text = os.fspath(path).removeprefix("file://")
+    if not text:
+        raise OSError(errno.ENOENT, "The path is empty")
+    if not is_local(text):
+        return text.rstrip("/")
+    scheme, is_mangled, _ = text.partition(":/")
+    if is_mangled and scheme in gfile.get_registered_schemes():
+        raise OSError(errno.EINVAL, f"`pathlib` has dropped a slash of {scheme}://, so pass a string")
+    return os.path.realpath(text)
+
+
+def join(folder: str, *names: str) -> str:
+    return os.path.join(folder, *names) if is_local(folder) else "/".join([folder, *names])
+
+
+@contextlib.contextmanager
+def os_errors() -> Iterator[None]:
+    """Turns the errors of TensorFlow's file systems into Python's."""
+    try:
+        yield
+    except tf.errors.NotFoundError as error:
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT)) from error
+    except tf.errors.OpError as error:
+        raise OSError(errno.EIO, error.message.strip().partition("\n")[0]) from error
+
+
+def exists(path: str) -> bool:
+    """Whether anything has that name, if only a link that leads nowhere."""
+    return os.path.lexists(path) if is_local(path) else gfile.exists(path)
+
+
+def is_real_folder(path: str) -> bool:
+    """Whether `path` is a folder, and not a link to one."""
+    return gfile.isdir(path) and not os.path.islink(path)
+
+
+def names_in(folder: str) -> list[str]:
+    return sorted(name.rstrip("/") for name in gfile.listdir(folder))
+
+
+def leaves(folder: str) -> Iterator[str]:
+    """The files, links and empty folders under `folder`, relative to it. Links are not followed."""
+    pending = names_in(folder)
+    for name in pending:
+        path = join(folder, name)
+        inner = names_in(path) if is_real_folder(path) else []
+        pending += [f"{name}/{each}" for each in inner]
+        if not inner:
+            yield name
+
+
+def read(path: str, size: int = -1) -> bytes:
+    # A `GFile` holds two copies of what it reads, which counts for a graph with weights.
+    with open(path, "rb") if is_local(path) else gfile.GFile(path, "rb") as file:
+        return file.read(size)
+
+
+def copy_file(source: str, copy: str) -> None:
+    """Copy a file, and on the local disk its modification time too."""
+    if is_local(source) and is_local(copy):
+        shutil.copyfile(source, copy)
+        status = os.stat(source)
+        os.utime(copy, ns=(status.st_atime_ns, status.st_mtime_ns))
+    else:
+        gfile.copy(source, copy, overwrite=True)
+
+
+def copy_tree(source: str, copy: str) -> None:
+    """Copy a file, or a folder with all that is in it."""
+    pairs = [(source, copy)]
+    for original, new in pairs:
+        if gfile.isdir(original):
+            gfile.makedirs(new)
+            pairs += [(join(original, name), join(new, name)) for name in names_in(original)]
+        else:
+            copy_file(original, new)
+
+
+def move(source: str, destination: str) -> None:
+    """Give a file, link or folder a name that is free."""
+    gfile.makedirs(os.path.dirname(destination))
+    if is_local(source):
+        shutil.move(source, destination)
+    else:
+        gfile.rename(source, destination)

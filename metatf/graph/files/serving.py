@@ -1,0 +1,150 @@
+"""Gives a bare graph what a SavedModel needs: a tag, a signature, an op that fills its tables, and assets."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Collection, Iterable, Mapping
+
+import tensorflow as tf
+from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef, TensorInfo
+
+from metatf import _tf
+from metatf.errors import SaveError
+from metatf.graph.files import layout
+from metatf.graph.files.exporting import flatten_with_paths
+from metatf.graph.files.paths import gfile
+from metatf.graph.targets.kinds import meta_graph_of
+from metatf.graph.targets.meta_graph import TFlowMetaGraph
+from metatf.graph.targets.protos import copy_without
+from metatf.meta import mt
+from metatf.meta.facts.shapes import dims_of
+from metatf.meta.terms.core import Op, Tensor, op_of
+from metatf.meta.terms.dtypes import constant_value
+from metatf.meta.terms.traversal import postorder
+from metatf.ops import traits
+
+_INIT_SIGNATURE = "__saved_model_init_op"
+_INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op")
+_STATIC_TABLES = ("HashTable", "HashTableV2")
+_FILLS_A_TABLE = ("InitializeTable", "LookupTableImport")
+
+
+def servable(graph: TFlowMetaGraph, outputs: Mapping[str, str]) -> tuple[TFlowMetaGraph, dict[str, str]]:
+    """The graph as a SavedModel holds it, and the file to copy for each name under `assets/`.
+
+    `outputs` gives the tensor for each key of the signature. Without any, they are the graph's outputs.
+    """
+    _check_holds_no_state(graph)
+    shell = copy_without(graph.shell, "saver_def", "object_graph_def")  # both would look for a checkpoint
+    shell.meta_info_def.tags[:] = graph.tags or ["serve"]
+    assets = _declare_assets(graph, shell)
+    if not shell.signature_def:
+        paths = {asset.tensor_info.name for asset in shell.asset_file_def}
+        results = _by_name(op for op in graph.outputs if f"{op.name}:0" not in paths)
+        signature = shell.signature_def["serving_default"]
+        signature.method_name = "tensorflow/serving/predict"
+        for key, name in _by_name(op for op in graph.inputs if not op.flat).items():
+            _describe(graph[name], signature.inputs[key])
+        for key, name in (outputs or results).items():
+            _describe(graph[name], signature.outputs[key])
+    ops = [*graph.ops, *_declare_init_op(graph, shell)]
+    return TFlowMetaGraph(ops, graph.functions, shell), assets
+
+
+def graph_of_tensors(tensors: tf.types.experimental.TensorLike) -> tuple[TFlowMetaGraph, dict[str, str]]:
+    """The graph of a nest of tensors or terms, with its tables' initializers; and their names, by key."""
+    roots, outputs = [], {}
+    for path, leaf in flatten_with_paths(tensors, expand_composites=True):
+        if isinstance(leaf, Tensor | _tf.SymbolicTensor):
+            has_key = any(isinstance(step, str) for step in path)
+            key = (
+                "/".join(map(str, path))
+                if has_key
+                else _key_for(leaf.op.name or leaf.op.type, leaf.value_index)
+            )
+            if isinstance(leaf, Tensor):  # A term's own name may be missing, or be another's too.
+                leaf = mt.identity(leaf, name=f"outputs/{len(outputs)}")
+            outputs[_unused(key, outputs)] = leaf.name
+        roots.append(leaf)
+    graph = meta_graph_of(roots)
+    tables = {op.name for op in graph.ops if op.type in _STATIC_TABLES}
+    live_graphs = {leaf.graph for leaf in roots if isinstance(leaf, _tf.SymbolicTensor)} if tables else set()
+    operations = [op for live in live_graphs for op in live.get_operations()]
+    fills = [op for op in operations if op.type.startswith(_FILLS_A_TABLE) and op.inputs[0].op.name in tables]
+    return meta_graph_of([*roots, *fills]) if fills else graph, outputs
+
+
+def _check_holds_no_state(graph: TFlowMetaGraph) -> None:
+    for op in graph.ops:
+        is_saved_table = op.type.startswith("Mutable") and graph.shell.HasField("saver_def")
+        if op.type in traits.VARIABLES or is_saved_table:
+            kind = "table" if is_saved_table else "variable"
+            raise SaveError(f"the graph does not hold the value of its {kind} {op.name!r}. Save it as .meta.")
+
+
+def _key_for(node: str, index: int) -> str:
+    return f"{node}_{index}" if index else node
+
+
+def _by_name(ops: Iterable[Op]) -> dict[str, str]:
+    """The names of the tensors of `ops` that a caller can feed or fetch, by a key made from each."""
+    tensors = [tensor for op in ops for tensor in op.outputs if tensor.dtype not in (None, tf.resource)]
+    return {_key_for(tensor.op.name, tensor.value_index): tensor.name for tensor in tensors}
+
+
+def _unused(name: str, taken: Collection[str]) -> str:
+    names = itertools.chain([name], (f"{name}_{n}" for n in itertools.count(1)))
+    return next(each for each in names if each not in taken)
+
+
+def _describe(tensor: Tensor, info: TensorInfo) -> None:
+    info.name = tensor.name
+    info.dtype = tensor.dtype.as_datatype_enum
+    info.tensor_shape.CopyFrom(tf.TensorShape(dims_of(tensor)).as_proto())
+
+
+def _declare_init_op(graph: TFlowMetaGraph, shell: MetaGraphDef) -> list[Op]:
+    """Name an op in `shell` for the loaders to run, which fills the tables. Returns it, if one is needed."""
+    if _INIT_SIGNATURE in shell.signature_def or any(
+        key in shell.collection_def for key in _INIT_COLLECTIONS
+    ):
+        return []
+    tables = [op for op in graph.ops if op.type in _STATIC_TABLES]
+    declared = graph.collections.get(tf.compat.v1.GraphKeys.TABLE_INITIALIZERS, [])
+    fills = [op_of(value) for value in declared if not isinstance(value, str)]
+    filled = {id(tensor.op) for op in postorder(fills) for tensor in op.flat}
+    for table in (table for table in tables if id(table) not in filled):
+        found = [op for op in graph.ops if op.type.startswith(_FILLS_A_TABLE) and op.flat[0].op is table]
+        if not found:
+            raise SaveError(f"nothing in the graph fills its table {table.name!r}. Save the whole graph.")
+        fills.append(found[0])
+    if not fills:
+        return []
+    name = _unused("init_all_tables", graph.by_name)
+    shell.collection_def[_INIT_COLLECTIONS[0]].node_list.value.append(name)
+    no_op = mt.noop(name=name)
+    return [Op(no_op.op_def, no_op.node_def, (), control_inputs=fills)]
+
+
+def _declare_assets(graph: TFlowMetaGraph, shell: MetaGraphDef) -> dict[str, str]:
+    """List in `shell` the files that the graph reads, so that the loaders feed it the paths of the copies."""
+    collections = graph.collections
+    old = [*shell.asset_file_def, *collections.get(layout.ASSETS_COLLECTION, [])]
+    tensors = [graph[asset.tensor_info.name] for asset in old]
+    tensors += collections.get(tf.compat.v1.GraphKeys.ASSET_FILEPATHS, [])
+    tensors += [op.flat[1] for op in graph.ops if op.type.startswith("InitializeTableFromTextFile")]
+    del shell.asset_file_def[:]
+    shell.collection_def.pop(layout.ASSETS_COLLECTION, None)
+    copies: dict[str, str] = {}
+    for name, tensor in {tensor.name: tensor for tensor in tensors if isinstance(tensor, Tensor)}.items():
+        value = constant_value(tensor)
+        source = "" if value is None else os.fsdecode(value.item())
+        if not source or not gfile.exists(source):
+            raise SaveError(
+                f"{name} names a file that is not there: {source!r}. Restore it, or change the path."
+            )
+        if source not in copies:
+            copies[source] = _unused(os.path.basename(source), copies.values())
+        shell.asset_file_def.add(filename=copies[source], tensor_info=TensorInfo(name=name))
+    return {f"assets/{name}": source for source, name in copies.items()}

@@ -1,0 +1,59 @@
+import gc
+import os
+import shutil
+
+import keras
+import pytest
+import tensorflow as tf
+
+from metatf import LoadError, Rule, load, mt, rewrite, save, var
+from tests.loaders import served
+
+x = var("x")
+
+
+def saved(path, *layers):
+    keras.Sequential([keras.Input([2], name="pixels"), *layers]).save(path)
+    return path
+
+
+@pytest.mark.parametrize("name", ["model.keras", "model.h5"])
+@pytest.mark.xfail(reason="input specs have no names yet")
+def test_a_keras_file_can_be_edited_and_saved(name, tmp_path):
+    layers = keras.layers.Dense(1, "relu", kernel_initializer="ones"), keras.layers.Dropout(0.5)
+    edited = rewrite(load(saved(tmp_path / name, *layers)), Rule(mt.relu(x), mt.abs(x)))
+    gc.collect()
+    save(edited, tmp_path / "new")
+    assert list(edited.signatures["serving_default"].inputs) == ["pixels"]
+    assert served(tmp_path / "new", pixels=[[-1.0, -2.0]]) == {"output_0": [[3]]}
+    temporary = str(edited.bundle.folder)
+    del edited
+    gc.collect()
+    assert not os.path.exists(temporary)
+
+
+def test_a_keras_file_loads_under_any_name_and_from_any_file_system(tmp_path):
+    path = saved(tmp_path / "model.keras", keras.layers.Dense(1))
+    shutil.copy(path, tmp_path / "download")
+    tf.io.gfile.copy(str(path), "ram://keras/model.keras", overwrite=True)
+    for each in tmp_path / "download", "ram://keras/model.keras":
+        assert "serving_default" in load(each).signatures
+
+
+@pytest.mark.parametrize("name", ["model.keras", "model.h5"])
+def test_python_code_in_a_keras_file_is_refused(name, tmp_path):
+    path = saved(tmp_path / name, keras.layers.Lambda(lambda t: t * 2))
+    with pytest.raises(LoadError, match="safe mode.*[Ll]ambda.*Load it with"):
+        load(path)
+
+
+def test_weights_alone_and_cut_off_files_are_errors(tmp_path):
+    model = keras.Sequential([keras.Input([2]), keras.layers.Dense(1)])
+    model.save_weights(tmp_path / "m.weights.h5")
+    with pytest.raises(LoadError, match="No model config"):
+        load(tmp_path / "m.weights.h5")
+    for path in tmp_path / "m.keras", tmp_path / "m.h5":
+        model.save(path)
+        path.write_bytes(path.read_bytes()[:500])
+        with pytest.raises(LoadError, match="cut off|truncated"):
+            load(path)
