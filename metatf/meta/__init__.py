@@ -6,6 +6,7 @@ from metatf._install import check_logic_libraries
 
 check_logic_libraries()
 
+from metatf.meta import facts  # noqa: F401
 from metatf.meta.accessor import TFlowMetaAccessor, mt
 from metatf.meta.convert import reification  # noqa: F401 (terms reach these by name)
 from metatf.meta.operator import TFlowMetaOperator

@@ -69,19 +69,9 @@ class Schema:
         )
         self.function_attrs = tuple(key for key, kind in self.kinds.items() if "func" in kind)
         self.may_call = bool(self.function_attrs) or is_function or not self.known
-        self.commutative = proto.is_commutative or name in traits.ALSO_COMMUTATIVE
-        self.stateful = (
-            proto.is_stateful
-            or not self.known
-            or name in traits.UNDECLARED_STATE
-            or any(arg.is_ref for arg in self.inputs)
-        )
-        self.pure = not (self.stateful or name in traits.INPUTS or name in traits.FLOW)
-        """Whether two such ops with the same attrs and inputs give the same value."""
-        self.has_effect = name in traits.FLOW or (
-            self.stateful and name not in traits.READS and name not in traits.RANDOM
-        )
-        """Whether it matters that the op runs, even if nothing uses its value."""
+        self.traits = traits.of(name, self.proto)
+        self.commutative, self.stateful = self.traits.commutative, self.traits.stateful
+        self.pure, self.has_effect = self.traits.pure, self.traits.has_effect
 
     def allows(self, key: str, dtype: tf.DType) -> bool:
         """Whether the type attr `key` may be `dtype`."""

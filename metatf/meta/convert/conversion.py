@@ -17,7 +17,7 @@ from unification import Var
 
 from metatf import _tf
 from metatf.errors import TermError
-from metatf.meta.convert import live
+from metatf.meta.convert import eager, live
 from metatf.meta.convert.reading import NodeReader
 from metatf.meta.terms.attrs import Attrs
 from metatf.meta.terms.core import Op, Tensor, make_op, make_tensor
@@ -62,7 +62,7 @@ def _node_def(proto: NodeDef) -> Any:
 @metatize.register(_tf.EagerTensor)
 def _eager(tensor: Any) -> Tensor:
     if tensor.dtype not in (tf.resource, tf.variant):
-        return constant(tensor.numpy(), source=(tensor,))
+        return constant(eager.array_of(tensor), source=(tensor,))
     return _external("Placeholder", {"dtype": tensor.dtype, "shape": tensor.shape}, (tensor,))
 
 

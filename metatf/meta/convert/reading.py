@@ -22,7 +22,7 @@ from metatf.ops import traits
 CONTROL = -1
 Edge = tuple[Any, int]
 """The name of an input's node, and the index of its output or `CONTROL`."""
-_Node = tuple[TFlowMetaNodeDef, list[Edge]]
+Nodes = dict[Any, tuple[TFlowMetaNodeDef, list[Edge]]]
 
 
 def parse_input(text: str) -> Edge:
@@ -79,7 +79,7 @@ class NodeReader:
     @rare_collections()
     def graph(self, protos: Iterable[NodeDef], built: dict[Any, Op] | None = None) -> dict[str, Op]:
         """The ops of a `GraphDef`'s nodes, by name and in order. They may use the ops in `built`."""
-        nodes: dict[Any, _Node] = {}
+        nodes: Nodes = {}
         for proto in protos:
             inputs = proto.input[:]
             spelling: tuple[int, ...] = ()
@@ -92,12 +92,12 @@ class NodeReader:
         return self.connect(nodes, {} if built is None else built)
 
     @staticmethod
-    def add(nodes: dict[Any, _Node], node_def: TFlowMetaNodeDef, edges: list[Edge]) -> None:
+    def add(nodes: Nodes, node_def: TFlowMetaNodeDef, edges: list[Edge]) -> None:
         if node_def.name in nodes:
             raise LoadError(f"Two nodes are named {node_def.name!r}. Give one of them another name.")
         nodes[node_def.name] = node_def, edges
 
-    def connect(self, nodes: dict[Any, _Node], built: dict[Any, Op]) -> dict[str, Op]:
+    def connect(self, nodes: Nodes, built: dict[Any, Op]) -> dict[str, Op]:
         """Build each node after its inputs, whatever their order."""
         names = list(nodes)
         if not traits.NEXT_ITERATIONS.isdisjoint(self._op_defs):
@@ -165,7 +165,7 @@ def _with_expected_dtypes(node_def: TFlowMetaNodeDef, flat: list[Any]) -> list[A
     ]
 
 
-def _cut_cycles(nodes: dict[Any, _Node]) -> None:
+def _cut_cycles(nodes: Nodes) -> None:
     """Put the markers of `loops` among the nodes, under keys that are not names."""
 
     def type_of(name: Any) -> str | None:

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from metatf import _tf
 from metatf.errors import MetaReificationError
-from metatf.meta.convert import functions, gradients
+from metatf.meta.convert import eager, functions, gradients
 from metatf.meta.convert.building import Builder, describe, is_external
 from metatf.meta.terms import loops
 from metatf.meta.terms.collector import rare_collections
@@ -18,7 +18,7 @@ from metatf.meta.terms.core import Op, Tensor, Value, op_of
 from metatf.meta.terms.dtypes import type_problem
 from metatf.meta.terms.symbol import remember
 from metatf.meta.terms.traversal import postorder
-from metatf.ops import traits, values
+from metatf.ops import traits
 
 
 @rare_collections()
@@ -27,10 +27,10 @@ def reify_all(terms: Sequence[Value], graph: tf.Graph | None = None) -> list[Any
 
     `graph` is for new ops that depend on no existing tensor.
     """
-    eager = tf.executing_eagerly()
+    is_eager = tf.executing_eagerly()
 
     def exists(op: Op) -> bool:
-        return op.source is not None or (op.became is not None and (eager or op.obj is not None))
+        return op.source is not None or (op.became is not None and (is_eager or op.obj is not None))
 
     roots = [term for term in terms if term.ground and not exists(op_of(term))]
     if roots:
@@ -115,7 +115,7 @@ def evaluate(tensor: Tensor) -> np.ndarray:
                 f"Only a term over constants has a value, and this one has {describe(op)}."
             )
     with _tf.eager_mode():
-        return np.asarray(_execute(ops, {}, "/device:CPU:0")[id(tensor.op)][tensor.value_index])
+        return eager.array_of(_execute(ops, {}, "/device:CPU:0")[id(tensor.op)][tensor.value_index])
 
 
 def _run(roots: list[Value]) -> None:
@@ -147,17 +147,4 @@ def _run_op(op: Op, inputs: list[Any]) -> list[Any]:
         return [tf.constant(attr["value"], attr["dtype"])]
     if gradients.wraps_a_gradient(op):
         return gradients.run_eagerly(op, inputs)
-    attrs = tuple(part for key in attr if key in attr.schema.attrs for part in (key, _eager_attr(attr[key])))
-    return _tf.run_eagerly(op.type, len(op.dtypes or ()), inputs, attrs)
-
-
-def _eager_attr(value: Any) -> Any:
-    if isinstance(value, tuple):
-        return [_eager_attr(item) for item in value]
-    if isinstance(value, tf.DType):
-        return value.as_datatype_enum
-    if isinstance(value, tf.TensorShape):
-        return None if value.rank is None else value.as_list()
-    if isinstance(value, str):
-        return value.encode(errors="surrogateescape")
-    return value.name if isinstance(value, values.FunctionRef) else value
+    return eager.execute(attr, inputs)

@@ -1,1 +1,27 @@
-"""What is known of a tensor without running it."""
+"""What is known of a tensor without running it: its dtype, its sizes, open ones too, and its value."""
+
+from metatf.meta.facts.inference import infer
+from metatf.meta.facts.queries import (
+    covers,
+    dims_of,
+    element_count,
+    elements_of,
+    facts_of,
+    facts_of_outputs,
+    fill_of,
+    mark_fed,
+    problem_of,
+    same_shape,
+    shapes_of,
+    sizes_of,
+    stand_in,
+    value_of,
+)
+from metatf.meta.facts.record import Facts, Rejected, merge
+from metatf.meta.facts.sizes import Dims, Size, Sizes, Symbolic
+
+__all__ = [
+    "Dims", "Facts", "Rejected", "Size", "Sizes", "Symbolic", "covers", "dims_of", "element_count",
+    "elements_of", "facts_of", "facts_of_outputs", "fill_of", "infer", "mark_fed", "merge", "problem_of",
+    "same_shape", "shapes_of", "sizes_of", "stand_in", "value_of",
+]  # fmt: skip

@@ -11,7 +11,7 @@ from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from metatf.errors import TermError
-from metatf.meta.terms.symbol import TFlowMetaOpDef, TFlowMetaTensorShape
+from metatf.meta.terms.symbol import Dims, TFlowMetaOpDef, TFlowMetaTensorShape, dims_in
 from metatf.meta.terms.variables import is_var
 from metatf.ops import values
 from metatf.ops.library import suggestion
@@ -45,7 +45,8 @@ class Attrs(Mapping[str, Any]):
 
     __slots__ = (
         "op_def", "schema", "free", "rest", "number", "ground", "custom_gradient",
-        "_wire", "_large", "_given", "_decoded", "_hash", "_dtypes", "_variants", "_essential",
+        "_wire", "_large", "_given", "_decoded", "_hash", "_dtypes", "_variants", "_essential", "_hints",
+        "accepted_dtypes", "bodies",
     )  # fmt: skip
 
     def __init__(
@@ -71,6 +72,11 @@ class Attrs(Mapping[str, Any]):
         self._dtypes = _UNSET
         self._variants: dict[Any, Attrs] = {}
         self._essential: Attrs | None = None
+        self._hints = _UNSET
+        self.accepted_dtypes: list[tf.DType | None] | None = None
+        """Dtypes of inputs that were found to fit these attrs, so that the next node need not be checked."""
+        self.bodies: dict[str, tuple[object, Any]] = {}
+        """The functions that these attrs name, once read: each library entry with its terms."""
 
     @classmethod
     def of(cls, op_def: TFlowMetaOpDef, written: Mapping[str, Any], rest: Any = None) -> Attrs:
@@ -120,6 +126,21 @@ class Attrs(Mapping[str, Any]):
     def holds_weights(self) -> bool:
         """Whether an attr is a large tensor, which is better left unread."""
         return any(map(is_large, self.given.values()))
+
+    def shape_hints(self) -> tuple[Dims, ...] | None:
+        """The static shapes that a file records for the node's outputs."""
+        if self._hints is _UNSET:
+            hints = self[SHAPE_HINT] if self.has(SHAPE_HINT) else None
+            self._hints = tuple(map(dims_in, hints)) if isinstance(hints, tuple) else None
+        return self._hints
+
+    def stored_dims(self) -> tuple[int, ...] | None:
+        """The shape of a constant's value, which it does not decode."""
+        value = self.given.get("value")
+        stored = getattr(value, "tensor", value)
+        if hasattr(stored, "tensor_shape"):
+            return tuple([max(dim.size, 0) for dim in stored.tensor_shape.dim])
+        return getattr(value, "shape", None)
 
     def encoded(self, key: str) -> AttrValue:
         value = self.given[key]

@@ -13,7 +13,7 @@ from metatf.errors import TermError
 from metatf.meta.terms.attrs import Attrs
 from metatf.meta.terms.collector import rare_collections
 from metatf.meta.terms.node_def import TFlowMetaNodeDef
-from metatf.meta.terms.symbol import TFlowMetaOpDef, TFlowMetaSymbol, TFlowMetaTensorShape, remember
+from metatf.meta.terms.symbol import Dims, TFlowMetaOpDef, TFlowMetaSymbol, TFlowMetaTensorShape, remember
 from metatf.meta.terms.variables import TensorOperators, is_var
 
 _OP = attrgetter("op")
@@ -29,7 +29,7 @@ def _above() -> ModuleType:
 class _OpFields:
     __slots__ = (
         "op_def", "node_def", "type", "flat", "control_inputs", "deps", "ground", "guarded",
-        "source", "became", "origin", "shapes", "_inputs", "_outputs", "_hash",
+        "source", "became", "origin", "shapes", "facts", "_inputs", "_outputs", "_hash",
     )  # fmt: skip
     op_def: Any
     node_def: Any
@@ -51,7 +51,10 @@ class _OpFields:
     """The same for what `reify` made of it."""
     origin: tf.Operation | None
     """The operation that it is a rebuilt copy of, whose static shapes still hold."""
-    shapes: Any
+    shapes: tuple[Dims, ...] | None
+    """Static shapes that are recorded for it, where no attr or live operation has them."""
+    facts: Any
+    """What `facts/` has inferred of its outputs. A copy of the op starts without."""
     _inputs: Any
     _outputs: Any
     _hash: int | None
@@ -212,7 +215,7 @@ class TFlowMetaTensor(_TensorFields, TensorOperators, TFlowMetaSymbol):
     @property
     def shape(self) -> TFlowMetaTensorShape:
         """The static shape, from TensorFlow's shape inference."""
-        return TFlowMetaTensorShape(_above().facts.shapes.dims_of(self))
+        return TFlowMetaTensorShape(_above().facts.dims_of(self))
 
     @property
     def base_operator(self) -> Any:
@@ -314,7 +317,7 @@ def make_op(
     op.source = source
     op.origin = origin
     op.shapes = shapes
-    op.became = op._inputs = op._outputs = op._hash = None
+    op.became = op.facts = op._inputs = op._outputs = op._hash = None
     op.__class__ = TFlowMetaOp
     return op
 
@@ -333,7 +336,7 @@ def assemble_op(op_def: Any, node_def: Any, inputs: Any, controls: tuple[Any, ..
     op.type = getattr(node_def, "op", op_def) if is_var(op_def) else op_def.name
     op.deps = tuple(dep for dep in map(op_of, (*flat, *controls)) if dep is not None)
     op.ground, op.guarded = False, bool(controls)
-    op.source = op.became = op.origin = op.shapes = op._outputs = op._hash = None
+    op.source = op.became = op.origin = op.shapes = op.facts = op._outputs = op._hash = None
     op.__class__ = TFlowMetaOp
     return op
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import uuid
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
@@ -13,12 +14,17 @@ from metatf.meta.terms.symbol import TFlowMetaOpDef, TFlowMetaSymbol, remember
 from metatf.meta.terms.variables import is_var
 from metatf.ops.values import FunctionRef
 
+Library: TypeAlias = Mapping[str, Any]
+"""Functions by name, each a `FunctionDef` or a live function."""
+
 _ANY_OP = TFlowMetaOpDef("")
 _SAME: Any = object()
 
 
 class _NodeDefFields:
-    __slots__ = ("op", "name", "attr", "device", "token", "library", "extra", "spelling", "ground", "_obj")
+    __slots__ = (
+        "op", "name", "attr", "device", "token", "library", "extra", "spelling", "ground", "fed", "_obj",
+    )  # fmt: skip
     op: Any
     name: Any
     """The name as written: `None` leaves it open."""
@@ -33,6 +39,8 @@ class _NodeDefFields:
     spelling: tuple[int, ...]
     """The inputs that its file writes as `name:0`, not `name`."""
     ground: bool
+    fed: bool
+    """Whether callers may feed its outputs, though it is no placeholder."""
     _obj: NodeDef | None
 
 
@@ -68,6 +76,7 @@ class TFlowMetaNodeDef(_NodeDefFields, TFlowMetaSymbol):
             self.library if library is _SAME else library,
             self.extra,
             self.spelling,
+            self.fed,
         )
 
     def callees(self) -> list[str]:
@@ -124,10 +133,15 @@ class TFlowMetaNodeDef(_NodeDefFields, TFlowMetaSymbol):
 
         library = self.library and definitions(self.library, self.callees())
         fields = self.op, self.name, self.attr, self.device, self.token, library, self.extra, self.spelling
-        return make_node_def, fields
+        return make_node_def, (*fields, self.fed)
 
     def __repr__(self) -> str:
         return f"TFlowMetaNodeDef({self.op!r}, {self.name!r}, {self.attr!r})"
+
+
+def new_token() -> int:
+    """What makes one written placeholder or stateful op differ from the next."""
+    return uuid.uuid4().int
 
 
 def checked_name(name: Any) -> Any:
@@ -147,6 +161,7 @@ def make_node_def(
     library: Mapping[str, Any] | None = None,
     extra: bytes = b"",
     spelling: tuple[int, ...] = (),
+    fed: bool = False,
 ) -> TFlowMetaNodeDef:
     """A node from fields that are already checked."""
     # Filling a mutable twin and then changing its class is several times as fast as `remember`.
@@ -159,6 +174,7 @@ def make_node_def(
     node.library = library
     node.extra = extra
     node.spelling = spelling
+    node.fed = fed
     node._obj = None
     node.ground = (
         type(attr) is Attrs

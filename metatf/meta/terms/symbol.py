@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import tensorflow as tf
 from tensorflow.core.framework.op_def_pb2 import OpDef
@@ -17,6 +17,16 @@ from metatf.ops.schema import Schema
 
 remember = object.__setattr__
 """Sets a field of an immutable term: in its constructor, or to cache what its fields imply."""
+
+
+Dims: TypeAlias = tuple[int | None, ...] | None
+"""A static shape, as TensorFlow has it: `None` for an open size or an unknown rank."""
+
+
+def dims_in(shape: object) -> Dims:
+    """The sizes of a `tf.TensorShape`, or of the term for one. Anything else has an unknown rank."""
+    is_shape = isinstance(shape, tf.TensorShape | TFlowMetaTensorShape)
+    return tuple(shape.as_list()) if is_shape and shape.rank is not None else None
 
 
 class TFlowMetaSymbol:

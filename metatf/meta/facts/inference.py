@@ -1,0 +1,238 @@
+"""The facts of one op's outputs, from those of its inputs. A call is followed into its function."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from metatf.errors import LoadError
+from metatf.meta.convert.function_defs import FunctionTerms, called_function
+from metatf.meta.facts import layout_rules, math_rules  # noqa: F401 (they fill the table)
+from metatf.meta.facts.constants import Constant
+from metatf.meta.facts.element_rules import ELEMENT_RULES
+from metatf.meta.facts.fallback import inferred_by_tensorflow
+from metatf.meta.facts.propagation import with_constants
+from metatf.meta.facts.record import Facts, Rejected, either
+from metatf.meta.facts.rule_table import SHAPE_RULES
+from metatf.meta.facts.sizes import Dims, Undecided, Unranked, agreed_shape, shape_from
+from metatf.meta.terms.attrs import Attrs
+from metatf.meta.terms.core import Op, Tensor
+from metatf.meta.terms.dtypes import type_problem
+from metatf.meta.terms.symbol import dims_in
+from metatf.meta.terms.traversal import postorder
+from metatf.ops import traits
+
+Outputs = tuple[Facts, ...]
+
+_COPIES = frozenset(["Identity", "IdentityN", "PreventGradient", "Snapshot", "StopGradient", "EnsureShape"])
+_DECLARED = traits.INPUTS | {"Variable", "VariableV2"}
+_WITH_OUTPUT_SHAPES = traits.CONDITIONALS | {"While", "StatelessWhile"}
+_CALL_DEPTH = 32
+_CALLED_OPS = 200_000
+"""With `_CALL_DEPTH`, how far one call is followed. Functions may call themselves, or each other twice."""
+
+
+@dataclasses.dataclass
+class _Allowance:
+    """What is left for following one call, and the calls inside it."""
+
+    ops: int = _CALLED_OPS
+    depth: int = _CALL_DEPTH
+
+
+def infer(op: Op, inputs: Sequence[Facts], allowance: _Allowance | None = None) -> Outputs:
+    """The facts of each output of `op`, if its inputs have these. `Rejected` if TensorFlow rejects it.
+
+    An op that TensorFlow does not know, or that holds logic variables, may give fewer than it has outputs.
+    """
+    recorded = recorded_shapes(op)
+    problem = None
+    for facts in inputs:
+        problem = problem or facts.problem
+    try:
+        outputs = _from_inputs(op, inputs, recorded, allowance)
+    except LoadError as error:
+        outputs = Rejected.because(str(error))
+    if recorded is not None:
+        outputs = _with_recorded(op, outputs, recorded)
+    if getattr(op.node_def, "fed", False):
+        outputs = tuple(facts.shape_alone() for facts in outputs)
+    if problem and outputs:
+        outputs = tuple(dataclasses.replace(facts, problem=problem) for facts in outputs)
+    return outputs
+
+
+def recorded_shapes(op: Op) -> tuple[Dims, ...] | None:
+    """The static shapes that a live graph or a file gives an op."""
+    if op.shapes is not None:
+        return op.shapes
+    made = op.source or op.origin
+    if made is not None:
+        return tuple([dims_in(tensor.shape) for tensor in getattr(made, "outputs", made)])
+    attr = getattr(op.node_def, "attr", None)
+    return attr.shape_hints() if type(attr) is Attrs else None
+
+
+def are_fixed(shapes: Sequence[Dims] | None) -> bool:
+    return shapes is not None and all(dims is not None and None not in dims for dims in shapes)
+
+
+def output_of(outputs: Outputs, tensor: Tensor) -> Facts:
+    """The facts of one tensor among those of its op, as an op that reads it finds them."""
+    if tensor.value_index >= len(outputs):
+        return Facts(tensor.dtype, Unranked(), problem=getattr(outputs, "reason", None))
+    facts = outputs[tensor.value_index]
+    if tensor.op.op_def.schema.gives_reference:
+        return facts.shape_alone()  # an assignment between two reads may change an open size
+    return facts if tensor.given_dtype is None else dataclasses.replace(facts, dtype=tensor.given_dtype)
+
+
+def _from_inputs(
+    op: Op, inputs: Sequence[Facts], recorded: tuple[Dims, ...] | None, allowance: _Allowance | None
+) -> Outputs:
+    attr, dtypes = getattr(op.node_def, "attr", None), op.dtypes
+    given = [facts.dtype for facts in inputs]
+    if type(attr) is not Attrs or not attr.ground or dtypes is None or not _are_dtypes(given):
+        if op.type in traits.SHAPE_PRESERVING and len(inputs) == 1:
+            return (Facts(dtypes[0] if dtypes else None, inputs[0].shape),)
+        return ()
+    if op.type == "Const":
+        return _stored(attr, dtypes[0])
+    if attr.schema.may_call:
+        return _called(op, inputs, recorded, allowance or _Allowance())
+    if recorded is None and attr.accepted_dtypes != given:
+        if problem := type_problem(op):
+            return Rejected.because(problem)
+        attr.accepted_dtypes = given
+    if op.type in _COPIES:
+        return _copied(attr, inputs)
+    if op.type in _DECLARED:
+        dims = dims_in(attr.get("shape"))
+        # Old producers wrote a scalar shape for an unknown one.
+        return (Facts(dtypes[0], shape_from(None if dims == () and recorded else dims)),)
+    try:
+        return _by_rule(op.type, attr, dtypes, inputs)
+    except Undecided:
+        shapes = recorded if recorded and are_fixed(recorded) else inferred_by_tensorflow(attr, inputs)
+    if isinstance(shapes, Rejected):
+        # The stand-ins for its inputs may be all that is wrong with an op that needs a real variable.
+        return shapes if attr.schema.pure else ()
+    return with_constants(attr, inputs, list(map(Facts, dtypes, map(shape_from, shapes))))
+
+
+def _are_dtypes(dtypes: Sequence[object]) -> bool:
+    return all(type(dtype) is tf.DType for dtype in dtypes)
+
+
+def _stored(attr: Attrs, dtype: tf.DType | None) -> Outputs:
+    dims = attr.stored_dims()
+    if dims is None or dtype is tf.variant or dtype is tf.resource:
+        return (Facts(dtype, shape_from(dims)),)
+    return (Facts(dtype, dims, Constant(attr, dims=dims)),)
+
+
+def _copied(attr: Attrs, inputs: Sequence[Facts]) -> Outputs:
+    if attr.op_def.name != "EnsureShape":
+        return tuple(inputs)
+    try:
+        shape = agreed_shape(inputs[0].shape, shape_from(dims_in(attr["shape"])))
+    except Undecided:
+        return Rejected.because(f"EnsureShape needs the shape {attr['shape']}, not {inputs[0].dims}")
+    return (dataclasses.replace(inputs[0], shape=shape),)
+
+
+def _by_rule(op_type: str, attr: Attrs, dtypes: Sequence[tf.DType], inputs: Sequence[Facts]) -> Outputs:
+    rule = SHAPE_RULES.get(op_type)
+    if rule is None:
+        raise Undecided
+    shapes = rule(attr, *inputs)
+    outputs = list(map(Facts, dtypes, shapes)) if isinstance(shapes, list) else [Facts(dtypes[0], shapes)]
+    if op_type == "VarHandleOp":
+        outputs[0].variable = dims_in(attr["shape"])
+    elif op_type in traits.FLOW:
+        for facts in outputs if op_type not in traits.MERGES else ():
+            facts.variable = inputs[0].variable
+    elif op_type == "Shape" and isinstance(inputs[0].shape, Unranked):
+        outputs[0].entries = inputs[0].shape
+    elif op_type in ELEMENT_RULES and all(facts.length is not None for facts in outputs):
+        with contextlib.suppress(Undecided):
+            for facts, entries in zip(outputs, ELEMENT_RULES[op_type](attr, *inputs), strict=True):
+                _set_entries(facts, entries)
+    return with_constants(attr, inputs, outputs)
+
+
+def _set_entries(facts: Facts, entries: tuple[object, ...]) -> None:
+    numbers = [entry for entry in entries if isinstance(entry, int)]
+    if numbers and not facts.dtype.min <= min(numbers) <= max(numbers) <= facts.dtype.max:
+        return  # the kernel wraps around
+    if len(numbers) == len(entries):
+        facts.constant = Constant.of(np.array(numbers, facts.dtype.as_numpy_dtype).reshape(facts.shape))
+    if any(entry is not None for entry in entries):
+        facts.entries = entries
+
+
+def _with_recorded(op: Op, outputs: Outputs, recorded: tuple[Dims, ...]) -> Outputs:
+    """`outputs` with the sizes that only the record knows, as after a `set_shape`."""
+    if not outputs:
+        dtypes = op.dtypes or [None] * len(recorded)
+        return tuple(map(Facts, dtypes, map(shape_from, recorded)))
+    refined = list(outputs)
+    for index, (facts, dims) in enumerate(zip(outputs, recorded, strict=False)):
+        if dims is not None and dims != facts.shape and dims != facts.dims:
+            with contextlib.suppress(Undecided):
+                shape = agreed_shape(facts.shape, shape_from(dims))
+                refined[index] = facts if shape == facts.shape else dataclasses.replace(facts, shape=shape)
+    return tuple(refined)
+
+
+def _called(
+    op: Op, inputs: Sequence[Facts], recorded: tuple[Dims, ...] | None, allowance: _Allowance
+) -> Outputs:
+    attr, dtypes = op.node_def.attr, op.dtypes or ()
+    gives_arrays = recorded and are_fixed(recorded) and all(recorded) and all(d.is_floating for d in dtypes)
+    if gives_arrays and not all(facts.constant for facts in inputs):
+        return ()  # reading the function would hardly add to the record
+    names, arguments = _callees(op, inputs)
+    results = [_results(called_function(op.node_def, name), arguments, allowance) for name in names]
+    if results and all([facts.dtype for facts in each] == list(dtypes) for each in results):
+        return tuple(functools.reduce(either, alternatives) for alternatives in zip(*results, strict=True))
+    declared = attr.get("output_shapes") if op.type in _WITH_OUTPUT_SHAPES else ()
+    shapes = map(dims_in, declared) if declared and len(declared) == len(dtypes) else [None] * len(dtypes)
+    return tuple(map(Facts, dtypes, map(shape_from, shapes)))
+
+
+def _callees(op: Op, inputs: Sequence[Facts]) -> tuple[list[str], Sequence[Facts]]:
+    """The functions, one of which gives the op's outputs, and their arguments."""
+    attr = op.node_def.attr
+    if attr.schema.is_function:
+        return [op.type], inputs
+    if op.type in traits.CALLS:
+        return [attr["f"].name], inputs
+    if op.type in ("If", "StatelessIf"):
+        return [attr["then_branch"].name, attr["else_branch"].name], inputs[1:]
+    if op.type in ("Case", "StatelessCase"):
+        return [branch.name for branch in attr["branches"]], inputs[1:]
+    return [], ()
+
+
+def _results(function: FunctionTerms | None, arguments: Sequence[Facts], allowance: _Allowance) -> Outputs:
+    """The facts of a function's results for these arguments; none if it cannot be followed."""
+    if function is None or len(function.arguments) != len(arguments) or not allowance.depth:
+        return ()
+    found = {id(op): (facts,) for op, facts in zip(function.arguments, arguments, strict=True)}
+    ops = postorder(function.results, lambda op: id(op) in found)
+    allowance.ops -= len(ops)
+    if allowance.ops < 0:
+        return ()
+    allowance.depth -= 1
+    for op in ops:
+        found[id(op)] = infer(op, [output_of(found[id(t.op)], t) for t in op.flat], allowance)
+    allowance.depth += 1
+    results = tuple(output_of(found[id(tensor.op)], tensor) for tensor in function.results)
+    # A branch that is never taken may well be wrong for these arguments.
+    return () if any(facts.problem for facts in results) else results
