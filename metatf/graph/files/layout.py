@@ -1,11 +1,9 @@
-"""Which files in a folder belong to a SavedModel, and whether they have changed."""
+"""Which files in a folder belong to a SavedModel."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-import re
-import zlib
 from collections.abc import Iterator
 
 from google.protobuf.message import DecodeError
@@ -14,6 +12,7 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from metatf.graph.files import paths
 from metatf.graph.files.paths import gfile, join
+from metatf.graph.targets.bundle import CHECKPOINT_FILE, SourceFile
 
 GRAPH_FILES = ("saved_model.pb", "saved_model.pbtxt")
 FINGERPRINT = "fingerprint.pb"
@@ -21,12 +20,7 @@ ASSETS_COLLECTION = "saved_model_assets"
 
 _SIDE_FILES = ("keras_metadata.pb", "tfhub_module.pb")
 _SIDE_FOLDERS = ("variables", "assets", "assets.extra", "debug")
-_WRITTEN_BY_TENSORFLOW = re.compile(
-    r"variables/variables(\.index|\.data-\d+-of-\d+)?|debug/saved_model_debug_info\.pb"
-)
-_SMALL_FILE_BYTES = 2**20
-
-Stamp = tuple[int, int]
+_DEBUG_INFO = "debug/saved_model_debug_info.pb"
 
 
 def graph_file(folder: str) -> str | None:
@@ -34,21 +28,10 @@ def graph_file(folder: str) -> str | None:
     return next((join(folder, name) for name in GRAPH_FILES if paths.exists(join(folder, name))), None)
 
 
-def side_files(folder: str) -> dict[str, Stamp]:
+def side_files(folder: str) -> dict[str, SourceFile]:
     """What a SavedModel holds beside its graph and its fingerprint, such as variables and assets."""
     names = [name for name in (*_SIDE_FILES, *_in_side_folders(folder)) if _is_file(join(folder, name))]
-    return {name: stamp(join(folder, name)) for name in names}
-
-
-def stamp(path: str) -> Stamp:
-    """A file's size, with a checksum if it is small, and else with its modification time.
-
-    Some file systems keep no times. A checkpoint's index is small, and has a checksum of every weight.
-    """
-    status = gfile.stat(path)
-    if status.length <= _SMALL_FILE_BYTES:
-        return status.length, zlib.crc32(paths.read(path))
-    return status.length, os.stat(path).st_mtime_ns if paths.is_local(path) else status.mtime_nsec
+    return {name: SourceFile.at(join(folder, name), folder) for name in names}
 
 
 def own_files(folder: str) -> list[str]:
@@ -58,8 +41,8 @@ def own_files(folder: str) -> list[str]:
         path = join(folder, part)
         if paths.is_real_folder(path) and paths.names_in(path):
             names = [f"{part}/{name}" for name in paths.leaves(path)]
-            assets = _named_assets(folder) if part == "assets" else set()
-            own += [name for name in names if name in assets or _WRITTEN_BY_TENSORFLOW.fullmatch(name)]
+            known = _named_assets(folder) if part == "assets" else {_DEBUG_INFO}
+            own += [name for name in names if name in known or CHECKPOINT_FILE.fullmatch(name)]
         elif gfile.isdir(path):
             own.append(part)
     return own

@@ -14,7 +14,8 @@ from metatf.graph.files import keras_files, layout, paths
 from metatf.graph.files.parsing import parse
 from metatf.graph.files.paths import gfile, join
 from metatf.graph.files.validation import check_attrs
-from metatf.graph.targets.meta_graph import Bundle, TFlowMetaGraph
+from metatf.graph.targets.bundle import Bundle
+from metatf.graph.targets.meta_graph import TFlowMetaGraph
 from metatf.meta.terms.collector import rare_collections
 
 _CHECKPOINT = re.compile(r".*\.(data-\d+-of-\d+|index)|checkpoint")

@@ -16,15 +16,17 @@ from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from metatf import _tf, limits
-from metatf.errors import SaveError
+from metatf.errors import LoadError, SaveError, warn
 from metatf.graph.files import layout, paths
 from metatf.graph.files.atomic import replacing, write_chunks
+from metatf.graph.files.checkpoints import write_checkpoint
 from metatf.graph.files.exporting import TOO_LARGE, export
 from metatf.graph.files.paths import gfile, join
 from metatf.graph.files.serving import graph_of_tensors, servable
 from metatf.graph.targets.adapters import ConcreteAdapter, ValuesAdapter
+from metatf.graph.targets.bundle import CHECKPOINT_PREFIX, Bundle, SourceFile
 from metatf.graph.targets.kinds import adapter_for, meta_graph_of
-from metatf.graph.targets.meta_graph import Bundle, TFlowMetaGraph
+from metatf.graph.targets.meta_graph import TFlowMetaGraph
 from metatf.graph.targets.protos import field, serialized
 from metatf.meta.convert.building import is_external
 from metatf.meta.terms.collector import rare_collections
@@ -54,7 +56,7 @@ def save(graph: Any, path: str | os.PathLike[str]) -> None:
                 _save_folder(graph, destination)
             else:
                 _save_file(meta_graph_of(graph), destination, ending)
-    except (OSError, SaveError) as error:
+    except (OSError, LoadError, SaveError) as error:
         raise SaveError(f"Cannot save to {given}: {getattr(error, 'strerror', None) or error}") from error
 
 
@@ -85,11 +87,9 @@ def _save_folder(target: Any, folder: str) -> None:
         if isinstance(adapter, ConcreteAdapter):
             export(adapter.traces(), str(new))
         elif isinstance(adapter, ValuesAdapter):
-            _write_bare_graph(*graph_of_tensors(target), new)
-        elif (graph := adapter.meta_graph()).bundle is None:
-            _write_bare_graph(graph, {}, new)
+            _write_model(*graph_of_tensors(target), new, folder)
         else:
-            _write_loaded_model(graph, graph.bundle, new, replaces_source=graph.bundle.folder == folder)
+            _write_model(adapter.meta_graph(), {}, new, folder)
 
 
 def _check_self_contained(graph: TFlowMetaGraph) -> None:
@@ -114,28 +114,28 @@ def _within_limit(chunks: Iterable[bytes]) -> Iterator[bytes]:
         yield chunk
 
 
-def _write_bare_graph(graph: TFlowMetaGraph, outputs: dict[str, str], folder: Path) -> None:
-    _check_self_contained(graph)
-    graph, assets = servable(graph, outputs)
-    for name, source in assets.items():
-        (folder / name).parent.mkdir(exist_ok=True)
-        paths.copy_tree(source, str(folder / name))
-    _write_graphs([graph], 1, folder)
-
-
-def _write_loaded_model(graph: TFlowMetaGraph, bundle: Bundle, folder: Path, replaces_source: bool) -> None:
-    for name, stamp in bundle.files.items():
-        source = join(bundle.folder, name)
-        if not gfile.exists(source) or layout.stamp(source) != stamp:
-            raise SaveError(f"{source} has changed or gone since the model was loaded. Load it again.")
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        if replaces_source and paths.is_local(source) and paths.resolved(source) == source:
-            with contextlib.suppress(OSError):  # The old name is about to go, so the file need not be copied.
-                os.link(source, folder / name)
-        if not (folder / name).exists():
-            paths.copy_file(source, str(folder / name))
+def _write_model(graph: TFlowMetaGraph, outputs: dict[str, str], new: Path, destination: str) -> None:
+    if graph.bundle is None or graph.bundle.folder is None:
+        _check_self_contained(graph)
+        graph = servable(graph, outputs)
+    bundle = graph.bundle or Bundle()
+    for name, file in bundle.files.items():
+        _carry_over(file, new / name, is_replaced=file.path == join(destination, name))
+    if bundle.checkpoint is not None:
+        write_checkpoint(bundle.checkpoint, new / CHECKPOINT_PREFIX)
     graphs = [*bundle.others[: bundle.position], graph, *bundle.others[bundle.position :]]
-    _write_graphs(graphs, bundle.schema_version, folder)
+    _write_graphs(graphs, bundle.schema_version, new)
+    for note in bundle.notes:
+        warn(note)
+
+
+def _carry_over(file: SourceFile, copy: Path, is_replaced: bool) -> None:
+    file.check()
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    if is_replaced and paths.is_local(file.path) and paths.resolved(file.path) == file.path:
+        with contextlib.suppress(OSError):
+            return os.link(file.path, copy)  # The old name is about to go, so nothing need be copied.
+    paths.copy_file(file.path, str(copy))
 
 
 def _write_graphs(graphs: Sequence[TFlowMetaGraph], schema_version: int, folder: Path) -> None:

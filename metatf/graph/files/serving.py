@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import os
 from collections.abc import Collection, Iterable, Mapping
@@ -14,6 +15,7 @@ from metatf.errors import SaveError
 from metatf.graph.files import layout
 from metatf.graph.files.exporting import flatten_with_paths
 from metatf.graph.files.paths import gfile
+from metatf.graph.targets.bundle import Bundle, SourceFile
 from metatf.graph.targets.kinds import meta_graph_of
 from metatf.graph.targets.meta_graph import TFlowMetaGraph
 from metatf.graph.targets.protos import copy_without
@@ -30,15 +32,19 @@ _STATIC_TABLES = ("HashTable", "HashTableV2")
 _FILLS_A_TABLE = ("InitializeTable", "LookupTableImport")
 
 
-def servable(graph: TFlowMetaGraph, outputs: Mapping[str, str]) -> tuple[TFlowMetaGraph, dict[str, str]]:
-    """The graph as a SavedModel holds it, and the file to copy for each name under `assets/`.
+def servable(graph: TFlowMetaGraph, outputs: Mapping[str, str]) -> TFlowMetaGraph:
+    """The graph as a SavedModel holds it, with its assets in its bundle.
 
     `outputs` gives the tensor for each key of the signature. Without any, they are the graph's outputs.
     """
-    _check_holds_no_state(graph)
-    shell = copy_without(graph.shell, "saver_def", "object_graph_def")  # both would look for a checkpoint
+    bundle = graph.bundle or Bundle()
+    if bundle.stored_tensors():
+        shell = copy_without(graph.shell)
+    else:
+        _check_holds_no_state(graph)
+        shell = copy_without(graph.shell, "saver_def", "object_graph_def")  # both would look for a checkpoint
     shell.meta_info_def.tags[:] = graph.tags or ["serve"]
-    assets = _declare_assets(graph, shell)
+    bundle = dataclasses.replace(bundle, files={**bundle.files, **_declare_assets(graph, shell, bundle)})
     if not shell.signature_def:
         paths = {asset.tensor_info.name for asset in shell.asset_file_def}
         results = _by_name(op for op in graph.outputs if f"{op.name}:0" not in paths)
@@ -49,7 +55,7 @@ def servable(graph: TFlowMetaGraph, outputs: Mapping[str, str]) -> tuple[TFlowMe
         for key, name in (outputs or results).items():
             _describe(graph[name], signature.outputs[key])
     ops = [*graph.ops, *_declare_init_op(graph, shell)]
-    return TFlowMetaGraph(ops, graph.functions, shell), assets
+    return TFlowMetaGraph(ops, graph.functions, shell, bundle)
 
 
 def graph_of_tensors(tensors: tf.types.experimental.TensorLike) -> tuple[TFlowMetaGraph, dict[str, str]]:
@@ -127,24 +133,31 @@ def _declare_init_op(graph: TFlowMetaGraph, shell: MetaGraphDef) -> list[Op]:
     return [Op(no_op.op_def, no_op.node_def, (), control_inputs=fills)]
 
 
-def _declare_assets(graph: TFlowMetaGraph, shell: MetaGraphDef) -> dict[str, str]:
+def _declare_assets(graph: TFlowMetaGraph, shell: MetaGraphDef, bundle: Bundle) -> dict[str, SourceFile]:
     """List in `shell` the files that the graph reads, so that the loaders feed it the paths of the copies."""
     collections = graph.collections
-    old = [*shell.asset_file_def, *collections.get(layout.ASSETS_COLLECTION, [])]
-    tensors = [graph[asset.tensor_info.name] for asset in old]
+    declared = [*shell.asset_file_def, *collections.get(layout.ASSETS_COLLECTION, [])]
+    held = {a.tensor_info.name: a.filename for a in declared if f"assets/{a.filename}" in bundle.files}
+    tensors = [graph[asset.tensor_info.name] for asset in declared]
     tensors += collections.get(tf.compat.v1.GraphKeys.ASSET_FILEPATHS, [])
     tensors += [op.flat[1] for op in graph.ops if op.type.startswith("InitializeTableFromTextFile")]
     del shell.asset_file_def[:]
     shell.collection_def.pop(layout.ASSETS_COLLECTION, None)
-    copies: dict[str, str] = {}
+    files = {}
     for name, tensor in {tensor.name: tensor for tensor in tensors if isinstance(tensor, Tensor)}.items():
-        value = constant_value(tensor)
-        source = "" if value is None else os.fsdecode(value.item())
-        if not source or not gfile.exists(source):
-            raise SaveError(
-                f"{name} names a file that is not there: {source!r}. Restore it, or change the path."
-            )
-        if source not in copies:
-            copies[source] = _unused(os.path.basename(source), copies.values())
-        shell.asset_file_def.add(filename=copies[source], tensor_info=TensorInfo(name=name))
-    return {f"assets/{name}": source for source, name in copies.items()}
+        if name not in held:
+            file = _file_named_by(tensor)
+            held[name] = _unused(os.path.basename(file.path), held.values())
+            files[f"assets/{held[name]}"] = file
+        shell.asset_file_def.add(filename=held[name], tensor_info=TensorInfo(name=name))
+    return files
+
+
+def _file_named_by(tensor: Tensor) -> SourceFile:
+    value = constant_value(tensor)
+    path = "" if value is None else os.fsdecode(value.item())
+    if not path or not gfile.exists(path):
+        raise SaveError(
+            f"{tensor.name} names a file that is not there: {path!r}. Restore it, or change the path."
+        )
+    return SourceFile.at(path)

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
@@ -20,6 +18,7 @@ from metatf import _tf
 from metatf.errors import MetaReificationError, MetaTFError
 from metatf.graph.program.body import Body, lookup, whole_graph
 from metatf.graph.targets import references
+from metatf.graph.targets.bundle import Bundle
 from metatf.graph.targets.function_defs import StoredFunction
 from metatf.graph.targets.protos import copy_without, field, serialized
 from metatf.meta.convert.reading import NodeReader, mark_legacy_placeholders, parse_input
@@ -28,20 +27,6 @@ from metatf.meta.terms import loops
 from metatf.meta.terms.core import Op, Value, op_of
 from metatf.meta.terms.symbol import TFlowMetaSymbol
 from metatf.ops import traits
-
-
-@dataclasses.dataclass(frozen=True)
-class Bundle:
-    """What a SavedModel holds beside one meta graph."""
-
-    folder: Path
-    files: Mapping[str, tuple[int, int]]
-    """The size and modification time of each other file, such as variables and assets, when it was loaded."""
-    schema_version: int
-    position: int
-    others: tuple[TFlowMetaGraph, ...]
-    """The other meta graphs, with this one belonging at `position` among them."""
-    edits_others: bool
 
 
 class TFlowMetaGraph(TFlowMetaSymbol):
