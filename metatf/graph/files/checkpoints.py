@@ -18,6 +18,7 @@ def write_checkpoint(entries: Mapping[str, np.ndarray | StoredTensor], prefix: P
     parts = []
     with tf.__internal__.eager_context.eager_mode(), tf.device("CPU:0"):
         for shard in _shards(entries):
+            (prefix.parent / "parts").mkdir(parents=True, exist_ok=True)
             parts.append(str(prefix.parent / "parts" / str(len(parts))))
             tf.raw_ops.SaveV2(
                 prefix=parts[-1],

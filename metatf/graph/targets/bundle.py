@@ -109,8 +109,10 @@ class StoredTensor:
     def read(self) -> np.ndarray:
         """The value, as a read-only array. Strings are `bytes` in an array of objects."""
         tensor = self.tensor()
-        # `asarray` shares the tensor's memory, where `numpy()` would copy it.
-        array = np.array(tensor.numpy(), object) if self.dtype == tf.string else np.asarray(tensor)
+        if self.dtype == tf.string:
+            array = np.array(tensor.numpy(), object)
+        else:  # An array of the tensor shares its memory, where `numpy()` would copy it.
+            array = np.asarray(tensor if tensor.shape.rank else tensor.numpy())
         array.flags.writeable = False
         return array
 
