@@ -14,10 +14,10 @@ import tensorflow as tf
 
 from metatf.errors import RunError, TargetError
 from metatf.meta.terms.core import Op
-from metatf.running import sample_inputs
+from metatf.running import samples
+from metatf.running.arrays import *  # noqa
+from metatf.running.arrays import Arrays, Gradients, as_input
 
-Arrays = dict[str, np.ndarray]
-Gradients = dict[tuple[str, str], np.ndarray]
 R = TypeVar("R", bound="Runner")
 
 
@@ -79,29 +79,29 @@ class Runner(abc.ABC):
         return self.sample()
 
     def sample(self, style: str = "unit", seed: int = 0) -> Arrays:
-        """The given inputs, and for the others seeded values in one of `sample_inputs.STYLES`."""
+        """The given inputs, and for the others seeded values in one of `samples.STYLES`."""
         return self._sample(self._shapes, style, seed)
 
-    def _sample(self, shapes: sample_inputs.Shapes, style: str, seed: int) -> Arrays:
+    def _sample(self, shapes: samples.Shapes, style: str, seed: int) -> Arrays:
         feeds = dict(self.given)
         for name, shape in shapes.items():
             dtype, rng = self.inputs[name].dtype, generator(name, seed)
-            if dtype == tf.string and (features := sample_inputs.parsed_features(self.ops)):
-                feeds[name] = sample_inputs.sample_examples(features, shape, rng, style)
+            if dtype == tf.string and (features := samples.parsed_features(self.ops)):
+                feeds[name] = samples.sample_examples(features, shape, rng, style)
             else:
-                feeds[name] = sample_inputs.sample(dtype, shape, rng, style)
+                feeds[name] = samples.sample(dtype, shape, rng, style)
         return {name: feeds[name] for name in self.inputs}
 
     @functools.cached_property
-    def _shapes(self) -> sample_inputs.Shapes:
+    def _shapes(self) -> samples.Shapes:
         """Shapes for the generated inputs. Where the signature leaves a choice, the first that runs."""
         specs = {name: spec for name, spec in self.inputs.items() if name not in self.given}
         if all(spec.shape.is_fully_defined() for spec in specs.values()):
-            return next(sample_inputs.candidate_shapes(specs))
+            return next(samples.candidate_shapes(specs))
         widths = [len(value) for value in self.given.values() if value.ndim]
         errors = []
-        for shapes in sample_inputs.candidate_shapes(
-            specs, widths + sample_inputs.suggested_widths(self.ops)
+        for shapes in samples.candidate_shapes(
+            specs, widths + samples.suggested_widths(self.ops)
         ):
             try:
                 self._probe(self._sample(shapes, "unit", 0))
@@ -125,72 +125,6 @@ class Runner(abc.ABC):
 
 def generator(name: str, seed: int = 0) -> np.random.Generator:
     return np.random.default_rng([seed, zlib.crc32(name.encode())])
-
-
-def as_input(name: str, value: Any, spec: tf.TensorSpec) -> np.ndarray:
-    """`value` as an array that fits `spec`. A fraction is never truncated to an integer."""
-    try:
-        array = as_array(value)
-        converted = array.astype(spec.dtype.as_numpy_dtype, copy=False)
-        if converted is not array and converted.dtype.kind in "biu" and not np.array_equal(array, converted):
-            raise ValueError("the values would change")
-    except (ValueError, TypeError) as error:
-        raise TargetError(f"The input {name!r} takes {spec.dtype.name}: {error}.") from error
-    if not spec.shape.is_compatible_with(converted.shape):
-        raise TargetError(f"The input {name!r} has the shape {spec.shape}, not {converted.shape}.")
-    return converted
-
-
-def as_array(value: Any) -> np.ndarray:
-    value = value.numpy() if hasattr(value, "numpy") else value
-    return np.asarray(value, object if isinstance(value, bytes | str) else None)
-
-
-def identical(a: np.ndarray, b: np.ndarray) -> bool:
-    """Whether two arrays hold the same, with `nan` equal to itself."""
-    if a.dtype == object or a.dtype != b.dtype or a.shape != b.shape:
-        return a.dtype == b.dtype and np.array_equal(a, b)
-    return a.tobytes() == b.tobytes()
-
-
-def has_value(dtype: Any) -> bool:
-    """Whether NumPy can hold a tensor of this dtype."""
-    return dtype is None or dtype.base_dtype not in (tf.resource, tf.variant)
-
-
-def is_differentiable(dtype: tf.DType) -> bool:
-    return dtype.is_floating or dtype.is_complex
-
-
-def weights_for(output: tf.Tensor) -> tf.Tensor:
-    """Uneven weights for an output's elements. With even ones, a softmax has no gradient to compare."""
-    steps = tf.cast(tf.range(tf.size(output)) * 3 % 7, tf.float32)
-    return tf.cast(tf.reshape(0.5 + steps / 8, tf.shape(output)), output.dtype.base_dtype)
-
-
-def named_leaves(nest: Any) -> list[tuple[str, Any]]:
-    """The parts of a result, named for their place in it: `output`, `output[0]`, `output['loss']`."""
-    found = []
-    pending = [("output", nest)]
-    while pending:
-        name, item = pending.pop()
-        if isinstance(item, Mapping):
-            pending += [(f"{name}[{key!r}]", item[key]) for key in sorted(item, reverse=True)]
-            continue
-        expands = not isinstance(item, tf.Variable)
-        parts = item if isinstance(item, list | tuple) else tf.nest.flatten(item, expand_composites=expands)
-        if len(parts) == 1 and parts[0] is item:
-            found.append((name, item))
-        else:
-            pending += reversed([(f"{name}[{index}]", part) for index, part in enumerate(parts)])
-    return found
-
-
-def listed(names: Iterable[str], limit: int = 5) -> str:
-    """Some names in a sentence, cut short if they are many."""
-    unique: Sequence[str] = list(dict.fromkeys(names))
-    more = f" and {len(unique) - limit:,} more" if len(unique) > limit else ""
-    return ", ".join(unique[:limit]) + more
 
 
 @contextlib.contextmanager

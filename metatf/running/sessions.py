@@ -24,7 +24,7 @@ from metatf.running import base
 from metatf.running.base import Arrays, Gradients, Runner
 from metatf.running.feeds import Feeding, eager_value
 from metatf.running.outputs import Entry, Search, changes_state, refuse_unknown_ops
-from metatf.running.sample_inputs import sample
+from metatf.running.samples import sample
 from metatf.running.state import Start
 
 v1 = tf.compat.v1

@@ -11,7 +11,7 @@ import numpy as np
 
 from metatf.errors import RunError
 from metatf.ops import traits
-from metatf.running import Runner, sample_inputs
+from metatf.running import Runner, samples
 from metatf.running.base import Arrays, generator, identical, listed
 from metatf.verification import comparison
 from metatf.verification.comparison import Comparison, compare, failure
@@ -141,7 +141,7 @@ def verify(
 
 def _trials(runner: Runner) -> Iterator[tuple[Arrays, Arrays]]:
     """The sets of inputs that `runner` accepts, with its outputs."""
-    styles = sample_inputs.STYLES if len(runner.given) < len(runner.inputs) else sample_inputs.STYLES[:1]
+    styles = samples.STYLES if len(runner.given) < len(runner.inputs) else samples.STYLES[:1]
     errors = []
     for seed, style in enumerate(styles):
         feeds = runner.sample(style, seed)
@@ -213,7 +213,7 @@ def _on_other_inputs(runner: Runner, feeds: Arrays) -> list[Arrays]:
     results = []
     for style in ("unit", "signed") if feeds else ():
         other = {
-            name: sample_inputs.sample(runner.inputs[name].dtype, value.shape, generator(name, 1), style)
+            name: samples.sample(runner.inputs[name].dtype, value.shape, generator(name, 1), style)
             for name, value in feeds.items()
         }
         # A string may be a path, which is no thing to guess.

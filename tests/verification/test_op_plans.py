@@ -8,10 +8,12 @@ import tensorflow as tf
 from metatf import TFlowMetaOp, TFlowMetaOpDef, var
 from metatf.errors import RunError
 from metatf.running import runner_for
-from metatf.verification.instances import Instantiation, Unfit
+from metatf.verification.rule_check.choices import Unfit
+from metatf.verification.rule_check.instances import Instantiation
 
 OPS = """AddN ArgMax AvgPool BatchMatMulV2 BiasAdd BroadcastTo Cast Cholesky ClipByValue ConcatV2 Conv2D
-Cumsum DepthwiseConv2dNative Equal ExpandDims Fill FusedBatchNormV3 GatherV2 MatMul MatrixSolve MaxPool
+Cumsum Einsum LRN OneHot MatrixBandPart MatrixDiagV3 MatrixDiagPartV3
+DepthwiseConv2dNative Equal ExpandDims Fill FusedBatchNormV3 GatherV2 MatMul MatrixSolve MaxPool
 Mean MirrorPad Pack Pad PadV2 RandomUniform Range Reshape ReverseV2 SelectV2 Slice Softmax Split Squeeze
 StridedSlice Tile TopKV2 Transpose Unpack"""
 

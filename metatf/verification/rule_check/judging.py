@@ -3,66 +3,33 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import tensorflow as tf
 
 from metatf.errors import RunError, TargetError
-from metatf.meta.terms.core import Tensor
 from metatf.meta.terms.traversal import postorder
 from metatf.ops import traits
 from metatf.running import Runner, runner_for
-from metatf.running.base import Arrays
-from metatf.verification import comparison, trial_values, variants
+from metatf.running.arrays import Arrays
+from metatf.verification import comparison
 from metatf.verification.comparison import Comparison, compare, failure, is_inexact, wide
-from metatf.verification.op_plans import SQUARE_MATRIX_OPS, Shape
 from metatf.verification.pairing import Pair, Result
+from metatf.verification.rule_check import variants
+from metatf.verification.rule_check.cases import Case
+from metatf.verification.rule_check.trial_values import BROAD, EDGES, EXTREME, ORDINARY, TIES
+from metatf.verification.rule_check.trials import Standard, Trials
 
-_ELEMENTWISE = traits.SHAPE_PRESERVING | traits.BROADCASTING | {"Const", "Placeholder", "Equal", "NotEqual"}
-_BOUNDED = _ELEMENTWISE | {"AddN", "Sum", "Mean", "Max", "Min", "MatMul", "Transpose", "Reshape"}
-"""Ops whose results stay small however large the integers that they are given."""
+_ELEMENTWISE = traits.SHAPE_PRESERVING | traits.BROADCASTING | {"Const", "Placeholder"}
+_POLES = frozenset(
+    "Atan2 Atanh Digamma Div Erfinv Inv Lgamma Log Log1p Pow RealDiv Reciprocal Rsqrt Sqrt Xdivy Xlogy".split()  # noqa: SIM905
+)
+"""Ops that have no finite value, or no finite slope, at some round number."""
 _SWEEP = 4096
 _FLOAT64_NOISE = 1e-14
-
-
-@dataclasses.dataclass(frozen=True)
-class Standard:
-    """What a rule is held to. The fields are `check_rule`'s arguments."""
-
-    values: str
-    reference: str | None
-    rtol: float | None
-    atol: float | None
-    gradients: bool
-
-    @property
-    def is_strict(self) -> bool:
-        """Whether the original is the authority on every input, whatever it gives there."""
-        return self.values == "edge" and not self.reference
-
-    @property
-    def styles(self) -> tuple[str, ...]:
-        if self.values == "positive":
-            return ("positive",) * 3
-        hard = ("extreme" if self.reference else "edge",) * 4 * (self.values == "edge")
-        return (*trial_values.ORDINARY, "signed", *hard)
-
-
-@dataclasses.dataclass(frozen=True)
-class Case:
-    """A target, and what a rule made of it."""
-
-    before: Any
-    after: Any
-    terms: Sequence[Tensor] | None
-    """The first one's outputs, where they are all that it does."""
-    shapes: Mapping[str, Shape] = dataclasses.field(default_factory=dict)
-    """Full shapes for a generated graph's inputs, whose static shapes may say less."""
-    args: Sequence[Any] = ()
+_BROAD_RTOL = 1e-6
 
 
 class Judge(contextlib.ExitStack):
@@ -101,81 +68,84 @@ class Judge(contextlib.ExitStack):
             return
         if runner.given or not runner.inputs:
             yield "signed", runner.feeds
-        types = {op.type for op in runner.ops}
-        squares = [op.flat[0] for op in runner.ops if op.type in SQUARE_MATRIX_OPS]
-        matrices = {op.name for op in postorder(squares)}
-        for style in self.standard.styles if runner.inputs else ():
-            feeds = {}
-            for name, spec in runner.inputs.items():
-                dtype, shape = spec.dtype, shapes[name]
-                # Only float32 has a reference to be extreme against, and linear algebra has its own extremes.
-                is_mild = style == "extreme" and (dtype != tf.float32 or (matrices and name not in matrices))
-                own = "wide" if is_mild else style
-                if dtype == tf.string or dtype.is_quantized:
-                    feeds[name] = runner.sample("signed", int(self.rng.integers(2**31)))[name]
-                elif name in matrices and own != "edge" and len(shape) > 1 and shape[-1] == shape[-2]:
-                    feeds[name] = trial_values.draw_matrices(dtype, shape, own, self.rng)
-                else:
-                    feeds[name] = trial_values.draw(dtype, shape, own, self.rng, types <= _BOUNDED)
-            yield style, feeds
-        if not self.compared and runner.inputs:
+        if runner.inputs:
+            yield from Trials(runner, shapes, self.standard, self.rng)
+        if runner.inputs and not self.compared:
             with contextlib.suppress(TargetError):
                 yield "positive", runner.sample("unit")  # such as indices, which must be in range
 
     def _difference(self, feeds: Arrays, style: str) -> Comparison | None:
+        wants_gradients = self.standard.gradients and style in (*ORDINARY, TIES, EXTREME)
         try:
             values = self._pair.values(feeds)
-            is_ordinary = style in trial_values.ORDINARY
-            wants_gradients = self.standard.gradients and (is_ordinary or style == "extreme")
             gradients = self._pair.gradients(feeds) if wants_gradients else []
         except RunError as error:
             self.error = str(error)
             return None
         found = [self._value(result, position, feeds, style) for position, result in enumerate(values)]
-        if style == "extreme":
-            found += [_finite(result) for result in gradients if self._reference_is_finite(feeds)]
+        if style == EXTREME:
+            found += [_not_nan(result) for result in gradients if self._reference_is_finite(feeds)]
         else:
-            found += [self._plain(result, feeds, style) for result in gradients]
+            is_strict = self.standard.is_strict and style != TIES
+            found += [self._against_original(result, feeds, style, is_strict) for result in gradients]
         self.compared += sum(each.compared for each in found)
         return next((each for each in found if not each.ok), None)
 
-    def _tolerances(self, value: np.ndarray) -> tuple[float, float]:
-        rtol = comparison.default_rtol(value) if self.standard.rtol is None else self.standard.rtol
+    def _tolerances(self, value: np.ndarray, style: str) -> tuple[float, float]:
+        rtol = self.standard.rtol
+        if rtol is None:
+            rtol = comparison.default_rtol(value)
+            rtol = max(rtol, _BROAD_RTOL) if style == BROAD else rtol
         return rtol, rtol / 10 if self.standard.atol is None else self.standard.atol
 
     def _value(self, result: Result, position: int, feeds: Arrays, style: str) -> Comparison:
-        is_single = result.before.dtype == np.float32 and not isinstance(result.after, str)
-        if self.standard.reference and is_single and self._reference is not None:
+        is_float32 = result.before.dtype == np.float32 and not isinstance(result.after, str)
+        if self.standard.reference and is_float32 and self._reference is not None:
             with contextlib.suppress(RunError):  # an op has no kernel for float64
                 return self._against_reference(result, lambda f: self._in_float64(f)[position], feeds, style)
-        if style == "extreme":
-            self.notes += [
-                "Some instances cannot run in float64, and were tried on ordinary values only."
-            ] * is_single
+        if style == EXTREME:
+            if is_float32:
+                self.notes.append("Some instances cannot run in float64, and were tried on ordinary values only.")
             return Comparison(result.name, 0.0)
-        found = self._plain(result, feeds, style)
+        found = self._against_original(result, feeds, style, self.standard.is_strict)
         if found.ok or found.problem or self.standard.is_strict or self.standard.rtol == 0:
             return found
         # The original's own rounding error is no fault of the rule's.
         with contextlib.suppress(RunError), np.errstate(all="ignore"):
             if is_inexact(result.before) and self._reference is not None:
                 error = np.abs(wide(result.before) - self._in_float64(feeds)[position])
-                return self._plain(result, feeds, style, 2 * np.where(np.isfinite(error), error, 0))
+                slack = 2 * np.where(np.isfinite(error), error, 0)
+                return self._against_original(result, feeds, style, False, slack)
         return found
 
-    def _plain(self, result: Result, feeds: Arrays, style: str, slack: Any = 0.0) -> Comparison:
-        name, before, after, rerun = result
+    def _against_original(
+        self, result: Result, feeds: Arrays, style: str, is_strict: bool, slack: np.ndarray | float = 0.0
+    ) -> Comparison:
+        name, before, after = result.name, result.before, result.after
         if isinstance(after, str):
             return failure(name, after)
-        rtol, atol = self._tolerances(before)
-        atol += slack
-        where = True if self.standard.is_strict or not is_inexact(before) else np.isfinite(wide(before))
-        found = compare(name, before, after, rtol, atol, where)
-        if found.ok or not rtol or found.problem or style == "edge":
+        rtol, atol = self._tolerances(before, style)
+        where = True if is_strict else self._domain(before, after, style)
+        found = compare(name, before, after, rtol, atol + slack, where)
+        if found.ok or not rtol or found.problem or style in EDGES:
             return found
-        return compare(
-            name, before, after, rtol, atol + comparison.rounding_noise(rerun, feeds, before), where
-        )
+        noise = comparison.rounding_noise(result.rerun, feeds, before)
+        if style == TIES:
+            # Nudging the inputs breaks the tie, and the jump that follows is no noise.
+            largest = np.abs(wide(before)[np.isfinite(wide(before))]).max(initial=1)
+            noise = np.minimum(noise, 8 * rtol * largest)
+        return compare(name, before, after, rtol, atol + slack + noise, where)
+
+    def _domain(self, before: np.ndarray, after: np.ndarray, style: str) -> np.ndarray | bool:
+        """Where a rule that holds for real numbers is judged."""
+        if not is_inexact(before):
+            return True
+        where = np.isfinite(wide(before))
+        # `1 / (1 / x)` is finite at 0, but only by way of an infinity.
+        passes_a_pole = style == TIES and any(op.type in _POLES for op in self._pair.before.ops)
+        if (passes_a_pole or style == BROAD) and is_inexact(after) and after.shape == before.shape:
+            where &= np.isfinite(wide(after))
+        return where
 
     def _against_reference(
         self, result: Result, exact: Callable[[Arrays], np.ndarray], feeds: Arrays, style: str
@@ -184,12 +154,13 @@ class Judge(contextlib.ExitStack):
         with np.errstate(all="ignore"):
             rounded = truth.astype(np.float32)
             # On ordinary inputs a `nan` marks the domain. On extreme ones, float64 has given way too.
-            where = np.isfinite(rounded) | (style != "extreme" and self.standard.values == "edge")
-            rtol, atol = self._tolerances(rounded)
+            where = np.isfinite(rounded) | (style != EXTREME and self.standard.values == "edge")
+            rtol, flat_atol = self._tolerances(rounded, style)
+            atol = np.asarray(flat_atol)
             if self.standard.atol is None and after.shape == truth.shape:
                 # An absolute tolerance must not hide that a small result, which was right, is now lost.
                 was_right = np.abs(result.before - truth) <= rtol * np.abs(truth)
-                atol = np.where(was_right, np.minimum(atol, np.abs(truth) / 10 + _FLOAT64_NOISE), atol)  # type: ignore[assignment]
+                atol = np.where(was_right, np.minimum(atol, np.abs(truth) / 10 + _FLOAT64_NOISE), atol)
         name = f"{result.name} (before in float64)"
         found = compare(name, rounded, after, rtol, atol, where)
         if found.ok or found.problem:
@@ -228,8 +199,8 @@ class Judge(contextlib.ExitStack):
 
         if self._is_sweep and len(found.index) == 1:
             # A kernel may round one way on a lone element and another on a block of them.
-            block = slice(start := found.index[0] // 16 * 16, start + 16)
-            for part in (found.index, block):
+            start = found.index[0] // 16 * 16
+            for part in (found.index, slice(start, start + 16)):
                 if attempt({name: np.asarray(value[part]) for name, value in feeds.items()}):
                     break
         for name in list(feeds):
@@ -237,11 +208,13 @@ class Judge(contextlib.ExitStack):
                 with np.errstate(all="ignore"):
                     rounder = [np.asarray(np.round(feeds[name], digits)) for digits in (0, 1)]
                 if np.isfinite(rounder[1]).all():
-                    any(attempt(feeds | {name: value}) for value in rounder)
+                    for value in rounder:
+                        if attempt(feeds | {name: value}):
+                            break
         return feeds, found
 
 
-def _finite(result: Result) -> Comparison:
+def _not_nan(result: Result) -> Comparison:
     """A gradient at extreme inputs has no reference that can be trusted, but it must not be `nan`."""
     if isinstance(result.after, str):
         return failure(result.name, result.after)
@@ -257,8 +230,6 @@ def _takes_any_shape(case: Case) -> bool:
     ops = postorder(outputs)
     if not all(op.type in _ELEMENTWISE and op.outputs[0].shape.dims == () for op in ops):
         return False
-    if not all(op.dtypes[0].is_floating for op in ops if op.type == "Placeholder"):  # type: ignore[index, union-attr]
-        return False  # one division by zero would fail the whole run
     # An input that the rule drops would leave a scalar to compare with a vector.
     inputs = [{op.name for op in postorder([t]) if op.type == "Placeholder"} for t in outputs]
     return all(inputs)

@@ -4,16 +4,57 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from random import Random
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
+import numpy.typing as npt
+import tensorflow as tf
 
+from metatf.meta.terms.core import Tensor
 from metatf.meta.terms.dtypes import constant_value
+from metatf.meta.terms.types import Attr
 from metatf.ops import traits
+from metatf.ops.schema import Schema
+from metatf.verification.rule_check.choices import Choices, Shape, Want
 
-Shape = tuple[int, ...]
-Plan = Callable[[Any], None]
-"""It is given an `instances.Site`, and asks it for the op's operands and attrs."""
+T = TypeVar("T")
+
+
+class Site(Protocol):
+    """One op of a pattern, which a plan asks for its operands and attrs. `instances.Site` explains each."""
+
+    type: str
+    schema: Schema
+    want: Want
+    random: Random
+
+    @property
+    def instance(self) -> Choices: ...
+
+    def attr(self, key: str, *proposals: Attr) -> Any: ...
+
+    def freedom(self, position: int) -> int: ...
+
+    def dims(self, position: int, shape: Sequence[int] | None = ...) -> Shape: ...
+
+    def operand(
+        self,
+        position: int,
+        shape: Sequence[int] | None = ...,
+        *,
+        value: npt.ArrayLike | None = ...,
+        dtype: tf.DType | None = ...,
+        style: str | None = ...,
+        is_invertible: bool = ...,
+    ) -> Tensor: ...
+
+    def operands(
+        self, position: int, shape: Sequence[int] | None = ..., like: Callable[[list[Shape]], Shape] = ...
+    ) -> tuple[Tensor, ...]: ...
+
+
+Plan = Callable[[Site], None]
 
 SQUARE_MATRIX_OPS = frozenset(
     """Cholesky LogMatrixDeterminant Lu MatrixDeterminant MatrixInverse MatrixSolve MatrixSquareRoot
@@ -34,34 +75,17 @@ def _plans(names: str) -> Callable[[Plan], Plan]:
     return register
 
 
-def broadcast_partner(instance: Any, shapes: Sequence[Shape]) -> Shape:
-    """A shape that broadcasts against `shapes`: theirs, a part of it, or one that makes the result larger."""
-    try:
-        full, random = np.broadcast_shapes(*shapes), instance.random
-    except ValueError:
-        return ()
-    if not instance.largest_rank:
-        return random.choice([(), full[-1:]])
-    thinner = tuple(random.choice([size, 1]) for size in full)
-    larger = (instance.size(),) * (len(full) < 4) + tuple(
-        instance.size() if size == 1 else size for size in full
-    )
-    suffix = full[random.randint(0, len(full)) :]
-    one_axis = [(*full[axis:][:1], *(1,) * len(full[axis:][1:])) for axis in range(len(full))][-3:]
-    return random.choice([full, full, (), full[-1:], suffix, thinner, larger, *one_axis])
-
-
-def _ranked(site: Any, least: int, most: int = 4) -> Shape:
+def _ranked(site: Site, least: int, most: int = 4) -> Shape:
     """The wanted shape, or another if its rank is out of range."""
     shape = site.want.shape
     return shape if least <= len(shape) <= most else site.instance.shape(least)[:most]
 
 
-def _axis(site: Any, rank: int) -> int:
+def _axis(site: Site, rank: int) -> int:
     return site.random.choice([-1, rank - 1, site.random.randrange(-rank, rank)])
 
 
-def _unknown(site: Any) -> None:
+def _unknown(site: Site) -> None:
     shape = None
     for position, arg in enumerate(site.schema.inputs):
         is_index = arg.dtype is not None and arg.dtype.is_integer
@@ -70,7 +94,7 @@ def _unknown(site: Any) -> None:
             sizes = [site.random.randint(0, 2) for _ in shape or ()]
             site.operand(position, value=site.random.choice([0, 1, -1, sizes, sizes]))
         elif arg.is_list:
-            site.operand(position)
+            site.operands(position)
         else:
             fits = None if shape is None else site.random.choice([shape, shape, shape, (), shape[-1:]])
             found = site.dims(position, fits)
@@ -78,56 +102,66 @@ def _unknown(site: Any) -> None:
 
 
 @_plans(" ".join([*traits.SHAPE_PRESERVING, "Rank Size Shape"]))
-def _unary(site: Any) -> None:
+def _unary(site: Site) -> None:
     site.operand(0, style=site.want.style)
 
 
 @_plans("Cast")
-def _cast(site: Any) -> None:
+def _cast(site: Site) -> None:
     instance = site.instance
     site.attr("DstT", site.want.dtype, site.want.dtype, site.random.choice(instance.dtypes))
     site.operand(0, dtype=site.random.choice([instance.dtype, site.random.choice(instance.dtypes)]))
 
 
-@_plans(" ".join([*traits.BROADCASTING, "Equal NotEqual LeftShift RightShift"]))
-def _broadcasting(site: Any) -> None:
+@_plans(" ".join([*traits.BROADCASTING, "LeftShift RightShift"]))
+def _broadcasting(site: Site) -> None:
     shapes: list[Shape] = []
-    for position in sorted(
-        range(len(site.patterns)), key=lambda at: site.instance.freedom(site.patterns[at])
-    ):
-        shape = broadcast_partner(site.instance, shapes) if shapes else None
-        shapes.append(site.dims(position, shape, style=site.want.style))
+    for position in sorted(range(len(site.schema.inputs)), key=site.freedom):
+        shape = site.instance.broadcast_partner(shapes) if shapes else None
+        site.operand(position, shape, style=site.want.style)
+        shapes.append(site.dims(position))
+
+
+@_plans("Einsum")
+def _einsum(site: Site) -> None:
+    equation = site.attr("equation", "ij,jk->ik", "ij,kj->ki", "bij,bjk->bik", "ij,ij->i", "i,j->ij", "ij,j->")
+    sizes = {letter: site.instance.size() for letter in sorted(set(equation)) if letter.isalpha()}
+    shapes = [
+        tuple(sizes.get(letter, 2) for letter in side.replace("...", "."))
+        for side in equation.partition("->")[0].split(",")
+    ]
+    site.operands(0, shapes[0], lambda built: shapes[len(built) % len(shapes)])
 
 
 @_plans("MatMul BatchMatMul BatchMatMulV2 BatchMatMulV3")
-def _matmul(site: Any) -> None:
+def _matmul(site: Site) -> None:
     is_plain = site.type == "MatMul"
     flags = ("transpose_a", "transpose_b") if is_plain else ("adj_x", "adj_y")
     first, second = (-1 if site.attr(flag) else 1 for flag in flags)
     *batch, rows, columns = _ranked(site, 2, 2 if is_plain else 4)
     inner = site.instance.size()
-    if site.instance.freedom(site.patterns[1]) < site.instance.freedom(site.patterns[0]):
+    if site.freedom(1) < site.freedom(0):
         inner = site.dims(1, (*batch, *(inner, columns)[::second]))[-2:][::second][0]
     found = site.dims(0, (*batch, *(rows, inner)[::first]))
-    batch = site.random.choice([found[:-2], found[:-2], ()])
+    batch = site.random.choice([found[:-2], found[:-2], (), () if is_plain else site.instance.broadcast_partner([found[:-2]])])
     site.operand(1, (*batch, *(found[-2:][::first][1], columns)[::second]))
 
 
 @_plans(" ".join(SQUARE_MATRIX_OPS))
-def _square_matrices(site: Any) -> None:
+def _square_matrices(site: Site) -> None:
     shape = _ranked(site, 2, 3)
-    found = site.dims(0, (*shape[:-1], shape[-2]), is_invertible=True)
-    if len(site.patterns) > 1:
-        site.operand(1, (*found[:-1], shape[-1]))
+    site.operand(0, (*shape[:-1], shape[-2]), is_invertible=True)
+    if len(site.schema.inputs) > 1:
+        site.operand(1, (*site.dims(0)[:-1], shape[-1]))
 
 
 @_plans("Softmax LogSoftmax")
-def _softmax(site: Any) -> None:
+def _softmax(site: Site) -> None:
     site.operand(0, _ranked(site, 1))
 
 
 @_plans("Sum Mean Prod Max Min All Any EuclideanNorm ReverseV2")
-def _reduction(site: Any) -> None:
+def _reduction(site: Site) -> None:
     rank, random = len(site.dims(0, _ranked(site, site.random.choice([0, 1, 1, 1])))), site.random
     some = [
         axis - rank * random.randint(0, 1) for axis in random.sample(range(rank), random.randint(0, rank))
@@ -138,12 +172,12 @@ def _reduction(site: Any) -> None:
 
 
 @_plans("ArgMax ArgMin Cumsum Cumprod CumulativeLogsumexp")
-def _along_axis(site: Any) -> None:
+def _along_axis(site: Site) -> None:
     site.operand(1, value=_axis(site, len(site.dims(0, _ranked(site, 1)))))
 
 
 @_plans("Transpose ConjugateTranspose")
-def _transpose(site: Any) -> None:
+def _transpose(site: Site) -> None:
     def permutation(rank: int) -> list[int]:
         same = list(range(rank))
         return site.random.choice(
@@ -156,7 +190,7 @@ def _transpose(site: Any) -> None:
         )
 
     shape = _ranked(site, site.random.choice([0, 2, 2, 3, 3]))
-    if site.instance.freedom(site.patterns[0]) == 0:
+    if site.freedom(0) == 0:
         site.operand(1, value=permutation(len(site.dims(0, site.random.sample(shape, len(shape))))))
         return
     perm = constant_value(site.operand(1, value=permutation(len(shape))))
@@ -166,7 +200,7 @@ def _transpose(site: Any) -> None:
 
 
 @_plans("Reshape")
-def _reshape(site: Any) -> None:
+def _reshape(site: Site) -> None:
     shape, random = site.dims(0), site.random
     shuffled = random.sample(shape, len(shape))
     choices = [shape, shape, shuffled, [-1], [math.prod(shape)], [1, *shuffled], [-1, *shuffled[1:]]]
@@ -174,12 +208,12 @@ def _reshape(site: Any) -> None:
 
 
 @_plans("ExpandDims")
-def _expand_dims(site: Any) -> None:
+def _expand_dims(site: Site) -> None:
     site.operand(1, value=_axis(site, len(site.dims(0, site.want.shape[:3])) + 1))
 
 
 @_plans("Squeeze")
-def _squeeze(site: Any) -> None:
+def _squeeze(site: Site) -> None:
     shape = list(site.want.shape[:3])
     shape.insert(site.random.randint(0, len(shape)), 1)
     ones = [axis for axis, size in enumerate(site.dims(0, shape)) if size == 1]
@@ -187,36 +221,36 @@ def _squeeze(site: Any) -> None:
 
 
 @_plans("Tile")
-def _tile(site: Any) -> None:
-    most = site.random.choice([1, 2, 2])
+def _tile(site: Site) -> None:
+    most = site.random.choice([1, 2, 2, 3])
     site.operand(1, value=[site.random.randint(1, most) for _ in site.dims(0)])
 
 
 @_plans("BroadcastTo")
-def _broadcast_to(site: Any) -> None:
+def _broadcast_to(site: Site) -> None:
     shape = site.dims(0)
-    site.operand(1, value=np.broadcast_shapes(shape, broadcast_partner(site.instance, [shape])))
+    site.operand(1, value=np.broadcast_shapes(shape, site.instance.broadcast_partner([shape])))
 
 
 @_plans("Fill")
-def _fill(site: Any) -> None:
+def _fill(site: Site) -> None:
     site.operand(0, value=site.want.shape)
     site.operand(1, ())
 
 
 @_plans("RandomUniform RandomStandardNormal TruncatedNormal")
-def _random(site: Any) -> None:
+def _random(site: Site) -> None:
     site.operand(0, value=site.want.shape)
 
 
 @_plans("Range")
-def _range(site: Any) -> None:
+def _range(site: Site) -> None:
     for position, value in enumerate([site.random.randint(0, 1), site.random.randint(2, 4), 1]):
         site.operand(position, value=value)
 
 
 @_plans("Pad PadV2 MirrorPad")
-def _pad(site: Any) -> None:
+def _pad(site: Site) -> None:
     shape, random = site.dims(0, _ranked(site, 1)), site.random
     padded = random.choice([(), range(4), *[(1, 2)] * 4] if len(shape) == 4 else [(), range(4), range(4)])
     amounts = [[random.randint(0, 2) * (axis in padded) for _ in "lr"] for axis in range(len(shape))]
@@ -226,95 +260,140 @@ def _pad(site: Any) -> None:
 
 
 @_plans("Slice StridedSlice")
-def _slice(site: Any) -> None:
+def _slice(site: Site) -> None:
     shape, random = site.dims(0, _ranked(site, 1)), site.random
     is_whole = random.random() < 0.4
     begin = [0 if is_whole else random.randrange(size) for size in shape]
-    end = [
-        size if is_whole else random.randint(start + 1, size)
-        for start, size in zip(begin, shape, strict=True)
-    ]
-    site.operand(1, value=begin)
+    end = [size if is_whole else random.randint(at + 1, size) for at, size in zip(begin, shape, strict=True)]
     if site.type == "Slice":
-        site.operand(2, value=random.choice([np.subtract(end, begin), [-1] * len(shape)]))
+        site.operand(1, value=begin)
+        site.operand(2, value=random.choice([np.subtract(end, begin).tolist(), [-1] * len(shape)]))
         return
-    site.operand(2, value=end)
-    site.operand(3, value=[random.choice([1, 1, 2]) for _ in shape])
+    steps = [random.choice([1, 1, 1, 1, 2, 3, -1, -1, -2]) for _ in shape]
+    for axis, size in enumerate(shape):
+        if steps[axis] < 0:
+            begin[axis], end[axis] = end[axis] - 1, begin[axis] - 1 - size
+        elif random.random() < 0.25:
+            begin[axis], end[axis] = begin[axis] - size, end[axis] + random.choice([0, 5])
+    count = random.choice([len(shape), len(shape), random.randint(1, len(shape))])
+    for position, values in enumerate([begin, end, steps], 1):
+        site.operand(position, value=values[:count])
     for mask in ("begin_mask", "end_mask", "shrink_axis_mask"):
-        site.attr(mask, 0, 0, 1)
+        site.attr(mask, 0, 0, 1, random.randrange(2**count))
+    for mask in ("ellipsis_mask", "new_axis_mask"):
+        site.attr(mask, 0, 0, 0, 1 << random.randrange(count))
 
 
 @_plans("ConcatV2")
-def _concat(site: Any) -> None:
-    site.operand(1, value=_axis(site, len(site.operand(0, _ranked(site, 1))[0].shape.dims or ())))
+def _concat(site: Site) -> None:
+    shape = _ranked(site, 1)
+    axis = _axis(site, len(shape))
+
+    def other_length(shapes: list[Shape]) -> Shape:
+        sizes = list(shapes[0])
+        sizes[axis] = site.random.choice([sizes[axis], sizes[axis], site.instance.size()])
+        return tuple(sizes)
+
+    site.operands(0, shape, other_length)
+    site.operand(1, value=axis)
 
 
 @_plans("Pack")
-def _pack(site: Any) -> None:
-    site.attr("axis", 0, _axis(site, len(site.operand(0, site.want.shape[:3])[0].shape.dims or ()) + 1))
+def _pack(site: Site) -> None:
+    site.attr("axis", 0, _axis(site, len(site.operands(0, site.want.shape[:3])[0].shape.dims or ()) + 1))
 
 
 @_plans("Split")
-def _split(site: Any) -> None:
+def _split(site: Site) -> None:
     count, shape = site.attr("num_split", 1, 2, 3), _ranked(site, 1)
     site.operand(0, value=_axis(site, len(site.dims(1, [size * count for size in shape]))))
 
 
 @_plans("Unpack")
-def _unpack(site: Any) -> None:
+def _unpack(site: Site) -> None:
     shape = site.dims(0, _ranked(site, 1))
     site.attr("num", shape[site.attr("axis", _axis(site, len(shape)))])
 
 
 @_plans("Gather GatherV2")
-def _gather(site: Any) -> None:
+def _gather(site: Site) -> None:
     shape = site.dims(0, _ranked(site, 1))
-    site.operand(1, value=site.instance.rng.integers(0, min(shape), site.instance.shape()[:2]))
+    batch_rank = site.attr("batch_dims", 0, 0, site.random.randrange(len(shape))) or 0
+    indices_shape = (*shape[:batch_rank], *site.instance.shape()[:2])
+    axis = _axis(site, len(shape)) if site.type == "GatherV2" else 0
+    site.operand(1, value=site.instance.rng.integers(0, shape[axis], indices_shape))
     if site.type == "GatherV2":
-        site.operand(2, value=_axis(site, len(shape)))
+        site.operand(2, value=axis)
 
 
-def _channels_first(site: Any) -> bool:
+@_plans("OneHot")
+def _one_hot(site: Site) -> None:
+    site.operand(0, site.want.shape[:-1], dtype=site.random.choice([tf.int32, tf.int64]))
+    site.operand(1, value=site.random.choice([*site.want.shape[-1:], 3, 10]))
+    site.operand(2, value=site.random.choice([1, 1, 2]))
+    site.operand(3, value=site.random.choice([0, 0, 1]))
+    site.attr("axis", -1, 0)
+
+
+@_plans("MatrixBandPart MatrixDiagV3 MatrixDiagPartV3")
+def _diagonals(site: Site) -> None:
+    site.operand(0, _ranked(site, 1 if site.type == "MatrixDiagV3" else 2))
+    for position, arg in enumerate(site.schema.inputs[1:], 1):
+        choices = [-1] if arg.name in ("num_rows", "num_cols") else [0, 0, 0, 1, -1]
+        site.operand(position, value=site.random.choice(choices))
+
+
+@_plans("LRN")
+def _local_response(site: Site) -> None:
+    site.operand(0, _ranked(site, 4))
+    for key in ("bias", "alpha", "beta"):
+        site.attr(key, 1.0, 0.5, 2.0)
+
+
+def _channels_first(site: Site) -> bool:
     return site.attr("data_format", "NHWC", "NHWC", "NHWC", "NCHW") == "NCHW"
 
 
 @_plans("BiasAdd BiasAddV1")
-def _bias_add(site: Any) -> None:
+def _bias_add(site: Site) -> None:
     shape = site.dims(0, _ranked(site, 2))
     site.operand(1, [shape[1 if _channels_first(site) else -1]])
 
 
 @_plans("FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3")
-def _batch_norm(site: Any) -> None:
+def _batch_norm(site: Site) -> None:
     channels = site.dims(0, _ranked(site, 4))[1 if _channels_first(site) else -1]
     site.attr("is_training", False, False, True)
     site.attr("exponential_avg_factor", 1.0)
+    site.attr("epsilon", 1e-4, 1e-3, 0.1, 2.0)
     for position in range(1, 5):
         site.operand(position, [channels], style="positive" if position == 4 else None)
 
 
 @_plans("Conv2D DepthwiseConv2dNative MaxPool AvgPool")
-def _windowed(site: Any) -> None:
+def _windowed(site: Site) -> None:
     random, size, first = site.random, site.instance.size, _channels_first(site)
 
-    def laid_out(batch: Any, height: Any, width: Any, channels: Any) -> list[Any]:
+    def laid_out(batch: T, height: T, width: T, channels: T) -> list[T]:
         return [batch, channels, height, width] if first else [batch, height, width, channels]
 
+    def steps() -> list[int]:
+        step = random.choice([1, 1, 2, 2, 3])
+        return laid_out(1, step, random.choice([step, step, 1, 2]), 1)
+
     # Equal sizes let a constant broadcast along the wrong axis unnoticed, so they are tried too.
-    side = site.instance.only_size or random.randint(4, 6)
+    keeps_sizes = site.instance.only_size is not None
+    side = site.instance.only_size or random.randint(4, 7)
     shape = site.dims(0, laid_out(random.randint(1, 2), side, side + random.randint(0, 1), size()))
-    window = [random.randint(1, min(3, side)) for _ in "hw"]
-    stride = 1 if site.instance.only_size else random.choice([1, 2])
-    stride = max(site.attr("strides", laid_out(1, stride, stride, 1)))
-    spread = random.choice([1, 1, 2]) if stride == 1 else 1
-    site.attr("dilations", laid_out(1, spread, spread, 1))
-    is_pool = len(site.patterns) == 1
-    paddings = ["SAME"] if site.instance.only_size else ["VALID", "SAME", *["EXPLICIT"] * (not is_pool)]
-    is_explicit = site.attr("padding", *paddings) == "EXPLICIT"
-    amounts = [n for pair in laid_out((0, 0), (1, 0), (random.randint(0, 2), 1), (0, 0)) for n in pair]
-    site.attr("explicit_paddings", amounts if is_explicit else [])
+    window = [random.randint(1, min(4, side)) for _ in "hw"]
+    strides = site.attr("strides", [1, 1, 1, 1] if keeps_sizes else steps())
+    site.attr("dilations", [1, 1, 1, 1], steps() if max(strides) == 1 else [1, 1, 1, 1])
+    is_pool = len(site.schema.inputs) == 1
+    paddings = ["VALID", "SAME"] if is_pool else ["VALID", "SAME", "EXPLICIT"]
+    is_explicit = site.attr("padding", *(["SAME"] if keeps_sizes else paddings)) == "EXPLICIT"
+    pairs = laid_out((0, 0), (1, 0), (random.randint(0, 2), 1), (0, 0))
+    site.attr("explicit_paddings", [amount for pair in pairs for amount in pair] if is_explicit else [])
     site.attr("ksize", laid_out(1, window[0], window[1], 1))
     if not is_pool:
-        site.operand(
-            1, (*window, shape[1 if first else 3], size() if site.type == "Conv2D" else min(size(), 2))
-        )
+        channels = shape[1 if first else 3]
+        site.operand(1, (*window, channels, size() if site.type == "Conv2D" else min(size(), 2)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,12 @@ import tensorflow as tf
 from metatf.errors import TargetError
 from metatf.meta.terms.core import Op
 from metatf.meta.terms.dtypes import constant_value
+from metatf.meta.terms.traversal import postorder
+from metatf.ops import traits
+from metatf.ops.schema import Argument
 
-Shapes = dict[str, tuple[int, ...]]
+Shape = tuple[int, ...]
+Shapes = dict[str, Shape]
 Features = Mapping[bytes, tuple[tf.DType, int]]
 
 STYLES = ("unit", "signed", "wide")
@@ -104,3 +108,36 @@ def sample_examples(
             values.extend(sample(dtype, (length,), rng, style).tolist())
         examples[index] = example.SerializeToString(deterministic=True)
     return examples
+
+
+def spread(dtype: tf.DType, shape: Shape, rng: np.random.Generator) -> np.ndarray:
+    """Values from the whole range of a real or integer dtype, with as many of each order of magnitude."""
+    if dtype.is_integer:
+        numpy_dtype = dtype.as_numpy_dtype
+        bits = rng.integers(dtype.min, dtype.max, shape, numpy_dtype, endpoint=True)
+        return np.asarray(bits >> rng.integers(0, 8 * dtype.size, shape, numpy_dtype))
+    largest = math.log2(dtype.max)
+    sizes = np.exp2(rng.uniform(2 - largest, largest - 0.1, shape))
+    return np.asarray(rng.choice([-1, 1], shape) * sizes).astype(dtype.as_numpy_dtype)
+
+
+def inputs_that_set_sizes(ops: Sequence[Op], inputs: Iterable[str]) -> set[str]:
+    """The inputs whose values may decide how much memory or time an op takes, and so must stay small."""
+    if any(op.op_def.schema.may_call or op.type in traits.FLOW for op in ops):
+        return set(inputs)
+    sizes = [
+        entry
+        for op in ops
+        for arg, entry in zip(op.op_def.schema.inputs, op.inputs, strict=True)
+        if not _is_data(arg)
+    ]
+    sources = postorder(tf.nest.flatten(sizes), lambda op: op.type in ("Shape", "ShapeN", "Size", "Rank"))
+    names = {op.name for op in sources if op.type in traits.INPUTS}
+    return names if names <= set(inputs) else set(inputs)
+
+
+def _is_data(arg: Argument) -> bool:
+    """Whether an op takes an operand as values to compute with, and not as a shape, a count or an axis."""
+    if arg.dtype is not None:
+        return not arg.dtype.is_integer
+    return arg.name != "shape" and arg.type_attr in ("T", "Ta", "Tb", "Tparams", "SrcT", "TI", "Tin")

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import tensorflow as tf
 
 from metatf.graph.targets.kinds import adapter_for
-from metatf.meta.terms.core import Op, op_of
+from metatf.meta.terms.core import Op, Value, op_of
+from metatf.running.arrays import Target
 from metatf.meta.terms.dtypes import constant_value
 from metatf.meta.terms.traversal import postorder
 from metatf.ops import values
@@ -17,14 +17,14 @@ from metatf.verification.comparison import elements
 _LONGEST = 400
 
 
-def formula(target: Any) -> str:
+def formula(target: Target) -> str:
     """What a target computes, as nested calls. It is cut short if it is long."""
     results = adapter_for(target).results()
     texts: dict[int, str] = {}
 
-    def text(value: Any) -> str:
+    def text(value: Value) -> str:
         index = getattr(value, "value_index", 0)
-        return texts[id(op_of(value))] + f"[{index}]" * bool(index)
+        return texts[id(op_of(value))] + (f"[{index}]" if index else "")
 
     for op in postorder(results):
         call = _leaf(op) or f"{op.type}({', '.join([*map(text, op.flat), *_attrs(op)])})"
@@ -43,8 +43,10 @@ def _leaf(op: Op) -> str | None:
     if op.type != "Placeholder":
         return None
     dims = op.outputs[0].shape.dims
-    vague = "<unknown rank>" if dims is None else f"<{', '.join(map(str, dims))}>" * (None in dims)
-    return f"{op.name or 'input'}{vague}"
+    name = op.name or "input"
+    if dims is None:
+        return f"{name}<unknown rank>"
+    return f"{name}<{', '.join(map(str, dims))}>" if None in dims else name
 
 
 def _attrs(op: Op) -> list[str]:

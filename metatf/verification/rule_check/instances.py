@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
+import functools
 import operator
-import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import tensorflow as tf
 
 from metatf.errors import TermError
@@ -21,54 +21,33 @@ from metatf.meta.terms.symbol import remember
 from metatf.meta.terms.variables import is_form, is_var
 from metatf.ops import traits
 from metatf.running.outputs import changes_state, reaches_outside
-from metatf.verification import trial_values
-from metatf.verification.op_plans import Shape, broadcast_partner, plan_for
+from metatf.meta.terms.types import Attr, Input, Term
+from metatf.verification.rule_check import trial_values
+from metatf.verification.rule_check.choices import Choices, Shape, Unfit, Want
+from metatf.verification.rule_check.op_plans import plan_for
 
 _CHAINS = {"sum_of": operator.add, "product_of": operator.mul}
 _STAND_IN_OPS = {1: ("Neg", "Exp", "Relu", "Identity"), 2: ("AddV2", "Mul", "Sub", "Maximum")}
 
 
-class Unfit(Exception):
-    """The choices made so far give no valid graph."""
+class Instantiation(Choices):
+    """One attempt at an instance of a pattern."""
 
+    @functools.cached_property
+    def bound(self) -> dict[Hashable, Any]:
+        """What each logic variable stands for: a tensor, a list of patterns, an attr or an op type."""
+        return {}
 
-@dataclasses.dataclass(frozen=True)
-class Want:
-    """What would suit the op that uses a tensor. The pattern may insist on something else."""
-
-    dtype: tf.DType
-    shape: Shape
-    value: Any = None
-    """The constant that belongs here, such as an axis."""
-    style: str | None = None
-    """The style that a constant needs, as a variance does."""
-    is_invertible: bool = False
-
-
-class Instantiation:
-    """One attempt at an instance. `dtype` is the main one, and `dtypes` are those that casts go between."""
-
-    def __init__(
-        self, seed: Any, dtype: tf.DType, dtypes: Sequence[tf.DType], styles: Sequence[str], largest_rank: int
-    ) -> None:
-        self.random = random.Random(str(seed))
-        self.rng = np.random.default_rng(self.random.getrandbits(32))
-        self.dtype, self.dtypes, self.styles, self.largest_rank = dtype, dtypes, styles, largest_rank
-        self.only_size = self.random.choice([None, None, None, 2, 3])
-        """If all axes have one size, operands fit in any order, so a rule that swaps them is not refused."""
-        self.bound: dict[Any, Any] = {}
-        self.shapes: dict[str, Shape] = {}
+    @functools.cached_property
+    def shapes(self) -> dict[str, Shape]:
         """The shape of each placeholder, by name."""
-        self._built: dict[int, tuple[Op, Op]] = {}
+        return {}
 
-    def size(self) -> int:
-        return self.only_size or self.random.choice([1, 2, 2, 3, 3, 4])
+    @functools.cached_property
+    def _built(self) -> dict[int, tuple[Op, Op]]:
+        return {}
 
-    def shape(self, least_rank: int = 0) -> Shape:
-        rank = self.random.randint(least_rank, max(least_rank, self.largest_rank))
-        return tuple(self.size() for _ in range(rank))
-
-    def outputs(self, patterns: Sequence[Any]) -> list[Tensor]:
+    def outputs(self, patterns: Sequence[Term]) -> list[Tensor]:
         """A tensor for each pattern. Raises `Unfit` if this attempt fails."""
         want = Want(self.dtype, self.shape())
         try:
@@ -76,7 +55,7 @@ class Instantiation:
         except TermError as error:
             raise Unfit(str(error)) from error
 
-    def tensor(self, pattern: Any, want: Want) -> Tensor:
+    def tensor(self, pattern: Term, want: Want) -> Tensor:
         if type(pattern) is Op and not pattern.outputs:
             raise Unfit(f"{pattern.type} gives no value to compare")
         pattern = pattern.outputs[0] if type(pattern) is Op else as_tensor(pattern)
@@ -93,7 +72,7 @@ class Instantiation:
         index = 0 if is_var(pattern.value_index) else pattern.value_index
         return self._built[id(pattern.op)][1].output(index)
 
-    def tensors(self, patterns: Any, want: Want, like: Any) -> list[Tensor]:
+    def tensors(self, patterns: Input, want: Want, like: Callable[[list[Shape]], Shape]) -> list[Tensor]:
         """The tensors of a list, a sum or a product. `like` gives a shape that suits those before it."""
         if is_var(patterns):
             patterns = self.bound.setdefault(patterns, (var(), var()))
@@ -112,7 +91,7 @@ class Instantiation:
                 want = Want(tensor.dtype, like(shapes), style=want.style)
         return [built[position] for position in range(len(parts))]
 
-    def freedom(self, pattern: Any) -> int:
+    def freedom(self, pattern: Term) -> int:
         """Operands with the least say over their shape are built first, and the others made to fit."""
         if is_form(pattern):
             return {"const": 2, "approx": 3}.get(pattern.kind, 0)
@@ -131,7 +110,7 @@ class Instantiation:
             return self._leaf(form.args[0], want, True)
         if form.kind == "approx":
             return self.tensor(form.args[0], want)
-        terms = self.tensors(form.args, want, lambda shapes: broadcast_partner(self, shapes))
+        terms = self.tensors(form.args, want, self.broadcast_partner)
         if len(terms) < 2:
             raise Unfit(f"{form.kind} needs two operands")
         self.random.shuffle(terms)
@@ -141,7 +120,7 @@ class Instantiation:
             _check(terms[at].op)
         return terms[0]
 
-    def _leaf(self, key: Any, want: Want, is_constant: bool) -> Tensor:
+    def _leaf(self, key: Term, want: Want, is_constant: bool) -> Tensor:
         if key in self.bound:
             if type(self.bound[key]) is not Tensor:
                 raise Unfit(f"{key} stands both for a tensor and for something else")
@@ -165,7 +144,7 @@ class Instantiation:
         self.bound[key] = leaf
         return leaf
 
-    def attr_value(self, written: Any, proposal: Any) -> Any:
+    def attr_value(self, written: Attr, proposal: Attr) -> Attr:
         """A value that what is `written` for an attr matches: `proposal`, as far as that is free."""
         if is_form(written) and written.kind == "any_of":
             return self.attr_value(self.random.choice(written.args), proposal)
@@ -203,11 +182,11 @@ class Site:
         self.patterns = (
             instance.bound.setdefault(pattern.inputs, fresh) if is_var(pattern.inputs) else pattern.inputs
         )
-        self._operands: dict[int, Any] = {}
-        self._attrs: dict[str, Any] = {}
+        self._operands: dict[int, tuple[Tensor, ...]] = {}
+        self._attrs: dict[str, Attr] = {}
         self._types: dict[str, tf.DType] = {}
 
-    def attr(self, key: str, *proposals: Any) -> Any:
+    def attr(self, key: str, *proposals: Attr) -> Attr:
         """What the pattern says of an attr, else one of the proposals. `None` if the op has no such attr."""
         if key in self.schema.attrs and key not in self._attrs:
             proposal = self.random.choice(proposals or self._plain_values(key))
@@ -220,19 +199,19 @@ class Site:
             self._attrs[key] = proposal
         return self._attrs.get(key)
 
-    def _plain_values(self, key: str) -> Sequence[Any]:
+    def _plain_values(self, key: str) -> Sequence[Attr]:
         kind, definition = self.schema.kinds[key], self.schema.attrs[key]
         default = [self.schema.defaults[key]] if key in self.schema.defaults else []
         if kind == "type":
             return [self._dtype_for(key)]
-        if key in traits.HINT_ATTRS or (default and kind not in ("bool", "float", "string")):
+        is_seed = key in ("seed", "seed2")
+        if key in traits.HINT_ATTRS or is_seed or (default and kind not in ("bool", "float", "int", "string")):
             return default
-        choices: Mapping[str, list[Any]] = {
+        least = definition.minimum if definition.has_minimum else -1 if "axis" in key else 0
+        choices: Mapping[str, list[Attr]] = {
             "bool": [False, True],
-            "float": [*default, 0.1, 0.5],
-            "int": [
-                max(value, definition.minimum) if definition.has_minimum else value for value in (0, 1, 2)
-            ],
+            "float": [*default, 0.1, 0.5, 0.0, 1.0, 2.0, -0.5, -2.0, 1e-3, 7.5],
+            "int": [*default * 3, *(max(value, least) for value in (-1, 0, 1, 2, 3))],
             "string": [text.decode() for text in definition.allowed_values.list.s] or default,
             "shape": [self.want.shape],
             "list(int)": [[1] * max(definition.minimum, 1)],
@@ -261,35 +240,64 @@ class Site:
             )
         return self._types[key]
 
-    def operand(self, position: int, shape: Any = None, *, like: Any = None, **wishes: Any) -> Any:
-        """Build an input, or a list of them. `wishes` are further fields of `Want`."""
+    def freedom(self, position: int) -> int:
+        return self.instance.freedom(self.patterns[position])
+
+    def operand(
+        self,
+        position: int,
+        shape: Sequence[int] | None = None,
+        *,
+        value: npt.ArrayLike | None = None,
+        dtype: tf.DType | None = None,
+        style: str | None = None,
+        is_invertible: bool = False,
+    ) -> Tensor:
+        """Build an input, unless it is built already. The options are the fields of `Want`."""
         if position not in self._operands:
-            arg = self.schema.inputs[position]
-            dtype = wishes.pop("dtype", None) or arg.dtype
-            dtype = dtype or (self._dtype_for(arg.type_attr) if arg.type_attr else self.instance.dtype)
-            shape = np.shape(wishes["value"]) if "value" in wishes else shape
-            want = Want(dtype, self.want.shape if shape is None else tuple(shape), **wishes)
-            if arg.is_list:
-                built = self.instance.tensors(
-                    self.patterns[position], want, like or (lambda shapes: shapes[0])
-                )
-            else:
-                built = [self.instance.tensor(self.patterns[position], want)]
-            if arg.type_attr and built and not weak_attr(built[0]):
-                self._types[arg.type_attr] = built[0].dtype
-            self._operands[position] = tuple(built) if arg.is_list else built[0]
+            shape = shape if value is None else np.shape(value)
+            want = Want(dtype or self._dtype_at(position), self._shape(shape), value, style, is_invertible)
+            self._keep(position, [self.instance.tensor(self.patterns[position], want)])
+        return self._operands[position][0]
+
+    def operands(
+        self,
+        position: int,
+        shape: Sequence[int] | None = None,
+        like: Callable[[list[Shape]], Shape] = operator.itemgetter(0),
+    ) -> tuple[Tensor, ...]:
+        """Build an input that is a list. `like` gives a shape that suits those built before it."""
+        if position not in self._operands:
+            want = Want(self._dtype_at(position), self._shape(shape))
+            self._keep(position, self.instance.tensors(self.patterns[position], want, like))
         return self._operands[position]
 
-    def dims(self, position: int, shape: Any = None, **wishes: Any) -> Shape:
+    def dims(self, position: int, shape: Sequence[int] | None = None) -> Shape:
         """Build an input, and give the shape that it came to have."""
-        return dims(self.operand(position, shape, **wishes))
+        return dims(self.operand(position, shape))
+
+    def _shape(self, shape: Sequence[int] | None) -> Shape:
+        return self.want.shape if shape is None else tuple(shape)
+
+    def _dtype_at(self, position: int) -> tf.DType:
+        arg = self.schema.inputs[position]
+        return arg.dtype or (self._dtype_for(arg.type_attr) if arg.type_attr else self.instance.dtype)
+
+    def _keep(self, position: int, built: list[Tensor]) -> None:
+        type_attr = self.schema.inputs[position].type_attr
+        if type_attr and built and not weak_attr(built[0]):
+            self._types[type_attr] = built[0].dtype
+        self._operands[position] = tuple(built)
 
     def build(self) -> Op:
         try:
             plan_for(self.type)(self)
         except (IndexError, ValueError) as error:  # an operand has a rank or a shape that the op cannot take
             raise Unfit(f"the operands of {self.type} do not fit") from error
-        inputs = [self.operand(position) for position in range(len(self.schema.inputs))]
+        inputs = [
+            self.operands(position) if arg.is_list else self.operand(position)
+            for position, arg in enumerate(self.schema.inputs)
+        ]
         attrs = {key: self.attr(key) for key in self.schema.attrs if key not in self.schema.inferred}
         attrs |= {key: self.instance.attr_value(v, "") for key, v in self._written.items() if key[0] == "_"}
         name, device = (getattr(self._pattern.node_def, field, None) for field in ("name", "device"))

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from metatf.meta.terms.attrs import SHAPE_HINT
-from metatf.meta.terms.core import Op, Tensor, make_op, make_tensor
+from metatf.meta.terms.core import Op, Tensor, make_op, make_tensor, op_of
+from metatf.meta.terms.rebuilding import rebuilt
+from metatf.meta.terms.types import Attr
 from metatf.meta.terms.traversal import postorder
 
 
-def with_shapes(outputs: Sequence[Tensor], shapes: Mapping[str, Any]) -> list[Tensor]:
+def with_shapes(outputs: Sequence[Tensor], shapes: Mapping[str, Sequence[int | None] | None]) -> list[Tensor]:
     """A copy in which the named placeholders have other static shapes."""
     return _copied(
         outputs, lambda op: {"shape": tf.TensorShape(shapes[op.name])} if op.name in shapes else {}
@@ -28,7 +29,7 @@ def in_float64(outputs: Sequence[Tensor]) -> list[Tensor] | None:
     wider = {tf.float32: tf.float64, tf.complex64: tf.complex128}
     wider |= {tensor.dtype: tf.float64 for tensor in outputs if tensor.dtype.is_floating}
 
-    def widened(value: Any) -> Any:
+    def widened(value: Attr) -> Attr:
         if isinstance(value, np.ndarray):
             return value.astype(widened(tf.as_dtype(value.dtype)).as_numpy_dtype)
         if isinstance(value, tuple):
@@ -38,14 +39,11 @@ def in_float64(outputs: Sequence[Tensor]) -> list[Tensor] | None:
     return _copied(outputs, lambda op: {key: widened(value) for key, value in op.node_def.attr.items()})
 
 
-def _copied(outputs: Sequence[Tensor], changes: Callable[[Op], dict[str, Any]]) -> list[Tensor]:
-    copies: dict[int, Op] = {}
+def _copied(outputs: Sequence[Tensor], changes: Callable[[Op], dict[str, Attr]]) -> list[Tensor]:
+    """A copy with other attrs, which has forgotten the shapes that the original recorded."""
 
-    def copy(tensor: Tensor) -> Tensor:
-        return make_tensor(copies[id(tensor.op)], tensor.value_index)
-
-    for op in postorder(outputs):
+    def changed(op: Op) -> Op:
         node_def = op.node_def.replace(attr=op.node_def.attr.updated({**changes(op), SHAPE_HINT: None}))
-        controls = tuple(copies[id(dep)] for dep in op.control_inputs)
-        copies[id(op)] = make_op(op.op_def, node_def, tuple(map(copy, op.flat)), controls)
-    return list(map(copy, outputs))
+        return make_op(op.op_def, node_def, op.flat, op.control_inputs)
+
+    return [make_tensor(op_of(new), old.value_index) for old, new in zip(outputs, rebuilt(outputs, change=changed), strict=True)]

@@ -1,0 +1,162 @@
+"""Finds graphs that a rule changes: instances of its pattern, and the caller's examples."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections import Counter
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from metatf.errors import RewriteError
+from metatf.graph.targets import adapters
+from metatf.graph.targets.kinds import adapter_for
+from metatf.meta.terms.core import Tensor
+from metatf.meta.terms.traversal import postorder
+from metatf.rewriting import Rule, Trace, rewrite
+from metatf.rewriting.rule import left_side
+from metatf.running.arrays import Argument, Target
+from metatf.verification.rule_check import variants
+from metatf.verification.rule_check.choices import Shape, Unfit
+from metatf.verification.rule_check.instances import Instantiation
+
+Example = Target | tuple[Any, ...]
+"""A target, or a function followed by its `tf.TensorSpec`s or arguments."""
+
+_DTYPES = (tf.float32, tf.int32, tf.float64, tf.float16, tf.complex64, tf.int64, tf.uint8, tf.bool)
+_DTYPES += (tf.bfloat16, tf.int8, tf.int16)  # type: ignore[assignment]
+_ATTEMPTS = 800
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """A target, and what a rule made of it."""
+
+    before: Target
+    after: Target
+    terms: Sequence[Tensor] | None
+    """The first one's outputs, where they are all that it does."""
+    shapes: Mapping[str, Shape] = dataclasses.field(default_factory=dict)
+    """Full shapes for a generated graph's inputs, whose static shapes may say less."""
+    args: Sequence[Argument] = ()
+
+
+class Cases:
+    """Applies one rule to graphs, and keeps count of how that went."""
+
+    def __init__(
+        self, rule: Rule, dtypes: Sequence[tf.DType] | None, constant_styles: Sequence[str], seed: int
+    ) -> None:
+        self.rule = rule
+        self.tried = 0
+        self.fired = 0
+        self.refusals: list[str] = []
+        self.unfit: Counter[str] = Counter()
+        """Why attempts at an instance gave no graph."""
+        self.raised: tuple[Target, BaseException | None] | None = None
+        """The first graph on which the rule raised, and what."""
+        self.missed_an_example = False
+        self._dtypes = dtypes or _DTYPES
+        self._cast_dtypes = dtypes or (*_DTYPES, tf.uint32)
+        self._styles, self._seed = constant_styles, seed
+        self._fruitful: list[tf.DType] = []
+        self._attempts = iter(range(_ATTEMPTS))
+        self._seen: set[Hashable] = set()
+
+    def generated(self, count: int) -> list[Case]:
+        """About `count` further instances that the rule changes, the plainest first."""
+        patterns = self.rule.pattern if isinstance(self.rule.pattern, tuple) else (self.rule.pattern,)
+        if self.rule.relation is not None and (side := left_side(self.rule.relation)) is not None:
+            patterns = (side,)
+        cases: list[Case] = []
+        for attempt in self._attempts:
+            maker = self._maker(attempt)
+            try:
+                outputs = maker.outputs(patterns)
+            except (Unfit, RecursionError) as error:
+                self.unfit[str(error) if isinstance(error, Unfit) else "the pattern is too deep"] += 1
+                continue
+            found = list(self._of_instance(outputs, maker))
+            if found and maker.dtype not in self._fruitful:
+                self._fruitful.append(maker.dtype)
+            cases += found
+            if len(cases) >= count:
+                break
+        return sorted(cases, key=self._complexity)
+
+    def _maker(self, attempt: int) -> Instantiation:
+        """First come scalars of each dtype, then matrices, and then more of the dtypes that the rule takes."""
+        dtypes = self._dtypes
+        round_number = attempt // len(dtypes)
+        if round_number >= 4 and self._fruitful and attempt % 5:
+            dtypes = self._fruitful
+        if round_number == 0:
+            dtype = dtypes[attempt]
+        else:
+            dtype = dtypes[attempt // 2 % len(dtypes)] if attempt % 2 else dtypes[0]
+        rank = 0 if round_number == 0 else 2 if round_number < 3 or attempt % 3 == 0 else 4
+        return Instantiation((self._seed, attempt), dtype, self._cast_dtypes, self._styles, rank)
+
+    def _of_instance(self, outputs: list[Tensor], maker: Instantiation) -> Iterator[Case]:
+        refusals = len(self.refusals)
+        yield from self.of_terms(outputs, maker.shapes)
+        if len(self.refusals) > refusals:
+            # What is refused for its static shape goes through unnoticed when that shape is unknown.
+            yield from self.of_terms(variants.with_shapes(outputs, dict.fromkeys(maker.shapes)), maker.shapes)
+        if maker.random.random() < 0.5:
+            yield from self.of_terms(variants.with_shapes(outputs, maker.opened(maker.shapes)), maker.shapes)
+
+    def of_terms(self, outputs: Sequence[Tensor], shapes: Mapping[str, Shape]) -> Iterator[Case]:
+        """The case of some terms, unless they were tried before or the rule leaves them alone."""
+        key = tuple((op.type, op.node_def.attr) for op in postorder(outputs)), tuple(shapes.values())
+        if key not in self._seen:
+            self._seen.add(key)
+            before = outputs[0] if len(outputs) == 1 else tuple(outputs)
+            if (after := self._rewritten(before)) is not None:
+                yield Case(before, after, outputs, shapes)
+
+    def of_example(self, example: Example) -> Iterator[Case]:
+        """A case for each graph of an example that the rule changes."""
+        args: Sequence[Argument] = ()
+        if isinstance(example, tuple) and example and callable(example[0]):
+            function, *args = example
+            if not hasattr(function, "get_concrete_function"):
+                function = tf.function(function)
+            args = [tf.constant(arg) if isinstance(arg, np.ndarray) else arg for arg in args]
+            example = function.get_concrete_function(*args)
+            args = () if any(isinstance(arg, tf.TypeSpec) for arg in tf.nest.flatten(args)) else args
+        adapter = adapter_for(example)
+        for target in adapter.traces() if isinstance(adapter, adapters.FunctionAdapter) else [example]:
+            if (after := self._rewritten(target)) is None:
+                self.missed_an_example = True
+                continue
+            is_whole = isinstance(adapter, adapters.StoredAdapter | adapters.GraphAdapter)
+            terms = [] if is_whole else adapter_for(target).results()
+            tensors = [term for term in terms if type(term) is Tensor]
+            yield Case(target, after, tensors if len(tensors) == len(terms) else None, args=args)
+
+    def _rewritten(self, target: Target) -> Target | None:
+        trace = Trace()
+        self.tried += 1
+        try:
+            after = rewrite(target, [self.rule], trace=trace, once=True)
+        except RewriteError as error:
+            self.raised = self.raised or (target, error.__cause__)
+            return None
+        self.refusals += [refusal.reason for refusal in trace.refused[:1]]
+        if not trace.steps:
+            return None
+        self.fired += 1
+        return after
+
+    def _complexity(self, case: Case) -> tuple[int, ...]:
+        """Sorts first the main dtype, then known shapes, then scalars that are all inputs, then few elements."""
+        leaves = [op.outputs[0] for op in postorder(case.terms or ()) if not op.flat]
+        elements = sum(math.prod(case.shapes.get(t.op.name) or t.shape.dims or ()) for t in leaves)
+        has_other_dtype = any(t.dtype != self._dtypes[0] for t in leaves if t.op.name in case.shapes)
+        is_open = any(t.shape.dims is None or None in t.shape.dims for t in leaves)
+        scalar_inputs = len(case.shapes) if elements == len(leaves) else 0
+        return has_other_dtype or not case.shapes, is_open, -scalar_inputs, elements
