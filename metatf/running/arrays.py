@@ -80,5 +80,3 @@ def listed(names: Iterable[str], limit: int = 5) -> str:
     unique: Sequence[str] = list(dict.fromkeys(names))
     more = f" and {len(unique) - limit:,} more" if len(unique) > limit else ""
     return ", ".join(unique[:limit]) + more
-
-

@@ -6,7 +6,7 @@ import abc
 import contextlib
 import functools
 import zlib
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -100,9 +100,7 @@ class Runner(abc.ABC):
             return next(samples.candidate_shapes(specs))
         widths = [len(value) for value in self.given.values() if value.ndim]
         errors = []
-        for shapes in samples.candidate_shapes(
-            specs, widths + samples.suggested_widths(self.ops)
-        ):
+        for shapes in samples.candidate_shapes(specs, widths + samples.suggested_widths(self.ops)):
             try:
                 self._probe(self._sample(shapes, "unit", 0))
             except RunError as error:

@@ -69,6 +69,11 @@ def default_rtol(array: np.ndarray) -> float:
     return _RTOL[tf.as_dtype(array.dtype).real_dtype.name] if is_inexact(array) else 0.0
 
 
+def epsilon(array: np.ndarray) -> float:
+    """The gap between 1 and the next number of an inexact array's dtype."""
+    return _EPSILON[tf.as_dtype(array.dtype).real_dtype.name]
+
+
 def wide(array: np.ndarray) -> np.ndarray:
     return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
 
@@ -133,10 +138,8 @@ def rounding_noise(
 def _nudged(value: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     if not is_inexact(value):
         return value
-    epsilon = _EPSILON[tf.as_dtype(value.dtype).real_dtype.name]
-    return np.asarray(wide(value) * (1 + epsilon * rng.choice([-3, -2, 2, 3], value.shape))).astype(
-        value.dtype
-    )
+    factors = 1 + epsilon(value) * rng.choice([-3, -2, 2, 3], value.shape)
+    return np.asarray(wide(value) * factors).astype(value.dtype)
 
 
 def elements(value: Any) -> str:

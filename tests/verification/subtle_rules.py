@@ -50,10 +50,10 @@ def same_rank(m):
 
 
 def fits_where_known(m):
-    """An unknown size of `x` is taken to be that of the constant."""
-    if not singles(m) or dims(m) is None or len(dims(m)) != m[c].ndim:
+    """An unknown size of `x` is taken to be the one that the shape `c` gives."""
+    if not singles(m) or dims(m) is None or len(dims(m)) != m[c].size:
         return False
-    return all(size in (None, other) for size, other in zip(dims(m), m[c].shape, strict=True))
+    return all(size in (None, other) for size, other in zip(dims(m), m[c], strict=True))
 
 
 def has_no_known_one(m):
@@ -76,7 +76,7 @@ OPEN_SIZES = {
     "added zeros": (Rule(x + mt.zeroslike(y), x, look_alike), EDGE),
     "a factor of ones": (Rule(mt.oneslike(y) * x, x, look_alike), EDGE),
     "added and taken away": (Rule((x + y) - y, x, look_alike), REAL),
-    "constant zeros": (Rule(mt.exp(x + const(c)), mt.exp(x), lambda m: fits_where_known(m) and not m[c].any()), EDGE),
+    "a broadcast that seems idle": (Rule(mt.broadcast_to(x, const(c)), x, fits_where_known), EDGE),
     "the shape of a sum": (Rule(mt.shape(x + y), mt.shape(x), look_alike), EDGE),
     "a sum of sums": (
         Rule(mt.reduce_sum(x + y), mt.reduce_sum(x) + mt.reduce_sum(y), look_alike),
@@ -97,7 +97,9 @@ OPEN_SIZES = {
         REAL,
     ),
     "only the batch is open": (
-        Rule(x - mt.zeroslike(y), x, lambda m: look_alike(m) and len(dims(m)) > 1 and None not in dims(m)[1:]),
+        Rule(
+            x - mt.zeroslike(y), x, lambda m: look_alike(m) and len(dims(m)) > 1 and None not in dims(m)[1:]
+        ),
         EDGE,
     ),
 }
@@ -261,7 +263,9 @@ ATTRS = {
         REAL,
     ),
     "a conjugate product": (
-        Rule(mt.batchmatmulv2(x, y, adj_y=True), mt.batchmatmulv2(x, mt.linalg.matrix_transpose(y)), is_fixed),
+        Rule(
+            mt.batchmatmulv2(x, y, adj_y=True), mt.batchmatmulv2(x, mt.linalg.matrix_transpose(y)), is_fixed
+        ),
         REAL,
     ),
     "a high power": (
@@ -317,3 +321,18 @@ SUBTLE = {
     }.items()
     for name, entry in rules.items()
 }
+
+NEARLY_THE_SAME = {
+    "known sizes": (Rule(x + mt.zeroslike(y), x, lambda m: look_alike(m) and is_fixed(m)), EXACT),
+    "a mean of sums": (Rule(mean(x + y), mean(x) + mean(y), same_rank), REAL),
+    "integers wrap alike": (Rule((x + y) - y, x + mt.zeroslike(y), integers), EXACT),
+    "a tie's gradient": (Rule(mt.minimum(x, y), -mt.maximum(-x, -y), floats), SLOPES),
+    "a gentle leak": (
+        Rule(mt.leakyrelu(x, alpha=k), lambda m: mt.maximum(x, x * m[k]), lambda m: m[k] <= 1),
+        REAL,
+    ),
+    "through a pole": (Rule(x / (y / z), x * z / y, floats), SLOPES),
+    "a wider dtype": (Rule(mt.cast(mt.cast(x, DstT=tf.float32), DstT=tf.int16), x, of(tf.int16)), EXACT),
+    "a square multiplied out": (Rule(mt.square(x - y), x * x - 2 * x * y + y * y, floats), REAL),
+}
+"""Right rules that meet the same hard cases."""

@@ -7,6 +7,7 @@ from kanren import eq, lall
 
 from metatf import MetaTFError, Rule, TFlowMetaOp, TFlowMetaOpDef, check_rule, mt, var, verify
 from metatf.patterns import any_of, approx, bind, const, product_of, rest, sum_of
+from tests.verification.subtle_rules import NEARLY_THE_SAME, SUBTLE
 
 x, y, a, b, c, p, q, r, s, w = map(var, "xyabcpqrsw")
 EXACT = {"rtol": 0, "atol": 0}
@@ -107,6 +108,30 @@ def test_a_wrong_rule_gets_a_counter_example(name):
     report = check_rule(rule, **options)
     assert not report.ok and "changes a result" in str(report), report
     assert all(value.size <= 200 for value in report.counter_example.inputs.values())
+
+
+@pytest.mark.parametrize("name", SUBTLE)
+def test_a_subtly_wrong_rule_is_caught(name):
+    rule, options = SUBTLE[name]
+    report = check_rule(rule, **options)
+    assert not report.ok and "changes a result" in str(report), report
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [1, 2])
+def test_no_verdict_hangs_on_the_seed(seed):
+    def passing(rules):
+        return [name for name, (rule, options) in rules.items() if check_rule(rule, seed=seed, **options)]
+
+    assert passing(SUBTLE | WRONG) == []
+    assert passing(RIGHT | NEARLY_THE_SAME) == list(RIGHT | NEARLY_THE_SAME)
+
+
+@pytest.mark.parametrize("name", NEARLY_THE_SAME)
+def test_the_right_rule_beside_a_subtly_wrong_one_passes(name):
+    rule, options = NEARLY_THE_SAME[name]
+    report = check_rule(rule, **options)
+    assert report.ok, report
 
 
 def test_the_counter_example_is_one_round_number():

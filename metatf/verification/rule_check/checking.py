@@ -142,7 +142,10 @@ def check_rule(
     chosen_dtypes = None if dtypes is None else _dtypes(dtypes)
     examples = _as_list(examples)
     directions = [rule] if isinstance(rule, Rule) else [rule.forwards, rule.backwards]
-    checks = [_Check(Cases(each, chosen_dtypes, standard.constant_styles, seed), standard, seed) for each in directions]
+    checks = [
+        _Check(Cases(each, chosen_dtypes, standard.constant_styles, seed), standard, seed)
+        for each in directions
+    ]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", RewriteWarning)
         for check in checks:

@@ -14,14 +14,13 @@ import tensorflow as tf
 from metatf.errors import TermError
 from metatf.meta import TFlowMetaNodeDef, TFlowMetaOp, TFlowMetaOpDef, mt, var
 from metatf.meta.convert.conversion import as_tensor
-from metatf.meta.facts.shapes import Rejected, shapes_of
+from metatf.meta.facts import Rejected, shapes_of
 from metatf.meta.terms.core import Op, Tensor, op_of
 from metatf.meta.terms.dtypes import constant, type_problem, weak_attr, with_dtype
-from metatf.meta.terms.symbol import remember
+from metatf.meta.terms.types import Attr, Input, Term
 from metatf.meta.terms.variables import is_form, is_var
 from metatf.ops import traits
 from metatf.running.outputs import changes_state, reaches_outside
-from metatf.meta.terms.types import Attr, Input, Term
 from metatf.verification.rule_check import trial_values
 from metatf.verification.rule_check.choices import Choices, Shape, Unfit, Want
 from metatf.verification.rule_check.op_plans import plan_for
@@ -205,7 +204,11 @@ class Site:
         if kind == "type":
             return [self._dtype_for(key)]
         is_seed = key in ("seed", "seed2")
-        if key in traits.HINT_ATTRS or is_seed or (default and kind not in ("bool", "float", "int", "string")):
+        if (
+            key in traits.HINT_ATTRS
+            or is_seed
+            or (default and kind not in ("bool", "float", "int", "string"))
+        ):
             return default
         least = definition.minimum if definition.has_minimum else -1 if "axis" in key else 0
         choices: Mapping[str, list[Attr]] = {
@@ -323,14 +326,9 @@ def dims(tensor: Tensor) -> Shape:
 
 
 def _check(op: Op) -> None:
-    problem = type_problem(op)
-    if problem:
+    if problem := type_problem(op):
         raise Unfit(problem)
-    if op.type in traits.BROADCASTING:
-        # TensorFlow's inference would say the same, a hundred times as slowly.
-        try:
-            remember(op, "shapes", (np.broadcast_shapes(*map(dims, op.flat)),))
-        except ValueError as error:
-            raise Unfit(f"the operands of {op.type} do not broadcast") from error
     if isinstance(shapes := shapes_of(op), Rejected):
         raise Unfit(f"{op.type}: {shapes.reason}")
+    if any(0 in (shape or ()) for shape in shapes) and "padding" in op.op_def.schema.attrs:
+        raise Unfit(f"the window of {op.type} is larger than its input")

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from metatf.errors import RunError, TargetError
+from metatf.meta.terms.core import Tensor
 from metatf.meta.terms.traversal import postorder
 from metatf.ops import traits
 from metatf.running import Runner, runner_for
@@ -30,6 +31,8 @@ _POLES = frozenset(
 _SWEEP = 4096
 _FLOAT64_NOISE = 1e-14
 _BROAD_RTOL = 1e-6
+_LOST_ULPS = 256
+"""How many units in the last place of 1 an equal form of a real number may lose to cancellation."""
 
 
 class Judge(contextlib.ExitStack):
@@ -69,7 +72,10 @@ class Judge(contextlib.ExitStack):
         if runner.given or not runner.inputs:
             yield "signed", runner.feeds
         if runner.inputs:
-            yield from Trials(runner, shapes, self.standard, self.rng)
+            trials = Trials(runner, shapes, self.standard, self.rng)
+            yield from trials.of_each_style()
+            if not self._is_sweep:  # whose open shapes are not what the rule saw
+                yield from trials.of_other_sizes()
         if runner.inputs and not self.compared:
             with contextlib.suppress(TargetError):
                 yield "positive", runner.sample("unit")  # such as indices, which must be in range
@@ -105,18 +111,32 @@ class Judge(contextlib.ExitStack):
                 return self._against_reference(result, lambda f: self._in_float64(f)[position], feeds, style)
         if style == EXTREME:
             if is_float32:
-                self.notes.append("Some instances cannot run in float64, and were tried on ordinary values only.")
+                self.notes.append(
+                    "Some instances cannot run in float64, and were tried on ordinary values only."
+                )
             return Comparison(result.name, 0.0)
         found = self._against_original(result, feeds, style, self.standard.is_strict)
         if found.ok or found.problem or self.standard.is_strict or self.standard.rtol == 0:
             return found
-        # The original's own rounding error is no fault of the rule's.
-        with contextlib.suppress(RunError), np.errstate(all="ignore"):
+        with contextlib.suppress(RunError):
             if is_inexact(result.before) and self._reference is not None:
-                error = np.abs(wide(result.before) - self._in_float64(feeds)[position])
-                slack = 2 * np.where(np.isfinite(error), error, 0)
+                slack = self._rounding_errors(result, position, feeds)
                 return self._against_original(result, feeds, style, False, slack)
         return found
+
+    def _rounding_errors(self, result: Result, position: int, feeds: Arrays) -> np.ndarray:
+        """The original's own error, which is no fault of the rule's, and a little of the rewritten graph's."""
+
+        def error(value: np.ndarray, exact: Runner | None) -> np.ndarray:
+            truth = value if exact is None else _outputs(exact, feeds)[position]
+            with np.errstate(all="ignore"):
+                return np.nan_to_num(np.abs(wide(value) - wide(truth)), posinf=0)
+
+        after = np.asarray(result.after)
+        most = _LOST_ULPS * comparison.epsilon(after)
+        return 2 * error(result.before, self._reference) + np.minimum(
+            error(after, self._rewritten_reference), most
+        )
 
     def _against_original(
         self, result: Result, feeds: Arrays, style: str, is_strict: bool, slack: np.ndarray | float = 0.0
@@ -171,15 +191,22 @@ class Judge(contextlib.ExitStack):
 
     @functools.cached_property
     def _reference(self) -> Runner | None:
-        terms = self.case.terms and variants.in_float64(self.case.terms)
+        return self._float64_runner(self.case.terms)
+
+    @functools.cached_property
+    def _rewritten_reference(self) -> Runner | None:
+        return self._float64_runner(tf.nest.flatten(self.case.after) if self.case.shapes else None)
+
+    def _float64_runner(self, terms: Sequence[Tensor] | None) -> Runner | None:
+        widened = terms and variants.in_float64(terms)
         try:
-            return self.enter_context(runner_for(terms, optimize=False)) if terms else None
+            return self.enter_context(runner_for(widened, optimize=False)) if widened else None
         except TargetError:
             return None
 
     def _in_float64(self, feeds: Arrays) -> list[np.ndarray]:
         assert self._reference is not None
-        return list(self._reference({name: feeds[name] for name in self._reference.inputs}).values())
+        return _outputs(self._reference, feeds)
 
     def _reference_is_finite(self, feeds: Arrays) -> bool:
         with contextlib.suppress(RunError), np.errstate(all="ignore"):
@@ -212,6 +239,10 @@ class Judge(contextlib.ExitStack):
                         if attempt(feeds | {name: value}):
                             break
         return feeds, found
+
+
+def _outputs(runner: Runner, feeds: Arrays) -> list[np.ndarray]:
+    return list(runner({name: feeds[name] for name in runner.inputs}).values())
 
 
 def _not_nan(result: Result) -> Comparison:

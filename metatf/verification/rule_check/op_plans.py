@@ -124,7 +124,9 @@ def _broadcasting(site: Site) -> None:
 
 @_plans("Einsum")
 def _einsum(site: Site) -> None:
-    equation = site.attr("equation", "ij,jk->ik", "ij,kj->ki", "bij,bjk->bik", "ij,ij->i", "i,j->ij", "ij,j->")
+    equation = site.attr(
+        "equation", "ij,jk->ik", "ij,kj->ki", "bij,bjk->bik", "ij,ij->i", "i,j->ij", "ij,j->"
+    )
     sizes = {letter: site.instance.size() for letter in sorted(set(equation)) if letter.isalpha()}
     shapes = [
         tuple(sizes.get(letter, 2) for letter in side.replace("...", "."))
@@ -139,12 +141,17 @@ def _matmul(site: Site) -> None:
     flags = ("transpose_a", "transpose_b") if is_plain else ("adj_x", "adj_y")
     first, second = (-1 if site.attr(flag) else 1 for flag in flags)
     *batch, rows, columns = _ranked(site, 2, 2 if is_plain else 4)
-    inner = site.instance.size()
+    inner, dtype = site.instance.size(), site.want.dtype
     if site.freedom(1) < site.freedom(0):
-        inner = site.dims(1, (*batch, *(inner, columns)[::second]))[-2:][::second][0]
-    found = site.dims(0, (*batch, *(rows, inner)[::first]))
-    batch = site.random.choice([found[:-2], found[:-2], (), () if is_plain else site.instance.broadcast_partner([found[:-2]])])
-    site.operand(1, (*batch, *(found[-2:][::first][1], columns)[::second]))
+        dtype = site.operand(1, (*batch, *(inner, columns)[::second]), dtype=dtype).dtype
+        inner = site.dims(1)[-2:][::second][0]
+    dtype = site.operand(0, (*batch, *(rows, inner)[::first]), dtype=dtype).dtype
+    found = site.dims(0)
+    site.attr("Tout", dtype)
+    batch = site.random.choice(
+        [found[:-2], found[:-2], (), () if is_plain else site.instance.broadcast_partner([found[:-2]])]
+    )
+    site.operand(1, (*batch, *(found[-2:][::first][1], columns)[::second]), dtype=dtype)
 
 
 @_plans(" ".join(SQUARE_MATRIX_OPS))

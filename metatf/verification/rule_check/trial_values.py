@@ -85,7 +85,9 @@ def _draw_edges(dtype: tf.DType, shape: Shape, style: str, rng: np.random.Genera
     return values
 
 
-def draw_from(numbers: Sequence[float], dtype: tf.DType, shape: Shape, rng: np.random.Generator) -> np.ndarray:
+def draw_from(
+    numbers: Sequence[float], dtype: tf.DType, shape: Shape, rng: np.random.Generator
+) -> np.ndarray:
     """Values among those `numbers` that `dtype` can hold."""
     if dtype.is_bool:
         return draw(dtype, shape, "signed", rng)

@@ -66,13 +66,16 @@ class Trials:
         squares = [op.flat[0] for op in runner.ops if op.type in SQUARE_MATRIX_OPS]
         self._matrices = {op.name for op in postorder(squares)}
         self._sizes = inputs_that_set_sizes(runner.ops, runner.inputs)
+        self._has_windows = any("padding" in op.op_def.schema.attrs for op in runner.ops)
         self._constants = _small_constants(runner.ops)
 
-    def __iter__(self) -> Iterator[tuple[str, Arrays]]:
+    def of_each_style(self) -> Iterator[tuple[str, Arrays]]:
         floats = {spec.dtype for spec in self._runner.inputs.values() if spec.dtype.is_floating}
         for style in self._standard.styles:
             if style != BROAD or floats == {tf.float64}:
                 yield style, self._feeds(style, self._shapes)
+
+    def of_other_sizes(self) -> Iterator[tuple[str, Arrays]]:
         style = "positive" if self._standard.values == "positive" else "signed"
         tried = [self._shapes]
         for _ in range(_RESIZINGS):
@@ -93,6 +96,8 @@ class Trials:
         for name, shape in self._shapes.items():
             static = self._runner.inputs[name].shape
             known = [None] * len(shape) if static.rank is None else static.as_list()
+            if self._has_windows:  # oneDNN reads stray memory where an image is smaller than the window
+                known[1:] = shape[1:]
             shapes[name] = tuple(
                 resized(size) if fixed is None else fixed for size, fixed in zip(shape, known, strict=True)
             )

@@ -10,8 +10,8 @@ import tensorflow as tf
 from metatf.meta.terms.attrs import SHAPE_HINT
 from metatf.meta.terms.core import Op, Tensor, make_op, make_tensor, op_of
 from metatf.meta.terms.rebuilding import rebuilt
-from metatf.meta.terms.types import Attr
 from metatf.meta.terms.traversal import postorder
+from metatf.meta.terms.types import Attr
 
 
 def with_shapes(outputs: Sequence[Tensor], shapes: Mapping[str, Sequence[int | None] | None]) -> list[Tensor]:
@@ -46,4 +46,7 @@ def _copied(outputs: Sequence[Tensor], changes: Callable[[Op], dict[str, Attr]])
         node_def = op.node_def.replace(attr=op.node_def.attr.updated({**changes(op), SHAPE_HINT: None}))
         return make_op(op.op_def, node_def, op.flat, op.control_inputs)
 
-    return [make_tensor(op_of(new), old.value_index) for old, new in zip(outputs, rebuilt(outputs, change=changed), strict=True)]
+    return [
+        make_tensor(op_of(new), old.value_index)
+        for old, new in zip(outputs, rebuilt(outputs, change=changed), strict=True)
+    ]
