@@ -6,17 +6,17 @@ import dataclasses
 import functools
 import os
 from collections.abc import Iterator
-from typing import Any
 
 from metatf.graph.targets.kinds import adapter_for
 from metatf.meta.terms import loops
 from metatf.meta.terms.attrs import CUSTOM_GRADIENT, LABEL
 from metatf.meta.terms.collector import rare_collections
 from metatf.meta.terms.core import Op
+from metatf.meta.terms.node_def import TFlowMetaNodeDef
 from metatf.ops import values
 from metatf.printing.pairing import Pairing, pair_programs
 from metatf.printing.picture import MAX_NODES, Picture, picture_of
-from metatf.printing.sketch import Link, Node, brief, node_of, printable, sources
+from metatf.printing.sketch import Link, Node, brief, first_few, printable, sources
 from metatf.printing.text import shown_type
 
 _SIGNS = {"removed": "-", "added": "+", "changed": "~"}
@@ -45,7 +45,7 @@ class Change:
 
     def __str__(self) -> str:
         heading = f"{_SIGNS[self.kind]} {shown_type(self.op)} {self.op.name or ''}".rstrip()
-        return printable(heading + ": " * bool(self.details) + "; ".join(self.details))
+        return printable(f"{heading}: {'; '.join(self.details)}" if self.details else heading)
 
 
 class Diff:
@@ -73,9 +73,10 @@ class Diff:
     def __repr__(self) -> str:
         lines = []
         for _, changes in self._pairings:
-            function = changes[0].function
-            lines += [f"In function {printable(function)}:"] if function else []
-            lines += [f"{'  ' * bool(function)}{change}" for change in changes]
+            if function := changes[0].function:
+                lines += [f"In function {printable(function)}:", *(f"  {change}" for change in changes)]
+            else:
+                lines += map(str, changes)
         return "\n".join([*lines, self._summary()])
 
     @functools.cached_property
@@ -92,12 +93,12 @@ class Diff:
         """Write the picture as `.svg`, `.png`, `.pdf` or `.dot`."""
         self._picture.save(path)
 
-    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
         return self._picture._repr_mimebundle_() | {"text/plain": repr(self)}
 
 
 @rare_collections()
-def diff(before: Any, after: Any, *, max_nodes: int = MAX_NODES) -> Diff:
+def diff(before: Target, after: Target, *, max_nodes: int = MAX_NODES) -> Diff:
     """The ops that were added, removed and changed, in the main graphs and in their functions.
 
     Ops pair up by name, and otherwise by their place. Constants are compared bit by bit; the values of
@@ -142,14 +143,16 @@ def _details(pairing: Pairing, was: Op, op: Op) -> Iterator[str]:
         yield f"device {was.node_def.device!r} -> {op.node_def.device!r}"
     old, new = list(sources(was, pairing.old.by_name)), list(sources(op, pairing.new.by_name))
     for title, is_control in ("inputs", False), ("control inputs", True):
-        a, b = ([edge for edge in edges if (edge[1] == "control") == is_control] for edges in (old, new))
-        moved = [(id(pairing.later.get(id(source))), output) for source, _, output in a]
-        present = [(id(source), output) for source, _, output in b]
-        if set(moved) != set(present) if is_control else moved != present:
-            yield f"{title} {_listed(a)} -> {_listed(b)}"
+        before = [edge for edge in old if (edge[1] == "control") == is_control]
+        after = [edge for edge in new if (edge[1] == "control") == is_control]
+        moved = [(id(pairing.later.get(id(source))), output) for source, _, output in before]
+        present = [(id(source), output) for source, _, output in after]
+        is_same = set(moved) == set(present) if is_control else moved == present
+        if not is_same:
+            yield f"{title} {_listed(before)} -> {_listed(after)}"
 
 
-def _attr_details(old: Any, new: Any) -> Iterator[str]:
+def _attr_details(old: TFlowMetaNodeDef, new: TFlowMetaNodeDef) -> Iterator[str]:
     if old.attr is new.attr:
         return
     renamed = dict(zip(old.callees(), new.callees(), strict=False))
@@ -163,24 +166,24 @@ def _attr_details(old: Any, new: Any) -> Iterator[str]:
             yield f"{key} {brief(a)} -> {brief(b)}" if brief(a) != brief(b) else f"{key} differs"
 
 
-def _with_callees(value: Any, renamed: dict[str, str]) -> Any:
+def _with_callees(value: values.Attr, renamed: dict[str, str]) -> values.Attr:
     if isinstance(value, values.FunctionRef):
         return dataclasses.replace(value, name=renamed.get(value.name, value.name))
     return tuple(_with_callees(item, renamed) for item in value) if isinstance(value, tuple) else value
 
 
 def _listed(edges: list[tuple[Op, str, int]]) -> str:
-    names = [f"{op.name or op.type}{f':{output}' if output else ''}" for op, _, output in edges[:6]]
-    return f"({', '.join(names + ['...'] * (len(edges) > 6))})"
+    names = [f"{op.name or op.type}{f':{output}' if output else ''}" for op, _, output in edges]
+    return f"({first_few(names, 6)})"
 
 
 def _nodes(pairing: Pairing, changes: list[Change]) -> list[Node]:
     """The changed ops of one body and their neighbours, with the edges of both versions."""
     function = changes[0].function
     old, new = loops.real(pairing.old.ops), loops.real(pairing.new.ops)
-    nodes = {id(op): node_of(op, function) for op in new}
+    nodes = {id(op): Node(op, function) for op in new}
     before = {
-        id(op): nodes[id(pairing.later[id(op)])] if id(op) in pairing.later else node_of(op, function)
+        id(op): nodes[id(pairing.later[id(op)])] if id(op) in pairing.later else Node(op, function)
         for op in old
     }
     for change in changes:
@@ -189,8 +192,11 @@ def _nodes(pairing: Pairing, changes: list[Change]) -> list[Node]:
         node.notes = tuple(text for text in change.details if not text.startswith(("inputs", "control")))[:4]
 
     def edges(ops: list[Op], of: dict[int, Node], by_name: dict[str, Op]) -> dict[tuple[Node, Link], None]:
-        found = ((op, edge) for op in ops for edge in sources(op, by_name))
-        return {(of[id(op)], Link(of[id(source)], *rest)): None for op, (source, *rest) in found}  # type: ignore[arg-type]
+        return {
+            (of[id(op)], Link(of[id(source)], kind, output)): None
+            for op in ops
+            for source, kind, output in sources(op, by_name)
+        }
 
     was, now = edges(old, before, pairing.old.by_name), edges(new, nodes, pairing.new.by_name)
     shown: set[Node] = set()

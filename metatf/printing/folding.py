@@ -69,14 +69,14 @@ def fold(nodes: Sequence[Node], limit: int) -> list[Box]:
 
     add(Box((), [steps]))
     while queue:
-        is_plain, _, _, box = heapq.heappop(queue)
+        is_unmarked, _, _, box = heapq.heappop(queue)
         room = limit - len(sizes) + 1
         scope, parts = _inside(box)
         # Of twenty like blocks, two drawn in detail would look as if they were special.
-        peers = sum(3 * size >= 2 * sizes[box] for size in sizes.values()) if is_plain else 1
+        peers = sum(3 * size >= 2 * sizes[box] for size in sizes.values()) if is_unmarked else 1
         if len(parts) <= _OPENED_WHOLE and (len(parts) - 1) * peers < room:
             pieces = [[part] for part in parts]
-        elif room >= 2 and (len(parts) > _OPENED_WHOLE or not is_plain or room == limit):
+        elif room >= 2 and (len(parts) > _OPENED_WHOLE or not is_unmarked or room == limit):
             cut = _narrowest(parts)
             pieces = [parts[:cut], parts[cut:]]
         else:
@@ -120,7 +120,7 @@ def _inside(box: Box) -> tuple[tuple[str, ...], list[list[_Step]]]:
     steps = box.parts[0]
     scope = common([step.path for step in steps])
     scope = scope[:-1] if all(step.path == scope for step in steps) else scope
-    parts: dict[object, list[_Step]] = {}
+    parts: dict[str | _Step, list[_Step]] = {}
     for step in reversed(steps):  # a scope takes the place of its last op
         key = step.path[len(scope)] if len(step.path) > len(scope) + 1 else step
         parts.setdefault(key, []).append(step)

@@ -5,12 +5,11 @@ from __future__ import annotations
 import dataclasses
 import re
 from collections import deque
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
 
 from metatf.graph.program.body import Body
 from metatf.meta.terms import loops
-from metatf.meta.terms.core import Op, op_of
+from metatf.meta.terms.core import Op, Value, op_of
 
 _NOTHING = Body(())
 
@@ -48,6 +47,7 @@ def pair_programs(before: Sequence[Body], after: Sequence[Body]) -> list[Pairing
 
     while old_mains or new_mains:
         follow(*(mains.popleft() if mains else _NOTHING for mains in (old_mains, new_mains)))
+    # Functions that nothing calls pair by name, and then by less and less of it.
     keys: list[Callable[[str], str]] = [str, _before_edits, _stem]
     for key in keys:
         candidates: dict[str, deque[str]] = {}
@@ -87,11 +87,9 @@ def _paired(old: Body, new: Body) -> Pairing:
 def _pair_by_position(pairing: Pairing) -> None:
     """Pair ops of one type that feed paired ops at the same place, as after a renaming."""
     old, new = pairing.old, pairing.new
-    pending: list[tuple[Any, Any]] = [
-        (pairing.earlier[id(op)], op) for op in new.ops if id(op) in pairing.earlier
-    ]
+    pending = [(pairing.earlier[id(op)], op) for op in new.ops if id(op) in pairing.earlier]
 
-    def offer(before: Sequence[Any], after: Sequence[Any]) -> None:
+    def offer(before: Sequence[Value], after: Sequence[Value]) -> None:
         for a, b in zip(map(op_of, before), map(op_of, after), strict=False):
             if a.type == b.type and id(a) not in pairing.later and id(b) not in pairing.earlier:
                 pairing.join(a, b)
@@ -102,7 +100,8 @@ def _pair_by_position(pairing: Pairing) -> None:
     for was, op in pending:
         offer(was.flat, op.flat)
         offer(was.control_inputs, op.control_inputs)
-    twins: dict[Any, deque[Op]] = {}
+    # What is left pairs with a twin: an op of the same type and attrs, over paired inputs.
+    twins: dict[Hashable, deque[Op]] = {}
     for op in loops.real(old.ops):
         if id(op) not in pairing.later:
             twins.setdefault((op.type, op.node_def.attr, *map(id, op.deps)), deque()).append(op)

@@ -7,8 +7,6 @@ import html
 import os
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
 
 import graphviz
 
@@ -16,7 +14,7 @@ from metatf.errors import SaveError, TargetError
 from metatf.graph.files.atomic import replacing, write_chunks
 from metatf.ops import traits
 from metatf.printing.folding import Box, common, fold
-from metatf.printing.sketch import Node, printable
+from metatf.printing.sketch import Node, first_few, printable
 
 MAX_NODES = 40
 """How many boxes a picture has at most, unless its caller says otherwise."""
@@ -28,7 +26,7 @@ _NO_DOT = (
     "`brew install graphviz` or `conda install graphviz`, or save the picture as .dot."
 )
 _FONT = "Helvetica"
-_COLOURS = {
+COLOURS = {
     "highlighted": ("#ffe27a", "#a37b00"),
     "added": ("#d3f2d9", "#1a7f37"),
     "removed": ("#ffdcd9", "#cf222e"),
@@ -54,8 +52,8 @@ class Picture:
         Raises:
             SaveError: with the path and the cause. What was there is unchanged.
         """
-        path = Path(path)
-        ending = path.suffix.lower()
+        path = os.fspath(path)
+        ending = os.path.splitext(path)[1].lower()
         try:
             if ending not in _RENDERED + _SOURCE:
                 raise SaveError(f"the ending is not {', '.join(_RENDERED + _SOURCE)}.")
@@ -74,7 +72,7 @@ class Picture:
             reason = " ".join((error.stderr or b"").decode(errors="replace").split())[:200]
             raise SaveError(f"`dot` failed ({reason}). Draw fewer nodes.") from error
 
-    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
         try:
             return {"image/svg+xml": self._rendered("svg").decode()}
         except SaveError as error:
@@ -83,23 +81,28 @@ class Picture:
 
 def picture_of(nodes: Sequence[Node], max_nodes: int, caption: str = "") -> Picture:
     """The picture of `nodes`, which come inputs first."""
-    if max_nodes < 1:
-        raise TargetError(f"A picture needs room for one node at least, not max_nodes={max_nodes}.")
+    dot = blank_picture(caption, max_nodes)
     boxes = fold(nodes, max_nodes)
-    dot = graphviz.Digraph(
-        graph_attr={"fontname": _FONT, "fontsize": "11", "ranksep": "0.3", "newrank": "true"},
-        node_attr={"fontname": _FONT, "fontsize": "11", "shape": "box", "margin": "0.12,0.04"},
-        edge_attr={"fontname": _FONT, "fontsize": "9", "arrowsize": "0.7", "color": "#57606a"},
-    )
-    dot.attr(label=_label(caption, []) if caption else "", labelloc="t")
     _add_boxes(dot, list(enumerate(boxes)), 0)
     _add_edges(dot, boxes)
     return Picture(dot.source)
 
 
-def _add_boxes(dot: Any, boxes: list[tuple[int, Box]], depth: int, level: int = 0) -> None:
+def blank_picture(caption: str, max_nodes: int) -> graphviz.Digraph:
+    if max_nodes < 1:
+        raise TargetError(f"A picture needs room for one node at least, not max_nodes={max_nodes}.")
+    dot = graphviz.Digraph(
+        graph_attr={"fontname": _FONT, "fontsize": "11", "ranksep": "0.3", "newrank": "true"},
+        node_attr={"fontname": _FONT, "fontsize": "11", "shape": "box", "margin": "0.12,0.04"},
+        edge_attr={"fontname": _FONT, "fontsize": "9", "arrowsize": "0.7", "color": "#57606a"},
+    )
+    dot.attr(label=label(caption, []) if caption else "", labelloc="t")
+    return dot
+
+
+def _add_boxes(dot: graphviz.Digraph, boxes: list[tuple[int, Box]], depth: int, level: int = 0) -> None:
     """Add boxes whose first `depth` scopes are already drawn, with a frame around those that share more."""
-    frames: dict[object, list[tuple[int, Box]]] = {}
+    frames: dict[str | int, list[tuple[int, Box]]] = {}
     for number, box in boxes:
         is_deeper = len(box.scope) > depth and level < _DEEPEST_SCOPE
         frames.setdefault(box.scope[depth] if is_deeper else number, []).append((number, box))
@@ -116,25 +119,27 @@ def _add_boxes(dot: Any, boxes: list[tuple[int, Box]], depth: int, level: int = 
 
 
 def _look(box: Box, depth: int) -> dict[str, str]:
+    """A box's attributes in DOT."""
     steps, nodes = box.steps, box.nodes
     names = ["/".join((*box.scope[depth:], name)) for name in box.names()]
     marks = Counter(node.mark for node in nodes if node.mark)
     if len(steps) == 1:
         (node,) = steps
-        label = _label(node.title, [names[0] * (names[0] != node.title), node.detail(), *node.notes])
+        text = label(node.title, ["" if names[0] == node.title else names[0], node.detail(), *node.notes])
         fill = "#ddecff" if node.op.type in traits.INPUTS and not node.is_weight else "white"
-        look = {"style": "filled,rounded" + ",dashed" * (node.mark == "removed")}
+        look = {"style": "filled,rounded,dashed" if node.mark == "removed" else "filled,rounded"}
     else:
-        types = sorted(
-            Counter(node.title for node in steps).items(), key=lambda item: (_interest(item[0]), -item[1])
-        )
-        listed = ", ".join(f"{count} {name}" for name, count in types[:4]) + ", ..." * (len(types) > 4)
+        counted = Counter(node.title for node in steps)
+        types = sorted(counted, key=lambda name: (_interest(name), -counted[name]))
+        listed = first_few([f"{counted[name]} {name}" for name in types], 4)
         counts = ", ".join([f"{len(nodes):,} ops", *(f"{count:,} {mark}" for mark, count in marks.items())])
         last = f"to {names[1]}" if len(names) > 1 and names[1] else ""
-        label = _label(names[0] or "ops", [last, counts, listed, steps[-1].detail()])
+        text = label(names[0] or "ops", [last, counts, listed, steps[-1].detail()])
         fill, look = "#eef1f4", {"style": "filled", "shape": "box3d", "margin": "0.14,0.09"}
-    fill, line = _COLOURS["changed" if len(marks) > 1 else next(iter(marks))] if marks else (fill, "#57606a")
-    return look | {"label": label, "fillcolor": fill, "color": line}
+    line = "#57606a"
+    if marks:
+        fill, line = COLOURS["changed" if len(marks) > 1 else next(iter(marks))]
+    return look | {"label": text, "fillcolor": fill, "color": line}
 
 
 def _interest(op_type: str) -> int:
@@ -142,32 +147,32 @@ def _interest(op_type: str) -> int:
     return 0 if "Conv" in op_type or "MatMul" in op_type else 2 if op_type in _PLUMBING else 1
 
 
-def _add_edges(dot: Any, boxes: list[Box]) -> None:
+def _add_edges(dot: graphviz.Digraph, boxes: list[Box]) -> None:
     number_of = {node: number for number, box in enumerate(boxes) for node in box.nodes}
     alone = {steps[0] for box in boxes if len(steps := box.steps) == 1}
-    edges: dict[tuple[Any, ...], None] = {}
+    edges: dict[tuple[int, int, str, int, str | None], None] = {}
     for node, target in number_of.items():
         for source, kind, output, mark in node.links:
             # A traced model orders each variable read by a control edge, which would bury a folded picture.
             is_clutter = kind == "control" and not mark and not (source in alone and node in alone)
             if number_of[source] != target and not is_clutter:
-                edges[number_of[source], target, kind, output * (source in alone), mark] = None
+                edges[number_of[source], target, kind, output if source in alone else 0, mark] = None
     for start, end, kind, output, mark in sorted(edges, key=lambda edge: edge[:2]):
         dot.edge(
             f"n{start}",
             f"n{end}",
             label=f" :{output}" if output else None,
             style=_EDGE_STYLES[kind],
-            color=mark and _COLOURS[mark][1],
+            color=mark and COLOURS[mark][1],
             constraint="false" if kind == "loop" else None,
         )
 
 
-def _label(title: str, lines: list[str]) -> str:
-    cells = [
-        f"<B>{_text(title)}</B>",
-        *(f'<FONT POINT-SIZE="9">{_text(line)}</FONT>' for line in lines if line),
-    ]
+def label(title: str, lines: list[str]) -> str:
+    """A title in bold over some small lines, as DOT's HTML."""
+    cells = [f'<FONT POINT-SIZE="9">{_text(line)}</FONT>' for line in lines if line]
+    if title or not cells:
+        cells.insert(0, f"<B>{_text(title)}</B>")
     rows = "".join(f"<TR><TD>{cell}</TD></TR>" for cell in cells)
     return f'<<TABLE BORDER="0" CELLPADDING="1" CELLSPACING="0">{rows}</TABLE>>'
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -12,6 +12,7 @@ import tensorflow as tf
 from metatf.meta.terms import loops
 from metatf.meta.terms.core import Op, op_of
 from metatf.ops import traits
+from metatf.ops.values import Attr
 from metatf.printing.text import shown_type
 
 _READS = ("Identity", "ReadVariableOp")
@@ -32,10 +33,13 @@ class Node:
 
     op: Op
     function: str | None
-    title: str
     mark: str | None = None
     links: list[Link] = dataclasses.field(default_factory=list)
     notes: tuple[str, ...] = ()
+
+    @property
+    def title(self) -> str:
+        return shown_type(self.op)
 
     @property
     def name(self) -> str:
@@ -66,10 +70,6 @@ class Node:
         return f"{outputs[0].dtype.name}{shape}"
 
 
-def node_of(op: Op, function: str | None, mark: str | None = None) -> Node:
-    return Node(op, function, shown_type(op), mark)
-
-
 def sources(op: Op, by_name: dict[str, Op]) -> Iterator[tuple[Op, str, int]]:
     """The op, kind and output behind each edge into `op`, with the cycles of version 1 loops restored."""
     for tensor in op.flat:
@@ -82,13 +82,17 @@ def sources(op: Op, by_name: dict[str, Op]) -> Iterator[tuple[Op, str, int]]:
         yield source, "control", 0
 
 
-def brief(value: Any) -> str:
+def brief(value: Attr) -> str:
     """An attr's value, on one short line."""
     if isinstance(value, np.ndarray) and value.size > 6:
         return f"{value.dtype.name}{list(value.shape)}"
     text = str(value) if isinstance(value, np.ndarray | tf.TensorShape) else repr(value)
     text = " ".join(getattr(value, "name", text).split())
     return text if len(text) <= 60 else text[:57] + "..."
+
+
+def first_few(items: Sequence[str], most: int) -> str:
+    return ", ".join(items if len(items) <= most else [*items[:most], "..."])
 
 
 def printable(text: str) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TextIO
 
 import numpy as np
@@ -15,8 +15,9 @@ from metatf.meta.convert.conversion import metatize
 from metatf.meta.terms import loops
 from metatf.meta.terms.attrs import LABEL, Attrs
 from metatf.meta.terms.collector import rare_collections
-from metatf.meta.terms.core import Op, Tensor, make_tensor, op_of
+from metatf.meta.terms.core import Op, Tensor, Value, make_tensor, op_of
 from metatf.meta.terms.traversal import postorder
+from metatf.meta.terms.types import Term
 from metatf.meta.terms.variables import is_var
 
 _INDENT = "|  "
@@ -50,7 +51,7 @@ class TFlowPrinter:
         self.depth_upper_idx = depth_upper_idx
         self.depth_count = 0
         self._indents: list[str] = []
-        self._printed: dict[Any, Any] = {}
+        self._printed: dict[int, object] = {}
 
     @contextlib.contextmanager
     def indented(self, indent: str | int = _INDENT) -> Iterator[None]:
@@ -71,22 +72,25 @@ class TFlowPrinter:
         self.depth_count -= 1
         self._indents.pop()
 
-    def format(self, obj: Any) -> str:
+    def format(self, obj: object) -> str:
         """The text of `obj`, with each line indented."""
         lower, hidden = self.depth_lower_idx, self.depth_count - self.depth_lower_idx - _WIDEST_INDENT
-        prefix = "... " * (lower > 0) + "".join(self._indents[lower : lower + _WIDEST_INDENT])
-        prefix += f"(+{hidden}) " * (hidden > 0)
+        prefix = "".join(self._indents[lower : lower + _WIDEST_INDENT])
+        if lower > 0:
+            prefix = f"... {prefix}"
+        if hidden > 0:
+            prefix += f"(+{hidden}) "
         return "\n".join(prefix + line for line in self.formatter(obj).split("\n"))
 
-    def print(self, obj: Any, suffix: str = "") -> None:
+    def print(self, obj: object, suffix: str = "") -> None:
         """Write `obj`, unless this level is above the lower depth."""
         if self.depth_count >= self.depth_lower_idx:
             self.buffer.write(self.format(obj) + suffix)
 
-    def println(self, obj: Any) -> None:
+    def println(self, obj: object) -> None:
         self.print(obj, "\n")
 
-    def subgraph_add(self, obj: Any) -> bool:
+    def subgraph_add(self, obj: object) -> bool:
         """Note that the inputs of `obj` are being printed, and tell whether that is the first time."""
         key = id(op_of(obj) or obj)
         is_new = key not in self._printed
@@ -96,7 +100,7 @@ class TFlowPrinter:
 
 @rare_collections()
 def tf_dprint(
-    obj: Any, depth_lower: int = 0, depth_upper: int = 10, printer: TFlowPrinter | None = None
+    obj: Target, depth_lower: int = 0, depth_upper: int = 10, printer: TFlowPrinter | None = None
 ) -> None:
     """Print any target as a tree of its results, and then the functions that it calls.
 
@@ -112,7 +116,8 @@ def tf_dprint(
     bodies = {body.function: body for body in adapter.bodies()}
     called = list(printer._printed.values())
     for value in called:
-        for name in getattr(getattr(op_of(value), "node_def", None), "callees", list)():
+        op = op_of(value)
+        for name in op.node_def.callees() if op is not None and not is_var(op.node_def) else ():
             if name in bodies:
                 seen = len(printer._printed)
                 printer.buffer.write(f"\nFunction {name}:\n")
@@ -120,16 +125,17 @@ def tf_dprint(
                 called += list(printer._printed.values())[seen:]
 
 
-def _distinct(values: Any) -> list[Any]:
+def _distinct(values: Sequence[Value]) -> list[Value]:
+    """The first output of each op among some values, in the order of each op's last."""
     return list({id(op_of(value) or value): value for value in reversed(values)}.values())[::-1]
 
 
-def _print_tree(roots: Any, printer: TFlowPrinter) -> None:
+def _print_tree(roots: Sequence[Term], printer: TFlowPrinter) -> None:
     roots = [metatize(root) for root in roots]
     tensors = {(id(op_of(v)), getattr(v, "value_index", 0)): v for v in roots if op_of(v)}
     roots = [v for v in roots if not op_of(v) or tensors[id(op_of(v)), getattr(v, "value_index", 0)] is v]
-    by_name: dict[Any, Op] = {}
-    pending: list[Any] = roots[::-1]
+    by_name: dict[str, Op] = {}
+    pending: list[Term | str | None] = [*reversed(roots)]  # `None` ends a level
     while pending:
         value = pending.pop()
         if value is None:
@@ -155,7 +161,7 @@ def _print_tree(roots: Any, printer: TFlowPrinter) -> None:
             printer.subgraph_add(value)
 
 
-def _line(value: Any) -> str:
+def _line(value: Term | str) -> str:
     op = op_of(value)
     if op is None and type(value) is not Tensor:
         return str(value)
@@ -167,7 +173,7 @@ def _line(value: Any) -> str:
     return f"Tensor({op_type}):{value.value_index},\tdtype={dtype},\tshape={value.shape},\t{name}"
 
 
-def _below(op: Op | None) -> list[Any]:
+def _below(op: Op | None) -> Sequence[Term | str]:
     """The inputs of an op, the value of a constant, or what a `NoOp` groups."""
     if op is None:
         return []

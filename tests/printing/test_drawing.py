@@ -169,3 +169,34 @@ def test_without_dot_there_is_still_the_source_and_what_to_install(tmp_path, mon
 def test_an_op_type_is_highlighted(graph):
     result = two_layers()
     assert highlighted(draw(result, "Relu")) == highlighted(draw(result, mt.relu(x))) != []
+
+
+class Serialized:
+    """An e-graph in which `a * 2`, `a + a` and the cyclic `itself * 1` are one class."""
+
+    def saturate(self):
+        raise NotImplementedError
+
+    def to_json(self):
+        forms = {
+            "a": ("a", [], "A"),
+            "two": ("2", [], "Two"),
+            "one": ("1", [], "One"),
+            "product": ("Mul", ["a", "two"], "Root"),
+            "sum": ("AddV2", ["a", "a"], "Root"),
+            "cycle": ("Mul", ["sum", "one"], "Root"),
+        }
+        nodes = {
+            name: dict(zip(("op", "children", "eclass"), form, strict=True)) for name, form in forms.items()
+        }
+        return json.dumps(
+            {"nodes": nodes, "root_eclasses": ["Root"], "class_data": {"A": {"type": "int32[3]"}}}
+        )
+
+
+def test_an_egraph_is_drawn_as_classes_of_forms():
+    source = draw(Serialized(), "Mul").source
+    assert (source.count("subgraph cluster"), source.count(" -> "), source.count("#ffe27a")) == (4, 6, 2)
+    assert "4 classes, 6 forms" in source and "int32[3]" in source
+    few = draw(Serialized(), max_nodes=2).source
+    assert few.count("<B>") == 2 + 1 and "2 more" in few

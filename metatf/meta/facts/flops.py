@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import opt_einsum
 
-from metatf.meta.facts.shapes import dims_of
+from metatf.meta.facts import dims_of
 from metatf.meta.terms.core import Op, Tensor
 from metatf.ops import traits
 

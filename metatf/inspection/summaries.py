@@ -1,0 +1,147 @@
+"""`summary`: a model's parameters, bytes and FLOPs, in all and as tables."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Iterable
+
+import tensorflow as tf
+
+from metatf.errors import TargetError
+from metatf.graph.targets.kinds import adapter_for
+from metatf.inspection.counting import Count, Weight, Work, holds_weights
+from metatf.meta.terms.collector import rare_collections
+from metatf.meta.terms.core import Value
+from metatf.meta.terms.symbol import dims_in
+from metatf.ops.library import suggestion
+
+_UNITS = ("", "k", "M", "G", "T", "P")
+
+
+@dataclasses.dataclass
+class Row:
+    """The share of one op type or scope. A parameter counts for the first op that uses it."""
+
+    name: str
+    ops: int = 0
+    parameters: int = 0
+    bytes: int = 0
+    flops: int = 0
+
+
+class Rows(list[Row]):
+    """Rows, the most FLOPs first. It prints as a table of those that have parameters or FLOPs."""
+
+    def __init__(self, heading: str, rows: Iterable[Row]) -> None:
+        super().__init__(sorted(rows, key=lambda row: (-row.flops, -row.parameters, row.name)))
+        self.heading = heading
+
+    def __repr__(self) -> str:
+        total = sum(row.flops for row in self) or 1
+        lines = [[self.heading, "ops", "parameters", "bytes", "FLOPs", "share"]]
+        for row in self:
+            if row.flops or row.parameters:
+                figures = (f"{figure:,}" for figure in (row.ops, row.parameters, row.bytes, row.flops))
+                lines.append([row.name or "(top)", *figures, f"{row.flops / total:.1%}"])
+        first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
+        return "\n".join(
+            "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in lines
+        )
+
+
+class Summary:
+    """What `summary` counted. It prints as a table by op type, with the totals."""
+
+    def __init__(self, count: Count) -> None:
+        self._work = count.work
+        rows = self.by_type()
+        self.parameters = sum(row.parameters for row in rows)
+        """How many numbers the variables and the constant arrays of weights hold."""
+        self.bytes = sum(row.bytes for row in rows)
+        """The memory that those take."""
+        self.flops = sum(row.flops for row in rows)
+        """The arithmetic of one run. A multiply-add counts as 2."""
+        self.uncounted = dict(Counter(work.op.type for work in count.work if work.flops is None))
+        """How many ops of each type `flops` leaves out, for want of a formula, a rank or a loop's length."""
+        self.notes: list[str] = []
+        """What the count assumed or left out, as sentences."""
+        if count.has_open_sizes:
+            self.notes.append("Each open size counts as 1.")
+        if self.uncounted:
+            listed = ", ".join(f"{number:,} {op_type}" for op_type, number in sorted(self.uncounted.items()))
+            self.notes.append(f"Cannot count the FLOPs of: {listed}.")
+
+    def by_type(self) -> Rows:
+        """A row for each op type."""
+        return self._grouped("type", lambda work: work.op.type)
+
+    def by_scope(self, depth: int = 1) -> Rows:
+        """A row for each name scope that is `depth` levels down. A function's lie within its caller's."""
+        if depth < 1:
+            raise TargetError(f"by_scope takes a depth of 1 or more, not {depth}.")
+        return self._grouped("scope", lambda work: "/".join(work.scope[:depth]))
+
+    def _grouped(self, heading: str, name_of: Callable[[Work], str]) -> Rows:
+        rows: dict[str, Row] = {}
+        seen: set[Weight] = set()
+        for work in self._work:
+            row = rows.setdefault(name_of(work), Row(name_of(work)))
+            row.ops += 1
+            row.flops += work.flops or 0
+            for weight in set(work.weights) - seen:
+                row.parameters += weight.size
+                row.bytes += weight.size * weight.dtype.size
+            seen.update(work.weights)
+        return Rows(heading, rows.values())
+
+    def totals(self) -> str:
+        """The last lines of the printed form."""
+        figures = f"{self.parameters:,} parameters, {_short(self.bytes)}B, {_short(self.flops)}FLOPs"
+        return "\n".join([figures, *self.notes])
+
+    def __repr__(self) -> str:
+        return f"{self.by_type()}\n\n{self.totals()}"
+
+
+def _short(figure: int) -> str:
+    thousands = min((len(str(figure)) - 1) // 3, len(_UNITS) - 1)
+    return f"{figure / 1000**thousands:.4g} {_UNITS[thousands]}"
+
+
+@rare_collections()
+def summary(target: Target, signature: str | None = None) -> Summary:
+    """Count the parameters that one run of `target` uses, and its FLOPs. Nothing is run.
+
+    Each open size of an input counts as 1: use `set_shapes` first for others. A conditional counts as its
+    dearest branch.
+
+    Args:
+        target: Any target. Of a function with several traces, the first is counted.
+        signature: Which signature of a model to count, in place of its default.
+    """
+    adapter = adapter_for(target)
+    results = _results(adapter, signature)
+    return Summary(Count(results, _captured(adapter.mains()[0].graph)))
+
+
+def _results(adapter, key: str | None) -> list[Value]:
+    signatures = getattr(getattr(adapter, "graph", None), "signatures", {})
+    signatures = {name: each for name, each in signatures.items() if not name.startswith("__")}
+    if key is not None and key not in signatures:
+        raise TargetError(f"The model has no signature {key!r}.{suggestion(key, signatures)}")
+    if not signatures:
+        return list(adapter.results())
+    chosen = signatures[key or ("serving_default" if "serving_default" in signatures else min(signatures))]
+    return [adapter.graph[info.name] for info in chosen.outputs.values() if info.name]
+
+
+def _captured(graph: tf.Graph | None) -> dict[str, Weight]:
+    """The variables and arrays that a traced function takes from outside, by their placeholders' names."""
+    variables = {id(variable.handle): variable for variable in getattr(graph, "variables", ())}
+    found = {}
+    for outer, inner in getattr(graph, "captures", ()):
+        value = variables.get(id(outer), outer)
+        if value is not outer or (holds_weights(value.dtype) and value.shape.rank):
+            found[inner.op.name] = Weight(value.dtype, dims_in(value.shape))
+    return found
