@@ -108,11 +108,18 @@ READS = VARIABLES | _names(
 )
 """Stateful ops that change nothing."""
 
-UNDECLARED_STATE = IN_PLACE | _names(
-    """Abort FakeParam ImmutableConst MatchingFiles ReadFile TPUCompilationResult TPUReplicateMetadata
-    _ParallelConcatStart"""
+REPEATABLE = FLOW | _names(
+    """Assert CheckNumerics CheckNumericsV2 Print PrintV2 StackV2 StackPushV2 StackPopV2 StackCloseV2
+    TensorArrayV3 TensorArrayReadV3 TensorArrayWriteV3 TensorArrayGatherV3 TensorArrayScatterV3
+    TensorArrayConcatV3 TensorArraySplitV3 TensorArraySizeV3 TensorArrayGradV3 TensorArrayCloseV3"""
 )
-"""Ops that write to their input, read files or stand for something, though the registry calls them pure."""
+"""Ops with an effect that no later run can see, so that a copy may stand beside the original."""
+
+UNDECLARED_STATE = IN_PLACE | _names(
+    """Abort FakeParam FractionalAvgPool FractionalMaxPool ImmutableConst MatchingFiles ReadFile
+    TPUCompilationResult TPUReplicateMetadata _ParallelConcatStart"""
+)
+"""Ops that write to their input, draw, read files or are markers, though the registry calls them pure."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 from metatf.errors import TermError
 from metatf.meta.logic.substitution import variables_in
@@ -11,81 +11,125 @@ from metatf.meta.logic.unifier import unify_terms
 from metatf.meta.terms.attrs import CLOSURE, COLOCATION, CUSTOM_GRADIENT, SHAPE_HINT, Attrs, holds_variable
 from metatf.meta.terms.node_def import TFlowMetaNodeDef
 from metatf.meta.terms.symbol import TFlowMetaOpDef
+from metatf.meta.terms.types import Var
 from metatf.meta.terms.variables import is_form, is_var
 from metatf.ops import traits, values
-from metatf.rewriting import machine
-from metatf.rewriting.machine import Registers
-from metatf.rewriting.scope import Scope
+from metatf.rewriting.forms import AnyOf, Bind
+from metatf.rewriting.machine import Machine, Registers
 
-Test = Callable[[Any, Registers, Scope], bool]
-Check = tuple[str, Callable[[TFlowMetaNodeDef], Any], Any, Test]
-"""A field's name, how to read it from a node, what is wanted there, and the test."""
+SlotOf = Callable[[Var], int]
+"""Gives the register of a variable."""
 
 _BOOKKEEPING = frozenset([SHAPE_HINT, CLOSURE, COLOCATION, CUSTOM_GRADIENT, "_read_only_resource_inputs"])
 
 
-def node_checks(pattern: TFlowMetaNodeDef, op_type: str, slot_of: Callable[[Any], int]) -> list[Check]:
+@dataclasses.dataclass(frozen=True)
+class Equals:
+    wanted: object
+
+    def passes(self, found: object, registers: Registers, machine: Machine) -> bool:
+        return values.same(found, self.wanted)
+
+
+@dataclasses.dataclass(frozen=True)
+class Binds:
+    slot: int
+
+    def passes(self, found: object, registers: Registers, machine: Machine) -> bool:
+        return machine.bind(registers, self.slot, found)
+
+
+@dataclasses.dataclass(frozen=True)
+class Unifies:
+    """For the parts of a pattern that have no meaning beyond their syntax."""
+
+    wanted: object
+    slots: tuple[tuple[Var, int], ...]
+
+    @classmethod
+    def of(cls, wanted: object, slot_of: SlotOf) -> Unifies:
+        return cls(wanted, tuple((variable, slot_of(variable)) for variable in variables_in(wanted)))
+
+    def passes(self, found: object, registers: Registers, machine: Machine) -> bool:
+        bound = unify_terms(self.wanted, found, {})
+        if bound is False:
+            return False
+        return all(machine.bind(registers, slot, bound.get(variable)) for variable, slot in self.slots)
+
+
+@dataclasses.dataclass(frozen=True)
+class Several:
+    """Tests of which all must pass, or else the first that does."""
+
+    tests: tuple[Test, ...]
+    needs_all: bool
+
+    def passes(self, found: object, registers: Registers, machine: Machine) -> bool:
+        if self.needs_all:
+            return all(test.passes(found, registers, machine) for test in self.tests)
+        for test in self.tests:
+            tried = registers.copy()  # a test that fails leaves no variable bound
+            if test.passes(found, tried, machine):
+                registers[:] = tried
+                return True
+        return False
+
+
+Test = Equals | Binds | Unifies | Several
+
+
+@dataclasses.dataclass(frozen=True)
+class Check:
+    """A test of a node's `"name"`, its `"device"`, the `"attr"` called `key`, or its other `"attrs"`."""
+
+    field: str
+    wanted: object
+    test: Test
+    key: str = ""
+    apart_from: tuple[str, ...] = ()
+
+    def read(self, node: TFlowMetaNodeDef) -> object:
+        if self.key:
+            return node.attr.get(self.key)
+        return node.attr.apart_from(self.apart_from) if self.field == "attrs" else getattr(node, self.field)
+
+    @property
+    def label(self) -> str:
+        return f"attr {self.key!r}" if self.key else self.field
+
+
+def node_checks(pattern: TFlowMetaNodeDef, op_type: str, slot_of: SlotOf) -> tuple[Check, ...]:
     """The checks for a node of `op_type`, which is the pattern's type or another version of it."""
-    checks: list[Check] = []
-
-    def add(field: str, read: Callable[[TFlowMetaNodeDef], Any], wanted: Any) -> None:
-        checks.append((field, read, wanted, _test(wanted, field, pattern, slot_of)))
-
-    def add_attr(key: str, wanted: Any) -> None:
-        add(f"attr {key!r}", lambda node: node.attr.get(key), wanted)
-
-    if pattern.name is not None:
-        add("name", lambda node: node.name, pattern.name)
-    if pattern.device:
-        add("device", lambda node: node.device, pattern.device)
-    attr = pattern.attr
+    attr, schema = pattern.attr, TFlowMetaOpDef(op_type).schema
     written = {} if is_var(attr) else {key: attr[key] for key in attr.given}
     others = attr if is_var(attr) else attr.rest
-    schema = TFlowMetaOpDef(op_type).schema
+
+    def test_of(wanted: object, key: str) -> Test:
+        if type(wanted) is AnyOf or type(wanted) is Bind:
+            parts = [Attrs.of(attr.op_def, {key: part})[key] if key else part for part in wanted.args]
+            return Several(tuple(test_of(part, key) for part in parts), needs_all=type(wanted) is Bind)
+        if is_form(wanted):
+            raise TermError(f"{wanted} cannot stand for a node's name or attr; only any_of and bind can.")
+        if is_var(wanted):
+            return Binds(slot_of(wanted))
+        return Unifies.of(wanted, slot_of) if holds_variable(wanted) else Equals(wanted)
+
+    def check(field: str, wanted: object, key: str = "") -> Check:
+        return Check(field, wanted, test_of(wanted, key), key, tuple(written) if field == "attrs" else ())
+
+    checks = []
+    if pattern.name is not None:
+        checks.append(check("name", pattern.name))
+    if pattern.device:
+        checks.append(check("device", pattern.device))
     for key, wanted in written.items():
         is_free = key in attr.free or key in traits.HINT_ATTRS or key in _BOOKKEEPING
         says_nothing = key not in schema.attrs and values.same(wanted, attr.schema.defaults.get(key))
         if holds_variable(wanted) or not (is_free or says_nothing):
-            add_attr(key, wanted)
+            checks.append(check("attr", wanted, key))
     if others is not None:
-        add("attrs", lambda node: node.attr.apart_from(written), others)
-        return checks
+        return (*checks, check("attrs", others))
     for key, default in schema.defaults.items():
         if key not in written and key not in schema.inferred and key not in traits.HINT_ATTRS:
-            add_attr(key, default)
-    return checks
-
-
-def _test(wanted: Any, field: str, pattern: TFlowMetaNodeDef, slot_of: Callable[[Any], int]) -> Test:
-    if is_form(wanted):
-        if wanted.kind not in ("any_of", "bind"):
-            raise TermError(f"{wanted} cannot stand for a node's {field}; only any_of and bind can.")
-        tests = [_test(_coerced(arg, field, pattern), field, pattern, slot_of) for arg in wanted.args]
-        combine = any if wanted.kind == "any_of" else all
-        return lambda found, registers, scope: combine(test(found, registers, scope) for test in tests)
-    if is_var(wanted):
-        slot = slot_of(wanted)
-        return lambda found, registers, scope: machine.bind(registers, slot, found, scope)
-    if not holds_variable(wanted):
-        return lambda found, registers, scope: values.same(found, wanted)
-    return unifying_test(wanted, slot_of)
-
-
-def unifying_test(wanted: Any, slot_of: Callable[[Any], int]) -> Test:
-    """The test that `wanted` unifies, for the parts of a pattern that have no meaning beyond their syntax."""
-    slots = {variable: slot_of(variable) for variable in variables_in(wanted)}
-
-    def test(found: Any, registers: Registers, scope: Scope) -> bool:
-        bound = unify_terms(wanted, found, {})
-        return bound is not False and all(
-            machine.bind(registers, slot, bound.get(variable), scope) for variable, slot in slots.items()
-        )
-
-    return test
-
-
-def _coerced(value: Any, field: str, pattern: TFlowMetaNodeDef) -> Any:
-    if not field.startswith("attr '"):
-        return value
-    key = field[6:-1]
-    return Attrs.of(pattern.attr.op_def, {key: value})[key]
+            checks.append(check("attr", default, key))
+    return tuple(checks)

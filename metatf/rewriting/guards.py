@@ -11,8 +11,9 @@ import tensorflow as tf
 from unification import Var
 
 from metatf.errors import TermError
+from metatf.meta import facts
 from metatf.meta.convert.building import describe
-from metatf.meta.facts.shapes import dims_of
+from metatf.meta.facts import covers, sizes_of
 from metatf.meta.terms.core import Tensor
 from metatf.rewriting.matching import Match
 
@@ -220,7 +221,7 @@ def has_shape(variable: Var, shape: Sequence[Axis]) -> Guard:
         raise TermError(f"A shape may hold one run of axes, but {shape!r} holds {len(runs)}.")
 
     def test(named: NamedSizes, tensor: Tensor) -> str | None:
-        known = _sizes(tensor)
+        known = sizes_of(tensor)
         if known is None or len(known) < len(axes) - len(runs) or (not runs and len(known) > len(axes)):
             return f"{variable} has shape {tensor.shape}"
         sizes: list[Hashable] = list(known)
@@ -248,7 +249,7 @@ def same_shape(first: Var, second: Var) -> Guard:
     """The two tensors are known to have one shape, open sizes included."""
 
     def test(named: NamedSizes, a: Tensor, b: Tensor) -> str | None:
-        if _is_same(a, b) or (_sizes(a) is not None and _sizes(a) == _sizes(b)):
+        if facts.same_shape(a, b):
             return None
         return f"{first} has shape {a.shape} and {second} has shape {b.shape}, which may differ"
 
@@ -262,30 +263,3 @@ def broadcasts_into(small: Var, large: Var) -> Guard:
         return None if covers(b, a) else f"{small} of shape {a.shape} may stretch {large} of shape {b.shape}"
 
     return _about(f"broadcasts_into({small}, {large})", [small, large], test)
-
-
-def covers(x: Tensor, other: Tensor) -> bool:
-    """Whether broadcasting `x` against `other` is sure to leave the shape of `x` as it is."""
-    if other.op.type in ("ZerosLike", "OnesLike"):
-        other = other.op.flat[0]
-    if _is_same(x, other) or dims_of(other) == ():
-        return True
-    mine, theirs = _sizes(x), _sizes(other)
-    if mine is None or theirs is None or len(mine) < len(theirs):
-        return False
-    # An open size may turn out to be 1, and so be stretched. A fixed one above 1 cannot be.
-    pairs = zip(reversed(mine), reversed(theirs), strict=False)
-    return all(b == 1 or a == b or (isinstance(a, int) and a != 1) for a, b in pairs)
-
-
-def _is_same(a: Tensor, b: Tensor) -> bool:
-    return a.op is b.op and a.value_index == b.value_index
-
-
-def _sizes(tensor: Tensor) -> tuple[Hashable, ...] | None:
-    dims = dims_of(tensor)
-    if dims is None:
-        return None
-    return tuple(
-        f"{id(tensor.op)}:{tensor.value_index}:{at}" if n is None else n for at, n in enumerate(dims)
-    )

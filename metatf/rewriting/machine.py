@@ -1,22 +1,37 @@
-"""Runs a compiled pattern: a list of steps over registers, with backtracking and without recursion."""
+"""Runs a compiled pattern: instructions over registers, with backtracking and without recursion."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
 from metatf import limits
 from metatf.errors import RewriteError
-from metatf.meta.terms.core import Op, Tensor
+from metatf.meta.terms.core import Op, Tensor, Value, make_tensor
 from metatf.ops import values
-from metatf.rewriting.scope import Scope
+from metatf.rewriting.subject import Subject
 
 Registers = list[Any]
-"""What each part of a pattern has been matched to so far, or `None`."""
+"""What each part and each variable of a pattern has been matched to so far, or `None`."""
 
-Step = Callable[[Registers, Scope], "bool | Iterable[Registers]"]
-"""Checks one thing. It fails, succeeds in place, or gives a copy of the registers for each way forward."""
+Outcome = bool | Iterable[Registers]
+"""An instruction fails, succeeds in place, or gives separate registers for each way forward."""
+
+
+class Instruction(Protocol):
+    def run(self, registers: Registers, machine: Machine) -> Outcome: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Code:
+    """A compiled pattern, or a part of one that is run by itself."""
+
+    register: int
+    """Where it expects the term to match."""
+    instructions: tuple[Instruction, ...]
+    types: frozenset[str] | None
+    """The types of op that it can match, or `None` for any."""
 
 
 class Constant(NamedTuple):
@@ -29,146 +44,108 @@ class Open:
     """What a variable binds where the graph has `None`, such as an open name."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Item:
-    """One pattern among several that match in any order: its register, and its steps."""
+class Miss(NamedTuple):
+    """Where a pattern stopped matching. `progress` counts the parts of it that had found a place."""
 
-    register: int
-    steps: list[Step]
-    types: frozenset[str] | None
+    progress: float
+    at: Value
+    field: str
+    wanted: str
+    found: str
 
 
 class TooManyWays(RewriteError):
     """A pattern's alternatives multiply past `limits.MATCH_ATTEMPTS`."""
 
 
-def _count_attempt(registers: Registers, scope: Scope) -> None:
-    scope.attempts += 1
-    if scope.attempts > limits.MATCH_ATTEMPTS:
-        raise TooManyWays(
-            f"The pattern has over {limits.MATCH_ATTEMPTS:,} ways to try at {registers[0]!r}. "
-            "Spell out more of its operands, or put rest() in place of those that may be anything."
-        )
+class Machine:
+    """Matches at one place. If it is `explaining`, it keeps the nearest miss."""
 
+    __slots__ = ("subject", "explaining", "nearest", "_attempts")
 
-def run(steps: Sequence[Step], registers: Registers, scope: Scope) -> Iterator[Registers]:
-    """The registers of each way in which all the steps succeed."""
-    choices: list[tuple[int, Iterator[Registers]]] = []
-    position, end = 0, len(steps)
-    while True:
-        while position < end:
-            outcome = steps[position](registers, scope)
-            position += 1
-            if outcome is not True:
-                if outcome is not False:
-                    choices.append((position, iter(outcome)))
-                break
-        else:
-            yield registers
-        while choices:
-            position, options = choices[-1]
-            registers = next(options, None)  # type: ignore[arg-type]
-            if registers is not None:
-                _count_attempt(registers, scope)
-                break
-            choices.pop()
-        else:
-            return
+    def __init__(self, subject: Subject, explaining: bool = False) -> None:
+        self.subject = subject
+        self.explaining = explaining
+        self.nearest: Miss | None = None
+        self._attempts = 0
 
+    def run(self, instructions: Sequence[Instruction], registers: Registers) -> Iterator[Registers]:
+        """The registers of each way in which all the instructions succeed."""
+        choices: list[tuple[int, Iterator[Registers]]] = []
+        position, end = 0, len(instructions)
+        while True:
+            while position < end:
+                outcome = instructions[position].run(registers, self)
+                position += 1
+                if outcome is not True:
+                    if outcome is not False:
+                        choices.append((position, iter(outcome)))
+                    break
+            else:
+                yield registers
+            while choices:
+                position, options = choices[-1]
+                option = next(options, None)
+                if option is not None:
+                    registers = option
+                    self._count_attempt(registers)
+                    break
+                choices.pop()
+            else:
+                return
 
-def bind(registers: Registers, slot: int, value: Any, scope: Scope) -> bool:
-    """Bind a variable, or check `value` against what it is bound to."""
-    known = registers[slot]
-    if known is None:
-        registers[slot] = Open if value is None else value
-        return True
-    if type(value) is Constant and type(known) is Tensor:
-        registers[slot] = value
-    return _same(None if known is Open else known, value, scope)
+    def attempt(self, code: Code, term: Value, registers: Registers) -> Iterator[Registers]:
+        """Each way in which `code` matches `term`. It leaves `registers` as they are."""
+        copy = registers.copy()
+        copy[code.register] = term
+        self._count_attempt(copy)
+        return self.run(code.instructions, copy)
 
+    def forms(self, registers: Registers, at: int) -> Sequence[Value]:
+        """What to try for the term in a register. The root, in register 0, stands only for itself."""
+        return self.subject.forms(registers[at]) if at else (registers[0],)
 
-def _same(a: Any, b: Any, scope: Scope) -> bool:
-    a, b = (value.tensor if type(value) is Constant else value for value in (a, b))
-    if type(a) is type(b) is Tensor:
-        return scope.same(a, b)
-    if type(a) is type(b) is Op:
-        return scope.same_op(a, b)
-    if type(a) is type(b) is tuple:
-        return len(a) == len(b) and all(_same(x, y, scope) for x, y in zip(a, b, strict=True))
-    return values.same(a, b)
+    def may_match(self, code: Code, forms: Sequence[Value]) -> bool:
+        """A quick test on the types of ops alone. It says yes while explaining, so that misses are noted."""
+        if code.types is None or self.explaining:
+            return True
+        return any((form.op if isinstance(form, Tensor) else form).type in code.types for form in forms)
 
+    def bind(self, registers: Registers, slot: int, value: object) -> bool:
+        """Bind a variable, or check `value` against what it is bound to."""
+        known = registers[slot]
+        if known is None:
+            registers[slot] = Open if value is None else value
+            return True
+        if type(value) is Constant and type(known) is Tensor:
+            registers[slot] = value
+        return self.same(None if known is Open else known, value)
 
-def in_any_order(
-    items: Sequence[Item], remainder: int | None, terms: Sequence[Tensor], registers: Registers, scope: Scope
-) -> Iterator[Registers]:
-    """Each way to give every item a term of its own. The other terms go to the variable `remainder`.
+    def same(self, a: object, b: object) -> bool:
+        """Whether one variable may stand for both: tensors, ops, attrs, or tuples of them."""
+        a, b = (value.tensor if type(value) is Constant else value for value in (a, b))
+        if type(a) is Tensor and type(b) is Tensor:
+            return self.subject.same(a, b)
+        if type(a) is Op and type(b) is Op:
+            return a is b or (
+                bool(a.outputs and b.outputs) and self.same(make_tensor(a, 0), make_tensor(b, 0))
+            )
+        if type(a) is tuple and type(b) is tuple:
+            return len(a) == len(b) and all(map(self.same, a, b))
+        return values.same(a, b)
 
-    Each item first keeps only the terms that it matches alone, and the one with the fewest chooses first.
-    """
-    options = []
-    for item in items:
-        nearest = scope.nearest
-        fitting = [
-            position
-            for position, term in enumerate(terms)
-            if (item.types is None or term.op.type in item.types or scope.explaining)
-            and next(attempt(item, term, registers, scope), None)
-        ]
-        if fitting:
-            scope.nearest = nearest  # an item that has a place is not what stands in the way
-        options.append((item, fitting))
-    options.sort(key=lambda option: len(option[1]))
-    reachable: set[int] = set()
-    for count, (_, fitting) in enumerate(options, 1):
-        reachable.update(fitting)
-        if len(reachable) < count:
-            return
+    def miss(self, registers: Registers, at: Value, field: str, wanted: object, found: object) -> bool:
+        """Note a failure, for `explain`. It returns `False`, so that an instruction can return it."""
+        if self.explaining:
+            progress = sum(register is not None for register in registers) + (0 if field == "op" else 0.5)
+            if self.nearest is None or progress > self.nearest.progress:
+                self.nearest = Miss(progress, at, field, str(wanted), str(found))
+        return False
 
-    def choose(
-        level: int, state: Registers, taken: frozenset[int]
-    ) -> Iterator[tuple[Registers, frozenset[int]]]:
-        item, fitting = options[level]
-        for position in fitting:
-            if position not in taken:
-                yield from (
-                    (found, taken | {position}) for found in attempt(item, terms[position], state, scope)
-                )
-
-    pending = [iter([(registers.copy(), frozenset[int]())])]
-    while pending:
-        state, taken = next(pending[-1], (None, frozenset()))
-        if state is None:
-            pending.pop()
-        elif len(taken) < len(options):
-            pending.append(choose(len(taken), state, taken))
-        elif remainder is None or bind(
-            state, remainder, tuple(term for at, term in enumerate(terms) if at not in taken), scope
-        ):
-            yield state
-
-
-def attempt(item: Item, term: Any, registers: Registers, scope: Scope) -> Iterator[Registers]:
-    """Each way in which `item` matches `term`. It leaves `registers` as they are."""
-    copy = registers.copy()
-    copy[item.register] = term
-    _count_attempt(copy, scope)
-    return run(item.steps, copy, scope)
-
-
-def flatten(root: Tensor, types: frozenset[str], most: int | None) -> tuple[list[Tensor], list[Op]]:
-    """The terms of a sum or product, and the ops that join them. It stops past `most` terms.
-
-    A part that occurs twice is opened once, since 1,000 levels of `x + x` have 2**1000 terms.
-    """
-    terms: list[Tensor] = []
-    joints: dict[int, Op] = {}
-    pending = [root]
-    while pending and (most is None or len(terms) + len(pending) <= most):
-        tensor = pending.pop()
-        op = tensor.op
-        if op.type in types and id(op) not in joints:
-            joints[id(op)] = op
-            pending += reversed(op.flat)
-        else:
-            terms.append(tensor)
-    return terms + pending, list(joints.values())
+    def _count_attempt(self, registers: Registers) -> None:
+        self._attempts += 1
+        if self._attempts > limits.MATCH_ATTEMPTS:
+            raise TooManyWays(
+                f"The pattern has over {limits.MATCH_ATTEMPTS:,} ways to try at {registers[0]!r}. "
+                "Spell out more of its operands, or put rest() in place of those that may be anything."
+            )

@@ -2,99 +2,122 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
+
+import tensorflow as tf
 
 from metatf import _tf
 from metatf.errors import TermError
 from metatf.graph.targets.kinds import adapter_for
 from metatf.meta.terms.collector import rare_collections
-from metatf.meta.terms.core import Op, Tensor, Value, make_tensor, op_of
+from metatf.meta.terms.core import Op, Tensor, Value, op_of
 from metatf.meta.terms.dtypes import constant_value
-from metatf.meta.terms.variables import is_default_var, is_form, is_var, var
-from metatf.rewriting import machine
-from metatf.rewriting.compiler import CHAINS, Compiler, as_pattern, root_types
-from metatf.rewriting.machine import Constant, Open, Registers
+from metatf.meta.terms.keys import identity_of
+from metatf.meta.terms.types import Term, Var
+from metatf.meta.terms.variables import is_default_var, is_var, var
+from metatf.rewriting import forms
+from metatf.rewriting.compiler import Compiler, Written, alternatives, as_pattern, root_types
+from metatf.rewriting.machine import Constant, Machine, Miss, Open, Registers
 from metatf.rewriting.scope import Scope
+from metatf.rewriting.subject import Subject
+
+_Candidates = dict[Hashable, list[Value]]
 
 
-class Match(Mapping[Any, Any]):
+class Match(Mapping[Var, Any]):
     """One place where a pattern matches. `m[x]` is what the variable `x` is bound to."""
 
-    __slots__ = ("roots", "_pattern", "_registers", "_scope")
+    __slots__ = ("roots", "subject", "_pattern", "_registers")
 
-    def __init__(self, roots: tuple[Any, ...], pattern: Pattern, registers: Registers, scope: Scope) -> None:
+    def __init__(
+        self, roots: tuple[Tensor, ...], pattern: Pattern, registers: Registers, subject: Subject
+    ) -> None:
         self.roots = roots
-        """The matched tensor's term for each of a rule's patterns."""
+        """The matched tensor's term for each of a rule's patterns; for an op without outputs, the op's."""
+        self.subject = subject
         self._pattern = pattern
         self._registers = registers
-        self._scope = scope
 
     @property
-    def root(self) -> Any:
+    def root(self) -> Tensor:
         """The matched tensor's term."""
         return self.roots[0]
 
     @property
     def ops(self) -> list[Op]:
         """The ops that the pattern spells out, not those that its variables or numbers stand for."""
-        found = [self._registers[register] for register in self._pattern.matched]
-        ops = [
-            op_of(item)
-            for entry in found
-            if entry is not None
-            for item in (entry if type(entry) is list else [entry])
-        ]
+        return self._ops_in(self._pattern.matched)
+
+    @property
+    def wrappers(self) -> list[Op]:
+        """Those of `ops` whose custom gradient is part of the pattern, and so goes with them."""
+        return self._ops_in(self._pattern.wrappers)
+
+    def _ops_in(self, registers: Iterable[int]) -> list[Op]:
+        ops: list[Op] = []
+        for entry in map(self._registers.__getitem__, registers):
+            if entry is not None:
+                ops += entry if type(entry) is list else [op_of(entry)]
         return list({id(op): op for op in ops}.values())
 
     @property
     def function(self) -> str | None:
         """The name of the library function whose body the match is in; `None` in the main graph."""
-        return self._scope.body.function
+        return self.subject.body.function
 
     @property
-    def graph(self) -> Any:
+    def graph(self) -> tf.Graph | None:
         """The live `tf.Graph` that the match is in; `None` in a stored graph."""
-        return self._scope.body.graph
+        return self.subject.body.graph
 
     @property
-    def functions(self) -> Mapping[str, Any]:
+    def functions(self) -> Mapping[str, object]:
         """The target's function library, by name."""
-        body = self._scope.body
+        body = self.subject.body
         return MappingProxyType(body.library if body.graph is None else _tf.graph_functions(body.graph))
 
     @property
-    def memo(self) -> dict[Any, Any]:
+    def memo(self) -> dict[Hashable, Any]:
         """A dict for rules to keep notes in. All matches of one `rewrite` share it."""
-        return self._scope.memo
+        return self.subject.memo
 
-    def term(self, variable: Any) -> Any:
+    def term(self, variable: Var) -> Any:
         """As `m[variable]`, but the tensor rather than the value of a `const`."""
         value = self._registers[self._pattern.slots[variable]]
         if value is None:
             raise KeyError(variable)
-        return value.tensor if type(value) is Constant else None if value is Open else value
+        if type(value) is Constant:
+            return value.tensor
+        return None if value is Open else value
 
-    def is_shared(self, tensor: Any) -> bool:
+    def is_shared(self, tensor: Term) -> bool:
         """Whether the op of a tensor or variable has more than one use, counting the graph's outputs."""
-        return len(self._scope.users(op_of(self.term(tensor) if is_var(tensor) else tensor))) > 1
+        return len(self.subject.users(op_of(self.term(tensor) if is_var(tensor) else tensor))) > 1
+
+    def users(self, tensor: Tensor | Var) -> list[Op | None]:
+        """The op of each use of a tensor or variable, with `None` for an output of the graph."""
+        read: Tensor = self.term(tensor) if is_var(tensor) else tensor
+        return [use.op for use in self.subject.users(read.op) if use.output in (read.value_index, None)]
 
     def twin(self) -> Tensor | None:
         """A tensor that was matched earlier and is the same pure op on the same inputs as the root."""
-        first = self._scope.first_like(self.root.op) if type(self.root) is Tensor else None
-        return None if first is None or first is self.root.op else make_tensor(first, self.root.value_index)
+        return self.subject.twin(self.root) if type(self.root) is Tensor else None
 
-    def __getitem__(self, variable: Any) -> Any:
+    def __getitem__(self, variable: Var | str) -> Any:
         variable = var(variable) if isinstance(variable, str) else variable
-        term = self.term(variable)
-        return (
-            constant_value(term) if type(self._registers[self._pattern.slots[variable]]) is Constant else term
-        )
+        is_constant = type(self._registers[self._pattern.slots[variable]]) is Constant
+        return constant_value(self.term(variable)) if is_constant else self.term(variable)
 
-    def __iter__(self) -> Iterator[Any]:
-        slots = self._pattern.slots.items()
-        return (v for v, slot in slots if self._registers[slot] is not None and not is_default_var(v))
+    def __contains__(self, variable: object) -> bool:
+        slot = self._pattern.slots.get(var(variable) if isinstance(variable, str) else variable)
+        return slot is not None and self._registers[slot] is not None
+
+    def __iter__(self) -> Iterator[Var]:
+        return (
+            variable for variable in self._pattern.slots if variable in self and not is_default_var(variable)
+        )
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
@@ -111,82 +134,100 @@ class Match(Mapping[Any, Any]):
 class Pattern:
     """One pattern, or several that share variables, compiled."""
 
-    def __init__(self, written: Any) -> None:
+    def __init__(self, written: Written | tuple[Written, ...]) -> None:
         self.terms = tuple(map(_checked, written if isinstance(written, tuple) else [written]))
         if not self.terms:
             raise TermError("A tuple of patterns must hold at least one.")
         compiler = Compiler()
-        self.items, variables = [], []
+        self.codes, variables = [], []
         for term in self.terms:
             compiler.used.clear()
-            self.items.append(compiler.item(term))
+            self.codes.append(compiler.compile(term))
             variables.append(list(compiler.used))
-        self.size, self.slots, self.matched = compiler.size, compiler.slots, compiler.matched
-        self.wrappers = compiler.wrappers
-        self.types = self.items[0].types
+        self.size, self.slots = compiler.size, compiler.slots
+        self.matched, self.wrappers = compiler.matched, compiler.wrappers
+        self.types = self.codes[0].types
         """The types of op that the first pattern can match, or `None` for any."""
-        root = op_of(self.terms[0])
-        needs = [root_types(tensor) for tensor in root.flat] if root is not None and self.types else []
-        self.operand_types = [types for types in needs if types is not None]
-        """For each operand that the root spells out, the types that it can have."""
-        self.takes_ops = type(self.terms[0]) is Op
-        self._links = [next((s for s in own if s in variables[0]), None) for own in variables]
-        form = self.terms[0]
-        while is_form(form) and form.kind == "bind":
-            form = form.args[1]
-        is_open_chain = is_form(form) and any(getattr(arg, "splices", False) for arg in form.args)
-        self.absorbed_by = CHAINS.get(form.kind) if is_open_chain else None
+        self._links = [next((slot for slot in own if slot in variables[0]), None) for own in variables]
+        """For each pattern, the register of a variable that it shares with the first."""
+        roots = alternatives(self.terms[0])
+        self._takes_ops = any(type(root) is Op for root in roots)
+        self._outlines = [(root_types(root), _operand_types(root)) for root in roots]
+        is_open_chain = len(roots) == 1 and type(roots[0]) in forms.CHAINS and roots[0].is_open  # type: ignore[union-attr]
+        self.absorbed_by = self.types if is_open_chain else None
+        """The ops that make a match part of a longer sum or product, which is then matched instead."""
 
-    def matches(self, value: Value, scope: Scope) -> Iterator[Match]:
-        """Each way in which the one pattern matches `value`."""
-        if type(value) is Op and not self.takes_ops:
+    def may_match(self, op_type: str, operand_types: Collection[str]) -> bool:
+        """Whether the first pattern can match an op of this type over operands of these."""
+        return any(
+            (types is None or op_type in types) and not any(need.isdisjoint(operand_types) for need in needs)
+            for types, needs in self._outlines
+        )
+
+    def matches(self, value: Value, subject: Subject, machine: Machine | None = None) -> Iterator[Match]:
+        """Each way in which the first pattern matches `value`."""
+        if type(value) is Op and not self._takes_ops:
             return
         registers: Registers = [None] * self.size
-        registers[0], scope.attempts = value, 0
-        for found in machine.run(self.items[0].steps, registers, scope):
-            yield Match((value,), self, found, scope)
+        registers[0] = value
+        for found in (machine or Machine(subject)).run(self.codes[0].instructions, registers):
+            yield Match((value,), self, found, subject)  # type: ignore[arg-type]
 
-    def is_part_of_larger_match(self, op: Op, scope: Scope) -> bool:
+    def nearest_miss(self, value: Value, subject: Subject) -> Miss | None:
+        """How far the first pattern gets at `value`, where it does not match."""
+        machine = Machine(subject, explaining=True)
+        return machine.nearest if next(self.matches(value, subject, machine), None) is None else None
+
+    def is_part_of_larger_match(self, op: Op, subject: Subject) -> bool:
         """Whether `op` only adds to a longer sum, which the pattern is tried on instead."""
         if self.absorbed_by is None:
             return False
-        users = scope.users(op)
-        return bool(users) and all(index is not None and user in self.absorbed_by for index, user in users)
+        uses = subject.users(op)
+        return bool(uses) and all(
+            use.output is not None and use.op is not None and use.op.type in self.absorbed_by for use in uses
+        )
 
-    def search(self, scope: Scope) -> Iterator[Iterator[Match]]:
+    def search(self, subject: Subject) -> Iterator[Iterator[Match]]:
         """For each place that the first pattern may match, the matches that start there."""
-        values = scope.body.tensors()
-        others = [self._candidates(position, values, scope) for position in range(1, len(self.items))]
+        values = subject.body.tensors()
+        others = [self._candidates(position, values, subject) for position in range(1, len(self.codes))]
         for value in values:
             op = op_of(value)
-            if (self.types is None or op.type in self.types) and not self.is_part_of_larger_match(op, scope):
-                yield (m for first in self.matches(value, scope) for m in self._joined(first, others))
+            if (self.types is None or op.type in self.types) and not self.is_part_of_larger_match(
+                op, subject
+            ):
+                yield self._all_at(value, others, subject)
 
-    def _candidates(self, position: int, values: Sequence[Value], scope: Scope) -> dict[Any, list[Value]]:
+    def _all_at(self, value: Value, others: list[_Candidates], subject: Subject) -> Iterator[Match]:
+        machine = Machine(subject)
+        for first in self.matches(value, subject, machine):
+            yield from self._joined(first, others, machine)
+
+    def _candidates(self, position: int, values: Sequence[Value], subject: Subject) -> _Candidates:
         """The values that one pattern matches alone, by what they bind a variable of the first one to."""
-        item, link = self.items[position], self._links[position]
-        found: dict[Any, dict[int, Value]] = {}
+        code, link = self.codes[position], self._links[position]
+        found: dict[Hashable, dict[int, Value]] = {}
         for value in values:
-            if type(value) is Tensor and (item.types is None or value.op.type in item.types):
-                scope.attempts = 0
-                for registers in machine.attempt(item, value, [None] * self.size, scope):
+            if type(value) is Tensor and (code.types is None or value.op.type in code.types):
+                for registers in Machine(subject).attempt(code, value, [None] * self.size):
                     found.setdefault(_key(registers, link), {})[id(value)] = value
         return {key: list(group.values()) for key, group in found.items()}
 
-    def _joined(self, match: Match, others: list[dict[Any, list[Value]]]) -> Iterator[Match]:
+    def _joined(self, match: Match, others: list[_Candidates], machine: Machine) -> Iterator[Match]:
+        """Each way to extend a match of the first few patterns to all of them."""
         position = len(match.roots)
-        if position == len(self.items):
+        if position == len(self.codes):
             yield match
             return
-        registers, scope = match._registers, match._scope
-        taken = {identity_of(root) for root in match.roots}
-        for value in others[position - 1].get(_key(registers, self._links[position]), ()):
+        taken = set(map(identity_of, match.roots))
+        for value in others[position - 1].get(_key(match._registers, self._links[position]), ()):
             if identity_of(value) not in taken:
-                for found in machine.attempt(self.items[position], value, registers, scope):
-                    yield from self._joined(Match((*match.roots, value), self, found, scope), others)
+                for found in machine.attempt(self.codes[position], value, match._registers):
+                    longer = Match((*match.roots, value), self, found, match.subject)  # type: ignore[arg-type]
+                    yield from self._joined(longer, others, machine)
 
 
-def _checked(pattern: Any) -> Any:
+def _checked(pattern: Written) -> Term:
     if isinstance(pattern, str):
         raise TermError(
             f"A pattern is a term such as mt.relu(x), with x = var('x'), and not text. "
@@ -195,30 +236,27 @@ def _checked(pattern: Any) -> Any:
     return as_pattern(pattern)
 
 
-def spelt_out_gradients(match: Match) -> set[int]:
-    """The matched ops, by identity, whose custom gradient is part of the pattern, and so goes with them."""
-    return {id(op_of(match._registers[register])) for register in match._pattern.wrappers}
+def _operand_types(root: Term) -> list[frozenset[str]]:
+    """For each operand that the root of a pattern spells out, the types that it can have."""
+    op = op_of(root)
+    needs = [] if op is None else [root_types(operand) for operand in op.flat]
+    return [types for types in needs if types is not None]
 
 
-def identity_of(value: Any) -> Any:
-    """What tells one tensor of a graph from another, however alike."""
-    return id(op_of(value)), getattr(value, "value_index", None)
-
-
-def _key(registers: Registers, slot: int | None) -> Any:
+def _key(registers: Registers, slot: int | None) -> Hashable:
     value = None if slot is None else registers[slot]
     return identity_of(value) if type(value) is Tensor else None
 
 
 @rare_collections()
-def find(target: Any, pattern: Any) -> list[Match]:
+def find(target: Any, pattern: Written | tuple[Written, ...]) -> list[Match]:
     """Each place in `target` and its functions where `pattern` matches, inputs first.
 
     A place is listed once, even if commutative operands let it match in several ways. With a tuple of
     patterns, each set of places is.
     """
     compiled = Pattern(pattern)
-    found: dict[frozenset[Any], Match] = {}
+    found: dict[Hashable, Match] = {}
     for body in adapter_for(target).bodies():
         for matches in compiled.search(Scope(body)):
             for match in matches:

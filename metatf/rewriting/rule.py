@@ -5,26 +5,33 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import operator
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 
 from unification import reify
 
 from metatf.errors import TermError
+from metatf.graph.program.body import Body
 from metatf.meta.convert.conversion import as_tensor
 from metatf.meta.logic.stand_ins import unwritten_fields
 from metatf.meta.logic.substitution import Substitution, open_ops, variables_in
-from metatf.meta.terms.core import Value
+from metatf.meta.terms.core import Op, Value
 from metatf.meta.terms.symbol import TFlowMetaSymbol
-from metatf.meta.terms.variables import PatternForm, is_form, is_var, var
-from metatf.rewriting.compiler import as_pattern
+from metatf.meta.terms.types import Bindings, Term, Var
+from metatf.meta.terms.variables import is_form, is_var, var
+from metatf.rewriting import forms
+from metatf.rewriting.compiler import Written, as_pattern
 from metatf.rewriting.guards import Condition
 from metatf.rewriting.matching import Match, Pattern
 
-Relation = Callable[[Any, Any], Any]
+Relation = Callable[[Term, Term], Callable[[Bindings], Iterable[Bindings]]]
+"""A miniKanren goal of a tensor and what may replace it."""
+
+Plan = Sequence[tuple[Value, Value]]
+"""Tensors or ops of one body, each with what replaces it, that change together or not at all."""
+
+Replacement = Written | tuple[Written, ...]
+
 _LEFT_SIDES = 8
-_CHAINS = {"sum_of": (operator.add, 0), "product_of": (operator.mul, 1)}
 
 
 class Rule:
@@ -39,17 +46,20 @@ class Rule:
         same_gradient: Says that the replacement has the derivative of what it replaces. Otherwise `rewrite`
             warns where a gradient cannot follow the rule: one that is already traced, or a custom one.
         pays: A guard that says whether a valid replacement is worth making. A search does not ask it.
+        examples: What `check_rule` tries the rule on where its pattern suggests no instance: tuples of a
+            function and its `tf.TensorSpec`s.
     """
 
     def __init__(
         self,
-        pattern: Any,
-        replacement: Any,
+        pattern: Written | tuple[Written, ...],
+        replacement: Replacement | Callable[[Match], Replacement | None],
         when: Condition | None = None,
         name: str | None = None,
         *,
         same_gradient: bool = False,
         pays: Condition | None = None,
+        examples: Sequence[Sequence[object]] = (),
     ) -> None:
         for keyword, condition in ("when", when), ("pays", pays):
             if condition is not None and not callable(condition):
@@ -58,17 +68,22 @@ class Rule:
         self.replacement = replacement
         self.when = when
         self.pays = pays
+        self.examples = tuple(examples)
         self.same_gradient = same_gradient
         self.compiled = Pattern(pattern)
         self.relation: Relation | None = None
         """The miniKanren relation that the rule was made from, if any."""
-        self._template: tuple[Any, ...] | None = None
-        self._forwards = replacement if is_var(replacement) and not is_form(replacement) else None
+        self.plan: Callable[[Body], Iterable[Plan]] | None = None
+        """The function of a whole body that the rule was made from, if any."""
+        self._template: tuple[Term, ...] | None = None
+        self._variable = replacement if is_var(replacement) and not is_form(replacement) else None
         if not callable(replacement) or isinstance(replacement, TFlowMetaSymbol):
             self._template = self._outputs(replacement)
             self._order = open_ops(self._template)
             self._unwritten = unwritten_fields(self._template)
             _check_bound(self._template, {*self.compiled.slots, *self._unwritten})
+        self.looks_past_pattern = self._template is None
+        """Whether the replacement may stand for more ops than the pattern spells out."""
         shown = getattr(replacement, "__name__", "...") if self._template is None else repr(replacement)
         self.name = name or f"{pattern!r} -> {shown.replace('<lambda>', '...')}"
 
@@ -83,6 +98,24 @@ class Rule:
         rule.relation, rule.same_gradient = relation, same_gradient
         return rule
 
+    @classmethod
+    def from_plan(
+        cls,
+        plan: Callable[[Body], Iterable[Plan]],
+        name: str,
+        *,
+        same_gradient: bool = False,
+        examples: Sequence[Sequence[object]] = (),
+    ) -> Rule:
+        """The rule that makes the replacements that `plan(body)` gives, for changes that no pattern can show.
+
+        The replacements are terms over the body's own. They go in as they are, so they must carry over the
+        control inputs and effects of what they replace.
+        """
+        rule = cls(var(), lambda match: None, name=name, same_gradient=same_gradient, examples=examples)
+        rule.plan = plan
+        return rule
+
     def is_valid(self, match: Match) -> bool:
         """Whether `when` allows the replacement."""
         return self.when is None or bool(self.when(match))
@@ -93,8 +126,8 @@ class Rule:
 
     def replacements(self, match: Match) -> Iterable[tuple[Value, ...]]:
         """What to put in place of the match's roots: once, or not at all; a relation may offer more."""
-        if self._forwards is not None:
-            return ((as_pattern(match.term(self._forwards)),),)
+        if self._variable is not None:
+            return ((as_pattern(match.term(self._variable)),),)
         if self._template is not None:
             return (self._fill(match, self._template, self._order, self._unwritten),)
         if self.relation is not None:
@@ -109,7 +142,7 @@ class Rule:
         _check_bound(terms, {*self.compiled.slots, *unwritten})
         return (self._fill(match, terms, None, unwritten),)
 
-    def _outputs(self, replacement: Any) -> tuple[Any, ...]:
+    def _outputs(self, replacement: Replacement) -> tuple[Term, ...]:
         count = len(self.compiled.terms)
         if not isinstance(self.pattern, tuple):
             if isinstance(replacement, tuple) and any(
@@ -125,9 +158,9 @@ class Rule:
 
     @staticmethod
     def _fill(
-        match: Match, terms: tuple[Any, ...], order: Any, unwritten: dict[Any, Any]
+        match: Match, terms: tuple[Term, ...], order: list[Op] | None, unwritten: Bindings
     ) -> tuple[Value, ...]:
-        def lookup(variable: Any) -> Any:
+        def lookup(variable: Var) -> object:
             if is_form(variable):
                 return _built(variable, fill)
             return unwritten[variable] if variable in unwritten else match.term(variable)
@@ -139,37 +172,34 @@ class Rule:
         return f"Rule({self.name})"
 
 
-def _built(form: PatternForm, fill: Substitution) -> Any:
-    if form.kind not in _CHAINS:
-        return fill(form.args[0])
-    join, neutral = _CHAINS[form.kind]
-    parts = [
-        part
-        for arg in form.args
-        for part in (fill(arg) if getattr(arg, "splices", 0) else [fill(as_tensor(arg))])
-    ]
-    return functools.reduce(join, parts) if parts else as_tensor(neutral)
+def _built(form: Var, fill: Substitution) -> object:
+    """What a form stands for in a replacement."""
+    if type(form) not in forms.CHAINS:
+        return fill(form.variable)
+    parts = []
+    for term in form.terms:
+        parts += fill(term) if type(term) is forms.Rest else [fill(as_tensor(term))]
+    return functools.reduce(type(form).join, parts) if parts else as_tensor(form.neutral)
 
 
-def _check_bound(terms: tuple[Any, ...], bound: set[Any]) -> None:
+def _check_bound(terms: tuple[Term, ...], bound: Container[Var]) -> None:
     pending = variables_in(terms)
     for variable in pending:
-        if not is_form(variable):
-            if variable not in bound:
-                raise TermError(
-                    f"The replacement uses the variable {variable}, which the pattern does not bind."
-                )
-        elif variable.kind in ("any_of", "approx"):
+        if type(variable) in forms.CHAINS:
+            pending += variables_in(variable.terms)
+        elif type(variable) in (forms.Bind, forms.Const, forms.Rest):
+            pending.append(variable.variable)
+        elif is_form(variable):
             raise TermError(f"{variable} can be matched, but a replacement cannot build it.")
-        else:
-            pending += variables_in(variable.args if variable.kind in _CHAINS else variable.args[:1])
+        elif variable not in bound:
+            raise TermError(f"The replacement uses the variable {variable}, which the pattern does not bind.")
 
 
 def name_of(relation: Relation) -> str:
     return getattr(relation, "__name__", type(relation).__name__)
 
 
-def answers(relation: Relation, before: Any) -> Iterator[Value]:
+def answers(relation: Relation, before: Term) -> Iterator[Value]:
     """Each term that `relation` relates `before` to."""
     after = var()
     goal = relation(before, after)
@@ -188,11 +218,11 @@ def answers(relation: Relation, before: Any) -> Iterator[Value]:
         yield term
 
 
-def left_side(relation: Relation) -> Any:
+def left_side(relation: Relation) -> Term | None:
     """A pattern for the first few `before`s that `relation` gives when nothing is known, or else `None`."""
     before, found = var(), []
     with contextlib.suppress(Exception):  # the relation may well need a tensor to look at
         for state in itertools.islice(relation(before, var())({}), _LEFT_SIDES):
             found.append(as_pattern(reify(before, state)))
     sides = tuple(term for term in found if not is_var(term))
-    return PatternForm(("any_of", sides)) if len(sides) > 1 else next(iter(sides), None)
+    return forms.AnyOf(sides) if len(sides) > 1 else next(iter(sides), None)

@@ -1,88 +1,86 @@
-"""Whether a replacement can stand where a match does, and what it then has to wait for."""
+"""The one place that decides what may be copied, merged, dropped or aliased, whoever wrote the rule."""
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Container, Sequence
 
-import tensorflow as tf
-
 from metatf.meta.convert.building import describe
-from metatf.meta.facts.shapes import Dims, Rejected, dims_of, shapes_of
 from metatf.meta.terms import loops
 from metatf.meta.terms.attrs import CUSTOM_GRADIENT
-from metatf.meta.terms.core import Op, Tensor, Value, op_of
-from metatf.meta.terms.dtypes import type_problem
-from metatf.ops import traits, values
-from metatf.rewriting.scope import Scope
-
-_ELEMENTWISE = traits.SHAPE_PRESERVING | traits.BROADCASTING
-Sources = dict[tuple[int, int], Tensor]
+from metatf.meta.terms.core import Op, Tensor, Value
+from metatf.meta.terms.traversal import postorder
+from metatf.ops import traits
+from metatf.rewriting.callees import Callees
+from metatf.rewriting.memory import Memory
+from metatf.rewriting.subject import Subject
 
 _REACH = 64
-"""How many ops to look through. Past that, the answer is got the slow way, or the cautious one."""
+"""How many dropped ops to look through. What lies past them is waited for, if it may have an effect."""
 
 
 class Refused(Exception):
     """The replacement is not safe to make. The message says why."""
 
 
-def check_fit(old: Value, new: Value, fresh: Sequence[Op], kept: Container[int]) -> None:
-    """Refuse a replacement that TensorFlow would reject, or whose dtype or shape is not the old one."""
-    root = op_of(old)
-    if root.type in traits.FLOW:
-        raise Refused(f"{root.type} is part of version 1 control flow")
-    for op in fresh:
-        problem = type_problem(op)
-        if problem and all(tensor.dtype is not None for tensor in op.flat):
-            raise Refused(problem)
-    if type(old) is not Tensor:
-        return
-    if type(new) is not Tensor:
-        raise Refused(f"the replacement is a {new.type} op, not a tensor")  # type: ignore[union-attr]
-    before, after = old.dtype, new.dtype
-    if before is not after and before is not None and after is not None and after.base_dtype != before:
-        raise Refused(f"the replacement has dtype {after.name}, not {before.name}")
-    sources, new_sources = _broadcast_of(old, kept), _broadcast_of(new, kept)
-    if sources.keys() != new_sources.keys():
-        _check_shape(old, new, fresh, sources, new_sources)
+class Protected(Refused):
+    """The replacement may be right in value, but the place has a gradient or an identity that must stay."""
 
 
-def _check_shape(old: Tensor, new: Tensor, fresh: Sequence[Op], before: Sources, after: Sources) -> None:
-    """Refuse a replacement whose static shape contradicts the old one, or may lose a broadcast."""
-    for op in fresh:
-        shapes = shapes_of(op)
-        if isinstance(shapes, Rejected):
-            raise Refused(f"TensorFlow rejects the new {op.type}: {shapes.reason}")
-    wanted, found = dims_of(old), dims_of(new)
-    if not tf.TensorShape(wanted).is_compatible_with(found):
-        raise Refused(f"the replacement has shape {new.shape}, not {old.shape}")
-    if after and after.keys() < before.keys():
-        for operand in (tensor for key, tensor in before.items() if key not in after):
-            if not _is_known_to_cover(found, dims_of(operand)):
-                raise Refused(
-                    f"the replacement has shape {new.shape}, and leaves out an operand of shape "
-                    f"{operand.shape} that may broadcast it"
-                )
+class SharedMemory(Protected):
+    """The replacement would change which memory a tensor has, or when that is read."""
 
 
-def _broadcast_of(root: Tensor, kept: Container[int]) -> Sources:
-    """The tensors whose shapes, broadcast together, give that of `root`. Scalar constants add nothing."""
-    found = {}
-    pending, reach = [root], _REACH
-    for tensor in pending:
-        op = tensor.op
-        if op.type in _ELEMENTWISE and reach and id(op) not in kept:
-            reach -= 1
-            pending += op.flat
-        elif op.type != "Const" or dims_of(tensor) != ():
-            found[id(op), tensor.value_index] = tensor
-    return found
+# Merging and copying.
 
 
-def _is_known_to_cover(dims: Dims, operand: Dims) -> bool:
-    """Whether `dims` is known to have each size above 1 that `operand` is known to have."""
-    sizes = [(axis, size) for axis, size in enumerate(reversed(operand or ()), 1) if size not in (None, 1)]
-    return all(dims is not None and axis <= len(dims) and dims[-axis] == size for axis, size in sizes)
+def is_pure_value(op: Op, memory: Memory | None = None, callees: Callees | None = None) -> bool:
+    """Whether an op is nothing but a function of its operands, so that it may be copied, merged or dropped.
+
+    It is no input, state, draw or control flow, has no custom gradient, and touches no memory that changes.
+    Its control inputs are for the caller to keep.
+    """
+    schema = op.op_def.schema
+    if not schema.pure or op.node_def.attr.custom_gradient:
+        return False
+    if schema.may_call and not traits.UNDECLARED_STATE.isdisjoint((callees or Callees()).types_inside(op)):
+        return False
+    memory = memory or Memory()
+    return memory.is_constant or not (memory.is_read_by(op) or memory.is_overwritten(op))
+
+
+def moved_state(
+    roots: Sequence[Op], matched: Sequence[Op], fresh: Sequence[Op], subject: Subject
+) -> set[int]:
+    """The stateful ops and inputs that the replacement builds again. Refuses if the old ones also stay."""
+    rebuilt = {op.type for op in fresh if not op.op_def.schema.pure}
+    moved = [op for op in matched if op.type in rebuilt]
+    root_ids = set(map(id, roots))
+    inner = [op for op in matched if id(op) not in root_ids]
+    for op in moved:
+        if id(op) in root_ids:
+            stays = len({use.output for use in subject.users(op)} - {None}) > len(roots)
+        else:
+            holders = [other for other in inner if _reaches(other, op, inner)]
+            stays = first_shared(holders, matched, subject) is not None
+        if stays:
+            kind = "an input" if op.type in traits.INPUTS else "stateful"
+            raise Refused(f"{describe(op)} is {kind} and has other users, so it would run twice")
+    return set(map(id, moved))
+
+
+def first_shared(ops: Sequence[Op], matched: Sequence[Op], subject: Subject) -> Op | None:
+    """The first of `ops` that something other than the `matched` ops uses."""
+    uses_inside = Counter(id(tensor.op) for op in matched for tensor in op.flat)
+    return next((op for op in ops if len(subject.users(op)) > uses_inside[id(op)]), None)
+
+
+def _reaches(start: Op, goal: Op, among: Sequence[Op]) -> bool:
+    members = set(map(id, among))
+    return any(op is goal for op in dropped_ops([start], (), lambda op: id(op) in members)[0])
+
+
+# Dropping.
 
 
 def dropped_ops(
@@ -100,36 +98,23 @@ def dropped_ops(
     return found, beyond
 
 
-def moved_state(roots: Sequence[Op], matched: Sequence[Op], fresh: Sequence[Op], scope: Scope) -> set[int]:
-    """The stateful ops that the replacement builds again. Refuses if the old ones would also stay."""
-    rebuilt = {op.type for op in fresh if op.op_def.schema.stateful}
-    moved = [op for op in matched if op.type in rebuilt]
-    inner = [op for op in matched if not any(op is root for root in roots)]
-    for op in moved:
-        is_root = not any(op is other for other in inner)
-        if is_root:
-            stays = len({index for index, _ in scope.users(op) if index is not None}) > len(roots)
-        else:
-            uses_inside = [id(t.op) for other in matched for t in other.flat]
-            stays = any(
-                len(scope.users(o)) > uses_inside.count(id(o)) for o in inner if _reaches(o, op, inner)
-            )
-        if stays:
-            raise Refused(f"{describe(op)} is stateful and has other users, so it would run twice")
-    return set(map(id, moved))
+def bypassed_ops(roots: Sequence[Op], kept: Container[int]) -> list[Op]:
+    """The dropped ops between the roots and what the replacement keeps, whose work it does in its own way."""
+    dropped = set(map(id, dropped_ops(roots, kept, lambda op: True)[0]))
+    found: dict[int, Op] = {}
+    for op in postorder(roots, lambda op: id(op) not in dropped):
+        if any(id(tensor.op) in kept or id(tensor.op) in found for tensor in op.flat):
+            found[id(op)] = op
+    return list(found.values())
 
 
-def _reaches(start: Op, goal: Op, among: Sequence[Op]) -> bool:
-    members = set(map(id, among))
-    return any(op is goal for op in dropped_ops([start], (), lambda op: id(op) in members)[0])
-
-
-def check_gradients(matched: Sequence[Op], fresh: Sequence[Op], kept: Container[int]) -> None:
+def check_gradients(matched: Sequence[Op], fresh: Sequence[Op]) -> None:
+    """Refuse a replacement that would lose the custom gradient of one of the `matched` ops."""
     carried = {op.node_def.attr.get(CUSTOM_GRADIENT) for op in fresh}
     for op in matched:
         attr = op.node_def.attr
-        if attr.custom_gradient and id(op) not in kept and attr[CUSTOM_GRADIENT] not in carried:
-            raise Refused(f"{describe(op)} has a custom gradient, which the replacement would lose")
+        if attr.custom_gradient and attr[CUSTOM_GRADIENT] not in carried:
+            raise Protected(f"{describe(op)} has a custom gradient, which the replacement would lose")
 
 
 def obligations(roots: Sequence[Op], kept: Container[int], moved: Container[int]) -> list[Value]:
@@ -140,43 +125,53 @@ def obligations(roots: Sequence[Op], kept: Container[int], moved: Container[int]
 
     gone, beyond = dropped_ops(roots, kept, may_go)
     needed = {id(op) for op in beyond if op.guarded}
-    waits: list[Value] = [control for op in gone for control in loops.real(op.control_inputs)]
+    controls = [control for op in gone for control in loops.real(op.control_inputs)]
+    waits: list[Value] = [op for op in controls if op.deps or op.type != "Const"]
     return waits + [tensor for op in gone for tensor in op.flat if id(tensor.op) in needed]
 
 
-def may_alias_a_variable(op: Op) -> bool:
-    """Whether an op's output may be the very memory of a ref variable."""
-    reach = _REACH
-    while op.type in traits.ALIASING and op.flat and reach:
-        op, reach = op.flat[0].op, reach - 1
-    return op.op_def.schema.gives_reference
+# Aliasing.
 
 
-def is_same_value(a: Value, b: Value) -> bool:
-    return op_of(a) is op_of(b) and getattr(a, "value_index", None) == getattr(b, "value_index", None)
+def needs_a_copy(old: Value, new: Value, memory: Memory) -> bool:
+    """Whether `new` shares memory that changes, where `old` may be a copy of it, as `v * 1` is."""
+    if type(old) is not Tensor or type(new) is not Tensor:
+        return False
+    return memory.may_change(new) and not _is_sure_alias(old, memory)
 
 
-def changes_nothing(old: Value, new: Value, fresh: Container[int]) -> bool:
-    """Whether `new` only spells `old` out again."""
-    pending, seen = [(old, new)], set()
-    for a, b in pending:
-        before, after = op_of(a), op_of(b)
-        if getattr(a, "value_index", None) != getattr(b, "value_index", None):
-            return False
-        if before is after or (id(before), id(after)) in seen:
-            continue
-        seen.add((id(before), id(after)))
-        if id(after) not in fresh or before.type != after.type or len(before.flat) != len(after.flat):
-            return False
-        was, now = before.node_def, after.node_def
-        if now.name not in (None, was.name) or now.device not in ("", was.device):
-            return False
-        if not set(map(id, before.control_inputs)).issuperset(map(id, after.control_inputs)):
-            return False
-        keys = [key for key in now.attr.compared() if key not in traits.HINT_ATTRS or key in now.attr.given]
-        if was.attr is not now.attr and not all(
-            values.same(now.attr[key], was.attr.get(key)) for key in keys
-        ):
-            return False
-        pending += zip(before.flat, after.flat, strict=True)
-    return True
+def check_memory(old: Value, new: Value, memory: Memory, may_copy: bool) -> None:
+    """Refuse a replacement that does not have the memory of the old tensor: its own, or one that changes."""
+    if type(old) is not Tensor or type(new) is not Tensor:
+        return
+    if memory.is_overwritten(old.op) and old.op.type not in traits.IN_PLACE:
+        raise SharedMemory(f"an op writes to {describe(old.op)} in place, so it needs its own memory")
+    if needs_a_copy(old, new, memory) and not may_copy:
+        raise SharedMemory(f"{describe(old.op)} copies memory that changes, and the replacement may not")
+    is_both = _is_sure_alias(old, memory) and _is_sure_alias(new, memory)
+    if memory.may_change(old) and not is_both and memory.orders_reads_and_writes:
+        raise SharedMemory(f"{describe(old.op)} may share memory that changes, and the replacement may not")
+
+
+def check_reading_order(
+    roots: Sequence[Op], matched: Sequence[Op], fresh: Sequence[Op], memory: Memory, subject: Subject
+) -> None:
+    """Refuse a replacement that could read memory on the other side of a write than the matched ops do."""
+    readers = [op for op in matched if op.type not in traits.ALWAYS_ALIASING and memory.is_read_by(op)]
+    if not readers or not memory.orders_reads_and_writes:
+        return
+    root_ids, made = set(map(id, roots)), set(map(id, fresh))
+    inner = [op for op in matched if id(op) not in root_ids]
+    # A write may wait for an inner op that has other users, and an operand may wait for a write.
+    may_read_later = first_shared(inner, matched, subject) is not None
+    may_read_earlier = any(dep.guarded for op in fresh for dep in op.deps if id(dep) not in made)
+    if may_read_later or may_read_earlier:
+        raise SharedMemory(f"{describe(readers[0])} reads memory that changes, and has to keep its turn")
+
+
+def _is_sure_alias(tensor: Tensor, memory: Memory) -> bool:
+    """Whether a tensor is the very memory that changes, whatever the shapes turn out to be."""
+    op = tensor.op
+    while op.type in traits.ALWAYS_ALIASING and op.flat and not op.op_def.schema.has_list_input:
+        op = op.flat[0].op
+    return op.op_def.schema.gives_reference or op.type in traits.IN_PLACE or memory.is_overwritten(op)

@@ -1,139 +1,107 @@
-"""What a match may ask of the graph around it: which values are the same, and who uses what."""
+"""One body, as the matcher sees it during one pass: which values are the same, and who uses what."""
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Iterable
+import functools
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from metatf.graph.program.body import Body
-from metatf.meta.terms.attrs import SHAPE_HINT
-from metatf.meta.terms.core import Op, Tensor, Value, op_of
-
-OUTPUT = "<output>"
-"""The user of a graph's outputs."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Miss:
-    """Where a pattern stopped matching. `progress` counts the parts of it that had found a place."""
-
-    progress: int
-    at: Value
-    field: str
-    wanted: str
-    found: str
+from metatf.meta.terms.core import Op, Tensor, make_tensor
+from metatf.meta.terms.keys import identity_of, value_key
+from metatf.meta.terms.traversal import pair_of
+from metatf.ops import traits
+from metatf.rewriting.callees import Callees
+from metatf.rewriting.memory import Memory
+from metatf.rewriting.safety import is_pure_value
+from metatf.rewriting.subject import Use
+from metatf.rewriting.uses import Uses
 
 
 class Scope:
-    """One body, as the matcher sees it during one pass."""
+    """The `Subject` for a graph. `exposed` are the tensors that something outside it may overwrite."""
 
-    def __init__(self, body: Body, explaining: bool = False, memo: dict[Any, Any] | None = None) -> None:
+    def __init__(
+        self,
+        body: Body,
+        memo: dict[Hashable, Any] | None = None,
+        callees: Callees | None = None,
+        exposed: Sequence[Tensor] = (),
+    ) -> None:
         self.body = body
         self.memo = {} if memo is None else memo
-        self.attempts = 0
-        """How many alternatives the matcher has tried at the present place."""
-        self.explaining = explaining
-        self.nearest: Miss | None = None
-        self.consulted = False
-        """Whether an answer rested on who uses what, which a later rewrite in the pass may change."""
+        self.callees = callees or Callees()
         self.origins: dict[int, Op] = {}
         """For each op rebuilt in this pass, the op that it stands for."""
-        self.changes: list[tuple[Iterable[Op], Op, Value]] = []
-        """Each rewrite that `users` has not seen yet: the new ops, the old op, and what replaced it."""
-        self._users: dict[int, list[tuple[int | None, str]]] | None = None
-        self._compared: dict[tuple[int, int], tuple[bool, Op, Op]] = {}
-        self._first: dict[Any, Op] = {}
+        self.uses = Uses(body, self.origins)
+        self._exposed = exposed
+        self._compared: dict[int, tuple[bool, Op, Op]] = {}
+        self._first: dict[Hashable, Op] = {}
 
-    def miss(self, registers: list[Any], at: Value, field: str, wanted: Any, found: Any) -> bool:
-        """Note a failure, for `explain`. It returns `False`, so that a step can return it."""
-        progress = sum(register is not None for register in registers) + (field != "op") / 2
-        if self.nearest is None or progress > self.nearest.progress:
-            self.nearest = Miss(progress, at, field, str(wanted), str(found))  # type: ignore[arg-type]
-        return False
+    @functools.cached_property
+    def memory(self) -> Memory:
+        return Memory(self.body.ops, self.origins, self.callees, self._exposed)
 
-    def users(self, op: Op) -> list[tuple[int | None, str]]:
-        """Each use of an op: the output's index (`None` for the op itself), and the user's type.
+    def forms(self, operand: Tensor) -> Sequence[Tensor]:
+        return (operand,)
 
-        After a rewrite it may list uses that have gone, but it misses none.
-        """
-        self.consulted = True
-        if self._users is None:
-            self._users = {}
-            self._add_users(self.body.ops)
-            for value in self.body.outputs:
-                self._uses_of(op_of(value)).append((getattr(value, "value_index", None), OUTPUT))
-        for fresh, old, new in self.changes:
-            self._add_users(fresh)
-            index = getattr(new, "value_index", None)
-            moved = [(None if used is None else index, user) for used, user in self._uses_of(old)]
-            self._uses_of(op_of(new)).extend(moved)
-        self.changes.clear()
-        return self._uses_of(op)
-
-    def _uses_of(self, op: Op) -> list[tuple[int | None, str]]:
-        assert self._users is not None
-        return self._users.setdefault(id(self.origins.get(id(op), op)), [])
-
-    def _add_users(self, ops: Iterable[Op]) -> None:
-        for op in ops:
-            for tensor in op.flat:
-                self._uses_of(tensor.op).append((tensor.value_index, op.type))
-            for control in op.control_inputs:
-                self._uses_of(control).append((None, op.type))
+    def users(self, op: Op) -> list[Use]:
+        return self.uses.of(op)
 
     def same(self, a: Tensor, b: Tensor) -> bool:
         """Whether two tensors are one, or come from pure ops that differ only in their names."""
-        return a.value_index == b.value_index and (a.op is b.op or self.same_op(a.op, b.op))
+        return a.value_index == b.value_index and (a.op is b.op or self._compute_the_same(a.op, b.op))
 
-    def same_op(self, a: Op, b: Op) -> bool:
-        if a is b or a.type != b.type:
-            return a is b
+    def twin(self, tensor: Tensor) -> Tensor | None:
+        """The first op that was asked about in this pass and computes just what this tensor's does."""
+        op = tensor.op
+        if not is_pure_value(op, self.memory, self.callees) or op.node_def.attr.holds_weights():
+            return None
+        key = value_key(op)
+        if _commutes_exactly(op):
+            key = value_key(op, lambda _: None), frozenset(map(identity_of, op.flat))
+        first = self._first.setdefault((key, op.node_def.device), op)
+        return None if first is op else make_tensor(first, tensor.value_index)
+
+    def _compute_the_same(self, a: Op, b: Op) -> bool:
         compared = self._compared
         pending = [(a, b, False)]
         while pending:
             x, y, inputs_done = pending.pop()
-            key = id(x), id(y)
+            key = pair_of(x, y)
             if key in compared:
                 continue
             pairs = [(s.op, t.op) for s, t in zip(x.flat, y.flat, strict=False) if s.op is not t.op]
             if inputs_done:
-                compared[key] = all(compared[id(s), id(t)][0] for s, t in pairs), x, y
-            elif _look_alike(x, y):
+                compared[key] = all(compared[pair_of(s, t)][0] for s, t in pairs), x, y
+            elif self._look_alike(x, y):
                 pending.append((x, y, True))
                 pending += [(s, t, False) for s, t in pairs]
             else:
                 compared[key] = False, x, y
-        return compared[id(a), id(b)][0]
+        return compared[pair_of(a, b)][0]
 
-    def first_like(self, op: Op) -> Op:
-        """The first op that was asked about in this pass and computes just what `op` does."""
-        attr = op.node_def.attr
-        if not _is_function_of_inputs(op) or attr.holds_weights():
-            return op
-        inputs = [(id(tensor.op), tensor.value_index) for tensor in op.flat]
-        if attr.schema.commutative and len(inputs) == 2 and op.flat[0].dtype != tf.string:
-            inputs.sort()
-        key = op.type, attr, op.node_def.device, tuple(inputs), frozenset(map(id, op.control_inputs))
-        return self._first.setdefault(key, op)
+    def _look_alike(self, a: Op, b: Op) -> bool:
+        """Whether two ops are one function, of inputs that have yet to be compared."""
+        if a.type != b.type or value_key(a, _index) != value_key(b, _index):
+            return False
+        # Ops with one custom gradient are the same function, though none may be merged with a plain one.
+        if a.node_def.attr.custom_gradient:
+            return a.op_def.schema.pure and not self.memory.is_read_by(a)
+        return is_pure_value(a, self.memory, self.callees) and not self.memory.is_overwritten(b)
 
 
-def _is_function_of_inputs(op: Op) -> bool:
-    """A reference to a variable may hold another value by the time that a second op reads it."""
-    return op.op_def.schema.pure and not any(
-        t.dtype is not None and t.dtype != t.dtype.base_dtype for t in op.flat
+def _index(tensor: Tensor) -> int:
+    return tensor.value_index
+
+
+def _commutes_exactly(op: Op) -> bool:
+    """Whether swapping the operands changes neither value nor gradient."""
+    return (
+        op.op_def.schema.commutative
+        and len(op.flat) == 2
+        and op.type not in traits.FAVOURS_FIRST_OPERAND
+        and op.flat[0].dtype is not tf.string
     )
-
-
-def _look_alike(a: Op, b: Op) -> bool:
-    if a.type != b.type or [t.value_index for t in a.flat] != [t.value_index for t in b.flat]:
-        return False
-    if not _is_function_of_inputs(a) or set(map(id, a.control_inputs)) != set(map(id, b.control_inputs)):
-        return False
-    mine, theirs = a.node_def.attr, b.node_def.attr
-    return mine is theirs or mine.apart_from(_NOT_THE_VALUE) == theirs.apart_from(_NOT_THE_VALUE)
-
-
-_NOT_THE_VALUE = (SHAPE_HINT, "_class")

@@ -1,0 +1,30 @@
+"""Which types of op run inside the functions that an op calls."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from metatf.meta.convert.functions import definitions
+from metatf.meta.terms.core import Op
+
+
+class Callees:
+    """Reads each library function once."""
+
+    def __init__(self) -> None:
+        self._types: dict[int, tuple[frozenset[str], object]] = {}
+
+    def types_inside(self, op: Op) -> frozenset[str]:
+        """The types of op in the functions that `op` calls, however indirectly."""
+        if not op.op_def.schema.may_call:
+            return frozenset()
+        library = op.node_def.library
+        return frozenset().union(*(self._of_function(name, library) for name in op.node_def.callees()))
+
+    def _of_function(self, name: str, library: Mapping[str, object]) -> frozenset[str]:
+        entry = library[name]
+        if id(entry) not in self._types:
+            functions = definitions(library, [name])
+            types = {node.op for function in functions.values() for node in function.node_def}
+            self._types[id(entry)] = frozenset(types - functions.keys()), entry
+        return self._types[id(entry)][0]

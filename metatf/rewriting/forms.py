@@ -1,0 +1,155 @@
+"""The forms: the parts of a pattern, such as `any_of(p, q)`, that only the matcher understands.
+
+To a term each is a logic variable, so that it can stand wherever one can. Tell them apart by `type(form)`:
+to `isinstance`, every variable is of every class of variable.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, ClassVar
+
+from metatf.meta.terms.types import Op, Tensor, TensorLike, Var
+from metatf.meta.terms.variables import PatternForm
+from metatf.ops import traits
+from metatf.rewriting.subject import Subject
+
+_form = dataclasses.dataclass(frozen=True, eq=False, repr=False)
+
+
+class Form(PatternForm):
+    """The base of the forms. Two are equal if their classes and fields are."""
+
+    kind: ClassVar[str]  # type: ignore[misc]
+    """The name of the function that writes it."""
+    splices: ClassVar[bool] = False  # type: ignore[misc]
+
+    def __new__(cls, *fields: object, **named: object) -> Form:
+        return object.__new__(cls)
+
+    @property
+    def args(self) -> tuple[Any, ...]:
+        """The arguments of that function."""
+        return self._fields()
+
+    def _fields(self) -> tuple[object, ...]:
+        return tuple(getattr(self, field.name) for field in dataclasses.fields(self))  # type: ignore[arg-type]
+
+    @functools.cached_property
+    def token(self) -> Hashable:
+        return type(self), self._fields()
+
+    @functools.cached_property
+    def _hash(self) -> int:  # type: ignore[override]
+        return hash(self.token)
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return type(self), self._fields()
+
+    def __repr__(self) -> str:
+        return f"{self.kind}({', '.join(map(repr, self.args))})"
+
+    def __str__(self) -> str:
+        return repr(self)
+
+
+@_form
+class AnyOf(Form):
+    """Matches what any of the options does. In an attr, they are values."""
+
+    kind = "any_of"
+    options: tuple[TensorLike, ...]
+
+    @property
+    def args(self) -> tuple[TensorLike, ...]:
+        return self.options
+
+
+@_form
+class Bind(Form):
+    """Matches what `pattern` does, and binds `variable` to it."""
+
+    kind = "bind"
+    variable: Var
+    pattern: TensorLike
+
+
+@_form
+class Const(Form):
+    """Matches any constant."""
+
+    kind = "const"
+    variable: Var
+
+
+@_form
+class Approx(Form):
+    """Matches a constant that is close to `value`: a number, or nested tuples of them."""
+
+    kind = "approx"
+    value: TensorLike
+    rtol: float
+
+
+@_form
+class Rest(Form):
+    """Matches what remains of a list argument, a sum or a product."""
+
+    kind = "rest"
+    splices = True
+    variable: Var
+
+
+@_form
+class Chain(Form):
+    """Matches terms that one associative and commutative operation joins, in any order and bracketing."""
+
+    types: ClassVar[frozenset[str]]
+    join: ClassVar[Callable[[Tensor, Tensor], Tensor]]
+    neutral: ClassVar[int]
+    terms: tuple[TensorLike, ...]
+
+    @property
+    def args(self) -> tuple[TensorLike, ...]:
+        return self.terms
+
+    @property
+    def is_open(self) -> bool:
+        """Whether it allows further terms."""
+        return any(type(term) is Rest for term in self.terms)
+
+
+class SumOf(Chain):
+    kind, types, join, neutral = "sum_of", traits.SUMS, operator.add, 0
+
+
+class ProductOf(Chain):
+    kind, types, join, neutral = "product_of", traits.PRODUCTS, operator.mul, 1
+
+
+CHAINS = (SumOf, ProductOf)
+
+
+@_form
+class Recognized(Form):
+    """Matches what a function recognizes, such as a layer that has too many spellings for `any_of`.
+
+    `recognize(tensor, subject)` gives each reading of a tensor whose op has one of the `types`: its operands,
+    and the ops that make it up. Each operand is matched against its pattern, unless that is `None`.
+    """
+
+    name: str
+    types: frozenset[str]
+    recognize: Callable[[Tensor, Subject], Iterable[tuple[Sequence[Tensor | bool], Sequence[Op]]]]
+    patterns: tuple[TensorLike | None, ...]
+
+    @property
+    def kind(self) -> str:  # type: ignore[override]
+        return self.name
+
+    @property
+    def args(self) -> tuple[TensorLike, ...]:
+        return tuple(pattern for pattern in self.patterns if pattern is not None)

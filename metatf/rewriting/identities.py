@@ -1,0 +1,95 @@
+"""Which ops stay as they are when tensors are rewritten in their own live graph.
+
+There, an op over new inputs is a copy beside the original: a second input to feed, write to run, or draw.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from metatf.meta.convert.building import describe
+from metatf.meta.terms import loops
+from metatf.meta.terms.core import Op
+from metatf.meta.terms.symbol import TFlowMetaOpDef
+from metatf.meta.terms.traversal import postorder
+from metatf.ops import traits
+from metatf.rewriting.callees import Callees
+from metatf.rewriting.safety import Protected
+from metatf.rewriting.scope import Scope
+
+
+class Identities:
+    """The ops of one body that are never copied. In a whole graph there are none, as all of it is new.
+
+    `keeps_values` says that the rules are identities, so that nothing is lost where they are not applied.
+    """
+
+    def __init__(self, scope: Scope, keeps_values: bool) -> None:
+        self.ops: dict[int, Op] = {}
+        """The ops that stay on their old inputs, by identity. A rule may still replace one."""
+        self.before_writes: list[Op] = []
+        """What a write waits for. A copy of that would not come before the write, so it stays entirely."""
+        body, self._callees = scope.body, scope.callees
+        if body.named:
+            return
+        run_instead = _steps_to_run(scope)
+        for op in body.ops:
+            if op.source is None or not op.deps or not has_identity(op, self._callees):
+                continue
+            # Where a rule changes a read of a ref variable, the write after it has to wait for the new read.
+            awaited = [control for waiting in (op, *op.deps) for control in waiting.control_inputs]
+            follows_a_read = not keeps_values and any(map(scope.memory.is_read_by, awaited))
+            if op.type in traits.INPUTS or not (id(op) in run_instead or follows_a_read):
+                self.ops[id(op)] = op
+        if self.ops and not loops.inside_loops(body.ops).isdisjoint(self.ops):
+            # An op cannot stay in its version 1 loop while the rest of the loop is copied.
+            self.ops |= {id(op): op for op in body.ops if op.type in traits.EXITS}
+        self.before_writes = postorder(dep for op in self.ops.values() if self._writes(op) for dep in op.deps)
+
+    def _writes(self, op: Op) -> bool:
+        return op.type in traits.EXITS or any(map(_is_a_write, self._callees.types_inside(op) | {op.type}))
+
+    def hidden(self) -> Iterator[tuple[Op, Op]]:
+        """Each op whose replacement would not reach some op that stays, with that op."""
+        seen: set[int] = set()
+        for holder in self.ops.values():
+            roots = holder.deps
+            if holder.type in traits.RANDOM:  # a replacement keeps the shape that a draw takes from it
+                roots = tuple(tensor.op for tensor in holder.flat if not tensor.dtype.is_integer)
+            for op in postorder(roots, lambda op: id(op) in seen):
+                seen.add(id(op))
+                yield op, holder
+
+
+def has_identity(op: Op, callees: Callees) -> bool:
+    """Whether a copy of an op, run beside it, would be another input, write or draw."""
+    schema = op.op_def.schema
+    if schema.pure and not schema.may_call:
+        return False
+    types = callees.types_inside(op) | {op.type}
+    return op.type in traits.INPUTS or not traits.RANDOM.isdisjoint(types) or any(map(_is_a_write, types))
+
+
+def not_copied(op: Op) -> Protected:
+    return Protected(
+        f"{describe(op)} depends on it, and a copy of that would be another input, write or draw. "
+        "Rewrite the whole tf.Graph instead of its tensors"
+    )
+
+
+def _is_a_write(op_type: str) -> bool:
+    schema = TFlowMetaOpDef(op_type).schema
+    if not schema.known or schema.may_call:
+        return False  # a call is what its function is
+    return schema.has_effect and op_type not in traits.REPEATABLE and op_type not in traits.RANDOM
+
+
+def _steps_to_run(scope: Scope) -> set[int]:
+    """The ops given as targets, such as a training step, and those they group: their copies run instead."""
+    pending = [value for value in scope.body.outputs if type(value) is Op]
+    found: set[int] = set()
+    for op in pending:
+        if id(op) not in found:
+            found.add(id(op))
+            pending += op.control_inputs
+    return found

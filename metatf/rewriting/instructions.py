@@ -1,0 +1,301 @@
+"""The instructions that patterns compile to. Each looks at the term in the register `at`.
+
+One that wants an op or a constant tries each form of that term, and leaves the one that fits in the register.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from metatf.meta.convert.gradients import written_inputs
+from metatf.meta.facts import dims_of
+from metatf.meta.logic.unifier import is_literal_value
+from metatf.meta.terms.attrs import Attrs
+from metatf.meta.terms.core import Op, Tensor, Value, make_tensor, op_of
+from metatf.meta.terms.dtypes import cast_number, constant_value
+from metatf.meta.terms.types import Var
+from metatf.rewriting.attr_checks import Check, Test
+from metatf.rewriting.forms import Approx, Recognized
+from metatf.rewriting.machine import Code, Constant, Machine, Outcome, Registers
+
+instruction = dataclasses.dataclass(frozen=True, slots=True)
+
+
+@instruction
+class MatchNode:
+    """The term is an output of an op of one of the types in `checks`, whose checks its node passes."""
+
+    at: int
+    wanted: str
+    checks: Mapping[str, tuple[Check, ...]]
+    output: int | None
+    """`None` where the pattern is an op, not a tensor."""
+
+    def run(self, registers: Registers, machine: Machine) -> Outcome:
+        forms = machine.forms(registers, self.at)
+        if len(forms) == 1:
+            return self._fits(forms[0], registers, machine)
+        tried = ((form, registers.copy()) for form in forms if op_of(form).type in self.checks)
+        return (copy for form, copy in tried if self._fits(form, copy, machine))
+
+    def _fits(self, form: Value, registers: Registers, machine: Machine) -> bool:
+        registers[self.at] = form
+        op = form.op if type(form) is Tensor else form
+        if self.wanted == "Const" and self.at:
+            op = _behind_identities(op)
+        checks = self.checks.get(op.type)
+        if checks is None:
+            return machine.miss(registers, form, "op", self.wanted, op.type)
+        if self.output is not None and (type(form) is not Tensor or form.value_index != self.output):
+            return machine.miss(registers, form, "output", self.output, form.name)
+        for check in checks:
+            found = check.read(op.node_def)
+            if not check.test.passes(found, registers, machine):
+                return machine.miss(registers, form, check.label, check.wanted, found)
+        return True
+
+
+@instruction
+class Operands:
+    """Puts the op's inputs in the registers from `first` on; both ways round if it `commutes`."""
+
+    at: int
+    first: int
+    count: int
+    commutes: bool
+
+    def run(self, registers: Registers, machine: Machine) -> Outcome:
+        value, first = registers[self.at], self.first
+        op = value.op if type(value) is Tensor else value
+        if len(op.flat) != self.count:
+            return machine.miss(registers, value, "number of inputs", self.count, len(op.flat))
+        registers[first : first + self.count] = op.flat
+        if not self.commutes:
+            return True
+        left, right = op.flat
+        is_one_tensor = left.op is right.op and left.value_index == right.value_index
+        if is_one_tensor or (op.type == "Add" and left.dtype is tf.string):
+            return True
+        swapped = registers.copy()
+        swapped[first : first + 2] = right, left
+        return registers, swapped
+
+
+@instruction
+class Arguments:
+    """Puts each argument of an op that takes lists in a register: a tensor, or a tuple of them."""
+
+    at: int
+    first: int
+    count: int
+
+    def run(self, registers: Registers, machine: Machine) -> Outcome:
+        registers[self.first : self.first + self.count] = written_inputs(op_of(registers[self.at]))
+        return True
+
+
+@instruction
+class Spread:
+    """Spreads the list in `source` over registers. The variable `remainder` takes the extra ones at `gap`."""
+
+    at: int
+    source: int
+    first: int
+    count: int
+    remainder: int | None
+    gap: int
+
+    def run(self, registers: Registers, machine: Machine) -> Outcome:
+        found, gap = registers[self.source], self.gap
+        extra = len(found) - self.count
+        if extra < 0 or (extra and self.remainder is None):
+            return machine.miss(registers, registers[self.at], "list length", self.count, len(found))
+        registers[self.first : self.first + self.count] = found[:gap] + found[gap + extra :]
+        return self.remainder is None or machine.bind(registers, self.remainder, found[gap : gap + extra])
+
+
+@instruction
+class BindVariable:
+    """Binds the variable in the register `slot` to the term, or checks the term against it."""
+
+    at: int
+    slot: int
+    variable: Var
+
+    def run(self, registers: Registers, machine: Machine) -> Outcome:
+        value, known = registers[self.at], registers[self.slot]
+        if known is None:
+            registers[self.slot] = value
+            return True
+        return machine.bind(registers, self.slot, value) or (
+            machine.explaining and machine.miss(registers, value, f"value for {self.variable}", known, value)
+        )
+
+
+@instruction
+class TestField:
+    """Tests the term's `"dtype"`, its `"op"`, that op's `"control_inputs"`, or the whole `"term"`."""
+
+    at: int
+    field: str
+    wanted: object
+    test: Test
+
+    def run(self, registers: Registers, machine: Machine) -> Outcome:
+        value = found = registers[self.at]
+        if self.field == "dtype":
+            found = value.dtype
+        elif self.field == "op":
+            found = op_of(value)
+        elif self.field == "control_inputs":
+            found = op_of(value).control_inputs
+        return self.test.passes(found, registers, machine) or machine.miss(
+            registers, value, self.field, self.wanted, found
+        )
+
+
+@instruction
+class Repeat:
+    """The term is an output of the op in the register `first`, which the pattern has matched before."""
+
+    at: int
+    first: int
+    output: int
+
+    def run(self, registers: Registers, machine: Machine) -> Outcome:
+        value, wanted = registers[self.at], make_tensor(op_of(registers[self.first]), self.output)
+        return machine.same(value, wanted) or machine.miss(registers, value, "value", wanted, value)
+
+
+@instruction
+class Choose:
+    """Tries each of the options in turn."""
+
+    at: int
+    options: tuple[Code, ...]
+
+    def run(self, registers: Registers, machine: Machine) -> Iterator[Registers]:
+        forms = machine.forms(registers, self.at)
+        for option in self.options:
+            if machine.may_match(option, forms):
+                yield from machine.run(option.instructions, registers.copy())
+
+
+class _ConstantInstruction:
+    __slots__ = ()
+    at: int
+
+    def constant(self, registers: Registers, machine: Machine, wanted: object, casts: bool) -> Tensor | None:
+        """The form that is a constant, which it also puts in the register.
+
+        Behind an `Identity` or a `Cast`, a constant counts only as an operand, or it would match twice.
+        """
+        for form in machine.forms(registers, self.at):
+            op = op_of(form)
+            if op.type == "Const" or (
+                self.at
+                and (_behind_identities(op).type == "Const" or (casts and cast_number(op) is not None))
+            ):
+                registers[self.at] = form
+                return form  # type: ignore[return-value]
+        if machine.explaining:
+            value = registers[self.at]
+            machine.miss(registers, value, "op", f"Const ({wanted})", op_of(value).type)
+        return None
+
+
+@instruction
+class BindConstant(_ConstantInstruction):
+    """The term is a constant, and the variable in the register `slot` stands for it."""
+
+    at: int
+    slot: int
+
+    def run(self, registers: Registers, machine: Machine) -> Outcome:
+        tensor = self.constant(registers, machine, "a constant", casts=False)
+        return tensor is not None and machine.bind(registers, self.slot, Constant(tensor))
+
+
+@instruction
+class MatchNumber(_ConstantInstruction):
+    """The term is a constant of the value of a Python number's attrs, or close to that of an `Approx`."""
+
+    at: int
+    number: Attrs | Approx
+
+    def run(self, registers: Registers, machine: Machine) -> Outcome:
+        number = self.number
+        wanted = number.number if type(number) is Attrs else number
+        tensor = self.constant(registers, machine, wanted, casts=True)
+        if tensor is None:
+            return False
+        value = cast_number(tensor.op) if tensor.op.type == "Cast" else constant_value(tensor)
+        fits = is_literal_value(number, value) if type(number) is Attrs else _is_close(value, number)  # type: ignore[arg-type]
+        return fits or machine.miss(registers, tensor, "value", wanted, value)
+
+
+@instruction
+class AllAxes:
+    """The term is `range(rank(x))`, as `spelt` has it, or the constant that a known rank makes of that.
+
+    `x` is in the register `ranged` if that is bound; else it is the first input of the op in `user`.
+    """
+
+    at: int
+    spelt: Code
+    ranged: int | None
+    user: int
+
+    def run(self, registers: Registers, machine: Machine) -> Outcome:
+        constants = map(constant_value, machine.forms(registers, self.at))
+        axes = next((value for value in constants if value is not None), None)
+        if axes is None:
+            return machine.run(self.spelt.instructions, registers.copy())
+        bound = None if self.ranged is None else registers[self.ranged]
+        dims = dims_of(op_of(registers[self.user]).flat[0] if bound is None else bound)
+        if dims is not None and sorted(axes.ravel() % max(len(dims), 1)) == list(range(len(dims))):
+            return True
+        return machine.miss(registers, registers[self.at], "value", "all axes", axes)
+
+
+@instruction
+class Recognize:
+    """Puts the operands of each reading in the registers from `first` on, and its ops in `ops`."""
+
+    at: int
+    form: Recognized
+    first: int
+    ops: int
+
+    def run(self, registers: Registers, machine: Machine) -> Iterator[Registers]:
+        for tensor in machine.forms(registers, self.at):
+            readings: Sequence[tuple[Sequence[Tensor | bool], Sequence[Op]]] = ()
+            if type(tensor) is Tensor and tensor.op.type in self.form.types:
+                readings = list(self.form.recognize(tensor, machine.subject))
+            if not readings:
+                machine.miss(registers, tensor, "op", self.form.name, op_of(tensor).type)
+            for operands, ops in readings:
+                copy = registers.copy()
+                copy[self.at], copy[self.ops] = tensor, list(ops)
+                for position, operand in enumerate(operands[: len(self.form.patterns)]):
+                    copy[self.first + position] = operand
+                yield copy
+
+
+def _behind_identities(op: Op) -> Op:
+    """The constant that `op` only hands on, if there is one; else `op`."""
+    if op.type == "Identity" and constant_value(make_tensor(op, 0)) is not None:
+        while op.type == "Identity":
+            op = op.flat[0].op
+    return op
+
+
+def _is_close(value: np.ndarray, approx: Approx) -> bool:
+    dtype, wanted = tf.as_dtype(value.dtype), np.asarray(approx.value)
+    if value.shape != wanted.shape or not (dtype.is_floating or dtype.is_integer or dtype.is_complex):
+        return False
+    return bool(np.allclose(value.astype(np.complex128), wanted, rtol=approx.rtol, atol=0))

@@ -1,0 +1,115 @@
+"""Which tensors may change after they are computed, because they share memory with something that is written.
+
+That is a ref variable, or the operand of an op that writes in place. Resource variables copy on write.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+
+from metatf.meta.terms.core import Op, Tensor
+from metatf.meta.terms.traversal import postorder
+from metatf.ops import traits
+from metatf.rewriting.callees import Callees
+
+
+class Memory:
+    """The memory of one body.
+
+    Args:
+        ops: The body's ops, inputs first. Without them, only ref variables are seen.
+        origins: For each copy that a pass has made of one of them, the original.
+        exposed: Tensors that something outside the body may overwrite.
+    """
+
+    def __init__(
+        self,
+        ops: Sequence[Op] | None = None,
+        origins: Mapping[int, Op] | None = None,
+        callees: Callees | None = None,
+        exposed: Sequence[Tensor] = (),
+    ) -> None:
+        self._ops = ops or ()
+        self._origins = {} if origins is None else origins
+        self._changing: dict[int, tuple[bool, Op]] = {}
+        schemas = {op.op_def.schema for op in self._ops}
+        overwritten = list(exposed)
+        if any(schema.may_call or schema.name in traits.IN_PLACE for schema in schemas):
+            callees = callees or Callees()
+            for op in self._ops:
+                if op.type in traits.IN_PLACE:
+                    overwritten.append(op.flat[0])
+                elif not traits.IN_PLACE.isdisjoint(callees.types_inside(op)):
+                    overwritten += op.flat
+        self._overwritten = _sharing_memory_with(overwritten)
+        self.is_constant = not (
+            ops is None or overwritten or any(schema.gives_reference for schema in schemas)
+        )
+        """Whether no tensor of the body ever changes, as in most graphs."""
+
+    def is_overwritten(self, op: Op) -> bool:
+        """Whether an op that writes in place may be handed the memory of one of this op's outputs."""
+        return id(self._origins.get(id(op), op)) in self._overwritten
+
+    def may_change(self, tensor: Tensor) -> bool:
+        """Whether the value of a tensor may depend on when it is read."""
+        if self.is_constant:
+            return False
+        known, pending = self._changing, [tensor.op]
+        while pending:
+            op = pending[-1]
+            sources = _aliased_inputs(op)
+            unknown = [source.op for source in sources if id(source.op) not in known]
+            if unknown:
+                pending += unknown
+                continue
+            is_written = op.op_def.schema.gives_reference or self.is_overwritten(op)
+            known[id(pending.pop())] = is_written or any(known[id(source.op)][0] for source in sources), op
+        return known[id(tensor.op)][0]
+
+    def is_read_by(self, op: Op) -> bool:
+        """Whether an op has an operand that may change."""
+        return not self.is_constant and any(map(self.may_change, op.flat))
+
+    @functools.cached_property
+    def orders_reads_and_writes(self) -> bool:
+        """Whether some read has to come before or after a write. Initializers and savers order none."""
+        if self._overwritten:
+            return True
+        writers = {id(op): op for op in self._ops if _writes_to_a_reference(op)}
+        ordered = set(map(id, postorder(writers.values())))
+        later = set(writers)
+        for op in self._ops:
+            if any(id(dep) in later for dep in op.deps):
+                later.add(id(op))
+        ordered |= later
+        return any(
+            id(op) in ordered and op.op_def.schema.pure and op.type not in traits.ALWAYS_ALIASING
+            for op in self._ops
+            if self.is_read_by(op)
+        )
+
+
+def _writes_to_a_reference(op: Op) -> bool:
+    schema = op.op_def.schema
+    return schema.has_effect and op.type not in traits.FLOW and any(arg.is_ref for arg in schema.inputs)
+
+
+def _aliased_inputs(op: Op) -> Sequence[Tensor]:
+    """The inputs whose memory an op may hand on as its output."""
+    schema = op.op_def.schema
+    if op.type not in traits.ALIASING and op.type not in traits.IN_PLACE and not schema.is_function:
+        return ()
+    return op.flat if schema.has_list_input or schema.is_function else op.flat[:1]
+
+
+def _sharing_memory_with(tensors: Sequence[Tensor]) -> set[int]:
+    """The identities of the ops that allocate these tensors, and of those that hand them on."""
+    found: set[int] = set()
+    pending = [tensor.op for tensor in tensors]
+    for op in pending:
+        if id(op) not in found:
+            found.add(id(op))
+            pending += [tensor.op for tensor in _aliased_inputs(op)]
+    return found

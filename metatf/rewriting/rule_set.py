@@ -1,0 +1,94 @@
+"""The rules of one rewrite, indexed by the types of op that they match, and the record of what they do."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+from typing import Any, Protocol
+
+import tensorflow as tf
+
+from metatf.errors import RewriteError, TermError, warn
+from metatf.meta.terms import loops
+from metatf.meta.terms.core import Op, Value, op_of
+from metatf.meta.terms.keys import identity_of
+from metatf.rewriting.callees import Callees
+from metatf.rewriting.rule import Rule
+from metatf.rewriting.safety import Protected, Refused, SharedMemory
+from metatf.rewriting.trace import Refusal, Trace
+
+
+class Directed(Protocol):
+    """What has a rule for its usual direction, as a `Law` does."""
+
+    @property
+    def forwards(self) -> Rule: ...
+
+
+Rules = Rule | Directed | Iterable["Rules"]
+
+
+class RuleSet:
+    """What all passes of one rewrite share."""
+
+    def __init__(
+        self, rules: Rules, trace: Trace | None = None, once: bool = False, max_steps: int | None = None
+    ) -> None:
+        listed = tf.nest.flatten(list(rules) if isinstance(rules, Iterable) else rules)
+        self.rules: list[Rule] = [getattr(rule, "forwards", rule) for rule in listed]
+        for rule in self.rules:
+            if not isinstance(rule, Rule):
+                hint = " Wrap a relation in Rule.from_relation." if callable(rule) else ""
+                raise TermError(f"rewrite takes rules, not {rule!r}.{hint}")
+            if trace is not None:
+                trace.times[rule.name] += 0.0
+        self.keeps_gradients = all(rule.same_gradient for rule in self.rules)
+        self.planning = [rule for rule in self.rules if rule.plan is not None]
+        self.multiple = [rule for rule in self.rules if len(rule.compiled.terms) > 1]
+        self._single = [rule for rule in self.rules if rule.plan is None and len(rule.compiled.terms) == 1]
+        self.trace, self.once, self.max_steps = trace, once, max_steps
+        self.memo: dict[Hashable, Any] = {}
+        self.callees = Callees()
+        self.by_type: dict[str, list[Rule]] = {}
+        """What `for_type` has returned so far."""
+        self._by_operands: dict[tuple[str, ...], list[Rule]] = {}
+        self._warned: set[Rule] = set()
+        self._refused: set[Hashable] = set()
+
+    def for_type(self, op_type: str) -> list[Rule]:
+        """The rules with one pattern that may match an op of this type."""
+        if op_type not in self.by_type:
+            rules = [] if op_type in loops.MARKERS else self._single
+            self.by_type[op_type] = [
+                rule for rule in rules if rule.compiled.types is None or op_type in rule.compiled.types
+            ]
+        return self.by_type[op_type]
+
+    def for_op(self, op: Op) -> list[Rule]:
+        """Those of them that the types of its operands do not rule out."""
+        key = (op.type, *[tensor.op.type for tensor in op.flat])
+        found = self._by_operands.get(key)
+        if found is None:
+            found = [rule for rule in self.for_type(op.type) if rule.compiled.may_match(op.type, key[1:])]
+            self._by_operands[key] = found
+        return found
+
+    def refuse(self, rule: Rule, at: Value, reason: Refused | str, function: str | None = None) -> None:
+        """Record a refusal, and warn of the first of each rule, unless skipping it can only cost time."""
+        key = rule, function, at.name or identity_of(at)
+        if self.trace is not None and key not in self._refused:  # a further pass meets the same place again
+            self._refused.add(key)
+            self.trace.refused.append(Refusal(rule, at, str(reason)))
+        is_quiet = isinstance(reason, SharedMemory) or (isinstance(reason, Protected) and rule.same_gradient)
+        if not is_quiet and rule not in self._warned:
+            self._warned.add(rule)
+            warn(f"rule {rule.name!r} was refused at {place(at)}, which is unchanged: {reason}")
+
+
+def place(value: Value) -> str:
+    op = op_of(value)
+    return repr(op.name) if op.name is not None else repr(value)
+
+
+def raised_by(rule: Rule, at: Value, error: Exception) -> RewriteError:
+    """A rule's own exception, with the rule's and the node's names."""
+    return RewriteError(f"rule {rule.name!r} raised at {place(at)}: {type(error).__name__}: {error}")

@@ -1,0 +1,319 @@
+"""One pass over a body, inputs first, which rewrites each replacement in turn before it goes on."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from metatf import limits
+from metatf.errors import RewriteError
+from metatf.graph.program.body import Body, Editor, may_be_a_shape, tidied
+from metatf.graph.program.feeds import is_fed
+from metatf.meta.terms.core import Op, Tensor, Value, make_tensor, op_of
+from metatf.meta.terms.keys import Identity, identity_of
+from metatf.meta.terms.traversal import postorder
+from metatf.rewriting.identities import Identities, has_identity, not_copied
+from metatf.rewriting.machine import TooManyWays
+from metatf.rewriting.matching import Match
+from metatf.rewriting.rule import Plan, Rule
+from metatf.rewriting.rule_set import RuleSet, place, raised_by
+from metatf.rewriting.safety import Refused
+from metatf.rewriting.scope import Scope
+from metatf.rewriting.splicing import Splicer, is_same_node
+from metatf.rewriting.trace import Step
+
+_Accepted = tuple[Sequence[Value], Sequence[Value]]
+"""The values that a rule replaces, and what it replaces them by."""
+
+
+class _Replacement(NamedTuple):
+    """What is to stand for an output of an op, once its own ops have been visited."""
+
+    op: Op
+    output: int | None
+    value: Value
+
+
+class Sweep:
+    """One pass. `steps` counts the rewrites that earlier passes have made in the body."""
+
+    def __init__(self, rules: RuleSet, scope: Scope, steps: int = 0) -> None:
+        self.rules, self.scope, self.body, self.steps = rules, scope, scope.body, steps
+        self.gradient_changes: list[tuple[Rule, Op]] = []
+        """Each site at which a rule may have changed the derivative."""
+        self._editor = Editor()
+        self._visited: set[int] = set()
+        visited, origins = self._visited, scope.origins
+        # A method would tie the splicer back to this pass, and leave its garbage to the collector.
+        self._is_current: Callable[[Op], bool] = lambda op: id(op) in visited or id(op) in origins
+        self._splicer = Splicer(scope, self._is_current)
+        self._identities = Identities(scope, rules.keeps_gradients)
+        self._input_ids = set(map(id, self.body.inputs))
+        self._stack: list[Op | _Replacement] = []
+        self._planned: dict[int, dict[int | None, Value]] = {}
+        self._new_ops: dict[int, Op] = {}
+        self._retired: list[Op] = []  # kept alive, so that no new op takes an identity that `origins` knows
+        self._site: Op  # the op of the body that set off the present run of rewrites
+        self._site_steps = 0
+        self._recent: deque[str] = deque(maxlen=64)
+        self._may_fire_again = bool(rules.multiple)
+
+    def run(self) -> Body:
+        """The rewritten body."""
+        rules, visited, origins, rebuild = self.rules, self._visited, self.scope.origins, self._editor.rebuild
+        by_type, planned, stack, fixed = rules.by_type, self._planned, self._stack, self._identities.ops
+        self._plan()
+        stack += reversed(self._ops_to_visit())
+        while stack:
+            op = stack.pop()
+            if type(op) is _Replacement:
+                self._record(*op)
+                continue
+            key = id(op)
+            if key in visited:
+                continue
+            visited.add(key)
+            current = op if key in fixed else rebuild(op)
+            if current is not op:
+                origins[id(current)] = op
+            if key in planned:
+                for output, value in planned[key].items():
+                    self._schedule(op, output, value)
+                continue
+            candidates = by_type.get(op.type)
+            if candidates or (candidates is None and rules.for_type(op.type)):
+                if key not in self._new_ops:
+                    self._site, self._site_steps = op, 0
+                elif rules.once:
+                    continue
+                self._visit(op, current)
+        return tidied(self.body, self._editor.finish(self.body))
+
+    def is_settled(self) -> bool:
+        """Whether a further pass would find nothing. Only who uses what can change behind a pass."""
+        return not (self._may_fire_again or self.scope.uses.has_new_answers())
+
+    def _ops_to_visit(self) -> list[Op]:
+        fixed = self._identities.ops
+        if not fixed:
+            return self.body.ops
+        # The user is told where a rule that may change values does not reach.
+        for op, holder in () if self.steps else self._identities.hidden():
+            for rule in self.rules.for_op(op):
+                if not rule.same_gradient and self._would_fire(rule, op):
+                    self.rules.refuse(rule, op, not_copied(holder), self.body.function)
+        self._visited.update(map(id, self._identities.before_writes))
+        free = postorder(self.body.outputs, lambda op: id(op) in fixed)
+        reached = {id(op) for op in (*free, *map(op_of, self.body.outputs))}
+        reached.update(id(dep) for op in free for dep in op.deps)
+        return [op for op in self.body.ops if id(op) in reached]
+
+    def _would_fire(self, rule: Rule, op: Op) -> bool:
+        self._site, self._site_steps = op, 0
+        matches = (match for value in op.outputs for match in rule.compiled.matches(value, self.scope))
+        return self._first_accepted(rule, matches) is not None
+
+    def _visit(self, op: Op, current: Op) -> None:
+        """Try the rules on `current`, which is `op` over its new inputs."""
+        while relabelled := self._try_rules(op, current):
+            self._retired.append(current)
+            self._editor.ops[id(op)] = current = relabelled
+            self.scope.origins[id(current)] = op
+            if self.rules.once:
+                return
+
+    def _try_rules(self, op: Op, current: Op) -> Op | None:
+        """Schedule the first replacement of each output. Return a node that was only relabelled."""
+        rules, scope = self.rules.for_op(current), self.scope
+        if not rules or (self.body.fed and is_fed(current, self.body)):
+            return None
+        for value in self._values(op, current):
+            for rule in rules:
+                pattern = rule.compiled
+                if pattern.absorbed_by and pattern.is_part_of_larger_match(current, scope):
+                    scope.uses.keep_questions()
+                    continue
+                accepted = self._attempt(rule, pattern.matches(value, scope))
+                if accepted is not None:
+                    (new,) = accepted[1]
+                    if is_same_node(current, op_of(new)):
+                        return op_of(new)
+                    self._schedule(op, value.value_index if type(value) is Tensor else None, new)
+                    break
+        return None
+
+    def _values(self, op: Op, current: Op) -> Sequence[Value]:
+        """What to try rules on. An output that nothing uses would match again in every pass."""
+        dtypes = current.node_def.attr.output_dtypes()
+        if dtypes is not None and len(dtypes) == 1 and id(op) not in self._input_ids:
+            return (make_tensor(current, 0),)
+        if dtypes == ():
+            return (current,)
+        used = {use.output for use in self.scope.users(current)}
+        self.scope.uses.forget_questions()
+        if None in used and id(op) in self._splicer.pinned and id(op) not in self._input_ids:
+            used.update(range(len(current.outputs)))
+        return [make_tensor(current, output) for output in sorted(used - {None})]  # type: ignore[arg-type, type-var]
+
+    def _attempt(self, rule: Rule, matches: Iterable[Match]) -> _Accepted | None:
+        """The first of the matches that the rule accepts and that is safe, with all the bookkeeping."""
+        trace, uses = self.rules.trace, self.scope.uses
+        start = 0.0 if trace is None else time.perf_counter()
+        try:
+            accepted = self._first_accepted(rule, matches)
+        except TooManyWays as error:
+            raise RewriteError(f"rule {rule.name!r} gave up. {error}") from error
+        if trace is not None:
+            trace.times[rule.name] += time.perf_counter() - start
+        if uses.asked and accepted is None:
+            uses.keep_questions()
+        elif uses.asked:
+            uses.forget_questions()
+        if accepted is not None:
+            self._count(rule, *accepted)
+        return accepted
+
+    def _first_accepted(self, rule: Rule, matches: Iterable[Match]) -> _Accepted | None:
+        refusal, declined = None, False
+        for match in matches:
+            if self.rules.once and any(map(self._is_new, match.ops)):
+                continue
+            declined = rule.relation is None
+            try:
+                for new in rule.replacements(match) if rule.applies(match) else ():
+                    declined = False
+                    try:
+                        spliced = self._splicer.splice(match, new, self._site, rule)
+                        if spliced is not None and len(spliced) > 1:
+                            self._check_independent(match.roots, spliced)
+                    except Refused as error:
+                        refusal = refusal or (match.root, error.with_traceback(None))
+                        continue
+                    if spliced is not None:
+                        return match.roots, spliced
+            except Exception as error:
+                raise raised_by(rule, match.root, error) from error
+        if refusal is not None:
+            self.rules.refuse(rule, *refusal, self.body.function)
+        elif declined and self.rules.trace is not None:
+            self.rules.trace.declined[rule.name] += 1
+        return None
+
+    def _is_new(self, op: Op) -> bool:
+        return id(self.scope.origins.get(id(op), op)) in self._new_ops
+
+    def _schedule(self, op: Op, output: int | None, value: Value) -> None:
+        """Have `value` replace an output of `op`, after the ops behind it have been visited."""
+        replacements, origins = self.scope.uses.replacements, self.scope.origins
+        if type(value) is Tensor and self._is_current(value.op):
+            replacements.append((op, output, value, ()))
+            self._record(op, output, value)
+            return
+        unvisited = self._unvisited([value])
+        fresh = [new for new in unvisited if not self._splicer.is_member(new)]
+        self._new_ops.update((id(new), new) for new in fresh)
+        replacements.append((op, output, value, unvisited))
+        if id(op) in self._splicer.pinned:
+            self._splicer.pinned.add(id(op_of(value)))
+        if any(origins.get(id(dep), dep) is op for new in fresh for dep in new.deps):
+            self._may_fire_again = True  # the replacement wraps its root, which a further pass matches again
+        self._stack.append(_Replacement(op, output, value))
+        self._stack += reversed(unvisited)
+
+    def _unvisited(self, values: Iterable[Value]) -> list[Op]:
+        return postorder(values, lambda op: self._is_current(op) or id(op) in self._identities.ops)
+
+    def _record(self, op: Op, output: int | None, value: Value) -> None:
+        editor = self._editor
+        new = editor.value(value)
+        if may_be_a_shape(new):
+            editor.suspect.add(id(op))
+        editor.replace(op, output, new)
+
+    # Rules that replace several values at once are matched before any of those is rebuilt.
+
+    def _plan(self) -> None:
+        taken: set[Identity] = set()
+        for rule in self.rules.planning:
+            for plan in self._plans_of(rule):
+                old, new = [pair[0] for pair in plan], [pair[1] for pair in plan]
+                if self._is_free(old, taken) and self._copies_no_identity(rule, old, new):
+                    self._count(rule, old, new)
+                    self._add_to_plan(old, new, taken)
+        for rule in self.rules.multiple:
+            for matches in rule.compiled.search(self.scope):
+                accepted = self._attempt(rule, (m for m in matches if self._is_free(m.roots, taken)))
+                if accepted is not None:
+                    self._add_to_plan(*accepted, taken)
+
+    def _plans_of(self, rule: Rule) -> list[Plan]:
+        start = time.perf_counter()
+        plans = list(rule.plan(self.body)) if rule.plan is not None else []
+        if self.rules.trace is not None:
+            self.rules.trace.times[rule.name] += time.perf_counter() - start
+        return plans
+
+    def _is_free(self, roots: Sequence[Value], taken: set[Identity]) -> bool:
+        self._site, self._site_steps = op_of(roots[0]), 0
+        if any(is_fed(op_of(root), self.body) for root in roots):
+            return False
+        return taken.isdisjoint(map(identity_of, roots))
+
+    def _copies_no_identity(self, rule: Rule, old: Sequence[Value], new: Sequence[Value]) -> bool:
+        holder = self._identities.ops.get(id(op_of(old[0])))
+        fresh = postorder(new, self._splicer.is_member)
+        if holder is not None and any(has_identity(op, self.scope.callees) for op in fresh):
+            self.rules.refuse(rule, old[0], not_copied(holder), self.body.function)
+            return False
+        return True
+
+    def _add_to_plan(self, old: Sequence[Value], new: Sequence[Value], taken: set[Identity]) -> None:
+        self._may_fire_again = True
+        self.scope.uses.add(postorder(new, lambda op: id(op) in self._positions))
+        for root, value in zip(old, new, strict=True):
+            key, output = identity_of(root)
+            taken.add((key, output))
+            self._planned.setdefault(key, {})[output] = value
+
+    @functools.cached_property
+    def _positions(self) -> dict[int, int]:
+        return {id(op): position for position, op in enumerate(self.body.ops)}
+
+    def _check_independent(self, roots: Sequence[Value], new: Sequence[Value]) -> None:
+        positions, root_ids = self._positions, {id(op_of(root)) for root in roots}
+        earliest = min(positions[key] for key in root_ids)
+        later = postorder(new, lambda op: positions.get(id(op), earliest) < earliest)
+        if any(id(op) in root_ids for op in later):
+            raise Refused("one of the matched tensors depends on another")
+
+    # Counting, so that rules that never settle are stopped and named.
+
+    def _count(self, rule: Rule, old: Sequence[Value], new: Sequence[Value]) -> None:
+        self.steps += 1
+        self._site_steps += 1
+        self._recent.append(rule.name)
+        if not rule.same_gradient:
+            self.gradient_changes.append((rule, self._site))
+        trace, most = self.rules.trace, self.rules.max_steps
+        if trace is not None:
+            trace.steps.append(Step(rule, tuple(old), tuple(new)) if len(old) > 1 else Step(rule, *old, *new))
+            trace.counts[rule.name] += 1
+        if most is not None and self.steps > most:
+            raise self.runaway(f"max_steps={most:,}", settles_later=True)
+        if most is None and self._site_steps > limits.STEPS_PER_NODE + len(self.body.ops):
+            raise self.runaway(f"{self._site_steps - 1:,} steps")
+
+    def runaway(self, count: str, settles_later: bool = False) -> RewriteError:
+        """The error for rules that are still firing after `count`."""
+        names = [repr(name) for name in dict.fromkeys(self._recent)]
+        where = f"at {place(self._site)} ({count})"
+        remedy = f"a `when=` guard, {'raise max_steps, ' if settles_later else ''}or pass once=True."
+        if len(names) == 1:
+            return RewriteError(f"rule {names[0]} keeps firing {where}.\nAdd {remedy}")
+        verb = "keep firing" if settles_later else "undo each other"
+        return RewriteError(
+            f"rules {', '.join(names[:-1])} and {names[-1]} {verb} {where}.\nDrop one of them, add {remedy}"
+        )
