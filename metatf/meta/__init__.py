@@ -1,20 +1,12 @@
 """Terms that mirror TensorFlow's objects, `mt` to write them, and conversion both ways."""
 
-import importlib
-
 from metatf._install import check_logic_libraries
 
 check_logic_libraries()
 
-from metatf.meta import facts  # noqa: F401
-from metatf.meta.accessor import TFlowMetaAccessor, mt
-from metatf.meta.convert import reification  # noqa: F401 (terms reach these by name)
-from metatf.meta.operator import TFlowMetaOperator
-from metatf.meta.terms import (
-    describing,  # noqa: F401 (terms reach these by name)
-    pickling,  # noqa: F401 (terms reach these by name)
-    traversal,  # noqa: F401 (terms reach these by name)
-)
+from metatf.meta.notation.accessor import TFlowMetaAccessor, mt
+from metatf.meta.notation.operator import TFlowMetaOperator
+from metatf.meta.registration import load_dispatcher
 from metatf.meta.terms.core import TFlowMetaOp, TFlowMetaTensor
 from metatf.meta.terms.node_def import TFlowMetaNodeDef
 from metatf.meta.terms.symbol import OpDefFactoryType, TFlowMetaOpDef, TFlowMetaSymbol, TFlowMetaTensorShape
@@ -37,11 +29,3 @@ __all__ = [
     "mt",
     "var",
 ]
-
-
-def load_dispatcher() -> None:
-    """Register terms with `unification`, `etuples` and `kanren`. Importing `mt` already does."""
-    importlib.import_module("metatf.meta.logic.dispatch")
-
-
-load_dispatcher()

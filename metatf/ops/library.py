@@ -61,7 +61,7 @@ class MetaOpDefLibrary:
         """The signature of `opdef`, with the parameter names of its Python function if one is given."""
         schema = Schema(opdef.name, opdef)
         keys = argument_names(schema)
-        names = [key + "_" * (keyword.iskeyword(key) or key == "name") for key in keys]
+        names = [f"{key}_" if keyword.iskeyword(key) or key == "name" else key for key in keys]
         if opdef_py_func is not None:
             theirs = [name for name in inspect.signature(opdef_py_func).parameters if name != "name"]
             names = theirs if len(theirs) == len(names) else names
@@ -78,7 +78,7 @@ class MetaOpDefLibrary:
 def _op_function(op_type: str, signature: inspect.Signature, keys: dict[str, str]) -> Callable[..., Any]:
     """The Python function of a custom op, which `tf.raw_ops` lacks. It adds the op to a graph."""
 
-    def add_op(*args: Any, **kwargs: Any) -> Any:
+    def add_op(*args: object, **kwargs: object) -> tf.Tensor | tf.Operation:
         given = signature.bind(*args, **kwargs).arguments
         given["name"] = given.get("name") or op_type.lstrip("_")
         return _tf.apply_op(op_type, **{keys.get(name, name): value for name, value in given.items()})

@@ -13,13 +13,14 @@ import tensorflow as tf
 from tensorflow.core.framework.attr_value_pb2 import AttrValue, NameAttrList
 from tensorflow.core.framework.tensor_pb2 import TensorProto
 
-from metatf import limits
+from metatf import _tf, limits
 from metatf.errors import LoadError
 
 _FIELDS = {"string": "s", "int": "i", "float": "f", "bool": "b"} | {
     kind: kind for kind in ("type", "shape", "tensor", "func")
 }
-_HASHED_ELEMENTS = 64
+WEIGHT_ELEMENTS = 4096
+"""A tensor attr with more elements is a weight: it is not read to hash it, nor copied to make a term."""
 _SPLAT_ELEMENTS = 2**16
 
 
@@ -81,7 +82,7 @@ def is_of_kind(value: AttrValue, kind: str) -> bool:
     return field in (_FIELDS.get(kind), "placeholder")
 
 
-def encode(value: Any, kind: str | None) -> AttrValue:
+def encode(value: Attr, kind: str | None) -> AttrValue:
     """The `AttrValue` of what `coerce` returned. `kind` is the registry's type, such as `list(int)`."""
     if isinstance(value, AttrPlaceholder):
         return AttrValue(placeholder=value.name)
@@ -94,7 +95,7 @@ def encode(value: Any, kind: str | None) -> AttrValue:
     return AttrValue(list={field: [_ENCODERS[field](item) for item in value]})
 
 
-def coerce(value: Any, kind: str | None, is_open: Callable[[Any], bool]) -> Any:
+def coerce(value: Any, kind: str | None, is_open: Callable[[object], bool]) -> Any:
     """`value` in the form that `decode` gives. Parts for which `is_open` holds pass unchanged."""
     if is_open(value) or isinstance(value, AttrPlaceholder):
         return value
@@ -109,7 +110,7 @@ def coerce(value: Any, kind: str | None, is_open: Callable[[Any], bool]) -> Any:
     return _COERCERS[kind or _kind_of(value)](value)
 
 
-def same(a: Any, b: Any) -> bool:
+def same(a: object, b: object) -> bool:
     """Whether two attr values are the same. Arrays must agree in dtype, shape and every bit."""
     if a is b:
         return True
@@ -122,14 +123,14 @@ def same(a: Any, b: Any) -> bool:
     return bool(a == b) or (a != a and b != b)
 
 
-def hash_key(value: Any) -> Hashable:
+def hash_key(value: Attr | AttrValue) -> Hashable:
     """A key that `same` values share. It reads no large tensor, decoded or not."""
     if isinstance(value, AttrValue):
-        if element_count(value) > _HASHED_ELEMENTS:
+        if element_count(value) > WEIGHT_ELEMENTS:
             return tuple(dim.size for dim in value.tensor.tensor_shape.dim)
         value = decode(value)
     if isinstance(value, np.ndarray):
-        if value.size > _HASHED_ELEMENTS:
+        if value.size > WEIGHT_ELEMENTS:
             return value.shape
         return tuple(value.flat) if value.dtype == object else value.tobytes()
     if isinstance(value, tuple):
@@ -146,12 +147,16 @@ def element_count(value: AttrValue) -> int:
 
 def compact(array: np.ndarray) -> np.ndarray:
     """`array` with one element left along each axis that only repeats it."""
-    return array[tuple(slice(None) if step else slice(1) for step in array.strides)] if array.ndim else array
+    if 0 not in array.strides:
+        return array
+    return array[tuple(slice(None) if step else slice(1) for step in array.strides)]
 
 
-def frozen_array(value: Any) -> np.ndarray:
+def frozen_array(value: np.ndarray | np.generic | tf.Tensor) -> np.ndarray:
     """A read-only array that no later change to `value` reaches."""
     given = np.asarray(value)
+    if _is_immutable(given):
+        return given
     array = compact(given).copy()
     if array.dtype.kind in "USO":
         array = np.array([tf.compat.as_bytes(item) for item in array.flat], object).reshape(array.shape)
@@ -159,19 +164,33 @@ def frozen_array(value: Any) -> np.ndarray:
     return array if array.shape == given.shape else np.broadcast_to(array, given.shape)
 
 
+def _is_immutable(array: np.ndarray) -> bool:
+    """Whether an array is a view of `bytes`, as a decoded weight is."""
+    base: object = array
+    while isinstance(base, np.ndarray):
+        base = base.base
+    return isinstance(base, bytes) and not array.flags.writeable and array.dtype.kind not in "US"
+
+
 def _same_array(a: np.ndarray, b: np.ndarray) -> bool:
     if a.dtype != b.dtype or a.shape != b.shape:
         return False
-    a, b = np.broadcast_arrays(compact(a), compact(b))
+    if a.size > WEIGHT_ELEMENTS:
+        a, b = np.broadcast_arrays(compact(a), compact(b))
     return bool(np.all(a == b)) if a.dtype == object else a.tobytes() == b.tobytes()
 
 
-def _decode_tensor(proto: TensorProto) -> Any:
+def _decode_tensor(proto: TensorProto) -> np.ndarray | TensorProto:
     if tf.as_dtype(proto.dtype) in (tf.variant, tf.resource):
         return proto
     shape = [dim.size for dim in proto.tensor_shape.dim]
     count = math.prod(shape)
-    if count > _SPLAT_ELEMENTS and not proto.tensor_content:
+    content = proto.tensor_content  # each read of the field copies it
+    if content and proto.dtype != tf.string.as_datatype_enum:
+        return np.frombuffer(content, tf.as_dtype(proto.dtype).as_numpy_dtype).reshape(shape)
+    if content:
+        return _parsed_strings(proto)
+    if count > _SPLAT_ELEMENTS:
         listed = sum(len(items) for f, items in proto.ListFields() if f.name.endswith("_val"))
         if listed <= 1 + tf.as_dtype(proto.dtype).is_complex:
             one = TensorProto()
@@ -188,7 +207,18 @@ def _decode_tensor(proto: TensorProto) -> Any:
     return array
 
 
-def _encode_tensor(value: Any) -> TensorProto:
+def _parsed_strings(proto: TensorProto) -> np.ndarray:
+    """Strings as TensorFlow's kernels pack them, which `tf.make_ndarray` cannot read."""
+    try:
+        with _tf.eager_mode():
+            return frozen_array(
+                np.asarray(tf.io.parse_tensor(proto.SerializeToString(), tf.string).numpy(), object)
+            )
+    except tf.errors.OpError as error:
+        raise ValueError(error.message) from error
+
+
+def _encode_tensor(value: np.ndarray | TensorProto) -> TensorProto:
     if isinstance(value, TensorProto):
         return value
     dtype = tf.as_dtype(value.dtype)
@@ -207,17 +237,17 @@ def _encode_function(ref: FunctionRef) -> NameAttrList:
     return NameAttrList(name=ref.name, attr={key: encode(value, None) for key, value in ref.attr})
 
 
-def _coerce_string(value: Any) -> str:
+def _coerce_string(value: str | bytes) -> str:
     return tf.compat.as_bytes(value).decode(errors="surrogateescape") if type(value) is not str else value
 
 
-def _coerce_bool(value: Any) -> bool:
+def _coerce_bool(value: object) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError("expected True or False")
     return bool(value)
 
 
-def _coerce_float(value: Any) -> float:
+def _coerce_float(value: float | str | bytes) -> float:
     if isinstance(value, str | bytes):
         raise TypeError("expected a number")
     with np.errstate(over="ignore"):
@@ -227,7 +257,7 @@ def _coerce_float(value: Any) -> float:
     return rounded
 
 
-def _coerce_tensor(value: Any) -> Any:
+def _coerce_tensor(value: object) -> np.ndarray | TensorProto:
     if isinstance(value, TensorProto):
         return _decode_tensor(value)
     if isinstance(value, np.ndarray | np.generic | tf.Tensor):
@@ -235,7 +265,7 @@ def _coerce_tensor(value: Any) -> Any:
     return _decode_tensor(tf.make_tensor_proto(value))
 
 
-def _coerce_function(value: Any) -> FunctionRef:
+def _coerce_function(value: FunctionRef | NameAttrList | str) -> FunctionRef:
     if isinstance(value, FunctionRef):
         return value
     if isinstance(value, NameAttrList):
@@ -243,7 +273,7 @@ def _coerce_function(value: Any) -> FunctionRef:
     return FunctionRef(tf.compat.as_str(value))
 
 
-def _kind_of(value: Any) -> str:
+def _kind_of(value: object) -> str:
     for kind, types in _PYTHON_TYPES:
         if isinstance(value, types):
             return kind

@@ -1,6 +1,17 @@
 """miniKanren goals over graphs, which take time in proportion to the number of nodes."""
 
-from metatf.relations.properties import attro, consto, dtypeo, nameo, shapeo
+from metatf.relations.properties import attro, consto, dtypeo, nameo, shapeo, well_formedo
 from metatf.relations.walking import fixpointo, matcho, rewriteo, subtermo
 
-__all__ = ["attro", "consto", "dtypeo", "fixpointo", "matcho", "nameo", "rewriteo", "shapeo", "subtermo"]
+__all__ = [
+    "attro",
+    "consto",
+    "dtypeo",
+    "fixpointo",
+    "matcho",
+    "nameo",
+    "rewriteo",
+    "shapeo",
+    "subtermo",
+    "well_formedo",
+]

@@ -2,42 +2,61 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
 
-from unification import reify, unify
+from cons.core import ConsPair
+from etuples.core import ExpressionTuple
+from kanren.constraints import ConstrainedState
+from unification import reify
+from unification.core import unground_lvars
 
 from metatf.errors import TermError
 from metatf.meta.logic.stand_ins import unwritten_fields
 from metatf.meta.logic.substitution import Substitution, variables_in
 from metatf.meta.logic.unifier import unify_terms
+from metatf.meta.terms.types import Bindings, TensorLike, Value, Var
 from metatf.meta.terms.variables import is_var
 from metatf.rewriting.compiler import as_pattern
 
-State = Mapping[Any, Any]
-Goal = Callable[[State], Iterator[State]]
+State: TypeAlias = Bindings
+Goal: TypeAlias = Callable[[State], Iterator[State]]
 
 
-def known(value: Any, state: State, goal: str, argument: str) -> Any:
+def bindings_of(state: State) -> Bindings:
+    """A state without its constraints, which `reify` would wrap around each variable."""
+    return state.data if isinstance(state, ConstrainedState) else state
+
+
+def unknown_in(value: TensorLike, state: State) -> list[Var]:
+    """The variables that have yet to be bound for a term to be known."""
+    current = reify(value, bindings_of(state))
+    # miniKanren builds a term up as a list, which is no term until it is whole.
+    if issubclass(type(current), ConsPair | ExpressionTuple) and (unbound := unground_lvars(current, {})):
+        return list(unbound)
+    term = as_pattern(current)
+    unwritten = {} if is_var(term) else unwritten_fields(term)
+    return [variable for variable in variables_in(term) if variable not in unwritten]
+
+
+def not_bound(goal: str, argument: str, variable: Var, advice: str) -> TermError:
+    return TermError(f"{goal} needs its {argument} to be known, but {variable} is not bound. {advice}")
+
+
+def known(value: TensorLike, state: State, goal: str, argument: str) -> Value:
     """The term that `value` has become, which may hold no logic variable."""
-    term = as_pattern(reify(value, state))
+    term = as_pattern(reify(value, bindings_of(state)))
     if getattr(term, "ground", False):
         return term
-    unwritten = {} if is_var(term) else unwritten_fields(term)
-    unknown = [variable for variable in variables_in(term) if variable not in unwritten]
-    if unknown:
-        raise TermError(
-            f"{goal} needs its {argument} to be known, but {unknown[0]} is not bound. "
-            f"Put the goal that binds it before {goal}."
-        )
-    return Substitution(unwritten.__getitem__)(term)
+    if unknown := unknown_in(value, state):
+        raise not_bound(goal, argument, unknown[0], f"Put the goal that binds it before {goal}.")
+    return Substitution(unwritten_fields(term).__getitem__)(term)
 
 
-def if_unified(left: Any, right: Any, state: State) -> Iterator[State]:
-    found = unify_terms(left, right, state)
-    if found is not False and type(found) is not type(state):
-        # A state with constraints, such as `neq`, checks them only when `unify` itself extends it.
-        added = tuple(variable for variable in found if variable not in state)
-        found = unify(added, tuple(found[variable] for variable in added), state)
+def if_unified(left: object, right: object, state: State) -> Iterator[State]:
+    """The state in which the two are equal and its constraints hold, if there is one."""
+    found = unify_terms(left, right, bindings_of(state))
+    if found is not False and isinstance(state, ConstrainedState):
+        found = state.post_unify_checks(found, left, right)
     if found is not False:
         yield found

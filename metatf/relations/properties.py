@@ -1,81 +1,107 @@
-"""Goals on one tensor's properties. The tensor has to be known."""
+"""Goals on one tensor's properties. Each waits until its tensor is known."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import tensorflow as tf
 from unification import reify
 
+from metatf.meta.facts import dims_of, problem_of
 from metatf.meta.terms.attrs import Attrs
 from metatf.meta.terms.core import op_of
 from metatf.meta.terms.dtypes import constant_value
+from metatf.meta.terms.types import Attr, Tensor, TensorLike, Value, Var
 from metatf.meta.terms.variables import is_var
 from metatf.ops import numbers
-from metatf.relations.goals import Goal, State, if_unified, known
+from metatf.relations.goals import Goal, State, bindings_of, if_unified, known
+from metatf.relations.waiting import when_known
 
 
-def dtypeo(t: Any, dtype: Any) -> Goal:
-    """The tensor `t` has this dtype."""
+def well_formedo(t: TensorLike) -> Goal:
+    """TensorFlow accepts the dtypes, shapes and attrs of `t` and of all that it depends on."""
 
-    def goal(state: State) -> Iterator[State]:
-        found, wanted = known(t, state, "dtypeo", "tensor").dtype, reify(dtype, state)
-        if found is not None:
-            yield from if_unified(wanted if is_var(wanted) else tf.as_dtype(wanted), found.base_dtype, state)
+    def resume(term: Value, state: State) -> Iterator[State]:
+        if problem_of(term) is None:
+            yield state
 
-    return goal
-
-
-def shapeo(t: Any, dims: Any) -> Goal:
-    """The tensor `t` has this static shape: a tuple, with `None` for an unknown size or rank."""
-
-    def goal(state: State) -> Iterator[State]:
-        return if_unified(dims, known(t, state, "shapeo", "tensor").shape.dims, state)
-
-    return goal
+    return when_known("well_formedo", t, (), resume)
 
 
-def consto(t: Any, value: Any) -> Goal:
+def _has_a_type(term: Value) -> bool:
+    return isinstance(term, Tensor) and problem_of(term) is None
+
+
+def dtypeo(t: TensorLike, dtype: tf.DType | str | Var) -> Goal:
+    """The tensor `t` is well formed, and has this dtype."""
+
+    def resume(term: Tensor, state: State) -> Iterator[State]:
+        wanted = reify(dtype, bindings_of(state))
+        if _has_a_type(term) and term.dtype is not None:
+            yield from if_unified(
+                wanted if is_var(wanted) else tf.as_dtype(wanted), term.dtype.base_dtype, state
+            )
+
+    return when_known("dtypeo", t, (dtype,), resume)
+
+
+def shapeo(t: TensorLike, dims: Sequence[int | Var | None] | tf.TensorShape | Var | None) -> Goal:
+    """The tensor `t` is well formed, and has this static shape. `None` is an unknown size or rank."""
+
+    def resume(term: Value, state: State) -> Iterator[State]:
+        if _has_a_type(term):
+            yield from if_unified(dims, dims_of(term), state)
+
+    return when_known("shapeo", t, (dims,), resume)
+
+
+def consto(t: TensorLike, value: TensorLike) -> Goal:
     """The tensor `t` is a constant with this NumPy value. A Python number or list may be of any dtype."""
 
-    def goal(state: State) -> Iterator[State]:
-        found, wanted = constant_value(known(t, state, "consto", "tensor")), reify(value, state)
+    def resume(term: Value, state: State) -> Iterator[State]:
+        found, wanted = constant_value(term), reify(value, bindings_of(state))
         if found is None:
             return
         if is_var(wanted) or isinstance(wanted, np.ndarray):
-            yield from if_unified(wanted, found, state)
+            yield from if_unified(value, found, state)
         elif np.asarray(wanted).dtype.kind in "iufc":
-            yield from [state] * numbers.is_number(found, np.asarray(wanted))
+            if numbers.is_number(found, np.asarray(wanted)):
+                # A variable that stood for the number now stands for the array, as if this goal came first.
+                yield from if_unified(value, found, state) if is_var(value) else [state]
         elif found.dtype.kind not in "iufc":
             wanted = tf.nest.map_structure(lambda item: item.encode() if type(item) is str else item, wanted)
             yield from if_unified(wanted, found.tolist(), state)
 
-    return goal
+    return when_known("consto", t, (value,), resume)
 
 
-def attro(t: Any, key: Any, value: Any) -> Goal:
+def attro(t: TensorLike, key: str | Var, value: Attr | Var) -> Goal:
     """The op of `t` has this attr, spelt out or by default. With an unknown key, it gives each attr."""
 
+    def resume(term: Value, state: State) -> Iterator[State]:
+        attr = op_of(term).node_def.attr
+        name, wanted = reify((key, value), bindings_of(state))
+        if is_var(name):
+            for each in attr:
+                yield from if_unified((name, wanted), (each, attr[each]), state)
+        elif name in attr:
+            yield from if_unified(Attrs.of(attr.op_def, {name: wanted})[name], attr[name], state)
+
     def goal(state: State) -> Iterator[State]:
-        attr = op_of(known(t, state, "attro", "tensor")).node_def.attr
-        name, wanted = reify((key, value), state)
-        if not is_var(name) and name in attr:
-            wanted = Attrs.of(attr.op_def, {name: wanted})[name]
-        for each in attr if is_var(name) else [name] * (name in attr):
-            yield from if_unified((name, wanted), (each, attr[each]), state)
+        if is_var(reify(key, bindings_of(state))):  # a goal with several answers cannot wait
+            return resume(known(t, state, "attro", "tensor"), state)
+        return when_known("attro", t, (value,), resume)(state)
 
     return goal
 
 
-def nameo(t: Any, name: Any) -> Goal:
+def nameo(t: TensorLike, name: str | Var) -> Goal:
     """The op of `t` has this name. A known name may also be the tensor's, as `"op:0"`."""
 
-    def goal(state: State) -> Iterator[State]:
-        term = known(t, state, "nameo", "tensor")
+    def resume(term: Value, state: State) -> Iterator[State]:
         if term.name is not None:
-            is_tensor_name = reify(name, state) == term.name
+            is_tensor_name = reify(name, bindings_of(state)) == term.name
             yield from if_unified(name, term.name if is_tensor_name else op_of(term).name, state)
 
-    return goal
+    return when_known("nameo", t, (name,), resume)

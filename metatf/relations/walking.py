@@ -2,30 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Hashable, Iterable, Iterator
+from typing import TypeAlias
 
 from unification import reify
 
+from metatf.errors import TermError
 from metatf.graph.program.body import Body
 from metatf.meta.terms.core import Op, Tensor, op_of
-from metatf.meta.terms.variables import is_var
+from metatf.meta.terms.keys import identity_of
+from metatf.meta.terms.types import Attr, TensorLike, Term, Value
 from metatf.ops import values
-from metatf.relations.goals import Goal, State, if_unified, known
+from metatf.relations.goals import Goal, State, bindings_of, if_unified, known, unknown_in
 from metatf.rewriting.compiler import as_pattern, root_types
 from metatf.rewriting.engine import Engine, replace_at
-from metatf.rewriting.matching import Pattern, identity_of
+from metatf.rewriting.matching import Pattern
 from metatf.rewriting.rule import Relation, Rule, name_of
 from metatf.rewriting.safety import Refused
 from metatf.rewriting.scope import Scope
 
+Rewriting: TypeAlias = Relation | Rule
+"""A `Law` is a relation too."""
 
-def matcho(pattern: Any, term: Any) -> Goal:
+
+def matcho(pattern: TensorLike, term: TensorLike) -> Goal:
     """`pattern` matches `term` as it would in a rule. There is one answer for each distinct match."""
 
     def goal(state: State) -> Iterator[State]:
         tensor = known(term, state, "matcho", "term")
-        written = as_pattern(reify(pattern, state))
+        written = as_pattern(reify(pattern, bindings_of(state)))
         types = root_types(written)
         if types is not None and op_of(tensor).type not in types:
             return
@@ -41,13 +46,13 @@ def matcho(pattern: Any, term: Any) -> Goal:
     return goal
 
 
-def _identity(value: Any) -> Any:
+def _identity(value: Term | Attr) -> Hashable:
     if type(value) is tuple:
         return tuple(map(_identity, value))
     return identity_of(value) if type(value) in (Tensor, Op) else values.hash_key(value)
 
 
-def subtermo(sub: Any, graph: Any) -> Goal:
+def subtermo(sub: TensorLike, graph: TensorLike) -> Goal:
     """`sub` is the tensor `graph`, or one that it depends on. Each comes once, outputs first."""
 
     def goal(state: State) -> Iterator[State]:
@@ -59,51 +64,83 @@ def subtermo(sub: Any, graph: Any) -> Goal:
     return goal
 
 
-def rewriteo(relation: Relation, before: Any, after: Any) -> Goal:
-    """`after` is `before` with `relation` applied at one place. It gives each place and result once.
+def rewriteo(relation: Rewriting | Iterable[Rewriting], before: TensorLike, after: TensorLike) -> Goal:
+    """`after` is `before` with a relation, rule or law, or one of a list, applied at one place.
 
-    If only `after` is known, the relation runs backwards. An application that a rule would be refused, or
-    that changes nothing, is no answer.
+    It gives each place and result once. A law applies in both directions. If only `after` is known,
+    relations and laws run backwards. An application that a rule would be refused, or that changes nothing,
+    is no answer.
     """
+    listed = _listed(relation, "rewriteo")
+    is_reversible = not any(isinstance(each, Rule) for each in listed)
 
     def goal(state: State) -> Iterator[State]:
-        if is_var(reify(before, state)) and not is_var(reify(after, state)):
-            yield from rewriteo(lambda a, b: relation(b, a), after, before)(state)
-            return
-        body = Body((known(before, state, "rewriteo", "before (or after)"),), named=False)
-        rule, seen = _rule(relation, state), set()
-        engine, scope = Engine([rule]), Scope(body)
-        for value in reversed(body.tensors()):
-            for match in rule.compiled.matches(value, scope):
+        backwards = is_reversible and bool(unknown_in(before, state)) and not unknown_in(after, state)
+        source, result = (after, before) if backwards else (before, after)
+        argument = "before (or after)" if is_reversible else "before"
+        body = Body((known(source, state, "rewriteo", argument),), named=False)
+        rules = [rule for each in listed for rule in _directions(each, state, backwards)]
+        for rewritten in _single_steps(rules, body):
+            yield from if_unified(result, rewritten, state)
+
+    return goal
+
+
+def _single_steps(rules: list[Rule], body: Body) -> Iterator[Value]:
+    """The body's result after each application of a rule."""
+    if any(isinstance(rule.pattern, tuple) for rule in rules):
+        raise TermError("rewriteo rewrites one tensor at a time. For a tuple of patterns, use fixpointo.")
+    engine, scope = Engine(rules), Scope(body)
+    for value in reversed(body.tensors()):
+        # Two places may give equal graphs, and both count. One place gives each graph once.
+        seen = set()
+        for rule in rules:
+            types = rule.compiled.types
+            if types is not None and op_of(value).type not in types:
+                continue
+            for match in filter(rule.is_valid, rule.compiled.matches(value, scope)):
                 for (new,) in rule.replacements(match):
                     try:
                         result = replace_at(body, match, new)
                     except Refused as error:
                         engine.refuse(rule, value, str(error))
                         continue
-                    # Two places may give equal graphs, and both count. One place gives each graph once.
-                    if result is not None and (identity_of(value), new) not in seen:
-                        seen.add((identity_of(value), new))
-                        yield from if_unified(after, result.outputs[0], state)
-
-    return goal
+                    if result is not None and new not in seen:
+                        seen.add(new)
+                        yield result.outputs[0]
 
 
-def fixpointo(relation: Relation, before: Any, after: Any) -> Goal:
-    """`after` is `before` with `relation` applied, inputs first, until it holds nowhere.
+def fixpointo(relation: Rewriting | Iterable[Rewriting], before: TensorLike, after: TensorLike) -> Goal:
+    """`after` is `before` with a relation, rule or law, or a list, applied until none holds anywhere.
 
-    It has one answer, which is `before` itself if the relation never holds.
+    A law applies from left to right. The goal has one answer, which is `before` itself if nothing applies.
     """
+    listed = _listed(relation, "fixpointo")
 
     def goal(state: State) -> Iterator[State]:
         body = Body((known(before, state, "fixpointo", "before"),), named=False)
-        return if_unified(after, Engine([_rule(relation, state)]).apply(body).outputs[0], state)
+        rules = [_directions(each, state)[0] for each in listed]
+        return if_unified(after, Engine(rules).apply(body).outputs[0], state)
 
     return goal
 
 
-def _rule(relation: Relation, state: State) -> Rule:
-    """The relation as a rule that sees what the query has bound so far."""
-    if not state:
-        return Rule.from_relation(relation)
-    return Rule.from_relation(lambda a, b: lambda _: relation(a, b)(state), name_of(relation))
+def _listed(given: Rewriting | Iterable[Rewriting], goal: str) -> list[Rewriting]:
+    if isinstance(given, Rule) or callable(given):
+        return [given]
+    if not isinstance(given, Iterable) or isinstance(given, str):
+        raise TermError(f"{goal} takes a relation, a Rule, a Law or a list of them, not {given!r}.")
+    return [each for item in given for each in _listed(item, goal)]
+
+
+def _directions(given: Rewriting, state: State, backwards: bool = False) -> list[Rule]:
+    """The rules that something stands for. A relation sees what the query has bound so far."""
+    if isinstance(given, Rule):
+        return [given]
+    if hasattr(given, "forwards"):
+        return list(given.rules)  # type: ignore[attr-defined]
+
+    def in_state(a: Term, b: Term) -> Goal:
+        return lambda _: (given(b, a) if backwards else given(a, b))(state)
+
+    return [Rule.from_relation(in_state if state or backwards else given, name_of(given))]

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 from tensorflow.core.framework.graph_pb2 import GraphDef
+from tensorflow.core.framework.versions_pb2 import VersionDef
 
 from metatf import _tf
 from metatf.errors import MetaReificationError
@@ -33,13 +33,13 @@ def describe(op: Op) -> str:
 class Builder:
     """Builds terms in one graph, and remembers by identity what each op became."""
 
-    def __init__(self, graph: tf.Graph, versions: Any = None) -> None:
+    def __init__(self, graph: tf.Graph, versions: VersionDef | None = None) -> None:
         self.graph = graph
         self.versions = versions or graph.graph_def_versions
-        self.made: dict[int, Any] = {}
+        self.made: dict[int, tf.Operation | Sequence[tf.Tensor]] = {}
         """For each op: its `tf.Operation`, or a list of the tensors that stand for its outputs."""
 
-    def get(self, value: Value) -> Any:
+    def get(self, value: Value) -> tf.Tensor | tf.Operation:
         """The tensor or operation for a term that is built."""
         if type(value) is Tensor:
             made = self.made[id(value.op)]
@@ -47,7 +47,7 @@ class Builder:
         made = self.made[id(value)]
         return made if isinstance(made, tf.Operation) else self._captured(made[0]).op
 
-    def _captured(self, tensor: Any) -> tf.Tensor:
+    def _captured(self, tensor: tf.Tensor) -> tf.Tensor:
         if isinstance(tensor, _tf.SymbolicTensor) and tensor.graph is self.graph:
             return tensor
         if not self.graph.building_function:
@@ -115,7 +115,7 @@ class Builder:
             if op.type in traits.ENTERS:
                 node.attr["frame_name"].s += suffix.encode()
             if op.type in traits.MERGES:
-                node.input[:] = [text + suffix * (text in back_edges) for text in node.input]
+                node.input[:] = [text + suffix if text in back_edges else text for text in node.input]
         functions.install(todo, self.graph)
         try:
             with self.graph.as_default(), self.graph.name_scope(None):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -20,10 +21,11 @@ from metatf.errors import TermError
 from metatf.meta.convert import eager, live
 from metatf.meta.convert.reading import NodeReader
 from metatf.meta.terms.attrs import Attrs
-from metatf.meta.terms.core import Op, Tensor, make_op, make_tensor
+from metatf.meta.terms.core import Op, Tensor, hooks, make_op, make_tensor
 from metatf.meta.terms.dtypes import constant, literal, typed_op
-from metatf.meta.terms.node_def import make_node_def
+from metatf.meta.terms.node_def import TFlowMetaNodeDef, make_node_def
 from metatf.meta.terms.symbol import TFlowMetaOpDef, TFlowMetaSymbol, TFlowMetaTensorShape, remember
+from metatf.meta.terms.types import TensorLike, TensorTerm, Term
 from metatf.meta.terms.variables import is_var
 
 metatize = Dispatcher("metatize")
@@ -38,29 +40,31 @@ metatize.add((ExpressionTuple,), lambda expression: metatize(expression.evaled_o
 
 
 @metatize.register(object)
-def _other(obj: Any) -> Any:
+def _other(obj: object) -> Tensor:
     wrapped = getattr(obj, "value", None)  # a Keras variable
     if isinstance(wrapped, tf.Variable):
         return metatize(wrapped)
-    hint = " Call it on its inputs, as in mt.nn.gelu(x)." * callable(obj)
+    hint = " Call it on its inputs, as in mt.nn.gelu(x)." if callable(obj) else ""
     raise TermError(f"There is no term for a {type(obj).__name__}.{hint}")
 
 
 @metatize.register((tf.Graph, GraphDef, MetaGraphDef, _tf.ConcreteFunction))
-def _program(program: Any) -> Any:
+def _program(program: tf.Graph | GraphDef | MetaGraphDef | _tf.ConcreteFunction) -> object:
     # Whole programs are the next layer's job, but `mt` is the one way in.
-    return importlib.import_module("metatf.graph.targets.kinds").meta_graph_of(program)
+    if not hasattr(hooks, "read_program"):
+        return importlib.import_module("metatf.graph.targets.kinds").meta_graph_of(program)
+    return hooks.read_program(program)
 
 
 @metatize.register(NodeDef)
-def _node_def(proto: NodeDef) -> Any:
+def _node_def(proto: NodeDef) -> TFlowMetaNodeDef:
     node_def = NodeReader({}).node_def(proto)
     remember(node_def, "_obj", proto)
     return node_def
 
 
 @metatize.register(_tf.EagerTensor)
-def _eager(tensor: Any) -> Tensor:
+def _eager(tensor: tf.Tensor) -> Tensor:
     if tensor.dtype not in (tf.resource, tf.variant):
         return constant(eager.array_of(tensor), source=(tensor,))
     return _external("Placeholder", {"dtype": tensor.dtype, "shape": tensor.shape}, (tensor,))
@@ -92,7 +96,7 @@ def _variable(variable: tf.Variable) -> Tensor:
 
 
 @metatize.register((bool, int, float, complex, str, bytes))
-def _python_value(value: Any) -> Tensor:
+def _python_value(value: TensorLike) -> Tensor:
     try:
         array = np.array(value)
     except ValueError as error:
@@ -105,7 +109,7 @@ def _python_value(value: Any) -> Tensor:
 
 
 @metatize.register((list, tuple))
-def _sequence(items: Any) -> Any:
+def _sequence(items: Sequence[TensorLike]) -> Tensor | Sequence[TensorTerm]:
     if all(isinstance(item, int | float | complex | str | bytes) for item in tf.nest.flatten(items)):
         return _python_value(items)
     if all(isinstance(item, np.ndarray | np.generic) for item in items):
@@ -113,7 +117,7 @@ def _sequence(items: Any) -> Any:
     return tuple(map(metatize, items)) if isinstance(items, tuple) else list(map(metatize, items))
 
 
-def as_tensor(value: Any) -> Any:
+def as_tensor(value: TensorLike) -> TensorTerm:
     """What stands as an op's input for `value`: a tensor's term, or a logic variable."""
     if type(value) is Tensor or is_var(value):
         return value
@@ -123,12 +127,12 @@ def as_tensor(value: Any) -> Any:
         node_def = make_node_def("Pack", None, Attrs(op_def, {}))
         return make_tensor(typed_op(op_def, node_def, (tuple(map(as_tensor, term)),)), 0)
     if not (type(term) is Tensor or is_var(term)):
-        hint = " Call it on its inputs, as in mt.relu(x)." * callable(term)
+        hint = " Call it on its inputs, as in mt.relu(x)." if callable(term) else ""
         raise TermError(f"A tensor is needed here, not {term!r}.{hint}")
     return term
 
 
-def as_op(value: Any) -> Any:
+def as_op(value: Term | tf.Operation | tf.Tensor) -> Op | Var:
     """What stands as a control input for `value`: an op's term, or a logic variable."""
     term = metatize(value)
     term = term.op if type(term) is Tensor else term

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 import tensorflow as tf
+from tensorflow.core.framework.attr_value_pb2 import NameAttrList
 from tensorflow.core.framework.function_pb2 import FunctionDef, FunctionDefLibrary
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from metatf import _tf
 from metatf.errors import MetaReificationError
 from metatf.meta.terms.core import Op
+from metatf.meta.terms.node_def import Library
 
 
-def function_references(node: NodeDef) -> Iterator[Any]:
+def function_references(node: NodeDef) -> Iterator[NameAttrList]:
     """Each `NameAttrList` in a node's attrs."""
     pending = [node.attr[key] for key in sorted(node.attr)]
     for value in pending:
@@ -30,7 +31,7 @@ def callees_of(function: FunctionDef) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def definitions(library: Mapping[str, Any], names: Iterable[str]) -> dict[str, FunctionDef]:
+def definitions(library: Library, names: Iterable[str]) -> dict[str, FunctionDef]:
     """The named functions and all that they call."""
     found: dict[str, FunctionDef] = {}
     pending = [(name, library) for name in names]
@@ -42,11 +43,11 @@ def definitions(library: Mapping[str, Any], names: Iterable[str]) -> dict[str, F
     return found
 
 
-def _atomic_children(entry: Any) -> list[Any]:
+def _atomic_children(entry: FunctionDef | _tf.AtomicFunction) -> list[_tf.AtomicFunction]:
     return [child for child in getattr(entry, "children", ()) if isinstance(child, _tf.AtomicFunction)]
 
 
-def definitions_for(ops: Iterable[Op], present: Mapping[str, Any]) -> dict[str, FunctionDef]:
+def definitions_for(ops: Iterable[Op], present: Library) -> dict[str, FunctionDef]:
     """The functions that `ops` need and that are not `present`."""
     found: dict[str, FunctionDef] = {}
     for op in ops:
@@ -54,35 +55,38 @@ def definitions_for(ops: Iterable[Op], present: Mapping[str, Any]) -> dict[str, 
             _check_same(op, op.type, present.get(op.type) or found.get(op.type))
         missing = [name for name in op.node_def.callees() if name not in present and name not in found]
         if missing:
-            found |= definitions(op.node_def.library, missing)
+            found |= definitions(op.node_def.library or {}, missing)
     return {name: function for name, function in found.items() if name not in present}
 
 
 def install(ops: Iterable[Op], graph: tf.Graph | None) -> None:
-    """Add the functions that `ops` call to `graph`, or to the eager context."""
+    """Add the functions that `ops` call, and their gradient functions, to `graph` or to the eager context."""
     present = {} if graph is None else _tf.graph_functions(graph)
-    live: dict[str, Any] = {}
+    live: dict[str, _tf.AtomicFunction] = {}
     stored: dict[str, FunctionDef] = {}
     for op in ops:
-        library = op.node_def.library
-        for name in op.node_def.callees():
+        library, names = op.node_def.library or {}, op.node_def.callees()
+        for name in names:
             entry = library[name]
             if name in present:
                 _check_same(op, name, present[name])
-            elif isinstance(entry, _tf.AtomicFunction):
+            elif isinstance(entry, FunctionDef):
+                stored |= {} if name in stored else definitions(library, [name])
+            elif name not in live:
                 live[name] = entry
-            elif name not in stored:
-                stored |= definitions(library, [name])
-    missing = [function for name, function in stored.items() if name not in present]
+                if not isinstance(entry, _tf.AtomicFunction):  # an imported one does not list what it needs
+                    needed = [*callees_of(_tf.definition(entry)), entry.grad_func_name]
+                    names += [other for other in needed if other in library]
+    missing = [function for name, function in stored.items() if name not in present and name not in live]
     if live or missing:
         _tf.add_functions(graph, live.values(), FunctionDefLibrary(function=missing))
 
 
-def _check_same(op: Op, name: str, present: Any) -> None:
-    def outline(entry: Any) -> list[tuple[str, str]]:
+def _check_same(op: Op, name: str, present: FunctionDef | _tf.AtomicFunction | None) -> None:
+    def outline(entry: FunctionDef | _tf.AtomicFunction) -> list[tuple[str, str]]:
         return sorted((node.name, node.op) for node in _tf.definition(entry).node_def)
 
-    wanted = op.node_def.library[name]
+    wanted = (op.node_def.library or {})[name]
     if present is not None and present is not wanted and outline(present) != outline(wanted):
         raise MetaReificationError(
             f"{op.type} calls {name!r}, but the graph has another function of that name."

@@ -10,7 +10,7 @@ import dataclasses
 import weakref
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import TypeAlias
 
 import tensorflow as tf
 
@@ -18,6 +18,10 @@ from metatf import _tf
 from metatf.meta.terms.attrs import CLOSURE, CUSTOM_GRADIENT
 from metatf.meta.terms.core import Op
 from metatf.meta.terms.dtypes import typed_op
+from metatf.meta.terms.types import Input, TensorTerm
+
+Upstream: TypeAlias = tf.Tensor | tf.IndexedSlices | None
+"""The gradient of one tensor, if it has any."""
 
 _PORTABLE = "PortableGradient"
 
@@ -48,11 +52,11 @@ class Gradient:
         position = {id(tensor): at for at, tensor in enumerate([*operation.inputs, *closure])}
         return cls(function, closure, [position.get(id(tensor)) for tensor in captures])
 
-    def fits(self, op: Any) -> bool:
+    def fits(self, op: tf.Operation) -> bool:
         upstream = self.function.inputs[: len(op.inputs) - len(self.closure)]
         return all(a.dtype == b.dtype for a, b in zip(upstream, op.outputs, strict=False))
 
-    def __call__(self, op: Any, upstream: Sequence[Any]) -> list[Any]:
+    def __call__(self, op: tf.Operation, upstream: Sequence[Upstream]) -> list[Upstream]:
         count = len(op.inputs) - len(self.closure)
         given = [
             tf.zeros_like(output) if g is None else tf.convert_to_tensor(g)
@@ -65,7 +69,7 @@ class Gradient:
         return [*map(_in_precision_of, results, op.inputs), *[None] * len(self.closure)]
 
 
-def _in_precision_of(tensor: Any, other: tf.Tensor) -> Any:
+def _in_precision_of(tensor: tf.Tensor, other: tf.Tensor) -> tf.Tensor:
     are_floats = tensor is not None and tensor.dtype.is_floating and other.dtype.is_floating
     return tf.cast(tensor, other.dtype.base_dtype) if are_floats else tensor
 
@@ -75,13 +79,13 @@ def wraps_a_gradient(op: Op) -> bool:
     return op.type == "IdentityN" and getattr(op.node_def.attr, "custom_gradient", False)
 
 
-def portable(op: Op, closure: Sequence[Any], *variants: Gradient) -> Op:
+def portable(op: Op, closure: Sequence[TensorTerm], *variants: Gradient) -> Op:
     """`op` with the terms of its gradient's `closure` as further inputs, and a gradient that reads them.
 
     The last of the `variants`, which differ in precision, serves all dtypes that no other fits.
     """
 
-    def gradient(copy: Any, *upstream: Any) -> list[Any]:
+    def gradient(copy: tf.Operation, *upstream: Upstream) -> list[Upstream]:
         return next((each for each in variants if each.fits(copy)), variants[-1])(copy, upstream)
 
     attr = op.node_def.attr
@@ -95,7 +99,7 @@ def is_portable(op: Op) -> bool:
     return attr.custom_gradient and attr[CUSTOM_GRADIENT].startswith(_PORTABLE)
 
 
-def written_inputs(op: Op) -> Any:
+def written_inputs(op: Op) -> tuple[Input, ...]:
     """The inputs of `op`, without those that `portable` added."""
     count = op.node_def.attr.get(CLOSURE) if wraps_a_gradient(op) else None
     return (op.flat[:-count],) if count else op.inputs
@@ -108,14 +112,14 @@ def bind(operation: tf.Operation) -> None:
     """
     gradient, graph, name = _tf.gradient_function(operation), weakref.ref(operation.graph), operation.name
 
-    def own(op: Any, *upstream: Any) -> Any:
+    def own(op: tf.Operation | None, *upstream: Upstream) -> list[Upstream]:
         return gradient(graph().get_operation_by_name(name) if op is None else op, *upstream)  # type: ignore[union-attr]
 
     value = tf.compat.v1.AttrValue(s=_registered("CustomGradient", own).encode())
     _tf.set_attr(operation, CUSTOM_GRADIENT, value)
 
 
-def run_eagerly(op: Op, inputs: list[Any]) -> list[Any]:
+def run_eagerly(op: Op, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
     """The outputs of an `IdentityN`, with its gradient on the open tapes."""
     outputs = list(map(tf.stop_gradient, inputs))
     name, ran = op.node_def.attr[CUSTOM_GRADIENT], SimpleNamespace(inputs=inputs, outputs=outputs)
@@ -123,7 +127,7 @@ def run_eagerly(op: Op, inputs: list[Any]) -> list[Any]:
     return outputs
 
 
-def _registered(kind: str, gradient: Callable[..., Any]) -> str:
+def _registered(kind: str, gradient: Callable[..., list[Upstream]]) -> str:
     name = f"{kind}-{_tf.unique_id()}"
     tf.RegisterGradient(name)(gradient)
     return name

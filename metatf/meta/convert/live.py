@@ -17,6 +17,7 @@ from metatf.meta.terms.attrs import COLOCATION, CUSTOM_GRADIENT
 from metatf.meta.terms.collector import rare_collections
 from metatf.meta.terms.core import Op, Tensor, make_op
 from metatf.meta.terms.node_def import TFlowMetaNodeDef
+from metatf.meta.terms.symbol import TFlowMetaOpDef
 from metatf.meta.terms.traversal import postorder
 from metatf.ops import traits, values
 
@@ -41,7 +42,12 @@ def read(operations: Sequence[tf.Operation], refresh: bool = False) -> list[Op]:
         if not refresh and built and any(op.type in traits.FLOW for op in unread.values()):
             unread, built = _gather(operations, {})
 
-        def make(op_def: Any, node_def: TFlowMetaNodeDef, flat: Any, controls: Any) -> Op:
+        def make(
+            op_def: TFlowMetaOpDef,
+            node_def: TFlowMetaNodeDef,
+            flat: tuple[Tensor, ...],
+            controls: tuple[Op, ...],
+        ) -> Op:
             key = node_def.name or (node_def, *(op.name for op in controls))
             new = make_op(op_def, node_def, flat, controls, unread.get(key))
             if key not in cache or not _unchanged(cache[key], new):
@@ -89,7 +95,10 @@ def check_node(term: TFlowMetaNodeDef, proto: NodeDef) -> None:
     theirs = NodeReader({}).node_def(proto)
     differing = [key for key in term.attr.compared() if not values.same(term.attr[key], theirs.attr.get(key))]
     differing = [key for key in differing if key not in (COLOCATION, CUSTOM_GRADIENT, "frame_name")]
-    differing += ["op"] * (term.op != theirs.op) + ["device"] * (term.device not in ("", theirs.device))
+    if term.op != theirs.op:
+        differing.append("op")
+    if term.device not in ("", theirs.device):
+        differing.append("device")
     if differing:
         raise MetaReificationError(f"The term for {proto.name!r} and its obj differ in {differing[0]!r}.")
 

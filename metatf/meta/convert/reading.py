@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -168,10 +168,10 @@ def _with_expected_dtypes(node_def: TFlowMetaNodeDef, flat: list[Any]) -> list[A
 def _cut_cycles(nodes: Nodes) -> None:
     """Put the markers of `loops` among the nodes, under keys that are not names."""
 
-    def type_of(name: Any) -> str | None:
+    def type_of(name: Hashable) -> str | None:
         return nodes[name][0].op if name in nodes else None
 
-    def frame_of(name: Any) -> Any:
+    def frame_of(name: Hashable) -> str | None:
         for _ in range(16):
             if type_of(name) in traits.ENTERS:
                 return nodes[name][0].attr.get("frame_name")

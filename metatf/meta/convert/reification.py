@@ -141,7 +141,7 @@ def _execute(ops: list[Op], results: dict[int, Any], device: str = "") -> dict[i
     return results
 
 
-def _run_op(op: Op, inputs: list[Any]) -> list[Any]:
+def _run_op(op: Op, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
     attr = op.node_def.attr
     if op.type == "Const":
         return [tf.constant(attr["value"], attr["dtype"])]

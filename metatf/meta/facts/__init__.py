@@ -18,10 +18,31 @@ from metatf.meta.facts.queries import (
     value_of,
 )
 from metatf.meta.facts.record import Facts, Rejected, merge
-from metatf.meta.facts.sizes import Dims, Size, Sizes, Symbolic
+from metatf.meta.facts.sizes import Dims, Size, Sizes, Symbolic, product, quotient
 
 __all__ = [
-    "Dims", "Facts", "Rejected", "Size", "Sizes", "Symbolic", "covers", "dims_of", "element_count",
-    "elements_of", "facts_of", "facts_of_outputs", "fill_of", "infer", "mark_fed", "merge", "problem_of",
-    "same_shape", "shapes_of", "sizes_of", "stand_in", "value_of",
-]  # fmt: skip
+    "Dims",
+    "Facts",
+    "Rejected",
+    "Size",
+    "Sizes",
+    "Symbolic",
+    "covers",
+    "dims_of",
+    "element_count",
+    "elements_of",
+    "facts_of",
+    "facts_of_outputs",
+    "fill_of",
+    "infer",
+    "mark_fed",
+    "merge",
+    "problem_of",
+    "product",
+    "quotient",
+    "same_shape",
+    "shapes_of",
+    "sizes_of",
+    "stand_in",
+    "value_of",
+]

@@ -107,7 +107,7 @@ def total(sizes: Iterable[Size]) -> Size:
 
 
 def quotient(dividend: Size, divisor: Size) -> Size:
-    """`dividend // divisor`, for a divisor above 0."""
+    """`dividend // divisor`, for a divisor above 0. With open sizes, a new symbol unless it is exact."""
     if isinstance(dividend, int):
         if isinstance(divisor, int):
             return dividend // divisor

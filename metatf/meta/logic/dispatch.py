@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -14,6 +13,7 @@ from etuples import apply, etuple, etuplize
 from etuples.core import ExpressionTuple
 from kanren.assoccomm import associative, commutative
 from kanren.facts import fact
+from multipledispatch import Dispatcher
 from unification import Var
 from unification.core import _reify, _unify, construction_sentinel
 
@@ -21,25 +21,30 @@ from metatf import _tf
 from metatf.meta.convert.conversion import metatize
 from metatf.meta.logic.substitution import Substitution, variables_in
 from metatf.meta.logic.unifier import unify_terms
-from metatf.meta.operator import TFlowMetaOperator
+from metatf.meta.notation.operator import TFlowMetaOperator
 from metatf.meta.terms.attrs import Attrs
 from metatf.meta.terms.collector import rare_collections
 from metatf.meta.terms.core import Tensor
+from metatf.meta.terms.keys import Identity, identity_of
 from metatf.meta.terms.symbol import TFlowMetaOpDef, TFlowMetaSymbol
 from metatf.meta.terms.traversal import postorder
+from metatf.meta.terms.types import Bindings, Input, TensorLike
 from metatf.meta.terms.variables import is_var
 from metatf.ops import traits
 from metatf.ops.library import MetaOpDefLibrary
 
 _TENSORS = (Tensor, _tf.SymbolicTensor)
+_NUMBERS = (int, float, complex, np.generic, list)
 _TERMS = (TFlowMetaSymbol, tf.Tensor, tf.Operation, tf.TensorShape, tf.Variable)
 
 
-def _unify_terms(u: Any, v: Any, s: Mapping[Any, Any]) -> Iterator[Any]:
+def _unify_terms(u: object, v: object, s: Bindings) -> Iterator[Bindings | bool]:
     yield unify_terms(u, v, s)
 
 
-def _unify_with_etuple(u: Any, v: Any, s: Mapping[Any, Any]) -> Iterator[Any]:
+def _unify_with_etuple(
+    u: Tensor | ExpressionTuple, v: Tensor | ExpressionTuple, s: Bindings
+) -> Iterator[object]:
     expression, tensor = (u, v) if isinstance(u, ExpressionTuple) else (v, u)
     if _is_compound(metatize(tensor)):
         yield _unify(expression, etuple(car(tensor), *cdr(tensor)), s)
@@ -47,17 +52,19 @@ def _unify_with_etuple(u: Any, v: Any, s: Mapping[Any, Any]) -> Iterator[Any]:
         yield False
 
 
-def _reify_term(term: Any, s: Mapping[Any, Any]) -> Iterator[Any]:
-    found: dict[Any, Any] = {}
+def _reify_term(term: TFlowMetaSymbol | Attrs, s: Bindings) -> Generator[object, object, None]:
+    found: dict[Var, object] = {}
     for variable in variables_in(term):
         value = yield _reify(variable, s)
-        if value is not variable and not _is_unfinished(value):
+        # A state with constraints gives a copy of a variable that is not bound.
+        is_unbound = is_var(value) and value.token == variable.token
+        if not is_unbound and not _is_unfinished(value):
             found[variable] = value
     yield construction_sentinel
     yield Substitution(lambda variable: found.get(variable, variable))(term) if found else term
 
 
-def _is_unfinished(value: Any) -> bool:
+def _is_unfinished(value: object) -> bool:
     """Whether miniKanren is still building `value` up from its operator and arguments."""
     return issubclass(type(value), ConsPair) or (isinstance(value, ExpressionTuple) and is_var(value[0]))
 
@@ -66,7 +73,7 @@ def _is_compound(tensor: Tensor) -> bool:
     return tensor.__length_hint__() is not NotImplemented
 
 
-def _compound(value: Any) -> Tensor:
+def _compound(value: Tensor | tf.Tensor) -> Tensor:
     tensor = metatize(value)
     if not _is_compound(tensor):
         raise ConsError(f"{tensor} has no inputs")
@@ -74,16 +81,16 @@ def _compound(value: Any) -> Tensor:
 
 
 @rare_collections()
-def _etuplize(value: Any, shallow: bool = False, **_: Any) -> Any:
+def _etuplize(value: Tensor | tf.Tensor, shallow: bool = False, **_: object) -> ExpressionTuple | Input:
     root = metatize(value)
-    done: dict[tuple[int, int], Any] = {}
+    done: dict[Identity, ExpressionTuple] = {}
 
-    def expression(tensor: Any) -> Any:
+    def expression(tensor: Input) -> ExpressionTuple | Input:
         if type(tensor) is tuple:
             return tuple(map(expression, tensor))
         if type(tensor) is not Tensor or not _is_compound(tensor):
             return tensor
-        key = id(tensor.op), tensor.value_index
+        key = identity_of(tensor)
         if key not in done:
             inputs = tensor.op.inputs if shallow else expression(tensor.op.inputs)
             done[key] = etuple(tensor.base_operator, *inputs, evaled_obj=tensor)
@@ -94,38 +101,43 @@ def _etuplize(value: Any, shallow: bool = False, **_: Any) -> Any:
     return expression(root)
 
 
-def _apply(operator: TFlowMetaOperator, operands: Sequence[Any]) -> Any:
+def _apply(operator: TFlowMetaOperator, operands: Sequence[TensorLike]) -> Tensor:
     # kanren's associative goals regroup a binary op's operands in any number.
     if len(operands) > 2 and getattr(operator.op_def, "name", None) in traits.ASSOCIATIVE:
         return functools.reduce(operator, operands)
     return operator(*operands)
 
 
-def _register(dispatcher: Any, function: Callable[..., Any], *choices: Sequence[type]) -> None:
+def _register(dispatcher: Dispatcher, function: Callable[..., object], *choices: Sequence[type]) -> None:
     for signature in itertools.product(*choices):
         dispatcher.add(signature, function)
 
 
-for _left, _right in [
-    (_TERMS, _TERMS),
-    ((Var,), (*_TERMS, np.ndarray, Attrs)),
-    ((np.ndarray,), (np.ndarray,)),
-    ((Attrs,), (Attrs, Mapping)),
-]:
-    _register(_unify, _unify_terms, _left, _right, [Mapping])
-    _register(_unify, _unify_terms, _right, _left, [Mapping])
-_register(_unify, _unify_with_etuple, [ExpressionTuple], _TENSORS, [Mapping])
-_register(_unify, _unify_with_etuple, _TENSORS, [ExpressionTuple], [Mapping])
-_register(_reify, _reify_term, [TFlowMetaSymbol, Attrs], [Mapping])
-_register(_car, lambda tensor: _compound(tensor).base_operator, _TENSORS)
-_register(_cdr, lambda tensor: etuple(*_compound(tensor).base_arguments), _TENSORS)
-_register(etuplize, _etuplize, _TENSORS)
-_register(apply, _apply, [TFlowMetaOperator], [Sequence, ExpressionTuple])
+@functools.cache
+def register() -> None:
+    """Add the hooks, once."""
+    for left, right in [
+        (_TERMS, _TERMS),
+        ((Var,), (*_TERMS, np.ndarray, Attrs)),
+        ((*_TENSORS, np.ndarray), _NUMBERS),
+        (_TENSORS, (np.ndarray,)),
+        ((np.ndarray,), (np.ndarray,)),
+        ((Attrs,), (Attrs, Mapping)),
+    ]:
+        _register(_unify, _unify_terms, left, right, [Mapping])
+        _register(_unify, _unify_terms, right, left, [Mapping])
+    _register(_unify, _unify_with_etuple, [ExpressionTuple], _TENSORS, [Mapping])
+    _register(_unify, _unify_with_etuple, _TENSORS, [ExpressionTuple], [Mapping])
+    _register(_reify, _reify_term, [TFlowMetaSymbol, Attrs], [Mapping])
+    _register(_car, lambda tensor: _compound(tensor).base_operator, _TENSORS)
+    _register(_cdr, lambda tensor: etuple(*_compound(tensor).base_arguments), _TENSORS)
+    _register(etuplize, _etuplize, _TENSORS)
+    _register(apply, _apply, [TFlowMetaOperator], [Sequence, ExpressionTuple])
 
-# An operator without a node unifies with that op whatever its node, so one fact serves a whole query.
-for _name in MetaOpDefLibrary.lower_op_name_to_raw.values():
-    _proto = _tf.registered_op_def(_name)
-    if len(_proto.input_arg) == 2 and (_proto.is_commutative or _name in traits.ALSO_COMMUTATIVE):
-        fact(commutative, TFlowMetaOperator(TFlowMetaOpDef(_name)))
-    if _name in traits.ASSOCIATIVE:
-        fact(associative, TFlowMetaOperator(TFlowMetaOpDef(_name)))
+    # An operator without a node unifies with that op whatever its node, so one fact serves a whole query.
+    for name in MetaOpDefLibrary.lower_op_name_to_raw.values():
+        proto = _tf.registered_op_def(name)
+        if len(proto.input_arg) == 2 and (proto.is_commutative or name in traits.ALSO_COMMUTATIVE):
+            fact(commutative, TFlowMetaOperator(TFlowMetaOpDef(name)))
+        if name in traits.ASSOCIATIVE:
+            fact(associative, TFlowMetaOperator(TFlowMetaOpDef(name)))

@@ -5,29 +5,30 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from metatf.meta.operator import TFlowMetaOperator, build_op, with_others
+from metatf.meta.notation.operator import TFlowMetaOperator, build_op, with_others
 from metatf.meta.terms.attrs import Attrs, holds_variable
 from metatf.meta.terms.core import Op, Tensor, make_tensor, op_of
 from metatf.meta.terms.node_def import TFlowMetaNodeDef, checked_name, make_node_def
 from metatf.meta.terms.symbol import TFlowMetaOpDef, TFlowMetaTensorShape
 from metatf.meta.terms.traversal import postorder
+from metatf.meta.terms.types import Var
 from metatf.meta.terms.variables import is_var
 
 
-def open_ops(term: Any) -> list[Op]:
+def open_ops(term: object) -> list[Op]:
     """The ops of a term that hold a logic variable, inputs first."""
     return postorder(term if type(term) is tuple else [term], lambda op: op.ground)
 
 
-def variables_in(term: Any) -> list[Any]:
+def variables_in(term: object) -> list[Var]:
     """The logic variables in a term or a tuple of terms, each once, in a stable order."""
     found = [v for op in open_ops(term) for v in _local((op.op_def, op.node_def, op.flat, op.control_inputs))]
     return list(dict.fromkeys([*found, *_local(term)]))
 
 
-def _local(value: Any) -> Iterator[Any]:
+def _local(value: object) -> Iterator[Var]:
     """The variables in a value, not counting those in the ops that it refers to."""
-    parts: Any = ()
+    parts: tuple[object, ...] = ()
     if is_var(value):
         yield value
     elif isinstance(value, tuple):
@@ -51,11 +52,11 @@ def _local(value: Any) -> Iterator[Any]:
 class Substitution:
     """Fills terms. `lookup` gives a variable's value, or the variable itself to leave it."""
 
-    def __init__(self, lookup: Callable[[Any], Any]) -> None:
+    def __init__(self, lookup: Callable[[Var], object]) -> None:
         self.lookup = lookup
         self._ops: dict[int, tuple[Op, Op]] = {}
 
-    def __call__(self, term: Any, order: list[Op] | None = None) -> Any:
+    def __call__(self, term: object, order: list[Op] | None = None) -> Any:
         """`term` with values for its variables. `order` is `open_ops(term)`, if that is at hand."""
         for op in open_ops(term) if order is None else order:
             if id(op) not in self._ops:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
 
 import numpy as np
 import tensorflow as tf
@@ -13,13 +13,15 @@ from etuples.core import ExpressionTuple
 
 from metatf.errors import TermError
 from metatf.meta.convert.conversion import metatize
+from metatf.meta.logic.calls import calls_the_same
 from metatf.meta.logic.substitution import variables_in
-from metatf.meta.operator import TFlowMetaOperator
+from metatf.meta.notation.operator import TFlowMetaOperator
 from metatf.meta.terms.attrs import SHAPE_HINT, Attrs
-from metatf.meta.terms.core import Op, Tensor
+from metatf.meta.terms.core import Op, Tensor, op_of
 from metatf.meta.terms.node_def import TFlowMetaNodeDef
 from metatf.meta.terms.symbol import TFlowMetaOpDef, TFlowMetaTensorShape
 from metatf.meta.terms.traversal import pair_of
+from metatf.meta.terms.types import Attr, Bindings, Var
 from metatf.meta.terms.variables import is_form, is_var
 from metatf.ops import numbers, values
 
@@ -27,42 +29,63 @@ _NUMBERS = (int, float, complex, np.ndarray, np.generic)
 _TENSORFLOW = (tf.Tensor, tf.Operation, tf.Variable)
 
 
-def unify_terms(left: Any, right: Any, known: Mapping[Any, Any]) -> Any:
+def unify_terms(left: object, right: object, known: Bindings) -> Bindings | Literal[False]:
     """`known`, extended so that the two are equal; `False` if nothing does that."""
     return _Unifier(known).run(left, right)
 
 
-def is_literal_value(literal: Attrs, value: Any) -> bool:
+def is_literal_value(literal: Attrs, value: Attr) -> bool:
     """Whether a constant's `value` is the Python number that the weak constant `literal` stands for."""
     assert literal.number is not None
     return values.same(literal["value"], value) or numbers.is_number(value, literal.number)
 
 
 class _Unifier:
-    def __init__(self, known: Mapping[Any, Any]) -> None:
+    def __init__(self, known: Bindings) -> None:
         self.known = known
         self.bound: Any = known
-        self.pending: list[tuple[Any, Any]] = []
+        self.pending: list[tuple[object, object]] = []
         self.seen: set[int] = set()
-        self.tokens: dict[Any, Op] = {}
+        self.tokens: dict[int, Op] = {}
 
-    def run(self, left: Any, right: Any) -> Any:
+    def run(self, left: object, right: object) -> Bindings | Literal[False]:
         self.pending.append((left, right))
         while self.pending:
-            a, b = self.pending.pop()
-            a, b = self._resolved(a), self._resolved(b)
-            if a is not b and not self._step(a, b):
+            written = self.pending.pop()
+            a, b = self._resolved(written[0]), self._resolved(written[1])
+            if a is b:
+                continue
+            if not self._step(a, b):
                 return False
+            if a is not written[0] or b is not written[1]:
+                self._keep_the_more_specific(written[0], a, b)
+                self._keep_the_more_specific(written[1], b, a)
         return self.bound
 
-    def _resolved(self, value: Any) -> Any:
+    def _keep_the_more_specific(self, variable: object, value: object, other: object) -> None:
+        """`2.0` unifies with several constants, and an unnamed term with several nodes.
+
+        A variable that has met both stands for the constant or the node, whichever came first.
+        """
+        if not is_var(variable) or is_var(value) or _specificity(other) <= _specificity(value):
+            return
+        while is_var(self.bound[variable]):
+            variable = self.bound[variable]
+        self._assign(variable, other)
+
+    def _assign(self, variable: Var, value: object) -> None:
+        if self.bound is self.known:
+            self.bound = dict(self.known)
+        self.bound[variable] = value
+
+    def _resolved(self, value: object) -> object:
         if type(value) in _STEPS:
             return value
         while is_var(value) and value in self.bound:
             value = self.bound[value]
         return metatize(value) if isinstance(value, _TENSORFLOW) else value
 
-    def _step(self, a: Any, b: Any) -> bool:
+    def _step(self, a: object, b: object) -> bool:
         if type(a) is type(b) and type(a) in _STEPS:
             return _STEPS[type(a)](self, a, b)
         if is_var(a) or is_var(b):
@@ -71,8 +94,10 @@ class _Unifier:
             if issubclass(type(other), ConsPair | ExpressionTuple):
                 self.known = self.bound = unification.unify(a, b, self.bound)
                 return self.bound is not False
-            if type(term) is Tensor and isinstance(other, _NUMBERS):
+            if type(term) is Tensor and (isinstance(other, _NUMBERS) or _is_python_number(other)):
                 return self._later((term, metatize(other)))
+            if isinstance(term, np.ndarray) and _is_python_number(other):
+                return numbers.is_number(term, np.asarray(other))
             if type(term) is TFlowMetaTensorShape and isinstance(other, tf.TensorShape | tuple | list):
                 return self._later((term, TFlowMetaTensorShape(other)))
             if isinstance(term, tf.TensorShape) and isinstance(other, tuple | list):
@@ -83,11 +108,11 @@ class _Unifier:
             return len(a) == len(b) and self._later(*zip(a, b, strict=True))
         return values.same(a, b)
 
-    def _later(self, *pairs: tuple[Any, Any]) -> bool:
+    def _later(self, *pairs: tuple[object, object]) -> bool:
         self.pending += reversed(pairs)
         return True
 
-    def _bind(self, variable: Any, value: Any) -> bool:
+    def _bind(self, variable: Var, value: object) -> bool:
         for side in variable, value:
             if is_form(side):
                 raise TermError(f"Plain unification cannot match {side}; use matcho, find or a Rule.")
@@ -96,12 +121,10 @@ class _Unifier:
                 return True
         elif self._occurs(variable, value):
             return False
-        if self.bound is self.known:
-            self.bound = dict(self.known)
-        self.bound[variable] = value
+        self._assign(variable, value)
         return True
 
-    def _occurs(self, variable: Any, value: Any) -> bool:
+    def _occurs(self, variable: Var, value: object) -> bool:
         if getattr(value, "ground", False):
             return False
         pending, seen = variables_in(value), set()
@@ -146,9 +169,9 @@ class _Unifier:
         for mine, theirs in (a.attr, b.attr), (b.attr, a.attr):
             if is_var(mine) and type(theirs) is Attrs and theirs.rest is None:
                 return self._later((a.op, b.op), (mine, theirs.apart_from(())))
-        return self._later((a.op, b.op), (a.attr, b.attr))
+        return self._later((a.op, b.op), (_calling_as(a, b), b.attr if a.name is None else _calling_as(b, a)))
 
-    def _unless_open(self, a: Any, b: Any) -> None:
+    def _unless_open(self, a: object, b: object) -> None:
         if a is not None and b is not None:
             self.pending.append((a, b))
         elif is_var(a) or is_var(b):
@@ -173,14 +196,37 @@ class _Unifier:
         return True
 
     def _operators(self, a: TFlowMetaOperator, b: TFlowMetaOperator) -> bool:
-        if a.node_def is not None and b.node_def is not None:
-            self._later((a.node_def, b.node_def))
-        elif a.ground and b.ground and a != b:
+        if (a.node_def is None or b.node_def is None) and a.ground and b.ground and a != b:
             return False
+        self._unless_open(a.node_def, b.node_def)
         return a.value_index == b.value_index and self._later((a.op_def, b.op_def))
 
 
-_STEPS: dict[type, Any] = {
+def _is_python_number(value: object) -> bool:
+    """Whether `value` is a number, or a list of numbers, that has no dtype yet."""
+    leaves = tf.nest.flatten(value) if isinstance(value, list) else [value]
+    return bool(leaves) and all(type(leaf) in (int, float, complex) for leaf in leaves)
+
+
+def _specificity(value: object) -> tuple[int, ...]:
+    """Orders values that unify by how much they leave open."""
+    if isinstance(value, np.ndarray | np.generic):
+        return (1,)
+    op = op_of(value)
+    if op is None or not op.ground:
+        return ()
+    return 1, op.source is not None, op.name is not None, not op.node_def.attr.free
+
+
+def _calling_as(written: TFlowMetaNodeDef, node: TFlowMetaNodeDef) -> Attrs | Var:
+    """The attrs of a traced pattern's node, with `node`'s names for the functions that are the same."""
+    if not written.library or written.name is not None or not (written.ground and node.ground):
+        return written.attr
+    keys = [key for key in written.attr.schema.function_attrs if calls_the_same(written, node, key)]
+    return written.attr.updated({key: node.attr.get(key) for key in keys})
+
+
+_STEPS: dict[type, Callable[..., bool]] = {
     Tensor: _Unifier._tensors,
     Op: _Unifier._ops,
     TFlowMetaNodeDef: _Unifier._node_defs,

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.node_def_pb2 import NodeDef
+from unification import Var
 
 from metatf.errors import TermError
 from metatf.meta.terms.symbol import Dims, TFlowMetaOpDef, TFlowMetaTensorShape, dims_in
@@ -16,6 +17,7 @@ from metatf.meta.terms.variables import is_var
 from metatf.ops import values
 from metatf.ops.library import suggestion
 from metatf.ops.schema import Schema
+from metatf.ops.values import Attr
 
 SHAPE_HINT = "_output_shapes"
 CUSTOM_GRADIENT = "_gradient_op_type"
@@ -25,10 +27,11 @@ CLOSURE = "_metatf_closure"
 LABEL = "_metatf_type"
 """The attr that holds a type name of the user's own."""
 
+_TRACING_OPTIONS = ("output_shapes", "config", "config_proto", "executor_type")
 _UNSET: Any = object()
 
 
-def holds_variable(value: Any) -> bool:
+def holds_variable(value: object) -> bool:
     """Whether an attr value is, or has in it, a logic variable."""
     if isinstance(value, TFlowMetaTensorShape):
         return not value.ground
@@ -38,7 +41,7 @@ def holds_variable(value: Any) -> bool:
 class Attrs(Mapping[str, Any]):
     """Attr names to Python and NumPy values. An attr that a node does not spell out has its default.
 
-    The attrs in `free` are type attrs that nothing has decided yet: they unify with anything. One that has
+    Nothing has decided the attrs in `free` yet: they unify with anything. A type attr among them that has
     a value as well is *weak*: the value holds unless an operand beside it asks for another. `number` is
     the exact Python number behind a weak constant, and `rest` a variable for all unwritten attrs.
     """
@@ -54,7 +57,7 @@ class Attrs(Mapping[str, Any]):
         op_def: TFlowMetaOpDef,
         given: dict[str, Any] | None,
         free: frozenset[str] = frozenset(),
-        rest: Any = None,
+        rest: Var | None = None,
         number: np.ndarray | None = None,
     ) -> None:
         self.op_def = op_def
@@ -79,7 +82,7 @@ class Attrs(Mapping[str, Any]):
         """The functions that these attrs name, once read: each library entry with its terms."""
 
     @classmethod
-    def of(cls, op_def: TFlowMetaOpDef, written: Mapping[str, Any], rest: Any = None) -> Attrs:
+    def of(cls, op_def: TFlowMetaOpDef, written: Mapping[str, Any], rest: Var | None = None) -> Attrs:
         """The attrs that a user wrote, checked against the op's definition."""
         schema = op_def.schema
         given = {}
@@ -165,7 +168,7 @@ class Attrs(Mapping[str, Any]):
             found = self._variants[changes, free] = self.updated(dict(changes), free)
         return found
 
-    def apart_from(self, keys: Any) -> Attrs:
+    def apart_from(self, keys: Container[str]) -> Attrs:
         """The other attrs, defaults spelt out: what `attrs=` binds."""
         kept = [key for key in self.compared() if key not in keys]
         return Attrs(self.op_def, {key: self._raw(key) for key in kept})
@@ -178,11 +181,20 @@ class Attrs(Mapping[str, Any]):
             self._essential = self.updated({COLOCATION: None})
         return self._essential
 
+    def accidents(self) -> list[str]:
+        """The attrs whose values come from how the node was traced, and not from what was written."""
+        if self.schema.traits.random:
+            # The first seed is the graph's. The second is the op's own, if it was given one.
+            return ["seed"] if self.get("seed2") else ["seed", "seed2"]
+        if self.schema.may_call:
+            return [key for key in self.given if key in _TRACING_OPTIONS or key.startswith("_")]
+        return []
+
     def compared(self) -> list[str]:
         """The attrs that make a node what it is. Shapes follow from the others."""
         return [key for key in self if key != SHAPE_HINT]
 
-    def _raw(self, key: str) -> Any:
+    def _raw(self, key: str) -> Attr | AttrValue:
         return self.given[key] if key in self.given else self[key]
 
     def __getitem__(self, key: str) -> Any:
@@ -238,10 +250,12 @@ class Attrs(Mapping[str, Any]):
         return repr(dict(self) | ({} if self.rest is None else {"...": self.rest}))
 
 
-def is_large(value: Any) -> bool:
+def is_large(value: Attr | AttrValue) -> bool:
     """Whether an attr is a weight, which is never copied to make a term."""
-    return (values.element_count(value) if isinstance(value, AttrValue) else getattr(value, "size", 0)) > 4096
+    return (
+        values.element_count(value) if isinstance(value, AttrValue) else getattr(value, "size", 0)
+    ) > values.WEIGHT_ELEMENTS
 
 
-def _is_open(value: Any) -> bool:
+def _is_open(value: object) -> bool:
     return is_var(value) or (isinstance(value, TFlowMetaTensorShape) and not value.ground)

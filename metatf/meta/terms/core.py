@@ -2,28 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from operator import attrgetter
-from types import ModuleType
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from etuples import etuple
+from tensorflow.core.framework.node_def_pb2 import NodeDef
+from tensorflow.core.framework.op_def_pb2 import OpDef
+from unification import Var
 
+from metatf import _hooks
 from metatf.errors import TermError
 from metatf.meta.terms.attrs import Attrs
-from metatf.meta.terms.collector import rare_collections
 from metatf.meta.terms.node_def import TFlowMetaNodeDef
 from metatf.meta.terms.symbol import Dims, TFlowMetaOpDef, TFlowMetaSymbol, TFlowMetaTensorShape, remember
 from metatf.meta.terms.variables import TensorOperators, is_var
 
+hooks: _hooks.Hooks[TFlowMetaOp, TFlowMetaTensor] = _hooks.hooks
 _OP = attrgetter("op")
-
-
-def _above() -> ModuleType:
-    """The package, for the methods whose work is done by modules that import this one."""
-    from metatf import meta
-
-    return meta
 
 
 class _OpFields:
@@ -31,13 +29,13 @@ class _OpFields:
         "op_def", "node_def", "type", "flat", "control_inputs", "deps", "ground", "guarded",
         "source", "became", "origin", "shapes", "facts", "_inputs", "_outputs", "_hash",
     )  # fmt: skip
-    op_def: Any
-    node_def: Any
-    type: Any
+    op_def: TFlowMetaOpDef | Var
+    node_def: TFlowMetaNodeDef | Var
+    type: str | Var
     """The op's type, such as `"MatMul"`."""
-    flat: tuple[Any, ...]
+    flat: tuple[TFlowMetaTensor | Var, ...]
     """The inputs, with list arguments spliced in."""
-    control_inputs: tuple[Any, ...]
+    control_inputs: tuple[TFlowMetaOp | Var, ...]
     """The ops that must run first."""
     deps: tuple[TFlowMetaOp, ...]
     """The ops behind `flat` and `control_inputs`."""
@@ -53,10 +51,10 @@ class _OpFields:
     """The operation that it is a rebuilt copy of, whose static shapes still hold."""
     shapes: tuple[Dims, ...] | None
     """Static shapes that are recorded for it, where no attr or live operation has them."""
-    facts: Any
+    facts: tuple[Any, ...] | None
     """What `facts/` has inferred of its outputs. A copy of the op starts without."""
-    _inputs: Any
-    _outputs: Any
+    _inputs: tuple[object, ...] | Var | None
+    _outputs: tuple[TFlowMetaTensor, ...] | Var | None
     _hash: int | None
 
 
@@ -67,11 +65,17 @@ class TFlowMetaOp(_OpFields, TFlowMetaSymbol):
     base = tf.Operation
 
     def __new__(
-        cls, op_def: Any, node_def: Any, inputs: Any, outputs: Any = None, *, control_inputs: Any = ()
+        cls,
+        op_def: TFlowMetaOpDef | OpDef | str | Var,
+        node_def: TFlowMetaNodeDef | NodeDef | Var,
+        inputs: Sequence[object] | Var,
+        outputs: Sequence[TFlowMetaTensor] | Var | None = None,
+        *,
+        control_inputs: Sequence[Value | tf.Operation | Var] = (),
     ) -> TFlowMetaOp:
-        op: TFlowMetaOp = _above().operator.build_op(op_def, node_def, inputs, control_inputs)
+        op = hooks.build_op(op_def, node_def, inputs, control_inputs)
         if outputs is not None:
-            remember(op, "_outputs", tuple(outputs))
+            remember(op, "_outputs", outputs if is_var(outputs) else tuple(outputs))
         return op
 
     @property
@@ -128,42 +132,36 @@ class TFlowMetaOp(_OpFields, TFlowMetaSymbol):
         made = self.source or self.became
         return made if isinstance(made, tf.Operation) else None
 
-    def reify(self) -> Any:
-        return _above().convert.reification.reify_all([self])[0]
+    def reify(self) -> tf.Operation | TFlowMetaOp:
+        return hooks.reify_all([self])[0]
 
     def reset(self) -> None:
         remember(self, "source", None)
         remember(self, "became", None)
 
     def validate_objs(self) -> None:
-        _above().convert.live.validate(self)
+        hooks.validate(self)
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (
-            isinstance(other, TFlowMetaOp) and _above().terms.traversal.equal(self, other)
-        )
+        return self is other or (isinstance(other, TFlowMetaOp) and hooks.equal(self, other))
 
     def __hash__(self) -> int:
-        if self._hash is None:
-            with rare_collections():
-                for op in _above().terms.traversal.postorder([self], lambda op: op._hash is not None):
-                    remember(op, "_hash", hash((op.node_def, op.flat, op.control_inputs)))
-        return self._hash  # type: ignore[return-value]
+        return hooks.hash_of(self) if self._hash is None else self._hash
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _above().terms.pickling.reduce_op(self)
+        return hooks.reduce_op(self)
 
     def __repr__(self) -> str:
-        return _above().terms.describing.as_call(self)
+        return hooks.as_call(self)
 
 
 class _TensorFields:
     __slots__ = ("op", "value_index", "given_dtype", "ground")
-    op: Any
+    op: TFlowMetaOp | Var
     """The operation that computes it."""
-    value_index: Any
+    value_index: int | Var
     """Which of that operation's outputs it is."""
-    given_dtype: Any
+    given_dtype: tf.DType | Var | None
     ground: bool
 
 
@@ -173,10 +171,15 @@ class TFlowMetaTensor(_TensorFields, TensorOperators, TFlowMetaSymbol):
     __slots__ = ()
     base = tf.Tensor
 
-    def __new__(cls, op: Any = None, value_index: Any = 0, dtype: Any = None) -> TFlowMetaTensor:
+    def __new__(
+        cls,
+        op: TFlowMetaOp | tf.Operation | Var | None = None,
+        value_index: int | Var = 0,
+        dtype: tf.DType | Var | None = None,
+    ) -> TFlowMetaTensor:
         if op is None:
             return etuple()  # kanren's `nullo` asks a list's class for its empty form
-        op = _above().convert.conversion.metatize(op) if isinstance(op, tf.Operation) else op
+        op = hooks.read_operation(op) if isinstance(op, tf.Operation) else op
         if not (isinstance(op, TFlowMetaOp) or is_var(op)):
             raise TermError(f"A tensor's op is an operation or a logic variable, not a {type(op).__name__}.")
         if dtype is not None and not is_var(dtype):
@@ -208,23 +211,27 @@ class TFlowMetaTensor(_TensorFields, TensorOperators, TFlowMetaSymbol):
 
     @property
     def name(self) -> str | None:
-        """`op_name:index`, or `None` while the op's name is open."""
+        """`op_name:index`, or `None` while either is open."""
         name = None if is_var(self.op) else self.op.name
-        return None if name is None else f"{name}:{self.value_index}"
+        return (
+            None if name is None or is_var(name) or is_var(self.value_index) else f"{name}:{self.value_index}"
+        )
 
     @property
     def shape(self) -> TFlowMetaTensorShape:
-        """The static shape, from TensorFlow's shape inference."""
-        return TFlowMetaTensorShape(_above().facts.dims_of(self))
+        """The static shape, as far as it is known."""
+        return TFlowMetaTensorShape(hooks.dims_of(self))
 
     @property
-    def base_operator(self) -> Any:
+    def base_operator(self) -> Callable[..., TFlowMetaTensor]:
         """The operator that, applied to `base_arguments`, gives this tensor."""
-        return _above().operator.TFlowMetaOperator.of(self)
+        return hooks.operator_of(self)
 
     @property
-    def base_arguments(self) -> Any:
+    def base_arguments(self) -> tuple[Any, ...]:
         """The inputs of the tensor's op."""
+        if is_var(self.op):
+            raise TermError(f"The op of {self} is a logic variable, so it has no arguments yet.")
         return self.op.inputs
 
     @property
@@ -232,8 +239,8 @@ class TFlowMetaTensor(_TensorFields, TensorOperators, TFlowMetaSymbol):
         made = None if is_var(self.op) or is_var(self.value_index) else self.op.source or self.op.became
         return None if made is None else getattr(made, "outputs", made)[self.value_index]
 
-    def reify(self) -> Any:
-        return _above().convert.reification.reify_all([self])[0]
+    def reify(self) -> tf.Tensor:
+        return hooks.reify_all([self])[0]
 
     def reset(self) -> None:
         if not is_var(self.op):
@@ -243,18 +250,18 @@ class TFlowMetaTensor(_TensorFields, TensorOperators, TFlowMetaSymbol):
         if not is_var(self.op):
             self.op.validate_objs()
 
-    def evaluate(self) -> Any:
+    def evaluate(self) -> np.ndarray:
         """The NumPy value of a term over constants. It adds nothing to any graph, so a rule may call it."""
-        return _above().convert.reification.evaluate(self)
+        return hooks.evaluate(self)
 
-    def __length_hint__(self) -> Any:
+    def __length_hint__(self) -> int:
         # To `cons`, a tensor with inputs is the list (operator, *inputs), and any other is an atom.
         if is_var(self.op) or is_var(self.op.inputs) or not self.op.inputs:
             return NotImplemented
         return 1 + len(self.op.inputs)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, TFlowMetaTensor) and _above().terms.traversal.equal(self, other)
+        return isinstance(other, TFlowMetaTensor) and hooks.equal(self, other)
 
     def __hash__(self) -> int:
         return hash((self.op, self.value_index))
@@ -263,7 +270,7 @@ class TFlowMetaTensor(_TensorFields, TensorOperators, TFlowMetaSymbol):
         return TFlowMetaTensor, (self.op, self.value_index, self.given_dtype)
 
     def __repr__(self) -> str:
-        return _above().terms.describing.as_call(self)
+        return hooks.as_call(self)
 
 
 Op = TFlowMetaOp
@@ -288,9 +295,9 @@ def make_op(
     node_def: TFlowMetaNodeDef,
     flat: tuple[Tensor, ...],
     controls: tuple[Op, ...] = (),
-    source: Any = None,
+    source: tf.Operation | tuple[tf.Tensor, ...] | None = None,
     origin: tf.Operation | None = None,
-    shapes: Any = None,
+    shapes: tuple[Dims, ...] | None = None,
 ) -> Op:
     """An op over tensors, unchecked: its attrs must already fit them."""
     ground = node_def.ground
@@ -322,7 +329,12 @@ def make_op(
     return op
 
 
-def assemble_op(op_def: Any, node_def: Any, inputs: Any, controls: tuple[Any, ...]) -> Op:
+def assemble_op(
+    op_def: TFlowMetaOpDef | Var,
+    node_def: TFlowMetaNodeDef | Var,
+    inputs: tuple[Any, ...] | Var,
+    controls: tuple[Op | Var, ...],
+) -> Op:
     """An op any field of which may be a logic variable, with `inputs` grouped by argument."""
     flat: tuple[Any, ...] = (inputs,) if is_var(inputs) else inputs
     if any(type(entry) is tuple for entry in flat):
@@ -344,7 +356,7 @@ def assemble_op(op_def: Any, node_def: Any, inputs: Any, controls: tuple[Any, ..
 _TERMS = frozenset([TFlowMetaOpDef, TFlowMetaNodeDef, TFlowMetaOp, TFlowMetaTensor])
 
 
-def op_of(value: Any) -> Any:
+def op_of(value: Value | Var) -> Any:
     """The op behind a tensor or an op; `None` for anything else, such as a logic variable."""
     if type(value) is TFlowMetaTensor:
         value = value.op

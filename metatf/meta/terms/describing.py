@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from metatf.meta.terms.attrs import Attrs
 from metatf.meta.terms.core import Tensor, op_of
+from metatf.meta.terms.types import Term
 
 _DEPTH = 3
+_OPERANDS = 6
 
 
-def as_call(term: Any, depth: int = _DEPTH) -> str:
+def as_call(term: Term, depth: int = _DEPTH) -> str:
     """A term as a call, cut off below `depth`. An input that has a name is shown by it."""
     op = op_of(term)
     if op is None:
@@ -28,5 +28,6 @@ def as_call(term: Any, depth: int = _DEPTH) -> str:
     return f"{op.type}({inputs}{name})" + (f":{index}" if index != 0 else "")
 
 
-def _as_calls(terms: tuple[Any, ...], depth: int) -> str:
-    return ", ".join([as_call(term, depth) for term in terms[:6]] + ["..."] * (len(terms) > 6))
+def _as_calls(terms: tuple[Term, ...], depth: int) -> str:
+    shown = ", ".join(as_call(term, depth) for term in terms[:_OPERANDS])
+    return shown if len(terms) <= _OPERANDS else f"{shown}, ..."

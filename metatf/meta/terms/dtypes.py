@@ -13,6 +13,7 @@ from metatf.meta.terms.core import Op, Tensor, assemble_op, make_op, make_tensor
 from metatf.meta.terms.node_def import TFlowMetaNodeDef, make_node_def
 from metatf.meta.terms.symbol import TFlowMetaOpDef
 from metatf.meta.terms.traversal import postorder
+from metatf.meta.terms.types import Input, TensorTerm, Term, Var
 from metatf.meta.terms.variables import is_var
 from metatf.ops import numbers, values
 from metatf.ops.schema import Argument, Schema
@@ -23,7 +24,7 @@ _INTEGER_DIVISIONS = frozenset(["Div", "Mean", "Pow", "Reciprocal", "TruncateDiv
 _WIDENING = (tf.int32, tf.int64, tf.float32, tf.float64, tf.complex128)
 
 
-def constant(value: Any, source: Any = None) -> Tensor:
+def constant(value: np.ndarray | np.generic, source: tuple[tf.Tensor] | None = None) -> Tensor:
     """The constant with the dtype and value of a NumPy array."""
     array = values.frozen_array(value)
     attr = Attrs(CONST, {"dtype": tf.as_dtype(array.dtype), "value": array})
@@ -39,13 +40,15 @@ def literal(number: np.ndarray, default: np.ndarray | None = None) -> Tensor:
     return make_tensor(make_op(CONST, make_node_def("Const", None, attr), ()), 0)
 
 
-def constant_value(tensor: Any) -> np.ndarray | None:
-    """The value of a constant, also behind the `Identity` ops that freezing leaves; else `None`."""
+def constant_value(tensor: Term) -> np.ndarray | None:
+    """The value of a stored constant, also behind the `Identity` ops that freezing leaves; else `None`."""
     for _ in range(8):
         if type(tensor) is not Tensor or is_var(tensor.op) or tensor.op.type != "Identity":
             break
         tensor = tensor.op.flat[0]
     if type(tensor) is not Tensor or is_var(tensor.op) or tensor.op.type != "Const":
+        return None
+    if getattr(tensor.op.node_def, "fed", False):
         return None
     attr = getattr(tensor.op.node_def, "attr", None)
     value = attr.get("value") if type(attr) is Attrs else None
@@ -61,7 +64,7 @@ def cast_number(op: Op) -> np.ndarray | None:
     return numbers.held(value, dtype) if dtype.is_floating else None
 
 
-def weak_attr(tensor: Any) -> str | None:
+def weak_attr(tensor: TensorTerm) -> str | None:
     """The attr that gives a tensor its dtype, if an operand beside it may still change that."""
     attr = getattr(getattr(getattr(tensor, "op", None), "node_def", None), "attr", None)
     if type(attr) is not Attrs or not attr.free or not attr.schema.pure or not attr.schema.outputs:
@@ -71,7 +74,7 @@ def weak_attr(tensor: Any) -> str | None:
     return key if key in attr.free and key in attr.given else None
 
 
-def with_dtype(tensor: Any, dtype: tf.DType) -> Any:
+def with_dtype(tensor: TensorTerm, dtype: tf.DType) -> TensorTerm:
     """A weak tensor in `dtype`. Any other tensor, or one that `dtype` cannot hold, comes back as it is."""
     key = weak_attr(tensor)
     if key is None or tensor.dtype is None or tensor.dtype == dtype:
@@ -104,7 +107,12 @@ def with_dtype(tensor: Any, dtype: tf.DType) -> Any:
     return make_tensor(done[id(tensor.op)], tensor.value_index)
 
 
-def typed_op(op_def: Any, node_def: Any, inputs: Any, controls: tuple[Any, ...] = ()) -> Op:
+def typed_op(
+    op_def: TFlowMetaOpDef | Var,
+    node_def: TFlowMetaNodeDef | Var,
+    inputs: tuple[Input, ...] | Var,
+    controls: tuple[Op | Var, ...] = (),
+) -> Op:
     """An op whose type attrs are inferred from `inputs`, and whose weak inputs follow the others."""
     attr = node_def.attr if type(node_def) is TFlowMetaNodeDef else None
     if type(attr) is not Attrs or is_var(op_def):
@@ -124,7 +132,7 @@ def typed_op(op_def: Any, node_def: Any, inputs: Any, controls: tuple[Any, ...] 
     return assemble_op(op_def, node_def if typed is attr else node_def.replace(attr=typed), inputs, controls)
 
 
-def _infer(schema: Schema, attr: Attrs, inputs: tuple[Any, ...]) -> tuple[dict[str, Any], frozenset[str]]:
+def _infer(schema: Schema, attr: Attrs, inputs: tuple[Input, ...]) -> tuple[dict[str, Any], frozenset[str]]:
     """The value of each inferred attr, and which of them are still weak or open."""
     found: dict[str, Any] = {}
     weak: dict[str, list[tf.DType]] = {}
@@ -162,7 +170,7 @@ def _widest(schema: Schema, key: str, dtypes: list[tf.DType]) -> tf.DType:
     return next((dtype for dtype in choices if schema.allows(key, dtype)), choices[0])
 
 
-def _settle(arg: Argument, entry: Any, found: dict[str, Any]) -> Any:
+def _settle(arg: Argument, entry: Input, found: dict[str, Any]) -> Input:
     dtype = found.get(arg.type_attr) if arg.type_attr else arg.dtype
     if not isinstance(dtype, tf.DType):
         return entry
@@ -171,7 +179,7 @@ def _settle(arg: Argument, entry: Any, found: dict[str, Any]) -> Any:
     return with_dtype(entry, dtype)
 
 
-def _arguments(op: Op) -> Iterator[tuple[Argument, Any]]:
+def _arguments(op: Op) -> Iterator[tuple[Argument, TensorTerm]]:
     for arg, entry in zip(op.op_def.schema.inputs, op.inputs, strict=True):
         for item in entry if type(entry) is tuple else (entry,):
             yield arg, item

@@ -7,7 +7,9 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from tensorflow.core.framework.node_def_pb2 import NodeDef
+from unification import Var
 
+from metatf._hooks import hooks
 from metatf.errors import TermError
 from metatf.meta.terms.attrs import Attrs
 from metatf.meta.terms.symbol import TFlowMetaOpDef, TFlowMetaSymbol, remember
@@ -17,6 +19,8 @@ from metatf.ops.values import FunctionRef
 Library: TypeAlias = Mapping[str, Any]
 """Functions by name, each a `FunctionDef` or a live function."""
 
+Name: TypeAlias = str | Var | None
+
 _ANY_OP = TFlowMetaOpDef("")
 _SAME: Any = object()
 
@@ -25,14 +29,14 @@ class _NodeDefFields:
     __slots__ = (
         "op", "name", "attr", "device", "token", "library", "extra", "spelling", "ground", "fed", "_obj",
     )  # fmt: skip
-    op: Any
+    op: str | Var
     name: Any
     """The name as written: `None` leaves it open."""
-    attr: Any
-    device: Any
-    token: Any
+    attr: Attrs | Var
+    device: str | Var
+    token: int | None
     """What tells apart two placeholders, or two stateful ops, that are written alike."""
-    library: Mapping[str, Any] | None
+    library: Library | None
     """Where the functions that this node calls are defined."""
     extra: bytes
     """The node's other fields, such as debug info, serialized."""
@@ -50,7 +54,9 @@ class TFlowMetaNodeDef(_NodeDefFields, TFlowMetaSymbol):
     __slots__ = ()
     base = NodeDef
 
-    def __new__(cls, op: Any, name: Any, attr: Any, device: Any = "") -> TFlowMetaNodeDef:
+    def __new__(
+        cls, op: str | Var, name: Name, attr: Mapping[str, object] | Var | None, device: str | Var = ""
+    ) -> TFlowMetaNodeDef:
         if not (is_var(attr) or isinstance(attr, Mapping) or attr is None):
             raise TermError(f"A node's attr is a mapping or a logic variable, not a {type(attr).__name__}.")
         op_def = _ANY_OP if is_var(op) else TFlowMetaOpDef(op)
@@ -59,12 +65,17 @@ class TFlowMetaNodeDef(_NodeDefFields, TFlowMetaSymbol):
         return make_node_def(op if is_var(op) else op_def.name, checked_name(name), attr, device)
 
     @property
-    def frozen_attr(self) -> Any:
+    def frozen_attr(self) -> Attrs | Var:
         """The attrs in hashable form, which `attr` already is."""
         return self.attr
 
     def replace(
-        self, *, name: Any = _SAME, attr: Any = _SAME, device: Any = _SAME, library: Any = _SAME
+        self,
+        *,
+        name: Name = _SAME,
+        attr: Attrs | Var = _SAME,
+        device: str | Var = _SAME,
+        library: Library | None = _SAME,
     ) -> TFlowMetaNodeDef:
         """A copy with the given fields changed."""
         return make_node_def(
@@ -98,7 +109,7 @@ class TFlowMetaNodeDef(_NodeDefFields, TFlowMetaSymbol):
     def obj(self) -> NodeDef | None:
         return self._obj
 
-    def reify(self) -> Any:
+    def reify(self) -> NodeDef | TFlowMetaNodeDef:
         if self._obj is None and self.ground:
             remember(self, "_obj", self.to_proto())
         return super().reify()
@@ -115,9 +126,7 @@ class TFlowMetaNodeDef(_NodeDefFields, TFlowMetaSymbol):
 
     def validate_objs(self) -> None:
         if self._obj is not None:
-            from metatf.meta.convert.live import check_node
-
-            check_node(self, self._obj)
+            hooks.check_node(self, self._obj)
 
     def _key(self) -> tuple[Any, ...]:
         return self.op, self.name, self.device, self.token, self.attr
@@ -129,9 +138,7 @@ class TFlowMetaNodeDef(_NodeDefFields, TFlowMetaSymbol):
         return hash(self._key())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from metatf.meta.convert.functions import definitions
-
-        library = self.library and definitions(self.library, self.callees())
+        library = self.library and hooks.definitions(self.library, self.callees())
         fields = self.op, self.name, self.attr, self.device, self.token, library, self.extra, self.spelling
         return make_node_def, (*fields, self.fed)
 
@@ -144,7 +151,7 @@ def new_token() -> int:
     return uuid.uuid4().int
 
 
-def checked_name(name: Any) -> Any:
+def checked_name(name: Name) -> Name:
     if isinstance(name, str):
         return name.removesuffix(":0")  # a tensor's name stands for its op's
     if name is None or is_var(name):
@@ -153,12 +160,12 @@ def checked_name(name: Any) -> Any:
 
 
 def make_node_def(
-    op: Any,
-    name: Any,
-    attr: Any,
-    device: Any = "",
-    token: Any = None,
-    library: Mapping[str, Any] | None = None,
+    op: str | Var,
+    name: Name,
+    attr: Attrs | Var,
+    device: str | Var = "",
+    token: int | None = None,
+    library: Library | None = None,
     extra: bytes = b"",
     spelling: tuple[int, ...] = (),
     fed: bool = False,

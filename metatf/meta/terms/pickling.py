@@ -8,6 +8,7 @@ from typing import Any
 from metatf.meta.terms.collector import rare_collections
 from metatf.meta.terms.core import Op, Tensor, assemble_op
 from metatf.meta.terms.traversal import postorder
+from metatf.meta.terms.types import Input
 
 
 class _Restored:
@@ -22,7 +23,7 @@ _RESTORED = _Restored()
 
 @rare_collections()
 def reduce_op(root: Op) -> tuple[Any, ...]:
-    def link(value: Any) -> Any:
+    def link(value: Input | Op) -> object:
         if type(value) is tuple:
             return tuple(map(link, value))
         if type(value) is Tensor and type(value.op) is Op:
@@ -37,7 +38,7 @@ def reduce_op(root: Op) -> tuple[Any, ...]:
 
 @rare_collections()
 def _restore(ops: dict[int, Op], table: bytes) -> Op:
-    def follow(value: Any) -> Any:
+    def follow(value: object) -> Any:
         if type(value) is tuple:
             return tuple(map(follow, value))
         if type(value) is list:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar, TypeAlias
 
 import tensorflow as tf
 from tensorflow.core.framework.op_def_pb2 import OpDef
+from unification import Var
 
 from metatf import _tf
 from metatf.errors import MetaReificationError, TermError
@@ -51,16 +52,16 @@ class TFlowMetaSymbol:
     def validate_objs(self) -> None:
         """Raise `MetaReificationError` if `obj` has come to disagree with the term's fields."""
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"A {type(self).__name__} is immutable; build a new one to change {name!r}.")
 
     def __delattr__(self, name: str) -> None:
         self.__setattr__(name, None)
 
-    def __copy__(self) -> Any:
+    def __copy__(self) -> TFlowMetaSymbol:
         return self
 
-    def __deepcopy__(self, memo: object) -> Any:
+    def __deepcopy__(self, memo: object) -> TFlowMetaSymbol:
         return self
 
 
@@ -70,7 +71,7 @@ class OpDefFactoryType(type):
     _registered: ClassVar[dict[str, Any]] = {}
     _others: ClassVar[weakref.WeakValueDictionary[Any, Any]] = weakref.WeakValueDictionary()
 
-    def __call__(cls, obj: Any) -> Any:
+    def __call__(cls, obj: TFlowMetaOpDef | OpDef | str) -> Any:
         if isinstance(obj, cls):
             return obj
         if not isinstance(obj, str | OpDef):
@@ -86,7 +87,7 @@ class OpDefFactoryType(type):
         schema = Schema(name, None) if isinstance(key, str) else Schema(name, OpDef.FromString(key), True)
         return cls._others.setdefault(key, super().__call__(schema))
 
-    def named(cls, name: str) -> Any:
+    def named(cls, name: str) -> TFlowMetaOpDef | None:
         """The op of this name, also in lower case, or an unknown type that some term has; else `None`."""
         name = MetaOpDefLibrary.lower_op_name_to_raw.get(name, name)
         return cls(name) if _tf.registered_op_def(name) else cls._others.get(name)
@@ -101,7 +102,8 @@ class TFlowMetaOpDef(TFlowMetaSymbol, metaclass=OpDefFactoryType):
     name: str
     schema: Schema
 
-    def __init__(self, obj: Any) -> None:
+    def __init__(self, obj: TFlowMetaOpDef | OpDef | str) -> None:
+        assert isinstance(obj, Schema)  # the metaclass has looked the op up
         remember(self, "schema", obj)
         remember(self, "name", obj.name)
 
@@ -136,7 +138,7 @@ class TFlowMetaTensorShape(TFlowMetaSymbol):
     ground: bool
     _obj: tf.TensorShape | None
 
-    def __init__(self, dims: Any) -> None:
+    def __init__(self, dims: Iterable[int | Var | None] | tf.TensorShape | Var | None) -> None:
         remember(self, "_obj", dims if isinstance(dims, tf.TensorShape) else None)
         if isinstance(dims, TFlowMetaTensorShape):
             dims = dims.dims
@@ -167,17 +169,21 @@ class TFlowMetaTensorShape(TFlowMetaSymbol):
 
     ndims = rank
 
-    def as_list(self) -> list[Any]:
-        """The size of each axis. The rank must be known."""
+    def as_list(self) -> list[Any] | Var:
+        """The size of each axis, or the variable that stands for them all. The rank may not be unknown."""
+        if is_var(self.dims):
+            return self.dims
         if self.rank is None:
             raise TermError("as_list() is not defined on a shape of unknown rank.")
         return list(self.dims)
 
     def __iter__(self) -> Iterator[Any]:
+        if is_var(self.dims):
+            raise TermError(f"The sizes of this shape are the logic variable {self.dims}.")
         return iter(self.as_list())
 
-    def __getitem__(self, key: Any) -> Any:
-        return TFlowMetaTensorShape(self.as_list()[key]) if isinstance(key, slice) else self.as_list()[key]
+    def __getitem__(self, key: int | slice) -> Any:
+        return TFlowMetaTensorShape(list(self)[key]) if isinstance(key, slice) else list(self)[key]
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, TFlowMetaTensorShape | tf.TensorShape):

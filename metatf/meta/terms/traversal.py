@@ -1,15 +1,19 @@
-"""Walks terms without recursion: the one traversal, and the comparison of two terms."""
+"""Walks terms without recursion: the one traversal, and the comparison and hashing of terms."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from unification import Var
+
+from metatf.meta.terms.collector import rare_collections
 from metatf.meta.terms.core import Op, Tensor, Value, op_of
+from metatf.meta.terms.symbol import remember
 from metatf.meta.terms.variables import is_var
 
 
-def postorder(roots: Iterable[Any], stop: Callable[[Op], bool] | None = None) -> list[Op]:
+def postorder(roots: Iterable[Value | Var], stop: Callable[[Op], bool] | None = None) -> list[Op]:
     """Each op that `roots` depend on, once, inputs first. It leaves out and does not enter `stop` ops."""
     order: list[Op] = []
     seen: set[int] = set()
@@ -31,6 +35,15 @@ def postorder(roots: Iterable[Any], stop: Callable[[Op], bool] | None = None) ->
                 return order
             order.append(path.pop())
             remaining = pending.pop()
+
+
+@rare_collections()
+def hash_of(root: Op) -> int:
+    """The hash of an op's structure. Each op keeps its own, so that inputs are hashed once."""
+    for op in postorder([root], lambda op: op._hash is not None):
+        remember(op, "_hash", hash((op.node_def, op.flat, op.control_inputs)))
+    assert root._hash is not None
+    return root._hash
 
 
 def pair_of(a: Op, b: Op) -> int:

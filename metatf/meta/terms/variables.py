@@ -6,16 +6,14 @@ import contextlib
 import contextvars
 import itertools
 from collections.abc import Callable, Hashable, Iterator
-from typing import TYPE_CHECKING, Any, TypeGuard
+from typing import Any, TypeGuard
 
 import tensorflow as tf
 from unification import Var
 
 from metatf import _tf
+from metatf._hooks import hooks
 from metatf.errors import TermError
-
-if TYPE_CHECKING:
-    from metatf.meta.terms.core import TFlowMetaTensor
 
 LVAR_DEFAULTS: contextvars.ContextVar[frozenset[str]] = contextvars.ContextVar(
     "lvar_defaults", default=frozenset()
@@ -23,14 +21,11 @@ LVAR_DEFAULTS: contextvars.ContextVar[frozenset[str]] = contextvars.ContextVar(
 _FRESH = itertools.count(1)
 
 
-def _operator(name: str, reflected: bool = False) -> Callable[..., TFlowMetaTensor]:
-    def method(*operands: Any) -> TFlowMetaTensor:
-        # The ops are terms, and terms have these operators: one of the two has to import late.
-        from metatf.meta.arithmetic import apply_python_operator
-
+def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
+    def method(*operands: object) -> TensorOperators:
         if reflected:
             operands = _tf.as_written(operands[1]), operands[0]
-        return apply_python_operator(name, *operands)
+        return hooks.apply_python_operator(name, *operands)
 
     return method
 
@@ -59,7 +54,7 @@ class TensorOperators:
     __getitem__ = _operator("getitem")
 
 
-def _no_tensor(term: Any, *_: Any, **__: Any) -> None:
+def _no_tensor(term: TensorOperators, *_: object, **__: object) -> None:
     raise TermError(
         f"TensorFlow's functions take tensors, and {term} is a term. To write a term, put mt in place of tf, "
         "as in mt.nn.gelu(x), or trace any function with mt(function)(x). For its tensor, call reify()."
@@ -117,7 +112,7 @@ class PatternForm(MetaVar):
     __str__ = __repr__
 
 
-def var(token: Hashable = None) -> Any:
+def var(token: Hashable = None) -> Var:
     """A logic variable with a tensor's operators, so that `x * y + 1` is a pattern.
 
     Variables of one name are one variable. Without a name, each call gives a new one.
@@ -125,12 +120,12 @@ def var(token: Hashable = None) -> Any:
     return MetaVar(token)
 
 
-def default_var() -> Any:
+def default_var() -> Var:
     """The variable that `enable_lvar_defaults` puts in an unwritten field."""
     return MetaVar(f"_default{next(_FRESH)}")
 
 
-def is_default_var(value: Any) -> bool:
+def is_default_var(value: object) -> bool:
     return is_var(value) and str(value.token).startswith("_default")
 
 

@@ -16,13 +16,14 @@ from metatf.errors import MetaTFError, TermError
 from metatf.meta.convert import live
 from metatf.meta.convert.conversion import handle_of, metatize
 from metatf.meta.convert.gradients import Gradient, portable, wraps_a_gradient
-from metatf.meta.facts.shapes import dims_of
-from metatf.meta.operator import TFlowMetaOperator, new_token
+from metatf.meta.facts import dims_of
+from metatf.meta.notation.operator import TFlowMetaOperator, token_for
 from metatf.meta.terms.attrs import COLOCATION, Attrs
 from metatf.meta.terms.core import Op, Tensor, make_tensor, op_of
 from metatf.meta.terms.dtypes import cast_number, constant_value, literal, typed_op
 from metatf.meta.terms.node_def import make_node_def
 from metatf.meta.terms.traversal import postorder
+from metatf.meta.terms.types import Input, TensorTerm
 from metatf.meta.terms.variables import LVAR_DEFAULTS, default_var, is_var
 
 Recipe = Callable[[Callable[[Any], Any]], Any]
@@ -37,7 +38,7 @@ def traced(function: Callable[..., Any]) -> Callable[..., Any]:
     function = getattr(function, "python_function", function)
 
     @functools.wraps(function, updated=())
-    def of_terms(*args: Any, **kwargs: Any) -> Any:
+    def of_terms(*args: object, **kwargs: object) -> object:
         return Deferred(lambda _: function)(*args, **kwargs)
 
     return of_terms
@@ -54,7 +55,7 @@ class Deferred:
             raise AttributeError(name)
         return _evaluate(lambda tensors: getattr(self._recipe(tensors), name))
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         result = _evaluate(lambda tensors: self._recipe(tensors)(*tensors(args), **tensors(kwargs)))
         name = kwargs.get("name")
         if name is None or type(result) is not Tensor or result.op.name is not None:
@@ -95,7 +96,7 @@ class _Trace:
         self.ops = postorder([*closures, *self.roots, *self.effects], lambda op: op.name in self.terms)
         return self
 
-    def _operation(self, leaf: Any) -> tf.Operation:
+    def _operation(self, leaf: tf.Tensor | tf.Operation) -> tf.Operation:
         if isinstance(leaf, tf.Operation):
             return leaf
         if not isinstance(leaf, _tf.SymbolicTensor) or leaf.graph is not self.graph:
@@ -103,7 +104,8 @@ class _Trace:
                 return self.tensors(metatize(leaf)).op
         return leaf.op
 
-    def tensors(self, value: Any) -> Any:
+    def tensors(self, value: object) -> Any:
+        """A call's argument, with a tensor of the scratch graph for each term in it."""
         if isinstance(value, Deferred):
             return value._recipe(self.tensors)
         if isinstance(value, slice):
@@ -122,7 +124,7 @@ class _Trace:
             self.terms[self.stand_ins[key].op.name] = value
         return self.stand_ins[key]
 
-    def _stand_in(self, term: Any) -> tf.Tensor:
+    def _stand_in(self, term: TensorTerm) -> tf.Tensor:
         dtype = getattr(term, "dtype", None)
         if not isinstance(dtype, tf.DType):
             dtype = self.guesses.get(self.open_inputs, self.dtype)
@@ -132,7 +134,7 @@ class _Trace:
         return tf.compat.v1.placeholder(dtype.base_dtype, dims_of(term))
 
 
-def _names_a_node(key: Any, value: Any) -> bool:
+def _names_a_node(key: object, value: object) -> bool:
     return key == "name" and is_var(value)
 
 
@@ -150,7 +152,7 @@ def _evaluate(recipe: Recipe) -> Any:
             twins, wide_gradients = _twins(trace.ops, wide.ops), wide.gradients
     copies: dict[int, Op] = {}
 
-    def copy_of(value: Any) -> Any:
+    def copy_of(value: Input | Op | tuple[Op, ...]) -> Any:
         if type(value) is tuple:
             return tuple(map(copy_of, value))
         op = op_of(value)
@@ -165,10 +167,11 @@ def _evaluate(recipe: Recipe) -> Any:
             closure = copy_of(tuple(map(metatize, gradient.closure)))
             widest = wide_gradients.get(getattr(twin, "name", ""), gradient)
             reads_the_same = [t.name for t in widest.closure] == [t.name for t in gradient.closure]
-            copies[id(op)] = portable(copies[id(op)], closure, gradient, *[widest] * reads_the_same)
+            variants = [gradient, widest] if reads_the_same else [gradient]
+            copies[id(op)] = portable(copies[id(op)], closure, *variants)
     roots = iter(trace.roots)
 
-    def result_for(leaf: Any) -> Any:
+    def result_for(leaf: object) -> object:
         if not isinstance(leaf, tf.Tensor | tf.Operation):
             return leaf
         if isinstance(leaf, tf.Operation):
@@ -223,7 +226,7 @@ def _unnamed(op: Op, twin: Op | None, inputs: tuple[Any, ...], controls: tuple[O
     attr, schema = op.node_def.attr, op.op_def.schema
     if twin is not None and op.type == "Const" and not controls:
         value = attr["value"]
-        exact: Any = twin.node_def.attr["value"] if twin.type == "Const" else cast_number(twin)
+        exact = twin.node_def.attr["value"] if twin.type == "Const" else cast_number(twin)
         if value.dtype != exact.dtype or value.dtype == np.int32:
             return literal(exact, value).op
     given = {k: v for k, v in attr.given.items() if k not in schema.inferred and k != COLOCATION}
@@ -232,6 +235,11 @@ def _unnamed(op: Op, twin: Op | None, inputs: tuple[Any, ...], controls: tuple[O
     name = default_var() if "names" in LVAR_DEFAULTS.get() and op.type != "Const" else None
     node = op.node_def
     node = make_node_def(
-        op.type, name, Attrs(op.op_def, given, weak), node.device, new_token(schema), node.library
+        op.type,
+        name,
+        Attrs(op.op_def, given, weak.union(attr.accidents())),
+        node.device,
+        token_for(schema),
+        node.library,
     )
     return typed_op(op.op_def, node, inputs, controls)

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import operator
-from typing import Any
 
 import tensorflow as tf
 
 from metatf.meta.convert.conversion import as_tensor
-from metatf.meta.facts.shapes import dims_of
-from metatf.meta.operator import TFlowMetaOperator
+from metatf.meta.facts import dims_of
+from metatf.meta.notation.operator import TFlowMetaOperator
+from metatf.meta.notation.tracing import traced
 from metatf.meta.terms.core import Tensor
 from metatf.meta.terms.dtypes import weak_attr
-from metatf.meta.tracing import traced
+from metatf.meta.terms.types import TensorLike
 
 _FOR_NUMBERS = {
     "add": "AddV2", "sub": "Sub", "mul": "Mul", "floordiv": "FloorDiv", "mod": "FloorMod", "pow": "Pow",
@@ -25,7 +25,7 @@ _OPERATORS = {
 }
 
 
-def apply_python_operator(name: str, *operands: Any) -> Tensor:
+def apply_python_operator(name: str, *operands: TensorLike) -> Tensor:
     """The term for `operator.<name>(*operands)`: one op in the plain cases, else what tracing gives."""
     if name in _OPERATORS:
         terms = [as_tensor(operand) for operand in operands]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
@@ -11,36 +10,37 @@ import tensorflow as tf
 
 from metatf import _tf
 from metatf.meta.convert.conversion import metatize
-from metatf.meta.operator import TFlowMetaOperator
+from metatf.meta.notation.operator import TFlowMetaOperator
+from metatf.meta.notation.tracing import traced
 from metatf.meta.terms.core import TFlowMetaOp, TFlowMetaTensor
 from metatf.meta.terms.symbol import TFlowMetaOpDef, TFlowMetaSymbol, TFlowMetaTensorShape
-from metatf.meta.tracing import traced
 from metatf.ops.library import MetaOpDefLibrary, suggestion
 
 _CLASSES = {term.base: term for term in (TFlowMetaTensor, TFlowMetaOp, TFlowMetaTensorShape)}
-_MISSING: Any = object()
+_MISSING = object()
 _MODULES = ("nn", "math", "linalg", "random", "image", "signal", "strings")
 """Where to look for a name that is not found, for the error to suggest."""
 
 
 def _probability() -> Iterator[ModuleType]:
     """TensorFlow Probability takes seconds to import, so that waits until a name is not found elsewhere."""
-    tfp = importlib.import_module("tensorflow_probability")
+    import tensorflow_probability as tfp
+
     yield from (tfp, tfp.distributions)
 
 
 class TFlowMetaAccessor:
     """Gives terms: `mt(obj)` for an object, `mt.matmul` for a raw op, `mt.nn.softplus` for any function."""
 
-    def __init__(self, namespace: Any = None) -> None:
+    def __init__(self, namespace: ModuleType | list[ModuleType] | None = None) -> None:
         self._namespaces = namespace if isinstance(namespace, list | None) else [namespace]
 
     @property
-    def namespaces(self) -> list[Any]:
+    def namespaces(self) -> list[ModuleType]:
         """Where names are looked up, in order."""
         return self._namespaces or [tf.raw_ops, tf, *_probability()]
 
-    def __call__(self, obj: Any) -> Any:
+    def __call__(self, obj: object) -> Any:
         """The term for an object; or, for a Python function of tensors, a function of terms."""
         if callable(obj) and not isinstance(obj, TFlowMetaSymbol | _tf.ConcreteFunction):
             return traced(obj)

@@ -1,0 +1,1 @@
+"""How terms are written: `mt`, operators, Python's arithmetic, and traced functions."""
