@@ -90,7 +90,10 @@ def test_rules_and_lists_rewrite():
 
 
 def scaled(factor):
-    inner = tf.function(lambda t: tf.cond(t[0] > 0, lambda: t * factor, lambda: tf.nn.dropout(t, 0.5)))
+    @tf.function(input_signature=[tf.TensorSpec([None])], autograph=False)
+    def inner(t):
+        return tf.cond(t[0] > 0, lambda: t * factor, lambda: tf.nn.dropout(t, 0.5))
+
     return lambda t: tf.sin(inner(t))
 
 
