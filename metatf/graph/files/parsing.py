@@ -20,7 +20,7 @@ GraphMessage = GraphDef | MetaGraphDef | SavedModel
 _MESSAGE_TYPES = (GraphDef, MetaGraphDef, SavedModel)
 _SAVED_MODEL_START = b"\x08\x01\x12"
 _IDENTIFIER = re.compile(r"[A-Za-z_][\w>./-]*")
-_FIRST_FIELD = re.compile(r"(?m)^[ \t]*(\w+)")
+_FIRST_FIELD = re.compile(r"(?m)^[ \t]*(\w+)\s*[:{<]")
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x19]")
 _OTHER_FORMATS = (
     (rb"version https://git-lfs", "a Git LFS pointer, not the file itself. Run `git lfs pull`."),
@@ -68,12 +68,12 @@ def _parse_text(data: bytes) -> GraphMessage:
         text = reader.read(limits.TEXT_FILE_BYTES).rstrip("\x1a")
     except UnicodeError as error:
         raise LoadError(_DAMAGED) from error
-    if _CONTROL_CHARACTER.search(text[:4096]):
+    fields = (found[1] for found in _FIRST_FIELD.finditer(text))
+    message_type = next(filter(None, map(_type_with_field, fields)), None)
+    if message_type is None and _CONTROL_CHARACTER.search(text):
         raise LoadError(_DAMAGED)
     if len(data) > limits.TEXT_FILE_BYTES:
         raise LoadError(f"text graphs may have {limits.TEXT_FILE_BYTES:,} bytes at most. Save it in binary.")
-    fields = (found[1] for found in _FIRST_FIELD.finditer(text))
-    message_type = next(filter(None, map(_type_with_field, fields)), None)
     message = None if message_type is None else _parse_as(message_type, text)
     if message is None or not _holds_a_graph(message):
         raise LoadError(
@@ -90,6 +90,7 @@ def _parse_as(message_type: type[GraphMessage], text: str) -> GraphMessage:
     try:
         return text_format.Parse(text, message_type())
     except (text_format.ParseError, RecursionError, ValueError) as error:
-        reason = " ".join(str(error).split())[:200].encode(errors="replace").decode()
-        advice = "Mend that line" if text.isascii() else "Save it as UTF-8, with plain quotes and spaces"
-        raise LoadError(f"its text is cut off or damaged, at {reason}. {advice}.") from error
+        reason = " ".join(str(error).split())[:200].encode(errors="replace").decode().rstrip(".")
+        if "utf-8" in str(error).lower():
+            raise LoadError(f"its text is not UTF-8, at {reason}. Save it as UTF-8.") from error
+        raise LoadError(f"its text is cut off or damaged, at {reason}. Mend that line.") from error

@@ -32,6 +32,8 @@ from metatf.meta.convert.building import is_external
 from metatf.meta.terms.collector import rare_collections
 
 _ENDINGS = {".pb": GraphDef, ".pbtxt": GraphDef, ".meta": MetaGraphDef, ".metatxt": MetaGraphDef}
+_FINGERPRINT_BYTES = 2**26
+"""No loader needs a fingerprint, and TensorFlow makes three copies of a graph to take one."""
 
 
 @rare_collections()
@@ -142,8 +144,8 @@ def _write_graphs(graphs: Sequence[TFlowMetaGraph], schema_version: int, folder:
     chunks = [serialized(SavedModel(saved_model_schema_version=schema_version))]
     chunks += [chunk for graph in graphs for chunk in field(2, *graph.meta_graph_def_chunks())]
     write_chunks(folder / layout.GRAPH_FILES[0], _within_limit(chunks))
-    del chunks
-    _write_fingerprint(folder)
+    if sum(map(len, chunks)) <= _FINGERPRINT_BYTES:
+        _write_fingerprint(folder)
 
 
 def _write_fingerprint(folder: Path) -> None:

@@ -44,6 +44,7 @@ def graph_def():
         lambda text: f"# a comment: é\n\n{text}".encode(),
         lambda text: f"# a comment: é\n\n{text}".encode("cp1252"),
         lambda text: text.replace("\n", "\r\n").encode(),
+        lambda text: f"# a comment\n{text}".replace("\n", "\r").encode(),
         lambda text: codecs.BOM_UTF8 + text.encode(),
         lambda text: text.encode("utf-16"),
     ],
@@ -75,6 +76,8 @@ BAD_FILES = {
     "variables.data-00000-of-00001": (b"\x00\x00\x80?", "checkpoint, which holds weights only"),
     "notes.txt": (b"some notes\n", "holds no TensorFlow graph. Pass"),
     "cut.pbtxt": (NODE + b'node { name: "b', "cut off or damaged, at 2:"),
+    "latin.pbtxt": (NODE + 'node { name: "é" }'.encode("cp1252"), "not UTF-8, at 2:.*Save it as UTF-8"),
+    "quotes.pbtxt": (NODE + "node { name: “b” }".encode(), "at 2:.*found: '“'"),
     "twice.pbtxt": (NODE * 2, "Two nodes are named 'a'. Give"),
     "dangling.pbtxt": (
         b'node { name: "a" op: "Neg" input: "b" }',

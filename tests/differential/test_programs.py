@@ -1,0 +1,44 @@
+"""A sample of what `python -m tests.differential.run` tries."""
+
+import pytest
+
+from metatf import Rule, Trace, mt, rewrite, var
+from metatf.rules import SIMPLIFY
+from tests.differential.edits import EDITS, rewriting
+from tests.differential.forms import FunctionForm
+from tests.differential.programs import Program
+from tests.differential.run import RIGHT, WRONG, outcomes
+
+x = var("x")
+
+
+@pytest.mark.xfail(reason="an edited graph lists the variables of the old one")
+@pytest.mark.parametrize("position", range(len(EDITS)), ids=[edit.name for edit in EDITS])
+def test_no_edit_is_wrong(position):
+    found = [
+        outcome
+        for seed in range(3 * position, 3 * position + 3)
+        for outcome in outcomes(seed, EDITS[position])
+    ]
+    assert not [str(outcome) for outcome in found if outcome.verdict == WRONG]
+    assert any(outcome.verdict == RIGHT for outcome in found)
+
+
+def test_the_programs_give_the_rules_work():
+    traces = [Trace() for _ in range(10)]
+    for seed, trace in enumerate(traces):
+        rewrite(FunctionForm(Program(seed), None).target, SIMPLIFY, trace=trace)
+    assert sum(len(trace) > 0 for trace in traces) >= 8
+
+
+@pytest.mark.parametrize(
+    ("rule", "seed", "what"),
+    [
+        (Rule(mt.tanh(x), mt.sin(x)), 0, ": y"),
+        (Rule(mt.tanh(x), mt.stop_gradient(mt.tanh(x)), same_gradient=True), 0, "gradient"),
+    ],
+)
+@pytest.mark.xfail(reason="an edited graph lists the variables of the old one")
+def test_a_wrong_rule_is_caught_in_every_form(rule, seed, what):
+    for outcome in outcomes(seed, rewriting("a wrong rule", [rule], once=True)):
+        assert outcome.verdict == WRONG and what in outcome.detail
