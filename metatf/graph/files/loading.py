@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import weakref
 from collections.abc import Iterable, Sequence
 
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
@@ -14,11 +15,13 @@ from metatf.graph.files import keras_files, layout, paths
 from metatf.graph.files.parsing import parse
 from metatf.graph.files.paths import gfile, join
 from metatf.graph.files.validation import check_attrs
-from metatf.graph.targets.bundle import Bundle
+from metatf.graph.targets.bundle import Bundle, SourceFile
 from metatf.graph.targets.meta_graph import TFlowMetaGraph
 from metatf.meta.terms.collector import rare_collections
 
 _CHECKPOINT = re.compile(r".*\.(data-\d+-of-\d+|index)|checkpoint")
+_GRAPH_FILES: dict[int, SourceFile] = {}
+"""The graph file of each loaded SavedModel that is still in use, by the model's identity."""
 
 
 @rare_collections()
@@ -44,6 +47,14 @@ def load(path: str | os.PathLike[str], tags: str | Iterable[str] | None = None) 
         raise LoadError(f"Cannot load {path}: {reason}. Check the path and its permissions.") from error
     except LoadError as error:
         raise LoadError(f"Cannot load {path}: {error}") from error
+
+
+def folder_as_loaded(graph: TFlowMetaGraph) -> str | None:
+    """The SavedModel that `load` gave this very object for, if its files are still as they were."""
+    if id(graph) not in _GRAPH_FILES or graph.bundle is None:
+        return None
+    files = [_GRAPH_FILES[id(graph)], *graph.bundle.files.values()]
+    return None if any(file.has_changed() for file in files) else graph.bundle.folder
 
 
 def _locate(given: str) -> tuple[str, str]:
@@ -89,19 +100,22 @@ def _load(file: str, folder: str, tags: set[str] | None) -> TFlowMetaGraph:
     graph = graphs.pop(position)
     if not isinstance(message, SavedModel):
         return graph
-    files = layout.side_files(folder) if os.path.basename(file) in layout.GRAPH_FILES else {}
     if not isinstance(folder, keras_files.TemporaryFolder):
         folder = keras_files.TemporaryFolder(folder)
-    return graph.with_bundle(
-        Bundle(
-            folder=folder,
-            files=files,
-            schema_version=message.saved_model_schema_version,
-            position=position,
-            others=tuple(graphs),
-            edits_others=tags is None,
-        )
+    is_in_its_folder = os.path.basename(file) in layout.GRAPH_FILES
+    bundle = Bundle(
+        folder=folder,
+        files=layout.side_files(folder) if is_in_its_folder else {},
+        schema_version=message.saved_model_schema_version,
+        position=position,
+        others=tuple(graphs),
+        edits_others=tags is None,
     )
+    graph = graph.with_bundle(bundle)
+    if is_in_its_folder:
+        _GRAPH_FILES[id(graph)] = SourceFile.at(file)
+        weakref.finalize(graph, _GRAPH_FILES.pop, id(graph))
+    return graph
 
 
 def _position_of(tags: set[str] | None, graphs: Sequence[TFlowMetaGraph]) -> int:

@@ -49,9 +49,12 @@ class SourceFile:
         modified = os.stat(path).st_mtime_ns if os.path.exists(path) else status.mtime_nsec
         return cls(path, status.length, modified, folder)
 
+    def has_changed(self) -> bool:
+        return not tf.io.gfile.exists(self.path) or SourceFile.at(self.path) != self
+
     def check(self) -> None:
         """Raise `LoadError` unless the file is as it was."""
-        if not tf.io.gfile.exists(self.path) or SourceFile.at(self.path) != self:
+        if self.has_changed():
             raise LoadError(f"{self.path} has changed or gone since the model was loaded. Load it again.")
 
 

@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from metatf import LoadError, Rule, SaveError, find, limits, load, mt, rewrite, save, var
 from metatf.graph.files import paths
+from metatf.graph.files.loading import folder_as_loaded
 from tests.loaders import served
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="these use POSIX links and permissions")
@@ -175,6 +176,13 @@ def test_saving_over_the_source_copies_no_weights_and_a_copy_shares_none(edited)
     save(edited, "source")
     save(edited, "new")
     assert os.stat(f"source/{shard}").st_ino == before != os.stat(f"new/{shard}").st_ino
+
+
+def test_a_model_is_its_folder_until_either_changes(edited):
+    model = load("source")
+    assert (folder_as_loaded(model), folder_as_loaded(edited)) == (os.path.realpath("source"), None)
+    save(edited, "source")
+    assert folder_as_loaded(model) is None
 
 
 def test_a_pipe_is_not_replaced(edited):
