@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.framework.attr_value_pb2 import AttrValue, NameAttrList
 from tensorflow.core.framework.tensor_pb2 import TensorProto
+from tensorflow.core.framework.tensor_shape_pb2 import TensorShapeProto
 
 from metatf import _tf, limits
 from metatf.errors import LoadError
@@ -86,6 +87,10 @@ def encode(value: Attr, kind: str | None) -> AttrValue:
     """The `AttrValue` of what `coerce` returned. `kind` is the registry's type, such as `list(int)`."""
     if isinstance(value, AttrPlaceholder):
         return AttrValue(placeholder=value.name)
+    if isinstance(value, np.ndarray):
+        encoded = AttrValue()
+        write_tensor(encoded.tensor, value)
+        return encoded
     if not isinstance(value, tuple):
         field = _FIELDS[kind or _kind_of(value)]
         return AttrValue(**{field: _ENCODERS[field](value)})
@@ -153,7 +158,7 @@ def compact(array: np.ndarray) -> np.ndarray:
 
 
 def frozen_array(value: np.ndarray | np.generic | tf.Tensor) -> np.ndarray:
-    """A read-only array that no later change to `value` reaches."""
+    """A read-only array that no later change to `value` reaches. One that is so already is not copied."""
     given = np.asarray(value)
     if _is_immutable(given):
         return given
@@ -165,11 +170,11 @@ def frozen_array(value: np.ndarray | np.generic | tf.Tensor) -> np.ndarray:
 
 
 def _is_immutable(array: np.ndarray) -> bool:
-    """Whether an array is a view of `bytes`, as a decoded weight is."""
+    """Whether neither an array of numbers nor anything that it is a view of can be written."""
     base: object = array
-    while isinstance(base, np.ndarray):
+    while isinstance(base, np.ndarray) and not base.flags.writeable:
         base = base.base
-    return isinstance(base, bytes) and not array.flags.writeable and array.dtype.kind not in "US"
+    return (base is None or isinstance(base, bytes)) and array.dtype.kind not in "USO"
 
 
 def _same_array(a: np.ndarray, b: np.ndarray) -> bool:
@@ -218,15 +223,22 @@ def _parsed_strings(proto: TensorProto) -> np.ndarray:
         raise ValueError(error.message) from error
 
 
+def write_tensor(proto: TensorProto, array: np.ndarray) -> None:
+    """Fill an empty message with an array. One that repeats a number is stored as that number."""
+    dtype, stored = tf.as_dtype(array.dtype), compact(array)
+    if stored.size > 1 and (dtype.is_floating or dtype.is_integer) and dtype.size > 2:
+        proto.dtype, proto.tensor_content = dtype.as_datatype_enum, array.tobytes()
+    else:
+        proto.CopyFrom(tf.make_tensor_proto(stored.reshape(()) if stored.size == 1 else array, dtype))
+    proto.tensor_shape.CopyFrom(TensorShapeProto(dim=[{"size": size} for size in array.shape]))
+
+
 def _encode_tensor(value: np.ndarray | TensorProto) -> TensorProto:
     if isinstance(value, TensorProto):
         return value
-    dtype = tf.as_dtype(value.dtype)
-    if value.size > 1 and compact(value).size == 1:
-        proto = tf.make_tensor_proto(compact(value).reshape(()), dtype)
-        proto.tensor_shape.CopyFrom(tf.TensorShape(value.shape).as_proto())
-        return proto
-    return tf.make_tensor_proto(value, dtype)
+    proto = TensorProto()
+    write_tensor(proto, value)
+    return proto
 
 
 def _decode_function(proto: NameAttrList) -> FunctionRef:

@@ -14,7 +14,7 @@ from metatf.errors import LoadError
 from metatf.meta.terms import loops
 from metatf.meta.terms.attrs import Attrs, is_large
 from metatf.meta.terms.collector import rare_collections
-from metatf.meta.terms.core import Op, make_op, make_tensor
+from metatf.meta.terms.core import Op, Tensor, make_op, make_tensor
 from metatf.meta.terms.node_def import TFlowMetaNodeDef, make_node_def
 from metatf.meta.terms.symbol import TFlowMetaOpDef, remember
 from metatf.ops import traits
@@ -79,22 +79,42 @@ class NodeReader:
     @rare_collections()
     def graph(self, protos: Iterable[NodeDef], built: dict[Any, Op] | None = None) -> dict[str, Op]:
         """The ops of a `GraphDef`'s nodes, by name and in order. They may use the ops in `built`."""
-        nodes: Nodes = {}
+        built = {} if built is None else built
+        names: dict[str, None] = {}
+        waiting: Nodes = {}
+        # Most nodes read only the first outputs of earlier ones, and are built at once from this table.
+        first_outputs: dict[str, Tensor] = {}
         for proto in protos:
             inputs = proto.input[:]
-            spelling: tuple[int, ...] = ()
-            edges: list[Edge] = []
-            for text in inputs:
-                if text[-2:] == ":0":
-                    spelling += (len(edges),)
-                edges.append(parse_input(text))
-            self.add(nodes, self.node_def(proto, spelling), edges)
-        return self.connect(nodes, {} if built is None else built)
+            flat: tuple[Tensor, ...] | None
+            try:
+                flat, spelling = tuple([first_outputs[text] for text in inputs]), []
+            except KeyError:
+                flat, spelling = None, [at for at, text in enumerate(inputs) if text[-2:] == ":0"]
+            node_def = self.node_def(proto, tuple(spelling))
+            name, schema = node_def.name, node_def.attr.schema
+            if name in names:
+                raise _repeated(name)
+            names[name] = None
+            # Control flow waits for the whole graph, in which its loops are then cut.
+            if flat is not None and schema.name not in traits.FLOW:
+                op = self._checked(node_def, flat, ())
+            else:
+                edges = list(map(parse_input, inputs))
+                if schema.name in traits.FLOW or not all(source in built for source, _ in edges):
+                    waiting[name] = node_def, edges
+                    continue
+                op = self._op(node_def, edges, built)
+            built[name] = op
+            if schema.outputs:
+                first_outputs[name] = make_tensor(op, 0)
+        self.connect(waiting, built)
+        return {name: built[name] for name in names}
 
     @staticmethod
     def add(nodes: Nodes, node_def: TFlowMetaNodeDef, edges: list[Edge]) -> None:
         if node_def.name in nodes:
-            raise LoadError(f"Two nodes are named {node_def.name!r}. Give one of them another name.")
+            raise _repeated(node_def.name)
         nodes[node_def.name] = node_def, edges
 
     def connect(self, nodes: Nodes, built: dict[Any, Op]) -> dict[str, Op]:
@@ -140,6 +160,11 @@ class NodeReader:
             if (index or not schema.outputs) and source.dtypes is not None and index >= len(source.dtypes):
                 raise LoadError(f"Node {node_def.name!r} uses {name}:{index}, which that node lacks.")
             flat.append(make_tensor(source, index))
+        if unknown:
+            flat = _with_expected_dtypes(node_def, flat)
+        return self._checked(node_def, tuple(flat), tuple(controls))
+
+    def _checked(self, node_def: TFlowMetaNodeDef, flat: tuple[Tensor, ...], controls: tuple[Op, ...]) -> Op:
         op_def = node_def.attr.op_def
         schema = op_def.schema
         if schema.has_list_input:
@@ -148,12 +173,14 @@ class NodeReader:
             raise LoadError(
                 f"Node {node_def.name!r} has {len(flat)} inputs; a {schema.name} takes {len(schema.inputs)}."
             )
-        if unknown:
-            flat = _with_expected_dtypes(node_def, flat)
-        return self.make(op_def, node_def, tuple(flat), tuple(controls))
+        return self.make(op_def, node_def, flat, controls)
 
 
-def _with_expected_dtypes(node_def: TFlowMetaNodeDef, flat: list[Any]) -> list[Any]:
+def _repeated(name: str) -> LoadError:
+    return LoadError(f"Two nodes are named {name!r}. Give one of them another name.")
+
+
+def _with_expected_dtypes(node_def: TFlowMetaNodeDef, flat: list[Tensor]) -> list[Tensor]:
     """Give the outputs of unknown ops the dtypes that their consumer declares."""
     attr = node_def.attr
     dtypes = [dtype for arg in attr.schema.inputs for dtype in arg.dtypes(attr.get) or ()]

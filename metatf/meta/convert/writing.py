@@ -56,11 +56,17 @@ class NodeWriter:
 
     def write(self, node: NodeDef, op: Op) -> None:
         """Fill an empty `node` with `op`."""
-        for key, value in self.write_without_weights(node, op).items():
-            node.attr[key].CopyFrom(value)
+        op.node_def.attr.write(node)
+        self._write_all_but_attrs(node, op)
 
     def write_without_weights(self, node: NodeDef, op: Op) -> dict[str, AttrValue]:
         """Fill an empty `node` with all of `op` but its large attrs, and return those."""
+        wire, large = op.node_def.attr.wire()
+        node.MergeFromString(wire)
+        self._write_all_but_attrs(node, op)
+        return large
+
+    def _write_all_but_attrs(self, node: NodeDef, op: Op) -> None:
         name_of, node_def = self.name_of, op.node_def
         inputs = []
         for tensor in op.flat:
@@ -75,11 +81,10 @@ class NodeWriter:
                 inputs.append(name_of(source))
         if op.control_inputs:
             inputs += [f"^{name_of(source)}" for source in loops.real(op.control_inputs)]
-        wire, large = node_def.attr.wire()
-        node.MergeFromString(wire + node_def.extra)
         node.name = name_of(op)
         node.op = op.type
         node.input.extend(inputs)
         if node_def.device:
             node.device = node_def.device
-        return large
+        if node_def.extra:
+            node.MergeFromString(node_def.extra)

@@ -33,7 +33,7 @@ def inferred_by_tensorflow(attr: Attrs, inputs: Sequence[Facts]) -> tuple[Dims, 
     """The static shape of each output of an op."""
     held_dtype = attr.get("dtype") if any(facts.variable is not None for facts in inputs) else None
     described = tuple(_described(facts, isinstance(held_dtype, tf.DType)) for facts in inputs)
-    return _infer(attr.op_def.name, attr.wire()[0], described)
+    return _infer(attr.op_def.name, attr.small_wire(), described)
 
 
 def _described(facts: Facts, knows_held_dtype: bool) -> _Input:

@@ -36,8 +36,8 @@ def _scalar(attr: Attrs, *inputs: Facts) -> Shape:
     return ()
 
 
-@shape_rule("NoOp")
-def _nothing(attr: Attrs) -> list[Shape]:
+@shape_rule("NoOp Assert AssignVariableOp")
+def _nothing(attr: Attrs, *inputs: Facts) -> list[Shape]:
     return []
 
 

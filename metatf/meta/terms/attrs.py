@@ -47,9 +47,9 @@ class Attrs(Mapping[str, Any]):
     """
 
     __slots__ = (
-        "op_def", "schema", "free", "rest", "number", "ground", "custom_gradient",
-        "_wire", "_large", "_given", "_decoded", "_hash", "_dtypes", "_variants", "_essential", "_hints",
-        "accepted_dtypes", "bodies",
+        "op_def", "schema", "free", "rest", "number", "ground", "custom_gradient", "accepted_dtypes",
+        "bodies", "_wire", "_large", "_given", "_decoded", "_keys", "_hash", "_dtypes", "_hints", "_variants",
+        "_essential",
     )  # fmt: skip
 
     def __init__(
@@ -69,13 +69,14 @@ class Attrs(Mapping[str, Any]):
         self.custom_gradient: bool = given is not None and CUSTOM_GRADIENT in given
         self._given = given
         self._wire: bytes | None = None
-        self._large: dict[str, AttrValue] = {}
+        self._large: Mapping[str, AttrValue | np.ndarray] = {}
         self._decoded: dict[str, Any] = {}
         self._hash: int | None = None
         self._dtypes = _UNSET
         self._variants: dict[Any, Attrs] = {}
         self._essential: Attrs | None = None
         self._hints = _UNSET
+        self._keys: list[str] | None = None
         self.accepted_dtypes: list[tf.DType | None] | None = None
         """Dtypes of inputs that were found to fit these attrs, so that the next node need not be checked."""
         self.bodies: dict[str, tuple[object, Any]] = {}
@@ -110,7 +111,7 @@ class Attrs(Mapping[str, Any]):
     def given(self) -> dict[str, Any]:
         """The attrs that are spelt out, each decoded or still an `AttrValue`."""
         if self._given is None:
-            self._given = dict(sorted(NodeDef.FromString(self._wire).attr.items())) | self._large
+            self._given = dict(sorted(NodeDef.FromString(self._wire).attr.items())) | dict(self._large)
         return self._given
 
     def has(self, key: str) -> bool:
@@ -119,12 +120,23 @@ class Attrs(Mapping[str, Any]):
 
     def wire(self) -> tuple[bytes, dict[str, AttrValue]]:
         """A serialized `NodeDef` of only the small attrs, and the large ones apart."""
+        return self.small_wire(), {key: self.encoded(key) for key in self._large}
+
+    def small_wire(self) -> bytes:
         if self._wire is None:
-            encoded = {key: self.encoded(key) for key in self.given}
-            self._large = {key: value for key, value in encoded.items() if is_large(value)}
-            small = {key: value for key, value in encoded.items() if key not in self._large}
+            self._large = {key: value for key, value in self.given.items() if is_large(value)}
+            small = {key: self.encoded(key) for key in self.given if key not in self._large}
             self._wire = NodeDef(attr=small).SerializeToString(deterministic=True)
-        return self._wire, self._large
+        return self._wire
+
+    def write(self, node: NodeDef) -> None:
+        """Put the attrs in `node`. A weight goes straight there, with no message in between."""
+        node.MergeFromString(self.small_wire())
+        for key, value in self._large.items():
+            if isinstance(value, AttrValue):
+                node.attr[key].CopyFrom(value)
+            else:
+                values.write_tensor(node.attr[key].tensor, value)
 
     def holds_weights(self) -> bool:
         """Whether an attr is a large tensor, which is better left unread."""
@@ -217,7 +229,9 @@ class Attrs(Mapping[str, Any]):
         )
 
     def __iter__(self) -> Iterator[str]:
-        return iter(sorted(key for key in self.given.keys() | self.schema.defaults.keys() if key in self))
+        if self._keys is None:
+            self._keys = sorted(key for key in self.given.keys() | self.schema.defaults.keys() if key in self)
+        return iter(self._keys)
 
     def __len__(self) -> int:
         return sum(1 for _ in self)

@@ -116,9 +116,9 @@ class TFlowMetaNodeDef(_NodeDefFields, TFlowMetaSymbol):
 
     def to_proto(self) -> NodeDef:
         """A new `NodeDef` with these fields and no inputs."""
-        wire, large = self.attr.wire()
-        proto = NodeDef(name=self.name or self.op, op=self.op, device=self.device, attr=large)
-        proto.MergeFromString(wire + self.extra)
+        proto = NodeDef(name=self.name or self.op, op=self.op, device=self.device)
+        self.attr.write(proto)
+        proto.MergeFromString(self.extra)
         return proto
 
     def reset(self) -> None:
