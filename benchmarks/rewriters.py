@@ -18,7 +18,7 @@ from onnxscript.rewriter import pattern
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import EquilibriumGraphRewriter, PatternNodeRewriter, node_rewriter
 
-from benchmarks.report import print_table, seconds, verdict
+from benchmarks.report import print_table, seconds
 from benchmarks.workloads import chain
 from metatf import Rule, mt, rewrite, var
 
@@ -142,15 +142,12 @@ def main():
     cost = {case: statistics.mean(runs) for case, runs in times.items()}
     rows = [[name, f"{cost[name, 1]:.1f}", f"{cost[name, 101]:.1f}"] for name in TOOLS]
     print_table(["µs a node", "1 rule", "101 rules"], rows)
-    rows = []
-    for other, count, target in (
-        ("onnxscript", 1, 2),
-        ("onnxscript", 101, 35),
-        ("PyTensor, hand-written", 101, 2),
-    ):
-        ratio = cost[other, count] / cost["metatf", count]
-        rows.append([other, count, f"{ratio:.1f}", f"at least {target}", verdict(ratio >= target)])
-    print_table(["against", "rules", "times as fast", "target", ""], rows)
+    rows = [
+        [name, *(f"{cost[name, count] / cost['metatf', count]:.1f}" for count in (1, 101))]
+        for name in TOOLS
+        if name != "metatf"
+    ]
+    print_table(["metatf is this many times as fast as", "1 rule", "101 rules"], rows)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Callable
 
 from metatf.errors import TermError
+from metatf.meta.logic.calls import calls_the_same
 from metatf.meta.logic.substitution import variables_in
 from metatf.meta.logic.unifier import unify_terms
 from metatf.meta.terms.attrs import CLOSURE, COLOCATION, CUSTOM_GRADIENT, SHAPE_HINT, Attrs, holds_variable
@@ -75,12 +76,23 @@ class Several:
         return False
 
 
-Test = Equals | Binds | Unifies | Several
+@dataclasses.dataclass(frozen=True)
+class CallsTheSame:
+    """For an attr that names functions, which each trace names anew. It tests the whole node."""
+
+    written: TFlowMetaNodeDef
+    key: str
+
+    def passes(self, found: object, registers: Registers, machine: Machine) -> bool:
+        return isinstance(found, TFlowMetaNodeDef) and calls_the_same(self.written, found, self.key)
+
+
+Test = Equals | Binds | Unifies | Several | CallsTheSame
 
 
 @dataclasses.dataclass(frozen=True)
 class Check:
-    """A test of a node's `"name"`, its `"device"`, the `"attr"` called `key`, or its other `"attrs"`."""
+    """Tests a field of a node: its "name", its "device", an "attr" or "function", or its other "attrs"."""
 
     field: str
     wanted: object
@@ -89,6 +101,8 @@ class Check:
     apart_from: tuple[str, ...] = ()
 
     def read(self, node: TFlowMetaNodeDef) -> object:
+        if self.field == "function":
+            return node
         if self.key:
             return node.attr.get(self.key)
         return node.attr.apart_from(self.apart_from) if self.field == "attrs" else getattr(node, self.field)
@@ -125,7 +139,9 @@ def node_checks(pattern: TFlowMetaNodeDef, op_type: str, slot_of: SlotOf) -> tup
     for key, wanted in written.items():
         is_free = key in attr.free or key in traits.HINT_ATTRS or key in _BOOKKEEPING
         says_nothing = key not in schema.attrs and values.same(wanted, attr.schema.defaults.get(key))
-        if holds_variable(wanted) or not (is_free or says_nothing):
+        if key in schema.function_attrs and not holds_variable(wanted):
+            checks.append(Check("function", wanted, CallsTheSame(pattern, key), key))
+        elif holds_variable(wanted) or not (is_free or says_nothing):
             checks.append(check("attr", wanted, key))
     if others is not None:
         return (*checks, check("attrs", others))

@@ -140,8 +140,7 @@ class Compiler:
                 last.append(instructions.AllAxes(at, self.compile(part, at), slot, user))
             else:
                 seen[id(op)] = at
-                code += self._node(part, op, at)
-                pending += reversed(self._operands(op, at, code))
+                pending += reversed(self._op(part, op, at, code))
         self._nesting -= 1
         return Code(root, (*code, *last), root_types(pattern))
 
@@ -153,34 +152,34 @@ class Compiler:
             is_pure = not is_var(op.op_def) and op.op_def.schema.pure
             self._sizes[id(op)] = min(size, _REPEATED_SIZE + 1) if is_pure else _REPEATED_SIZE + 1
 
-    def _node(self, part: Term, op: Op, at: int) -> list[Instruction]:
-        """The instructions for all of one op but its inputs."""
+    def _op(self, part: Term, op: Op, at: int, code: list[Instruction]) -> list[_Part]:
+        """Add the instructions for one op to `code`, and return its inputs, which remain to be matched."""
         self.matched.append(at)
         if wraps_a_gradient(op):
             self.wrappers.append(at)
+        schema = op.op_def.schema
         versions = sorted(traits.versions_of(op.type))
         checks = {version: node_checks(op.node_def, version, self.slot_of) for version in versions}
         output = part.value_index if type(part) is Tensor else None
-        code: list[Instruction] = [instructions.MatchNode(at, op.type, checks, output)]
+        first = self.register(0 if schema.has_list_input else len(op.flat))
+        operands = None if schema.has_list_input or op.type == "Const" else slice(first, self.size)
+        code.append(instructions.MatchOp(at, op.type, checks, output, operands))
         if type(part) is Tensor and is_var(part.given_dtype):
             dtype = part.given_dtype
             code.append(instructions.TestField(at, "dtype", dtype, Binds(self.slot_of(dtype))))
         if op.control_inputs and op.source is None:
             test = Unifies.of(op.control_inputs, self.slot_of)
             code.append(instructions.TestField(at, "control_inputs", op.control_inputs, test))
-        return code
-
-    def _operands(self, op: Op, at: int, code: list[Instruction]) -> list[_Part]:
-        """Add to `code` what puts an op's inputs in registers, and return those that remain to be matched."""
-        if op.type == "Const":
-            return []
-        schema = op.op_def.schema
         # A part of a graph, used as a pattern, stands for itself: its operands are not tried both ways.
         commutes = schema.commutative and not (op.ground and op.node_def.name)
-        if not schema.has_list_input:
-            first = self.register(len(op.flat))
-            code.append(instructions.Operands(at, first, len(op.flat), commutes and len(op.flat) == 2))
-            return [_Part(tensor, register, at) for register, tensor in enumerate(op.flat, first)]
+        if schema.has_list_input:
+            return self._arguments(op, at, commutes, code)
+        if commutes and len(op.flat) == 2:
+            code.append(instructions.Commute(at, first))
+        return [_Part(tensor, register, at) for register, tensor in enumerate(op.flat, first)]
+
+    def _arguments(self, op: Op, at: int, commutes: bool, code: list[Instruction]) -> list[_Part]:
+        """As `_op`, for the inputs of an op that takes lists."""
         arguments = written_inputs(op)
         first = self.register(len(arguments))
         code.append(instructions.Arguments(at, first, len(arguments)))

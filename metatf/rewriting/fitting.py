@@ -22,8 +22,9 @@ _REACH = 64
 
 def check_fit(old: Value, new: Value, fresh: Sequence[Op], kept: Container[int]) -> None:
     """Refuse a replacement that TensorFlow would reject, or whose dtype or shape is not the old one."""
-    if op_of(old).type in traits.FLOW:
-        raise Refused(f"{op_of(old).type} is part of version 1 control flow")
+    root = old.op if type(old) is Tensor else old
+    if root.type in traits.FLOW:
+        raise Refused(f"{root.type} is part of version 1 control flow")
     for op in fresh:
         problem = type_problem(op)
         if problem and all(tensor.dtype is not None for tensor in op.flat):
@@ -35,6 +36,13 @@ def check_fit(old: Value, new: Value, fresh: Sequence[Op], kept: Container[int])
     before, after = old.dtype, new.dtype
     if before is not after and before is not None and after is not None and after.base_dtype != before:
         raise Refused(f"the replacement has dtype {after.name}, not {before.name}")
+    source = old
+    for _ in () if fresh else range(_REACH):
+        if source.op.type not in traits.SHAPE_PRESERVING:
+            break
+        source = source.op.flat[0]
+        if source is new:
+            return  # it is the operand of a run of ops that keep their shape
     sources, new_sources = _broadcast_of(old, kept), _broadcast_of(new, kept)
     if sources.keys() != new_sources.keys():
         _check_shape(old, new, fresh, sources, new_sources)

@@ -26,17 +26,21 @@ instruction = dataclasses.dataclass(frozen=True, slots=True)
 
 
 @instruction
-class MatchNode:
-    """The term is an output of an op of one of the types in `checks`, whose checks its node passes."""
+class MatchOp:
+    """The term is an output of an op of one of the types in `checks`, whose checks its node passes.
+
+    It puts the op's inputs in the registers `operands`, unless that is `None`.
+    """
 
     at: int
     wanted: str
     checks: Mapping[str, tuple[Check, ...]]
     output: int | None
     """`None` where the pattern is an op, not a tensor."""
+    operands: slice | None
 
     def run(self, registers: Registers, machine: Machine) -> Outcome:
-        forms = machine.forms(registers, self.at)
+        forms = machine.subject.forms(registers[self.at]) if self.at else registers[:1]
         if len(forms) == 1:
             return self._fits(forms[0], registers, machine)
         tried = ((form, registers.copy()) for form in forms if op_of(form).type in self.checks)
@@ -44,44 +48,43 @@ class MatchNode:
 
     def _fits(self, form: Value, registers: Registers, machine: Machine) -> bool:
         registers[self.at] = form
-        op = form.op if type(form) is Tensor else form
+        op, output = (form.op, form.value_index) if type(form) is Tensor else (form, None)
         if self.wanted == "Const" and self.at:
             op = _behind_identities(op)
         checks = self.checks.get(op.type)
         if checks is None:
             return machine.miss(registers, form, "op", self.wanted, op.type)
-        if self.output is not None and (type(form) is not Tensor or form.value_index != self.output):
+        if output != self.output and self.output is not None:
             return machine.miss(registers, form, "output", self.output, form.name)
         for check in checks:
             found = check.read(op.node_def)
             if not check.test.passes(found, registers, machine):
                 return machine.miss(registers, form, check.label, check.wanted, found)
+        operands = self.operands
+        if operands is not None:
+            count = operands.stop - operands.start
+            if len(op.flat) != count:
+                return machine.miss(registers, form, "number of inputs", count, len(op.flat))
+            registers[operands] = op.flat
         return True
 
 
 @instruction
-class Operands:
-    """Puts the op's inputs in the registers from `first` on; both ways round if it `commutes`."""
+class Commute:
+    """Tries the op's two operands, in the registers from `first` on, both ways round."""
 
     at: int
     first: int
-    count: int
-    commutes: bool
 
     def run(self, registers: Registers, machine: Machine) -> Outcome:
-        value, first = registers[self.at], self.first
-        op = value.op if type(value) is Tensor else value
-        if len(op.flat) != self.count:
-            return machine.miss(registers, value, "number of inputs", self.count, len(op.flat))
-        registers[first : first + self.count] = op.flat
-        if not self.commutes:
+        first = self.first
+        left, right = registers[first], registers[first + 1]
+        if left.op is right.op and left.value_index == right.value_index:
             return True
-        left, right = op.flat
-        is_one_tensor = left.op is right.op and left.value_index == right.value_index
-        if is_one_tensor or (op.type == "Add" and left.dtype is tf.string):
+        if op_of(registers[self.at]).type == "Add" and left.dtype is tf.string:
             return True
         swapped = registers.copy()
-        swapped[first : first + 2] = right, left
+        swapped[first], swapped[first + 1] = right, left
         return registers, swapped
 
 

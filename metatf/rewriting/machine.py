@@ -69,37 +69,41 @@ class Machine:
         self.nearest: Miss | None = None
         self._attempts = 0
 
-    def run(self, instructions: Sequence[Instruction], registers: Registers) -> Iterator[Registers]:
-        """The registers of each way in which all the instructions succeed."""
-        choices: list[tuple[int, Iterator[Registers]]] = []
-        position, end = 0, len(instructions)
-        while True:
-            while position < end:
+    def run(self, instructions: Sequence[Instruction], registers: Registers) -> Iterable[Registers]:
+        """The registers of each way in which all the instructions succeed. Alternatives are tried lazily."""
+        for position, instruction in enumerate(instructions, 1):
+            outcome = instruction.run(registers, self)
+            if outcome is not True:
+                return () if outcome is False else self._backtrack(instructions, position, iter(outcome))
+        return (registers,)
+
+    def _backtrack(
+        self, instructions: Sequence[Instruction], position: int, options: Iterator[Registers]
+    ) -> Iterator[Registers]:
+        """Go on from `position` with each of the options."""
+        choices = [(position, options)]
+        while choices:
+            start, options = choices[-1]
+            registers = next(options, None)
+            if registers is None:
+                choices.pop()
+                continue
+            self._count_attempt(registers)
+            for position in range(start, len(instructions)):
                 outcome = instructions[position].run(registers, self)
-                position += 1
                 if outcome is not True:
                     if outcome is not False:
-                        choices.append((position, iter(outcome)))
+                        choices.append((position + 1, iter(outcome)))
                     break
             else:
                 yield registers
-            while choices:
-                position, options = choices[-1]
-                option = next(options, None)
-                if option is not None:
-                    registers = option
-                    self._count_attempt(registers)
-                    break
-                choices.pop()
-            else:
-                return
 
     def attempt(self, code: Code, term: Value, registers: Registers) -> Iterator[Registers]:
         """Each way in which `code` matches `term`. It leaves `registers` as they are."""
         copy = registers.copy()
         copy[code.register] = term
         self._count_attempt(copy)
-        return self.run(code.instructions, copy)
+        return iter(self.run(code.instructions, copy))
 
     def forms(self, registers: Registers, at: int) -> Sequence[Value]:
         """What to try for the term in a register. The root, in register 0, stands only for itself."""
@@ -109,7 +113,10 @@ class Machine:
         """A quick test on the types of ops alone. It says yes while explaining, so that misses are noted."""
         if code.types is None or self.explaining:
             return True
-        return any((form.op if isinstance(form, Tensor) else form).type in code.types for form in forms)
+        for form in forms:  # noqa: SIM110 (`any` takes three times as long)
+            if (form.op if type(form) is Tensor else form).type in code.types:
+                return True
+        return False
 
     def bind(self, registers: Registers, slot: int, value: object) -> bool:
         """Bind a variable, or check `value` against what it is bound to."""

@@ -167,11 +167,14 @@ class Pattern:
     def matches(self, value: Value, subject: Subject, machine: Machine | None = None) -> Iterator[Match]:
         """Each way in which the first pattern matches `value`."""
         if type(value) is Op and not self._takes_ops:
-            return
+            return iter(())
         registers: Registers = [None] * self.size
         registers[0] = value
-        for found in (machine or Machine(subject)).run(self.codes[0].instructions, registers):
-            yield Match((value,), self, found, subject)  # type: ignore[arg-type]
+        ways = (machine or Machine(subject)).run(self.codes[0].instructions, registers)
+        roots: tuple[Tensor] = (value,)  # type: ignore[assignment]
+        if type(ways) is tuple:  # a pattern without alternatives needs no generator, which is dear to make
+            return iter([Match(roots, self, registers, subject)] if ways else ())
+        return (Match(roots, self, found, subject) for found in ways)
 
     def nearest_miss(self, value: Value, subject: Subject) -> Miss | None:
         """How far the first pattern gets at `value`, where it does not match."""

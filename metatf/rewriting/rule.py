@@ -14,7 +14,7 @@ from metatf.graph.program.body import Body
 from metatf.meta.convert.conversion import as_tensor
 from metatf.meta.logic.stand_ins import unwritten_fields
 from metatf.meta.logic.substitution import Substitution, open_ops, variables_in
-from metatf.meta.terms.core import Op, Value
+from metatf.meta.terms.core import Op, Tensor, Value
 from metatf.meta.terms.symbol import TFlowMetaSymbol
 from metatf.meta.terms.types import Bindings, Term, Var
 from metatf.meta.terms.variables import is_form, is_var, var
@@ -122,12 +122,13 @@ class Rule:
 
     def applies(self, match: Match) -> bool:
         """Whether the replacement is valid and pays."""
-        return self.is_valid(match) and (self.pays is None or bool(self.pays(match)))
+        return bool((self.when is None or self.when(match)) and (self.pays is None or self.pays(match)))
 
     def replacements(self, match: Match) -> Iterable[tuple[Value, ...]]:
         """What to put in place of the match's roots: once, or not at all; a relation may offer more."""
         if self._variable is not None:
-            return ((as_pattern(match.term(self._variable)),),)
+            term = match.term(self._variable)
+            return ((term if type(term) is Tensor else as_pattern(term),),)
         if self._template is not None:
             return (self._fill(match, self._template, self._order, self._unwritten),)
         if self.relation is not None:

@@ -65,7 +65,10 @@ class RuleSet:
 
     def for_op(self, op: Op) -> list[Rule]:
         """Those of them that the types of its operands do not rule out."""
-        key = (op.type, *[tensor.op.type for tensor in op.flat])
+        flat = op.flat
+        key = (
+            (op.type, flat[0].op.type) if len(flat) == 1 else (op.type, *[tensor.op.type for tensor in flat])
+        )
         found = self._by_operands.get(key)
         if found is None:
             found = [rule for rule in self.for_type(op.type) if rule.compiled.may_match(op.type, key[1:])]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from metatf import limits
@@ -37,6 +37,13 @@ class _Replacement(NamedTuple):
     value: Value
 
 
+class _Relabelled(NamedTuple):
+    """An op whose node a rule has changed, to be tried again."""
+
+    op: Op
+    current: Op
+
+
 class Sweep:
     """One pass. `steps` counts the rewrites that earlier passes have made in the body."""
 
@@ -52,7 +59,7 @@ class Sweep:
         self._splicer = Splicer(scope, self._is_current)
         self._identities = Identities(scope, rules.keeps_gradients)
         self._input_ids = set(map(id, self.body.inputs))
-        self._stack: list[Op | _Replacement] = []
+        self._stack: list[Op | _Replacement | _Relabelled] = []
         self._planned: dict[int, dict[int | None, Value]] = {}
         self._new_ops: dict[int, Op] = {}
         self._retired: list[Op] = []  # kept alive, so that no new op takes an identity that `origins` knows
@@ -69,8 +76,9 @@ class Sweep:
         stack += reversed(self._ops_to_visit())
         while stack:
             op = stack.pop()
-            if type(op) is _Replacement:
-                self._record(*op)
+            if type(op) is not Op:
+                resume = self._record if type(op) is _Replacement else self._visit
+                resume(*op)
                 continue
             key = id(op)
             if key in visited:
@@ -117,33 +125,33 @@ class Sweep:
         return self._first_accepted(rule, matches) is not None
 
     def _visit(self, op: Op, current: Op) -> None:
-        """Try the rules on `current`, which is `op` over its new inputs."""
-        while relabelled := self._try_rules(op, current):
-            self._retired.append(current)
-            self._editor.ops[id(op)] = current = relabelled
-            self.scope.origins[id(current)] = op
-            if self.rules.once:
-                return
-
-    def _try_rules(self, op: Op, current: Op) -> Op | None:
-        """Schedule the first replacement of each output. Return a node that was only relabelled."""
+        """Try the rules on `current`, which is `op` over its new inputs, and schedule their replacements."""
         rules, scope = self.rules.for_op(current), self.scope
         if not rules or (self.body.fed and is_fed(current, self.body)):
-            return None
+            return
         for value in self._values(op, current):
             for rule in rules:
-                pattern = rule.compiled
-                if pattern.absorbed_by and pattern.is_part_of_larger_match(current, scope):
+                if rule.compiled.absorbed_by and rule.compiled.is_part_of_larger_match(current, scope):
                     scope.uses.keep_questions()
                     continue
-                accepted = self._attempt(rule, pattern.matches(value, scope))
-                if accepted is not None:
-                    (new,) = accepted[1]
-                    if is_same_node(current, op_of(new)):
-                        return op_of(new)
-                    self._schedule(op, value.value_index if type(value) is Tensor else None, new)
-                    break
-        return None
+                accepted = self._attempt(rule, value)
+                if accepted is None:
+                    continue
+                (new,) = accepted[1]
+                new_op = new.op if type(new) is Tensor else new
+                if new_op.flat is current.flat and is_same_node(current, new_op):
+                    self._relabel(op, current, new_op)
+                    return
+                self._schedule(op, value.value_index if type(value) is Tensor else None, new)
+                break
+
+    def _relabel(self, op: Op, current: Op, new: Op) -> None:
+        """Put a node with another label or device in the place of all of `op`, and try the rules on that."""
+        self._retired.append(current)
+        self._editor.ops[id(op)] = new
+        self.scope.origins[id(new)] = op
+        if not self.rules.once:
+            self._stack.append(_Relabelled(op, new))
 
     def _values(self, op: Op, current: Op) -> Sequence[Value]:
         """What to try rules on. An output that nothing uses would match again in every pass."""
@@ -158,11 +166,12 @@ class Sweep:
             used.update(range(len(current.outputs)))
         return [make_tensor(current, output) for output in sorted(used - {None})]  # type: ignore[arg-type, type-var]
 
-    def _attempt(self, rule: Rule, matches: Iterable[Match]) -> _Accepted | None:
-        """The first of the matches that the rule accepts and that is safe, with all the bookkeeping."""
+    def _attempt(self, rule: Rule, at: Value | Iterator[Match]) -> _Accepted | None:
+        """The first match that the rule accepts and that is safe: at a value, or among those given."""
         trace, uses = self.rules.trace, self.scope.uses
         start = 0.0 if trace is None else time.perf_counter()
         try:
+            matches = rule.compiled.matches(at, self.scope) if isinstance(at, Value) else at
             accepted = self._first_accepted(rule, matches)
         except TooManyWays as error:
             raise RewriteError(f"rule {rule.name!r} gave up. {error}") from error
@@ -207,15 +216,15 @@ class Sweep:
 
     def _schedule(self, op: Op, output: int | None, value: Value) -> None:
         """Have `value` replace an output of `op`, after the ops behind it have been visited."""
-        replacements, origins = self.scope.uses.replacements, self.scope.origins
+        origins = self.scope.origins
         if type(value) is Tensor and self._is_current(value.op):
-            replacements.append((op, output, value, ()))
+            self.scope.uses.replacements.append((op, output, value, ()))
             self._record(op, output, value)
             return
         unvisited = self._unvisited([value])
         fresh = [new for new in unvisited if not self._splicer.is_member(new)]
         self._new_ops.update((id(new), new) for new in fresh)
-        replacements.append((op, output, value, unvisited))
+        self.scope.uses.replacements.append((op, output, value, unvisited))
         if id(op) in self._splicer.pinned:
             self._splicer.pinned.add(id(op_of(value)))
         if any(origins.get(id(dep), dep) is op for new in fresh for dep in new.deps):
