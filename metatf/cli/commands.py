@@ -1,15 +1,14 @@
 """The commands' arguments and help. Each imports the module that does its work only when it runs."""
 
-import os
 from enum import Enum
 from importlib import metadata
-from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from metatf.cli.terminal import CommandError, working
+from metatf.cli import options
+from metatf.cli.terminal import working
 
 app = typer.Typer(
     add_completion=False,
@@ -17,28 +16,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-_MODEL_HELP = "A SavedModel folder, or a binary or text GraphDef or MetaGraphDef."
-
-# Paths stay strings, since a closing slash tells `save` to write a SavedModel.
-Model = Annotated[str, Argument(metavar="MODEL", help=_MODEL_HELP)]
-Output = Annotated[
-    str,
-    Option(
-        "--output", "-o", metavar="OUT", help="A .pb, .pbtxt, .meta or .metatxt file, or a SavedModel folder."
-    ),
-]
-Picture = Annotated[
-    str | None, Option("--output", "-o", metavar="PICTURE", help="A .svg, .png, .pdf or .dot file.")
-]
-Inputs = Annotated[
-    str | None,
-    Option(metavar="FILE.npz", help="Arrays to feed, by input name. Inputs that it lacks are generated."),
-]
-Tags = Annotated[str | None, Option(metavar="TAG,...", help="Which meta graph of a SavedModel to take.")]
-Force = Annotated[bool, Option("--force", "-f", help="Replace an existing output.")]
-Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
-MaxNodes = Annotated[int, Option(min=1, metavar="N", help="Fold the picture to at most this many boxes.")]
 
 
 class View(str, Enum):
@@ -53,16 +30,6 @@ def _print_version(is_asked: bool) -> None:
         raise typer.Exit
 
 
-def _check_free(output: str | None, force: bool) -> None:
-    """Refuse before the work starts, not after it."""
-    if output == "":
-        raise CommandError("The output's path is empty.")
-    if output is None or force or not os.path.exists(output):
-        return
-    if not Path(output).is_dir() or any(Path(output).iterdir()):
-        raise CommandError(f"{output} exists. Pass --force to replace it.")
-
-
 @app.callback()
 def metatf(
     version: Annotated[
@@ -74,118 +41,139 @@ def metatf(
 
 @app.command()
 def show(
-    model: Model,
+    model: options.Model,
     node: Annotated[str | None, Option(metavar="NAME", help="Print the tree below this node.")] = None,
     function: Annotated[str | None, Option(metavar="NAME", help="Look in this library function.")] = None,
     depth: Annotated[int, Option(min=1, metavar="N", help="How many levels of a tree to print.")] = 10,
-    tags: Tags = None,
-    as_json: Json = False,
+    shapes: options.InputShapes = None,
+    tags: options.Tags = None,
+    as_json: options.AsJson = False,
 ) -> None:
     """Print signatures and op counts, or the tree below a node."""
-    with working(as_json) as session:
+    with working(as_json) as terminal:
         from metatf.cli import looking, sources
 
-        graph = sources.model(session, model, tags)
+        graph = sources.model(terminal, model, tags, shapes)
         if node is None and function is None:
-            looking.summary(session, graph)
+            looking.overview(terminal, graph)
         else:
-            looking.tree(session, graph, node, function, depth)
+            looking.tree(terminal, graph, node, function, depth)
+
+
+@app.command()
+def summary(
+    model: options.Model,
+    depth: Annotated[
+        int | None, Option(min=1, metavar="N", help="A row for each scope this deep, not for each op type.")
+    ] = None,
+    shapes: options.InputShapes = None,
+    tags: options.Tags = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Count a model's parameters, bytes and FLOPs."""
+    with working(as_json) as terminal:
+        from metatf.cli import looking, sources
+
+        looking.costs(terminal, sources.model(terminal, model, tags, shapes), depth)
 
 
 @app.command()
 def find(
-    model: Model,
+    model: options.Model,
     pattern: Annotated[str, Argument(metavar="PATTERN", help="Such as 'relu(x + const(c))', or Conv2D.")],
-    tags: Tags = None,
-    as_json: Json = False,
+    shapes: options.InputShapes = None,
+    tags: options.Tags = None,
+    as_json: options.AsJson = False,
 ) -> None:
     """List the places where a pattern matches."""
-    with working(as_json) as session:
+    with working(as_json) as terminal:
         from metatf.cli import looking, sources
 
-        looking.matches(session, sources.model(session, model, tags), pattern)
+        looking.matches(terminal, sources.model(terminal, model, tags, shapes), pattern)
 
 
 @app.command()
 def ops(
     query: Annotated[str, Argument(metavar="QUERY", help="An op's name, or a part of it, in any case.")],
-    as_json: Json = False,
+    as_json: options.AsJson = False,
 ) -> None:
     """Look up TensorFlow's ops and their signatures."""
-    with working(as_json) as session:
+    with working(as_json) as terminal:
         from metatf.cli import registry
 
-        registry.look_up(session, query)
+        registry.look_up(terminal, query)
 
 
 @app.command()
 def variables(
-    model: Model,
+    model: options.Model,
     node: Annotated[str | None, Option(metavar="NAME", help="Only those that this node depends on.")] = None,
     trainable: Annotated[
         bool | None, Option("--trainable/--not-trainable", help="Only those that are, or are not.")
     ] = None,
-    tags: Tags = None,
-    as_json: Json = False,
+    shapes: options.InputShapes = None,
+    tags: options.Tags = None,
+    as_json: options.AsJson = False,
 ) -> None:
     """List a model's variables."""
-    with working(as_json) as session:
+    with working(as_json) as terminal:
         from metatf.cli import looking, sources
 
-        looking.variables(session, sources.model(session, model, tags), node, trainable)
+        looking.variables(terminal, sources.model(terminal, model, tags, shapes), node, trainable)
 
 
 @app.command()
 def draw(
-    model: Model,
-    output: Picture = None,
+    model: options.Model,
+    output: options.Picture = None,
     node: Annotated[str | None, Option(metavar="NAME", help="Draw only what this node depends on.")] = None,
     highlight: Annotated[
         list[str] | None,
         Option(metavar="PATTERN", help="A pattern, or a node's or scope's name, to colour. Repeatable."),
     ] = None,
-    max_nodes: MaxNodes = 40,
-    tags: Tags = None,
-    force: Force = False,
-    as_json: Json = False,
+    max_nodes: options.MaxNodes = 40,
+    shapes: options.InputShapes = None,
+    tags: options.Tags = None,
+    force: options.Force = False,
+    as_json: options.AsJson = False,
 ) -> None:
     """Draw a model. Without -o, print the picture as DOT."""
-    _check_free(output, force)
-    with working(as_json) as session:
+    options.check_free(output, force)
+    with working(as_json) as terminal:
         from metatf.cli import looking, sources
 
-        looking.picture(
-            session, sources.model(session, model, tags), node, highlight or [], max_nodes, output
-        )
+        graph = sources.model(terminal, model, tags, shapes)
+        looking.picture(terminal, graph, node, highlight or [], max_nodes, output)
 
 
 @app.command()
 def diff(
-    before: Annotated[str, Argument(metavar="BEFORE", help=_MODEL_HELP)],
+    before: Annotated[str, Argument(metavar="BEFORE", help=options.MODEL_HELP)],
     after: Annotated[str, Argument(metavar="AFTER", help="Another, in any of those formats.")],
-    output: Picture = None,
-    max_nodes: MaxNodes = 40,
-    tags: Tags = None,
-    force: Force = False,
-    as_json: Json = False,
+    output: options.Picture = None,
+    max_nodes: options.MaxNodes = 40,
+    shapes: options.InputShapes = None,
+    tags: options.Tags = None,
+    force: options.Force = False,
+    as_json: options.AsJson = False,
 ) -> None:
     """List the ops that differ between two models, or draw them."""
-    _check_free(output, force)
-    with working(as_json) as session:
+    options.check_free(output, force)
+    with working(as_json) as terminal:
         from metatf.cli import looking, sources
 
-        old, new = (sources.model(session, path, tags) for path in (before, after))
-        looking.differences(session, old, new, max_nodes, output)
+        old, new = (sources.model(terminal, path, tags, shapes) for path in (before, after))
+        looking.differences(terminal, old, new, max_nodes, output)
 
 
 @app.command()
 def profile(
-    model: Model,
+    model: options.Model,
     label: Annotated[
         list[str] | None,
         Option(metavar="TYPE=NAME", help="Report an op type, or a pattern, under this name. Repeatable."),
     ] = None,
-    inputs: Inputs = None,
+    inputs: options.Inputs = None,
     signature: Annotated[
         str | None, Option(metavar="KEY", help="Which signature to run, in place of serving_default.")
     ] = None,
@@ -196,30 +184,23 @@ def profile(
     logdir: Annotated[
         str | None, Option(metavar="FOLDER", help="Also add a run for TensorBoard here.")
     ] = None,
-    tags: Tags = None,
-    as_json: Json = False,
+    shapes: options.InputShapes = None,
+    tags: options.Tags = None,
+    as_json: options.AsJson = False,
 ) -> None:
     """Run a model and time its ops."""
-    with working(as_json) as session:
+    with working(as_json) as terminal:
         from metatf.cli import sources, timing
 
-        graph = sources.model(session, model, tags)
-        result = timing.measure(
-            session,
-            graph,
-            label or [],
-            sources.feeds(inputs),
-            runs=runs,
-            optimize=optimize,
-            signature=signature,
-        )
-        timing.report(session, result, by.value, depth, logdir)
+        graph = sources.model(terminal, model, tags, shapes)
+        result = timing.measure(terminal, graph, label or [], inputs, runs, optimize, signature)
+        timing.report(terminal, result, by.value, depth, logdir)
 
 
 @app.command()
 def rewrite(
-    model: Model,
-    output: Output,
+    model: options.Model,
+    output: options.Output,
     rule: Annotated[
         list[str] | None,
         Option(metavar="'PATTERN -> NEW'", help="A rule, such as 'log(exp(x)) -> x'. Repeatable."),
@@ -228,46 +209,105 @@ def rewrite(
         list[str] | None,
         Option(
             metavar="LIST,...|FILE.py",
-            help="Any of simplify, algebra, stabilize and inference; or a Python file, which is run.",
+            help="Any of simplify, algebra, stabilize, inference, strip and portable; "
+            "or a Python file, which is run.",
         ),
     ] = None,
+    freeze: Annotated[bool, Option("--freeze", help="First turn the variables into constants.")] = False,
     verify: Annotated[
         bool, Option("--verify", help="Run both models, and write nothing if their outputs differ.")
     ] = False,
-    inputs: Inputs = None,
-    rtol: Annotated[
-        float | None, Option(min=0, metavar="X", help="The relative tolerance of --verify.")
-    ] = None,
-    atol: Annotated[
-        float | None, Option(min=0, metavar="X", help="The absolute tolerance of --verify.")
-    ] = None,
+    inputs: options.Inputs = None,
+    rtol: options.Rtol = None,
+    atol: options.Atol = None,
     keep: Annotated[
         list[str] | None, Option(metavar="NAME", help="An inner node that must stay. Repeatable.")
     ] = None,
     once: Annotated[bool, Option("--once", help="Make one pass, and leave replacements alone.")] = False,
-    tags: Tags = None,
-    force: Force = False,
-    as_json: Json = False,
+    shapes: options.InputShapes = None,
+    tags: options.Tags = None,
+    force: options.Force = False,
+    as_json: options.AsJson = False,
 ) -> None:
     """Apply rules until none fires, and report which did."""
     if not rule and not rules:
         raise typer.BadParameter("give --rule 'PATTERN -> NEW', or --rules")
     if not verify and (inputs, rtol, atol) != (None, None, None):
         raise typer.BadParameter("--inputs, --rtol and --atol need --verify")
-    _check_free(output, force)
-    with working(as_json) as session:
+    options.check_free(output, force)
+    with working(as_json) as terminal:
         from metatf.cli import editing, sources
 
-        graph = sources.model(session, model, tags)
+        graph = sources.model(terminal, model, tags, shapes)
         check = editing.Check(sources.feeds(inputs), rtol, atol) if verify else None
         chosen = sources.rules(graph, rule or [], rules or [])
-        editing.rewritten(session, graph, chosen, keep or [], once, check, output)
+        editing.rewritten(terminal, graph, chosen, check, output, keep=keep or [], once=once, freezes=freeze)
+
+
+@app.command()
+def optimize(
+    model: options.Model,
+    output: options.Output,
+    inputs: options.Inputs = None,
+    budget: options.Budget = 30.0,
+    rtol: options.Rtol = None,
+    atol: options.Atol = None,
+    shapes: options.InputShapes = None,
+    tags: options.Tags = None,
+    force: options.Force = False,
+    as_json: options.AsJson = False,
+) -> None:
+    """Freeze a model, search for its fastest form, verify that and time it."""
+    options.check_free(output, force)
+    with working(as_json) as terminal:
+        from metatf.cli import editing, sources
+
+        check = editing.Check(sources.feeds(inputs), rtol, atol)
+        editing.optimized(terminal, sources.model(terminal, model, tags, shapes), budget, check, output)
+
+
+@app.command()
+def freeze(
+    model: options.Model,
+    output: options.Output,
+    signature: Annotated[str | None, Option(metavar="KEY", help="Keep only this signature.")] = None,
+    shapes: options.InputShapes = None,
+    tags: options.Tags = None,
+    force: options.Force = False,
+    as_json: options.AsJson = False,
+) -> None:
+    """Turn a model's variables into constants."""
+    options.check_free(output, force)
+    with working(as_json) as terminal:
+        from metatf.cli import editing, sources
+
+        editing.frozen(terminal, sources.model(terminal, model, tags, shapes), signature, output)
+
+
+@app.command()
+def extract(
+    model: options.Model,
+    path: options.ShortOutput,
+    outputs: options.OutputPlaces,
+    inputs: options.InputPlaces = None,
+    shapes: options.InputShapes = None,
+    tags: options.Tags = None,
+    force: options.Force = False,
+    as_json: options.AsJson = False,
+) -> None:
+    """Cut out the part of a model between some places."""
+    options.check_free(path, force)
+    with working(as_json) as terminal:
+        from metatf.cli import editing, sources
+
+        ends = [options.pairs(texts or [], "KEY=PLACE") for texts in (outputs, inputs)]
+        editing.extracted(terminal, sources.model(terminal, model, tags, shapes), ends[0], ends[1], path)
 
 
 @app.command()
 def normalize(
-    model: Model,
-    output: Output,
+    model: options.Model,
+    output: options.Output,
     optimizers: Annotated[
         str | None,
         Option(
@@ -276,33 +316,35 @@ def normalize(
             "common_subgraph_elimination, arithmetic and dependency.",
         ),
     ] = None,
-    tags: Tags = None,
-    force: Force = False,
-    as_json: Json = False,
+    shapes: options.InputShapes = None,
+    tags: options.Tags = None,
+    force: options.Force = False,
+    as_json: options.AsJson = False,
 ) -> None:
     """Write Grappler's version of a model. It may round differently."""
-    _check_free(output, force)
-    with working(as_json) as session:
+    options.check_free(output, force)
+    with working(as_json) as terminal:
         from metatf.cli import editing, sources
 
-        editing.normalized(session, sources.model(session, model, tags), optimizers, output)
+        editing.normalized(terminal, sources.model(terminal, model, tags, shapes), optimizers, output)
 
 
 @app.command()
 def rename(
-    model: Model,
+    model: options.Model,
     names: Annotated[
         list[str], Argument(metavar="OLD=NEW...", help="Node names, or whole scopes as old/=new/.")
     ],
-    output: Output,
-    tags: Tags = None,
-    force: Force = False,
-    as_json: Json = False,
+    output: options.Output,
+    shapes: options.InputShapes = None,
+    tags: options.Tags = None,
+    force: options.Force = False,
+    as_json: options.AsJson = False,
 ) -> None:
     """Rename nodes or scopes, and every reference to them."""
-    _check_free(output, force)
-    with working(as_json) as session:
+    options.check_free(output, force)
+    with working(as_json) as terminal:
         from metatf.cli import editing, sources
 
-        renames = sources.pairs(names, "OLD=NEW")
-        editing.renamed(session, sources.model(session, model, tags), renames, output)
+        renames = options.pairs(names, "OLD=NEW")
+        editing.renamed(terminal, sources.model(terminal, model, tags, shapes), renames, output)

@@ -1,100 +1,169 @@
-"""The commands that write a model: `rewrite`, `normalize` and `rename`."""
+"""The commands that write a model."""
 
 from __future__ import annotations
 
 import dataclasses
+import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any
 
-from metatf.cli import sources
-from metatf.cli.looking import all_ops, counted
-from metatf.cli.terminal import CommandError, Session, Table
-from metatf.graph import TFlowMetaGraph, find_variables, normalize_tf_graph, rename, save
+import tensorflow as tf
+
+import metatf
+from metatf.cli import options
+from metatf.cli.looking import all_ops, counted, interface
+from metatf.cli.sources import Feeds
+from metatf.cli.terminal import CommandError, Json, Table, Terminal
+from metatf.graph import TFlowMetaGraph, find_variables, freeze, normalize_tf_graph, rename, save
 from metatf.rewriting import Rule, Trace, rewrite
+from metatf.running import median_seconds
 from metatf.verification import verify
+
+_TIMING_SECONDS = 3.0
 
 
 @dataclasses.dataclass(frozen=True)
 class Check:
-    """How `--verify` compares. A tolerance of `None` is the dtype's own."""
+    """How to verify a model. A tolerance of `None` is the dtype's own."""
 
-    feeds: tuple[Any, ...]
+    feeds: Feeds
     rtol: float | None
     atol: float | None
 
 
+@dataclasses.dataclass
+class _Findings:
+    """What a command has found so far: as data for `--json`, and as text and tables."""
+
+    data: dict[str, Json] = dataclasses.field(default_factory=dict)
+    parts: list[str | Table] = dataclasses.field(default_factory=list)
+
+
 def rewritten(
-    session: Session,
+    terminal: Terminal,
     graph: TFlowMetaGraph,
     rules: Sequence[Rule],
-    keep: Sequence[str],
-    once: bool,
     check: Check | None,
     output: str,
+    *,
+    keep: Sequence[str],
+    once: bool,
+    freezes: bool,
 ) -> None:
-    trace = Trace()
-    session.doing(lambda: f"Rewriting: {counted(len(trace.steps), 'step')}")
-    new = rewrite(graph, rules, outputs=list(keep), trace=trace, once=once)
-    fired, refused = +trace.counts, Counter(refusal.rule.name for refusal in trace.refused)
+    new, trace = graph, Trace()
+    if freezes:
+        terminal.doing("Freezing")
+        new = freeze(graph)
+    terminal.doing(lambda: f"Rewriting: {counted(len(trace.steps), 'step')}")
+    new = rewrite(new, rules, outputs=list(keep), trace=trace, once=once)
+    findings = _rules_used(trace)
+    if not findings.data["fired"]:
+        outcome = "only frozen" if freezes else "as it was"
+        terminal.warn(f"No rule fired, so the graph is {outcome}. `metatf find` tries a pattern out.")
+    if check is not None:
+        failure = f"The rewritten model did not pass --verify, so {output} was not written."
+        _verify(terminal, graph, new, check, findings, failure)
+    _write(terminal, graph, new, output, findings)
+
+
+def optimized(terminal: Terminal, graph: TFlowMetaGraph, budget: float, check: Check, output: str) -> None:
+    terminal.doing("Freezing")
+    new, trace = freeze(graph), Trace()
+    terminal.doing(lambda: f"Searching for up to {budget:g} s: {counted(len(trace.steps), 'step')}")
+    inputs = check.feeds[0] if check.feeds else None
+    new = metatf.optimize(new, inputs=inputs, budget=budget, trace=trace, progress=False)
+    findings = _rules_used(trace)
+    failure = (
+        f"The optimized model could not be verified, so {output} was not written. "
+        "Give real inputs with --inputs, or other tolerances with --rtol and --atol."
+    )
+    _verify(terminal, graph, new, check, findings, failure)
+    terminal.doing("Timing")
+    before, after = median_seconds([graph, new], check.feeds, budget=_TIMING_SECONDS)
+    findings.data |= {"seconds_before": before, "seconds_after": after, "speedup": before / after}
+    findings.parts.append(
+        f"Speed-up: {before / after:.2f}x, from {before * 1e3:,.3f} ms to {after * 1e3:,.3f} ms"
+    )
+    _write(terminal, graph, new, output, findings)
+
+
+def frozen(terminal: Terminal, graph: TFlowMetaGraph, signature: str | None, output: str) -> None:
+    terminal.doing("Freezing")
+    _write(terminal, graph, freeze(graph, signature=signature), output, _Findings())
+
+
+def extracted(
+    terminal: Terminal,
+    graph: TFlowMetaGraph,
+    outputs: Mapping[str, str],
+    inputs: Mapping[str, str],
+    path: str,
+) -> None:
+    terminal.doing("Extracting")
+    part = metatf.extract(graph, outputs, inputs or None)
+    data, table = interface(part)
+    _write(terminal, graph, part, path, _Findings(data, [table]))
+
+
+def normalized(terminal: Terminal, graph: TFlowMetaGraph, optimizers: str | None, output: str) -> None:
+    terminal.doing("Running Grappler")
+    new = normalize_tf_graph(graph, optimizers=None if optimizers is None else options.words(optimizers))
+    _write(terminal, graph, new, output, _Findings())
+
+
+def renamed(terminal: Terminal, graph: TFlowMetaGraph, names: Mapping[str, str], output: str) -> None:
+    terminal.doing("Renaming")
+    findings = _Findings({"renamed": dict(names)}, [Table(["old", "new"], list(names.items()))])
+    _write(terminal, graph, rename(graph, names), output, findings)
+
+
+def _rules_used(trace: Trace) -> _Findings:
+    fired = Counter({name: count for name, count in trace.counts.items() if count})
+    refused = Counter(refusal.rule.name for refusal in trace.refused)
     rows = [(name, fired[name], refused[name]) for name, _ in (fired + refused).most_common()]
-    data: dict[str, Any] = {
+    data: dict[str, Json] = {
         "fired": dict(fired.most_common()),
         "refused": [{"rule": r.rule.name, "node": r.at.name, "reason": r.reason} for r in trace.refused],
     }
-    parts: list[str | Table] = [Table(["rule", ">fired", ">refused"], rows)]
-    if not fired:
-        session.warn("No rule fired, so the graph is as it was. `metatf find` tries a pattern out.")
-    if check is not None:
-        session.doing("Verifying")
-        report = verify(graph, new, *check.feeds, rtol=check.rtol, atol=check.atol)
-        data["verification"] = report.as_dict()
-        parts.append(str(report))
-        if not report.ok:
-            session.show(data | {"output": None}, *parts)
-            raise CommandError(f"The rewritten model did not pass --verify, so {output} was not written.")
-    _write(session, graph, new, output, data, parts)
+    return _Findings(data, [Table(["rule", ">fired", ">refused"], rows)])
 
 
-def normalized(session: Session, graph: TFlowMetaGraph, optimizers: str | None, output: str) -> None:
-    session.doing("Running Grappler")
-    new = normalize_tf_graph(graph, optimizers=None if optimizers is None else sources.words(optimizers))
-    _write(session, graph, new, output, {}, [])
-
-
-def renamed(session: Session, graph: TFlowMetaGraph, names: Mapping[str, str], output: str) -> None:
-    session.doing("Renaming")
-    new = rename(graph, names)
-    _write(
-        session, graph, new, output, {"renamed": dict(names)}, [Table(["old", "new"], list(names.items()))]
-    )
+def _verify(
+    terminal: Terminal,
+    old: TFlowMetaGraph,
+    new: TFlowMetaGraph,
+    check: Check,
+    findings: _Findings,
+    failure: str,
+) -> None:
+    terminal.doing("Verifying")
+    report = verify(old, new, *check.feeds, rtol=check.rtol, atol=check.atol)
+    findings.data["verification"] = report.as_dict()
+    findings.parts.append(str(report))
+    if not report.ok:
+        terminal.show(findings.data | {"output": None}, *findings.parts)
+        raise CommandError(failure)
 
 
 def _write(
-    session: Session,
-    old: TFlowMetaGraph,
-    new: TFlowMetaGraph,
-    output: str,
-    data: dict[str, Any],
-    parts: list[str | Table],
+    terminal: Terminal, old: TFlowMetaGraph, new: TFlowMetaGraph, output: str, findings: _Findings
 ) -> None:
-    session.doing(f"Saving {output}")
-    save(new, output)
-    if lost := _left_out(new, Path(output)):
-        holder = "a SavedModel folder (a path with no ending)" if new.bundle else "a .meta file"
-        session.warn(f"{output} leaves out the model's {', '.join(lost)}. To keep them, write {holder}.")
     before, after = len(all_ops(old)), len(all_ops(new))
-    data = data | {"ops_before": before, "ops_after": after, "output": output}
-    session.show(data, *parts, f"Wrote {output}: {counted(after, 'op')}, from {before:,}")
+    terminal.doing(f"Saving {output}")
+    save(new, output)
+    if lost := _left_out(new, output):
+        holder = "a SavedModel folder (a path with no ending)" if new.bundle else "a .meta file"
+        terminal.warn(f"{output} leaves out the model's {', '.join(lost)}. To keep them, write {holder}.")
+    data = findings.data | {"ops_before": before, "ops_after": after, "output": output}
+    terminal.show(data, *findings.parts, f"Wrote {output}: {counted(after, 'op')}, from {before:,}")
 
 
-def _left_out(graph: TFlowMetaGraph, written: Path) -> list[str]:
+def _left_out(graph: TFlowMetaGraph, written: str) -> list[str]:
     """What the graph has that the format it was written in cannot hold."""
-    if written.is_dir():
+    if tf.io.gfile.isdir(written):
         return []
     files = graph.bundle.files if graph.bundle else {}
-    is_bare = written.suffix.lower() in (".pb", ".pbtxt")
+    is_bare = os.path.splitext(written)[1].lower() in (".pb", ".pbtxt")
     has = {
         "variables' values": any(name.startswith("variables/") for name in files) and find_variables(graph),
         "assets": any(name.startswith("assets") for name in files),

@@ -10,27 +10,26 @@ import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from numbers import Number
-from typing import Any
+from typing import TypeAlias
 
 import tensorflow as tf
 
-from metatf import limits
+from metatf import limits, patterns
 from metatf.errors import MetaTFError, TermError
 from metatf.meta import MetaOpDefLibrary, TFlowMetaOp, TFlowMetaOpDef, TFlowMetaOperator, mt, var
 from metatf.meta.convert.conversion import as_tensor
 from metatf.meta.terms.core import op_of
+from metatf.meta.terms.types import Attr, TensorTerm, Term
 from metatf.ops.library import suggestion
-from metatf.patterns import forms as patterns
 from metatf.rewriting import Rule
 
 OpTypes = Mapping[str, TFlowMetaOpDef]
 """The op types of a model, among which may be some that this TensorFlow does not know."""
 
-_FORMS = {name: getattr(patterns, name) for name in patterns.__all__}
 _DTYPES = """bool string bfloat16 float16 float32 float64 complex64 complex128 int8 int16 int32 int64
     uint8 uint16 uint32 uint64 qint8 qint16 qint32 quint8 quint16"""
 _CONSTANTS = {"inf": math.inf, "nan": math.nan} | {name: tf.as_dtype(name) for name in _DTYPES.split()}
-_OPERATORS: dict[type, Callable[..., Any]] = {
+_OPERATORS: dict[type, Callable[..., _Built]] = {
     ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv,
     ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.Pow: operator.pow,
     ast.MatMult: operator.matmul, ast.BitAnd: operator.and_, ast.BitOr: operator.or_,
@@ -42,13 +41,18 @@ _NOT_A_VARIABLE = re.compile(r"true|false|none|[A-Z][A-Z_]{2,}")
 _INTEGER_BITS = 64
 
 
-def _gelu(x: Any, _: bool, options: dict[str, Any]) -> Any:
-    if options.keys() - {"approximate"} or not isinstance(options.get("approximate", False), bool):
+_Built: TypeAlias = "Term | Attr | complex | list[_Built]"
+"""What a piece of the text stands for."""
+
+
+def _gelu(x: TensorTerm, in_pattern: bool, options: dict[str, _Built]) -> Term:
+    approximate = options.pop("approximate", None)
+    if options or not (in_pattern or isinstance(approximate, bool | None)):
         raise TermError("gelu() has one option, approximate=True.")
-    return mt.nn.gelu(x, **options)
+    return patterns.gelu(x, approximate) if in_pattern else mt.nn.gelu(x, approximate=bool(approximate))
 
 
-def _silu(x: Any, in_pattern: bool, options: dict[str, Any]) -> Any:
+def _silu(x: TensorTerm, in_pattern: bool, options: dict[str, _Built]) -> Term:
     """TensorFlow's has a custom gradient, which is matched with it, but which a file cannot be given."""
     if options:
         raise TermError("silu() and swish() have no options.")
@@ -56,10 +60,11 @@ def _silu(x: Any, in_pattern: bool, options: dict[str, Any]) -> Any:
 
 
 _ACTIVATIONS = {"gelu": _gelu, "silu": _silu, "swish": _silu}
-"""The common activations that are several ops."""
+"""The common activations that are several ops. A replacement can build these."""
+_FORMS = {name: getattr(patterns, name) for name in patterns.__all__ if name not in _ACTIVATIONS}
 
 
-def parse_pattern(text: str, op_types: OpTypes) -> Any:
+def parse_pattern(text: str, op_types: OpTypes) -> Term | tuple[Term, ...]:
     """The term, or tuple of terms, that `text` spells. A bare op type stands for every op of that type."""
     with _reading(text):
         if len(_sides(text)) > 1:
@@ -129,7 +134,7 @@ class _Builder:
         self.in_pattern = False
         self.output_count = 0
 
-    def pattern(self, node: ast.expr) -> Any:
+    def pattern(self, node: ast.expr) -> Term | tuple[Term, ...]:
         if isinstance(node, ast.Name):  # a lone variable would match everything, which nobody means
             node = ast.Call(node, [ast.Constant(...)], [])
         self.in_pattern = True
@@ -137,13 +142,13 @@ class _Builder:
         self.in_pattern = False
         return built
 
-    def outputs(self, node: ast.expr) -> Any:
+    def outputs(self, node: ast.expr) -> Term | tuple[Term, ...]:
         if isinstance(node, ast.Tuple):
             return tuple(as_tensor(self.value(item)) for item in node.elts)
         value = self.value(node)
         return value if isinstance(value, TFlowMetaOp) else as_tensor(value)
 
-    def value(self, node: ast.expr) -> Any:
+    def value(self, node: ast.expr) -> _Built:
         match node:
             case ast.Constant(value) if value is not Ellipsis:
                 return _bounded(value)
@@ -171,18 +176,12 @@ class _Builder:
             f"{ast.unparse(node)[:40]!r} is not an op call, an operator, a variable, a number or a list."
         )
 
-    def call(self, node: ast.Call, index: int, is_indexed: bool = False) -> Any:
+    def call(self, node: ast.Call, index: int, is_indexed: bool = False) -> _Built:
         match node.func:
-            case ast.Name(name) if name in _FORMS:
+            case ast.Name(name) if (name in _FORMS or name in _ACTIVATIONS) and name not in self.op_types:
                 if is_indexed:
                     raise TermError(f"{name}() is not an op, so it has no outputs to index.")
-                return _FORMS[name](*map(self.value, node.args), **self.keywords(node))
-            case ast.Name(name) if name in _ACTIVATIONS and name not in self.op_types:
-                if is_indexed or len(node.args) != 1:
-                    raise TermError(f"{name}() takes one tensor, and gives one.")
-                return _ACTIVATIONS[name](
-                    as_tensor(self.value(node.args[0])), self.in_pattern, self.keywords(node)
-                )
+                return self.form(name, node)
             case ast.Name(name) | ast.Attribute(ast.Name("mt"), name):
                 op_def = self.op_def(name)
             case ast.Call(ast.Name("TFlowMetaOperator"), [ast.Constant(str(name))], []):
@@ -191,19 +190,28 @@ class _Builder:
                 raise TermError(
                     f"{ast.unparse(other)[:40]!r} is not a raw op's name. `metatf ops` looks them up."
                 )
-        if [getattr(argument, "value", None) for argument in node.args] == [...] and not node.keywords:
+        if _takes_anything(node):
             if not self.in_pattern:
                 raise TermError(f"a replacement cannot build {name}(...). Spell out its inputs.")
             op = TFlowMetaOp(op_def, var(), var())
         else:
-            operator = TFlowMetaOperator(op_def, value_index=0)  # so that it makes one output, not all
-            op = op_of(operator(*map(self.value, node.args), **self.keywords(node)))
+            apply = TFlowMetaOperator(op_def, value_index=0)  # so that it makes one output, not all
+            op = op_of(apply(*map(self.value, node.args), **self.keywords(node)))
         self.output_count += len(op.dtypes or ())
         if self.output_count > limits.OUTPUTS_PER_OP:
             raise TermError(f"its ops may have {limits.OUTPUTS_PER_OP:,} outputs in all.")
         return op if op.dtypes == () and not is_indexed else op.output(index)
 
-    def keywords(self, node: ast.Call) -> dict[str, Any]:
+    def form(self, name: str, node: ast.Call) -> _Built:
+        """A pattern form, a layer or an activation."""
+        arguments = [var()] if _takes_anything(node) else list(map(self.value, node.args))
+        if name in _FORMS:
+            return _FORMS[name](*arguments, **self.keywords(node))
+        if len(arguments) != 1:
+            raise TermError(f"{name}() takes one tensor, and gives one.")
+        return _ACTIVATIONS[name](as_tensor(arguments[0]), self.in_pattern, self.keywords(node))
+
+    def keywords(self, node: ast.Call) -> dict[str, _Built]:
         found = {}
         for keyword in node.keywords:
             if keyword.arg is None or keyword.arg in found:
@@ -234,19 +242,23 @@ class _Builder:
         raise TermError(f"there is no op {name!r}.{hint}")
 
 
-def _applied(apply: Callable[..., Any], *operands: Any) -> Any:
+def _takes_anything(call: ast.Call) -> bool:
+    """Whether it is `name(...)`."""
+    return [getattr(argument, "value", None) for argument in call.args] == [...] and not call.keywords
+
+
+def _applied(apply: Callable[..., _Built], *operands: _Built) -> _Built:
     """An operator on terms; or on numbers, which it works out as Python would in a rule that is code."""
     operands = tuple(each if isinstance(each, Number) else as_tensor(each) for each in operands)
     if not all(isinstance(each, Number) for each in operands):
         return apply(*operands)
     if apply is operator.pow and isinstance(operands[1], int) and operands[1] > _INTEGER_BITS:
-        return apply(
-            operands[0] * 1.0, operands[1]
-        )  # floats overflow at once, where integers fill the memory
+        # Floats overflow at once, where integers fill the memory.
+        return apply(operator.mul(operands[0], 1.0), operands[1])
     return _bounded(apply(*operands))
 
 
-def _bounded(value: Any) -> Any:
+def _bounded(value: _Built) -> _Built:
     if isinstance(value, int) and value.bit_length() > _INTEGER_BITS:
         raise TermError(f"an integer may have {_INTEGER_BITS} bits at most. Write a float, such as 1e20.")
     return value

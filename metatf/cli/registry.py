@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import inspect
-from typing import Any
-
 import tensorflow as tf
+from tensorflow.core.framework.op_def_pb2 import OpDef
 
-from metatf.cli.terminal import CommandError, Session, Table
+from metatf.cli.terminal import CommandError, Json, Table, Terminal
 from metatf.meta import MetaOpDefLibrary, TFlowMetaOpDef
 from metatf.ops.library import suggestion
 from metatf.ops.schema import Argument
-from metatf.ops.values import decode
+from metatf.ops.values import Attr, decode
 
 
-def look_up(session: Session, query: str) -> None:
+def look_up(terminal: Terminal, query: str) -> None:
     """The ops whose name holds `query`, shortest first, with the details of one that it names in full."""
     wanted = query.replace("_", "").lower()
     registered = MetaOpDefLibrary.lower_op_name_to_raw
@@ -22,43 +20,53 @@ def look_up(session: Session, query: str) -> None:
     if not names:
         hint = suggestion(wanted.removeprefix("reduce"), registered)
         raise CommandError(f"No op has {query!r} in its name.{hint}")
-    found = list(map(_described, names))
-    parts: list[str | Table] = ["\n".join(op["signature"] for op in found)]
+    data = {"ops": list(map(_described, names))}
     if wanted in registered:
-        op, *others = found
-        rows = [("input", each["name"], each["type"], "") for each in op["inputs"]]
-        rows += [("output", each["name"], each["type"], "") for each in op["outputs"]]
-        rows += [("attr", each["name"], each["type"], ", ".join(each["allowed"])) for each in op["attrs"]]
-        parts = [op["signature"], Table(["", "name", "type", "one of"], rows)]
-        parts += [f"Also: {', '.join(other['name'] for other in others)}"] * bool(others)
-    session.show({"ops": found}, *parts)
+        first, *others = names
+        terminal.show(data, _signature(first), _table(first), f"Also: {', '.join(others)}" if others else "")
+    else:
+        terminal.show(data, "\n".join(map(_signature, names)))
 
 
-def _described(name: str) -> dict[str, Any]:
+def _signature(name: str) -> str:
+    *parameters, _name = MetaOpDefLibrary.get_op_info(name)[0].parameters.values()
+    written = [p.name if p.default is p.empty else f"{p.name}={_text(p.default)}" for p in parameters]
+    return f"{name}({', '.join(written)})"
+
+
+def _table(name: str) -> Table:
     schema = TFlowMetaOpDef(name).schema
-    parameters = list(MetaOpDefLibrary.get_op_info(name)[0].parameters.values())[:-1]
-    written = [
-        p.name + ("" if p.default is inspect.Parameter.empty else f"={_text(p.default)}") for p in parameters
-    ]
+    rows = [("input", argument.name, _type(argument), "") for argument in schema.inputs]
+    rows += [("output", argument.name, _type(argument), "") for argument in schema.outputs]
+    rows += [("attr", key, attr.type, ", ".join(_allowed(attr))) for key, attr in schema.attrs.items()]
+    return Table(["", "name", "type", "one of"], rows)
+
+
+def _described(name: str) -> Json:
+    schema = TFlowMetaOpDef(name).schema
     return {
         "name": name,
-        "signature": f"{name}({', '.join(written)})",
-        "inputs": list(map(_argument, schema.inputs)),
-        "outputs": list(map(_argument, schema.outputs)),
+        "signature": _signature(name),
+        "inputs": [{"name": argument.name, "type": _type(argument)} for argument in schema.inputs],
+        "outputs": [{"name": argument.name, "type": _type(argument)} for argument in schema.outputs],
         "attrs": [
-            {"name": key, "type": attr.type, "allowed": list(map(_text, decode(attr.allowed_values) or ()))}
-            for key, attr in schema.attrs.items()
+            {"name": k, "type": attr.type, "allowed": _allowed(attr)} for k, attr in schema.attrs.items()
         ],
         "stateful": schema.stateful,
     }
 
 
-def _argument(argument: Argument) -> dict[str, str]:
+def _allowed(attr: OpDef.AttrDef) -> list[str]:
+    values = decode(attr.allowed_values)
+    return list(map(_text, values)) if isinstance(values, tuple) else []
+
+
+def _type(argument: Argument) -> str:
     dtype = argument.dtype.name if argument.dtype else argument.type_attr or argument.type_list_attr
-    return {"name": argument.name, "type": f"list({dtype})" if argument.is_list else dtype}
+    return f"list({dtype})" if argument.is_list else dtype
 
 
-def _text(value: Any) -> str:
+def _text(value: Attr) -> str:
     """An attr's value as a pattern spells it."""
     if isinstance(value, tuple):
         return f"[{', '.join(map(_text, value))}]"

@@ -10,48 +10,37 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 import metatf.rules
+from metatf.cli import options
 from metatf.cli.pattern_text import OpTypes, parse_rule
-from metatf.cli.terminal import CommandError, Session
+from metatf.cli.terminal import CommandError, Terminal
 from metatf.graph import TFlowMetaGraph, load
 from metatf.graph.targets.kinds import adapter_for
 from metatf.ops.library import suggestion
 from metatf.rewriting import Rule
 
-_LISTS = {name.lower(): getattr(metatf.rules, name) for name in metatf.rules.__all__}
+Feeds = tuple[dict[str, np.ndarray], ...]
+"""The arguments for running a model: none, or its inputs by name."""
+
+# Laws hold both ways, so a greedy rewrite has no end with them.
+_LISTS = {name.lower(): getattr(metatf.rules, name) for name in metatf.rules.__all__ if name != "LAWS"}
 
 
-def model(session: Session, path: str, tags: str | None) -> TFlowMetaGraph:
-    session.doing(f"Loading {path}")
-    return load(path, None if tags is None else words(tags))
-
-
-def words(text: str) -> list[str]:
-    return [word.strip() for word in text.split(",") if word.strip()]
+def model(terminal: Terminal, path: str, tags: str | None, shapes: Sequence[str] | None) -> TFlowMetaGraph:
+    terminal.doing(f"Loading {path}")
+    graph = load(path, None if tags is None else options.words(tags))
+    return metatf.set_shapes(graph, options.shapes(shapes)) if shapes else graph
 
 
 def op_types(graph: TFlowMetaGraph) -> OpTypes:
     return {op.type: op.op_def for body in adapter_for(graph).bodies() for op in body.ops}
 
 
-def pairs(texts: Sequence[str], form: str) -> dict[str, str]:
-    """Each `KEY=VALUE`. The last `=` divides them, since a pattern has its own."""
-    found: dict[str, str] = {}
-    for text in texts:
-        key, _, value = (part.strip() for part in text.rpartition("="))
-        if not key or not value:
-            raise CommandError(f"{text!r} is not of the form {form}.")
-        if found.setdefault(key, value) != value:
-            raise CommandError(f"{key!r} is given twice, as {found[key]!r} and as {value!r}.")
-    return found
-
-
-def feeds(path: str | None) -> tuple[dict[str, np.ndarray], ...]:
-    """The arguments for running a model: none, or the arrays of an `.npz` file. Pickles are never read."""
+def feeds(path: str | None) -> Feeds:
+    """The arrays of an `.npz` file, if there is one. Pickles are never read."""
     if path is None:
         return ()
     advice = "Write it with `numpy.savez(path, input_name=array)`, with no arrays of objects."
@@ -72,11 +61,13 @@ def rules(graph: TFlowMetaGraph, texts: Sequence[str], named: Sequence[str]) -> 
     types = op_types(graph) if texts else {}
     found = [parse_rule(text, types) for text in texts]
     for entry in named:
-        for name in [entry] if os.path.isfile(entry) else words(entry) or [entry]:
+        for name in [entry] if os.path.isfile(entry) else options.words(entry) or [entry]:
             if name.lower() in _LISTS:
                 found += _LISTS[name.lower()]
             elif name.lower().endswith(".py"):
                 found += _rules_in(Path(name))
+            elif name.lower() == "laws":
+                raise CommandError("Laws hold in both directions, so they take a search: `metatf optimize`.")
             else:
                 hint = " One rule's text goes after --rule." if "->" in entry else suggestion(name, _LISTS)
                 raise CommandError(f"--rules takes {', '.join(_LISTS)} or a .py file, not {name!r}.{hint}")
@@ -101,26 +92,24 @@ def _rules_in(path: Path) -> list[Rule]:
     return list(chosen)
 
 
-def _run(path: Path) -> dict[str, Any]:
+def _run(path: Path) -> dict[str, object]:
     try:
         source = path.read_bytes()
     except OSError as error:
         raise CommandError(f"Cannot read {path}: {error.strerror}.") from error
     if b"\0" in source:
         raise CommandError(f"{path} is not Python source in UTF-8. If it is UTF-16, save it as UTF-8.")
-    names: dict[str, Any] = {"__name__": "__main__.rules", "__file__": str(path)}
+    names: dict[str, object] = {"__name__": "__main__.rules", "__file__": str(path)}
     try:
         with _importing_from(path.resolve().parent):
             exec(compile(source, str(path), "exec", dont_inherit=True), names)
     except (Exception, SystemExit) as error:
-        lines = [
-            frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)
-        ]
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename == str(path)]
         line = lines[-1] if lines else getattr(error, "lineno", None)
         reason = error.msg if isinstance(error, SyntaxError) else error
-        raise CommandError(
-            f"{path}{f', line {line}' if line else ''}: {type(error).__name__}: {reason}"
-        ) from error
+        place = f"{path}, line {line}" if line else path
+        raise CommandError(f"{place}: {type(error).__name__}: {reason}") from error
     return names
 
 

@@ -9,13 +9,16 @@ import json
 import logging
 import math
 import os
+import signal
 import sys
+import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TypeAlias
 
 import rich.table
+import typer
 from rich.console import Console
 from rich.live import Live
 from rich.spinner import Spinner
@@ -26,7 +29,10 @@ from metatf.errors import MetaTFError
 DEBUG = "METATF_DEBUG"
 """The environment variable that lets TensorFlow's messages and tracebacks through."""
 
+Json: TypeAlias = "Mapping[str, Json] | Sequence[Json] | str | float | None"
+
 _NOT_WRAPPED = 100_000
+_INTERRUPTED = 130
 
 
 class CommandError(MetaTFError):
@@ -38,15 +44,15 @@ class Table:
     """Rows under headings. A heading that starts with `>` is that of a column of figures."""
 
     headings: Sequence[str]
-    rows: Sequence[Sequence[Any]]
+    rows: Sequence[Sequence[str | int | None]]
 
 
-class Session:
+class Terminal:
     """One command's run. What it shows is held back until the progress line has gone."""
 
     def __init__(self) -> None:
         self.warnings: list[str] = []
-        self.data: dict[str, Any] | None = None
+        self.data: Mapping[str, Json] | None = None
         self.parts: list[str | Table] = []
         self.activity: Callable[[], str] = lambda: "Starting TensorFlow"
 
@@ -54,31 +60,35 @@ class Session:
         """Name the present step. A function is asked again each time that the progress line is drawn."""
         self.activity = activity if callable(activity) else lambda: activity
 
-    def warn(self, message: Any, *_: Any) -> None:
-        if str(message) not in self.warnings:
-            self.warnings.append(str(message))
+    def warn(self, message: str) -> None:
+        if message not in self.warnings:
+            self.warnings.append(message)
 
-    def show(self, data: dict[str, Any], *parts: str | Table) -> None:
+    def show(self, data: Mapping[str, Json], *parts: str | Table) -> None:
         """Set the result: `data` for `--json`, and otherwise `parts`."""
         self.data = data
         self.parts = [part for part in parts if (part.rows if isinstance(part, Table) else part)]
 
 
 @contextlib.contextmanager
-def working(as_json: bool) -> Iterator[Session]:
+def working(as_json: bool) -> Iterator[Terminal]:
     """Start TensorFlow quietly, show progress while the block runs, and then print what it found."""
-    session = Session()
+    terminal = Terminal()
     try:
         # What a rules file prints must not get into the JSON.
-        with _progress(session), warnings.catch_warnings(), contextlib.redirect_stdout(sys.stderr):
+        with _progress(terminal), warnings.catch_warnings(), contextlib.redirect_stdout(sys.stderr):
             _start_tensorflow()
             warnings.simplefilter("always", UserWarning)
-            warnings.showwarning = session.warn  # type: ignore[assignment]
-            yield session
+            warnings.showwarning = lambda message, *_, **__: terminal.warn(str(message))
+            with _interruptible():
+                yield terminal
+    except KeyboardInterrupt:
+        complain("error", "Interrupted.")
+        raise typer.Exit(_INTERRUPTED) from None
     finally:
-        if session.data is not None:
-            _print(session, as_json)
-        for message in session.warnings:
+        if terminal.data is not None:
+            _print(terminal, as_json)
+        for message in terminal.warnings:
             complain("warning", message)
 
 
@@ -87,6 +97,19 @@ def complain(kind: str, message: str) -> None:
     line = Text.assemble((f"{kind}:", "bold red" if kind == "error" else "bold yellow"), " ")
     line.append(_plain(" ".join(message.split())))
     Console(stderr=True).print(line, soft_wrap=True)
+
+
+@contextlib.contextmanager
+def _interruptible() -> Iterator[None]:
+    """Makes `kill` act as Ctrl-C does, so that a file that is half written is cleared away."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
 
 
 def _start_tensorflow() -> None:
@@ -117,14 +140,14 @@ def _without_stderr() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _progress(session: Session) -> Iterator[None]:
+def _progress(terminal: Terminal) -> Iterator[None]:
     if not sys.stderr.isatty():
         yield
         return
     start, spinner = time.monotonic(), Spinner("dots")
 
     def line() -> Spinner:
-        spinner.update(text=Text(f"{_plain(session.activity())} ({time.monotonic() - start:.0f} s)"))
+        spinner.update(text=Text(f"{_plain(terminal.activity())} ({time.monotonic() - start:.0f} s)"))
         return spinner
 
     # A stream of its own, which stays open while TensorFlow's is shut.
@@ -135,18 +158,18 @@ def _progress(session: Session) -> Iterator[None]:
         yield
 
 
-def _print(session: Session, as_json: bool) -> None:
+def _print(terminal: Terminal, as_json: bool) -> None:
     if as_json:
-        text = json.dumps(_for_json({**(session.data or {}), "warnings": session.warnings}), indent=2)
+        text = json.dumps(_for_json({**(terminal.data or {}), "warnings": terminal.warnings}), indent=2)
     else:
         text = "\n\n".join(
-            _rendered(part) if isinstance(part, Table) else _plain(part) for part in session.parts
+            _rendered(part) if isinstance(part, Table) else _plain(part) for part in terminal.parts
         )
     encoding = sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
-def _for_json(value: Any) -> Any:
+def _for_json(value: Json) -> Json:
     """`value` as strict JSON, which has no `nan` or `inf`."""
     if isinstance(value, dict):
         return {str(key): _for_json(item) for key, item in value.items()}
@@ -161,11 +184,11 @@ def _rendered(table: Table) -> str:
     console = Console() if sys.stdout.isatty() else Console(width=_NOT_WRAPPED)
     shown = rich.table.Table(box=None, pad_edge=False)
     for heading in table.headings:
-        shown.add_column(
-            heading.lstrip(">"), justify="right" if heading[:1] == ">" else "left", overflow="fold"
-        )
+        is_figures = heading.startswith(">")
+        shown.add_column(heading.lstrip(">"), justify="right" if is_figures else "left", overflow="fold")
     for row in table.rows:
-        shown.add_row(*(Text(_plain(f"{cell:,}" if type(cell) is int else str(cell), "")) for cell in row))
+        cells = [f"{cell:,}" if isinstance(cell, int) else cell or "" for cell in row]
+        shown.add_row(*(Text(_plain(cell, kept="")) for cell in cells))
     with console.capture() as captured:
         console.print(shown)
     return "\n".join(line.rstrip() for line in captured.get().splitlines())

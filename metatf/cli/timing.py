@@ -4,32 +4,35 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
-from metatf.cli import sources
+from metatf.cli import options, sources
 from metatf.cli.pattern_text import parse_pattern
-from metatf.cli.terminal import Session
+from metatf.cli.terminal import Terminal
 from metatf.graph import TFlowMetaGraph
 from metatf.profiling import Profile, profile
 
 
 def measure(
-    session: Session,
+    terminal: Terminal,
     graph: TFlowMetaGraph,
     labels: Sequence[str],
-    feeds: tuple[Any, ...],
-    **options: Any,
+    inputs: str | None,
+    runs: int,
+    optimize: bool,
+    signature: str | None,
 ) -> Profile:
     types = sources.op_types(graph)
     chosen = {
         key if key.isidentifier() or key in types else parse_pattern(key, types): label
-        for key, label in sources.pairs(labels, "TYPE=NAME").items()
+        for key, label in options.pairs(labels, "TYPE=NAME").items()
     }
-    session.doing(f"Timing {options['runs']} runs")
-    return profile(graph, *feeds, labels=chosen, **options)
+    terminal.doing(f"Timing {runs} runs")
+    return profile(
+        graph, *sources.feeds(inputs), labels=chosen, runs=runs, optimize=optimize, signature=signature
+    )
 
 
-def report(session: Session, result: Profile, view: str, depth: int, logdir: str | None) -> None:
+def report(terminal: Terminal, result: Profile, view: str, depth: int, logdir: str | None) -> None:
     rows = result.by_scope(depth) if view == "scope" else getattr(result, f"by_{view}")()
     saved = None if logdir is None else str(result.save(logdir))
     data = {
@@ -41,4 +44,4 @@ def report(session: Session, result: Profile, view: str, depth: int, logdir: str
         "output": saved,
     }
     text = str(result) if view == "type" else "\n".join([str(rows), *result.notes])
-    session.show(data, text, f"Wrote {saved}" if saved else "")
+    terminal.show(data, text, f"Wrote {saved}" if saved else "")

@@ -1,0 +1,131 @@
+"""Recognizes dot-product attention: a product, a softmax over its keys, and a product that sums over them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+
+from metatf.meta.facts import value_of
+from metatf.patterns.recognition.formulas import is_weight
+from metatf.patterns.recognition.nodes import REACH, Layer, Node
+
+ROOTS = frozenset(["BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum", "MatMul"])
+
+_MASKING = frozenset(["Mul", "RealDiv", "Select", "SelectV2"])
+"""What comes between the softmax and the values: masks and dropout."""
+_SCORING = _MASKING | {"Add", "AddV2", "Sub", "Tanh"}
+"""What comes between the scores and the softmax: scales, masks, biases and soft caps."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Product:
+    """A product of two tensors in index notation. Leading indices that all three share may be left out."""
+
+    operands: list[str]
+    result: str
+
+    def summed_axis(self, position: int) -> int | None:
+        """The one axis of an operand that is contracted, counted from the back."""
+        summed = set(self.operands[0]) & set(self.operands[1]) - set(self.result)
+        indices = self.operands[position]
+        return indices.index(summed.pop()) - len(indices) if len(summed) == 1 else None
+
+    def owner(self, axis: int) -> int | None:
+        """Which operand alone has an axis of the result."""
+        if -axis > len(self.result):
+            return None
+        owners = [position for position in (0, 1) if self.result[axis] in self.operands[position]]
+        return owners[0] if len(owners) == 1 else None
+
+
+def _product(node: Node) -> _Product | None:
+    if node.type not in ROOTS or len(node.inputs) != 2:
+        return None
+    if node.type == "Einsum":
+        operands, _, result = node.attr["equation"].replace("...", "").partition("->")
+        return _Product(operands.split(","), result)
+    left = "ji" if node.attr.get("transpose_a") or node.attr.get("adj_x") else "ij"
+    right = "kj" if node.attr.get("transpose_b") or node.attr.get("adj_y") else "jk"
+    return _Product([left, right], "ik")
+
+
+def recognize(root: Node) -> Layer | None:
+    """Its operands are the queries, the keys and the values."""
+    mixing = _product(root)
+    for position in (0, 1) if mixing else ():
+        axis = mixing and mixing.summed_axis(position)
+        for weights, key_axis, above in _followed(root.inputs[position], axis, _MASKING) if axis else ():
+            softmax = _softmax(weights) if key_axis == -1 else None
+            for scores, key_axis, between in (
+                _followed(softmax[-1].inputs[0], -1, _SCORING) if softmax else ()
+            ):
+                scoring = _product(scores)
+                key = scoring and scoring.owner(key_axis)
+                if scoring is None or key is None or softmax is None:
+                    continue
+                q, k = (_unwrapped(scores.inputs[at], scoring.summed_axis(at)) for at in (1 - key, key))
+                v = root.inputs[1 - position]
+                # With a weight for an operand, one of the products is a dense layer.
+                if is_weight(q[-1]) == is_weight(k[-1]) == is_weight(v):
+                    inner = [root, *above, *softmax, *between, scores, *q[:-1], *k[:-1]]
+                    return Layer(root, (q[-1], k[-1], v), inner)
+    return None
+
+
+def _followed(start: Node, axis: int, elementwise: frozenset[str]) -> Iterator[tuple[Node, int, list[Node]]]:
+    """Each node that `start` comes from, nearest first, with where `axis` is in it and the nodes between."""
+    pending: list[tuple[Node, int, list[Node]]] = [(start, axis, [])]
+    for node, axis, between in pending:
+        yield node, axis, between
+        if len(pending) > REACH:
+            continue
+        passed = [*between, node]
+        if node.type in elementwise:
+            pending += [(each, axis, passed) for each in node.inputs]
+        elif (order := _permutation(node)) and -axis <= len(order):
+            pending.append((node.inputs[0], order[axis] - len(order), passed))
+        elif node.type == "Reshape" and axis == -1 and _keeps_last_axis(node):
+            pending.append((node.inputs[0], axis, passed))
+
+
+def _permutation(node: Node) -> list[int] | None:
+    order = value_of(node.inputs[1].tensor) if node.type == "Transpose" else None
+    return None if order is None else (order % len(order)).tolist()
+
+
+def _keeps_last_axis(reshape: Node) -> bool:
+    """Whether it may, as when heads are folded into the batch."""
+    sizes = {dims[-1] for dims in (reshape.dims, reshape.inputs[0].dims) if dims}
+    return len(sizes - {None}) <= 1
+
+
+def _softmax(node: Node) -> list[Node] | None:
+    """The nodes of a softmax along the last axis. The last of them reads the scores."""
+    if node.type == "Softmax":
+        return [node]
+    if node.type != "RealDiv":
+        return None
+    weights, total = node.inputs
+    if (
+        weights.type != "Exp"
+        or total.type != "Sum"
+        or total.inputs[0] != weights
+        or not total.attr["keep_dims"]
+    ):
+        return None
+    axes = value_of(total.inputs[1].tensor)
+    is_last = axes is not None and axes.ravel().tolist() in ([-1], [len(weights.dims or ()) - 1])
+    return [node, total, weights] if is_last else None
+
+
+def _unwrapped(operand: Node, summed_axis: int | None) -> list[Node]:
+    """The nodes down to the queries or keys, past a scale, and past the transpose of `q @ transpose(k)`."""
+    nodes = [operand]
+    if operand.type == "Transpose" and summed_axis != -1:
+        nodes.append(operand.inputs[0])
+    node = nodes[-1]
+    if node.type in ("Mul", "RealDiv") and node.inputs[1].dims == ():
+        nodes.append(node.inputs[0])
+    elif node.type == "Mul" and node.inputs[0].dims == ():
+        nodes.append(node.inputs[1])
+    return nodes

@@ -1,0 +1,27 @@
+"""Recognizes a GELU: a formula of one tensor, around an `erf` or a `tanh`, that has the right values."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from metatf.patterns.recognition.formulas import computes, erfc, formula_of, is_arithmetic, is_elementwise
+from metatf.patterns.recognition.nodes import Layer, Node, nearby
+
+ROOTS = frozenset(["Add", "AddV2", "Mul", "RealDiv", "Sub"])
+
+_X = np.concatenate([np.linspace(-5, 5, 41), [-100, -20, 20, 100]])
+_EXACT = _X * erfc(-_X / np.sqrt(2)) / 2
+_APPROXIMATE = _X * (1 + np.tanh(np.sqrt(2 / np.pi) * (_X + 0.044715 * _X**3))) / 2
+_IS_APPROXIMATE = {"Erf": False, "Erfc": False, "Tanh": True, "Sigmoid": True}
+
+
+def recognize(root: Node, approximate: bool | None = None) -> Layer | None:
+    """Its operands are `x`, and whether it is the approximation."""
+    for curve in nearby(root, is_arithmetic):
+        is_approximate = _IS_APPROXIMATE.get(curve.type)
+        if is_approximate is None or approximate not in (None, is_approximate):
+            continue
+        for x in nearby(curve.inputs[0], is_elementwise):
+            if x.type != "Const" and computes(root, {x: _X}, _APPROXIMATE if is_approximate else _EXACT):
+                return Layer(root, (x, is_approximate), formula_of(root, {x: _X}))
+    return None

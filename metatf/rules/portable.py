@@ -1,0 +1,299 @@
+"""Spells the ops that the TFLite or the ONNX converter lacks with ops that both have.
+
+A formula here keeps the digits that its op exists to keep: `log1p(x)` does not become `log(1 + x)`.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import tensorflow as tf
+from kanren import run
+from numpy.polynomial import Chebyshev, Polynomial
+
+from metatf.meta import TFlowMetaOp, TFlowMetaOpDef, mt, var
+from metatf.meta import TFlowMetaTensor as Tensor
+from metatf.patterns import any_of, const, gelu
+from metatf.relations import matcho
+from metatf.rewriting import Match, Rule
+from metatf.rewriting.guards import has_dtype, is_float, is_real
+
+x, y, z, attrs = var("x"), var("y"), var("z"), var("attrs")
+where = mt.selectv2
+
+
+def _erfc_exponent(t: np.ndarray) -> np.ndarray:
+    """The smooth `p` for which `erfc(x)` is `t * exp(p(t) - x ** 2)`, where `t` is `1 / (1 + x / 2)`."""
+    value = 2 / t - 2
+    return np.log(np.vectorize(math.erfc)(value) / t) + value**2
+
+
+# Below this range of t, erfc underflows in float32.
+_ERFC_EXPONENT = Chebyshev.interpolate(_erfc_exponent, 9, [0.15, 1]).convert(kind=Polynomial).coef.tolist()
+_ERF_SERIES = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(7)]
+_OPS_AFTER_ERF = 4
+"""How far the end of a GELU is from its `erf`, at most."""
+
+
+def polynomial(value: Tensor, coefficients: Sequence[float]) -> Tensor:
+    """The constant coefficient comes first."""
+    result = value * coefficients[-1]
+    for coefficient in reversed(coefficients[1:-1]):
+        result = (result + coefficient) * value
+    return result + coefficients[0]
+
+
+def clipped(value: Tensor, limit: float) -> Tensor:
+    """Keeps the branch of a `where` that is not taken finite."""
+    return mt.maximum(mt.minimum(value, limit), -limit)
+
+
+def sign_of(value: Tensor) -> Tensor:
+    """It is 1 at 0, where `sign` and `abs` would give a formula a gradient of 0."""
+    return 1 - 2 * mt.cast(value < 0, value.dtype)
+
+
+def of_x(formula: Callable[[Tensor], Tensor]) -> Callable[[Match], Tensor]:
+    """The replacement `formula(x)`. Its steps would lose digits in half precision, so they take float32."""
+
+    def replacement(m: Match) -> Tensor:
+        if m[x].dtype.size >= tf.float32.size:
+            return formula(m[x])
+        return mt.cast(formula(mt.cast(m[x], tf.float32)), m[x].dtype)
+
+    return replacement
+
+
+# The error function
+
+
+def erfc_of(value: Tensor) -> Tensor:
+    t = 1 / (1 + 0.5 * value * sign_of(value))
+    tail = t * mt.exp(polynomial(t, _ERFC_EXPONENT) - mt.square(value))
+    return where(value < 0, 2 - tail, tail)
+
+
+def erf_of(value: Tensor) -> Tensor:
+    small = clipped(value, 0.5)
+    return where(abs(value) < 0.5, small * polynomial(mt.square(small), _ERF_SERIES), 1 - erfc_of(value))
+
+
+def is_outside_gelu(m: Match) -> bool:
+    """Whether the match is not part of a GELU, which both converters have a quicker way to run."""
+    tensors = [m.root]
+    for _ in range(_OPS_AFTER_ERF):
+        tensors = [op.outputs[0] for tensor in tensors for op in m.users(tensor) if op and op.has_one_output]
+        if any(run(1, x, matcho(gelu(x, approximate=False), tensor)) for tensor in tensors):
+            return False
+    return True
+
+
+is_single_or_half = has_dtype(x, tf.float32, tf.float16, tf.bfloat16)
+
+plain_gelu = Rule(gelu(x, approximate=False), 0.5 * x * (1 + mt.erf(x * math.sqrt(0.5))), name="plain_gelu")
+"""A GELU → `0.5 * x * (1 + erf(x / sqrt(2)))`. ONNX has no `Erfc`, and TFLite has `Erf` in this form only."""
+
+erfc = Rule(mt.erfc(x), of_x(erfc_of), when=is_single_or_half & is_outside_gelu, name="erfc")
+"""`erfc(x)` → an exponential of a polynomial, which unlike `1 - erf(x)` keeps the tail."""
+
+erf = Rule(mt.erf(x), of_x(erf_of), when=is_single_or_half & is_outside_gelu, name="erf")
+"""`erf(x)` → its series near 0, and elsewhere `1 - erfc(x)`."""
+
+
+# Logarithms, exponentials and angles
+
+
+def log1p_of(value: Tensor) -> Tensor:
+    """Near 0 it is `2 * atanh(x / (2 + x))`, whose series gains almost two digits with each term."""
+    small = clipped(value, 0.25)
+    ratio = small / (2 + small)
+    series = [2 / (2 * n + 1) for n in range(10 if value.dtype == tf.float64 else 5)]
+    return where(abs(value) < 0.25, ratio * polynomial(mt.square(ratio), series), mt.log(1 + value))
+
+
+def cosh_of(value: Tensor) -> Tensor:
+    root = mt.exp(0.5 * abs(value))  # `exp(x)` overflows before `cosh(x)` does
+    return (0.5 * root) * root + 0.5 * mt.exp(-abs(value))
+
+
+def asinh_of(value: Tensor) -> Tensor:
+    sign = sign_of(value)
+    size = sign * value
+    small = mt.minimum(size, 1e8)
+    near = log1p_of(small + mt.square(small) / (1 + mt.sqrt(1 + mt.square(small))))
+    return sign * where(size < 1e8, near, mt.log(mt.maximum(size, 1)) + math.log(2))
+
+
+def acosh_of(value: Tensor) -> Tensor:
+    excess = mt.minimum(value, 1e8) - 1
+    near = log1p_of(excess + mt.sqrt(excess) * mt.sqrt(excess + 2))
+    return where(value < 1e8, near, mt.log(value) + math.log(2))
+
+
+def cosine_from_sine(value: Tensor) -> Tensor:
+    return mt.sqrt((1 - value) * (1 + value))
+
+
+_FORMULAS: dict[str, Callable[[Tensor], Tensor]] = {
+    "log1p": log1p_of,
+    "expm1": lambda value: mt.tanh(0.5 * value) * (mt.exp(value) + 1),
+    "cosh": cosh_of,
+    "sinh": lambda value: mt.tanh(value) * cosh_of(value),
+    "tan": lambda value: mt.sin(value) / mt.cos(value),
+    "atan": lambda value: mt.atan2(value, mt.oneslike(value)),
+    "asin": lambda value: mt.atan2(value, cosine_from_sine(value)),
+    "acos": lambda value: mt.atan2(cosine_from_sine(value), value),
+    "asinh": asinh_of,
+    "acosh": acosh_of,
+    "atanh": lambda value: 0.5 * (log1p_of(value) - log1p_of(-value)),
+}
+FUNCTIONS = [
+    Rule(getattr(mt, name)(x), of_x(formula), when=is_float, name=f"spelt_{name}")
+    for name, formula in _FORMULAS.items()
+]
+
+
+# Ops that are a few others in one
+
+
+def unless_zero(formula: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Match], Tensor]:
+    """The replacement that is `formula(x, y)`, but 0 where `x` is, whatever `y` may be there."""
+
+    def replacement(m: Match) -> Tensor:
+        is_zero = mt.equal(m[x], 0)
+        result = formula(m[x], where(is_zero, mt.oneslike(m[y]), m[y]))
+        # tf2onnx makes products of that `where`, so an infinite `y` gets through. It keeps those about nan.
+        zero, nan = (mt(np.array(value, m[x].dtype.as_numpy_dtype)) for value in (0, np.nan))
+        return where(mt.is_nan(result), where(is_zero, zero, nan), result)
+
+    return replacement
+
+
+xlogy = Rule(mt.xlogy(x, y), unless_zero(lambda a, b: a * mt.log(b)), when=is_float, name="xlogy")
+"""`xlogy(x, y)` → `x * log(y)`, and 0 where `x` is."""
+
+xlog1py = Rule(mt.xlog1py(x, y), unless_zero(lambda a, b: a * mt.log1p(b)), when=is_float, name="xlog1py")
+"""`xlog1py(x, y)` → `x * log1p(y)`, and 0 where `x` is."""
+
+xdivy = Rule(mt.xdivy(x, y), unless_zero(operator.truediv), when=is_float, name="xdivy")
+"""`xdivy(x, y)` → `x / y`, and 0 where `x` is."""
+
+mul_no_nan = Rule(mt.mulnonan(y, x), unless_zero(operator.mul), when=is_float, name="mul_no_nan")
+"""`multiply_no_nan(y, x)` → `y * x`, and 0 where `x` is."""
+
+inv = Rule(mt.inv(x), 1 / x, when=is_float & (lambda m: m.root.op.type == "Inv"), name="inv")
+"""`Inv(x)` → `1 / x`. It is the old name of `Reciprocal`."""
+
+clip = Rule(mt.clipbyvalue(x, y, z), mt.maximum(mt.minimum(x, z), y), when=is_real, name="clip")
+"""`ClipByValue(x, low, high)` → `maximum(minimum(x, high), low)`."""
+
+l2_loss = Rule(
+    mt.l2loss(x), of_x(lambda value: 0.5 * mt.sum(mt.square(mt.reshape(value, [-1])), 0)), name="l2_loss"
+)
+"""`l2_loss(x)` → `sum(x ** 2) / 2`."""
+
+euclidean_norm = Rule(
+    mt.euclideannorm(x, y, keep_dims=z),
+    mt.sqrt(mt.sum(mt.square(x), y, keep_dims=z)),
+    when=has_dtype(x, tf.float32, tf.float64),
+    name="euclidean_norm",
+)
+"""`reduce_euclidean_norm(x)` → `sqrt(sum(x ** 2))`."""
+
+real_adjoint = Rule(mt.conjugatetranspose(x, y), mt.transpose(x, y), when=is_real, name="real_adjoint")
+"""`ConjugateTranspose(x)` → `transpose(x)`, for real numbers."""
+
+hint = Rule(any_of(mt.snapshot(x), mt.guaranteeconst(x)), mt.identity(x), when=is_real, name="hint")
+"""`Snapshot(x)`, `GuaranteeConst(x)` → `identity(x)`."""
+
+prevent_gradient = Rule(mt.preventgradient(x, message=z), mt.stopgradient(x), name="prevent_gradient")
+"""`PreventGradient(x)` → `stop_gradient(x)`. A converted model has no gradient to prevent."""
+
+
+# Ops that move data
+
+
+def one_shape(m: Match) -> Tensor:
+    op = m.root.op
+    return mt.shape(op.flat[m.root.value_index], out_type=m.root.dtype)
+
+
+def sliced(value: Tensor, axis: int, part: slice) -> Tensor:
+    return value[(*[slice(None)] * axis, part)]
+
+
+def rolled(m: Match) -> Tensor | None:
+    result, dims = m[x], m[x].shape.dims
+    if dims is None or m[y].size != m[z].size:
+        return None
+    for shift, axis in zip(m[y].ravel().tolist(), (m[z].ravel() % len(dims)).tolist(), strict=True):
+        size = mt.maximum(mt.shape(m[x])[axis], 1) if dims[axis] is None else max(dims[axis], 1)
+        cut = -shift % size
+        if isinstance(cut, int) and cut == 0:
+            continue  # TFLite would take `[:0]` for the whole axis
+        parts = sliced(result, axis, slice(cut, None)), sliced(result, axis, slice(None, cut))
+        result = mt.concatv2(parts, axis)
+    return result
+
+
+def patches_by_slices(m: Match) -> Tensor | None:
+    """A patch lists its rows, then its columns, then the channels. So the columns are joined first."""
+    result, attr, dims = m[x], m.root.op.node_def.attr, m[x].shape.dims or [None] * 4
+    for axis in 2, 1:
+        count, stride, rate = (attr[key][axis] for key in ("ksizes", "strides", "rates"))
+        reach = (count - 1) * rate
+        if attr["padding"] == "SAME":
+            if dims[axis] is None and stride > 1:
+                return None
+            padding = max(reach - ((dims[axis] or 1) - 1) % stride, 0)
+            sides = [padding // 2, padding - padding // 2]
+            result = mt.pad(result, [sides if each == axis else [0, 0] for each in range(4)])
+        starts = range(0, reach + 1, rate)
+        parts = [sliced(result, axis, slice(start, start - reach or None, stride)) for start in starts]
+        result = mt.concatv2(parts, 3) if count > 1 else parts[0]
+    return result
+
+
+def expanded_first(m: Match) -> Tensor | None:
+    op = m.root.op
+    masks = {key: op.node_def.attr[f"{key}_mask"] for key in ("begin", "end", "ellipsis", "shrink_axis")}
+    added, dims = op.node_def.attr["new_axis_mask"] & ~masks["ellipsis"], m[x].shape.dims
+    (length,) = op.flat[1].shape.dims or (None,)
+    if not added or length is None or (dims is not None and dims.count(None) < 2):
+        return None
+    result, positions = m[x], [position for position in range(length) if added >> position & 1]
+    ellipsis = masks["ellipsis"].bit_length() - 1 if masks["ellipsis"] else length
+    from_the_back = [position - length for position in reversed(positions) if position > ellipsis]
+    for axis in [position for position in positions if position < ellipsis] + from_the_back:
+        result = mt.expanddims(result, axis)
+    return mt.stridedslice(
+        result,
+        *op.flat[1:],
+        begin_mask=masks["begin"] | added,
+        end_mask=masks["end"] | added,
+        ellipsis_mask=masks["ellipsis"],
+        shrink_axis_mask=masks["shrink_axis"] & ~added,
+    )
+
+
+roll = Rule(mt.roll(x, const(y), const(z)), rolled, name="roll")
+"""`roll(x, shift, axis)` → two slices, joined in the other order. Swin's shifted windows use it."""
+
+patches = Rule(mt.extractimagepatches(x, attrs=attrs), patches_by_slices, when=is_real, name="patches")
+"""`extract_patches(x)` → a strided slice for each row and column of a patch. Vision transformers use it."""
+
+new_axes = Rule(mt.stridedslice(x, var(), var(), var(), attrs=attrs), expanded_first, name="new_axes")
+"""`x[None, :n]` → `expand_dims(x, 0)[:, :n]`. TFLite cannot add an axis to a slice of two open sizes."""
+
+shape_n = Rule(Tensor(TFlowMetaOp(TFlowMetaOpDef("ShapeN"), var(), var()), var()), one_shape, name="shape_n")
+"""`shape_n([x, y])` → `shape(x)`, `shape(y)`."""
+
+RULES = [
+    *(plain_gelu, erfc, erf),
+    *FUNCTIONS,
+    *(xlogy, xlog1py, xdivy, mul_no_nan, inv, clip, l2_loss, euclidean_norm),
+    *(real_adjoint, hint, prevent_gradient, roll, patches, new_axes, shape_n),
+]

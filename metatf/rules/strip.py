@@ -1,0 +1,87 @@
+"""Takes out what only serves training and debugging: assertions, prints, numeric checks and dropout."""
+
+from __future__ import annotations
+
+from metatf.meta import TFlowMetaOp, TFlowMetaOpDef, TFlowMetaTensor, mt, var
+from metatf.meta.convert.function_defs import called_function
+from metatf.meta.terms.keys import is_same
+from metatf.patterns import any_of, dropout
+from metatf.rewriting import Match, Rule
+
+x = var("x")
+
+_IN_A_GUARD = frozenset(["Assert", "Const", "Identity", "NoOp", "Placeholder"])
+
+
+def every(op_type: str) -> TFlowMetaOp:
+    """The pattern for an op of this type, whatever its inputs and attrs."""
+    return TFlowMetaOp(TFlowMetaOpDef(op_type), var(), var())
+
+
+def nothing(m: Match) -> TFlowMetaOp:
+    return mt.NoOp()
+
+
+def first_input(m: Match) -> TFlowMetaTensor:
+    return m.root.op.flat[0]
+
+
+def only_asserts(m: Match) -> bool:
+    """Whether a conditional is the one that `tf.debugging` puts around an `Assert`: it returns its predicate."""
+    op = m.root.op
+    if "AssertGuard" not in (op.name or "").rpartition("/")[2] or not op.has_one_output:
+        return False
+    for name in op.node_def.callees():
+        branch = called_function(op.node_def, name)
+        if branch is None or not branch.arguments:
+            return False
+        result = branch.results[0].op
+        while result.type == "Identity":
+            result = result.flat[0].op
+        passed = [
+            given for argument, given in zip(branch.arguments, op.flat[1:], strict=True) if argument is result
+        ]
+        types = {each.type for each in branch.ops.values()}
+        if not passed or not is_same(passed[0], op.flat[0]) or not types <= _IN_A_GUARD:
+            return False
+    return True
+
+
+assertion = Rule(every("Assert"), nothing, name="assertion", same_gradient=True)
+"""`Assert` → nothing. Its condition goes too, if nothing else needs it."""
+
+guarded_assertion = Rule(
+    any_of(every("If").output(0), every("StatelessIf").output(0)),
+    True,
+    when=only_asserts,
+    name="guarded_assertion",
+    same_gradient=True,
+)
+"""`cond(ok, nothing, Assert)` → `True`. That is how `tf.debugging` asserts what has much data to print."""
+
+printing = Rule(every("PrintV2"), nothing, name="printing", same_gradient=True)
+"""`tf.print(...)` → nothing."""
+
+passing_print = Rule(every("Print").output(0), first_input, name="passing_print", same_gradient=True)
+"""`Print(x, ...)` → `x`. It is the print of version 1."""
+
+numeric_check = Rule(every("CheckNumerics").output(0), first_input, name="numeric_check", same_gradient=True)
+"""`check_numerics(x)` → `x`."""
+
+global_numeric_check = Rule(
+    every("CheckNumericsV2").output(0), first_input, name="global_numeric_check", same_gradient=True
+)
+"""`CheckNumericsV2(x)` → `x`. `enable_check_numerics` puts one after each op."""
+
+no_dropout = Rule(dropout(x), x, name="no_dropout")
+"""`dropout(x)` → `x`, which is its mean, and what the layer gives at inference."""
+
+RULES = [
+    assertion,
+    guarded_assertion,
+    printing,
+    passing_print,
+    numeric_check,
+    global_numeric_check,
+    no_dropout,
+]
