@@ -97,10 +97,10 @@ plain_gelu = Rule(gelu(x, approximate=False), 0.5 * x * (1 + mt.erf(x * math.sqr
 """A GELU → `0.5 * x * (1 + erf(x / sqrt(2)))`. ONNX has no `Erfc`, and TFLite has `Erf` in this form only."""
 
 erfc = Rule(mt.erfc(x), of_x(erfc_of), when=is_single_or_half & is_outside_gelu, name="erfc")
-"""`erfc(x)` → an exponential of a polynomial, which unlike `1 - erf(x)` keeps the tail."""
+"""`erfc(x)` → an exponential of a polynomial. Both converters lack it, and `1 - erf(x)` loses the tail."""
 
 erf = Rule(mt.erf(x), of_x(erf_of), when=is_single_or_half & is_outside_gelu, name="erf")
-"""`erf(x)` → its series near 0, and elsewhere `1 - erfc(x)`."""
+"""`erf(x)` → its series near 0, and elsewhere `1 - erfc(x)`. TFLite lacks it."""
 
 
 # Logarithms, exponentials and angles
@@ -133,27 +133,49 @@ def acosh_of(value: Tensor) -> Tensor:
     return where(value < 1e8, near, mt.log(value) + math.log(2))
 
 
-def cosine_from_sine(value: Tensor) -> Tensor:
+def expm1_of(value: Tensor) -> Tensor:
+    return mt.tanh(0.5 * value) * (mt.exp(value) + 1)
+
+
+def other_side(value: Tensor) -> Tensor:
+    """The third side of a right triangle whose longest is 1."""
     return mt.sqrt((1 - value) * (1 + value))
 
 
-_FORMULAS: dict[str, Callable[[Tensor], Tensor]] = {
-    "log1p": log1p_of,
-    "expm1": lambda value: mt.tanh(0.5 * value) * (mt.exp(value) + 1),
-    "cosh": cosh_of,
-    "sinh": lambda value: mt.tanh(value) * cosh_of(value),
-    "tan": lambda value: mt.sin(value) / mt.cos(value),
-    "atan": lambda value: mt.atan2(value, mt.oneslike(value)),
-    "asin": lambda value: mt.atan2(value, cosine_from_sine(value)),
-    "acos": lambda value: mt.atan2(cosine_from_sine(value), value),
-    "asinh": asinh_of,
-    "acosh": acosh_of,
-    "atanh": lambda value: 0.5 * (log1p_of(value) - log1p_of(-value)),
-}
-FUNCTIONS = [
-    Rule(getattr(mt, name)(x), of_x(formula), when=is_float, name=f"spelt_{name}")
-    for name, formula in _FORMULAS.items()
-]
+no_log1p = Rule(mt.log1p(x), of_x(log1p_of), when=is_float, name="no_log1p")
+"""`log1p(x)` → a series near 0, and elsewhere `log(1 + x)`. ONNX lacks it."""
+
+no_expm1 = Rule(mt.expm1(x), of_x(expm1_of), when=is_float, name="no_expm1")
+"""`expm1(x)` → `tanh(x / 2) * (exp(x) + 1)`. ONNX lacks it."""
+
+no_cosh = Rule(mt.cosh(x), of_x(cosh_of), when=is_float, name="no_cosh")
+"""`cosh(x)` → `(exp(x) + exp(-x)) / 2`. TFLite lacks it."""
+
+no_sinh = Rule(mt.sinh(x), of_x(lambda a: mt.tanh(a) * cosh_of(a)), when=is_float, name="no_sinh")
+"""`sinh(x)` → `tanh(x) * cosh(x)`. TFLite lacks it."""
+
+no_tan = Rule(mt.tan(x), of_x(lambda a: mt.sin(a) / mt.cos(a)), when=is_float, name="no_tan")
+"""`tan(x)` → `sin(x) / cos(x)`. TFLite lacks it."""
+
+no_atan = Rule(mt.atan(x), of_x(lambda a: mt.atan2(a, mt.oneslike(a))), when=is_float, name="no_atan")
+"""`atan(x)` → `atan2(x, 1)`. TFLite lacks it."""
+
+no_asin = Rule(mt.asin(x), of_x(lambda a: mt.atan2(a, other_side(a))), when=is_float, name="no_asin")
+"""`asin(x)` → `atan2(x, sqrt(1 - x ** 2))`. TFLite lacks it."""
+
+no_acos = Rule(mt.acos(x), of_x(lambda a: mt.atan2(other_side(a), a)), when=is_float, name="no_acos")
+"""`acos(x)` → `atan2(sqrt(1 - x ** 2), x)`. TFLite lacks it."""
+
+no_asinh = Rule(mt.asinh(x), of_x(asinh_of), when=is_float, name="no_asinh")
+"""`asinh(x)` → `log(x + sqrt(x ** 2 + 1))`, by way of `log1p`. TFLite lacks it."""
+
+no_acosh = Rule(mt.acosh(x), of_x(acosh_of), when=is_float, name="no_acosh")
+"""`acosh(x)` → `log(x + sqrt(x ** 2 - 1))`, by way of `log1p`. TFLite lacks it."""
+
+no_atanh = Rule(
+    mt.atanh(x), of_x(lambda a: 0.5 * (log1p_of(a) - log1p_of(-a))), when=is_float, name="no_atanh"
+)
+"""`atanh(x)` → `(log1p(x) - log1p(-x)) / 2`. TFLite lacks it."""
 
 
 # Ops that are a few others in one
@@ -173,27 +195,27 @@ def unless_zero(formula: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Match]
 
 
 xlogy = Rule(mt.xlogy(x, y), unless_zero(lambda a, b: a * mt.log(b)), when=is_float, name="xlogy")
-"""`xlogy(x, y)` → `x * log(y)`, and 0 where `x` is."""
+"""`xlogy(x, y)` → `x * log(y)`, and 0 where `x` is. ONNX lacks it."""
 
 xlog1py = Rule(mt.xlog1py(x, y), unless_zero(lambda a, b: a * mt.log1p(b)), when=is_float, name="xlog1py")
-"""`xlog1py(x, y)` → `x * log1p(y)`, and 0 where `x` is."""
+"""`xlog1py(x, y)` → `x * log1p(y)`, and 0 where `x` is. ONNX lacks it."""
 
 xdivy = Rule(mt.xdivy(x, y), unless_zero(operator.truediv), when=is_float, name="xdivy")
-"""`xdivy(x, y)` → `x / y`, and 0 where `x` is."""
+"""`xdivy(x, y)` → `x / y`, and 0 where `x` is. ONNX lacks it."""
 
 mul_no_nan = Rule(mt.mulnonan(y, x), unless_zero(operator.mul), when=is_float, name="mul_no_nan")
-"""`multiply_no_nan(y, x)` → `y * x`, and 0 where `x` is."""
+"""`multiply_no_nan(y, x)` → `y * x`, and 0 where `x` is. ONNX lacks it."""
 
 inv = Rule(mt.inv(x), 1 / x, when=is_float & (lambda m: m.root.op.type == "Inv"), name="inv")
 """`Inv(x)` → `1 / x`. It is the old name of `Reciprocal`."""
 
 clip = Rule(mt.clipbyvalue(x, y, z), mt.maximum(mt.minimum(x, z), y), when=is_real, name="clip")
-"""`ClipByValue(x, low, high)` → `maximum(minimum(x, high), low)`."""
+"""`ClipByValue(x, low, high)` → `maximum(minimum(x, high), low)`. TFLite lacks it."""
 
 l2_loss = Rule(
     mt.l2loss(x), of_x(lambda value: 0.5 * mt.sum(mt.square(mt.reshape(value, [-1])), 0)), name="l2_loss"
 )
-"""`l2_loss(x)` → `sum(x ** 2) / 2`."""
+"""`l2_loss(x)` → `sum(x ** 2) / 2`. ONNX lacks it."""
 
 euclidean_norm = Rule(
     mt.euclideannorm(x, y, keep_dims=z),
@@ -201,13 +223,13 @@ euclidean_norm = Rule(
     when=has_dtype(x, tf.float32, tf.float64),
     name="euclidean_norm",
 )
-"""`reduce_euclidean_norm(x)` → `sqrt(sum(x ** 2))`."""
+"""`reduce_euclidean_norm(x)` → `sqrt(sum(x ** 2))`. Both converters lack it."""
 
 real_adjoint = Rule(mt.conjugatetranspose(x, y), mt.transpose(x, y), when=is_real, name="real_adjoint")
-"""`ConjugateTranspose(x)` → `transpose(x)`, for real numbers."""
+"""`ConjugateTranspose(x)` → `transpose(x)`, for real numbers. Both converters lack it."""
 
 hint = Rule(any_of(mt.snapshot(x), mt.guaranteeconst(x)), mt.identity(x), when=is_real, name="hint")
-"""`Snapshot(x)`, `GuaranteeConst(x)` → `identity(x)`."""
+"""`Snapshot(x)`, `GuaranteeConst(x)` → `identity(x)`. They only advise TensorFlow's optimizer."""
 
 prevent_gradient = Rule(mt.preventgradient(x, message=z), mt.stopgradient(x), name="prevent_gradient")
 """`PreventGradient(x)` → `stop_gradient(x)`. A converted model has no gradient to prevent."""
@@ -280,20 +302,20 @@ def expanded_first(m: Match) -> Tensor | None:
 
 
 roll = Rule(mt.roll(x, const(y), const(z)), rolled, name="roll")
-"""`roll(x, shift, axis)` → two slices, joined in the other order. Swin's shifted windows use it."""
+"""`roll(x, shift, axis)` → two slices, joined in the other order. TFLite lacks it, and shifted windows use it."""
 
 patches = Rule(mt.extractimagepatches(x, attrs=attrs), patches_by_slices, when=is_real, name="patches")
-"""`extract_patches(x)` → a strided slice for each row and column of a patch. Vision transformers use it."""
+"""`extract_patches(x)` → a slice for each row and column of a patch. TFLite lacks it."""
 
 new_axes = Rule(mt.stridedslice(x, var(), var(), var(), attrs=attrs), expanded_first, name="new_axes")
 """`x[None, :n]` → `expand_dims(x, 0)[:, :n]`. TFLite cannot add an axis to a slice of two open sizes."""
 
 shape_n = Rule(Tensor(TFlowMetaOp(TFlowMetaOpDef("ShapeN"), var(), var()), var()), one_shape, name="shape_n")
-"""`shape_n([x, y])` → `shape(x)`, `shape(y)`."""
+"""`shape_n([x, y])` → `shape(x)`, `shape(y)`. Both converters lack it."""
 
 RULES = [
     *(plain_gelu, erfc, erf),
-    *FUNCTIONS,
+    *(no_log1p, no_expm1, no_cosh, no_sinh, no_tan, no_atan, no_asin, no_acos, no_asinh, no_acosh, no_atanh),
     *(xlogy, xlog1py, xdivy, mul_no_nan, inv, clip, l2_loss, euclidean_norm),
     *(real_adjoint, hint, prevent_gradient, roll, patches, new_axes, shape_n),
 ]

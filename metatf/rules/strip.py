@@ -27,7 +27,7 @@ def first_input(m: Match) -> TFlowMetaTensor:
 
 
 def only_asserts(m: Match) -> bool:
-    """Whether a conditional is the one that `tf.debugging` puts around an `Assert`: it returns its predicate."""
+    """Whether a conditional is the one around an `Assert` of `tf.debugging`, which returns its predicate."""
     op = m.root.op
     if "AssertGuard" not in (op.name or "").rpartition("/")[2] or not op.has_one_output:
         return False
@@ -60,13 +60,13 @@ guarded_assertion = Rule(
 """`cond(ok, nothing, Assert)` → `True`. That is how `tf.debugging` asserts what has much data to print."""
 
 printing = Rule(every("PrintV2"), nothing, name="printing", same_gradient=True)
-"""`tf.print(...)` → nothing."""
+"""`tf.print(x)` → nothing. Its formatting goes too."""
 
 passing_print = Rule(every("Print").output(0), first_input, name="passing_print", same_gradient=True)
 """`Print(x, ...)` → `x`. It is the print of version 1."""
 
 numeric_check = Rule(every("CheckNumerics").output(0), first_input, name="numeric_check", same_gradient=True)
-"""`check_numerics(x)` → `x`."""
+"""`check_numerics(x)` → `x`. A `nan` or `inf` is then passed on."""
 
 global_numeric_check = Rule(
     every("CheckNumericsV2").output(0), first_input, name="global_numeric_check", same_gradient=True
@@ -74,7 +74,7 @@ global_numeric_check = Rule(
 """`CheckNumericsV2(x)` → `x`. `enable_check_numerics` puts one after each op."""
 
 no_dropout = Rule(dropout(x), x, name="no_dropout")
-"""`dropout(x)` → `x`, which is its mean, and what the layer gives at inference."""
+"""`dropout(x)` → `x`. That is its mean, and what the layer gives at inference."""
 
 RULES = [
     assertion,

@@ -146,7 +146,7 @@ SPELLINGS = {
 @pytest.mark.parametrize("layer", SPELLINGS)
 def test_each_spelling_is_found_once_and_as_no_other_layer(layer):
     found = [layers_in(traced(function)) for function in SPELLINGS[layer]()]
-    assert dict(enumerate(found)) == dict.fromkeys(range(len(found)), {layer: 1})
+    assert found == [{layer: 1}] * len(found)
 
 
 NEAR_MISSES = {
