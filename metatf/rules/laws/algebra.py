@@ -1,0 +1,216 @@
+"""The laws of products and sums: regrouping, distributing, factoring and collecting."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+
+import tensorflow as tf
+
+from metatf.meta.terms.core import Tensor
+from metatf.meta.terms.keys import is_same
+from metatf.rewriting import Match
+from metatf.rules.laws.building import GUESSED_SIZE, Unbuildable, guessed_count, sizes
+from metatf.rules.laws.lowering import as_einsum, lowered
+from metatf.rules.laws.notation import Factor, Product, labels_in
+from metatf.rules.laws.reading import ARITHMETIC, PRODUCTS, deep, opened, opened_at, readings, shallow
+from metatf.rules.laws.sums import MOST_TERMS, SUMS, added_up, addends, collected, distributed, in_order
+from metatf.rules.laws.two_way import Direction, example, law
+
+_OPEN_SIZES = (GUESSED_SIZE, 2, 2**16)
+"""The best order of a product depends on its open sizes, so each of these gets its own."""
+
+
+def _regrouped(m: Match) -> Iterator[Tensor]:
+    known = m.memo.setdefault(_regrouped, {})
+    for reading in readings(m.root):
+        product = in_order(reading, m)
+        key = product.key(), product.scale
+        if key not in known:
+            known[key] = []
+            is_open = not all(isinstance(size, int) for size in product.sizes.values())
+            for size in _OPEN_SIZES if is_open else _OPEN_SIZES[:1]:
+                with contextlib.suppress(Unbuildable):
+                    known[key].append(lowered(product, size))
+        yield from known[key]
+
+
+regroup = law(
+    "regroup",
+    Direction(
+        _regrouped,
+        PRODUCTS,
+        PRODUCTS,
+        [
+            example(lambda a, b, c: tf.transpose(a) @ b @ c, (4, 3), (4, 5), (5, 1)),
+            example(lambda a, b: tf.linalg.trace(a @ b), (2, 3, 4), (4, 3)),
+            example(lambda a, w: tf.linalg.diag(w) @ a / 8, (3, 4), (3,)),
+            example(lambda a, b: tf.reduce_sum(a[:, None] * b, -1), (None, 3), (4, 3)),
+            example(lambda a, b: tf.reduce_mean(a @ b, 0), (None, 3), (3, 2)),
+        ],
+    ),
+)
+"""`(a @ b) @ c` = `a @ (b @ c)`, `trace(a @ b)` = `sum(a * transpose(b))`, and every other equation between
+two spellings of one product in index notation."""
+
+
+def _as_einsum(m: Match) -> Iterator[Tensor]:
+    product = shallow(m.root)
+    inner = opened_at(product, 0) if len(product.factors) == 1 else None
+    if inner is not None and len(inner.factors) == 2 and inner.scale == 1 and not inner.averaged:
+        yield as_einsum(inner)
+
+
+einsum = law(
+    "einsum",
+    Direction(
+        _as_einsum, ["Sum"], ["Mul"], [example(lambda a, b: tf.reduce_sum(a * b, -1), (2, 3), (2, 3))]
+    ),
+    Direction(
+        lambda m: [lowered(shallow(m.root))],
+        ["Einsum"],
+        [],
+        [example(lambda a, b: tf.einsum("...ij,kj->...ki", a, b), (2, 3, 4), (5, 4))],
+    ),
+)
+"""`sum(a * b, axes)` = `einsum(a, b)`. One op needs no memory for the product, and two may be vectorized."""
+
+
+def _may_cancel(product: Product, position: int) -> bool:
+    """Whether a factor is a difference that is squared, as in a variance, whose expansion loses all digits.
+
+    The differences of all pairs of two sets are let through: without them, a distance costs far less.
+    """
+    tensor = product.factors[position].tensor
+    if sum(is_same(tensor, factor.tensor) for factor in product.factors) < 2:
+        return False
+    count = guessed_count(sizes(tensor))
+    return any(guessed_count(sizes(operand)) == count for operand in tensor.op.flat)
+
+
+def _multiplied_out(product: Product) -> list[Product]:
+    """The terms of a product in which each sum is multiplied out, as long as there are few."""
+    done: list[Product] = []
+    pending = [product]
+    while pending:
+        term = pending.pop()
+        positions = range(len(term.factors)) if len(done) + len(pending) + 1 < MOST_TERMS else ()
+        parts = next(filter(None, (distributed(term, at) for at in positions if not _may_cancel(term, at))), None)
+        if parts is None:
+            done.append(term)
+        else:
+            pending += map(deep, reversed(parts))
+    return done
+
+
+def _distributed(m: Match) -> Iterator[Tensor]:
+    first = shallow(m.root)
+    sums = [distributed(first, at) for at in range(len(first.factors)) if not _may_cancel(first, at)]
+    for terms in filter(None, [_multiplied_out(deep(first)), *sums]):
+        if len(terms) > 1:
+            with contextlib.suppress(Unbuildable):
+                yield added_up(collected(terms, m))
+
+
+def _boundary(term: Product, position: int) -> list[int]:
+    """The labels through which the other factors of a term meet the output and one factor."""
+    return labels_in(term.output) + term.factors[position].labels
+
+
+def _layout(term: Product, position: int) -> tuple[object, ...]:
+    """What two terms share if one factor has the same part in both."""
+    labels = _boundary(term, position)
+    axes = (*term.output, *term.factors[position].axes)
+    return tuple(map(len, axes)), [(labels.index(label), term.sizes[label]) for label in labels], term.averaged
+
+
+def _factored_out(group: Sequence[tuple[Product, int]]) -> Product:
+    """The sum of some terms as a product of two: the factor that each has at its position, and the rest."""
+    rests = []
+    for term, position in group:
+        rest = term.copy()
+        del rest.factors[position]
+        rests.append((rest, _boundary(term, position)))
+    found = [labels.index(it) for rest, labels in rests for f in rest.factors for it in f.labels if it in labels]
+    places = list(dict.fromkeys(found))
+    for rest, labels in rests:
+        rest.output = tuple((labels[place],) for place in places)
+        rest.sizes = {label: rest.sizes[label] for label in (*rest.used_labels(), *labels_in(rest.output))}
+    first, position = group[0]
+    factors = [first.factors[position], Factor(added_up([rest for rest, _ in rests]), rests[0][0].output)]
+    return Product(first.dtype, factors, first.output, {it: first.sizes[it] for it in rests[0][1]})
+
+
+def _factored(m: Match) -> Iterator[Tensor]:
+    def once(term: Product) -> Product:
+        term = opened(term)
+        return (opened_at(term, 0) if len(term.factors) == 1 else None) or term
+
+    seen = set()
+    for read in once, deep:
+        terms = [term for term in collected(addends(m.root, read), m) if term.scale]
+        places = [(row, at) for row, term in enumerate(terms) for at in range(len(term.factors))]
+        for row, position in places:
+            term = terms[row]
+            alike = {row: position}
+            for other, at in places:
+                is_alike = is_same(terms[other].factors[at].tensor, term.factors[position].tensor)
+                if other != row and is_alike and _layout(terms[other], at) == _layout(term, position):
+                    alike.setdefault(other, at)
+            key = tuple(terms[other].key() for other in range(len(terms))), tuple(sorted(alike.items()))
+            if len(alike) < 2 or term.averaged or key in seen:
+                continue
+            seen.add(key)
+            others = itertools.compress(terms, (other not in alike for other in range(len(terms))))
+            with contextlib.suppress(Unbuildable):
+                yield added_up([_factored_out([(terms[other], at) for other, at in alike.items()]), *others])
+
+
+distribute = law(
+    "distribute",
+    Direction(
+        _distributed,
+        ARITHMETIC,
+        SUMS | PRODUCTS,
+        [
+            example(lambda a, b, c: a @ (b - c), (2, 3), (3, 4), (1, 4)),
+            example(lambda a, b: tf.reduce_sum(tf.square(a[:, None] - b), -1), (2, 3), (4, 3)),
+        ],
+    ),
+    Direction(
+        _factored,
+        SUMS,
+        SUMS | PRODUCTS,
+        [
+            example(lambda a, b, c: a @ b - a @ c, (None, 3), (3, 4), (3, 4)),
+            example(lambda a, b, c: a * b + c + 2 * a, (2, 3), (3,), (2, 1)),
+        ],
+    ),
+)
+"""`a @ (b + c)` = `a @ b + a @ c`, for any product and any sum."""
+
+
+def _collected(m: Match) -> Iterator[Tensor]:
+    for read in opened, deep:
+        terms = addends(m.root, read)
+        like = collected(terms, m)
+        if read is opened or len(like) < len(terms):
+            yield added_up(like)
+
+
+collect = law(
+    "collect",
+    Direction(
+        _collected,
+        SUMS,
+        SUMS | PRODUCTS,
+        [
+            example(lambda a, b, c: a + b + c, (2, 3), (3,), ()),
+            example(lambda a, b: 3 * a - (b + a), (None, 3), (3,)),
+        ],
+    ),
+)
+"""`(a + b) + c` = `a + (b + c)`, `a + 2 * a` = `3 * a`, and every other regrouping of a sum."""
+
+LAWS = [regroup, einsum, distribute, collect]

@@ -1,0 +1,141 @@
+"""The laws of concatenation, tiling and broadcasting."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+import tensorflow as tf
+
+from metatf.meta.terms.core import Tensor
+from metatf.meta.terms.keys import is_same, value_key
+from metatf.rewriting import Match
+from metatf.rules.laws.building import Unbuildable, applied, axes_in, fixed, joined, sizes, stretched
+from metatf.rules.laws.elementwise import ELEMENTWISE, UNARY
+from metatf.rules.laws.lowering import lowered
+from metatf.rules.laws.notation import Factor, Product, labels_in
+from metatf.rules.laws.reading import ARITHMETIC, LAYOUT, opened, shallow
+from metatf.rules.laws.selection import with_pick
+from metatf.rules.laws.sums import MOST_TERMS, added_up
+from metatf.rules.laws.two_way import Direction, example, law
+
+_REPEATS = frozenset(["BroadcastTo", "Tile"])
+
+
+def _in_blocks(product: Product, position: int) -> Tensor:
+    """A product with a concatenated factor, as the sum or the concatenation of a product for each part."""
+    tensor, axes = product.factors[position]
+    *parts, joint = tensor.op.flat
+    (axis,) = axes_in(joint, len(axes))
+    if len(axes[axis]) != 1 or labels_in(axes).count(axes[axis][0]) > 1 or len(parts) > MOST_TERMS:
+        raise Unbuildable
+    (label,), start, blocks = axes[axis], 0, []
+    for part in parts:
+        size = fixed(sizes(part)[axis])
+        block = with_pick(product, label, slice(start, start + size))
+        block.factors[position] = Factor(part, axes)
+        blocks.append(opened(block))
+        start += size
+    if label not in labels_in(product.output):
+        return added_up(blocks)
+    if (label,) not in product.output:
+        raise Unbuildable
+    return joined(list(map(lowered, blocks)), product.output.index((label,)))
+
+
+def _split(m: Match) -> Iterator[Tensor]:
+    op = m.root.op
+    if op.type in UNARY:
+        if op.flat[0].op.type == "ConcatV2":
+            *parts, joint = op.flat[0].op.flat
+            yield applied(op.flat[0].op, [*(applied(op, [part]) for part in parts), joint])
+        return
+    product = shallow(m.root)
+    for position, factor in enumerate(product.factors):
+        if factor.tensor.op.type == "ConcatV2":
+            with contextlib.suppress(Unbuildable):
+                yield _in_blocks(product, position)
+
+
+def _merged(m: Match) -> Iterator[Tensor]:
+    *parts, joint = m.root.op.flat
+    first, (axis,) = parts[0].op, axes_in(joint, len(sizes(m.root)))
+    if len({value_key(part.op, lambda operand: operand.dtype) for part in parts}) > 1:
+        return
+    if first.type in UNARY:
+        yield applied(first, [joined([part.op.flat[0] for part in parts], axis)])
+    elif first.type == "MatMul" and all(is_same(part.op.flat[1 - axis], first.flat[1 - axis]) for part in parts):
+        is_flipped = first.node_def.attr["transpose_b" if axis else "transpose_a"]
+        operands = list(first.flat)
+        operands[axis] = joined([part.op.flat[axis] for part in parts], 1 - axis if is_flipped else axis)
+        yield applied(first, operands)
+
+
+blocks = law(
+    "blocks",
+    Direction(
+        _split,
+        ARITHMETIC | UNARY,
+        LAYOUT | {"ConcatV2"},
+        [
+            example(lambda a, b, w: tf.concat([a, b], 1) @ w, (None, 1), (None, 2), (3, 4)),
+            example(lambda a, b, w: tf.concat([a, b], 0) @ w, (1, 3), (2, 3), (3, 4)),
+            example(lambda a, b: tf.tanh(tf.concat([a, b], 0)), (2,), (3,)),
+        ],
+    ),
+    Direction(
+        _merged,
+        ["ConcatV2"],
+        UNARY | {"MatMul"},
+        [
+            example(lambda a, b, w: tf.concat([w @ a, w @ b], 1), (3, 1), (3, 2), (None, 3)),
+            example(lambda a, b: tf.concat([tf.tanh(a), tf.tanh(b)], 0), (2,), (3,)),
+        ],
+    ),
+)
+"""`concat([a, b], 1) @ w` = `a @ w[:n] + b @ w[n:]`, and `f(concat([a, b]))` = `concat([f(a), f(b)])`."""
+
+
+def _unrepeated(tensor: Tensor) -> Tensor:
+    """The tensor that broadcasts to this one, if that is all that its op does."""
+    if tensor.op.type not in _REPEATS:
+        return tensor
+    source = tensor.op.flat[0]
+    pairs = zip(reversed(sizes(source)), reversed(sizes(tensor)), strict=False)
+    return source if all(size in (1, whole) for size, whole in pairs) else tensor
+
+
+def _repeated_last(m: Match) -> Iterator[Tensor]:
+    op = m.root.op
+    inner = op.flat[0].op
+    if op.type in UNARY:
+        if inner.type in _REPEATS or (inner.type == "Reshape" and inner.flat[0].op.type in _REPEATS):
+            yield applied(inner, [applied(op, inner.flat[:1]), *inner.flat[1:]])
+    elif op.type not in ("AddN", "BiasAdd") and any(operand.op.type in _REPEATS for operand in op.flat):
+        yield stretched(applied(op, map(_unrepeated, op.flat)), sizes(m.root))
+
+
+def _repeated_first(m: Match) -> Iterator[Tensor]:
+    op = m.root.op
+    inner = op.flat[0].op
+    # There are too few kernels that repeat other dtypes.
+    if inner.type in UNARY and inner.flat[0].dtype == m.root.dtype:
+        yield applied(inner, [applied(op, [inner.flat[0], *op.flat[1:]])])
+
+
+repeat = law(
+    "repeat",
+    Direction(
+        _repeated_last,
+        ELEMENTWISE,
+        _REPEATS | {"Reshape"},
+        [
+            example(lambda a: tf.tanh(tf.tile(a, [2, 3])), (2, 1)),
+            example(lambda a, b: tf.maximum(tf.tile(a, [4, 1]), b), (1, 3), (4, 1)),
+        ],
+    ),
+    Direction(_repeated_first, _REPEATS, UNARY, [example(lambda a: tf.tile(tf.tanh(a), [2]), (None,))]),
+)
+"""`f(tile(a))` = `tile(f(a))`, for an elementwise `f`, which may also broadcast for itself."""
+
+LAWS = [blocks, repeat]

@@ -1,0 +1,205 @@
+"""Writes index notation as TensorFlow's fastest ops, in the cheapest order of contraction."""
+
+from __future__ import annotations
+
+import functools
+import string
+from collections.abc import Collection, Iterable, Sequence
+
+import opt_einsum
+
+from metatf.meta import mt
+from metatf.meta.terms.core import Tensor
+from metatf.meta.terms.keys import is_same
+from metatf.rules.laws.building import (
+    GUESSED_SIZE,
+    Unbuildable,
+    guessed_count,
+    index,
+    reshaped,
+    scalar,
+    stretched,
+    with_units,
+)
+from metatf.rules.laws.notation import Axes, Factor, Product, labels_in
+
+_LARGEST_RANK = 5
+"""TensorFlow's kernels broadcast over this many axes at most."""
+_EXHAUSTIVE = 5
+"""Up to this many factors, every order of contraction is tried."""
+
+
+def lowered(product: Product, open_size: int = GUESSED_SIZE) -> Tensor:
+    """The term for a product. The order of contraction is the best if open sizes are `open_size`."""
+    return _Lowering(product).whole(open_size, stretch=True)
+
+
+def unstretched(product: Product) -> Tensor:
+    """As `lowered`, but an axis along which the result only repeats has the size 1."""
+    return _Lowering(product).whole(GUESSED_SIZE, stretch=False)
+
+
+def as_einsum(product: Product) -> Tensor:
+    """A product of two factors as one `Einsum`."""
+    lowering = _Lowering(product)
+    kept = [label for label in labels_in(product.output) if label in product.used_labels()]
+    return lowering.finished(lowering.einsum(product.factors, kept), stretch=True)
+
+
+def _single(labels: Iterable[int]) -> Axes:
+    return tuple((label,) for label in labels)
+
+
+def _among(labels: Iterable[int], others: Collection[int]) -> tuple[int, ...]:
+    return tuple(label for label in dict.fromkeys(labels) if label in others)
+
+
+@functools.lru_cache(maxsize=4096)
+def _contraction_order(
+    inputs: tuple[frozenset[int], ...], output: frozenset[int], label_sizes: tuple[tuple[int, int], ...]
+) -> Sequence[tuple[int, ...]]:
+    search = opt_einsum.paths.optimal if len(inputs) <= _EXHAUSTIVE else opt_einsum.paths.branch_2
+    return search(list(inputs), output, dict(label_sizes))
+
+
+class _Lowering:
+    """The steps from the factors of one product to its term. Each gives a factor for what it has built."""
+
+    def __init__(self, product: Product) -> None:
+        self.product = product
+        self.output = labels_in(product.output)
+
+    def count(self, factor: Factor) -> int:
+        return guessed_count(self.product.sizes[label] for label in factor.labels)
+
+    def whole(self, open_size: int, stretch: bool) -> Tensor:
+        product = self.product
+        factors = list(map(self.diagonal, product.factors))
+        if any(sum(label in factor.labels for factor in factors) != 1 for label in product.averaged):
+            raise Unbuildable
+        for position, factor in enumerate(factors):
+            needed = self.needed(factors[:position] + factors[position + 1 :])
+            factors[position] = self.summed(factor, needed)
+        if product.scale != 1 or not factors:
+            factors.append(Factor(scalar(product.scale, product.dtype), ()))
+        sizes = tuple((key, size if isinstance(size, int) else open_size) for key, size in product.sizes.items())
+        inputs = tuple(frozenset(factor.labels) for factor in factors)
+        output = frozenset(self.output) & product.used_labels()
+        for step in _contraction_order(inputs, output, sizes) if len(factors) > 1 else ():
+            first, second = (factors[position] for position in sorted(step))
+            factors = [factor for position, factor in enumerate(factors) if position not in step]
+            factors.append(self.contracted(first, second, self.needed(factors)))
+        return self.finished(factors[0], stretch)
+
+    def needed(self, others: Iterable[Factor]) -> set[int]:
+        return {*self.output, *(label for factor in others for label in factor.labels)}
+
+    def finished(self, factor: Factor, stretch: bool) -> Tensor:
+        """A factor that has only labels of the output, in the output's shape."""
+        axes = self.product.output
+        if not stretch:
+            axes = tuple(axis if _among(axis, factor.labels) else () for axis in axes)
+        labels = labels_in(axes)
+        if len(labels) == len(factor.labels):
+            return self.arranged(factor, axes)
+        is_tiled = any(0 < len(_among(axis, factor.labels)) < len(axis) for axis in axes)
+        wide = _single(labels) if is_tiled else axes
+        if len(wide) > _LARGEST_RANK:
+            raise Unbuildable
+        narrow = self.arranged(factor, tuple(_among(axis, factor.labels) for axis in wide))
+        return self.reshaped(Factor(stretched(narrow, list(map(self.product.size, wide))), wide), axes)
+
+    def reshaped(self, factor: Factor, axes: Axes) -> Tensor:
+        """A factor with its labels, in their order, grouped into other axes."""
+        if [axis for axis in factor.axes if axis] != [axis for axis in axes if axis]:
+            return reshaped(factor.tensor, list(map(self.product.size, axes)))
+        dropped, added = ([at for at, axis in enumerate(side) if not axis] for side in (factor.axes, axes))
+        return with_units(factor.tensor, dropped, added)
+
+    def arranged(self, factor: Factor, axes: Axes) -> Tensor:
+        """A factor with its labels in another order and grouping."""
+        have, wanted = factor.labels, labels_in(axes)
+        if have != wanted:
+            if len(have) > _LARGEST_RANK + 1:
+                raise Unbuildable
+            flat = self.reshaped(factor, _single(have))
+            factor = Factor(mt.transpose(flat, index(tuple(map(have.index, wanted)))), _single(wanted))
+        return self.reshaped(factor, axes)
+
+    def diagonal(self, factor: Factor) -> Factor:
+        """A factor with each of its labels once."""
+        labels = list(dict.fromkeys(factor.labels))
+        if len(labels) == len(factor.labels):
+            return factor
+        if labels == labels_in(factor.axes[:-1]) and factor.axes[-1] == factor.axes[-2]:
+            return Factor(mt.matrixdiagpart(factor.tensor), factor.axes[:-1])
+        return self.einsum([factor], labels)
+
+    def einsum(self, factors: Sequence[Factor], labels: Sequence[int]) -> Factor:
+        letters = dict(zip(_among(labels_in(f.labels for f in factors), self.product.sizes), string.ascii_letters, strict=False))
+        inputs = ",".join("".join(map(letters.__getitem__, factor.labels)) for factor in factors)
+        operands = [self.reshaped(factor, _single(factor.labels)) for factor in factors]
+        equation = f"{inputs}->{''.join(map(letters.__getitem__, labels))}"
+        return Factor(mt.Einsum(operands, equation=equation), _single(labels))
+
+    def summed(self, factor: Factor, needed: Collection[int]) -> Factor:
+        """A factor, summed over the labels that are not needed."""
+        averaged = set(_among(factor.labels, self.product.averaged))
+        for labels, reduce in (averaged, mt.mean), ({*factor.labels} - {*needed} - averaged, mt.sum):
+            if not labels:
+                continue
+            if any(0 < len(_among(axis, labels)) < len(axis) for axis in factor.axes):
+                factor = Factor(self.reshaped(factor, _single(factor.labels)), _single(factor.labels))
+            gone = tuple(position for position, axis in enumerate(factor.axes) if _among(axis, labels))
+            kept = tuple(axis for position, axis in enumerate(factor.axes) if position not in gone)
+            factor = Factor(reduce(factor.tensor, index(gone)), kept)
+        return factor
+
+    def contracted(self, a: Factor, b: Factor, needed: Collection[int]) -> Factor:
+        """The product of two factors, summed over the labels that are not needed."""
+        if {*a.labels, *b.labels} <= {*needed} or {*a.labels} == {*b.labels}:
+            return self.summed(self.multiplied(a, b), needed)
+        first = next((label for label in self.output if (label in a.labels) != (label in b.labels)), None)
+        return self.matrix_product(b, a, needed) if first in b.labels else self.matrix_product(a, b, needed)
+
+    def multiplied(self, a: Factor, b: Factor) -> Factor:
+        """The product of two factors, element by element, in the layout of the larger."""
+        if self.count(a) < self.count(b):
+            a, b = b, a
+        if is_same(a.tensor, b.tensor) and a.axes == b.axes:
+            return Factor(mt.square(a.tensor), a.axes)
+        labels = _among([*a.labels, *b.labels], self.product.sizes)
+        if len(labels) == len(a.labels) and all(len(_among(x, b.labels)) in (0, len(x)) for x in a.axes):
+            axes = a.axes
+        else:
+            axes = _single(_among(self.output, labels) if {*labels} <= {*self.output} else labels)
+        if len(axes) > _LARGEST_RANK:
+            raise Unbuildable
+        operands = []
+        for factor in a, b:
+            own = tuple(_among(axis, factor.labels) for axis in axes)
+            # Broadcasting supplies leading axes of size 1, as long as one operand has the full rank.
+            while factor is b and len(own) > len(b.axes) and not own[0]:
+                own = own[1:]
+            operands.append(self.arranged(factor, own))
+        return Factor(mt.mul(*operands), axes)
+
+    def matrix_product(self, a: Factor, b: Factor, needed: Collection[int]) -> Factor:
+        shared = _among(max(a, b, key=self.count).labels, {*a.labels} & {*b.labels})
+        batch = _single(_among(shared, needed))
+        inner = tuple(label for label in shared if label not in needed)
+        rows, columns = (tuple(label for label in side.labels if label not in shared) for side in (a, b))
+        open_labels = [it for it in {*a.labels, *b.labels} if not isinstance(self.product.sizes[it], int)]
+        if len(open_labels) > 1 and max(map(len, (inner, rows, columns))) > 1:
+            # No constant shape merges or splits these axes.
+            labels = [*labels_in(batch), *rows, *columns]
+            return self.einsum([a, b], _among(self.output, labels) if {*labels} <= {*self.output} else labels)
+        operands, flips = [], []
+        for factor, first, second in (a, rows, inner), (b, inner, columns):
+            flipped = (*batch, second, first)
+            is_flipped = factor.labels == labels_in(flipped) and (factor.axes == flipped or bool(first and second))
+            flips.append(is_flipped)
+            operands.append(self.arranged(factor, flipped if is_flipped else (*batch, first, second)))
+        if batch:
+            return Factor(mt.batchmatmulv2(*operands, adj_x=flips[0], adj_y=flips[1]), (*batch, rows, columns))
+        return Factor(mt.matmul(*operands, transpose_a=flips[0], transpose_b=flips[1]), (rows, columns))

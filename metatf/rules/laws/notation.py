@@ -1,0 +1,149 @@
+"""Index notation: a tensor as a sum over a product of factors, with labels on their axes.
+
+Matrix products, einsums, sums, transposes, reshapes, diagonals and broadcasts are all such products. An axis
+has a tuple of labels: none if its size is 1, and several where a reshape has merged axes.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Hashable, Iterable, Sequence
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from metatf.meta.facts import Size
+from metatf.meta.terms.core import Tensor
+from metatf.meta.terms.keys import identity_of
+from metatf.rules.laws.building import Unbuildable, fixed, sizes
+
+Axis = tuple[int, ...]
+Axes = tuple[Axis, ...]
+
+DTYPES = (tf.float32, tf.float64)
+"""Narrower floats overflow too soon for a product to be regrouped."""
+
+
+def labels_in(axes: Iterable[Axis]) -> list[int]:
+    return [label for axis in axes for label in axis]
+
+
+class Factor(NamedTuple):
+    """A tensor in a product, and the labels of its axes."""
+
+    tensor: Tensor
+    axes: Axes
+
+    @property
+    def labels(self) -> list[int]:
+        return labels_in(self.axes)
+
+
+@dataclasses.dataclass
+class Product:
+    """`scale` times the product of the factors, summed over each label that the output lacks.
+
+    A label of the output that no factor has is a broadcast. One that a factor has twice is a diagonal.
+
+    Attributes:
+        sizes: The size of each label.
+        averaged: The summed labels of open size that the result is also divided by.
+    """
+
+    dtype: tf.DType
+    factors: list[Factor]
+    output: Axes
+    sizes: dict[int, Size]
+    scale: float = 1.0
+    averaged: Axis = ()
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> Product:
+        """The product whose one factor is `tensor`."""
+        if tensor.dtype not in DTYPES:
+            raise Unbuildable
+        product = cls(tensor.dtype, [], (), {})
+        product.output = tuple(map(product.new_axis, sizes(tensor)))
+        product.factors.append(Factor(tensor, product.output))
+        return product
+
+    def copy(self) -> Product:
+        return Product(self.dtype, [*self.factors], self.output, {**self.sizes}, self.scale, self.averaged)
+
+    def new_axis(self, *equal_sizes: Size) -> Axis:
+        """An axis with a label of its own. Of several names for its size, a number is the most useful."""
+        size = next((size for size in equal_sizes if isinstance(size, int)), equal_sizes[0])
+        if size == 1:
+            return ()
+        label = max(self.sizes, default=-1) + 1
+        self.sizes[label] = size
+        return (label,)
+
+    def size(self, axis: Iterable[int]) -> Size:
+        return math.prod(self.sizes[label] for label in axis)
+
+    def used_labels(self) -> set[int]:
+        """The labels that some factor has."""
+        return {label for factor in self.factors for label in factor.labels}
+
+    def relabel(self, old: int, new: Axis) -> None:
+        """Put the labels `new` wherever `old` stands."""
+
+        def changed(axes: Axes) -> Axes:
+            return tuple(tuple(labels_in(new if it == old else (it,) for it in axis)) for axis in axes)
+
+        self.factors = [Factor(factor.tensor, changed(factor.axes)) for factor in self.factors]
+        self.output, (self.averaged,) = changed(self.output), changed((self.averaged,))
+        del self.sizes[old]
+
+    def regrouped(self, labels: Sequence[int], shape: Sequence[Size]) -> Axes:
+        """The axes of a shape that has the same elements in the same order. It may split labels."""
+        if len(set(labels)) < len(labels):
+            raise Unbuildable
+        remaining, axes = list(labels), []
+        for size in shape:
+            axis: list[int] = []
+            while (have := self.size(axis)) != size:
+                if not remaining:
+                    raise Unbuildable
+                own = self.sizes[remaining[0]]
+                if isinstance(size, int) and fixed(have) * fixed(own) > size:
+                    remaining[:1] = self._split(remaining[0], size, fixed(have))
+                axis.append(remaining.pop(0))
+            axes.append(tuple(axis))
+        if remaining:
+            raise Unbuildable
+        return tuple(axes)
+
+    def _split(self, label: int, wanted: int, have: int) -> Axis:
+        major, size = wanted // have, fixed(self.sizes[label])
+        if wanted % have or size % major:
+            raise Unbuildable
+        parts = self.new_axis(major) + self.new_axis(size // major)
+        self.relabel(label, parts)
+        return parts
+
+    def settle(self) -> None:
+        """Sum over the labels that nothing has any more, which only scales the result."""
+        for label in sorted(self.sizes.keys() - self.used_labels() - set(labels_in(self.output))):
+            size = self.sizes.pop(label)
+            if label in self.averaged:
+                raise Unbuildable  # the mean of nothing is nan, and an open size may be 0
+            self.scale *= fixed(size)
+        if not 1e-30 < abs(self.scale) < 1e30:
+            raise Unbuildable
+
+    def key(self) -> Hashable:
+        """What two products share if they differ only in their scale and in the names of their labels."""
+        names: dict[int, int] = {}
+
+        def renamed(axes: Axes) -> Hashable:
+            return tuple(
+                tuple((names.setdefault(label, len(names)), self.sizes[label]) for label in axis)
+                for axis in axes
+            )
+
+        output = renamed(self.output)
+        factors = tuple((identity_of(factor.tensor), renamed(factor.axes)) for factor in self.factors)
+        return self.dtype, output, factors, renamed((self.averaged,))

@@ -1,0 +1,139 @@
+"""Slices and gathers, read as one pick for each axis that they select from."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from metatf.meta import mt
+from metatf.meta.terms.core import Op, Tensor
+from metatf.rules.laws.building import (
+    Unbuildable,
+    axes_in,
+    fixed,
+    index,
+    integers,
+    reshaped,
+    sizes,
+    with_units,
+)
+
+GATHERS = frozenset(["Gather", "GatherV2"])
+SELECTIONS = GATHERS | {"Slice", "StridedSlice"}
+
+Pick = int | slice | Tensor
+"""Which positions of an axis to keep: one, a range, or a vector of indices. The axis itself stays."""
+
+
+def picked(tensor: Tensor, axis: int, pick: Pick) -> Tensor:
+    """The positions of one axis that a pick keeps."""
+    if isinstance(pick, Tensor):
+        return mt.gatherv2(tensor, pick, index(axis))
+    before, own_bit = (0,) * axis, 1 << axis
+    if isinstance(pick, int):
+        # A range of an open axis has an open size. An index has the size 1, or fails as the original does.
+        begin, end, strides = index((*before, pick)), index((*before, pick + 1)), index((1,) * (axis + 1))
+        masks = {"begin_mask": own_bit - 1, "end_mask": own_bit - 1, "shrink_axis_mask": own_bit}
+        return with_units(mt.stridedslice(tensor, begin, end, strides, **masks), [], [axis])
+    if _is_whole(pick, tensor, axis):
+        return tensor
+    return mt.stridedslice(
+        tensor,
+        index((*before, pick.start or 0)),
+        index((*before, pick.stop or 0)),
+        index((*(1,) * axis, pick.step or 1)),
+        begin_mask=own_bit - 1 + (own_bit if pick.start is None else 0),
+        end_mask=own_bit - 1 + (own_bit if pick.stop is None else 0),
+    )
+
+
+def _is_whole(pick: slice, tensor: Tensor, axis: int) -> bool:
+    size = sizes(tensor)[axis]
+    if isinstance(size, int):
+        return range(size)[pick] == range(size)
+    return pick.start in (None, 0) and pick.stop is None and pick.step in (None, 1)
+
+
+class Selection(NamedTuple):
+    """What a slice or a gather does: its picks by axis, and then the change of rank.
+
+    Attributes:
+        dropped: The axes that go, once they have the size 1.
+        added: The places in the result of new axes of size 1.
+        indices: A gather's indices, if they have several axes. Its pick has them flat.
+    """
+
+    picks: dict[int, Pick]
+    dropped: list[int]
+    added: list[int]
+    indices: Tensor | None = None
+
+    def finish(self, tensor: Tensor, done: int) -> Tensor:
+        """The selection's result, from a tensor in which the axis `done` is picked already."""
+        for axis, pick in self.picks.items():
+            if axis != done:
+                tensor = picked(tensor, axis, pick)
+        if self.indices is None:
+            return with_units(tensor, self.dropped, self.added)
+        shape = sizes(tensor)
+        return reshaped(tensor, (*shape[:done], *sizes(self.indices), *shape[done + 1 :]))
+
+
+def selection_of(op: Op) -> Selection:
+    """What an op of one of the types in `SELECTIONS` does."""
+    if op.type in GATHERS:
+        return _of_gather(op)
+    return _of_slice(op) if op.type == "Slice" else _of_strided_slice(op)
+
+
+def _of_gather(op: Op) -> Selection:
+    source, indices = op.flat[:2]
+    if op.node_def.attr.get("batch_dims"):
+        raise Unbuildable
+    (axis,) = axes_in(op.flat[2], len(sizes(source))) if op.type == "GatherV2" else (0,)
+    rank = len(sizes(indices))
+    flat = indices if rank == 1 else mt.reshape(indices, index((-1,)))
+    return Selection({axis: flat}, [] if rank else [axis], [], indices if rank > 1 else None)
+
+
+def _of_slice(op: Op) -> Selection:
+    picks: dict[int, Pick] = {}
+    bounds = zip(sizes(op.flat[0]), integers(op.flat[1]), integers(op.flat[2]), strict=True)
+    for axis, (size, begin, count) in enumerate(bounds):
+        if (begin, count) not in ((0, -1), (0, size)):
+            end = fixed(size) if count == -1 else begin + count
+            if not 0 <= begin < end <= fixed(size):
+                raise Unbuildable
+            picks[axis] = slice(begin, end)
+    return Selection(picks, [], [])
+
+
+def _of_strided_slice(op: Op) -> Selection:
+    source, attr = op.flat[0], op.node_def.attr
+    shape = sizes(source)
+    entries = list(zip(*map(integers, op.flat[1:]), strict=True))
+    selection = Selection({}, [], [])
+    axis = 0
+    for position, (begin, end, step) in enumerate(entries):
+        bit = 1 << position
+        if attr["ellipsis_mask"] & bit:
+            later = range(position + 1, len(entries))
+            axis = len(shape) - sum(not attr["new_axis_mask"] >> other & 1 for other in later)
+            continue
+        if attr["new_axis_mask"] & bit:
+            selection.added.append(axis - len(selection.dropped) + len(selection.added))
+            continue
+        pick: Pick
+        if attr["shrink_axis_mask"] & bit:
+            size = shape[axis]
+            if attr["begin_mask"] & bit or step < 0 or (isinstance(size, int) and not -size <= begin < size):
+                raise Unbuildable
+            selection.dropped.append(axis)
+            pick = slice(begin % size, begin % size + 1) if isinstance(size, int) else begin
+        else:
+            pick = slice(
+                None if attr["begin_mask"] & bit else begin, None if attr["end_mask"] & bit else end, step
+            )
+        if isinstance(pick, int) or not _is_whole(pick, source, axis):
+            selection.picks[axis] = pick
+        axis += 1
+    return selection

@@ -1,0 +1,101 @@
+"""Sums of products: reading them, collecting like terms, and writing them back."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterable, Sequence
+
+from metatf.meta import mt
+from metatf.meta.facts import fill_of
+from metatf.meta.terms.core import Tensor
+from metatf.meta.terms.keys import identity_of
+from metatf.rewriting import Match
+from metatf.rules.laws.building import Unbuildable, guessed_count, scalar, sizes, stretched
+from metatf.rules.laws.lowering import unstretched
+from metatf.rules.laws.notation import Factor, Product, labels_in
+from metatf.rules.laws.reading import opened, operand_axes
+
+SUMS = frozenset(["Add", "AddV2", "AddN", "Sub", "BiasAdd"])
+MOST_TERMS = 12
+
+
+def distributed(product: Product, position: int) -> list[Product] | None:
+    """The products that one becomes if a factor that is a sum is multiplied out; or `None`."""
+    tensor, axes = product.factors[position]
+    op = tensor.op
+    if op.type not in SUMS or op.node_def.attr.get("data_format", "NHWC") != "NHWC":
+        return None
+    with contextlib.suppress(Unbuildable):
+        terms = []
+        for place, operand in enumerate(op.flat):
+            term = product.copy()
+            term.factors[position] = Factor(operand, operand_axes(sizes(operand), sizes(tensor), axes))
+            if op.type == "Sub" and place == 1:
+                term.scale = -term.scale
+            term.settle()
+            terms.append(opened(term))
+        return terms
+    return None
+
+
+def addends(tensor: Tensor, read: Callable[[Product], Product] = opened) -> list[Product]:
+    """The terms of a sum, however it is bracketed and scaled, each as `read` opens it."""
+    terms, position = [Product.of(tensor)], 0
+    for _ in range(4 * MOST_TERMS):
+        if position == len(terms):
+            break
+        term = terms[position] = read(terms[position])
+        is_plain = len(term.factors) == 1 and term.used_labels() <= {*labels_in(term.output)}
+        parts = distributed(term, 0) if is_plain and len(terms) < MOST_TERMS else None
+        if parts is None:
+            position += 1
+        else:
+            terms[position : position + 1] = parts
+    return terms
+
+
+def in_order(product: Product, match: Match) -> Product:
+    """The product with its factors in the order that the search met them in, so that equal ones look alike."""
+    result = product.copy()
+    result.factors.sort(key=lambda factor: _rank_of(factor.tensor, match))
+    return result
+
+
+def _rank_of(tensor: Tensor, match: Match) -> int:
+    ranks: dict[Hashable, tuple[int, Tensor]] = match.memo.setdefault(_rank_of, {})
+    return ranks.setdefault(identity_of(tensor), (len(ranks), tensor))[0]
+
+
+def collected(terms: Iterable[Product], match: Match) -> list[Product]:
+    """The terms of a sum in a fixed order, with like terms added up. One that cancels keeps the scale 0."""
+    found: dict[Hashable, Product] = {}
+    for term in terms:
+        term = in_order(term, match)
+        if any(fill_of(factor.tensor) == 0 for factor in term.factors):
+            term.scale = 0.0
+        first = found.setdefault(term.key(), term)
+        if first is not term:
+            first.scale += term.scale
+    return sorted(found.values(), key=lambda term: [_rank_of(f.tensor, match) for f in term.factors])
+
+
+def added_up(terms: Sequence[Product]) -> Tensor:
+    """The term for a sum of products of one shape. The smallest are added first, before they broadcast."""
+    parts, spanned = [], set()
+    for term in terms:
+        if term.scale:
+            positive = term.copy()
+            positive.scale = abs(term.scale)
+            parts.append((unstretched(positive), term.scale < 0))
+            spanned |= {at for at, axis in enumerate(term.output) if term.used_labels().intersection(axis)}
+    parts.sort(key=lambda part: guessed_count(sizes(part[0])))
+    total, is_negated = parts[0] if parts else (scalar(0, terms[0].dtype), False)
+    for part, is_negative in parts[1:]:
+        if is_negative == is_negated:
+            total = mt.addv2(total, part)
+        else:
+            total, is_negated = mt.sub(part, total) if is_negated else mt.sub(total, part), False
+    total = mt.neg(total) if is_negated else total
+    shape = list(map(terms[0].size, terms[0].output))
+    is_whole = parts and all(size == 1 or axis in spanned for axis, size in enumerate(shape))
+    return total if is_whole else stretched(total, shape)
