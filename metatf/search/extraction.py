@@ -56,8 +56,8 @@ class Problem:
         greedy = self.bottom_up([option.cost for option in self.options])
         if any(root not in greedy for root in self.roots):
             raise TargetError("A root of the e-graph has no form without a cycle.")
-        members = self._useful_members(greedy)
         starts = [greedy] if start is None else [greedy | start, greedy]
+        members = self._useful_members(greedy, min(map(self.cost, starts)))
         best = min((self._improved(choices, members, deadline) for choices in starts), key=self.cost)
         if any(len(positions) > 1 for positions in members.values()):
             best = self._by_integer_program(best, members, deadline)
@@ -111,11 +111,12 @@ class Problem:
                     heapq.heappush(ready, (costs[user] + below, user))
         return choices
 
-    def _useful_members(self, finite: Choices) -> dict[int, list[int]]:
-        """The nodes of each class that the roots may need, less those that another always beats."""
+    def _useful_members(self, finite: Choices, ceiling: float) -> dict[int, list[int]]:
+        """The nodes of each class that the roots may need, less those that another node or a known answer beats."""
         by_class = defaultdict(list)
         for position, option in enumerate(self.options):
-            if option.eclass not in option.children and all(child in finite for child in option.children):
+            is_finite = option.eclass not in option.children and all(it in finite for it in option.children)
+            if is_finite and option.cost <= ceiling:
                 by_class[option.eclass].append((option.cost, len(set(option.children)), position))
         members: dict[int, list[int]] = {}
         pending = list(self.roots)
@@ -200,13 +201,21 @@ class _IntegerProgram:
         signs = np.array([1.0] * len(added) + [-1.0] * len(subtracted))
         self.solver.addRow(least, most, len(columns), columns, signs)
 
+    def _at_least_as_good(self, position: int) -> int:
+        """The node itself, or the one that it was left out for."""
+        option = self.options[position]
+        if position in self.column:
+            return position
+        kept = self.members.get(option.eclass, ())
+        return next((at for at in kept if set(self.options[at].children) <= set(option.children)), position)
+
     def forbid(self, cycles: list[list[int]]) -> None:
         for cycle in cycles:
             pairs = zip(cycle, [*cycle[1:], cycle[0]], strict=True)
             self._require(0, len(cycle) - 1, [at for pair in pairs for at in self._edges(*pair)])
 
     def solve(self, start: Choices, seconds: float) -> Choices | None:
-        taken = set(start.values())
+        taken = {self._at_least_as_good(position) for position in start.values()}
         solution = highspy.HighsSolution()
         solution.col_value = [float(position in taken) for position in self.positions]
         self.solver.setSolution(solution)

@@ -1,0 +1,118 @@
+"""From a body to an e-graph and back: which ops may be rewritten, and how chosen forms take their place."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from metatf.graph.program.body import Body, Editor, tidied
+from metatf.meta.terms import loops
+from metatf.meta.terms.attrs import Attrs
+from metatf.meta.terms.core import Op, Tensor, make_op, make_tensor, op_of, with_node
+from metatf.meta.terms.keys import identity_of, is_same
+from metatf.meta.terms.rebuilding import with_inputs
+from metatf.meta.terms.traversal import postorder
+from metatf.ops import traits
+from metatf.rewriting.egraph.classes import Classes
+from metatf.rewriting.safety import is_pure_value
+
+
+def rewritable(body: Body) -> Callable[[Op], bool]:
+    """The test of whether an op, of the body or a new one, may be a node of an e-graph."""
+    held = {id(control) for op in body.ops for control in op.control_inputs}
+    held.update(id(op) for op in body.ops if op.node_def.name in body.fed)
+    if any(op.type in traits.ENTERS for op in body.ops):
+        held |= loops.inside_loops(body.ops)  # a new constant would be outside the loop's frame
+
+    def is_rewritable(op: Op) -> bool:
+        is_plain = not (op.control_inputs or op.op_def.schema.may_call or op.type in loops.MARKERS)
+        return is_plain and id(op) not in held and bool(op.dtypes) and is_pure_value(op)
+
+    return is_rewritable
+
+
+def exits(body: Body, ops: Iterable[Op]) -> list[Tensor]:
+    """The tensors of some ops that the rest of a body reads, or gives as outputs."""
+    inside = set(map(id, ops))
+    used = [tensor for op in body.ops if id(op) not in inside for tensor in op.flat]
+    for output in body.outputs:
+        used += [output] if isinstance(output, Tensor) else output.outputs
+    found = {identity_of(tensor): tensor for tensor in used if id(tensor.op) in inside}
+    return list(found.values())
+
+
+class Writer:
+    """Writes nodes of an e-graph as terms over the real leaves. A term of the graph stays, if it can."""
+
+    def __init__(self, classes: Classes) -> None:
+        self.classes = classes
+        self._ops: dict[object, Op] = {}
+        self._spelt: dict[int, Tensor] = {}
+
+    def over(self, number: int, operands: Sequence[Tensor]) -> Tensor:
+        """A node's term over these operands."""
+        node = self.classes.nodes[number]
+        original = node.original
+        is_given = number < self.classes.given
+        if node.head is None or (is_given and all(map(is_same, operands, original.op.flat))):
+            return original
+        key = node.head[:-1], *map(identity_of, operands)  # the outputs of one op share it
+        if key not in self._ops:
+            op, attr = original.op, original.op.node_def.attr
+            if is_given:
+                self._ops[key] = with_inputs(op, tuple(operands), ())
+            else:
+                # A rule's own terms enter no graph, and a weak dtype is settled once it is in one.
+                settled = Attrs(op.op_def, attr.given, attr.free.difference(attr.given)) if attr.free else attr
+                node_def = op.node_def.replace(name=None, attr=settled)
+                self._ops[key] = make_op(op.op_def, node_def, tuple(operands))
+        return make_tensor(self._ops[key], original.value_index)
+
+    def chosen(self, choices: Mapping[int, int]) -> dict[int, Tensor]:
+        """The term of each class, given its chosen node. The choices list inputs first."""
+        terms: dict[int, Tensor] = {}
+        for eclass, number in choices.items():
+            operands = self.classes.nodes[number].operands
+            terms[eclass] = self.over(number, [terms[self.classes.find(operand)] for operand in operands])
+        return terms
+
+    def spelt(self, root: int) -> Tensor:
+        """A node's term, just as it is written."""
+        needed, pending = set(), [root]
+        while pending:
+            number = pending.pop()
+            if number not in needed and number not in self._spelt:
+                needed.add(number)
+                pending += self.classes.nodes[number].operands
+        for number in sorted(needed):  # operands are older than their users
+            operands = self.classes.nodes[number].operands
+            self._spelt[number] = self.over(number, [self._spelt[operand] for operand in operands])
+        return self._spelt[root]
+
+
+def replaced(body: Body, pairs: Iterable[tuple[Tensor, Tensor]]) -> Body:
+    """The body with each old tensor replaced by a new one, which is written over the body's own tensors."""
+    planned: dict[int, list[tuple[Tensor, Tensor]]] = {}
+    for old, new in pairs:
+        if not is_same(old, new):
+            planned.setdefault(id(old.op), []).append((old, new))
+    editor, done = Editor(), set()
+    for op in body.ops:
+        if id(op) not in done:
+            done.add(id(op))
+            editor.rebuild(op)
+        for old, new in planned.get(id(op), ()):
+            for part in postorder([new], lambda part: id(part) in done):
+                done.add(id(part))
+                current = editor.rebuild(part)
+                if part.node_def.name is None:
+                    editor.ops[id(part)] = _placed(current, op, is_root=part is op_of(new))
+            editor.replace(op, old.value_index, editor.tensor(new))
+    return tidied(body, editor.finish(body))
+
+
+def _placed(new: Op, old: Op, is_root: bool) -> Op:
+    """A new op, under the name and on the device of the one that it helps to replace."""
+    name = old.node_def.name
+    if name is not None and not (is_root and old.has_one_output and new.has_one_output):
+        name = f"{name}/{new.type}"
+    return with_node(new, new.node_def.replace(name=name, device=new.node_def.device or old.node_def.device))

@@ -1,0 +1,120 @@
+"""A law: an equation, which is a rule in each direction and a miniKanren goal."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+
+from unification import reify, unify
+
+from metatf.errors import TermError
+from metatf.graph.program.body import Body
+from metatf.meta.logic.substitution import Substitution, variables_in
+from metatf.meta.terms.core import Tensor
+from metatf.meta.terms.types import Bindings, Term, TensorLike
+from metatf.meta.terms.variables import var
+from metatf.rewriting.compiler import as_pattern
+from metatf.rewriting.guards import Condition
+from metatf.rewriting.rule import Relation, Rule
+from metatf.rewriting.scope import Scope
+
+
+class Law:
+    """An equation between two terms, for a search to use in both directions.
+
+    Called with two terms, it is a goal: the first is an instance of its left side, and the second is the
+    same instance of its right side. Either may be unknown.
+
+    Args:
+        left: A term.
+        right: A term that equals it, over the same variables or some of them.
+        when: A guard that says where the equation holds. It is asked in both directions.
+        name: What traces and proofs call the law.
+
+    Attributes:
+        forwards: The rule from the left side to the right.
+        backwards: The rule from the right side to the left. It is `None` if the right side lacks one of the
+            variables, as in `a + b - b = a`, and so does not say what to build.
+    """
+
+    def __init__(
+        self, left: TensorLike, right: TensorLike, when: Condition | None = None, name: str | None = None
+    ) -> None:
+        if any(isinstance(side, tuple) or callable(side) for side in (left, right)):
+            raise TermError("Each side of a Law is one term. For a function or several outputs, write a Rule.")
+        self.name = name or f"{as_pattern(left)!r} = {as_pattern(right)!r}"
+        self.forwards = Rule(left, right, when, self.name)
+        self.backwards: Rule | None = None
+        if set(variables_in(as_pattern(left))) <= set(variables_in(as_pattern(right))):
+            self.backwards = Rule(right, left, when, f"{self.name}, backwards")
+        self._sides: tuple[Term, Term] | None = None if when else (as_pattern(left), as_pattern(right))
+
+    @classmethod
+    def from_rules(cls, forwards: Rule, backwards: Rule) -> Law:
+        """The law with these two directions, under the name of the first."""
+        law = cls.__new__(cls)
+        law.name, law.forwards, law.backwards, law._sides = forwards.name, forwards, backwards, None
+        return law
+
+    @property
+    def rules(self) -> list[Rule]:
+        """Its directions, each once."""
+        return [rule for rule in dict.fromkeys([self.forwards, self.backwards]) if rule is not None]
+
+    def __call__(self, left: TensorLike, right: TensorLike) -> Callable[[Bindings], Iterator[Bindings]]:
+        def goal(state: Bindings) -> Iterator[Bindings]:
+            sides = as_pattern(reify(left, state)), as_pattern(reify(right, state))
+            for pair in self._instances(*sides):
+                found = unify(sides, pair, state)
+                if found is not False:
+                    yield found
+
+        return goal
+
+    def _instances(self, left: Term, right: Term) -> Iterator[tuple[Term, Term]]:
+        if isinstance(left, Tensor) and left.ground:
+            yield from ((left, found) for found in _results(self.forwards, left))
+        elif isinstance(right, Tensor) and right.ground and self.backwards is not None:
+            yield from ((found, right) for found in _results(self.backwards, right))
+        elif self._sides is not None:
+            fresh = {variable: var() for variable in variables_in(self._sides)}
+            yield Substitution(fresh.__getitem__)(self._sides)
+        else:
+            raise TermError(
+                f"The law {self.name!r} has to look at a tensor, so one of its two terms must be known. "
+                "Put the goal that binds it first."
+            )
+
+    def __repr__(self) -> str:
+        return f"Law({self.name})"
+
+
+def _results(rule: Rule, tensor: Tensor) -> list[Term]:
+    """What a rule makes of a tensor itself, each once."""
+    types = rule.compiled.types
+    if types is not None and tensor.op.type not in types:
+        return []
+    matches = rule.compiled.matches(tensor, Scope(Body((tensor,), named=False)))
+    found = [new for match in matches if rule.is_valid(match) for (new,) in rule.replacements(match)]
+    return list(dict.fromkeys(found))
+
+
+Rules = Law | Rule | Relation | Iterable["Rules"]
+"""What a search takes: laws, rules and miniKanren relations, alone or in lists."""
+
+
+def directions(rules: Rules) -> dict[Rule, Law | Rule]:
+    """Each rule that a search can apply, with the law that it is a direction of, or else itself."""
+    found: dict[Rule, Law | Rule] = {}
+    pending = [rules]
+    while pending:
+        item = pending.pop()
+        if isinstance(item, Law):
+            found |= dict.fromkeys(item.rules, item)
+        elif isinstance(item, Rule) or (callable(item) and not isinstance(item, type)):
+            rule = item if isinstance(item, Rule) else Rule.from_relation(item)
+            found[rule] = rule
+        elif isinstance(item, Iterable) and not isinstance(item, str | bytes):
+            pending += reversed(list(item))
+        else:
+            raise TermError(f"A search takes laws, rules and relations, not {item!r}.")
+    return found

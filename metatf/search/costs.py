@@ -1,0 +1,165 @@
+"""What one op costs: in FLOPs, as one op, in seconds on this machine, or as the user's function says."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import time
+from collections.abc import Callable, Hashable, Iterable
+
+import numpy as np
+import tensorflow as tf
+
+from metatf import _tf
+from metatf.errors import TargetError
+from metatf.meta.convert import eager
+from metatf.meta.facts import facts_of
+from metatf.meta.facts.flops import op_flops
+from metatf.meta.terms.core import Op, Tensor
+from metatf.search.examples import Examples
+
+CostName = str | Callable[[Op], float]
+
+_VIEWS = frozenset(["ExpandDims", "Identity", "Reshape", "Shape", "Size", "Squeeze", "StopGradient"])
+_READ_IN_PART = frozenset(["Gather", "GatherV2", "MatrixDiagPart", "MatrixDiagPartV3", "Slice", "StridedSlice"])
+_DISPATCH_SECONDS = 2e-6
+_FLOPS_PER_SECOND, _BYTES_PER_SECOND = 1e11, 3e10
+"""A fast processor's rates. An estimate that is too low gets its op measured, and one too high may not."""
+_FOLDED_BYTES = 10 * 2**20
+"""TensorFlow computes a constant of up to this size once, before it runs a graph."""
+_LONGEST_SECONDS, _MOST_BYTES = 0.1, 2**29
+"""An op that is estimated to take more than this is not run."""
+_RUNS, _SECONDS_PER_OP = 7, 0.02
+
+_measured: dict[Hashable, float] = {}
+"""The seconds that each op has taken in this process, by its attrs and its operands."""
+
+
+class Cost:
+    """The cost of each op, and the means to refine it."""
+
+    is_exact = True
+    margin = 1e-9
+    """By what fraction a form has to be cheaper to count as a gain."""
+
+    def __init__(self, examples: Examples) -> None:
+        self.examples = examples
+
+    def __call__(self, op: Op) -> float:
+        raise NotImplementedError
+
+    def refine(self, ops: Iterable[Op], deadline: float) -> bool:
+        """Replace estimates for these ops by measurements. Says whether there were any."""
+        return False
+
+    def flops(self, op: Op) -> int:
+        inputs, outputs = (list(map(self.examples.shape, tensors)) for tensors in (op.flat, op.outputs))
+        try:
+            count = op_flops(op.type, op.node_def.attr, inputs, outputs)
+        except (IndexError, ValueError):  # a guessed rank does not suit the op
+            count = None
+        return sum(map(math.prod, outputs)) if count is None else count
+
+
+class Flops(Cost):
+    def __call__(self, op: Op) -> float:
+        return self.flops(op)
+
+
+class Ops(Cost):
+    def __call__(self, op: Op) -> float:
+        return float(op.type != "Const")
+
+
+class Custom(Cost):
+    def __init__(self, examples: Examples, function: Callable[[Op], float]) -> None:
+        super().__init__(examples)
+        self.function = function
+
+    def __call__(self, op: Op) -> float:
+        cost = self.function(op)
+        if not isinstance(cost, numbers.Real) or not cost >= 0:
+            raise TargetError(f"A cost is a number, 0 or more, but the function gave {cost!r} for a {op.type}.")
+        return min(float(cost), 1e30)
+
+
+class Time(Cost):
+    """Seconds. Most ops of an e-graph are never chosen, so each has an estimate until `refine` runs it."""
+
+    is_exact = False
+    margin = 0.03
+
+    def __call__(self, op: Op) -> float:
+        if self._is_free(op):
+            return 0.0
+        return _measured.get(self._key(op)) or self._estimate(op)
+
+    def _is_free(self, op: Op) -> bool:
+        is_constant = all(facts_of(tensor).constant is not None for tensor in op.outputs)
+        return not op.flat or (is_constant and self._bytes(op.outputs) <= _FOLDED_BYTES)
+
+    def _bytes(self, tensors: Iterable[Tensor]) -> int:
+        return sum(math.prod(self.examples.shape(it)) * (it.dtype or tf.float32).size for it in tensors)
+
+    def _estimate(self, op: Op) -> float:
+        if op.type in _VIEWS:
+            return _DISPATCH_SECONDS
+        moved = self._bytes(op.outputs) + self._bytes(op.outputs if op.type in _READ_IN_PART else op.flat)
+        return _DISPATCH_SECONDS + self.flops(op) / _FLOPS_PER_SECOND + moved / _BYTES_PER_SECOND
+
+    def _key(self, op: Op) -> Hashable:
+        operands = tuple((self.examples.shape(it), self.examples.facts(it).elements) for it in op.flat)
+        return op.type, op.node_def.attr.essential(), operands
+
+    def refine(self, ops: Iterable[Op], deadline: float) -> bool:
+        count = len(_measured)
+        for op in sorted(ops, key=self._estimate, reverse=True):
+            if not (op.type in _VIEWS or self._is_free(op) or self._key(op) in _measured):
+                if time.monotonic() > deadline:
+                    break
+                _measured[self._key(op)] = self._measure(op)
+        return len(_measured) > count
+
+    def _measure(self, op: Op) -> float:
+        estimate = self._estimate(op)
+        is_plain = all(it.dtype is not None and it.dtype.is_numpy_compatible and it.dtype != tf.string for it in op.flat)
+        if not is_plain or estimate > _LONGEST_SECONDS or self._bytes([*op.flat, *op.outputs]) > _MOST_BYTES:
+            return estimate
+        with _tf.eager_mode():
+            operands = list(map(self._sample, op.flat))
+            try:
+                seconds = _least_seconds(lambda: eager.execute(op.node_def.attr, operands))
+            except (tf.errors.OpError, ValueError, TypeError):  # made-up operands need not suit it
+                return estimate
+            # A graph does not pay for the call from Python.
+            call = _least_seconds(lambda: tf.raw_ops.Identity(input=operands[0]))
+        return max(seconds - call, estimate / 4, _DISPATCH_SECONDS)
+
+    def _sample(self, tensor: Tensor) -> tf.Tensor:
+        facts, shape = self.examples.facts(tensor), self.examples.shape(tensor)
+        value = None if facts.dtype.is_floating else facts.value()
+        if value is not None:
+            return tf.constant(value)
+        if facts.elements is not None and all(isinstance(element, int) for element in facts.elements):
+            return tf.constant(np.reshape(facts.elements, shape), facts.dtype)
+        return tf.fill(shape, tf.cast(0.5, facts.dtype))  # as an index, 0
+
+
+def _least_seconds(run: Callable[[], object]) -> float:
+    """The shortest of a few runs, which is the one that other work on the machine disturbed least."""
+    times: list[float] = []
+    while len(times) < 2 or (len(times) < _RUNS and sum(times) < _SECONDS_PER_OP):
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def cost_named(cost: CostName, examples: Examples) -> Cost:
+    """The cost that `cost=` asks for."""
+    if callable(cost):
+        return Custom(examples, cost)
+    kinds = {"time": Time, "flops": Flops, "ops": Ops}
+    if not isinstance(cost, str) or cost not in kinds:
+        raise TargetError(f"cost is 'time', 'flops', 'ops' or a function of an op's term, not {cost!r}.")
+    return kinds[cost](examples)

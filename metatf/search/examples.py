@@ -1,0 +1,90 @@
+"""The shapes that tensors have on example inputs, by which forms with open sizes are costed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import tensorflow as tf
+
+from metatf.graph.program.body import Body
+from metatf.meta.facts import Facts, facts_of, infer
+from metatf.meta.terms.core import Op, Tensor
+from metatf.meta.terms.traversal import postorder
+from metatf.ops.values import FunctionRef
+from metatf.rewriting.egraph.classes import Classes
+
+Shape = tuple[int, ...]
+
+OPEN_SIZE = 32
+"""What a size is taken to be where no example tells."""
+
+
+class Examples:
+    """The facts of tensors in one example run, inferred from the shapes of the inputs."""
+
+    def __init__(self) -> None:
+        self._outputs: dict[int, tuple[Op, Sequence[Facts]]] = {}
+
+    def assume(self, op: Op, outputs: Sequence[Facts]) -> None:
+        self._outputs[id(op)] = op, outputs
+
+    def feed(self, body: Body, shapes: Mapping[str, Shape]) -> None:
+        """Give the inputs of a body these shapes, by their names."""
+        for op in body.inputs:
+            shape, (declared, *_) = shapes.get(op.name), map(facts_of, op.outputs)
+            if shape is not None and declared.dtype != tf.resource:
+                fits = tf.TensorShape(declared.dims).is_compatible_with(shape)
+                self.assume(op, [Facts(declared.dtype, shape) if fits else declared])
+
+    def stand_in_for_leaves(self, classes: Classes) -> None:
+        for node in classes.nodes:
+            if node.head is None and node.term is not node.original:
+                self.assume(node.term.op, [self.facts(node.original)])
+
+    def facts(self, tensor: Tensor) -> Facts:
+        own = facts_of(tensor)
+        is_settled = _is_fixed(own) and (own.length is None or own.constant is not None)
+        if is_settled or not self._outputs:
+            return own
+        for op in postorder([tensor], lambda op: id(op) in self._outputs):
+            self.assume(op, infer(op, list(map(self._known, op.flat))))
+        return self._known(tensor)
+
+    def _known(self, tensor: Tensor) -> Facts:
+        _, outputs = self._outputs[id(tensor.op)]
+        return outputs[tensor.value_index] if tensor.value_index < len(outputs) else facts_of(tensor)
+
+    def shape(self, tensor: Tensor) -> Shape:
+        dims = self.facts(tensor).dims
+        return (OPEN_SIZE,) if dims is None else tuple(OPEN_SIZE if size is None else size for size in dims)
+
+
+def _is_fixed(facts: Facts) -> bool:
+    return facts.dims is not None and None not in facts.dims
+
+
+def input_shapes(bodies: Sequence[Body], fed: Mapping[str, Shape]) -> dict[str | None, dict[str, Shape]]:
+    """For the main graph and each function that it calls, the example shape of each input, by name."""
+    by_name = {body.function: body for body in bodies if body.function is not None}
+    found: dict[str | None, dict[str, Shape]] = {None: dict(fed)}
+    pending = [body for body in bodies if body.function is None]
+    for body in pending:
+        examples = Examples()
+        examples.feed(body, found[body.function])
+        for op in body.ops:
+            for name in _called_by(op):
+                if name in by_name and name not in found:
+                    inputs = by_name[name].inputs
+                    # A conditional's first operand chooses the branch.
+                    arguments = zip(reversed(inputs), map(examples.facts, reversed(op.flat)), strict=False)
+                    found[name] = {it.name: facts.dims for it, facts in arguments if _is_fixed(facts)}
+                    pending.append(by_name[name])
+    return found
+
+
+def _called_by(op: Op) -> Iterable[str]:
+    schema = op.op_def.schema
+    if schema.is_function:
+        yield op.type
+    for entry in map(op.node_def.attr.get, schema.function_attrs):
+        yield from (it.name for it in (entry if isinstance(entry, tuple) else [entry]) if isinstance(it, FunctionRef))

@@ -1,0 +1,108 @@
+"""Searches a body a region at a time, so that a large graph gets the budget where it costs most."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import time
+from collections.abc import Callable, Sequence
+
+from metatf.graph.program.body import Body
+from metatf.meta.terms.core import Op, Tensor
+from metatf.meta.terms.traversal import postorder
+from metatf.rewriting.egraph.bodies import Writer, exits, rewritable
+from metatf.rewriting.egraph.classes import Classes
+from metatf.rewriting.egraph.explanation import Explanation
+from metatf.rewriting.egraph.saturation import FOLDING, Saturation
+from metatf.rewriting.rule import Rule
+from metatf.rewriting.trace import Step, Trace
+from metatf.search.choosing import Chooser
+from metatf.search.costs import Cost
+
+_LARGEST = 96
+"""The most ops in a region, apart from constants."""
+_FIRST_NODES = 400
+_MOST_NODES = 6400
+"""How far an e-graph grows. It starts small, and grows fourfold each time that it brings no gain."""
+_SATURATING_SHARE = 0.5
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Region:
+    """Some rewritable ops that follow each other in a body, and the tensors of theirs that are needed."""
+
+    body: Body
+    ops: list[Op]
+
+    def node_test(self) -> Callable[[Op], bool]:
+        """Whether an op is in the region or new. Every region has the constants that it reads."""
+        is_rewritable = rewritable(self.body)
+        outside = {id(op) for op in self.body.ops if op.flat} - set(map(id, self.ops))
+        return lambda op: id(op) not in outside and is_rewritable(op)
+
+
+def regions_of(body: Body) -> list[Region]:
+    """The body's rewritable ops, in runs that are cut where the least is passed on."""
+    is_rewritable = rewritable(body)
+    ops = [op for op in body.ops if op.flat and is_rewritable(op)]
+    places = {id(op): place for place, op in enumerate(ops)}
+    last_use = {id(dep): place for place, op in enumerate(ops) for dep in op.deps}
+    changes = [0] * (len(ops) + 1)
+    for key, place in places.items():
+        if key in last_use:
+            changes[place + 1] += 1
+            changes[last_use[key] + 1] -= 1
+    crossing = list(itertools.accumulate(changes))
+    found, end = [], len(ops)
+    while end:  # from the outputs, since selections move that way
+        start = 0 if end <= _LARGEST else min(range(end - _LARGEST, end - _LARGEST // 2), key=crossing.__getitem__)
+        found.append(Region(body, ops[start:end]))
+        end = start
+    return found
+
+
+def _is_gain(old: list[Op], new: list[Op], cost: Cost) -> bool:
+    """Whether the ops that change cost less than they did, or no more and are fewer."""
+    kept = set(map(id, old)) & set(map(id, new))
+    before, after = (sum(cost(op) for op in ops if id(op) not in kept) for ops in (old, new))
+    return after < before * (1 - cost.margin) or (cost.is_exact and after <= before and len(new) < len(old))
+
+
+def improved(
+    region: Region, rules: Sequence[Rule], cost: Cost, deadline: float, trace: Trace
+) -> list[tuple[Tensor, Tensor]]:
+    """Each tensor that a region gives, with its cheapest form; nothing if there is no gain.
+
+    After each gain, the search starts again from the cheaper graph, whose e-graph is small once more.
+    """
+    is_node, old = region.node_test(), exits(region.body, region.ops)
+    best, steps, max_nodes = old, [], _FIRST_NODES
+    saturation = None
+    while True:
+        saturation = saturation or Saturation(Classes(region.body, is_node, best), rules)
+        classes, now = saturation.classes, time.monotonic()
+        stop = saturation.run(now + (deadline - now) * _SATURATING_SHARE, classes.given + max_nodes)
+        saturation.report(trace)
+        choices = Chooser(classes, cost).choose(deadline)
+        terms = Writer(classes).chosen(choices)
+        found = [terms[classes.find(root)] for root in classes.roots]
+        is_gain = _is_gain(*(postorder(it, lambda op: not is_node(op)) for it in (best, found)), cost)
+        if is_gain:
+            best, saturation = found, None
+            steps += steps_to(classes, choices)
+        else:
+            max_nodes *= 4
+        if stop == "saturated" or time.monotonic() >= deadline or (not is_gain and (stop == "budget" or max_nodes > _MOST_NODES)):
+            break
+    trace.steps += steps
+    return list(zip(old, best, strict=True))
+
+
+def steps_to(classes: Classes, choices: dict[int, int]) -> list[Step]:
+    """The uses of rules that lead from the roots as they were given to the chosen forms."""
+    pairs = [(root, choices[classes.find(root)]) for root in classes.roots]
+    for number in choices.values():
+        pairs += [(operand, choices[classes.find(operand)]) for operand in classes.nodes[number].operands]
+    writer = Writer(classes)
+    links = Explanation(classes).links(pairs)
+    return [Step(it.rule, writer.spelt(it.before), writer.spelt(it.after)) for it in links if it.rule is not FOLDING]
