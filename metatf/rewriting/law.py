@@ -45,8 +45,8 @@ class Law:
         self.forwards = Rule(left, right, when, self.name)
         self.backwards: Rule | None = None
         if set(variables_in(as_pattern(left))) <= set(variables_in(as_pattern(right))):
-            self.backwards = Rule(right, left, when, f"{self.name}, backwards")
-        self._sides: tuple[Term, Term] | None = None if when else (as_pattern(left), as_pattern(right))
+            self.backwards = Rule(right, left, when, self.name)
+        self._sides: tuple[Term, Term] | None = None if when is not None else (as_pattern(left), as_pattern(right))
 
     @classmethod
     def from_rules(cls, forwards: Rule, backwards: Rule) -> Law:

@@ -33,12 +33,12 @@ class Region:
 
     body: Body
     ops: list[Op]
+    is_rewritable: Callable[[Op], bool]
 
     def node_test(self) -> Callable[[Op], bool]:
         """Whether an op is in the region or new. Every region has the constants that it reads."""
-        is_rewritable = rewritable(self.body)
         outside = {id(op) for op in self.body.ops if op.flat} - set(map(id, self.ops))
-        return lambda op: id(op) not in outside and is_rewritable(op)
+        return lambda op: id(op) not in outside and self.is_rewritable(op)
 
 
 def regions_of(body: Body) -> list[Region]:
@@ -56,7 +56,7 @@ def regions_of(body: Body) -> list[Region]:
     found, end = [], len(ops)
     while end:  # from the outputs, since selections move that way
         start = 0 if end <= _LARGEST else min(range(end - _LARGEST, end - _LARGEST // 2), key=crossing.__getitem__)
-        found.append(Region(body, ops[start:end]))
+        found.append(Region(body, ops[start:end], is_rewritable))
         end = start
     return found
 

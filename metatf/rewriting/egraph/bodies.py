@@ -13,19 +13,27 @@ from metatf.meta.terms.rebuilding import with_inputs
 from metatf.meta.terms.traversal import postorder
 from metatf.ops import traits
 from metatf.rewriting.egraph.classes import Classes
+from metatf.rewriting.identities import Identities
+from metatf.rewriting.memory import Memory
 from metatf.rewriting.safety import is_pure_value
+from metatf.rewriting.scope import Scope
 
 
 def rewritable(body: Body) -> Callable[[Op], bool]:
     """The test of whether an op, of the body or a new one, may be a node of an e-graph."""
     held = {id(control) for op in body.ops for control in op.control_inputs}
     held.update(id(op) for op in body.ops if op.node_def.name in body.fed)
+    scope = Scope(body)
+    # In a live graph, a write or a draw over new inputs would be a second one beside the first.
+    held.update(id(op) for op in postorder(Identities(scope, keeps_values=True).ops.values()) if op.flat)
+    memory = scope.memory if scope.memory.orders_reads_and_writes else Memory(())
     if any(op.type in traits.ENTERS for op in body.ops):
         held |= loops.inside_loops(body.ops)  # a new constant would be outside the loop's frame
 
     def is_rewritable(op: Op) -> bool:
         is_plain = not (op.control_inputs or op.op_def.schema.may_call or op.type in loops.MARKERS)
-        return is_plain and id(op) not in held and bool(op.dtypes) and is_pure_value(op)
+        has_values = bool(op.dtypes) and not any(tensor.op.op_def.schema.gives_reference for tensor in op.flat)
+        return is_plain and has_values and id(op) not in held and is_pure_value(op, memory)
 
     return is_rewritable
 

@@ -43,7 +43,7 @@ class Saturation:
 
     def __init__(self, classes: Classes, rules: Sequence[Rule]) -> None:
         self.classes = classes
-        self.rules = [rule for rule in rules if len(rule.compiled.terms) == 1]
+        self.rules = [rule for rule in rules if len(rule.compiled.terms) == 1 and rule.plan is None]
         self.refused: dict[Rule, Refusal] = {}
         """The first refusal of each rule."""
         self.times: defaultdict[str, float] = defaultdict(float)

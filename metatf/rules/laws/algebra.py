@@ -59,7 +59,9 @@ def _as_einsum(m: Match) -> Iterator[Tensor]:
     product = shallow(m.root)
     inner = opened_at(product, 0) if len(product.factors) == 1 else None
     if inner is not None and len(inner.factors) == 2 and inner.scale == 1 and not inner.averaged:
-        yield as_einsum(inner)
+        first, second = inner.factors
+        if {*first.labels} == {*second.labels} and not inner.used_labels() <= {*labels_in(inner.output)}:
+            yield as_einsum(inner)
 
 
 einsum = law(
@@ -133,9 +135,14 @@ def _factored_out(group: Sequence[tuple[Product, int]]) -> Product:
         del rest.factors[position]
         rests.append((rest, _boundary(term, position)))
     found = [labels.index(it) for rest, labels in rests for f in rest.factors for it in f.labels if it in labels]
-    places = list(dict.fromkeys(found))
+    places = sorted(set(found))
+    layout = [(place,) for place in places]
     for rest, labels in rests:
-        rest.output = tuple((labels[place],) for place in places)
+        for factor in rest.factors:  # one that has just these labels need not be reshaped
+            if sorted(factor.labels) == sorted(labels[place] for place in places):
+                layout = [tuple(map(labels.index, axis)) for axis in factor.axes]
+    for rest, labels in rests:
+        rest.output = tuple(tuple(labels[place] for place in axis) for axis in layout)
         rest.sizes = {label: rest.sizes[label] for label in (*rest.used_labels(), *labels_in(rest.output))}
     first, position = group[0]
     factors = [first.factors[position], Factor(added_up([rest for rest, _ in rests]), rests[0][0].output)]

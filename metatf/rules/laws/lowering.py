@@ -159,8 +159,17 @@ class _Lowering:
         """The product of two factors, summed over the labels that are not needed."""
         if {*a.labels, *b.labels} <= {*needed} or {*a.labels} == {*b.labels}:
             return self.summed(self.multiplied(a, b), needed)
+        return self.matrix_product(*self.left_and_right(a, b, needed), needed)
+
+    def left_and_right(self, a: Factor, b: Factor, needed: Collection[int]) -> tuple[Factor, Factor]:
+        """The order of two factors of a matrix product that leaves the least to transpose or reshape."""
+        for vector, matrix in (a, b), (b, a):
+            if {*vector.labels} <= {*matrix.labels}:
+                is_row = bool(vector.axes[-1]) and (() in vector.axes or matrix.labels[-1] in needed)
+                return (vector, matrix) if is_row else (matrix, vector)
         first = next((label for label in self.output if (label in a.labels) != (label in b.labels)), None)
-        return self.matrix_product(b, a, needed) if first in b.labels else self.matrix_product(a, b, needed)
+        is_swapped = a.labels[-1] in needed and b.labels[-1] not in needed if first is None else first in b.labels
+        return (b, a) if is_swapped else (a, b)
 
     def multiplied(self, a: Factor, b: Factor) -> Factor:
         """The product of two factors, element by element, in the layout of the larger."""

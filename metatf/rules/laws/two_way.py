@@ -37,10 +37,9 @@ class _DirectedRule(Rule):
     """A rule that reads its root itself, and may offer several replacements."""
 
     def __init__(self, direction: Direction, name: str) -> None:
-        super().__init__(var(), direction.forms, name=name, same_gradient=True)
+        super().__init__(var(), direction.forms, name=name, same_gradient=True, examples=direction.examples)
         self.compiled.types = frozenset(direction.types)
         self.looks_into = frozenset(direction.operand_types)
-        self.examples = direction.examples
         self._forms = direction.forms
 
     def replacements(self, match: Match) -> Iterator[tuple[Tensor]]:
@@ -52,7 +51,7 @@ class _DirectedRule(Rule):
 def law(name: str, forwards: Direction, backwards: Direction | None = None) -> Law:
     """A law of two directions. With one, it leads to a normal form, in which any two of its sides meet."""
     rule = _DirectedRule(forwards, name)
-    return Law.from_rules(rule, rule if backwards is None else _DirectedRule(backwards, f"{name}, backwards"))
+    return Law.from_rules(rule, rule if backwards is None else _DirectedRule(backwards, name))
 
 
 def example(function: Callable[..., tf.Tensor], *shapes: Sequence[int | None]) -> Example:

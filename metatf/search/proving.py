@@ -1,0 +1,98 @@
+"""`prove`: a derivation of one term from another, one use of one law at a time."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from typing import NamedTuple
+
+from metatf.errors import TargetError
+from metatf.graph.program.body import Body
+from metatf.meta.convert.conversion import as_tensor
+from metatf.meta.logic.stand_ins import StandIns
+from metatf.meta.terms.types import TensorLike, TensorTerm
+from metatf.rewriting import Rule
+from metatf.rewriting.egraph.bodies import Writer, rewritable
+from metatf.rewriting.egraph.classes import Classes
+from metatf.rewriting.egraph.explanation import Explanation
+from metatf.rewriting.egraph.saturation import Saturation, Stop
+from metatf.rewriting.law import Law, Rules, directions
+from metatf.rules.laws import LAWS
+from metatf.search.formulas import formulas
+from metatf.search.serialized import check_budget
+
+_MOST_NODES = 100_000
+_WHY_NOT = {
+    "saturated": "the rules give no further form",
+    "budget": "the time ran out",
+    "max_nodes": f"the search grew to {_MOST_NODES:,} nodes",
+}
+
+
+class ProofStep(NamedTuple):
+    """One use of a law or a rule, in either direction, at one place. The terms are whole."""
+
+    rule: Law | Rule
+    before: TensorTerm
+    after: TensorTerm
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Proof:
+    """What `prove` found. It is true if the terms are equal, and prints as a derivation.
+
+    Attributes:
+        steps: Each `(rule, before, after)`, from the first term to the second.
+        stopped: Why the search stopped: `"proved"`, `"saturated"`, `"budget"` or `"max_nodes"`.
+    """
+
+    steps: list[ProofStep]
+    stopped: Stop
+    _text: str
+
+    def __bool__(self) -> bool:
+        return self.stopped == "proved"
+
+    def __repr__(self) -> str:
+        return self._text
+
+
+def prove(a: TensorLike, b: TensorLike, rules: Rules | None = None, *, budget: float = 10.0) -> Proof:
+    """Search for a chain of rules that makes two tensors or terms equal.
+
+    Args:
+        a: A tensor or a term. A logic variable in it stands for any tensor, of which no guard knows anything.
+        b: Another, over the same inputs.
+        rules: Laws, rules and relations; by default `LAWS`.
+        budget: The most seconds to search for.
+
+    Returns:
+        A `Proof`. A false one means that none was found, not that the terms differ.
+    """
+    check_budget(budget)
+    deadline = time.monotonic() + budget
+    owners = directions(LAWS if rules is None else rules)
+    written, stand_ins = [as_tensor(a), as_tensor(b)], StandIns()
+    terms = stand_ins.hide(written)
+    body = Body(terms, named=False)
+    if len({op.obj.graph for op in body.ops if op.obj is not None and op.type != "Const"}) > 1:
+        raise TargetError("The two tensors are in different graphs, so they share no input. Build both in one.")
+    classes = Classes(body, rewritable(body), terms)
+    start, end = classes.roots
+    stopped = Saturation(classes, list(owners)).run(deadline, _MOST_NODES, (start, end))
+    if stopped != "proved":
+        left, right = formulas(terms)
+        return Proof([], stopped, f"not proved, as {_WHY_NOT[stopped]}:\n  {left}\n? {right}")
+    derivation, writer = Explanation(classes).derivation(start, end), Writer(classes)
+    chain = [terms[0], *(writer.spelt(number) for _, _, number in derivation[:-1]), terms[1]]
+    shown = [written[0], *stand_ins.restore(chain[1:-1]), written[1]]
+    first, *texts = formulas(chain)
+    steps, lines, width = [], [f"  {first}"], min(max(map(len, texts)), 80)
+    for position, (link, is_reversed, _) in enumerate(derivation):
+        owner = owners.get(link.rule, link.rule)
+        steps.append(ProofStep(owner, shown[position], shown[position + 1]))
+        is_backwards = is_reversed != (isinstance(owner, Law) and link.rule is not owner.forwards)
+        has_directions = not isinstance(owner, Law) or owner.forwards is not owner.backwards
+        note = ", backwards" if is_backwards and has_directions else ""
+        lines.append(f"= {texts[position]:{width}}   by {owner.name}{note}")
+    return Proof(steps, stopped, "\n".join(lines if steps else [f"  {first}", f"= {texts[0]}   as written"]))
