@@ -1,5 +1,6 @@
 """miniKanren goals over graphs, which take time in proportion to the number of nodes."""
 
+from metatf.relations.equivalence import equivo
 from metatf.relations.properties import attro, consto, dtypeo, nameo, shapeo, well_formedo
 from metatf.relations.walking import fixpointo, matcho, rewriteo, subtermo
 
@@ -7,6 +8,7 @@ __all__ = [
     "attro",
     "consto",
     "dtypeo",
+    "equivo",
     "fixpointo",
     "matcho",
     "nameo",

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 
+from kanren.constraints import ConstrainedState
 from unification import reify, unify
 
 from metatf.errors import TermError
 from metatf.graph.program.body import Body
 from metatf.meta.logic.substitution import Substitution, variables_in
 from metatf.meta.terms.core import Tensor
-from metatf.meta.terms.types import Bindings, Term, TensorLike
+from metatf.meta.terms.types import Bindings, TensorLike, Term
 from metatf.meta.terms.variables import var
 from metatf.rewriting.compiler import as_pattern
 from metatf.rewriting.guards import Condition
@@ -40,13 +41,17 @@ class Law:
         self, left: TensorLike, right: TensorLike, when: Condition | None = None, name: str | None = None
     ) -> None:
         if any(isinstance(side, tuple) or callable(side) for side in (left, right)):
-            raise TermError("Each side of a Law is one term. For a function or several outputs, write a Rule.")
+            raise TermError(
+                "Each side of a Law is one term. For a function or several outputs, write a Rule."
+            )
         self.name = name or f"{as_pattern(left)!r} = {as_pattern(right)!r}"
         self.forwards = Rule(left, right, when, self.name)
         self.backwards: Rule | None = None
         if set(variables_in(as_pattern(left))) <= set(variables_in(as_pattern(right))):
             self.backwards = Rule(right, left, when, self.name)
-        self._sides: tuple[Term, Term] | None = None if when is not None else (as_pattern(left), as_pattern(right))
+        self._sides: tuple[Term, Term] | None = (
+            None if when is not None else (as_pattern(left), as_pattern(right))
+        )
 
     @classmethod
     def from_rules(cls, forwards: Rule, backwards: Rule) -> Law:
@@ -62,7 +67,8 @@ class Law:
 
     def __call__(self, left: TensorLike, right: TensorLike) -> Callable[[Bindings], Iterator[Bindings]]:
         def goal(state: Bindings) -> Iterator[Bindings]:
-            sides = as_pattern(reify(left, state)), as_pattern(reify(right, state))
+            bindings = state.data if isinstance(state, ConstrainedState) else state
+            sides = as_pattern(reify(left, bindings)), as_pattern(reify(right, bindings))
             for pair in self._instances(*sides):
                 found = unify(sides, pair, state)
                 if found is not False:

@@ -39,7 +39,9 @@ class Chooser:
             children = tuple(map(classes.find, node.operands))
             cost += (given or 1) * _TIE_BREAK * (1 if number < classes.given else 1.01)
             if node.head is not None and not node.term.op.has_one_output:
-                whole = shared.setdefault((node.head[:-1], children), Option(-1 - len(shared), cost, children))
+                whole = shared.setdefault(
+                    (node.head[:-1], children), Option(-1 - len(shared), cost, children)
+                )
                 cost, children = 0.0, (whole.eclass,)
             options.append(Option(classes.find(number), cost, children))
         return Problem([*options, *shared.values()], self.roots)
@@ -67,4 +69,6 @@ class Chooser:
         return self._numbered(best, problem)
 
     def _numbered(self, choices: dict[int, int], problem: Problem) -> dict[int, int]:
-        return {eclass: self.numbers[choices[eclass]] for eclass in problem.walk(choices).order if eclass >= 0}
+        return {
+            eclass: self.numbers[choices[eclass]] for eclass in problem.walk(choices).order if eclass >= 0
+        }

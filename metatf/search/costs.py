@@ -21,7 +21,9 @@ from metatf.search.examples import Examples
 CostName = str | Callable[[Op], float]
 
 _VIEWS = frozenset(["ExpandDims", "Identity", "Reshape", "Shape", "Size", "Squeeze", "StopGradient"])
-_READ_IN_PART = frozenset(["Gather", "GatherV2", "MatrixDiagPart", "MatrixDiagPartV3", "Slice", "StridedSlice"])
+_READ_IN_PART = frozenset(
+    ["Gather", "GatherV2", "MatrixDiagPart", "MatrixDiagPartV3", "Slice", "StridedSlice"]
+)
 _DISPATCH_SECONDS = 2e-6
 _FLOPS_PER_SECOND, _BYTES_PER_SECOND = 1e11, 3e10
 """A fast processor's rates. An estimate that is too low gets its op measured, and one too high may not."""
@@ -79,7 +81,9 @@ class Custom(Cost):
     def __call__(self, op: Op) -> float:
         cost = self.function(op)
         if not isinstance(cost, numbers.Real) or not cost >= 0:
-            raise TargetError(f"A cost is a number, 0 or more, but the function gave {cost!r} for a {op.type}.")
+            raise TargetError(
+                f"A cost is a number, 0 or more, but the function gave {cost!r} for a {op.type}."
+            )
         return min(float(cost), 1e30)
 
 
@@ -122,7 +126,9 @@ class Time(Cost):
 
     def _measure(self, op: Op) -> float:
         estimate = self._estimate(op)
-        is_plain = all(it.dtype is not None and it.dtype.is_numpy_compatible and it.dtype != tf.string for it in op.flat)
+        is_plain = all(
+            it.dtype is not None and it.dtype.is_numpy_compatible and it.dtype != tf.string for it in op.flat
+        )
         if not is_plain or estimate > _LONGEST_SECONDS or self._bytes([*op.flat, *op.outputs]) > _MOST_BYTES:
             return estimate
         with _tf.eager_mode():

@@ -87,4 +87,6 @@ def _called_by(op: Op) -> Iterable[str]:
     if schema.is_function:
         yield op.type
     for entry in map(op.node_def.attr.get, schema.function_attrs):
-        yield from (it.name for it in (entry if isinstance(entry, tuple) else [entry]) if isinstance(it, FunctionRef))
+        yield from (
+            it.name for it in (entry if isinstance(entry, tuple) else [entry]) if isinstance(it, FunctionRef)
+        )

@@ -51,10 +51,14 @@ def _constant(op: Op) -> str | None:
 
 
 def _infix(op: Op, operands: list[str]) -> str:
-    sides = [f"({text})" if it.op.type in _INFIX else text for it, text in zip(op.flat, operands, strict=True)]
+    sides = [
+        f"({text})" if it.op.type in _INFIX else text for it, text in zip(op.flat, operands, strict=True)
+    ]
     for flag, side in _FLIPS.items():
         if op.node_def.attr.get(flag):
-            sides[side] += ".H" if flag.startswith("adj") and getattr(op.dtypes[0], "is_complex", False) else ".T"
+            sides[side] += (
+                ".H" if flag.startswith("adj") and getattr(op.dtypes[0], "is_complex", False) else ".T"
+            )
     return f" {_INFIX[op.type]} ".join(sides)
 
 

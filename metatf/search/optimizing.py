@@ -129,7 +129,9 @@ def _example_shapes(target: Target, args: tuple[object, ...]) -> dict[str, Shape
     names = {(id(op), 0): op.name for op in inputs}
     try:
         with runner_for(target, args, signature=ANY_ONE) as runner:
-            return {names.get(runner.origins.get(key), key): value.shape for key, value in runner.feeds.items()}
+            return {
+                names.get(runner.origins.get(key), key): value.shape for key, value in runner.feeds.items()
+            }
     except TargetError:
         if args:
             raise
@@ -182,7 +184,9 @@ class _Search:
             now = time.monotonic()
             self.show("Searching", 1 - self.unsearched / (self.total or 1))
             if now < end:
-                pairs += improved(region, self.rules, cost, now + self._share(end - now, own, weight), self.trace)
+                pairs += improved(
+                    region, self.rules, cost, now + self._share(end - now, own, weight), self.trace
+                )
             weight -= own
             self.unsearched -= own
         result = replaced(body, pairs)
@@ -194,7 +198,9 @@ class _Search:
         return min(seconds, max(seconds * part / max(whole, part, 1e-30), least))
 
 
-def _winner(candidates: list[_Candidate], args: tuple[object, ...], trace: Trace, is_timed: bool) -> _Candidate:
+def _winner(
+    candidates: list[_Candidate], args: tuple[object, ...], trace: Trace, is_timed: bool
+) -> _Candidate:
     """The best candidate that agrees with the first, which is the original. Later ones should be better."""
     original, *others = candidates
     try:
@@ -208,14 +214,18 @@ def _winner(candidates: list[_Candidate], args: tuple[object, ...], trace: Trace
         if args:
             raise
         _reject(others[-1], trace, f"it cannot be checked: {error}")
-        warn(f"optimize kept the original, because it cannot run it on generated inputs. Pass inputs=. {error}")
+        warn(
+            f"optimize kept the original, because it cannot run it on generated inputs. Pass inputs=. {error}"
+        )
         return original
     best = 0
     for position, candidate in enumerate(others, 1):
         if seconds[position] * _LEAST_SPEED_UP < seconds[best]:
             best = position
         else:
-            _reject(candidate, trace, f"it is no faster: {seconds[position]:.3g} s against {seconds[best]:.3g} s")
+            _reject(
+                candidate, trace, f"it is no faster: {seconds[position]:.3g} s against {seconds[best]:.3g} s"
+            )
     if 0 < best < len(others) and _disagreement(original.target, candidates[best].target, args):
         return original
     return candidates[best]
@@ -226,7 +236,9 @@ def _disagreement(original: Target, candidate: Target, args: tuple[object, ...])
     if args and isinstance(original, _tf.Function) and len(_tf.existing_traces(original)) > 1:
         runs.append(())  # the other graphs were searched too
     reports = (quick_verify(original, candidate, *given) for given in runs)
-    return next((f"it does not agree with the original.\n{report}" for report in reports if not report.ok), None)
+    return next(
+        (f"it does not agree with the original.\n{report}" for report in reports if not report.ok), None
+    )
 
 
 def _reject(candidate: _Candidate, trace: Trace, reason: str) -> None:

@@ -76,7 +76,9 @@ def prove(a: TensorLike, b: TensorLike, rules: Rules | None = None, *, budget: f
     terms = stand_ins.hide(written)
     body = Body(terms, named=False)
     if len({op.obj.graph for op in body.ops if op.obj is not None and op.type != "Const"}) > 1:
-        raise TargetError("The two tensors are in different graphs, so they share no input. Build both in one.")
+        raise TargetError(
+            "The two tensors are in different graphs, so they share no input. Build both in one."
+        )
     classes = Classes(body, rewritable(body), terms)
     start, end = classes.roots
     stopped = Saturation(classes, list(owners)).run(deadline, _MOST_NODES, (start, end))

@@ -55,7 +55,11 @@ def regions_of(body: Body) -> list[Region]:
     crossing = list(itertools.accumulate(changes))
     found, end = [], len(ops)
     while end:  # from the outputs, since selections move that way
-        start = 0 if end <= _LARGEST else min(range(end - _LARGEST, end - _LARGEST // 2), key=crossing.__getitem__)
+        start = (
+            0
+            if end <= _LARGEST
+            else min(range(end - _LARGEST, end - _LARGEST // 2), key=crossing.__getitem__)
+        )
         found.append(Region(body, ops[start:end], is_rewritable))
         end = start
     return found
@@ -92,7 +96,11 @@ def improved(
             steps += steps_to(classes, choices)
         else:
             max_nodes *= 4
-        if stop == "saturated" or time.monotonic() >= deadline or (not is_gain and (stop == "budget" or max_nodes > _MOST_NODES)):
+        if (
+            stop == "saturated"
+            or time.monotonic() >= deadline
+            or (not is_gain and (stop == "budget" or max_nodes > _MOST_NODES))
+        ):
             break
     trace.steps += steps
     return list(zip(old, best, strict=True))
@@ -105,4 +113,8 @@ def steps_to(classes: Classes, choices: dict[int, int]) -> list[Step]:
         pairs += [(operand, choices[classes.find(operand)]) for operand in classes.nodes[number].operands]
     writer = Writer(classes)
     links = Explanation(classes).links(pairs)
-    return [Step(it.rule, writer.spelt(it.before), writer.spelt(it.after)) for it in links if it.rule is not FOLDING]
+    return [
+        Step(it.rule, writer.spelt(it.before), writer.spelt(it.after))
+        for it in links
+        if it.rule is not FOLDING
+    ]

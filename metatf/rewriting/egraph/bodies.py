@@ -32,7 +32,9 @@ def rewritable(body: Body) -> Callable[[Op], bool]:
 
     def is_rewritable(op: Op) -> bool:
         is_plain = not (op.control_inputs or op.op_def.schema.may_call or op.type in loops.MARKERS)
-        has_values = bool(op.dtypes) and not any(tensor.op.op_def.schema.gives_reference for tensor in op.flat)
+        has_values = bool(op.dtypes) and not any(
+            tensor.op.op_def.schema.gives_reference for tensor in op.flat
+        )
         return is_plain and has_values and id(op) not in held and is_pure_value(op, memory)
 
     return is_rewritable
@@ -70,7 +72,9 @@ class Writer:
                 self._ops[key] = with_inputs(op, tuple(operands), ())
             else:
                 # A rule's own terms enter no graph, and a weak dtype is settled once it is in one.
-                settled = Attrs(op.op_def, attr.given, attr.free.difference(attr.given)) if attr.free else attr
+                settled = (
+                    Attrs(op.op_def, attr.given, attr.free.difference(attr.given)) if attr.free else attr
+                )
                 node_def = op.node_def.replace(name=None, attr=settled)
                 self._ops[key] = make_op(op.op_def, node_def, tuple(operands))
         return make_tensor(self._ops[key], original.value_index)

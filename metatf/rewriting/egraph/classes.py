@@ -126,7 +126,11 @@ class Classes:
     def _leaf(self, tensor: Tensor) -> int:
         # A rule that looked behind a leaf could drop a control input, a custom gradient or a feed.
         facts = facts_of(tensor)
-        term = tensor if tensor.op.type == "Placeholder" or facts.dtype is None else stand_in(facts, tensor.op.name)
+        term = (
+            tensor
+            if tensor.op.type == "Placeholder" or facts.dtype is None
+            else stand_in(facts, tensor.op.name)
+        )
         self._leaf_count += 1
         if tensor.op.guarded or any(dep.deps for dep in tensor.op.deps):
             self.fixed |= 1 << self._leaf_count

@@ -58,7 +58,9 @@ def forms(classes: Classes, root: int, cost: Callable[[Tensor], float] = arithme
     while ready:
         _, _, total, (number, ranks) = heapq.heappop(ready)
         eclass = owner[number]
-        term = writer.over(number, [found[it][rank][1] for it, rank in zip(operands[number], ranks, strict=True)])
+        term = writer.over(
+            number, [found[it][rank][1] for it, rank in zip(operands[number], ranks, strict=True)]
+        )
         found[eclass].append((total, term))
         if eclass == root:
             yield term

@@ -65,7 +65,9 @@ class Explanation:
         steps: list[tuple[Link, bool, int]] = []
         reached = {start: 0}
         current = start
-        pending: list[tuple[Path, tuple[int, int, Link]]] = [((), hop) for hop in self._hops(start, end)[::-1]]
+        pending: list[tuple[Path, tuple[int, int, Link]]] = [
+            ((), hop) for hop in self._hops(start, end)[::-1]
+        ]
         while pending:
             path, (before, after, link) = pending.pop()
             if link.rule is None:

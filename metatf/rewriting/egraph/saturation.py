@@ -189,7 +189,9 @@ def _misfit(old: Facts, new: Facts, has_same_leaves: bool) -> str | None:
         return None
     if old.dims is not None:
         fits = new.dims is not None and len(new.dims) == len(old.dims)
-        if not (fits and all(size in (None, other) for size, other in zip(old.dims, new.dims or (), strict=True))):
+        if not (
+            fits and all(size in (None, other) for size, other in zip(old.dims, new.dims or (), strict=True))
+        ):
             return f"the replacement has shape {new.dims}, not {old.dims}"
     if has_same_leaves or old.dtype is None:
         return None

@@ -66,9 +66,7 @@ def _as_einsum(m: Match) -> Iterator[Tensor]:
 
 einsum = law(
     "einsum",
-    Direction(
-        _as_einsum, ["Sum"], ["Mul"], [example(lambda a, b: tf.reduce_sum(a * b, -1), (2, 3), (2, 3))]
-    ),
+    Direction(_as_einsum, ["Sum"], ["Mul"], [example(lambda a, b: tf.reduce_sum(a * b, -1), (2, 3), (2, 3))]),
     Direction(
         lambda m: [lowered(shallow(m.root))],
         ["Einsum"],
@@ -98,7 +96,9 @@ def _multiplied_out(product: Product) -> list[Product]:
     while pending:
         term = pending.pop()
         positions = range(len(term.factors)) if len(done) + len(pending) + 1 < MOST_TERMS else ()
-        parts = next(filter(None, (distributed(term, at) for at in positions if not _may_cancel(term, at))), None)
+        parts = next(
+            filter(None, (distributed(term, at) for at in positions if not _may_cancel(term, at))), None
+        )
         if parts is None:
             done.append(term)
         else:
@@ -124,7 +124,11 @@ def _layout(term: Product, position: int) -> tuple[object, ...]:
     """What two terms share if one factor has the same part in both."""
     labels = _boundary(term, position)
     axes = (*term.output, *term.factors[position].axes)
-    return tuple(map(len, axes)), [(labels.index(label), term.sizes[label]) for label in labels], term.averaged
+    return (
+        tuple(map(len, axes)),
+        [(labels.index(label), term.sizes[label]) for label in labels],
+        term.averaged,
+    )
 
 
 def _factored_out(group: Sequence[tuple[Product, int]]) -> Product:
@@ -134,7 +138,9 @@ def _factored_out(group: Sequence[tuple[Product, int]]) -> Product:
         rest = term.copy()
         del rest.factors[position]
         rests.append((rest, _boundary(term, position)))
-    found = [labels.index(it) for rest, labels in rests for f in rest.factors for it in f.labels if it in labels]
+    found = [
+        labels.index(it) for rest, labels in rests for f in rest.factors for it in f.labels if it in labels
+    ]
     places = sorted(set(found))
     layout = [(place,) for place in places]
     for rest, labels in rests:

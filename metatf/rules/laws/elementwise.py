@@ -22,7 +22,9 @@ is_wide = has_dtype(a, *DTYPES)
 power_of_two = Law(a**2, mt.square(a), when=is_wide, name="power_of_two")
 """`a ** 2` = `square(a)`, which is a product."""
 
-squared_difference = Law(mt.squareddifference(a, b), mt.square(a - b), when=is_wide, name="squared_difference")
+squared_difference = Law(
+    mt.squareddifference(a, b), mt.square(a - b), when=is_wide, name="squared_difference"
+)
 """`squared_difference(a, b)` = `square(a - b)`."""
 
 inverse_root = Law(a / mt.sqrt(b), a * mt.rsqrt(b), when=is_wide, name="inverse_root")

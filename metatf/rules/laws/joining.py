@@ -64,7 +64,9 @@ def _merged(m: Match) -> Iterator[Tensor]:
         return
     if first.type in UNARY:
         yield applied(first, [joined([part.op.flat[0] for part in parts], axis)])
-    elif first.type == "MatMul" and all(is_same(part.op.flat[1 - axis], first.flat[1 - axis]) for part in parts):
+    elif first.type == "MatMul" and all(
+        is_same(part.op.flat[1 - axis], first.flat[1 - axis]) for part in parts
+    ):
         is_flipped = first.node_def.attr["transpose_b" if axis else "transpose_a"]
         operands = list(first.flat)
         operands[axis] = joined([part.op.flat[axis] for part in parts], 1 - axis if is_flipped else axis)

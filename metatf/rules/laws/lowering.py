@@ -82,7 +82,9 @@ class _Lowering:
             factors[position] = self.summed(factor, needed)
         if product.scale != 1 or not factors:
             factors.append(Factor(scalar(product.scale, product.dtype), ()))
-        sizes = tuple((key, size if isinstance(size, int) else open_size) for key, size in product.sizes.items())
+        sizes = tuple(
+            (key, size if isinstance(size, int) else open_size) for key, size in product.sizes.items()
+        )
         inputs = tuple(frozenset(factor.labels) for factor in factors)
         output = frozenset(self.output) & product.used_labels()
         for step in _contraction_order(inputs, output, sizes) if len(factors) > 1 else ():
@@ -136,7 +138,13 @@ class _Lowering:
         return self.einsum([factor], labels)
 
     def einsum(self, factors: Sequence[Factor], labels: Sequence[int]) -> Factor:
-        letters = dict(zip(_among(labels_in(f.labels for f in factors), self.product.sizes), string.ascii_letters, strict=False))
+        letters = dict(
+            zip(
+                _among(labels_in(f.labels for f in factors), self.product.sizes),
+                string.ascii_letters,
+                strict=False,
+            )
+        )
         inputs = ",".join("".join(map(letters.__getitem__, factor.labels)) for factor in factors)
         operands = [self.reshaped(factor, _single(factor.labels)) for factor in factors]
         equation = f"{inputs}->{''.join(map(letters.__getitem__, labels))}"
@@ -168,7 +176,9 @@ class _Lowering:
                 is_row = bool(vector.axes[-1]) and (() in vector.axes or matrix.labels[-1] in needed)
                 return (vector, matrix) if is_row else (matrix, vector)
         first = next((label for label in self.output if (label in a.labels) != (label in b.labels)), None)
-        is_swapped = a.labels[-1] in needed and b.labels[-1] not in needed if first is None else first in b.labels
+        is_swapped = (
+            a.labels[-1] in needed and b.labels[-1] not in needed if first is None else first in b.labels
+        )
         return (b, a) if is_swapped else (a, b)
 
     def multiplied(self, a: Factor, b: Factor) -> Factor:
@@ -206,9 +216,13 @@ class _Lowering:
         operands, flips = [], []
         for factor, first, second in (a, rows, inner), (b, inner, columns):
             flipped = (*batch, second, first)
-            is_flipped = factor.labels == labels_in(flipped) and (factor.axes == flipped or bool(first and second))
+            is_flipped = factor.labels == labels_in(flipped) and (
+                factor.axes == flipped or bool(first and second)
+            )
             flips.append(is_flipped)
             operands.append(self.arranged(factor, flipped if is_flipped else (*batch, first, second)))
         if batch:
-            return Factor(mt.batchmatmulv2(*operands, adj_x=flips[0], adj_y=flips[1]), (*batch, rows, columns))
+            return Factor(
+                mt.batchmatmulv2(*operands, adj_x=flips[0], adj_y=flips[1]), (*batch, rows, columns)
+            )
         return Factor(mt.matmul(*operands, transpose_a=flips[0], transpose_b=flips[1]), (rows, columns))

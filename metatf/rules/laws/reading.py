@@ -174,7 +174,12 @@ def _on_the_diagonal(product: Product, vector: Tensor, axes: Axes) -> None:
     if rows == columns:
         return
     both = {*rows, *columns}
-    if len(rows) != 1 or len(columns) != 1 or both <= {*labels_in(product.output)} or both & {*product.averaged}:
+    if (
+        len(rows) != 1
+        or len(columns) != 1
+        or both <= {*labels_in(product.output)}
+        or both & {*product.averaged}
+    ):
         raise Unbuildable
     product.relabel(columns[0], rows)
 

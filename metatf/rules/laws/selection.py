@@ -152,13 +152,20 @@ def _outwards(m: Match) -> Iterator[Tensor]:
                 yield _gathered_last(product, position, tensor, axes)
 
 
-def _gathered_last(product: Product, position: int, gather: Tensor, axes: tuple[tuple[int, ...], ...]) -> Tensor:
+def _gathered_last(
+    product: Product, position: int, gather: Tensor, axes: tuple[tuple[int, ...], ...]
+) -> Tensor:
     table, indices = gather.op.flat[:2]
     (start,) = selection_of(gather.op).picks
     end = start + len(sizes(indices))
     own = axes[start:end]
     elsewhere = [label for factor in product.factors for label in factor.labels]
-    if not own or not all(own) or own[0] not in product.output or any(elsewhere.count(it) > 1 for it in labels_in(own)):
+    if (
+        not own
+        or not all(own)
+        or own[0] not in product.output
+        or any(elsewhere.count(it) > 1 for it in labels_in(own))
+    ):
         raise Unbuildable
     at = product.output.index(own[0])
     if product.output[at : at + len(own)] != own:
@@ -206,7 +213,11 @@ def _looked_up(product: Product, position: int) -> Tensor:
     del result.factors[position]
     tables = [place for place, factor in enumerate(result.factors) if {*hot} & {*factor.labels}]
     is_plain = fill_of(on) == 1 and fill_of(off) == 0 and indices.dtype in (tf.int32, tf.int64)
-    if not is_plain or len(tables) != 1 or {*hot} & {*labels_in((*product.output, *others, product.averaged))}:
+    if (
+        not is_plain
+        or len(tables) != 1
+        or {*hot} & {*labels_in((*product.output, *others, product.averaged))}
+    ):
         raise Unbuildable
     table, table_axes = result.factors[tables[0]]
     if hot not in table_axes or labels_in(table_axes).count(hot[0]) > 1:
@@ -263,7 +274,9 @@ def _with_one_hot(m: Match) -> Iterator[Tensor]:
         count = fixed(shape[0])
         is_small = known is not None and guessed_count([count, known.size]) <= 2**16
         if is_small and known is not None and known.ndim == 1 and np.all((known >= 0) & (known < count)):
-            yield mt.matmul(mt.onehot(indices, index(count), scalar(1, table.dtype), scalar(0, table.dtype)), table)
+            yield mt.matmul(
+                mt.onehot(indices, index(count), scalar(1, table.dtype), scalar(0, table.dtype)), table
+            )
 
 
 def _indices(a: tf.Tensor) -> tf.Tensor:
