@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeAlias
 
 from cons.core import ConsPair
@@ -20,7 +20,7 @@ from metatf.meta.terms.variables import is_var
 from metatf.rewriting.compiler import as_pattern
 
 State: TypeAlias = Bindings
-Goal: TypeAlias = Callable[[State], Iterator[State]]
+Goal: TypeAlias = Callable[[State], Iterable[State]]
 
 
 def bindings_of(state: State) -> Bindings:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeGuard
 
 import numpy as np
 import tensorflow as tf
@@ -29,14 +30,14 @@ def well_formedo(t: TensorLike) -> Goal:
     return when_known("well_formedo", t, (), resume)
 
 
-def _has_a_type(term: Value) -> bool:
+def _has_a_type(term: Value) -> TypeGuard[Tensor]:
     return isinstance(term, Tensor) and problem_of(term) is None
 
 
 def dtypeo(t: TensorLike, dtype: tf.DType | str | Var) -> Goal:
     """The tensor `t` is well formed, and has this dtype."""
 
-    def resume(term: Tensor, state: State) -> Iterator[State]:
+    def resume(term: Value, state: State) -> Iterator[State]:
         wanted = reify(dtype, bindings_of(state))
         if _has_a_type(term) and term.dtype is not None:
             yield from if_unified(
@@ -88,7 +89,7 @@ def attro(t: TensorLike, key: str | Var, value: Attr | Var) -> Goal:
         elif name in attr:
             yield from if_unified(Attrs.of(attr.op_def, {name: wanted})[name], attr[name], state)
 
-    def goal(state: State) -> Iterator[State]:
+    def goal(state: State) -> Iterable[State]:
         if is_var(reify(key, bindings_of(state))):  # a goal with several answers cannot wait
             return resume(known(t, state, "attro", "tensor"), state)
         return when_known("attro", t, (value,), resume)(state)

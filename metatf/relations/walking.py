@@ -49,7 +49,7 @@ def matcho(pattern: TensorLike, term: TensorLike) -> Goal:
 def _identity(value: Term | Attr) -> Hashable:
     if type(value) is tuple:
         return tuple(map(_identity, value))
-    return identity_of(value) if type(value) in (Tensor, Op) else values.hash_key(value)
+    return identity_of(value) if isinstance(value, Tensor | Op) else values.hash_key(value)
 
 
 def subtermo(sub: TensorLike, graph: TensorLike) -> Goal:

@@ -49,6 +49,13 @@ def test_an_unknown_entry_of_a_shape_may_be_minus_one():
     assert elements_of(mt.shape(x)[0] - 1) == (None,)
 
 
+def test_minus_one_is_followed_only_where_an_empty_batch_gives_the_same():
+    x, rows = placeholder([None, None, 6]), lambda t: tf.shape(t)[0] * tf.shape(t)[1]
+    assert tf.reshape(tf.zeros([0, 5, 6]), [0, -1]).shape == [0, 30]
+    assert sizes_of(mt(lambda t: tf.reshape(t, [tf.shape(t)[0], -1]))(x))[1] == 6 * sizes_of(x)[1]
+    assert mt(lambda t: tf.reshape(t, [rows(t), -1]))(x).shape == [None, None]
+
+
 def test_two_reads_of_a_variable_may_differ_in_an_open_size():
     reference = mt.variablev2(shape=[None, 2], dtype=tf.float32)
     handle = mt.varhandleop(dtype=tf.float32, shape=[None, 2])

@@ -70,15 +70,16 @@ class Constant:
         results: dict[Constant, np.ndarray] = {}
         pending = [self]
         while pending:
-            constant = pending[-1]
-            missing = [each for each in constant.inputs if each._value is None and each not in results]
+            constant = pending.pop()
+            if constant._value is not None:
+                results[constant] = constant._value
+            if constant in results:
+                continue
+            missing = [each for each in constant.inputs if each not in results]
             if missing:
-                pending += missing
+                pending += [constant, *missing]
                 continue
-            pending.pop()
-            if constant._value is not None or constant in results:
-                continue
-            result = constant._computed([results.get(each, each._value) for each in constant.inputs])
+            result = constant._computed([results[each] for each in constant.inputs])
             if result is None:
                 return None
             results[constant] = result

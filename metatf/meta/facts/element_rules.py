@@ -102,16 +102,40 @@ def _strided_slice(attr: Attrs, x: Facts, *bounds: Facts) -> list[Elements]:
     return [listed[None if attr["begin_mask"] & 1 else start : None if attr["end_mask"] & 1 else stop : step]]
 
 
+def _shape(attr: Attrs, *tensors: Facts) -> list[Elements]:
+    return [ranked(x) for x in tensors]
+
+
+def _size(attr: Attrs, x: Facts) -> list[Elements]:
+    return [(product(ranked(x)),)]
+
+
+def _rank(attr: Attrs, x: Facts) -> list[Elements]:
+    return [(len(ranked(x)),)]
+
+
+def _range(attr: Attrs, *bounds: Facts) -> list[Elements]:
+    return [tuple(range(*(numbers(bound, 0)[0] for bound in bounds)))]
+
+
+def _pack(attr: Attrs, *scalars: Facts) -> list[Elements]:
+    return [tuple(entries(scalar, 0)[0] for scalar in scalars)]
+
+
+def _unpack(attr: Attrs, x: Facts) -> list[Elements]:
+    return [(entry,) for entry in entries(x)]
+
+
+def _concat(attr: Attrs, *inputs: Facts) -> list[Elements]:
+    return [tuple(entry for x in inputs[:-1] for entry in entries(x))]
+
+
+def _reverse(attr: Attrs, x: Facts, axes: Facts) -> list[Elements]:
+    return [entries(x)[::-1] if numbers(axes) else entries(x)]
+
+
 ELEMENT_RULES: dict[str, ElementRule] = {
-    "Shape": lambda attr, x: [ranked(x)],
-    "ShapeN": lambda attr, *tensors: [ranked(x) for x in tensors],
-    "Size": lambda attr, x: [(product(ranked(x)),)],
-    "Rank": lambda attr, x: [(len(ranked(x)),)],
-    "Range": lambda attr, *bounds: [tuple(range(*(numbers(bound, 0)[0] for bound in bounds)))],
-    "Pack": lambda attr, *scalars: [tuple(entries(scalar, 0)[0] for scalar in scalars)],
-    "Unpack": lambda attr, x: [(entry,) for entry in entries(x)],
-    "ConcatV2": lambda attr, *inputs: [tuple(entry for x in inputs[:-1] for entry in entries(x))],
-    "ReverseV2": lambda attr, x, axes: [entries(x)[:: -1 if numbers(axes) else 1]],
+    **dict.fromkeys(["Shape", "ShapeN"], _shape),
     **dict.fromkeys(["Cast", "Reshape", "ExpandDims", "Squeeze"], _unchanged),
     **dict.fromkeys(["Gather", "GatherV2"], _gather),
     **dict.fromkeys(["Add", "AddV2"], _elementwise(_add)),
@@ -121,6 +145,13 @@ ELEMENT_RULES: dict[str, ElementRule] = {
     "FloorMod": _elementwise(_remainder),
     "Maximum": _elementwise(_extreme(max)),
     "Minimum": _elementwise(_extreme(min)),
+    "Size": _size,
+    "Rank": _rank,
+    "Range": _range,
+    "Pack": _pack,
+    "Unpack": _unpack,
+    "ConcatV2": _concat,
+    "ReverseV2": _reverse,
     "Prod": _prod,
     "Slice": _slice,
     "StridedSlice": _strided_slice,

@@ -65,8 +65,10 @@ def _infer(op_type: str, wire: bytes, inputs: tuple[_Input, ...]) -> tuple[Dims,
     def add_input(given: _Input) -> str:
         dtype = AttrValue(type=given.dtype.as_datatype_enum)
         if given.value is not None:
-            array = np.frombuffer(given.value, given.dtype.as_numpy_dtype).reshape(given.dims)
-            return add("Const", dtype=dtype, value=AttrValue(tensor=tf.make_tensor_proto(array)))
+            array = np.frombuffer(given.value, given.dtype.as_numpy_dtype)
+            return add(
+                "Const", dtype=dtype, value=AttrValue(tensor=tf.make_tensor_proto(array, shape=given.dims))
+            )
         if given.entries:
             parts = [add_input(_scalar(given.dtype, entry)) for entry in given.entries]
             return add("Pack", parts, T=dtype, N=AttrValue(i=len(parts)))

@@ -17,7 +17,7 @@ from metatf.meta.facts.constants import Constant
 from metatf.meta.facts.element_rules import ELEMENT_RULES
 from metatf.meta.facts.fallback import inferred_by_tensorflow
 from metatf.meta.facts.propagation import with_constants
-from metatf.meta.facts.record import Facts, Rejected, either
+from metatf.meta.facts.record import Elements, Facts, Rejected, either
 from metatf.meta.facts.rule_table import SHAPE_RULES
 from metatf.meta.facts.sizes import Dims, Undecided, Unranked, agreed_shape, shape_from
 from metatf.meta.terms.attrs import Attrs
@@ -117,7 +117,7 @@ def _from_inputs(
         return (Facts(dtypes[0], shape_from(None if dims == () and recorded else dims)),)
     try:
         return _by_rule(op.type, attr, dtypes, inputs)
-    except Undecided:
+    except (Undecided, LookupError, TypeError, ValueError):  # all but the first come of damaged attrs
         shapes = recorded if recorded and are_fixed(recorded) else inferred_by_tensorflow(attr, inputs)
     if isinstance(shapes, Rejected):
         # The stand-ins for its inputs may be all that is wrong with an op that needs a real variable.
@@ -166,12 +166,15 @@ def _by_rule(op_type: str, attr: Attrs, dtypes: Sequence[tf.DType], inputs: Sequ
     return with_constants(attr, inputs, outputs)
 
 
-def _set_entries(facts: Facts, entries: tuple[object, ...]) -> None:
+def _set_entries(facts: Facts, entries: Elements) -> None:
+    assert facts.dtype is not None
     numbers = [entry for entry in entries if isinstance(entry, int)]
     if numbers and not facts.dtype.min <= min(numbers) <= max(numbers) <= facts.dtype.max:
         return  # the kernel wraps around
     if len(numbers) == len(entries):
-        facts.constant = Constant.of(np.array(numbers, facts.dtype.as_numpy_dtype).reshape(facts.shape))
+        facts.constant = Constant.of(
+            np.array(numbers if facts.shape else numbers[0], facts.dtype.as_numpy_dtype)
+        )
     if any(entry is not None for entry in entries):
         facts.entries = entries
 
@@ -194,8 +197,8 @@ def _called(
     op: Op, inputs: Sequence[Facts], recorded: tuple[Dims, ...] | None, allowance: _Allowance
 ) -> Outputs:
     attr, dtypes = op.node_def.attr, op.dtypes or ()
-    gives_arrays = recorded and are_fixed(recorded) and all(recorded) and all(d.is_floating for d in dtypes)
-    if gives_arrays and not all(facts.constant for facts in inputs):
+    gives_floats = all(dtype and dtype.is_floating for dtype in dtypes)
+    if gives_floats and recorded and are_fixed(recorded) and not all(facts.constant for facts in inputs):
         return ()  # reading the function would hardly add to the record
     names, arguments = _callees(op, inputs)
     results = [_results(called_function(op.node_def, name), arguments, allowance) for name in names]
@@ -212,11 +215,10 @@ def _callees(op: Op, inputs: Sequence[Facts]) -> tuple[list[str], Sequence[Facts
     if attr.schema.is_function:
         return [op.type], inputs
     if op.type in traits.CALLS:
-        return [attr["f"].name], inputs
-    if op.type in ("If", "StatelessIf"):
-        return [attr["then_branch"].name, attr["else_branch"].name], inputs[1:]
-    if op.type in ("Case", "StatelessCase"):
-        return [branch.name for branch in attr["branches"]], inputs[1:]
+        return [callee.name for callee in attr.functions("f")], inputs
+    if op.type in traits.CONDITIONALS:
+        branches = [branch for key in attr.schema.function_attrs for branch in attr.functions(key)]
+        return [branch.name for branch in branches], inputs[1:]
     return [], ()
 
 
@@ -224,7 +226,9 @@ def _results(function: FunctionTerms | None, arguments: Sequence[Facts], allowan
     """The facts of a function's results for these arguments; none if it cannot be followed."""
     if function is None or len(function.arguments) != len(arguments) or not allowance.depth:
         return ()
-    found = {id(op): (facts,) for op, facts in zip(function.arguments, arguments, strict=True)}
+    found: dict[int, Outputs] = {
+        id(op): (facts,) for op, facts in zip(function.arguments, arguments, strict=True)
+    }
     ops = postorder(function.results, lambda op: id(op) in found)
     allowance.ops -= len(ops)
     if allowance.ops < 0:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import Counter
 
 from metatf.meta.facts.record import Facts
 from metatf.meta.facts.rule_table import axis_in, entries, listed_shape, numbers, ranked, require, shape_rule
@@ -106,15 +107,21 @@ def _reshape(attr: Attrs, x: Facts, shape: Facts) -> Shape:
     # An entry that is not known may be -1 as well.
     known = [size for size in wanted if size is not None and size != -1]
     require(wanted.count(-1) <= 1 and not any(isinstance(size, int) and size <= 0 for size in known))
-    missing: Size | None = None
-    if x.sizes is not None and len(wanted) - len(known) <= 1:
-        count, others = product(x.sizes), product(known)
-        if len(known) < len(wanted):
-            require(count != 0)
-            missing = quotient(count, others)
-            others = others * missing
+    if x.sizes is None or len(wanted) - len(known) > 1:
+        return shape_from(None if size == -1 else size for size in wanted)
+    count, others = product(x.sizes), product(known)
+    if len(known) == len(wanted):
         require(_may_be_equal(count, others) and _may_be_equal(others, count))
-    return shape_from(missing if size == -1 or size is None else size for size in wanted)
+        return tuple(known)
+    require(count != 0 and (isinstance(count, Symbolic) or _may_be_equal(others, count)))
+    missing = quotient(count, others)
+    require(_may_be_equal(count, others * missing))
+    # An open size may be 0. The kernel then divides what is left when it skips the empty axes on both sides.
+    open_sizes = Counter(size for size in known if isinstance(size, Symbolic))
+    is_sure = not open_sizes or (-1 in wanted and open_sizes <= Counter(x.sizes))
+    return tuple(
+        (missing if is_sure else new_size()) if size is None or size == -1 else size for size in wanted
+    )
 
 
 def _may_be_equal(a: Size, b: Size) -> bool:
@@ -178,7 +185,8 @@ def _concat(attr: Attrs, *inputs: Facts) -> Shape:
     require(len(parts) > 1)
     at = axis_in(inputs[-1], len(parts[0]))
     joined = total(sizes[at] for sizes in parts)
-    return functools.reduce(agreed_shape, [_with_size(sizes, at, joined) for sizes in parts])
+    shapes: list[Shape] = [_with_size(sizes, at, joined) for sizes in parts]
+    return functools.reduce(agreed_shape, shapes)
 
 
 @shape_rule("Split")

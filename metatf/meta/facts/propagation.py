@@ -37,25 +37,28 @@ def with_constants(attr: Attrs, inputs: Sequence[Facts], outputs: list[Facts]) -
 
 
 def _add_constants(attr: Attrs, inputs: Sequence[Facts], outputs: list[Facts]) -> None:
+    op_type = attr.op_def.name
     operands = [facts.constant for facts in inputs if facts.constant is not None]
     for index, facts in enumerate(outputs):
-        dims = facts.dims
-        facts.repeats = _repeated(attr, inputs, facts)
-        if facts.constant is not None or dims is None or None in dims:
+        dims = facts.fixed_sizes
+        if op_type in _FILLED_WITH and facts.dtype is not None:
+            scalar = np.array(_FILLED_WITH[op_type], facts.dtype.as_numpy_dtype)
+            facts.repeats = Constant.of(scalar)
+            facts.constant = None if dims is None else Constant.of(np.broadcast_to(scalar, dims))
             continue
-        if facts.repeats is not None and attr.op_def.name in _FILLED_WITH:
-            facts.constant = Constant.of(np.broadcast_to(facts.repeats.value(), dims))
-        elif len(operands) == len(inputs):
-            # An empty tensor's other sizes count too: a kernel may loop over them.
-            sizes = [math.prod(n or 1 for n in shape) for shape in (dims, *(each.dims for each in operands))]
-            cost = max(*sizes, *(each.cost for each in operands))
+        facts.repeats = _repeated(attr, inputs, facts)
+        if facts.constant is None and dims is not None and len(operands) == len(inputs):
+            cost = max(_steps(dims), *[max(each.cost, _steps(each.dims)) for each in operands])
             facts.constant = Constant(attr, operands, index, dims, cost)
+
+
+def _steps(dims: tuple[int, ...]) -> int:
+    """How many elements a tensor has. An empty one's other sizes count too: a kernel may loop over them."""
+    return math.prod(dims) or math.prod(size or 1 for size in dims)
 
 
 def _repeated(attr: Attrs, inputs: Sequence[Facts], output: Facts) -> Constant | None:
     op_type = attr.op_def.name
-    if op_type in _FILLED_WITH:
-        return Constant.of(np.array(_FILLED_WITH[op_type], output.dtype.as_numpy_dtype))
     if op_type == "Fill":
         return _scalar(inputs[1])
     if op_type in _REARRANGING:

@@ -49,6 +49,7 @@ def facts_of_outputs(root: Op) -> tuple[Facts, ...]:
             with rare_collections():
                 for op in postorder([root], lambda op: op.facts is not None):
                     remember(op, "facts", infer(op, list(map(facts_of, op.flat))))
+    assert root.facts is not None
     return root.facts
 
 
@@ -63,7 +64,11 @@ def dims_of(tensor: TensorTerm) -> Dims:
     if op is None or not isinstance(tensor.value_index, int):
         return None
     shapes = shapes_of(op)
-    return shapes[tensor.value_index] if tensor.value_index < len(shapes) else None
+    return (
+        None
+        if isinstance(shapes, Rejected) or tensor.value_index >= len(shapes)
+        else shapes[tensor.value_index]
+    )
 
 
 def shapes_of(op: Op) -> tuple[Dims, ...] | Rejected:

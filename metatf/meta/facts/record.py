@@ -59,6 +59,14 @@ class Facts:
         return static(self.shape)
 
     @property
+    def fixed_sizes(self) -> tuple[int, ...] | None:
+        """The shape, if no size is open."""
+        if isinstance(self.shape, Unranked):
+            return None
+        numbers = tuple([size for size in self.shape if isinstance(size, int)])
+        return numbers if len(numbers) == len(self.shape) else None
+
+    @property
     def length(self) -> int | None:
         """How many elements a short int32 or int64 scalar or vector has; `None` for any other tensor."""
         shape = self.shape

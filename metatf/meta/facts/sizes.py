@@ -91,7 +91,7 @@ def static(shape: Shape) -> Dims:
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    return math.prod(sizes)  # type: ignore[type-var,arg-type]
+    return math.prod(sizes)
 
 
 def total(sizes: Iterable[Size]) -> Size:

@@ -7,7 +7,6 @@ from metatf.meta.terms.core import Op, Tensor
 from metatf.meta.terms.node_def import TFlowMetaNodeDef
 from metatf.meta.terms.traversal import pair_of
 from metatf.ops import values
-from metatf.ops.values import FunctionRef
 
 _Pairs = list[tuple[Op, Op]]
 
@@ -42,7 +41,7 @@ def calls_the_same(written: TFlowMetaNodeDef, node: TFlowMetaNodeDef, key: str) 
 
 def _bodies(written: TFlowMetaNodeDef, node: TFlowMetaNodeDef, key: str) -> _Pairs | None:
     """The ops that have to agree for two attrs to name the same functions; `None` if they cannot."""
-    mine, theirs = _references(written, key), _references(node, key)
+    mine, theirs = written.attr.functions(key), node.attr.functions(key)
     if len(mine) != len(theirs):
         return None
     pairs: _Pairs = []
@@ -57,13 +56,6 @@ def _bodies(written: TFlowMetaNodeDef, node: TFlowMetaNodeDef, key: str) -> _Pai
         pairs += zip((*a.arguments, *a.effects), (*b.arguments, *b.effects), strict=True)
         pairs += [(s.op, t.op) for s, t in zip(a.results, b.results, strict=True)]
     return pairs
-
-
-def _references(node: TFlowMetaNodeDef, key: str) -> list[FunctionRef]:
-    value = node.attr.get(key)
-    return [
-        item for item in (value if isinstance(value, tuple) else [value]) if isinstance(item, FunctionRef)
-    ]
 
 
 def _indices(tensors: tuple[Tensor, ...]) -> list[int]:

@@ -28,7 +28,7 @@ from metatf.meta.terms.core import Tensor
 from metatf.meta.terms.keys import Identity, identity_of
 from metatf.meta.terms.symbol import TFlowMetaOpDef, TFlowMetaSymbol
 from metatf.meta.terms.traversal import postorder
-from metatf.meta.terms.types import Bindings, Input, TensorLike
+from metatf.meta.terms.types import Bindings, Input, TensorTerm
 from metatf.meta.terms.variables import is_var
 from metatf.ops import traits
 from metatf.ops.library import MetaOpDefLibrary
@@ -92,7 +92,7 @@ def _etuplize(value: Tensor | tf.Tensor, shallow: bool = False, **_: object) -> 
             return tensor
         key = identity_of(tensor)
         if key not in done:
-            inputs = tensor.op.inputs if shallow else expression(tensor.op.inputs)
+            inputs = tensor.op.inputs if shallow else map(expression, tensor.op.inputs)
             done[key] = etuple(tensor.base_operator, *inputs, evaled_obj=tensor)
         return done[key]
 
@@ -101,7 +101,7 @@ def _etuplize(value: Tensor | tf.Tensor, shallow: bool = False, **_: object) -> 
     return expression(root)
 
 
-def _apply(operator: TFlowMetaOperator, operands: Sequence[TensorLike]) -> Tensor:
+def _apply(operator: TFlowMetaOperator, operands: Sequence[TensorTerm]) -> Tensor:
     # kanren's associative goals regroup a binary op's operands in any number.
     if len(operands) > 2 and getattr(operator.op_def, "name", None) in traits.ASSOCIATIVE:
         return functools.reduce(operator, operands)

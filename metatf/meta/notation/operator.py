@@ -225,7 +225,8 @@ class TFlowMetaOperator(TFlowMetaSymbol):
         if is_var(node) or is_var(self.op_def):
             return var() if node is None else node
         name, device, others = (written.pop(key, None) for key in ("name", "device", "attrs"))
-        attr = self._blank if node is None else node.attr
+        attr = node.attr if node is not None else self._blank
+        assert attr is not None
         if node is None and LVAR_DEFAULTS.get():
             name = default_var() if name is None and "names" in LVAR_DEFAULTS.get() else name
             others = default_var() if others is None and "node_attrs" in LVAR_DEFAULTS.get() else others

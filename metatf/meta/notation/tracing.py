@@ -139,6 +139,7 @@ def _names_a_node(key: object, value: object) -> bool:
 
 
 def _evaluate(recipe: Recipe) -> Any:
+    """What a recipe gives, with a term for each tensor. Any other object stays `Deferred`."""
     trace = _first_that_works(recipe)
     if not trace.leaves:
         is_plain = all(isinstance(leaf, _PLAIN) for leaf in tf.nest.flatten(trace.result))
@@ -153,12 +154,14 @@ def _evaluate(recipe: Recipe) -> Any:
     copies: dict[int, Op] = {}
 
     def copy_of(value: Input | Op | tuple[Op, ...]) -> Any:
-        if type(value) is tuple:
+        if isinstance(value, tuple):
             return tuple(map(copy_of, value))
         op = op_of(value)
-        if op.name in trace.terms:
-            return trace.terms[op.name] if value is not op else op_of(trace.terms[op.name])
-        return copies[id(op)] if value is op else make_tensor(copies[id(op)], value.value_index)
+        if isinstance(value, Op):
+            return op_of(trace.terms[op.name]) if op.name in trace.terms else copies[id(op)]
+        return (
+            trace.terms[op.name] if op.name in trace.terms else make_tensor(copies[id(op)], value.value_index)
+        )
 
     for op, twin in zip(trace.ops, twins, strict=True):
         controls = tuple(filter(None, copy_of(op.control_inputs)))
@@ -227,7 +230,7 @@ def _unnamed(op: Op, twin: Op | None, inputs: tuple[Any, ...], controls: tuple[O
     if twin is not None and op.type == "Const" and not controls:
         value = attr["value"]
         exact = twin.node_def.attr["value"] if twin.type == "Const" else cast_number(twin)
-        if value.dtype != exact.dtype or value.dtype == np.int32:
+        if exact is not None and (value.dtype != exact.dtype or value.dtype == np.int32):
             return literal(exact, value).op
     given = {k: v for k, v in attr.given.items() if k not in schema.inferred and k != COLOCATION}
     types = [key for key in given if schema.kinds.get(key) == "type"]

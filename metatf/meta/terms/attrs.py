@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.node_def_pb2 import NodeDef
+from tensorflow.core.framework.tensor_pb2 import TensorProto
 from unification import Var
 
 from metatf.errors import TermError
@@ -17,7 +18,7 @@ from metatf.meta.terms.variables import is_var
 from metatf.ops import values
 from metatf.ops.library import suggestion
 from metatf.ops.schema import Schema
-from metatf.ops.values import Attr
+from metatf.ops.values import Attr, FunctionRef
 
 SHAPE_HINT = "_output_shapes"
 CUSTOM_GRADIENT = "_gradient_op_type"
@@ -142,6 +143,12 @@ class Attrs(Mapping[str, Any]):
         """Whether an attr is a large tensor, which is better left unread."""
         return any(map(is_large, self.given.values()))
 
+    def functions(self, key: str) -> list[FunctionRef]:
+        """The functions that an attr names: one, a list of them, or none."""
+        value = self.get(key)
+        listed = value if isinstance(value, tuple) else [value]
+        return [item for item in listed if isinstance(item, FunctionRef)]
+
     def shape_hints(self) -> tuple[Dims, ...] | None:
         """The static shapes that a file records for the node's outputs."""
         if self._hints is _UNSET:
@@ -152,10 +159,10 @@ class Attrs(Mapping[str, Any]):
     def stored_dims(self) -> tuple[int, ...] | None:
         """The shape of a constant's value, which it does not decode."""
         value = self.given.get("value")
-        stored = getattr(value, "tensor", value)
-        if hasattr(stored, "tensor_shape"):
+        if isinstance(value, AttrValue | TensorProto):
+            stored = value.tensor if isinstance(value, AttrValue) else value
             return tuple([max(dim.size, 0) for dim in stored.tensor_shape.dim])
-        return getattr(value, "shape", None)
+        return value.shape if isinstance(value, np.ndarray) else None
 
     def encoded(self, key: str) -> AttrValue:
         value = self.given[key]

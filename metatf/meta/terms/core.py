@@ -98,7 +98,7 @@ class TFlowMetaOp(_OpFields, TFlowMetaSymbol):
         attr = getattr(self.node_def, "attr", None)
         if type(attr) is Attrs and attr.op_def is self.op_def:
             return attr.output_dtypes()
-        return None if is_var(self.op_def) else self.op_def.schema.output_dtypes({}.get)
+        return None if is_var(self.op_def) else self.op_def.schema.output_dtypes(lambda _: None)
 
     @property
     def has_one_output(self) -> bool:
@@ -188,9 +188,9 @@ class TFlowMetaTensor(_TensorFields, TensorOperators, TFlowMetaSymbol):
         if dtypes is not None:
             if not 0 <= value_index < len(dtypes):
                 raise TermError(f"{op.type} has {len(dtypes)} outputs, so none has index {value_index}.")
-            if isinstance(dtype, tf.DType) and dtypes[value_index] is not None:
-                if dtype.base_dtype != dtypes[value_index].base_dtype:
-                    raise TermError(f"This {op.type} gives {dtypes[value_index].name}, not {dtype.name}.")
+            if isinstance(dtype, tf.DType) and (own := dtypes[value_index]) is not None:
+                if dtype.base_dtype != own.base_dtype:
+                    raise TermError(f"This {op.type} gives {own.name}, not {dtype.name}.")
                 dtype = None
         tensor: Any = _TensorFields()
         tensor.op, tensor.value_index, tensor.given_dtype = op, value_index, dtype

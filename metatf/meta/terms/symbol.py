@@ -26,8 +26,9 @@ Dims: TypeAlias = tuple[int | None, ...] | None
 
 def dims_in(shape: object) -> Dims:
     """The sizes of a `tf.TensorShape`, or of the term for one. Anything else has an unknown rank."""
-    is_shape = isinstance(shape, tf.TensorShape | TFlowMetaTensorShape)
-    return tuple(shape.as_list()) if is_shape and shape.rank is not None else None
+    if isinstance(shape, tf.TensorShape | TFlowMetaTensorShape) and shape.rank is not None:
+        return tuple(shape.as_list())
+    return None
 
 
 class TFlowMetaSymbol:
