@@ -11,9 +11,11 @@ import gc
 import threading
 from collections.abc import Iterator
 
-_ALLOCATIONS = 1_000_000
+_ALLOCATIONS = 10_000_000
+_MANY = 20_000
 _LOCK = threading.Lock()
 _saved: list[tuple[int, ...]] = []
+_user_froze = False
 
 
 @contextlib.contextmanager
@@ -27,4 +29,16 @@ def rare_collections() -> Iterator[None]:
         yield
     finally:
         with _LOCK:
+            if len(_saved) == 1 and gc.get_count()[0] > _MANY:
+                _skip_young_collections()
             gc.set_threshold(*_saved.pop())
+
+
+def _skip_young_collections() -> None:
+    """Move the new objects to the oldest generation, where they would end after being searched twice."""
+    global _user_froze
+    # Unfreezing would undo a `gc.freeze()` of the user's. Counting what that froze is slow, so once will do.
+    _user_froze = _user_froze or gc.get_freeze_count() > 0
+    if not _user_froze:
+        gc.freeze()
+        gc.unfreeze()

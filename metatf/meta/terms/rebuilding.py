@@ -13,7 +13,8 @@ from metatf.meta.terms.traversal import postorder
 
 def with_inputs(op: Op, flat: tuple[Tensor, ...], controls: tuple[Op, ...]) -> Op:
     """`op` over other inputs of the same dtypes and shapes, so that its recorded shapes still hold."""
-    return make_op(op.op_def, op.node_def, flat, controls, None, original_of(op), op.shapes)
+    origin = op.origin if op.source is None else original_of(op)
+    return make_op(op.op_def, op.node_def, flat, controls, None, origin, op.shapes)
 
 
 def retyped(op: Op, flat: tuple[Tensor, ...], controls: tuple[Op, ...]) -> Op:
@@ -38,16 +39,23 @@ class Rebuilder:
 
     def rebuild(self, op: Op) -> Op:
         """`op` over the new inputs; `op` itself if there are none."""
-        ops = self.ops
-        for dep in op.deps:
-            if id(dep) in ops:
-                break
-        else:
-            return op
-        controls = op.control_inputs
-        if controls:
+        # This is the inner loop of every edit, so the common case of `tensor` is written out.
+        ops, controls = self.ops, op.control_inputs
+        flat, changed = [], False
+        for tensor in op.flat:
+            key = id(tensor.op)
+            if key in ops:
+                changed = True
+                if key in self.replaced:
+                    tensor = self.tensor(tensor)
+                else:
+                    tensor = make_tensor(ops[key], tensor.value_index, tensor.given_dtype)
+            flat.append(tensor)
+        if controls and any(id(control) in ops for control in controls):
             controls = tuple({id(control): control for control in map(self.op, controls)}.values())
-        ops[id(op)] = new = self.remake(op, tuple(map(self.tensor, op.flat)), controls)
+        elif not changed:
+            return op
+        ops[id(op)] = new = self.remake(op, tuple(flat), controls)
         return new
 
     def remake(self, op: Op, flat: tuple[Tensor, ...], controls: tuple[Op, ...]) -> Op:
@@ -56,8 +64,9 @@ class Rebuilder:
 
     def replace(self, op: Op, index: int | None, value: Value) -> None:
         """Have `value` stand for one output of `op`, or for the op itself."""
-        self.replaced.setdefault(id(op), {})[index] = value
-        self.ops.setdefault(id(op), op)
+        key = id(op)
+        self.replaced.setdefault(key, {})[index] = value
+        self.ops.setdefault(key, op)
 
     def tensor(self, tensor: Tensor) -> Tensor:
         key = id(tensor.op)
