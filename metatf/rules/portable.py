@@ -93,7 +93,12 @@ def is_outside_gelu(m: Match) -> bool:
 
 is_single_or_half = has_dtype(x, tf.float32, tf.float16, tf.bfloat16)
 
-plain_gelu = Rule(gelu(x, approximate=False), 0.5 * x * (1 + mt.erf(x * math.sqrt(0.5))), name="plain_gelu")
+plain_gelu = Rule(
+    gelu(x, approximate=False),
+    0.5 * x * (1 + mt.erf(x * math.sqrt(0.5))),
+    name="plain_gelu",
+    examples=[(lambda a: 0.5 * a * tf.math.erfc(-a / math.sqrt(2)), tf.TensorSpec([None, 3]))],
+)
 """A GELU → `0.5 * x * (1 + erf(x / sqrt(2)))`. ONNX has no `Erfc`, and TFLite has `Erf` in this form only."""
 
 erfc = Rule(mt.erfc(x), of_x(erfc_of), when=is_single_or_half & is_outside_gelu, name="erfc")
@@ -305,7 +310,7 @@ roll = Rule(mt.roll(x, const(y), const(z)), rolled, name="roll")
 """`roll(x, shift, axis)` → two slices, joined in the other order. TFLite lacks it, and shifted windows use it."""
 
 patches = Rule(mt.extractimagepatches(x, attrs=attrs), patches_by_slices, when=is_real, name="patches")
-"""`extract_patches(x)` → a slice for each row and column of a patch. TFLite lacks it."""
+"""`extract_patches(x)` → a slice for each row and column. TFLite lacks it."""
 
 new_axes = Rule(mt.stridedslice(x, var(), var(), var(), attrs=attrs), expanded_first, name="new_axes")
 """`x[None, :n]` → `expand_dims(x, 0)[:, :n]`. TFLite cannot add an axis to a slice of two open sizes."""
