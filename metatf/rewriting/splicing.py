@@ -199,6 +199,7 @@ class Splicer:
         replaced_root = {id(op): root for root, op in pairs if not _has_several_outputs(op)}
         given = first.node_def.attr.given
         placement = {key: first.node_def.attr[key] for key in given if key.startswith(_PLACEMENT)}
+        placement.pop("_XlaMustCompile", None)  # it says how to run one call's function, not where ops run
         copies: dict[int, Op] = {}
 
         def copy_of(tensor: Tensor) -> Tensor:

@@ -14,12 +14,16 @@ import tensorflow as tf
 from kanren import run
 from numpy.polynomial import Chebyshev, Polynomial
 
-from metatf.meta import TFlowMetaOp, TFlowMetaOpDef, mt, var
 from metatf.meta import TFlowMetaTensor as Tensor
-from metatf.patterns import any_of, const, gelu
+from metatf.meta import mt, var
+from metatf.meta.convert.function_defs import called_function
+from metatf.meta.facts import value_of
+from metatf.meta.terms.rebuilding import rebuilt
+from metatf.patterns import any_of, gelu
 from metatf.relations import matcho
 from metatf.rewriting import Match, Rule
 from metatf.rewriting.guards import has_dtype, is_float, is_real
+from metatf.rules.strip import every
 
 x, y, z, attrs = var("x"), var("y"), var("z"), var("attrs")
 where = mt.selectv2
@@ -253,16 +257,15 @@ def sliced(value: Tensor, axis: int, part: slice) -> Tensor:
 
 
 def rolled(m: Match) -> Tensor | None:
-    result, dims = m[x], m[x].shape.dims
-    if dims is None or m[y].size != m[z].size:
+    result, dims, shifts, axes = m[x], m[x].shape.dims, value_of(m[y]), value_of(m[z])
+    if dims is None or axes is None or m[y].shape.dims != axes.shape:
         return None
-    for shift, axis in zip(m[y].ravel().tolist(), (m[z].ravel() % len(dims)).tolist(), strict=True):
+    shifts = mt.cast(mt.reshape(m[y], [-1]), tf.int32) if shifts is None else shifts.ravel().tolist()
+    for position, axis in enumerate((axes.ravel() % len(dims)).tolist()):
         size = mt.maximum(mt.shape(m[x])[axis], 1) if dims[axis] is None else max(dims[axis], 1)
-        cut = -shift % size
-        if isinstance(cut, int) and cut == 0:
-            continue  # TFLite would take `[:0]` for the whole axis
+        cut = size - shifts[position] % size  # never 0: TFLite would take `[:0]` for the whole axis
         parts = sliced(result, axis, slice(cut, None)), sliced(result, axis, slice(None, cut))
-        result = mt.concatv2(parts, axis)
+        result = result if isinstance(cut, int) and cut == size else mt.concatv2(parts, axis)
     return result
 
 
@@ -306,8 +309,8 @@ def expanded_first(m: Match) -> Tensor | None:
     )
 
 
-roll = Rule(mt.roll(x, const(y), const(z)), rolled, name="roll")
-"""`roll(x, shift, axis)` → two slices, joined in the other order. TFLite lacks it, and shifted windows use it."""
+roll = Rule(mt.roll(x, y, z), rolled, name="roll")
+"""`roll(x, shift, axis)` → two slices, joined in the other order. TFLite lacks it."""
 
 patches = Rule(mt.extractimagepatches(x, attrs=attrs), patches_by_slices, when=is_real, name="patches")
 """`extract_patches(x)` → a slice for each row and column. TFLite lacks it."""
@@ -315,12 +318,40 @@ patches = Rule(mt.extractimagepatches(x, attrs=attrs), patches_by_slices, when=i
 new_axes = Rule(mt.stridedslice(x, var(), var(), var(), attrs=attrs), expanded_first, name="new_axes")
 """`x[None, :n]` → `expand_dims(x, 0)[:, :n]`. TFLite cannot add an axis to a slice of two open sizes."""
 
-shape_n = Rule(Tensor(TFlowMetaOp(TFlowMetaOpDef("ShapeN"), var(), var()), var()), one_shape, name="shape_n")
+shape_n = Rule(Tensor(every("ShapeN"), var()), one_shape, name="shape_n")
 """`shape_n([x, y])` → `shape(x)`, `shape(y)`. Both converters lack it."""
+
+
+# Calls
+
+
+def opened(m: Match) -> Tensor | None:
+    call = m.root.op
+    if not call.node_def.attr.get("_XlaMustCompile") or not call.has_one_output:
+        return None
+    function = called_function(call.node_def, call.node_def.attr["f"].name)
+    if function is None:
+        return None
+    for op in function.ops.values():
+        is_plain = op.op_def.schema.pure and not op.type.startswith("Xla") and not op.node_def.callees()
+        if not is_plain and op.type not in ("NoOp", "Placeholder", "ReadVariableOp"):
+            return None
+    arguments = [op.outputs[0] for op in function.arguments]
+    (result,) = rebuilt(function.results, list(zip(arguments, call.flat, strict=True)))
+    # Without oneDNN, TensorFlow fails on a convolution in groups that it has fused with the bias after it.
+    return mt.ensureshape(result, shape=m.root.shape.dims)
+
+
+compiled_call = Rule(
+    any_of(every("PartitionedCall").output(0), every("StatefulPartitionedCall").output(0)),
+    opened,
+    name="compiled_call",
+)
+"""A call with `jit_compile=True` → its ops. ONNX lacks it, and Keras wraps convolutions in groups in one."""
 
 RULES = [
     *(plain_gelu, erfc, erf),
     *(no_log1p, no_expm1, no_cosh, no_sinh, no_tan, no_atan, no_asin, no_acos, no_asinh, no_acosh, no_atanh),
     *(xlogy, xlog1py, xdivy, mul_no_nan, inv, clip, l2_loss, euclidean_norm),
-    *(real_adjoint, hint, prevent_gradient, roll, patches, new_axes, shape_n),
+    *(real_adjoint, hint, prevent_gradient, roll, patches, new_axes, shape_n, compiled_call),
 ]

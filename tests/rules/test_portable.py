@@ -30,6 +30,11 @@ def patches(a, padding, sizes=(2, 3), strides=(2, 1), rates=(1, 2)):
     return tf.image.extract_patches(images, *([1, *each, 1] for each in (sizes, strides, rates)), padding)
 
 
+@tf.function(jit_compile=True)
+def in_groups(images):
+    return tf.nn.conv2d(images, A[:, :3, :4].reshape([1, 2, 3, 4]), 1, "SAME")
+
+
 OTHERS = {
     "Xlogy": lambda a: M.xlogy(a, abs(a)),
     "Xlog1py": lambda a: M.xlog1py(a, abs(a) - 1),
@@ -43,11 +48,12 @@ OTHERS = {
     "Snapshot": lambda a: R.Snapshot(input=a),
     "GuaranteeConst": lambda a: R.GuaranteeConst(input=a),
     "PreventGradient": lambda a: R.PreventGradient(input=a),
-    "Roll": lambda a: tf.roll(a, [1, -7, 6], [0, 1, -1]) + tf.roll(a, 2, 0),
+    "Roll": lambda a: tf.roll(a, [1, -7, 6], [0, 1, -1]) + tf.roll(a, 2, 0) + tf.roll(a, tf.size(a), 1),
     "ExtractImagePatches": lambda a: tf.concat(
         [tf.reshape(patches(a, padding), [-1]) for padding in ("SAME", "VALID")], 0
     ),
     "ShapeN": lambda a: tf.cast(tf.concat(tf.shape_n([a, a[:, 1:]]), 0), a.dtype),
+    "PartitionedCall": lambda a: tf.nn.bias_add(in_groups(a[:, None]), tf.constant(A[0, 1, :4])),
     "Erfc": lambda a: tf.nn.gelu(tf.sin(a)),
     "StridedSlice": lambda a: a[:, : tf.shape(a)[0]][None, 1:, ..., 2, None],
 }
