@@ -21,6 +21,7 @@ from metatf import (
 )
 from metatf.patterns import const
 from metatf.relations import attro, consto, dtypeo, fixpointo, matcho, nameo, rewriteo, shapeo, well_formedo
+from metatf.search import Law
 from tests.support import placeholder
 
 x, y, q = var("x"), var("y"), var("q")
@@ -67,6 +68,11 @@ def test_constraints_fill_a_hole():
     assert answers((x, y), shapeo(x, (2, q)), shapeo(y, (q, 4)), choices, membero(y, [b, c])) == ((a, c),)
 
 
+def test_constraints_fill_an_attr():
+    assert answers(x, well_formedo(mt.matmul(b, c, transpose_a=x)), membero(x, [False, True])) == (True,)
+    assert answers(x, shapeo(mt.reduce_sum(b, axis=x), (5,)), membero(x, [0, 1])) == (0,)
+
+
 def test_a_constraint_on_an_open_answer_stays_open():
     assert run(0, q, dtypeo(q, tf.float32)) == (q,)
 
@@ -87,6 +93,14 @@ def test_rules_and_lists_rewrite():
         run(0, q, rewriteo(log_exp, q, a))
     with pytest.raises(TermError, match="a Rule, a Law or a list"):
         fixpointo(3, a, q)
+
+
+def test_a_law_rewrites_in_both_directions():
+    law = Law(mt.exp(x + y), mt.exp(x) * mt.exp(y))
+    joined, apart = mt.sin(mt.exp(a + a)), mt.sin(mt.exp(a) * mt.exp(a))
+    assert run(0, q, rewriteo(law, joined, q)) == run(0, q, rewriteo([law], q, joined)) == (apart,)
+    assert run(0, q, rewriteo(law, apart, q)) == (joined,)
+    assert run(0, q, fixpointo(law, joined, q)) == run(0, q, fixpointo(law, apart, q)) == (apart,)
 
 
 def scaled(factor):

@@ -6,7 +6,7 @@ import contextlib
 import contextvars
 import itertools
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, TypeGuard
+from typing import Any, ClassVar, TypeGuard
 
 import tensorflow as tf
 from unification import Var
@@ -88,28 +88,12 @@ class MetaVar(TensorOperators, Var):
 class PatternForm(MetaVar):
     """A part of a pattern, such as `any_of(p, q)`, that only the matcher understands.
 
-    To a term it is a variable, whose token is the form's name and its arguments.
+    To a term it is a variable. `rewriting/forms.py` has the subclasses.
     """
 
     __slots__ = ()
-
-    @property
-    def kind(self) -> str:
-        return self.token[0]
-
-    @property
-    def args(self) -> tuple[Any, ...]:
-        return self.token[1]
-
-    @property
-    def splices(self) -> bool:
-        """Whether, in a list argument, it stands for any number of tensors."""
-        return self.kind == "rest"
-
-    def __repr__(self) -> str:
-        return f"{self.kind}({', '.join(map(repr, self.args))})"
-
-    __str__ = __repr__
+    splices: ClassVar[bool] = False
+    """Whether, in a list argument, it stands for any number of tensors."""
 
 
 def var(token: Hashable = None) -> Var:
