@@ -13,7 +13,7 @@ from metatf.errors import TargetError, TermError
 from metatf.graph.program.body import Body
 from metatf.graph.targets.kinds import adapter_for
 from metatf.meta.convert.writing import Names
-from metatf.meta.operator import TFlowMetaOperator
+from metatf.meta import TFlowMetaOperator
 from metatf.meta.terms.attrs import LABEL
 from metatf.meta.terms.core import op_of
 from metatf.ops import traits
@@ -66,7 +66,7 @@ def profile(
     with contextlib.ExitStack() as stack:
         signature = signature or ANY_ONE
         runner = stack.enter_context(runner_for(target, args, optimize=optimize, signature=signature))
-        program = runner.program
+        program = runner.concrete if isinstance(runner, FunctionRunner) else runner.host.graph
         bodies = adapter_for(program).bodies()
         if not optimize and would_fuse(bodies):
             if isinstance(runner, FunctionRunner):

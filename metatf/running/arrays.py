@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
+import numpy.typing as npt
 import tensorflow as tf
 
 from metatf.errors import TargetError
@@ -16,7 +17,7 @@ Arrays = dict[str, np.ndarray]
 Gradients = dict[tuple[str, str], np.ndarray]
 
 
-def as_input(name: str, value: Any, spec: tf.TensorSpec) -> np.ndarray:
+def as_input(name: str, value: npt.ArrayLike, spec: tf.TensorSpec) -> np.ndarray:
     """`value` as an array that fits `spec`. A fraction is never truncated to an integer."""
     try:
         array = as_array(value)
@@ -30,19 +31,12 @@ def as_input(name: str, value: Any, spec: tf.TensorSpec) -> np.ndarray:
     return converted
 
 
-def as_array(value: Any) -> np.ndarray:
+def as_array(value: npt.ArrayLike | tf.Tensor | tf.Variable) -> np.ndarray:
     value = value.numpy() if hasattr(value, "numpy") else value
     return np.asarray(value, object if isinstance(value, bytes | str) else None)
 
 
-def identical(a: np.ndarray, b: np.ndarray) -> bool:
-    """Whether two arrays hold the same, with `nan` equal to itself."""
-    if a.dtype == object or a.dtype != b.dtype or a.shape != b.shape:
-        return a.dtype == b.dtype and np.array_equal(a, b)
-    return a.tobytes() == b.tobytes()
-
-
-def has_value(dtype: Any) -> bool:
+def has_value(dtype: tf.DType | None) -> bool:
     """Whether NumPy can hold a tensor of this dtype."""
     return dtype is None or dtype.base_dtype not in (tf.resource, tf.variant)
 
@@ -73,10 +67,3 @@ def named_leaves(nest: Any) -> list[tuple[str, Any]]:
         else:
             pending += reversed([(f"{name}[{index}]", part) for index, part in enumerate(parts)])
     return found
-
-
-def listed(names: Iterable[str], limit: int = 5) -> str:
-    """Some names in a sentence, cut short if they are many."""
-    unique: Sequence[str] = list(dict.fromkeys(names))
-    more = f" and {len(unique) - limit:,} more" if len(unique) > limit else ""
-    return ", ".join(unique[:limit]) + more

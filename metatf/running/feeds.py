@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Container, Iterable, Mapping, Sequence
 
+import numpy.typing as npt
 import tensorflow as tf
+from tensorflow.core.framework.function_pb2 import FunctionDef
 
 from metatf import _tf
 from metatf.errors import TargetError
 from metatf.meta.convert.building import is_external
 from metatf.meta.convert.conversion import metatize
+from metatf.meta.convert.function_defs import read_function
+from metatf.meta.convert.functions import definitions, definitions_for
 from metatf.meta.convert.writing import Names
-from metatf.meta.terms.core import Op, Tensor, make_tensor, op_of
+from metatf.meta.terms.core import Op, Tensor, Value, make_tensor, op_of
+from metatf.meta.terms.keys import Identity, identity_of
 from metatf.meta.terms.traversal import postorder
 from metatf.ops.library import suggestion
-from metatf.running.base import has_value, listed
+from metatf.running.arrays import Argument, has_value
+from metatf.running.notes import Notes, listed
 from metatf.running.outputs import Entry
 
 
@@ -26,10 +31,37 @@ class Feeding:
 
     entries: list[Entry]
     specs: dict[str, tf.TensorSpec]
-    given: dict[str, Any]
+    given: dict[str, npt.ArrayLike]
+
+    @property
+    def outputs(self) -> list[Value]:
+        return [value for entry in self.entries for value in entry.outputs.values()]
+
+    def ops_with_functions(self) -> list[Op]:
+        """The ops that the outputs need, and those of the functions that they call."""
+        ops = postorder(self.outputs)
+        library = definitions_for(ops, {})
+        return ops + called_ops(library, library)
+
+    def by_entry(self) -> dict[str, Feeding]:
+        """A feeding of its own for each entry, by the entry's name."""
+        return {
+            entry.name: Feeding(
+                [entry],
+                {name: self.specs[name] for name in entry.inputs},
+                {name: value for name, value in self.given.items() if name in entry.inputs},
+            )
+            for entry in self.entries
+        }
 
 
-def eager_value(op: Op) -> Any:
+def called_ops(library: Mapping[str, FunctionDef], names: Iterable[str]) -> list[Op]:
+    """The ops in some functions, and in those that they call."""
+    functions = [f for f in definitions(library, names).values() if not f.signature.attr]  # no templates
+    return [op for function in functions for op in read_function(function, library).ops.values()]
+
+
+def eager_value(op: Op) -> tf.Variable | tf.Tensor | None:
     """The variable or eager tensor that an op stands for, as a term's leaf or a function's capture."""
     if is_external(op):
         return op.source[-1]
@@ -45,8 +77,8 @@ def eager_value(op: Op) -> Any:
 def feeding_for(
     entries: Sequence[Entry],
     ops: Sequence[Op],
-    args: Sequence[Any],
-    notes: list[str],
+    args: Sequence[Argument],
+    notes: Notes,
     is_strict: bool,
     takes_one: bool = False,
 ) -> Feeding:
@@ -59,35 +91,42 @@ def feeding_for(
         raise TargetError("Tensors and graphs take one dict of feeds, such as `{'x': [1.0, 2.0]}`.")
     by_name = {op.name: op for op in ops if isinstance(op.name, str)}
     fed = {
-        _key(tensor): (tensor, value)
+        identity_of(tensor): (tensor, value)
         for key, value in (args[0].items() if args else ())
         for tensor in _resolve(key, entries, ops, by_name, is_strict)
     }
-    served = [e for e in entries if e.inputs and all(_key(t) in fed for t in e.inputs.values())]
-    if served and len(served) < len(entries):
-        others = listed(e.name for e in entries if all(e is not kept for kept in served))
-        notes.append(f"Left out, as the feeds are not for them: the signatures {others}.")
-    if takes_one and len(fitting := served or entries) > 1:
-        default = [e for e in fitting if e.name == tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY]
-        served = default or [fitting[0]]
-        others = listed(e.name for e in fitting if e is not served[0])
-        notes.append(f"Only the signature {served[0].name} ran, and not {others}.")
+    entries = _chosen(entries, fed.keys(), notes, takes_one)
     names, specs, completed = Names(), {}, []
-    name_of: dict[tuple[int, int], str] = {}
-    for entry in served or entries:
+    name_of: dict[Identity, str] = {}
+    for entry in entries:
         inputs = {}
         for wanted, tensor in _inputs(entry, [tensor for tensor, _ in fed.values()]):
-            if _key(tensor) not in name_of:
+            if identity_of(tensor) not in name_of:
                 is_taken = wanted in names.taken and entry.name
-                name = name_of[_key(tensor)] = names.claim(f"{entry.name}/{wanted}" if is_taken else wanted)
+                name = name_of[identity_of(tensor)] = names.claim(
+                    f"{entry.name}/{wanted}" if is_taken else wanted
+                )
                 specs[name] = _spec(name, tensor)
-            inputs[name_of[_key(tensor)]] = tensor
+            inputs[name_of[identity_of(tensor)]] = tensor
         completed.append(dataclasses.replace(entry, inputs=inputs))
     return Feeding(completed, specs, {name_of[key]: fed[key][1] for key in fed if key in name_of})
 
 
-def _key(tensor: Tensor) -> tuple[int, int]:
-    return id(tensor.op), tensor.value_index
+def _chosen(
+    entries: Sequence[Entry], fed: Container[Identity], notes: Notes, takes_one: bool
+) -> Sequence[Entry]:
+    """The entries that the feeds are for, or else all; with `takes_one`, the default one of those."""
+    served = [e for e in entries if e.inputs and all(identity_of(t) in fed for t in e.inputs.values())]
+    kept = served or list(entries)
+    others = [entry.name for entry in entries if entry.name not in {each.name for each in kept}]
+    notes.skip((f"the signature {name}" for name in others), "the feeds are not for them")
+    if not takes_one or len(kept) == 1:
+        return kept
+    one = next((e for e in kept if e.name == tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY), kept[0])
+    others = [entry.name for entry in kept if entry is not one]
+    notes.append(f"Only the signature {one.name} ran, and not {listed(others)}.")
+    notes.skipped += [f"the signature {name}" for name in others]
+    return [one]
 
 
 def _inputs(entry: Entry, fed: list[Tensor]) -> list[tuple[str, Tensor]]:
@@ -108,7 +147,11 @@ def _spec(name: str, tensor: Tensor) -> tf.TensorSpec:
 
 
 def _resolve(
-    key: Any, entries: Sequence[Entry], ops: Sequence[Op], by_name: Mapping[str, Op], is_strict: bool
+    key: str | Value | tf.Tensor | tf.Operation,
+    entries: Sequence[Entry],
+    ops: Sequence[Op],
+    by_name: Mapping[str, Op],
+    is_strict: bool,
 ) -> list[Tensor]:
     """The tensors that one key of a feed dict stands for. A tensor of another graph goes by its name."""
     if isinstance(key, _tf.SymbolicTensor | tf.Operation | Tensor | Op):

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import tensorflow as tf
 
@@ -13,101 +13,94 @@ from metatf import _tf
 from metatf.errors import TargetError
 from metatf.graph.targets.adapters import ConcreteAdapter
 from metatf.meta.convert.writing import Names
-from metatf.running import base
-from metatf.running.base import Arrays, Gradients, Runner
+from metatf.meta.terms.core import Op
+from metatf.running import arrays
+from metatf.running.arrays import Argument, Arrays, Gradients, as_array
+from metatf.running.base import Feeds, Runner, changed, reported
 
 
-class FunctionRunner(Runner):
-    """Runs a `ConcreteFunction`."""
+class EagerRunner(Runner):
+    """Runs something that is called with eager tensors."""
 
-    def __init__(self, concrete: _tf.ConcreteFunction, args: Sequence[Any], optimize: bool) -> None:
+    def __init__(
+        self, inputs: Mapping[str, tf.TensorSpec], given: Feeds, ops: list[Op], optimize: bool
+    ) -> None:
         if not tf.executing_eagerly():
             raise TargetError("A function can only be run in eager mode. Leave the graph's context first.")
-        self.program = self.concrete = concrete
+        super().__init__(inputs, given, ops)
         self._optimize = optimize
-        graph = concrete.graph
-        parameters = graph.inputs[: len(graph.inputs) - len(concrete.captured_inputs)]
-        self._names = [tensor.op.name for tensor in parameters]
-        specs = {t.op.name: tf.TensorSpec(t.shape, t.dtype) for t in parameters if base.has_value(t.dtype)}
-        given = _arguments(concrete, self._names, args) if args else {}
-        self._handles = {name: given.pop(name, None) for name in self._names if name not in specs}
-        missing = [name for name, handle in self._handles.items() if handle is None]
-        if missing:
-            raise TargetError(
-                f"Cannot generate a variable or dataset for {missing[0]!r}. Pass the arguments."
-            )
-        ops = [op for body in ConcreteAdapter(concrete).bodies() for op in body.ops]
-        super().__init__(specs, given, ops)
-        passed = [leaf for leaf in tf.nest.flatten(args) if isinstance(leaf, tf.Variable)]
-        variables, names = {id(v): v for v in (*concrete.variables, *passed)}, Names(specs)
-        self._variables = {names.claim(v.name.removesuffix(":0")): v for v in variables.values()}
-        self.variables = list(self._variables)
-        self.origins = {name: id(variable) for name, variable in self._variables.items()}
-        if not (graph.structured_input_signature or ((), {}))[1]:
-            self.origins |= {name: ("argument", position) for position, name in enumerate(self._names)}
         self._writes = any(op.op_def.schema.has_effect for op in ops)
         self._before_steps: Arrays | None = None
 
-    def __call__(self, feeds: Mapping[str, Any] | None = None) -> Arrays:
+    @abc.abstractmethod
+    def _call(self, tensors: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+        """The results that have values, by name."""
+
+    @abc.abstractmethod
+    def _live_variables(self) -> dict[str, tf.Variable]: ...
+
+    def __call__(self, feeds: Feeds | None = None) -> Arrays:
         tensors = self._tensors(self._checked(feeds))
-        with self._restoring(), self._options(), base.reported("run the function"):
-            return {name: base.as_array(value) for name, value in self._call(tensors).items()}
+        with self._restoring(), self._options(), reported("run the function"):
+            return {name: as_array(value) for name, value in self._call(tensors).items()}
 
     def step(self) -> None:
-        arguments = self._own_arguments
+        tensors = self._own_tensors
         if self._before_steps is None:
             self._before_steps = self._snapshot()
-        with self._options(), base.reported("run the function"):
-            _tf.call_flat(self.concrete, arguments, self.concrete.captured_inputs)
+        with self._options(), reported("run the function"):
+            self._call(tensors)
 
-    def gradients(self, feeds: Mapping[str, Any] | None = None) -> Gradients:
+    def gradients(self, feeds: Feeds | None = None) -> Gradients:
         tensors = self._tensors(self._checked(feeds))
-        trainable = {name: v for name, v in self._variables.items() if v.trainable}
-        sources = {k: v for k, v in (tensors | trainable).items() if base.is_differentiable(v.dtype)}
+        trainable = {
+            name: variable for name, variable in self._live_variables().items() if variable.trainable
+        }
+        sources = {k: v for k, v in (tensors | trainable).items() if arrays.is_differentiable(v.dtype)}
         found = {}
-        with self._restoring(), self._options(), base.reported("differentiate the function", LookupError):
+        with self._restoring(), self._options(), reported("differentiate the function", LookupError):
             with tf.GradientTape(persistent=True) as tape:
                 tape.watch(sources)
                 outputs = self._call(tensors)
             for name, output in outputs.items():
-                if base.is_differentiable(output.dtype):
-                    for source, value in tape.gradient(output, sources, base.weights_for(output)).items():
+                if arrays.is_differentiable(output.dtype):
+                    for source, value in tape.gradient(output, sources, arrays.weights_for(output)).items():
                         if value is not None:
-                            found[name, source] = base.as_array(tf.convert_to_tensor(value))
+                            found[name, source] = as_array(tf.convert_to_tensor(value))
         return found
 
     def close(self) -> None:
-        self._restore(self._before_steps or {})
+        if self._before_steps:
+            self._restore(self._before_steps)
         self._before_steps = None
 
+    def _named(self, variables: Iterable[tf.Variable]) -> dict[str, tf.Variable]:
+        names, distinct = Names(self.inputs), {id(variable): variable for variable in variables}
+        named = {names.claim(variable.name.removesuffix(":0")): variable for variable in distinct.values()}
+        self.variables = list(named)
+        return named
+
     @functools.cached_property
-    def _own_arguments(self) -> list[Any]:
-        return self._flat(self._tensors(self.feeds))
+    def _own_tensors(self) -> dict[str, tf.Tensor]:
+        return self._tensors(self.feeds)
 
     def _tensors(self, feeds: Arrays) -> dict[str, tf.Tensor]:
         return {name: tf.constant(value, self.inputs[name].dtype) for name, value in feeds.items()}
-
-    def _flat(self, tensors: Mapping[str, tf.Tensor]) -> list[Any]:
-        return [tensors[name] if name in tensors else self._handles[name] for name in self._names]
-
-    def _call(self, tensors: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-        results = _tf.call_flat(self.concrete, self._flat(tensors), self.concrete.captured_inputs)
-        leaves = base.named_leaves(results)
-        return {name: leaf for name, leaf in leaves if tf.is_tensor(leaf) and base.has_value(leaf.dtype)}
 
     def _options(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext() if self._optimize else without_grappler()
 
     def _snapshot(self) -> Arrays:
-        return {name: base.as_array(v) for name, v in self._variables.items()} if self._writes else {}
+        variables = self._live_variables()
+        return {name: as_array(variable) for name, variable in variables.items()} if self._writes else {}
 
     def _restore(self, saved: Arrays) -> Arrays:
         """Put back the variables that have changed, and return what they had become."""
-        now = {name: base.as_array(self._variables[name]) for name in saved}
-        changed = {name: value for name, value in now.items() if not base.identical(value, saved[name])}
-        for name in changed:
-            self._variables[name].assign(saved[name])
-        return changed
+        variables = self._live_variables()
+        updates = changed({name: as_array(variables[name]) for name in saved}, saved)
+        for name in updates:
+            variables[name].assign(saved[name])
+        return updates
 
     @contextlib.contextmanager
     def _restoring(self) -> Iterator[None]:
@@ -116,9 +109,50 @@ class FunctionRunner(Runner):
             yield
         finally:
             self.updates = self._restore(saved)
+            self.initial = {name: saved[name] for name in self.updates}
 
 
-def _arguments(concrete: _tf.ConcreteFunction, names: list[str], args: Sequence[Any]) -> dict[str, Any]:
+class FunctionRunner(EagerRunner):
+    """Runs a `ConcreteFunction`."""
+
+    def __init__(self, concrete: _tf.ConcreteFunction, args: Sequence[Argument], optimize: bool) -> None:
+        self.concrete = concrete
+        graph = concrete.graph
+        parameters = graph.inputs[: len(graph.inputs) - len(concrete.captured_inputs)]
+        self._names = [tensor.op.name for tensor in parameters]
+        specs = {t.op.name: tf.TensorSpec(t.shape, t.dtype) for t in parameters if arrays.has_value(t.dtype)}
+        given = _arguments(concrete, self._names, args) if args else {}
+        self._handles = {name: given.pop(name, None) for name in self._names if name not in specs}
+        if missing := [name for name, handle in self._handles.items() if handle is None]:
+            raise TargetError(
+                f"Cannot generate a variable or dataset for {missing[0]!r}. Pass the arguments."
+            )
+        ops = [op for body in ConcreteAdapter(concrete).bodies() for op in body.ops]
+        super().__init__(specs, given, ops, optimize)
+        passed = [leaf for leaf in tf.nest.flatten(args) if isinstance(leaf, tf.Variable)]
+        self._variables = self._named([*concrete.variables, *passed])
+        self.origins = {name: id(variable) for name, variable in self._variables.items()}
+        takes_keywords = bool(graph.structured_input_signature and graph.structured_input_signature[1])
+        if not takes_keywords:
+            self.origins |= {name: ("argument", position) for position, name in enumerate(self._names)}
+
+    def _live_variables(self) -> dict[str, tf.Variable]:
+        return self._variables
+
+    def _call(self, tensors: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+        flat = [tensors[name] if name in tensors else self._handles[name] for name in self._names]
+        return call_flat(self.concrete, flat)
+
+
+def call_flat(concrete: _tf.ConcreteFunction, arguments: Sequence[tf.Tensor]) -> dict[str, tf.Tensor]:
+    """The results of a call that have values, named for their place."""
+    leaves = arrays.named_leaves(_tf.call_flat(concrete, arguments, concrete.captured_inputs))
+    return {name: leaf for name, leaf in leaves if tf.is_tensor(leaf) and arrays.has_value(leaf.dtype)}
+
+
+def _arguments(
+    concrete: _tf.ConcreteFunction, names: list[str], args: Sequence[Argument]
+) -> dict[str, Argument]:
     """The flat arguments of a call, by name. One dict may also name them itself."""
     if len(args) == 1 and isinstance(args[0], Mapping) and set(args[0]) <= set(names):
         return dict(args[0])

@@ -5,7 +5,9 @@ from __future__ import annotations
 import dataclasses
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+
+from tensorflow.core.framework.node_def_pb2 import NodeDef
+from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef, TensorInfo
 
 from metatf.errors import TargetError
 from metatf.graph.program.body import sinks
@@ -15,8 +17,12 @@ from metatf.meta.terms import loops
 from metatf.meta.terms.core import Op, Tensor, Value, op_of
 from metatf.meta.terms.symbol import TFlowMetaOpDef
 from metatf.meta.terms.traversal import postorder
+from metatf.meta.terms.types import Attr
 from metatf.ops import traits
-from metatf.running.base import has_value, listed
+from metatf.running.arrays import has_value
+from metatf.running.notes import Notes, listed
+
+AttrReader = Callable[[str], Attr]
 
 INIT_SIGNATURE = "__saved_model_init_op"
 
@@ -40,12 +46,14 @@ class Entry:
     outputs: Mapping[str, Value]
     inputs: Mapping[str, Tensor] = dataclasses.field(default_factory=dict)
     name: str = ""
+    prefix: str = ""
+    """What the names of the outputs start with, to tell them from another signature's."""
 
 
 class Search:
     """Finds, for any value, an op type that it depends on and that `test` picks. It looks into functions."""
 
-    def __init__(self, test: Callable[[str, Callable[[str], Any]], Any]) -> None:
+    def __init__(self, test: Callable[[str, AttrReader], bool]) -> None:
         self._test = test
         self._found: dict[int, tuple[Op, str | None]] = {}
         self._inside: dict[str, str | None] = {}
@@ -75,17 +83,17 @@ class Search:
         return next(filter(None, map(self._inside.get, callees)), None)
 
 
-def _strings(node: Any) -> Callable[[str], Any]:
+def _strings(node: NodeDef) -> AttrReader:
     return lambda key: node.attr[key].s.decode(errors="replace") if key in node.attr else None
 
 
-def reaches_outside(op_type: str, attr: Callable[[str], Any]) -> bool:
+def reaches_outside(op_type: str, attr: AttrReader) -> bool:
     """Whether an op belongs to a saver, writes a file, or runs code that is not in the graph."""
     prints_to_file = op_type == "PrintV2" and str(attr("output_stream")).startswith("file:")
     return prints_to_file or bool(_REACHES_OUTSIDE.fullmatch(op_type))
 
 
-def changes_state(op_type: str, attr: Callable[[str], Any]) -> bool:
+def changes_state(op_type: str, attr: AttrReader) -> bool:
     """Whether an op may change what another one computes, or wait for one."""
     if op_type in traits.FLOW or _HARMLESS_EFFECTS.fullmatch(op_type):
         return False
@@ -93,7 +101,7 @@ def changes_state(op_type: str, attr: Callable[[str], Any]) -> bool:
     return schema.known and schema.has_effect
 
 
-def is_unknown(op_type: str, attr: Callable[[str], Any]) -> bool:
+def is_unknown(op_type: str, attr: AttrReader) -> bool:
     return not TFlowMetaOpDef(op_type).schema.known
 
 
@@ -106,14 +114,15 @@ def refuse_unknown_ops(values: Iterable[Value]) -> None:
         )
 
 
-def entries_of(graph: TFlowMetaGraph, notes: list[str], also: Iterable[str] = ()) -> list[Entry]:
+def entries_of(graph: TFlowMetaGraph, notes: Notes, also: Iterable[str] = ()) -> list[Entry]:
     """The runs that show what a whole graph computes. `notes` is told what they leave out.
 
     Without signatures, the tensors named in `also` count as outputs even if something consumes them.
     """
     left_out: dict[str, list[str]] = {}
     entries = _signatures(graph, left_out) or _plain_outputs(graph, left_out, also)
-    notes += [f"Left out, as {reason}: {listed(names)}." for reason, names in left_out.items()]
+    for reason, names in left_out.items():
+        notes.skip(names, reason)
     if not entries:
         raise TargetError(
             " ".join(["The graph has no output to run. Pass the tensors that you want.", *notes])
@@ -121,22 +130,28 @@ def entries_of(graph: TFlowMetaGraph, notes: list[str], also: Iterable[str] = ()
     return entries
 
 
+def own_signatures(graph: TFlowMetaGraph) -> dict[str, SignatureDef]:
+    """The signatures, but for those that only tell a loader what to run."""
+    return {key: value for key, value in graph.signatures.items() if not key.startswith("__saved_model")}
+
+
 def _signatures(graph: TFlowMetaGraph, left_out: dict[str, list[str]]) -> list[Entry]:
     outside, entries = Search(reaches_outside), []
-    signatures = {key: s for key, s in graph.signatures.items() if not key.startswith("__saved_model")}
+    signatures = own_signatures(graph)
     for key, signature in signatures.items():
-        outputs = _tensors(graph, signature.outputs)
+        outputs = signature_tensors(graph, signature.outputs)
         culprit = next(filter(None, map(outside, outputs.values())), None)
         if culprit:
             left_out.setdefault(f"it would run {culprit}", []).append(f"the signature {key}")
         elif outputs:
             prefix = f"{key}/" if len(signatures) > 1 else ""
             named = {prefix + name: value for name, value in outputs.items()}
-            entries.append(Entry(named, _tensors(graph, signature.inputs), key))
+            entries.append(Entry(named, signature_tensors(graph, signature.inputs), key, prefix))
     return entries
 
 
-def _tensors(graph: TFlowMetaGraph, infos: Mapping[str, Any]) -> dict[str, Any]:
+def signature_tensors(graph: TFlowMetaGraph, infos: Mapping[str, TensorInfo]) -> dict[str, Value]:
+    """The terms of a signature's inputs or outputs by key, with those of a composite's parts as `key[0]`."""
     names: dict[str, str] = {}
     for key, info in sorted(infos.items()):
         sparse = info.coo_sparse
@@ -144,7 +159,7 @@ def _tensors(graph: TFlowMetaGraph, infos: Mapping[str, Any]) -> dict[str, Any]:
         if info.HasField("coo_sparse"):
             parts = [sparse.indices_tensor_name, sparse.values_tensor_name, sparse.dense_shape_tensor_name]
         names |= {f"{key}[{index}]": part for index, part in enumerate(parts)} or {key: info.name}
-    values: dict[str, Any] = {key: graph[name] for key, name in names.items() if name}
+    values = {key: graph[name] for key, name in names.items() if name}
     return {key: v.outputs[0] if type(v) is Op and v.outputs else v for key, v in values.items()}
 
 
@@ -156,7 +171,7 @@ def _plain_outputs(graph: TFlowMetaGraph, left_out: dict[str, list[str]], also: 
     outputs: dict[str, Value] = {}
     for value in (*sinks(graph.ops, graph.inputs), *collected):
         op = op_of(value)
-        wanted: Any = op.outputs if value is op else [value]
+        wanted = op.outputs if value is op else [value]
         tensors = [tensor for tensor in wanted if has_value(tensor.dtype)]
         if id(op) in uncertain or op.type in traits.VARIABLES:
             continue

@@ -3,47 +3,42 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
 import tensorflow as tf
-from multipledispatch import Dispatcher
 
+from metatf import _tf
 from metatf.errors import TargetError
 from metatf.graph.program.body import Body
 from metatf.graph.program.gradients import with_portable_gradients
 from metatf.graph.targets import adapters
 from metatf.graph.targets.kinds import adapter_for
+from metatf.graph.targets.meta_graph import TFlowMetaGraph
 from metatf.meta.convert.conversion import metatize
 from metatf.meta.terms.core import Op, Tensor
 from metatf.meta.terms.traversal import postorder
 from metatf.ops import traits
-from metatf.running.base import Runner, listed, named_leaves
-from metatf.running.feeds import feeding_for
+from metatf.running.arrays import Argument, Target, named_leaves
+from metatf.running.base import Runner
+from metatf.running.feeds import Feeding, eager_value, feeding_for
 from metatf.running.functions import FunctionRunner
-from metatf.running.outputs import Entry, entries_of, reaches_outside
+from metatf.running.hosts import Copy, Imported, variables_among
+from metatf.running.notes import Notes, listed
+from metatf.running.outputs import Entry, entries_of, reaches_outside, refuse_unknown_ops
 from metatf.running.sessions import SessionRunner
 from metatf.running.state import Start, start_of
 
 ANY_ONE = ""
-
-_VALUES = (Tensor, Op, tf.Tensor, tf.Operation, tf.Variable)
-_runner = Dispatcher("runner")
-
-
-class _Request(NamedTuple):
-    args: tuple[Any, ...]
-    optimize: bool
-    like: Runner | None
-    signature: str | None
+"""As `signature`, asks for one signature that the feeds fit, or else the default one."""
 
 
 def runner_for(
-    target: Any,
-    args: Sequence[Any] = (),
+    target: Target,
+    args: Sequence[Argument] = (),
     *,
     optimize: bool = True,
     like: Runner | None = None,
     signature: str | None = None,
+    imports: bool = False,
 ) -> Runner:
     """A `Runner` for a term, tensor, nest, graph, loaded file, function or Keras model.
 
@@ -57,48 +52,89 @@ def runner_for(
         optimize: Whether Grappler runs, as it does by default in TensorFlow.
         like: The runner that this one is compared with, which `args` were meant for. Without `args`, a
             `tf.function` is traced with its signature.
-        signature: The only signature to run. `ANY_ONE` takes one that the feeds fit, or the default.
+        signature: The only signature to run, or `ANY_ONE`.
+        imports: Whether a stored graph goes whole through TensorFlow's importer, without Grappler. Otherwise
+            only the ops that run are copied.
     """
     adapter = adapter_for(target)
-    if signature and not isinstance(adapter, adapters.StoredAdapter):
+    is_function = isinstance(adapter, adapters.ConcreteAdapter)
+    is_stored = isinstance(adapter, adapters.StoredAdapter)
+    if signature and not is_stored:
         raise TargetError(f"Only a loaded file has signatures, so there is no {signature!r} to run.")
-    if like is not None and isinstance(like, FunctionRunner) != isinstance(adapter, adapters.ConcreteAdapter):
-        args = ()  # arguments are no feeds, and feeds no arguments
-    runner: Runner = _runner(adapter, request=_Request(tuple(args), optimize, like, signature))
-    strings = [
-        name for name, spec in runner.inputs.items() if spec.dtype == tf.string and name not in runner.given
-    ]
-    risky = (op.type for op in runner.ops if reaches_outside(op.type, op.node_def.attr.get))
-    if strings and like is None and (op_type := next(risky, None)):
-        runner.close()
-        raise TargetError(f"It runs {op_type}, so {strings[0]!r} may be a path. Pass a value for it.")
+    if like is not None and isinstance(like, FunctionRunner) != is_function:
+        args = ()  # Arguments are no feeds, and feeds no arguments.
+    notes = Notes()
+    runner: Runner
+    if isinstance(adapter, adapters.FunctionAdapter):
+        runner = FunctionRunner(_trace_for(adapter, args, like), args, optimize)
+    elif is_function:
+        runner = FunctionRunner(adapter.target, args, optimize)
+    elif isinstance(adapter, adapters.ValuesAdapter):
+        runner = _for_values(adapter, args, optimize, like is None, notes)
+    else:
+        graph = adapter.meta_graph()
+        # A rewrite that merges twins gives a consumer to what was an output.
+        also = like.output_names if isinstance(like, SessionRunner) else ()
+        feeding = feeding_of_graph(graph, args, notes, signature, is_strict=like is None, also=also)
+        start = start_of(graph, notes)
+        ops = _needed_ops(feeding, start, notes)
+        if imports and is_stored and graph.source is None:
+            stored = target if isinstance(target, tf.compat.v1.GraphDef) else graph
+            runner = SessionRunner(feeding, Imported(stored, ops, start))
+        else:
+            runner = SessionRunner(feeding, Copy(ops, start, graph.shell.graph_def.versions, optimize))
+    runner.notes.include(notes)
+    if like is None:
+        refuse_to_guess_paths(runner)
     return runner
 
 
-@_runner.register(adapters.ConcreteAdapter)
-def _for_concrete(adapter: adapters.ConcreteAdapter, request: _Request) -> Runner:
-    return FunctionRunner(adapter.target, request.args, request.optimize)
+def refuse_to_guess_paths(runner: Runner) -> None:
+    strings = [name for name, spec in runner.generated.items() if spec.dtype == tf.string]
+    risky = (op.type for op in runner.ops if reaches_outside(op.type, op.node_def.attr.get))
+    if strings and (op_type := next(risky, None)):
+        raise TargetError(f"It runs {op_type}, so {strings[0]!r} may be a path. Pass a value for it.")
 
 
-@_runner.register(adapters.FunctionAdapter)
-def _for_function(adapter: adapters.FunctionAdapter, request: _Request) -> Runner:
-    args, optimize, like, _ = request
+def feeding_of_graph(
+    graph: TFlowMetaGraph,
+    args: Sequence[Argument],
+    notes: Notes,
+    signature: str | None,
+    *,
+    is_strict: bool,
+    also: Sequence[str] = (),
+) -> Feeding:
+    """What to fetch and feed in a whole graph. The options are those of `entries_of` and `feeding_for`."""
+    entries = entries_of(graph, notes, also)
+    if signature:
+        known = [entry.name for entry in entries if entry.name]
+        if signature not in known:
+            raise TargetError(f"No signature {signature!r} can run. These can: {listed(known) or 'none'}.")
+        entries = [entry for entry in entries if entry.name == signature]
+    feeding = feeding_for(entries, graph.ops, args, notes, is_strict, takes_one=signature is not None)
+    refuse_unknown_ops(feeding.outputs)
+    return feeding
+
+
+def _trace_for(
+    adapter: adapters.FunctionAdapter, args: Sequence[Argument], like: Runner | None
+) -> _tf.ConcreteFunction:
+    function = adapter.target
     signature = like.concrete.structured_input_signature if isinstance(like, FunctionRunner) else None
     try:
-        if args or adapter.target.input_signature is not None:
-            concrete = adapter.target.get_concrete_function(*args)
-        elif signature is not None:
-            concrete = adapter.target.get_concrete_function(*signature[0], **signature[1])
-        else:
-            concrete = _some_trace(adapter, like)
+        if args or function.input_signature is not None:
+            return function.get_concrete_function(*args)
+        if signature is not None:
+            return function.get_concrete_function(*signature[0], **signature[1])
+        return _some_trace(adapter, like)
     except TargetError:
         raise
     except (TypeError, ValueError) as error:
         raise TargetError(f"Cannot trace the function with these arguments: {error}") from error
-    return FunctionRunner(concrete, args, optimize)
 
 
-def _some_trace(adapter: adapters.FunctionAdapter, like: Runner | None) -> Any:
+def _some_trace(adapter: adapters.FunctionAdapter, like: Runner | None) -> _tf.ConcreteFunction:
     try:
         return adapter.traces()[0]
     except TargetError:
@@ -110,38 +146,35 @@ def _some_trace(adapter: adapters.FunctionAdapter, like: Runner | None) -> Any:
             ) from None
 
 
-@_runner.register((adapters.StoredAdapter, adapters.GraphAdapter))
-def _for_graph(adapter: adapters.Adapter, request: _Request) -> Runner:
-    args, optimize, like, signature = request
-    graph = adapter.meta_graph()
-    notes: list[str] = []
-    # A rewrite that merges twins gives a consumer to what was an output.
-    also = like.output_names if isinstance(like, SessionRunner) else ()
-    entries = entries_of(graph, notes, also)
-    if signature:
-        known = [entry.name for entry in entries if entry.name]
-        if signature not in known:
-            raise TargetError(f"No signature {signature!r} can run. These can: {listed(known) or 'none'}.")
-        entries = [entry for entry in entries if entry.name == signature]
-    feeding = feeding_for(entries, graph.ops, args, notes, like is None, takes_one=signature is not None)
-    runner = SessionRunner(feeding, start_of(graph, notes), graph.shell.graph_def.versions, optimize)
-    runner.notes[:0] = notes
-    return runner
-
-
-@_runner.register(adapters.ValuesAdapter)
-def _for_values(adapter: adapters.ValuesAdapter, request: _Request) -> Runner:
-    args, optimize, like, _ = request
+def _for_values(
+    adapter: adapters.ValuesAdapter, args: Sequence[Argument], optimize: bool, is_strict: bool, notes: Notes
+) -> Runner:
     if not all(getattr(term, "ground", False) for term in adapter.terms):
         raise TargetError("A term with logic variables cannot run. Put `mt.placeholder(...)` in their place.")
-    terms = {name: metatize(leaf) for name, leaf in named_leaves(adapter.target) if isinstance(leaf, _VALUES)}
+    kinds = (Tensor, Op, tf.Tensor, tf.Operation, tf.Variable)
+    terms = {name: metatize(leaf) for name, leaf in named_leaves(adapter.target) if isinstance(leaf, kinds)}
     body = with_portable_gradients(Body(tuple(terms.values()), named=False, graph=adapter.body.graph))
     entry = Entry(dict(zip(terms, body.outputs, strict=True)))
     ops, start = postorder(entry.outputs.values()), Start()
-    stateful = [
-        op.obj for op in ops if op.obj is not None and (op.type in traits.VARIABLES or "Table" in op.type)
+    holds_state = [
+        op for op in ops if op.obj is not None and (op.type in traits.VARIABLES or "Table" in op.type)
     ]
-    if stateful:
-        start = start_of(adapters.GraphAdapter(stateful[0].graph).meta_graph(), [])
+    if holds_state:
+        start = start_of(adapters.GraphAdapter(holds_state[0].obj.graph).meta_graph(), Notes())
+    feeding = feeding_for([entry], ops, args, notes, is_strict)
+    refuse_unknown_ops(feeding.outputs)
     versions = getattr(adapter.body.graph, "graph_def_versions", None)
-    return SessionRunner(feeding_for([entry], ops, args, [], like is None), start, versions, optimize)
+    return SessionRunner(feeding, Copy(_needed_ops(feeding, start, notes), start, versions, optimize))
+
+
+def _needed_ops(feeding: Feeding, start: Start, notes: Notes) -> list[Op]:
+    refuse_unknown_ops(start.setup)
+    fed = [tensor for entry in feeding.entries for tensor in entry.inputs.values()]
+    ops = start.with_initializers([*feeding.outputs, *fed, *start.setup])
+    variables = variables_among(ops)
+    unsaved = [
+        name for name, op in variables.items() if id(op) not in start.saved and eager_value(op) is None
+    ]
+    if unsaved:
+        notes.append(f"With no saved values, these start from initial or random ones: {listed(unsaved)}.")
+    return ops

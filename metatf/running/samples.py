@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
+import numpy.typing as npt
 import tensorflow as tf
 
 from metatf.errors import TargetError
@@ -16,24 +16,42 @@ from metatf.meta.terms.dtypes import constant_value
 from metatf.meta.terms.traversal import postorder
 from metatf.ops import traits
 from metatf.ops.schema import Argument
+from metatf.running.sizes import Shape
 
-Shape = tuple[int, ...]
-Shapes = dict[str, Shape]
 Features = Mapping[bytes, tuple[tf.DType, int]]
 
 STYLES = ("unit", "signed", "wide")
 """`unit` is valid almost anywhere: a probability, the index 0 or 1. The others have both signs."""
 
-_SIZES = (2, 32, 1, 3, 224)
-_RANKS = (2, 0, 1, 4, 3)
+_READS_ONLY_THE_SHAPE = ("Shape", "ShapeN", "Size", "Rank")
+_PLACES = ("indices", "axis", "perm", "begin", "end", "strides", "labels", "keys", "branch_index")
+"""The names of operands that say where to read. A huge one is an error, and allocates nothing."""
+_DATA_TYPE_ATTRS = ("T", "Ta", "Tb", "Tparams", "SrcT", "Tcond", "Tout", "U", "dtype")
 _WORDS = np.array([b"1", b"2", b"a", b"metatf"], object)
 
 
-def sample(
-    dtype: tf.DType, shape: tuple[int, ...], rng: np.random.Generator, style: str = "unit"
+def generator(name: str, seed: int = 0) -> np.random.Generator:
+    return np.random.default_rng([seed, zlib.crc32(name.encode())])
+
+
+def sample_input(
+    name: str, dtype: tf.DType, shape: Shape, style: str, seed: int, ops: Sequence[Op]
 ) -> np.ndarray:
+    """Values for one input of `ops`, in one of the `STYLES`."""
+    rng = generator(name, seed)
+    if dtype == tf.string and (features := _parsed_features(ops)):
+        return _examples(features, shape, rng, style)
+    if dtype.is_integer and "mask" in name.lower() and shape:
+        # Other numbers, or a row with nothing to attend to, drown a transformer's scores in rounding.
+        mask = rng.random(shape) < 0.75
+        mask[..., :1] = True
+        return mask.astype(dtype.as_numpy_dtype)
+    return sample(dtype, shape, rng, style)
+
+
+def sample(dtype: tf.DType, shape: Shape, rng: np.random.Generator, style: str = "unit") -> np.ndarray:
     """Random values in one of the `STYLES`."""
-    values: Any
+    values: npt.ArrayLike
     if dtype == tf.string:
         values = _WORDS[rng.integers(0, 2 if style == "unit" else len(_WORDS), shape)]
     elif dtype.is_bool:
@@ -52,37 +70,7 @@ def sample(
     return np.asarray(values, object if dtype == tf.string else None).astype(dtype.as_numpy_dtype)
 
 
-def candidate_shapes(specs: Mapping[str, tf.TensorSpec], widths: Iterable[int] = ()) -> Iterator[Shapes]:
-    """Full shapes that fit `specs`, the likeliest first. `widths` are sizes that the graph suggests."""
-    seen: list[Shapes] = []
-    unranked = [name for name, spec in specs.items() if spec.shape.rank is None]
-    # Of several inputs of unknown rank, one is often the data, and the others scalars such as a rate.
-    choices = [unranked, *([name] for name in unranked[:3])]
-    for size, rank, ranked in itertools.product((_SIZES[0], *widths, *_SIZES[1:]), _RANKS, choices):
-        shapes = {name: _filled(spec.shape, size, rank * (name in ranked)) for name, spec in specs.items()}
-        if shapes not in seen and (not seen or all(math.prod(s) <= 2**22 for s in shapes.values())):
-            seen.append(shapes)
-            yield shapes
-
-
-def _filled(shape: tf.TensorShape, size: int, rank: int) -> tuple[int, ...]:
-    dims = [None] * rank if shape.rank is None else shape.as_list()
-    # The first axis is mostly the batch, which any size suits.
-    batch = min(size, _SIZES[0]) if len(dims) > 1 else size
-    return tuple((size if axis else batch) if dim is None else dim for axis, dim in enumerate(dims))
-
-
-def suggested_widths(ops: Iterable[Op]) -> list[int]:
-    """The sizes that the first few matrix products and reshapes expect, for inputs of unknown width."""
-    widths = []
-    for op in itertools.islice((op for op in ops if op.type in ("MatMul", "BatchMatMulV2", "Reshape")), 3):
-        dims = (op.outputs[0] if op.type == "Reshape" else op.flat[1]).shape.dims or ()
-        sizes = dims[1:] if op.type == "Reshape" else dims[-2:-1]
-        widths += [math.prod(sizes)] if sizes and all(sizes) else []
-    return widths
-
-
-def parsed_features(ops: Iterable[Op]) -> Features:
+def _parsed_features(ops: Iterable[Op]) -> Features:
     """The dtype and length of each dense feature that `ops` read from a `tf.train.Example`."""
     found = {}
     for op in ops:
@@ -95,9 +83,7 @@ def parsed_features(ops: Iterable[Op]) -> Features:
     return found
 
 
-def sample_examples(
-    features: Features, shape: tuple[int, ...], rng: np.random.Generator, style: str
-) -> np.ndarray:
+def _examples(features: Features, shape: Shape, rng: np.random.Generator, style: str) -> np.ndarray:
     """Serialized `tf.train.Example`s that have all of `features`."""
     lists = {tf.float32: "float_list", tf.int64: "int64_list", tf.string: "bytes_list"}
     examples = np.empty(shape, object)
@@ -122,22 +108,31 @@ def spread(dtype: tf.DType, shape: Shape, rng: np.random.Generator) -> np.ndarra
 
 
 def inputs_that_set_sizes(ops: Sequence[Op], inputs: Iterable[str]) -> set[str]:
-    """The inputs whose values may decide how much memory or time an op takes, and so must stay small."""
-    if any(op.op_def.schema.may_call or op.type in traits.FLOW for op in ops):
-        return set(inputs)
-    sizes = [
+    """The inputs whose values may decide how much memory or time a run takes, and so must stay small.
+
+    `ops` include those of functions. If any function's argument sets a size, every input counts.
+    """
+    operands = [
         entry
         for op in ops
-        for arg, entry in zip(op.op_def.schema.inputs, op.inputs, strict=True)
-        if not _is_data(arg)
+        for arg, entry in zip(
+            op.op_def.schema.inputs, op.inputs if op.op_def.schema.known else (), strict=True
+        )
+        if _may_be_a_size(op, arg)
     ]
-    sources = postorder(tf.nest.flatten(sizes), lambda op: op.type in ("Shape", "ShapeN", "Size", "Rank"))
-    names = {op.name for op in sources if op.type in traits.INPUTS}
-    return names if names <= set(inputs) else set(inputs)
+    operands += [op.flat for op in ops if op.type == "LoopCond" or op.type.startswith("_")]
+    reached = postorder(tf.nest.flatten(operands), lambda op: op.type in _READS_ONLY_THE_SHAPE)
+    sources = [op for op in reached if op.type in traits.INPUTS and op.outputs[0].dtype != tf.resource]
+    names = {op.name for op in sources}
+    has_calls = any(op.op_def.schema.may_call for op in ops)
+    has_loops = any(op.type in ("While", "StatelessWhile", "For") for op in ops)
+    return set(inputs) if has_loops or (names and has_calls) or not names <= set(inputs) else names
 
 
-def _is_data(arg: Argument) -> bool:
-    """Whether an op takes an operand as values to compute with, and not as a shape, a count or an axis."""
+def _may_be_a_size(op: Op, arg: Argument) -> bool:
+    """Whether an op takes an operand as a shape or a count, and not as values or as places to read."""
+    if arg.name in _PLACES or op.type == "Reshape":
+        return False
     if arg.dtype is not None:
-        return not arg.dtype.is_integer
-    return arg.name != "shape" and arg.type_attr in ("T", "Ta", "Tb", "Tparams", "SrcT", "TI", "Tin")
+        return arg.dtype.is_integer
+    return arg.name == "shape" or not (arg.type_list_attr or arg.type_attr in _DATA_TYPE_ATTRS)

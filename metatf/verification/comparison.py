@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 import numbers
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import tensorflow as tf
 
 from metatf.errors import RunError, TargetError
+from metatf.running.arrays import Arrays
 
 _RTOL = {"bfloat16": 5e-2, "float16": 1e-2, "float32": 1e-4, "float64": 1e-9}
 _EPSILON = {"bfloat16": 2**-7, "float16": 2**-10, "float32": 2**-23, "float64": 2**-52}
@@ -26,8 +27,8 @@ class Comparison:
     """The error as a multiple of what is allowed. Above 1, the two differ."""
     error: float = 0.0
     index: tuple[int, ...] = ()
-    before: Any = None
-    after: Any = None
+    before: np.generic | bytes | None = None
+    after: np.generic | bytes | None = None
     compared: int = 0
     """How many elements were compared."""
     differing: int = 0
@@ -44,17 +45,17 @@ class Comparison:
         if not self.excess:
             return f"{self.name}: equal"
         place = f" at {list(self.index)}" if self.index else ""
-        count = f" ({self.differing:,} of {self.compared:,} values differ)" * (
-            self.compared > 1 and not self.ok
-        )
-        return f"{self.name}{place}: {self.before!s} before, {self.after!s} after{count}"
+        text = f"{self.name}{place}: {self.before!s} before, {self.after!s} after"
+        if self.compared > 1 and not self.ok:
+            text += f" ({self.differing:,} of {self.compared:,} values differ)"
+        return text
 
 
 def failure(name: str, problem: str) -> Comparison:
     return Comparison(name, math.inf, math.inf, problem=problem)
 
 
-def check_tolerances(**tolerances: Any) -> None:
+def check_tolerances(**tolerances: float | None) -> None:
     for name, value in tolerances.items():
         if value is not None and not (isinstance(value, numbers.Real) and 0 <= float(value) < math.inf):
             raise TargetError(f"{name} must be a finite number that is not negative, not {value!r}.")
@@ -86,7 +87,12 @@ def typical_size(array: np.ndarray) -> float:
 
 
 def compare(
-    name: str, before: np.ndarray, after: np.ndarray, rtol: float, atol: Any, where: Any = True
+    name: str,
+    before: np.ndarray,
+    after: np.ndarray,
+    rtol: float,
+    atol: np.ndarray | float,
+    where: np.ndarray | bool = True,
 ) -> Comparison:
     """Compare the elements that `where` picks. `atol` may be an array."""
     if before.dtype != after.dtype:
@@ -115,24 +121,24 @@ def compare(
     )
 
 
-def rounding_noise(
-    run: Callable[[Any], np.ndarray], feeds: Mapping[str, np.ndarray], result: np.ndarray
-) -> np.ndarray:
-    """How far each element of a result moves when the inputs move by their last few bits.
-
-    No way of computing it can be held to less than that.
-    """
-    rng, noise = np.random.default_rng(0), np.zeros(result.shape)
-    for _ in range(4 if is_inexact(result) else 0):
+def on_nudged_inputs(run: Callable[[Arrays], np.ndarray], feeds: Arrays) -> Iterator[np.ndarray]:
+    """A result on inputs that have moved by their last few bits."""
+    rng = np.random.default_rng(0)
+    for _ in range(4 if any(map(is_inexact, feeds.values())) else 0):
         with np.errstate(all="ignore"):
-            try:
-                moved = run({name: _nudged(value, rng) for name, value in feeds.items()})
-            except RunError:
-                continue
-            if moved.shape == result.shape:
-                change = np.abs(wide(moved) - wide(result))
-                noise = np.maximum(noise, np.where(np.isfinite(change), change, 0))
-    return 4 * noise
+            nudged = {name: _nudged(value, rng) for name, value in feeds.items()}
+        with contextlib.suppress(RunError):
+            yield run(nudged)
+
+
+def rounding_noise(run: Callable[[Arrays], np.ndarray], feeds: Arrays, result: np.ndarray) -> np.ndarray:
+    """How far each element of a result moves with nudged inputs. No computation can be held to less."""
+    noise = np.zeros(result.shape)
+    for moved in on_nudged_inputs(run, feeds) if is_inexact(result) else ():
+        if moved.shape == result.shape:
+            with np.errstate(all="ignore"):
+                noise = np.maximum(noise, np.nan_to_num(np.abs(wide(moved) - wide(result)), posinf=0))
+    return np.asarray(4 * noise)
 
 
 def _nudged(value: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -142,7 +148,7 @@ def _nudged(value: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return np.asarray(wide(value) * factors).astype(value.dtype)
 
 
-def elements(value: Any) -> str:
+def elements(value: np.ndarray) -> str:
     """An array's values on one line, cut short if they are many."""
     value = np.ravel(value) if np.size(value) > 24 else value
     text = np.array2string(value, threshold=24, edgeitems=3, separator=", ", formatter={"all": str})
@@ -152,15 +158,3 @@ def elements(value: Any) -> str:
 def shown(value: np.ndarray) -> str:
     """An array on one line, with its dtype and shape."""
     return f"{tf.as_dtype(value.dtype).name}{list(value.shape) or ''} {elements(value)}"
-
-
-def jsonable(value: Any) -> Any:
-    """A number, string or nested list that strict JSON can hold. `nan` and `inf` become strings."""
-    value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
-    if isinstance(value, list | tuple):
-        return list(map(jsonable, value))
-    if isinstance(value, bytes):
-        return value.decode(errors="backslashreplace")
-    if value is None or isinstance(value, int | str):
-        return value
-    return str(value) if isinstance(value, complex) or not math.isfinite(value) else float(value)

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
+import tensorflow as tf
 
 from metatf.errors import TargetError
-from metatf.running import ANY_ONE, runner_for
-from metatf.running.base import Arrays, listed
+from metatf.running import ANY_ONE, Runner, runner_for
+from metatf.running.arrays import Argument, Arrays, Gradients, Target
+from metatf.running.base import Run
+from metatf.running.notes import Notes, listed
+
+_REMEMBERED_RUNS = 8
 
 
 class Result(NamedTuple):
@@ -22,33 +27,49 @@ class Result(NamedTuple):
     """The second target's value, or why there is none."""
     rerun: Callable[[Arrays], np.ndarray]
     """Gives `before` on other inputs."""
+    initial: np.ndarray | None = None
+    """For a variable, its value at the start."""
 
 
-class Pair(contextlib.ExitStack):
-    """Runs two targets as they are written. The first one's names are used for both."""
+class Pair:
+    """Runs two targets. The first one's names are used for both."""
 
-    def __init__(self, before: Any, after: Any, args: Sequence[Any] = ()) -> None:
-        super().__init__()
-        # A function is one signature at most.
-        options: Any = {
-            "optimize": False,
-            "signature": ANY_ONE if callable(before) or callable(after) else None,
-        }
-        with contextlib.ExitStack() as opened:
-            self.before = opened.enter_context(runner_for(before, args, **options))
-            self.after = opened.enter_context(runner_for(after, args, like=self.before, **options))
-            self.notes: list[str] = []
-            inputs = self._paired(self.before.inputs, self.after.inputs)
-            self._sources = {theirs: ours for ours, theirs in inputs.items()}
-            unfed = [name for name in self.after.inputs if name not in {**self._sources, **self.after.given}]
-            if unfed:
-                raise TargetError(
-                    f"The second target needs {listed(unfed)}, but the first one's inputs are: "
-                    f"{listed(self.before.inputs) or 'none'}. Pass a dict that feeds each by name."
-                )
-            self.push(opened.pop_all())
+    def __init__(self, before: Runner, after: Runner) -> None:
+        self.before, self.after = before, after
+        self.notes = Notes()
+        inputs = self._paired(before.inputs, after.inputs)
+        self._sources = {theirs: ours for ours, theirs in inputs.items()}
+        if unfed := [name for name in after.generated if name not in self._sources]:
+            raise TargetError(
+                f"The second target needs {listed(unfed)}, but the first one's inputs are: "
+                f"{listed(before.inputs) or 'none'}. Pass a dict that feeds each by name."
+            )
+        for ours, theirs in inputs.items():
+            self._narrow(ours, after.inputs[theirs].shape)
         self._outputs: dict[str, str] = {}
-        self._variables = self._paired(self.before.variables, self.after.variables)
+        self._reruns: list[Run] = []
+
+    @classmethod
+    def of(cls, before: Target, after: Target, args: Sequence[Argument] = (), imports: bool = False) -> Pair:
+        """The two targets as they are written. A function is compared with one signature at most."""
+        signature = ANY_ONE if callable(before) or callable(after) else None
+        first = runner_for(before, args, optimize=False, signature=signature, imports=imports)
+        return cls(
+            first, runner_for(after, args, optimize=False, signature=signature, imports=imports, like=first)
+        )
+
+    def close(self) -> None:
+        self.before.close()
+        self.after.close()
+
+    def _narrow(self, name: str, shape: tf.TensorShape) -> None:
+        """Generate for an input only the shapes that both targets take."""
+        spec = self.before.inputs[name]
+        if name not in self.before.given and spec.shape.is_compatible_with(shape):
+            both = spec.shape.merge_with(shape)
+            if not spec.shape.is_subtype_of(both):
+                self.before.inputs[name] = tf.TensorSpec(both, spec.dtype)
+                self.notes.skip([f"other shapes of {name} than {both}"], "the second target fixes them")
 
     def _paired(self, ours: Iterable[str], theirs: Iterable[str], by_origin: bool = True) -> dict[str, str]:
         """Each of our names with one of theirs: for the same thing, else the same name, else in order."""
@@ -59,57 +80,66 @@ class Pair(contextlib.ExitStack):
         taken = set(pairs.values())
         pairs |= {name: name for name in left if name not in pairs and name in right and name not in taken}
         taken = set(pairs.values())
-        others = [name for name in left if name not in pairs], [name for name in right if name not in taken]
-        if others[0] and len(others[0]) == len(others[1]):
-            guessed = dict(zip(*others, strict=True))
+        our_rest = [name for name in left if name not in pairs]
+        their_rest = [name for name in right if name not in taken]
+        if our_rest and len(our_rest) == len(their_rest):
+            guessed = dict(zip(our_rest, their_rest, strict=True))
             self.notes.append(f"Paired in order: {listed(f'{a} with {b}' for a, b in guessed.items())}.")
             pairs |= guessed
         return pairs
 
+    @functools.cached_property
+    def _variables(self) -> dict[str, str]:
+        return self._paired(self.before.variables, self.after.variables)
+
     def _feeds_after(self, feeds: Arrays) -> Arrays:
         return self.after.given | {name: feeds[source] for name, source in self._sources.items()}
 
-    def values(self, feeds: Arrays) -> list[Result]:
+    def run_after(self, feeds: Arrays) -> Run | str:
+        """What the second target gives on the first one's inputs, or why it fails."""
+        try:
+            return Run.of(self.after, self._feeds_after(feeds))
+        except TargetError as error:
+            return f"only the second target fails. {error}"
+
+    def gradients_after(self, feeds: Arrays) -> Gradients | str:
+        try:
+            return self.after.gradients(self._feeds_after(feeds))
+        except TargetError as error:
+            return f"only the second target fails. {error}"
+
+    def values(self, old: Run, new: Run | str) -> list[Result]:
         """The outputs, and the variables that either target changes."""
-        old, old_updates = self.before(feeds), self.before.updates
-        try:
-            new, new_updates = self.after(self._feeds_after(feeds)), self.after.updates
-        except TargetError as error:
-            return list(self._failed(old or {"output": np.zeros(())}, error))
-        self._outputs = self._paired(old, new, by_origin=False)
-        added = [name for name in new if name not in self._outputs.values()] if len(new) > len(old) else []
-        self.notes += [f"Only the second target has {listed(added)}."] * bool(added)
-        results = [
-            Result(
-                name,
-                value,
-                new.get(self._outputs.get(name, ""), "the second target lacks it"),
-                self._rerun(name),
+        if isinstance(new, str):
+            outputs = old.outputs or {"output": np.zeros(())}
+            return [Result(name, value, new, self._output(name)) for name, value in outputs.items()]
+        self._outputs = self._paired(old.outputs, new.outputs, by_origin=False)
+        if len(new.outputs) > len(old.outputs):
+            added = [name for name in new.outputs if name not in self._outputs.values()]
+            self.notes.append(f"Only the second target has {listed(added)}.")
+        results = []
+        for name, value in old.outputs.items():
+            after = (
+                new.outputs[self._outputs[name]] if name in self._outputs else "the second target lacks it"
             )
-            for name, value in old.items()
-        ]
-        return results + list(self._updates(old_updates, new_updates))
+            results.append(Result(name, value, after, self._output(name)))
+        return [*results, *self._updates(old, new)]
 
-    def _rerun(self, name: str) -> Callable[[Arrays], np.ndarray]:
-        return lambda feeds: self.before(feeds)[name]
-
-    def _updates(self, old: Arrays, new: Arrays) -> Iterator[Result]:
-        theirs = dict(new)
-        for name, value in old.items():
+    def _updates(self, old: Run, new: Run) -> Iterator[Result]:
+        theirs = dict(new.updates)
+        for name, value in old.updates.items():
             after = theirs.pop(self._variables.get(name, name), "only the first target changes it")
-            yield Result(f"variable {name}", value, after, lambda _, value=value: value)  # type: ignore[misc]
+            initial = old.initial[name]
+            yield Result(f"variable {name}", value, after, self._update(name, initial), initial)
         for name, value in theirs.items():
-            yield Result(
-                f"variable {name}", value, "only the second target changes it", lambda _: np.zeros(())
-            )
+            initial = new.initial[name]
+            problem = "only the second target changes it"
+            yield Result(f"variable {name}", value, problem, self._update(name, initial), initial)
 
-    def gradients(self, feeds: Arrays) -> list[Result]:
+    def gradients(self, old: Gradients, new: Gradients | str) -> list[Result]:
         """The gradients that either has, with zeros for one that is missing. Call `values` first."""
-        old = self.before.gradients(feeds)
-        try:
-            new = self.after.gradients(self._feeds_after(feeds))
-        except TargetError as error:
-            return list(self._failed({"gradients": np.zeros(())}, error))
+        if isinstance(new, str):
+            return [Result("gradients", np.zeros(()), new, lambda feeds: np.zeros(()))]
         outputs = {theirs: ours for ours, theirs in self._outputs.items()}
         sources = self._sources | {theirs: ours for ours, theirs in self._variables.items()}
         new = {(outputs[y], sources[x]): v for (y, x), v in new.items() if y in outputs and x in sources}
@@ -118,14 +148,23 @@ class Pair(contextlib.ExitStack):
         results = []
         for key in (key for key in old | new if key[1] in kept):
             zeros = np.zeros_like(old[key] if key in old else new[key])
-
-            def rerun(other: Arrays, key: tuple[str, str] = key, zeros: np.ndarray = zeros) -> np.ndarray:
-                return self.before.gradients(other).get(key, zeros)
-
             name = f"gradient of {key[0]} by {key[1]}"
-            results.append(Result(name, old.get(key, zeros), new.get(key, zeros), rerun))
+            results.append(Result(name, old.get(key, zeros), new.get(key, zeros), self._gradient(key, zeros)))
         return results
 
-    def _failed(self, old: Mapping[str, np.ndarray], error: Exception) -> Iterator[Result]:
-        for name, value in old.items():
-            yield Result(name, value, f"only the second target fails. {error}", self._rerun(name))
+    def _output(self, name: str) -> Callable[[Arrays], np.ndarray]:
+        return lambda feeds: self._rerun(feeds).outputs[name]
+
+    def _update(self, name: str, initial: np.ndarray) -> Callable[[Arrays], np.ndarray]:
+        return lambda feeds: self._rerun(feeds).updates.get(name, initial)
+
+    def _gradient(self, key: tuple[str, str], zeros: np.ndarray) -> Callable[[Arrays], np.ndarray]:
+        return lambda feeds: self.before.gradients(feeds).get(key, zeros)
+
+    def _rerun(self, feeds: Arrays) -> Run:
+        """Each output of a run asks for the same few further runs, so the last ones are remembered."""
+        for run in self._reruns:
+            if all(np.array_equal(run.feeds[name], value) for name, value in feeds.items()):
+                return run
+        self._reruns = [*self._reruns[1 - _REMEMBERED_RUNS :], Run.of(self.before, feeds)]
+        return self._reruns[-1]

@@ -6,7 +6,8 @@ import tensorflow as tf
 from kanren import eq, lall
 
 from metatf import MetaTFError, Rule, TFlowMetaOp, TFlowMetaOpDef, check_rule, mt, var, verify
-from metatf.patterns import any_of, approx, bind, const, product_of, rest, sum_of
+from metatf.patterns import any_of, approx, bind, const, gelu, product_of, rest, sum_of
+from metatf.rewriting.law import Law
 from tests.verification.subtle_rules import NEARLY_THE_SAME, SUBTLE
 
 x, y, a, b, c, p, q, r, s, w = map(var, "xyabcpqrsw")
@@ -132,6 +133,23 @@ def test_the_right_rule_beside_a_subtly_wrong_one_passes(name):
     rule, options = NEARLY_THE_SAME[name]
     report = check_rule(rule, **options)
     assert report.ok, report
+
+
+def test_a_law_is_checked_in_both_directions():
+    options = {"dtypes": [tf.float32], **ORDINARY}
+    law = Law(-(a + b), -a - b)
+    report = check_rule(law, **options)
+    assert (
+        str(report).startswith("ok: law") and report.compared > check_rule(law.forwards, **options).compared
+    )
+    one_way = Law(mt.log(a) + mt.log(b), mt.log(a * b))
+    assert check_rule(one_way.forwards, **options)
+    assert "the law used backwards" in str(check_rule(one_way, **options))
+    assert check_rule(Law(a + b - b, a), **options).rule.backwards is None
+
+
+def test_a_layer_pattern_asks_for_examples():
+    assert "gelu suggests none" in str(check_rule(Rule(gelu(x), x)))
 
 
 def test_the_counter_example_is_one_round_number():

@@ -88,7 +88,7 @@ class Cases:
         return sorted(cases, key=self._complexity)
 
     def _maker(self, attempt: int) -> Instantiation:
-        """First come scalars of each dtype, then matrices, and then more of the dtypes that the rule takes."""
+        """First come scalars of each dtype, then matrices, then more of the dtypes that the rule takes."""
         dtypes = self._dtypes
         round_number = attempt // len(dtypes)
         if round_number >= 4 and self._fruitful and attempt % 5:
@@ -153,7 +153,7 @@ class Cases:
         return after
 
     def _complexity(self, case: Case) -> tuple[int, ...]:
-        """Sorts first the main dtype, then known shapes, then scalars that are all inputs, then few elements."""
+        """The main dtype goes first, then known shapes, then all-scalar inputs, then few elements."""
         leaves = [op.outputs[0] for op in postorder(case.terms or ()) if not op.flat]
         elements = sum(math.prod(case.shapes.get(t.op.name) or t.shape.dims or ()) for t in leaves)
         has_other_dtype = any(t.dtype != self._dtypes[0] for t in leaves if t.op.name in case.shapes)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import dataclasses
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Protocol, TypeVar, runtime_checkable
+from typing import TypeVar
 
 import numpy as np
 import tensorflow as tf
 
 from metatf.errors import RewriteWarning, TargetError, TermError
 from metatf.rewriting import Rule
+from metatf.rewriting.law import Law
 from metatf.running.arrays import Target
 from metatf.verification import comparison
 from metatf.verification.comparison import Comparison, failure
@@ -24,13 +25,6 @@ T = TypeVar("T")
 
 _BATCHES = (16, 32, 64)
 """How many instances are made at a time. Most wrong rules fail on the first few."""
-
-
-@runtime_checkable
-class Law(Protocol):
-    name: str
-    forwards: Rule
-    backwards: Rule
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -116,9 +110,9 @@ def check_rule(
 
     Args:
         rule: A rule, or a law, which is checked in both directions.
-        values: `"edge"` includes huge and tiny numbers, the ends of integer ranges, `inf` and `nan`. For a rule
-            that holds for real numbers, `"ordinary"` keeps to moderate ones, and judges only where the
-            original is finite; `"positive"` also leaves out zero and negative ones. All include ties.
+        values: `"edge"` includes huge and tiny numbers, the ends of integer ranges, `inf` and `nan`. For
+            a rule that holds for real numbers, `"ordinary"` keeps to moderate ones, and judges only where
+            the original is finite; `"positive"` also leaves out zero and negative ones. All include ties.
         reference: `"float64"` judges the rewritten float32 graph against the original in float64, at inputs
             that overflow or cancel in float32. It is for rules whose point is to differ.
         rtol: The relative tolerance, by default that of `verify`. With `rtol=0`, values must be equal.
@@ -141,7 +135,7 @@ def check_rule(
     standard = Standard(values, reference, rtol, atol, gradients)
     chosen_dtypes = None if dtypes is None else _dtypes(dtypes)
     examples = _as_list(examples)
-    directions = [rule] if isinstance(rule, Rule) else [rule.forwards, rule.backwards]
+    directions = [rule] if isinstance(rule, Rule) else rule.rules
     checks = [
         _Check(Cases(each, chosen_dtypes, standard.constant_styles, seed), standard, seed)
         for each in directions
@@ -149,9 +143,9 @@ def check_rule(
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", RewriteWarning)
         for check in checks:
-            check.judge(check.own_cases(examples, getattr(rule, "examples", ())))
-        if isinstance(rule, Rule):
-            return checks[0].report()
+            check.judge(check.own_cases(examples))
+        if len(checks) == 1:
+            return dataclasses.replace(checks[0].report(), rule=rule)
         # One side of a law may suggest no instance, but the other side's results are instances of it.
         for check, other in zip(checks, reversed(checks), strict=True):
             check.judge(check.cases_from_results(other.passed[: _BATCHES[-1]]))
@@ -168,14 +162,14 @@ class _Check:
         self._errors: list[str] = []
         self._notes: list[str] = []
 
-    def own_cases(self, examples: Sequence[Example], shipped: Sequence[Example]) -> Iterator[Case]:
+    def own_cases(self, examples: Sequence[Example]) -> Iterator[Case]:
         given = [case for example in examples for case in self._cases.of_example(example)]
         if self._cases.missed_an_example:
             self._notes.append("The rule did not fire on every example.")
         for count in _BATCHES:
             yield from self._cases.generated(count)
         yield from given
-        for example in getattr(self._cases.rule, "examples", ()) or shipped:
+        for example in self._cases.rule.examples:
             yield from self._cases.of_example(example)
 
     def cases_from_results(self, others: Sequence[Case]) -> Iterator[Case]:
@@ -220,7 +214,8 @@ def _both_directions(law: Law, reports: Sequence[RuleCheck]) -> RuleCheck:
     failed = [(name, r) for name, r in zip(("forwards", "backwards"), reports, strict=True) if not r.ok]
     if failed:
         direction, report = min(failed, key=lambda item: item[1].counter_example is None)
-        return dataclasses.replace(report, rule=law, notes=(f"That is the law {direction}.", *report.notes))
+        notes = (f"That is the law used {direction}.", *report.notes)
+        return dataclasses.replace(report, rule=law, notes=notes)
     first, second = reports
     return RuleCheck(
         rule=law,

@@ -20,12 +20,12 @@ from metatf.meta.terms.dtypes import constant, type_problem, weak_attr, with_dty
 from metatf.meta.terms.types import Attr, Input, Term
 from metatf.meta.terms.variables import is_form, is_var
 from metatf.ops import traits
+from metatf.rewriting.forms import AnyOf, Approx, Bind, Chain, Const, Form, ProductOf, Rest, SumOf
 from metatf.running.outputs import changes_state, reaches_outside
 from metatf.verification.rule_check import trial_values
 from metatf.verification.rule_check.choices import Choices, Shape, Unfit, Want
 from metatf.verification.rule_check.op_plans import plan_for
 
-_CHAINS = {"sum_of": operator.add, "product_of": operator.mul}
 _STAND_IN_OPS = {1: ("Neg", "Exp", "Relu", "Identity"), 2: ("AddV2", "Mul", "Sub", "Maximum")}
 
 
@@ -65,7 +65,7 @@ class Instantiation(Choices):
         if pattern.ground:
             return with_dtype(pattern, want.dtype)
         if pattern.op.type == "Const":
-            return self._leaf(pattern, want, True)
+            return self._leaf(pattern, want, is_constant=True)
         if id(pattern.op) not in self._built:
             self._built[id(pattern.op)] = pattern.op, Site(self, pattern.op, want).build()
         index = 0 if is_var(pattern.value_index) else pattern.value_index
@@ -77,9 +77,9 @@ class Instantiation(Choices):
             patterns = self.bound.setdefault(patterns, (var(), var()))
         parts = []
         for pattern in patterns:
-            if getattr(pattern, "splices", False):
+            if type(pattern) is Rest:
                 extra = tuple(var() for _ in range(self.random.choice([0, 1, 1, 2])))
-                parts += self.bound.setdefault(pattern.args[0], extra)
+                parts += self.bound.setdefault(pattern.variable, extra)
             else:
                 parts.append(pattern)
         built: dict[int, Tensor] = {}
@@ -93,29 +93,34 @@ class Instantiation(Choices):
     def freedom(self, pattern: Term) -> int:
         """Operands with the least say over their shape are built first, and the others made to fit."""
         if is_form(pattern):
-            return {"const": 2, "approx": 3}.get(pattern.kind, 0)
+            return {Const: 2, Approx: 3}.get(type(pattern), 0)
         if is_var(pattern):
             return int(pattern not in self.bound)
         return 3 if weak_attr(as_tensor(pattern)) and as_tensor(pattern).ground else 0
 
-    def _form(self, form: Any, want: Want) -> Tensor:
-        if form.kind == "any_of":
-            return self.tensor(self.random.choice(form.args), want)
-        if form.kind == "bind":
-            if form.args[0] not in self.bound:
-                self.bound[form.args[0]] = self.tensor(form.args[1], want)
-            return self.bound[form.args[0]]
-        if form.kind == "const":
-            return self._leaf(form.args[0], want, True)
-        if form.kind == "approx":
-            return self.tensor(form.args[0], want)
-        terms = self.tensors(form.args, want, self.broadcast_partner)
+    def _form(self, form: Form, want: Want) -> Tensor:
+        if type(form) is AnyOf:
+            return self.tensor(self.random.choice(form.options), want)
+        if type(form) is Bind:
+            if form.variable not in self.bound:
+                self.bound[form.variable] = self.tensor(form.pattern, want)
+            return self.bound[form.variable]
+        if type(form) is Const:
+            return self._leaf(form.variable, want, is_constant=True)
+        if type(form) is Approx:
+            return self.tensor(form.value, want)
+        if type(form) is SumOf or type(form) is ProductOf:
+            return self._chain(form, want)
+        raise Unfit(f"the pattern {form.kind} suggests none")
+
+    def _chain(self, form: Chain, want: Want) -> Tensor:
+        terms = self.tensors(form.terms, want, self.broadcast_partner)
         if len(terms) < 2:
             raise Unfit(f"{form.kind} needs two operands")
         self.random.shuffle(terms)
         while len(terms) > 1:
             at = self.random.randrange(len(terms) - 1)
-            terms[at : at + 2] = [_CHAINS[form.kind](*terms[at : at + 2])]
+            terms[at : at + 2] = [type(form).join(*terms[at : at + 2])]
             _check(terms[at].op)
         return terms[0]
 
@@ -145,10 +150,10 @@ class Instantiation(Choices):
 
     def attr_value(self, written: Attr, proposal: Attr) -> Attr:
         """A value that what is `written` for an attr matches: `proposal`, as far as that is free."""
-        if is_form(written) and written.kind == "any_of":
-            return self.attr_value(self.random.choice(written.args), proposal)
-        if is_form(written):
-            return self.bound.setdefault(written.args[0], self.attr_value(written.args[1], proposal))
+        if type(written) is AnyOf:
+            return self.attr_value(self.random.choice(written.options), proposal)
+        if type(written) is Bind:
+            return self.bound.setdefault(written.variable, self.attr_value(written.pattern, proposal))
         if is_var(written):
             return self.bound.setdefault(written, proposal)
         if isinstance(written, tuple):

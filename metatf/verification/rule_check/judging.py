@@ -15,6 +15,7 @@ from metatf.meta.terms.traversal import postorder
 from metatf.ops import traits
 from metatf.running import Runner, runner_for
 from metatf.running.arrays import Arrays
+from metatf.running.base import Run
 from metatf.verification import comparison
 from metatf.verification.comparison import Comparison, compare, failure, is_inexact, wide
 from metatf.verification.pairing import Pair, Result
@@ -24,9 +25,8 @@ from metatf.verification.rule_check.trial_values import BROAD, EDGES, EXTREME, O
 from metatf.verification.rule_check.trials import Standard, Trials
 
 _ELEMENTWISE = traits.SHAPE_PRESERVING | traits.BROADCASTING | {"Const", "Placeholder"}
-_POLES = frozenset(
-    "Atan2 Atanh Digamma Div Erfinv Inv Lgamma Log Log1p Pow RealDiv Reciprocal Rsqrt Sqrt Xdivy Xlogy".split()  # noqa: SIM905
-)
+_POLES = {"Div", "RealDiv", "Inv", "Reciprocal", "Xdivy", "Pow", "Sqrt", "Rsqrt", "Log", "Log1p", "Xlogy"}
+_POLES |= {"Atan2", "Atanh", "Digamma", "Erfinv", "Lgamma"}
 """Ops that have no finite value, or no finite slope, at some round number."""
 _SWEEP = 4096
 _FLOAT64_NOISE = 1e-14
@@ -49,13 +49,16 @@ class Judge(contextlib.ExitStack):
     def counter_example(self) -> tuple[Arrays, Comparison] | None:
         """Inputs on which the two differ, as plain as they can be made."""
         try:
-            self._pair = self.enter_context(Pair(self.case.before, self.case.after, self.case.args))
+            first = self.enter_context(runner_for(self.case.before, self.case.args, optimize=False))
         except TargetError as error:
-            try:
-                runner_for(self.case.before, self.case.args).close()
-            except TargetError:
-                self.error = str(error)
-                return None
+            self.error = str(error)
+            return None
+        try:
+            second = self.enter_context(
+                runner_for(self.case.after, self.case.args, optimize=False, like=first)
+            )
+            self._pair = Pair(first, second)
+        except TargetError as error:
             return {}, failure("output", f"only the rewritten graph fails. {error}")
         for style, feeds in self._trials():
             if (found := self._difference(feeds, style)) is not None:
@@ -81,11 +84,13 @@ class Judge(contextlib.ExitStack):
                 yield "positive", runner.sample("unit")  # such as indices, which must be in range
 
     def _difference(self, feeds: Arrays, style: str) -> Comparison | None:
+        pair, gradients = self._pair, []
         wants_gradients = self.standard.gradients and style in (*ORDINARY, TIES, EXTREME)
         try:
-            values = self._pair.values(feeds)
-            gradients = self._pair.gradients(feeds) if wants_gradients else []
-        except RunError as error:
+            values = pair.values(Run.of(pair.before, feeds), pair.run_after(feeds))
+            if wants_gradients:
+                gradients = pair.gradients(pair.before.gradients(feeds), pair.gradients_after(feeds))
+        except TargetError as error:
             self.error = str(error)
             return None
         found = [self._value(result, position, feeds, style) for position, result in enumerate(values)]
@@ -125,7 +130,7 @@ class Judge(contextlib.ExitStack):
         return found
 
     def _rounding_errors(self, result: Result, position: int, feeds: Arrays) -> np.ndarray:
-        """The original's own error, which is no fault of the rule's, and a little of the rewritten graph's."""
+        """The original's own error, which is not the rule's fault, and a little of the rewritten graph's."""
 
         def error(value: np.ndarray, exact: Runner | None) -> np.ndarray:
             truth = value if exact is None else _outputs(exact, feeds)[position]
@@ -175,6 +180,9 @@ class Judge(contextlib.ExitStack):
             rounded = truth.astype(np.float32)
             # On ordinary inputs a `nan` marks the domain. On extreme ones, float64 has given way too.
             where = np.isfinite(rounded) | (style != EXTREME and self.standard.values == "edge")
+            if after.shape == truth.shape and style == TIES:
+                # On the edge of a domain, as in `log(exp(x) - exp(x))`, the last bit picks `nan` or `-inf`.
+                where &= ~(np.isnan(truth) & np.isinf(after))
             rtol, flat_atol = self._tolerances(rounded, style)
             atol = np.asarray(flat_atol)
             if self.standard.atol is None and after.shape == truth.shape:

@@ -14,6 +14,7 @@ from metatf.meta.terms.traversal import postorder
 from metatf.running import Runner
 from metatf.running.arrays import Arrays
 from metatf.running.samples import inputs_that_set_sizes
+from metatf.running.sizes import has_windows
 from metatf.verification.rule_check import trial_values
 from metatf.verification.rule_check.choices import Shape
 from metatf.verification.rule_check.op_plans import SQUARE_MATRIX_OPS
@@ -66,7 +67,7 @@ class Trials:
         squares = [op.flat[0] for op in runner.ops if op.type in SQUARE_MATRIX_OPS]
         self._matrices = {op.name for op in postorder(squares)}
         self._sizes = inputs_that_set_sizes(runner.ops, runner.inputs)
-        self._has_windows = any("padding" in op.op_def.schema.attrs for op in runner.ops)
+        self._has_windows = has_windows(runner.ops)
         self._constants = _small_constants(runner.ops)
 
     def of_each_style(self) -> Iterator[tuple[str, Arrays]]:
@@ -96,7 +97,7 @@ class Trials:
         for name, shape in self._shapes.items():
             static = self._runner.inputs[name].shape
             known = [None] * len(shape) if static.rank is None else static.as_list()
-            if self._has_windows:  # oneDNN reads stray memory where an image is smaller than the window
+            if self._has_windows:
                 known[1:] = shape[1:]
             shapes[name] = tuple(
                 resized(size) if fixed is None else fixed for size, fixed in zip(shape, known, strict=True)

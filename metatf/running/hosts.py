@@ -1,0 +1,263 @@
+"""Hosts: a `tf.Graph` and a session in which terms run, made when first needed."""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+import zlib
+from collections.abc import Hashable, Sequence
+
+import tensorflow as tf
+from tensorflow.core.framework.graph_pb2 import GraphDef
+from tensorflow.core.framework.versions_pb2 import VersionDef
+
+from metatf import _tf
+from metatf.errors import TargetError
+from metatf.graph.targets.meta_graph import TFlowMetaGraph
+from metatf.meta.convert.building import Builder
+from metatf.meta.convert.writing import Names
+from metatf.meta.terms.core import Op, Value, make_tensor
+from metatf.ops import traits
+from metatf.running.arrays import Arrays, as_array, has_value
+from metatf.running.base import loading
+from metatf.running.feeds import eager_value
+from metatf.running.outputs import Search
+from metatf.running.samples import generator, sample
+from metatf.running.state import Start
+
+v1 = tf.compat.v1
+
+
+@dataclasses.dataclass(frozen=True)
+class Access:
+    """The nodes that read and set one variable."""
+
+    source: tf.Tensor
+    read: tf.Tensor
+    value: tf.Tensor
+    assign: tf.Operation
+
+
+class Host(abc.ABC):
+    """It runs on any machine, and runs the graph as it is written unless `optimize`."""
+
+    seeds_random_ops = False
+
+    def __init__(self, optimize: bool) -> None:
+        self._optimize = optimize
+        self._graph: tf.Graph | None = None
+        self._session: v1.Session | None = None
+        self._accesses: dict[int, Access] = {}
+        self.added: dict[Hashable, dict[tuple[str, str], tf.Tensor]] = {}
+        """Tensors that runners added to the graph, which go when it does."""
+
+    @abc.abstractmethod
+    def _new_graph(self) -> tf.Graph: ...
+
+    @abc.abstractmethod
+    def _start(self, session: v1.Session) -> None:
+        """Give variables and tables their first values."""
+
+    @property
+    def graph(self) -> tf.Graph:
+        if self._graph is None:
+            self._graph = self._new_graph()
+        return self._graph
+
+    @property
+    def session(self) -> v1.Session:
+        if self._session is None:
+            self._session = v1.Session(graph=self.graph, config=self._config())
+            try:
+                self._start(self._session)
+            except BaseException:
+                self.close()
+                raise
+        return self._session
+
+    def _config(self) -> v1.ConfigProto:
+        config = v1.ConfigProto(allow_soft_placement=True)
+        if not self._optimize:
+            config.graph_options.rewrite_options.disable_meta_optimizer = True
+            config.graph_options.optimizer_options.opt_level = v1.OptimizerOptions.L0
+            # A call that is not inlined is optimized under its own options, not the session's.
+            config.graph_options.optimizer_options.do_function_inlining = True
+        return config
+
+    def get(self, value: Value) -> tf.Tensor | tf.Operation:
+        """What stands for a term in the graph."""
+        with loading(f"find {value.name}"):
+            return self.graph.as_graph_element(value.name)
+
+    def access(self, variable: Op) -> Access:
+        if id(variable) not in self._accesses:
+            source = self.get(make_tensor(variable, 0))
+            dtype = source.op.get_attr("dtype")
+            with self.graph.as_default(), self.graph.name_scope("metatf/"):
+                value = v1.placeholder(dtype)
+                if source.dtype == tf.resource:
+                    read = tf.raw_ops.ReadVariableOp(resource=source, dtype=dtype)
+                    assign = tf.raw_ops.AssignVariableOp(resource=source, value=value)
+                else:
+                    read, assign = source, v1.assign(source, value, validate_shape=False).op
+            self._accesses[id(variable)] = Access(source, read, value, assign)
+        return self._accesses[id(variable)]
+
+    def assign(self, variables: dict[str, Op], values: Arrays) -> None:
+        accesses = {name: self.access(variables[name]) for name in values}
+        # A variable may take over the buffer that it is fed, and then write to it.
+        feeds = {accesses[name].value: value.copy() for name, value in values.items()}
+        if feeds:
+            self.session.run([access.assign for access in accesses.values()], feeds)
+
+    def restart(self) -> None:
+        """End the session, so that the next run starts as the first did."""
+        if self._session is not None:
+            self._session.close()
+        self._session = None
+
+    def close(self) -> None:
+        self.restart()
+        self._graph, self._accesses, self.added = None, {}, {}
+
+
+class _Initializing(Host):
+    """A host that seeds random ops and sets variables itself, and runs no op of a saver for it."""
+
+    seeds_random_ops = True
+
+    def __init__(self, ops: list[Op], start: Start, optimize: bool) -> None:
+        super().__init__(optimize)
+        self._ops, self._state = ops, start
+
+    def _seed(self, operations: Sequence[tf.Operation]) -> None:
+        for operation in operations:
+            if operation.type in traits.RANDOM and not (
+                operation.get_attr("seed") or operation.get_attr("seed2")
+            ):
+                _tf.set_attr(operation, "seed", v1.AttrValue(i=1 + zlib.crc32(operation.name.encode())))
+
+    def _start(self, session: v1.Session) -> None:
+        start, variables = self._state, variables_among(self._ops)
+        needed = set(map(id, self._ops))
+        with loading("initialize the graph"):
+            for op in variables.values():  # Adding nodes after a run would copy the graph each time.
+                self.access(op)
+            assets = {self.get(tensor): path for tensor, path in start.assets if id(tensor.op) in needed}
+            initializers = self._assign_variables(variables, has_assets=bool(assets))
+            reads = Search(lambda op_type, _: op_type in traits.VARIABLES)
+            if independent := [self.get(op) for op in initializers if not reads(op.flat[1])]:
+                session.run(independent, assets)
+            # Those that read other variables go one at a time, in the order of their dependencies.
+            dependent = {id(op) for op in initializers if reads(op.flat[1])}
+            for op in (*(op for op in self._ops if id(op) in dependent), *start.setup):
+                session.run(self.get(op), assets)
+            for op in self._ops:
+                if id(op) in start.tables:
+                    keys, values = (part.read() for part in start.tables[id(op)])
+                    with self.graph.as_default():
+                        table = self.get(make_tensor(op, 0))
+                        session.run(
+                            tf.raw_ops.LookupTableImportV2(table_handle=table, keys=keys, values=values)
+                        )
+
+    def _assign_variables(self, variables: dict[str, Op], has_assets: bool) -> list[Op]:
+        """Set the variables whose values are known or must be made up. Return the others' initializers."""
+        needs_feed = Search(lambda op_type, _: op_type == "Placeholder")
+        values, initializers = {}, []
+        for name, op in variables.items():
+            initializer = self._state.initializers.get(id(op))
+            if id(op) in self._state.saved:
+                values[name] = self._state.saved[id(op)].read()
+            elif isinstance(outer := eager_value(op), tf.Variable):
+                values[name] = as_array(outer)
+            elif initializer is not None and (has_assets or not needs_feed(initializer)):
+                initializers.append(initializer)
+            else:
+                access = self.access(op)
+                shape = tuple(abs(dim.size) for dim in access.source.op.get_attr("shape").dim)
+                values[name] = sample(access.value.dtype, shape, generator(name))
+        self.assign(variables, values)
+        return initializers
+
+
+class Copy(_Initializing):
+    """A copy of just the ops that a run needs."""
+
+    def __init__(self, ops: list[Op], start: Start, versions: VersionDef | None, optimize: bool) -> None:
+        super().__init__(ops, start, optimize)
+        self._versions = versions
+        self._builder: Builder | None = None
+
+    def _new_graph(self) -> tf.Graph:
+        self._builder = builder = Builder(tf.Graph(), self._versions)
+        with builder.graph.as_default(), loading("run this graph"):
+            for op in self._ops:
+                if (stand_in := _stand_in(op)) is not None:
+                    builder.made[id(op)] = [stand_in]
+            builder.build(self._ops)
+        self._seed([builder.get(op) for op in self._ops if op.type in traits.RANDOM])
+        return builder.graph
+
+    def get(self, value: Value) -> tf.Tensor | tf.Operation:
+        assert self.graph is not None and self._builder is not None
+        return self._builder.get(value)
+
+    def close(self) -> None:
+        super().close()
+        self._builder = None
+
+
+def _stand_in(op: Op) -> tf.Tensor | None:
+    """What takes the place of an op that cannot be copied as it is."""
+    outer = eager_value(op)
+    if isinstance(outer, tf.Variable):
+        shared_name = f"eager_{id(outer.handle)}"
+        return tf.raw_ops.VarHandleOp(
+            dtype=outer.dtype, shape=outer.shape, shared_name=shared_name, name="metatf/v"
+        )
+    if outer is not None:
+        if not has_value(outer.dtype):
+            raise TargetError("These tensors use an eager table or dataset. Pass their function.")
+        return tf.constant(outer.numpy(), name="metatf/captured")
+    if op.type == "Placeholder" and op.shapes == (None,) and not op.control_inputs:
+        # An old producer's scalar, which means any shape, even where its version is lost.
+        return v1.placeholder(op.outputs[0].dtype, name=op.name)
+    return None
+
+
+class Imported(_Initializing):
+    """A whole stored graph, as TensorFlow's importer reads it."""
+
+    def __init__(self, stored: GraphDef | TFlowMetaGraph, ops: list[Op], start: Start) -> None:
+        super().__init__(ops, start, optimize=False)
+        self._stored = stored
+
+    def _new_graph(self) -> tf.Graph:
+        with loading("import the graph"):
+            if isinstance(self._stored, TFlowMetaGraph):
+                graph = self._stored.new_graph()
+            else:
+                with tf.Graph().as_default() as graph:
+                    # The importer fills in default attrs, so it is given a copy.
+                    tf.graph_util.import_graph_def(
+                        GraphDef.FromString(self._stored.SerializeToString()), name=""
+                    )
+        self._seed(graph.get_operations())
+        return graph
+
+    def _config(self) -> v1.ConfigProto:
+        config = super()._config()
+        config.graph_options.place_pruned_graph = True  # A node that does not run needs no kernel.
+        return config
+
+
+def variables_among(ops: Sequence[Op], taken: Sequence[str] = ()) -> dict[str, Op]:
+    """The ops that stand for variables, by names that differ from each other and from `taken`."""
+    names, found = Names(taken), {}
+    for op in ops:
+        if isinstance(outer := eager_value(op), tf.Variable):
+            found[names.claim(outer.name.removesuffix(":0"))] = op
+        elif op.type in traits.VARIABLES:
+            found[names.claim(op.name or op.type)] = op
+    return found

@@ -1,0 +1,255 @@
+"""Runs a SavedModel through each of TensorFlow's two loaders, which read different parts of it."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import gc
+import os
+import tempfile
+import warnings
+from collections.abc import Iterator, Mapping
+
+import tensorflow as tf
+from tensorflow.core.protobuf.saved_object_graph_pb2 import SavedObjectGraph
+
+from metatf import _tf
+from metatf.errors import RewriteWarning, SaveError, TargetError
+from metatf.graph.files.loading import folder_as_loaded
+from metatf.graph.files.saving import save
+from metatf.graph.targets.meta_graph import TFlowMetaGraph
+from metatf.meta.terms.core import Op
+from metatf.meta.terms.keys import identity_of
+from metatf.running.arrays import has_value
+from metatf.running.base import Feeds, LoadingError, loading, reported
+from metatf.running.feeds import Feeding, called_ops
+from metatf.running.functions import EagerRunner, call_flat, without_grappler
+from metatf.running.hosts import Host
+from metatf.running.outputs import Search, reaches_outside, signature_tensors
+from metatf.running.sessions import SessionRunner
+from metatf.running.state import loader_ops
+
+v1 = tf.compat.v1
+
+
+class Folder(contextlib.ExitStack):
+    """Where a model is on disk. An edited one is saved to a temporary folder when that is first asked."""
+
+    def __init__(self, model: TFlowMetaGraph) -> None:
+        super().__init__()
+        self._model = model
+        self._path = folder_as_loaded(model)
+
+    def path_for(self, graph: TFlowMetaGraph) -> str:
+        """The folder, from which to load one of the model's meta graphs."""
+        writes = Search(
+            lambda op_type, attr: reaches_outside(op_type, attr) and not op_type.startswith("Restore")
+        )
+        if culprit := next(filter(None, map(writes, loader_ops(graph))), None):
+            raise LoadingError(f"Loading it would run {culprit}.")
+        if self._path is None:
+            path = os.path.join(self.enter_context(tempfile.TemporaryDirectory(prefix="metatf-")), "model")
+            try:
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore", RewriteWarning)  # They are for the save that lasts.
+                    save(self._model, path)
+            except SaveError as error:
+                raise LoadingError(f"It cannot be saved: {error.__cause__ or error}") from error
+            self._path = path
+        return self._path
+
+
+class SessionLoader(Host):
+    """The main graph in a session, as TensorFlow Serving and the C API run it."""
+
+    name = "in a Session"
+
+    def __init__(self, folder: Folder, graph: TFlowMetaGraph) -> None:
+        super().__init__(optimize=False)
+        self._folder, self.stored = folder, graph
+
+    def runner(self, feeding: Feeding) -> SessionRunner:
+        return SessionRunner(feeding, self)
+
+    def _new_graph(self) -> tf.Graph:
+        return tf.Graph()
+
+    def _start(self, session: v1.Session) -> None:
+        path = self._folder.path_for(self.stored)
+        with loading("load the model in a Session"):
+            v1.saved_model.load(session, list(self.stored.tags), path)
+
+    def close(self) -> None:
+        was_open = self._session is not None
+        super().close()
+        if was_open:
+            gc.collect()  # A graph is full of cycles, and may hold all the weights.
+
+
+@dataclasses.dataclass(frozen=True)
+class SavedFunction:
+    """One graph of a function that the loaded object offers."""
+
+    path: tuple[str, ...]
+    """The attributes, keys and indices that lead to the function."""
+    trace: int
+    specs: dict[str, tf.TensorSpec] | None
+    """Its flat arguments; `None` if it takes something that cannot be generated, such as a variable."""
+    ops: list[Op]
+
+
+class PythonLoader:
+    """The object that `tf.saved_model.load` gives."""
+
+    name = "in tf.saved_model.load"
+
+    def __init__(self, folder: Folder, graph: TFlowMetaGraph) -> None:
+        self._folder, self.stored = folder, graph
+        self._loaded: tf.__internal__.tracking.Trackable | None = None
+
+    def runner(self, feeding: Feeding) -> SignatureRunner:
+        return SignatureRunner(self, feeding)
+
+    @property
+    def loaded(self) -> tf.__internal__.tracking.Trackable:
+        if self._loaded is None:
+            path = self._folder.path_for(self.stored)
+            with loading("load the model with tf.saved_model.load"), without_grappler():
+                self._loaded = tf.saved_model.load(path, tags=list(self.stored.tags))
+        return self._loaded
+
+    def close(self) -> None:
+        if self._loaded is not None:
+            self._loaded = None
+            gc.collect()
+
+    def functions(self) -> dict[str, SavedFunction]:
+        """Each graph of each function outside the signatures, by a name for reports."""
+        objects, found, seen = self.stored.shell.object_graph_def, {}, set()
+        for path, names in _functions_in(objects):
+            for trace, name in enumerate(names):
+                if name not in seen:
+                    seen.add(name)
+                    label = ".".join(path) + (f" (trace {trace + 1})" if len(names) > 1 else "")
+                    found[label] = SavedFunction(
+                        path, trace, _specs(objects, name), called_ops(self.stored.functions, [name])
+                    )
+        return found
+
+
+def _functions_in(objects: SavedObjectGraph) -> Iterator[tuple[tuple[str, ...], list[str]]]:
+    """The shortest path to each function, with the names of its graphs."""
+    pending: collections.deque[tuple[int, tuple[str, ...]]] = collections.deque([(0, ())])
+    seen = {0}
+    while pending and objects.nodes:
+        index, path = pending.popleft()
+        node = objects.nodes[index]
+        kind = node.WhichOneof("kind")
+        if kind == "function":
+            yield path, list(node.function.concrete_functions)
+        elif kind == "bare_concrete_function":
+            yield path, [node.bare_concrete_function.concrete_function_name]
+        # A resource's functions make, fill and destroy it, which is the loader's business.
+        elif kind == "user_object" and node.user_object.identifier != "signature_map":
+            for child in node.children:
+                if child.node_id not in seen:
+                    seen.add(child.node_id)
+                    pending.append((child.node_id, (*path, child.local_name)))
+
+
+def _specs(objects: SavedObjectGraph, name: str) -> dict[str, tf.TensorSpec] | None:
+    signature = objects.concrete_functions[name].canonicalized_input_signature
+    try:
+        leaves = tf.nest.flatten(tf.__internal__.saved_model.decode_proto(signature))
+    except Exception:  # A damaged signature, or a type that is not registered here. The loader will say.
+        return None
+    specs = [leaf for leaf in leaves if isinstance(leaf, tf.TypeSpec)]
+    if not all(type(spec) is tf.TensorSpec and has_value(spec.dtype) for spec in specs):
+        return None
+    names = [spec.name or f"argument_{position}" for position, spec in enumerate(specs)]
+    if len(set(names)) < len(names):
+        names = [f"argument_{position}" for position in range(len(specs))]
+    return dict(zip(names, specs, strict=True))
+
+
+class _LoadedRunner(EagerRunner):
+    def __init__(
+        self, loader: PythonLoader, inputs: Mapping[str, tf.TensorSpec], given: Feeds, ops: list[Op]
+    ) -> None:
+        super().__init__(inputs, given, ops, optimize=False)
+        self._loader = loader
+
+    def _concrete(self) -> _tf.ConcreteFunction:
+        raise NotImplementedError
+
+    def _live_variables(self) -> dict[str, tf.Variable]:
+        return self._named(self._concrete().variables)
+
+    def close(self) -> None:
+        super().close()
+        self._loader.close()
+
+
+class SignatureRunner(_LoadedRunner):
+    """Calls one signature by its keys. Inputs and outputs have the names that they have in a session."""
+
+    def __init__(self, loader: PythonLoader, feeding: Feeding) -> None:
+        super().__init__(loader, feeding.specs, feeding.given, feeding.ops_with_functions())
+        (entry,) = feeding.entries
+        self._key = entry.name
+        signature = loader.stored.signatures[entry.name]
+        names = {identity_of(tensor): name for name, tensor in entry.inputs.items()}
+        self.origins = {name: identity for identity, name in names.items()}
+        inputs = signature_tensors(loader.stored, signature.inputs)
+        self._input_names = {key: names[identity_of(tensor)] for key, tensor in inputs.items()}
+        self._prefix = entry.prefix
+        self._is_plain = inputs.keys() == signature.inputs.keys() and len(
+            set(self._input_names.values())
+        ) == len(names)
+
+    def _concrete(self) -> _tf.ConcreteFunction:
+        if not self._is_plain:
+            raise LoadingError("It is fed a sparse or ragged tensor, or one that is not in its signature.")
+        signatures = self._loader.loaded.signatures
+        if self._key not in signatures:
+            raise LoadingError(f"tf.saved_model.load finds no signature {self._key!r}.")
+        return signatures[self._key]
+
+    def _call(self, tensors: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+        concrete = self._concrete()
+        with reported(f"call the signature {self._key!r}", TypeError, ValueError):
+            results = concrete(**{key: tensors[name] for key, name in self._input_names.items()})
+        outputs = {}
+        for key, result in sorted(results.items()):
+            parts = tf.nest.flatten(result, expand_composites=True)
+            for index, part in enumerate(parts):
+                if tf.is_tensor(part) and has_value(part.dtype):
+                    outputs[self._prefix + (key if len(parts) == 1 else f"{key}[{index}]")] = part
+        return outputs
+
+
+class SavedFunctionRunner(_LoadedRunner):
+    """Calls one graph of a saved function."""
+
+    def __init__(self, loader: PythonLoader, function: SavedFunction, given: Feeds) -> None:
+        if function.specs is None:
+            raise TargetError("it takes more than plain tensors")
+        super().__init__(loader, function.specs, given, function.ops)
+        self._function = function
+        self.origins = {name: ("argument", position) for position, name in enumerate(self.inputs)}
+
+    def _concrete(self) -> _tf.ConcreteFunction:
+        found = self._loader.loaded
+        with loading(f"find the function {'.'.join(self._function.path)}"):
+            for name in self._function.path:
+                if isinstance(found, Mapping):
+                    found = found[name]
+                else:
+                    found = found[int(name)] if isinstance(found, list | tuple) else getattr(found, name)
+            return getattr(found, "concrete_functions", [found])[self._function.trace]
+
+    def _call(self, tensors: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+        concrete = self._concrete()
+        with reported("call the function", TypeError, ValueError):
+            return call_flat(concrete, [tensors[name] for name in self.inputs])

@@ -1,0 +1,105 @@
+"""Chooses the sizes that a signature leaves open."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import tensorflow as tf
+
+from metatf.meta.terms.core import Op
+
+Shape = tuple[int, ...]
+Shapes = dict[str, Shape]
+Axis = tuple[str, int]
+"""An input's name, and the position of one of its axes."""
+
+_BATCH = 2
+_IMAGE_SIDE = 32
+_SIZES = (_IMAGE_SIDE, 1, 3, 224)
+_RANKS = (2, 0, 1, 4, 3)
+_MOST_ELEMENTS = 2**22
+_SINGLE_AXES = 8
+_LONG = 19
+
+
+def candidates(
+    specs: Mapping[str, tf.TensorSpec], ops: Sequence[Op], lengths: Iterable[int]
+) -> Iterator[Shapes]:
+    """Full shapes that fit `specs`, the likeliest first. `lengths` are sizes of other inputs."""
+    seen: list[Shapes] = []
+    unranked = [name for name, spec in specs.items() if spec.shape.rank is None]
+    # Of several inputs of unknown rank, one is often the data, and the others scalars such as a rate.
+    choices = [unranked, *([name] for name in unranked[:3])]
+    lengths = list(lengths)
+    first = _IMAGE_SIDE if has_windows(ops) else _BATCH
+    likely = (first, *lengths, *_widths(ops), _BATCH, *_SIZES)
+    for batch, size, rank, ranked in itertools.product((_BATCH, 1, *lengths), likely, _RANKS, choices):
+        shapes = {name: _filled(s.shape, batch, size, rank * (name in ranked)) for name, s in specs.items()}
+        if shapes not in seen and (not seen or _is_small(shapes)):
+            seen.append(shapes)
+            yield shapes
+
+
+def _filled(shape: tf.TensorShape, batch: int, size: int, rank: int) -> Shape:
+    dims = [None] * rank if shape.rank is None else shape.as_list()
+    # The first of several axes is mostly the batch, which any size suits.
+    first = batch if len(dims) > 1 else size
+    return tuple((size if axis else first) if dim is None else dim for axis, dim in enumerate(dims))
+
+
+def _widths(ops: Iterable[Op]) -> list[int]:
+    """The sizes that the first few matrix products and reshapes expect, for inputs of unknown width."""
+    widths = []
+    for op in itertools.islice((op for op in ops if op.type in ("MatMul", "BatchMatMulV2", "Reshape")), 3):
+        dims = (op.outputs[0] if op.type == "Reshape" else op.flat[1]).shape.dims or ()
+        sizes = dims[1:] if op.type == "Reshape" else dims[-2:-1]
+        if sizes and all(sizes):
+            widths.append(math.prod(sizes))
+    return widths
+
+
+def has_windows(ops: Iterable[Op]) -> bool:
+    """Whether an op slides a window. oneDNN reads stray memory where the window exceeds the image."""
+    return any("padding" in op.op_def.schema.attrs for op in ops)
+
+
+def variations(specs: Mapping[str, tf.TensorSpec], shapes: Shapes, ops: Sequence[Op]) -> Iterator[Shapes]:
+    """Other shapes that fit `specs`. Each open size grows and becomes 1, alone and with those like it."""
+    axes = [
+        (name, axis)
+        for name, shape in shapes.items()
+        for axis in range(len(shape))
+        if specs[name].shape.rank is None or specs[name].shape[axis] is None
+    ]
+    positions = sorted({axis for _, axis in axes})
+    groups = [[each for each in axes if each[1] == position] for position in positions]
+    groups += [[each] for each in axes[:_SINGLE_AXES]]
+    # Axes of one size at different positions may be tied, as are the sides of a square matrix.
+    groups.append(axes)
+    are_images = has_windows(ops)
+
+    def resized(changes: Mapping[Axis, int]) -> Shapes:
+        return {
+            name: tuple(changes.get((name, axis), size) for axis, size in enumerate(shape))
+            for name, shape in shapes.items()
+        }
+
+    def grown(group: Iterable[Axis], by: int) -> dict[Axis, int]:
+        return {(name, axis): shapes[name][axis] + by for name, axis in group}
+
+    others = [resized(grown(group, 1 + 2 * (index % 2))) for index, group in enumerate(groups)]
+    others += [
+        resized({(name, axis): 1 for name, axis in group if axis == 0 or not are_images}) for group in groups
+    ]
+    others += [resized(grown(group, _LONG - _BATCH)) for group in groups[: len(positions)]]
+    seen = [shapes]
+    for other in others:
+        if other not in seen and _is_small(other, _MOST_ELEMENTS // 8):
+            seen.append(other)
+            yield other
+
+
+def _is_small(shapes: Shapes, most: int = _MOST_ELEMENTS) -> bool:
+    return all(math.prod(shape) <= most for shape in shapes.values())

@@ -1,0 +1,119 @@
+"""`Verification`: what `verify` found, as text and as JSON values."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import TypeAlias
+
+import numpy as np
+
+from metatf.running.notes import listed
+from metatf.verification import comparison
+from metatf.verification.comparison import Comparison
+
+Json: TypeAlias = "bool | int | float | str | list[Json] | dict[str, Json] | None"
+
+_LISTED_VALUES = 64
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Verification:
+    """What `verify` found. It is true if `ok`, and prints as a short report.
+
+    Attributes:
+        outputs: For each output, changed variable and gradient, its worst comparison over all runs.
+        worst: The one of those that is furthest from agreeing.
+        inputs: The inputs on which it was.
+        route: Which of TensorFlow's loaders it was in, if any.
+        runs: How many sets of given or ordinary inputs were compared.
+        probes: How many further sets, of other sizes and from the range of each dtype.
+        skipped: What did not run, and so is not vouched for. `notes` says why.
+        doubts: Why agreement means little, if so: random ops, or outputs that ignore the inputs.
+        notes: The doubts, and then what was left out or made up.
+    """
+
+    outputs: Mapping[str, Comparison]
+    worst: Comparison | None
+    inputs: Mapping[str, np.ndarray]
+    route: str
+    runs: int
+    probes: int
+    skipped: tuple[str, ...]
+    doubts: tuple[str, ...]
+    notes: tuple[str, ...]
+
+    @property
+    def ok(self) -> bool:
+        """Whether there was something to compare, and all of it agrees."""
+        return self.worst is not None and self.worst.ok
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def as_dict(self) -> dict[str, Json]:
+        """The report in values that JSON can hold. An input of over 64 elements has no `values`."""
+
+        def row(found: Comparison) -> dict[str, Json]:
+            fields = {key: _jsonable(value) for key, value in vars(found).items()}
+            return {"ok": found.ok, **fields}
+
+        def described(value: np.ndarray) -> dict[str, Json]:
+            values = {"values": _jsonable(value)} if value.size <= _LISTED_VALUES else {}
+            return {"dtype": value.dtype.name, "shape": list(value.shape), **values}
+
+        return {
+            "ok": self.ok,
+            "runs": self.runs,
+            "probes": self.probes,
+            "skipped": list(self.skipped),
+            "route": self.route,
+            "worst": None if self.worst is None else row(self.worst),
+            "inputs": {name: described(value) for name, value in self.inputs.items()},
+            "outputs": list(map(row, self.outputs.values())),
+            "doubts": list(self.doubts),
+            "notes": list(self.notes),
+        }
+
+    def __repr__(self) -> str:
+        lines = [self._verdict() + (f"; skipped {listed(self.skipped, 4)}" if self.skipped else "")]
+        if self.worst is not None and not self.ok:
+            lines.append(f"  {self.worst}")
+            if self.route:
+                lines.append(f"    {self.route}")
+            lines += [f"    with {name} = {comparison.shown(v)}" for name, v in list(self.inputs.items())[:8]]
+            if others := [
+                each.name for each in self.outputs.values() if not each.ok and each is not self.worst
+            ]:
+                lines.append(f"  also: {listed(others)}")
+        elif self.worst is not None and self.worst.excess:
+            lines.append(f"  largest difference: {self.worst}")
+        return "\n".join([*lines, *(f"  note: {note}" for note in self.notes)])
+
+    def _verdict(self) -> str:
+        if self.worst is None:
+            return "not ok: there is no output to compare"
+        count, effort = len(self.outputs), _counted(self.runs, "run")
+        if self.probes:
+            effort += f" and {_counted(self.probes, 'probe')}"
+        if self.ok:
+            return f"ok: {_counted(count, 'output')} {'agrees' if count == 1 else 'agree'} in {effort}"
+        failed = sum(not each.ok for each in self.outputs.values())
+        return f"not ok: {failed} of {count} outputs did not agree in {effort}"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def _jsonable(value: np.ndarray | np.generic | complex | str | bytes | list | tuple | None) -> Json:
+    """A number, string or nested list that strict JSON can hold. `nan` and `inf` become strings."""
+    value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+    if isinstance(value, list | tuple):
+        return list(map(_jsonable, value))
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    if value is None or isinstance(value, int | str):
+        return value
+    return str(value) if isinstance(value, complex) or not math.isfinite(value) else float(value)

@@ -1,0 +1,202 @@
+"""The inputs on which `verify` runs the first target. Those on which it fails are no evidence."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import enum
+from collections.abc import Iterator
+
+import numpy as np
+import tensorflow as tf
+
+from metatf.errors import RunError
+from metatf.running import Runner, samples, sizes
+from metatf.running.arrays import Arrays
+from metatf.running.base import LoadingError, Run
+from metatf.running.notes import Notes
+from metatf.verification.comparison import is_inexact, wide
+
+_INPUTS_IN_TURN = 6
+_PROBED_BYTES = 2**26
+"""Each run's results are kept until the second target has run, so large ones get no probes."""
+_INDEX_LIMITS = (2**16, 2**14, 2**12, 2**10, 2**8)
+_MAGNITUDES = (1e-5, 1e2, 1e5, 1e12)
+_FLOAT16_MAGNITUDES = (1e-2, 1e2, 2e3, 2e4)
+
+
+class Kind(enum.Enum):
+    RUN = "ordinary values"
+    SIZE = "ordinary values in another shape"
+    ROUND = "zeros and ties"
+    RANGE = "values far from ordinary ones, where only a gross difference counts"
+    TOP = "values near the largest, where any way of computing may overflow"
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    kind: Kind
+    run: Run
+    magnitude: float = 1.0
+    """The size of its floating-point inputs."""
+
+
+def main_trials(runner: Runner) -> list[Trial]:
+    """A run on the given inputs, or one for each style of generated ones."""
+    runs: list[Run] = []
+    errors = []
+    for seed, style in enumerate(samples.STYLES if runner.generated else samples.STYLES[:1]):
+        feeds = runner.sample(style, seed)
+        try:
+            runs.append(Run.of(runner, feeds))
+        except LoadingError:
+            raise
+        except RunError as error:
+            errors.append(error)
+            if runs and (mixed := _as_many_as_it_takes(runner, runs[0].feeds, feeds)):
+                runs.append(mixed)
+    if not runs:
+        hint = " Pass inputs that it accepts." if runner.generated else ""
+        raise RunError(f"{errors[0]}{hint}") from errors[0]
+    return [Trial(Kind.RUN, run) for run in runs]
+
+
+def _as_many_as_it_takes(runner: Runner, accepted: Arrays, wanted: Arrays) -> Run | None:
+    """A run with some of the `wanted` inputs. One that must be 0 or 1 then does not hold the others back."""
+    names, found = list(runner.generated), None
+    for name in names[:_INPUTS_IN_TURN] if len(names) > 1 else ():
+        found = _attempt(runner, (found.feeds if found else accepted) | {name: wanted[name]}) or found
+    return found
+
+
+def _attempt(runner: Runner, feeds: Arrays) -> Run | None:
+    with contextlib.suppress(RunError):
+        return Run.of(runner, feeds)
+    return None
+
+
+class Probes:
+    """Further trials, at other sizes and across the range of each dtype."""
+
+    def __init__(self, runner: Runner, first: Run, notes: Notes) -> None:
+        self._runner, self._first, self._notes = runner, first, notes
+        self._rng = np.random.default_rng(0)
+
+    def trials(self, scales_floats: bool) -> Iterator[Trial]:
+        runner = self._runner
+        results = (*self._first.outputs.values(), *self._first.updates.values())
+        if runner.generated and sum(value.nbytes for value in results) > _PROBED_BYTES:
+            self._notes.skip(["other sizes and ranges of the inputs"], "the results are too large to keep")
+            return
+        yield from self._of_other_sizes()
+        numbers = {
+            name: s.dtype for name, s in runner.generated.items() if s.dtype.is_floating or s.dtype.is_integer
+        }
+        bounded = samples.inputs_that_set_sizes(runner.ops, runner.inputs)
+        reason = "they may decide a size or how often a loop runs"
+        self._notes.skip((f"large values of {name}" for name in numbers if name in bounded), reason)
+        floats = [name for name, dtype in numbers.items() if dtype.is_floating]
+        yield from self._of_round_numbers(floats)
+        if scales_floats:
+            yield from self._of_magnitudes([name for name in floats if name not in bounded])
+        integers = [name for name, dtype in numbers.items() if dtype.is_integer and name not in bounded]
+        yield from self._of_integers(integers)
+
+    def _of_other_sizes(self) -> Iterator[Trial]:
+        runner, tried, accepted = self._runner, 0, 0
+        for seed, shapes in enumerate(sizes.variations(runner.generated, runner.shapes, runner.ops), 10):
+            tried += 1
+            run = _attempt(runner, runner.sample("signed", seed, shapes))
+            if run is None or not self._is_finite(run):
+                run = _attempt(runner, runner.sample("unit", seed, shapes))
+            if run is not None:
+                accepted += 1
+                yield Trial(Kind.SIZE, run)
+        if tried and not accepted:
+            self._notes.skip(["other sizes of the inputs"], "the first target ran on none that were tried")
+
+    def _of_round_numbers(self, names: list[str]) -> Iterator[Trial]:
+        for numbers in ([0], [0, 1, -1, 2, 0.5]) if names else ():
+            values = {name: self._rng.choice(numbers, self._first.feeds[name].shape) for name in names}
+            if run := self._evidence(values):
+                yield Trial(Kind.ROUND, run)
+
+    def _of_magnitudes(self, names: list[str]) -> Iterator[Trial]:
+        if not names:
+            return
+        largest = min(self._runner.inputs[name].dtype.max for name in names)
+        magnitudes = (
+            _FLOAT16_MAGNITUDES if largest == tf.float16.max else (*_MAGNITUDES, float(largest) / 1e4)
+        )
+        for magnitude in magnitudes:
+            shapes = {name: self._first.feeds[name].shape for name in names}
+            positive = {name: magnitude * self._rng.uniform(0.3, 3, shape) for name, shape in shapes.items()}
+            mixed = {name: value * self._rng.choice([-1, 1], value.shape) for name, value in positive.items()}
+            # A few elements may all have one sign, so both are tried.
+            are_few = min(value.size for value in mixed.values()) < 16
+            run = self._evidence(mixed)
+            other = {name: -value for name, value in mixed.items()} if run else positive
+            for each in (run, self._evidence(other) if are_few or run is None else None):
+                if each is not None:
+                    yield Trial(Kind.TOP if magnitude > _MAGNITUDES[-1] else Kind.RANGE, each, magnitude)
+
+    def _of_integers(self, names: list[str]) -> Iterator[Trial]:
+        groups = [[name] for name in names[:_INPUTS_IN_TURN]]
+        for group in [*groups, names] if len(names) > 1 else groups:
+            draws = {name: self._integers(name) for name in group}
+            runs = [
+                self._evidence(dict(zip(draws, values, strict=True)))
+                for values in zip(*draws.values(), strict=True)
+            ]
+            if runs[0] is None and len(group) == 1:
+                runs.append(self._with_indices(group[0]))
+            yield from (Trial(Kind.RANGE, run) for run in runs if run is not None)
+
+    def _integers(self, name: str) -> list[np.ndarray]:
+        """The upper half of a dtype's range, each of its ends, and every order of magnitude."""
+        dtype, shape = self._runner.inputs[name].dtype, self._first.feeds[name].shape
+        upper = self._rng.integers(dtype.max // 2, dtype.max, shape, dtype.as_numpy_dtype)
+        ends = [np.full(shape, end, dtype.as_numpy_dtype) for end in (dtype.max, dtype.min)]
+        return [upper, *ends, samples.spread(dtype, shape, self._rng)]
+
+    def _with_indices(self, name: str) -> Run | None:
+        """A run on the largest indices, such as token ids, that it accepts."""
+        limits = [limit for limit in _INDEX_LIMITS if limit <= self._runner.inputs[name].dtype.max]
+        shape = self._first.feeds[name].shape
+        runs = (self._evidence({name: self._rng.integers(limit // 4, limit, shape)}) for limit in limits)
+        return next(filter(None, runs), None)
+
+    def _evidence(self, values: Arrays) -> Run | None:
+        """A run with these inputs changed, unless it fails or overflows."""
+        feeds = self._first.feeds
+        run = _attempt(
+            self._runner, feeds | {n: np.asarray(v).astype(feeds[n].dtype) for n, v in values.items()}
+        )
+        return run if run is not None and self._is_finite(run) else None
+
+    def _is_finite(self, run: Run) -> bool:
+        """Whether each output that is finite on ordinary values is so here."""
+        return all(
+            np.isfinite(wide(value)).all() or not np.isfinite(wide(self._first.outputs[name])).all()
+            for name, value in run.outputs.items()
+            if is_inexact(value)
+        )
+
+
+def neighbours(runner: Runner, feeds: Arrays) -> Iterator[Arrays]:
+    """Other inputs of the same shapes. Given ones keep their magnitudes, which may be what matters."""
+    rng = np.random.default_rng(0)
+    for turn, style in enumerate(("signed", "signed", "unit"), 1):
+        other = {}
+        for name, value in feeds.items():
+            if not is_inexact(value):
+                other[name] = np.roll(value, turn)
+            elif name in runner.given:
+                signs = (-1, rng.choice([-1, 1], value.shape), 1)[turn - 1]
+                with np.errstate(over="ignore"):
+                    other[name] = np.asarray(wide(value) * signs * rng.uniform(0.5, 1.5, value.shape)).astype(
+                        value.dtype
+                    )
+            else:
+                other[name] = samples.sample(runner.inputs[name].dtype, value.shape, rng, style)
+        yield other
