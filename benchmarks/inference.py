@@ -1,87 +1,78 @@
-"""How much faster `INFERENCE` makes frozen Keras networks: batch 1, CPU, default optimizer."""
+"""How much faster `INFERENCE` makes frozen networks: batch 1, CPU, both sides under TensorFlow's optimizer.
+
+The gains depend on oneDNN, so run it with `TF_ENABLE_ONEDNN_OPTS=1` and with `TF_ENABLE_ONEDNN_OPTS=0`.
+The speed-up is the median over rounds of the ratio of two calls that are made one after the other.
+"""
 
 import argparse
+import os
 import sys
 import time
 
-import keras
 import numpy as np
 import tensorflow as tf
 
-from metatf import freeze, rewrite
+from benchmarks.networks import KERAS, TRANSFORMERS, available, network
+from benchmarks.report import print_table
+from metatf import rewrite
 from metatf.rules import INFERENCE
 
-TARGETS = {"MobileNetV2": 1.15, "EfficientNetB0": 1.05, "ResNet50": 1.0}
-IMAGE = (224, 224, 3)
 TOLERANCE = 1e-3
-"""How far the logits may differ, as a share of how much they differ from one image to another."""
+"""How far the logits may differ, as a share of how much they differ from one input to another."""
+
+WARM_UP_ROUNDS = 3
 
 
-def images(count, rng):
-    """Coarse random patterns. White noise would look alike to a network, whatever the seed."""
-    coarse = rng.uniform(0, 255, (count, 7, 7, 3)).astype(np.float32)
-    return tf.image.resize(coarse, IMAGE[:2]) + rng.normal(0, 8, (count, *IMAGE)).astype(np.float32)
+def runner(graph_def, logits):
+    with tf.Graph().as_default() as graph:
+        tf.import_graph_def(graph_def, name="")
+    session = tf.compat.v1.Session(graph=graph)
+    return lambda feeds: session.run(logits, feeds)
 
 
-def frozen_network(name, rng):
-    """A network with random weights and fitted statistics, without which its logits are all near 0."""
-    keras.utils.set_random_seed(0)
-    model = getattr(keras.applications, name)(weights=None, classifier_activation=None)
-    for layer in model.layers:
-        if isinstance(layer, keras.layers.BatchNormalization):
-            layer.momentum = 0.0
-            layer.gamma.assign(rng.uniform(0.5, 1.0, layer.gamma.shape))
-            layer.beta.assign(rng.normal(0, 0.2, layer.beta.shape))
-        elif isinstance(layer, keras.layers.Normalization):
-            layer.mean = tf.constant([[[[0.485, 0.456, 0.406]]]])
-            layer.variance = tf.constant([[[[0.229, 0.224, 0.225]]]]) ** 2
-        elif getattr(layer, "bias", None) is not None:
-            layer.bias.assign(rng.normal(0, 0.2, layer.bias.shape))  # Grappler would drop a bias of zeros
-    model(images(8, rng), training=True)
-    predict = tf.function(lambda x: model(x, training=False))
-    return freeze(predict.get_concrete_function(tf.TensorSpec([1, *IMAGE])))
-
-
-def disagreement(before, after, rng):
-    samples = [images(1, rng) for _ in range(4)]
-    expected, found = (np.concatenate([function(x) for x in samples]) for function in (before, after))
+def disagreement(before, after, samples):
+    expected, found = (np.concatenate([run(feeds) for feeds in samples]) for run in (before, after))
     return np.abs(found - expected).max() / np.ptp(expected, axis=0).max()
 
 
-def interleaved_times(functions, image, rounds):
-    """Seconds per call, a row for each round. The functions take turns to go first."""
-    times = np.zeros((rounds, len(functions)))
-    for turn in range(-10, rounds):
-        for index in np.roll(range(len(functions)), turn):
+def interleaved_times(runners, feeds, seconds):
+    """Seconds per call, a row for each round. The runners take turns to go first."""
+    rounds, end = [], time.perf_counter() + seconds
+    while time.perf_counter() < end or len(rounds) < WARM_UP_ROUNDS + 5:
+        times = np.zeros(len(runners))
+        for index in np.roll(range(len(runners)), len(rounds)):
             start = time.perf_counter()
-            functions[index](image).numpy()
-            times[max(turn, 0), index] = time.perf_counter() - start
-    return times
+            runners[index](feeds)
+            times[index] = time.perf_counter() - start
+        rounds.append(times)
+    return np.array(rounds[WARM_UP_ROUNDS:])
+
+
+def measured(name, seconds):
+    frozen, rng = network(name), np.random.default_rng(1)
+    graph_defs = frozen.graph_def, rewrite(frozen.graph_def, INFERENCE, outputs=[frozen.logits])
+    runners = [runner(graph_def, frozen.logits) for graph_def in graph_defs]
+    error = disagreement(*runners, [frozen.sample(rng) for _ in range(4)])
+    if not error <= TOLERANCE:
+        sys.exit(f"{name}: the logits differ by {error:.1e} of their range, which is over {TOLERANCE}.")
+    times = interleaved_times(runners, frozen.sample(rng), seconds)
+    low, ratio, high = np.percentile(times[:, 0] / times[:, 1], [25, 50, 75])
+    old, new = np.median(times, axis=0) * 1000
+    ops = " to ".join(f"{len(graph_def.node):,}" for graph_def in graph_defs)
+    return name, ops, f"{old:.1f}", f"{new:.1f}", f"{ratio:.2f} ({low:.2f} to {high:.2f})", f"{error:.0e}"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=200)
-    parser.add_argument("--networks", nargs="+", choices=TARGETS, default=list(TARGETS))
+    parser.add_argument("--seconds", type=float, default=8, help="how long to time each network")
+    parser.add_argument("--networks", nargs="+", choices=KERAS + TRANSFORMERS, default=KERAS + TRANSFORMERS)
     arguments = parser.parse_args()
-    print("| network | ops | frozen, ms | rewritten, ms | speed-up (quartiles) | target | logits differ by |")
-    print("|---|---|---|---|---|---|---|")
-    for name in arguments.networks:
-        rng = np.random.default_rng(0)
-        before = frozen_network(name, rng)
-        after = rewrite(before, INFERENCE)
-        error = disagreement(before, after, rng)
-        if not error <= TOLERANCE:
-            sys.exit(f"{name}: the logits differ by {error:.1e} of their range, which is over {TOLERANCE}.")
-        times = interleaved_times([before, after], images(1, rng), arguments.rounds)
-        low, ratio, high = np.percentile(times[:, 0] / times[:, 1], [25, 50, 75])
-        old, new = np.median(times, axis=0) * 1000
-        ops = " to ".join(f"{len(function.graph.get_operations()):,}" for function in (before, after))
-        verdict = "met" if ratio >= TARGETS[name] else "missed"
-        print(
-            f"| {name} | {ops} | {old:.1f} | {new:.1f} | {ratio:.2f} ({low:.2f} to {high:.2f}) "
-            f"| {TARGETS[name]:.2f}, {verdict} | {error:.0e} |"
-        )
+    print(f"TF_ENABLE_ONEDNN_OPTS is {os.environ.get('TF_ENABLE_ONEDNN_OPTS', 'not set')}.")
+    names = available(arguments.networks)
+    print_table(
+        ["network", "ops", "frozen, ms", "rewritten, ms", "speed-up (quartiles)", "logits differ by"],
+        (measured(name, arguments.seconds) for name in names),
+    )
 
 
 if __name__ == "__main__":

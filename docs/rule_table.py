@@ -8,16 +8,20 @@ from pathlib import Path
 import metatf.rules
 
 PAGE = Path(__file__).with_name("rule-library.md")
-LISTS = ("SIMPLIFY", "ALGEBRA", "STABILIZE", "INFERENCE")
+LISTS = ("SIMPLIFY", "ALGEBRA", "STABILIZE", "INFERENCE", "STRIP", "PORTABLE")
 
 
 def descriptions():
-    """The docstring below each `Rule(...)` in the library's source, by the rule's name."""
+    """The docstring below each rule in the library's source, by the rule's name."""
     found = {}
     for path in sorted(Path(metatf.rules.__file__).parent.glob("*.py")):
         for statement, following in itertools.pairwise(ast.parse(path.read_text("utf-8")).body):
             call = getattr(statement, "value", None)
-            if isinstance(call, ast.Call) and ast.unparse(call.func) == "Rule":
+            if isinstance(call, ast.Call) and ast.unparse(call.func) in (
+                "Rule",
+                "Rule.from_plan",
+                "equation",
+            ):
                 name = next(keyword.value.value for keyword in call.keywords if keyword.arg == "name")
                 found[name] = " ".join(following.value.value.split())
     return found

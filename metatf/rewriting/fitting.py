@@ -6,7 +6,7 @@ from collections.abc import Container, Sequence
 
 import tensorflow as tf
 
-from metatf.meta.facts import Dims, Rejected, dims_of, shapes_of
+from metatf.meta.facts import Dims, Rejected, dims_of, same_shape, shapes_of
 from metatf.meta.terms.core import Op, Tensor, Value, op_of
 from metatf.meta.terms.dtypes import type_problem
 from metatf.meta.terms.keys import Identity, identity_of
@@ -57,7 +57,7 @@ def _check_shape(old: Tensor, new: Tensor, fresh: Sequence[Op], before: Sources,
     wanted, found = dims_of(old), dims_of(new)
     if not tf.TensorShape(wanted).is_compatible_with(found):
         raise Refused(f"the replacement has shape {new.shape}, not {old.shape}")
-    if after and after.keys() < before.keys():
+    if after and after.keys() < before.keys() and not same_shape(old, new):
         for operand in (tensor for key, tensor in before.items() if key not in after):
             if not _is_known_to_cover(found, dims_of(operand)):
                 raise Refused(

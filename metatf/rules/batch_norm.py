@@ -2,136 +2,134 @@
 
 from __future__ import annotations
 
-import math
-from typing import Any
-
 import numpy as np
 
 from metatf.meta import mt, var
+from metatf.meta.terms.types import Tensor, TensorTerm
 from metatf.patterns import any_of, bind, const
-from metatf.rewriting import Match, Rule
-from metatf.rules.guards import cautious, saves_work
-from metatf.rules.layers import BIASED_LAYER, LAYER, Layer, b, layer, x
+from metatf.rewriting import Match
+from metatf.rewriting.guards import is_float
+from metatf.rules.absorption import Affine, absorbed, aligned, along_channels
+from metatf.rules.conditions import equation
+from metatf.rules.layers import linear, x
 
-c, gamma, beta, mean, variance = map(var, ["c", "gamma", "beta", "mean", "variance"])
-epsilon, data_format = var("epsilon"), var("data_format")
-reshaped, shape, axes = var("reshaped"), var("shape"), var("axes")
-
-OUTPUT = any_of(BIASED_LAYER, LAYER)
-
-
-def bias_of(m: Match, found: Layer) -> np.ndarray | None:
-    """The bias that the layer has so far; `None` if it is along another axis than the channels."""
-    if b not in m:
-        return np.zeros(found.channels[1])
-    is_first = m["bias_format"] == "NCHW"
-    return m[b].astype(np.float64) if is_first == found.channels_first else None
+b, c, output = var("b"), var("c"), var("output")
+gamma, beta, mean, variance, epsilon = map(var, ["gamma", "beta", "mean", "variance", "epsilon"])
 
 
-def absorbed(m: Match, scale: np.ndarray | None, shift: np.ndarray | None) -> Any:
-    """`(layer + bias) * scale + shift` as a layer and a bias. What is `None` is not there."""
-    found = Layer.of(m)
-    bias = bias_of(m, found) if found.takes_a_bias else None
-    weights = None if scale is None else found.scaled(scale, outputs=True)
-    if bias is None or (scale is not None and weights is None):
+def biased(source: TensorTerm, bias: TensorTerm) -> Tensor:
+    return mt.bias_add(source, bias, data_format=var())
+
+
+def batch_norm(source: TensorTerm) -> Tensor:
+    """The pattern for a batch norm with frozen statistics."""
+    statistics = map(const, (gamma, beta, mean, variance))
+    free = {"exponential_avg_factor": var(), "data_format": var()}
+    return mt.fused_batch_norm_v3(source, *statistics, epsilon=epsilon, is_training=False, **free)[0]
+
+
+def from_statistics(m: Match, norm: Tensor) -> Affine | None:
+    """The scale and shift that a matched `batch_norm` amounts to."""
+    parts = [along_channels(m[part], norm.op) for part in (gamma, beta, mean, variance)]
+    if any(part is None for part in parts):
         return None
-    result = m[layer] if scale is None else found.over(m[x], weights)
-    if shift is None and b not in m:
-        return result
-    return found.plus(result, bias * (1 if scale is None else scale) + (0 if shift is None else shift))
-
-
-def with_scale(m: Match) -> Any:
-    scale = Layer.of(m).per_output(m[c])
-    if scale is None or not np.isfinite(scale).all():
+    scale, shift, centre, spread = parts
+    if not (spread + m[epsilon] > 0).all():
         return None
-    if m.root.op.type == "Mul":
-        return absorbed(m, scale, None)
-    return absorbed(m, 1 / scale, None) if scale.all() else None
+    with np.errstate(all="ignore"):
+        scale = scale / np.sqrt(spread + m[epsilon])
+        return Affine(scale, shift - centre * scale)
 
 
-fold_scale = Rule(
-    any_of(OUTPUT * const(c), OUTPUT / const(c)), with_scale, when=saves_work, name="fold_scale"
-)
+def applied_by_root(m: Match) -> Affine | None:
+    """What the root does to `output`."""
+    op = m.root.op
+    if gamma in m:
+        return from_statistics(m, m.root)
+    constant = along_channels(m[c], op) if op.type.startswith("BiasAdd") else aligned(m[c], m[output])
+    if constant is None or not np.isfinite(constant).all():
+        return None
+    if op.type == "Mul":
+        return Affine(scale=constant)
+    if op.type == "RealDiv":
+        return Affine(scale=1 / constant) if constant.all() else None
+    return Affine(shift=-constant if op.type == "Sub" else constant)
+
+
+def folded(m: Match) -> Tensor | None:
+    return absorbed(m, m[output], applied_by_root(m))
+
+
+def as_a_bias(m: Match) -> Tensor | None:
+    result = folded(m)
+    return result if result is not None and result.op.type == "BiasAdd" else None
+
+
+LAYER = linear(x)
+BIASED_LAYER = biased(LAYER, const(b))
+OUTPUT = bind(output, any_of(BIASED_LAYER, LAYER))
+
+fold_scale = equation(any_of(OUTPUT * const(c), OUTPUT / const(c)), folded, when=is_float, name="fold_scale")
 """`(conv(x, w) + b) * c` → `conv(x, w * c) + b * c`. Grappler does not do this for a depthwise
 convolution, or behind a bias."""
 
-
-def with_shift(m: Match) -> Any:
-    shift = Layer.of(m).per_output(m[c])
-    return None if shift is None else absorbed(m, None, -shift if m.root.op.type == "Sub" else shift)
-
-
-fold_shift = Rule(
-    any_of(OUTPUT + const(c), OUTPUT - const(c)), with_shift, when=saves_work, name="fold_shift"
+fold_shift = equation(
+    any_of(OUTPUT + const(c), OUTPUT - const(c)), as_a_bias, when=is_float, name="fold_shift"
 )
 """`(conv(x, w) + b) + c` → `bias_add(conv(x, w), b + c)`. TensorFlow fuses a `BiasAdd`, and the activation
 after it, into the layer's kernel."""
 
-
-def is_along_channels(m: Match) -> bool:
-    return bool(m[data_format].startswith("NC") == Layer.of(m).channels_first)
-
-
-merge_biases = Rule(
-    mt.bias_add(BIASED_LAYER, const(c), data_format=data_format),
-    lambda m: absorbed(m, None, m[c].astype(np.float64)),
-    when=lambda m: saves_work(m) and is_along_channels(m),
-    name="merge_biases",
+merge_biases = equation(
+    biased(bind(output, BIASED_LAYER), const(c)), folded, when=is_float, name="merge_biases"
 )
 """`bias_add(bias_add(conv(x, w), b), c)` → `bias_add(conv(x, w), b + c)`. Only one bias is fused."""
 
-
-def with_statistics(m: Match) -> Any:
-    scale, shift, centre, spread = (m[v].astype(np.float64) for v in (gamma, beta, mean, variance))
-    spread = spread + m[epsilon]
-    wanted = (Layer.of(m).channels[1],)
-    if any(part.shape != wanted for part in (scale, shift, centre, spread)) or not (spread > 0).all():
-        return None
-    scale = scale / np.sqrt(spread)
-    return absorbed(m, scale, shift - centre * scale)
-
-
-fold_batch_norm = Rule(
-    mt.fused_batch_norm_v3(
-        OUTPUT,
-        *map(const, (gamma, beta, mean, variance)),
-        epsilon=epsilon,
-        exponential_avg_factor=var(),
-        data_format=data_format,
-        is_training=False,
-    )[0],
-    with_statistics,
-    when=lambda m: saves_work(m) and is_along_channels(m),
-    name="fold_batch_norm",
-)
+fold_batch_norm = equation(batch_norm(OUTPUT), folded, when=is_float, name="fold_batch_norm")
 """`fused_batch_norm(conv(x, w), ...)` → `bias_add(conv(x, w * scale), shift)`. With frozen statistics it is
 a scale and a shift."""
 
+y = var("y")
 
-def before_the_reshape(m: Match) -> Any:
-    """The root's op on the layer's own output. The channels must be the last axis of both."""
-    found, dims = Layer.of(m), m[reshaped].shape.dims
-    if found.channels_first or not dims or dims[-1] != found.channels[1] or m[c].ndim > len(dims):
-        return None
-    constant = found.per_output(m[c].ravel()) if m[c].size == math.prod(m[c].shape[-1:]) else None
-    if constant is None:
-        return None
-    moved = absorbed(m, constant, None) if m.root.op.type == "Mul" else absorbed(m, None, constant)
-    if moved is None:
-        return None
-    return mt.reshape(moved, shape) if shape in m else mt.squeeze(moved, axis=m[axes])
+MOVED = bind(
+    output,
+    any_of(
+        mt.squeeze(any_of(LAYER, y), axis=var()),
+        mt.reshape(y, var()),
+        mt.expanddims(y, var()),
+        mt.transpose(y, var()),
+        mt.BatchToSpaceND(y, var(), var()),
+    ),
+)
 
-
-RESHAPED = bind(reshaped, any_of(mt.squeeze(OUTPUT, axis=axes), mt.reshape(OUTPUT, shape)))
-
-fold_past_reshape = Rule(
-    any_of(RESHAPED * const(c), RESHAPED + const(c), mt.bias_add(RESHAPED, const(c))),
-    before_the_reshape,
-    when=saves_work,
+fold_past_reshape = equation(
+    any_of(
+        *(MOVED * const(c), MOVED / const(c), MOVED + const(c), MOVED - const(c)),
+        *(biased(MOVED, const(c)), batch_norm(MOVED)),
+    ),
+    folded,
+    when=is_float,
     name="fold_past_reshape",
 )
-"""`reshape(conv(x, w)) * c + b` → `reshape(conv(x, w * c) + b)`. A 1D convolution ends in a squeeze, and a
-dense layer over a sequence in a reshape."""
+"""`reshape(conv(x, w)) * c + b` → `reshape(conv(x, w * c) + b)`, past transposes too. A 1D convolution ends
+in a squeeze, a dilated one in `BatchToSpaceND`, and a dense layer over a sequence in a reshape."""
 
-RULES = cautious(fold_scale, fold_shift, merge_biases, fold_batch_norm, fold_past_reshape)
+z = var("z")
+
+FURTHER_ON = bind(
+    output,
+    any_of(
+        mt.relu(any_of(LAYER, y)),
+        mt.batchmatmulv2(y, z, attrs=var()),
+        mt.matmul(y, z, attrs=var()),
+        mt.Einsum([y, z], equation=var()),
+        mt.Einsum([y, z], equation=var()) + const(),
+    ),
+)
+
+fold_distant_scale = equation(
+    any_of(FURTHER_ON * const(c), FURTHER_ON / const(c)), folded, when=is_float, name="fold_distant_scale"
+)
+"""`((x @ w) @ k) * c`, `relu(x @ w) * c` → the same with `w * c`. Attention scales its scores, which are many
+more than the weights of its queries."""
+
+RULES = [fold_scale, fold_shift, merge_biases, fold_batch_norm, fold_past_reshape, fold_distant_scale]

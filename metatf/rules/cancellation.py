@@ -5,12 +5,19 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from typing import Any
+from collections.abc import Callable
 
 from metatf.meta import mt, var
+from metatf.meta.facts import covers
+from metatf.meta.terms.types import Tensor, TensorTerm
 from metatf.patterns import any_of
-from metatf.rewriting import Match, Rule
-from metatf.rules.guards import cautious, is_float, saves_work, stretched
+from metatf.rewriting import Match
+from metatf.rewriting.guards import (
+    guard,
+    is_float,
+    is_unshared,
+)
+from metatf.rules.conditions import equation, is_wide_float
 
 x, y = var("x"), var("y")
 
@@ -18,7 +25,10 @@ OTHERS = [var(name) for name in "abcdef"]
 """What lies beside `y` at each level of brackets."""
 
 
-def holding_y(join: Any) -> Any:
+Join = Callable[[TensorTerm, TensorTerm], Tensor]
+
+
+def holding_y(join: Join) -> TensorTerm:
     """A sum or product with `y` in it. `sum_of` would walk the whole of a long sum at each of its ops."""
     return any_of(*list(itertools.accumulate(OTHERS, join, initial=y))[1:])
 
@@ -26,73 +36,95 @@ def holding_y(join: Any) -> Any:
 SUM, PRODUCT = holding_y(operator.add), holding_y(operator.mul)
 
 
-def joined(m: Match, join: Any) -> Any:
+def stretched(rest: Tensor, like: Tensor) -> Tensor:
+    """`rest`, in the shape that broadcasting against `like` gives it."""
+    return rest if covers(rest, like) else rest + mt.zeroslike(like)
+
+
+def joined(m: Match, join: Join) -> Tensor:
     """What remains of a sum or product without `y`, in the shape that it had."""
     return stretched(functools.reduce(join, [m[other] for other in OTHERS if other in m]), m[y])
 
 
-def is_no_more_work(m: Match) -> bool:
-    """Joining several terms again is extra work if the old sum or product stays."""
-    return saves_work(m) if OTHERS[1] in m else is_float(m)
+@guard
+def leaves_one(m: Match) -> bool:
+    """Only one term or factor remains. To join several again makes new values, and is new work."""
+    return OTHERS[1] not in m
 
 
-minus_itself = Rule(any_of(x - x, x + -x), mt.zeroslike(x), when=is_float, name="minus_itself")
+can_cancel = is_wide_float | (is_float & leaves_one)
+is_no_more_work = leaves_one | is_unshared
+
+
+minus_itself = equation(any_of(x - x, x + -x), mt.zeroslike(x), when=is_float, name="minus_itself")
 """`x - x` → `0`. Whatever computes `x` may go too."""
 
-cancel_term = Rule(
+cancel_term = equation(
     any_of(SUM - y, SUM + -y),
     lambda m: joined(m, operator.add),
-    when=is_no_more_work,
+    when=can_cancel,
+    pays=is_no_more_work,
     name="cancel_term",
 )
 """`(x + y + ...) - y` → `x + ...`. A large `y` rounds `x` away."""
 
-cancel_minuend = Rule(
+cancel_minuend = equation(
     y - SUM,
     lambda m: -joined(m, operator.add),
-    when=is_no_more_work,
+    when=can_cancel,
+    pays=is_no_more_work,
     name="cancel_minuend",
 )
 """`y - (x + y + ...)` → `-(x + ...)`. A large `y` rounds `x` away."""
 
-add_back = Rule(
+add_back = equation(
     any_of((x - y) + y, y - (y - x)), lambda m: stretched(m[x], m[y]), when=is_float, name="add_back"
 )
 """`(x - y) + y`, `y - (y - x)` → `x`. Left by a shift and its inverse."""
 
-over_itself = Rule(x / x, mt.oneslike(x), when=is_float, name="over_itself")
+over_itself = equation(x / x, mt.oneslike(x), when=is_float, name="over_itself")
 """`x / x` → `1`. Whatever computes `x` may go too."""
 
-cancel_factor = Rule(
+cancel_factor = equation(
     PRODUCT / y,
     lambda m: joined(m, operator.mul),
-    when=is_no_more_work,
+    when=can_cancel,
+    pays=is_no_more_work,
     name="cancel_factor",
 )
 """`(x * y * ...) / y` → `x * ...`. The product may overflow, and `y` may be 0."""
 
-cancel_numerator = Rule(
+cancel_numerator = equation(
     y / PRODUCT,
     lambda m: mt.reciprocal(joined(m, operator.mul)),
-    when=is_no_more_work,
+    when=can_cancel,
+    pays=is_no_more_work,
     name="cancel_numerator",
 )
 """`y / (x * y * ...)` → `1 / (x * ...)`. The product may overflow, and `y` may be 0."""
 
-multiply_back = Rule(
+multiply_back = equation(
     any_of((x / y) * y, y / (y / x)), lambda m: stretched(m[x], m[y]), when=is_float, name="multiply_back"
 )
 """`(x / y) * y`, `y / (y / x)` → `x`. Left by a scaling and its inverse."""
 
-over_reciprocal = Rule(x / any_of(mt.reciprocal(y), 1 / y), x * y, when=is_float, name="over_reciprocal")
+over_reciprocal = equation(x / any_of(mt.reciprocal(y), 1 / y), x * y, when=is_float, name="over_reciprocal")
 """`x / (1 / y)` → `x * y`. One product replaces two divisions."""
 
-double_reciprocal = Rule(
+double_reciprocal = equation(
     mt.reciprocal(any_of(mt.reciprocal(x), 1 / x)), x, when=is_float, name="double_reciprocal"
 )
 """`reciprocal(reciprocal(x))` → `x`. Left where a precision becomes a variance and back."""
 
-RULES = cautious(
-    *(minus_itself, cancel_term, cancel_minuend, add_back),
-    *(over_itself, cancel_factor, cancel_numerator, multiply_back, over_reciprocal, double_reciprocal),
-)
+RULES = [
+    minus_itself,
+    cancel_term,
+    cancel_minuend,
+    add_back,
+    over_itself,
+    cancel_factor,
+    cancel_numerator,
+    multiply_back,
+    over_reciprocal,
+    double_reciprocal,
+]

@@ -5,8 +5,14 @@ from __future__ import annotations
 import tensorflow as tf
 
 from metatf.meta import mt, var
-from metatf.rewriting import Match, Rule
-from metatf.rules.guards import FLOATS, INTEGERS, cautious
+from metatf.rewriting import Match
+from metatf.rewriting.guards import (
+    FLOATS,
+    INTEGERS,
+    guard,
+)
+from metatf.rules.conditions import equation
+from metatf.rules.fusion import exposes_no_layer
 
 x, middle, last = var("x"), var("middle"), var("last")
 
@@ -24,6 +30,7 @@ def holds(wide: tf.DType, narrow: tf.DType) -> bool:
     return narrow in FLOATS and wide in FLOATS and narrow.size < wide.size
 
 
+@guard
 def first_cast_is_idle(m: Match) -> bool:
     """A number out of range wraps when cast from an integer, but not from a float, so kinds must not mix."""
     first, second, third = m[x].dtype, m[middle], m[last]
@@ -33,12 +40,17 @@ def first_cast_is_idle(m: Match) -> bool:
     return first == third or holds(third, first) or kinds <= FLOATS or kinds <= INTEGERS
 
 
-same_dtype = Rule(mt.cast(x, last), x, when=lambda m: m[x].dtype == m[last], name="same_dtype")
+@guard
+def keeps_its_dtype(m: Match) -> bool:
+    return bool(m[x].dtype == m[last])
+
+
+same_dtype = equation(mt.cast(x, last), x, when=keeps_its_dtype, pays=exposes_no_layer, name="same_dtype")
 """`cast(x, x.dtype)` → `x`. Left by a cast there and back."""
 
-cast_chain = Rule(
+cast_chain = equation(
     mt.cast(mt.cast(x, middle), last), mt.cast(x, last), when=first_cast_is_idle, name="cast_chain"
 )
 """`cast(cast(x, wider), t)` → `cast(x, t)`. A cast that loses nothing changes nothing for the next."""
 
-RULES = cautious(same_dtype, cast_chain)
+RULES = [same_dtype, cast_chain]

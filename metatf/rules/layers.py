@@ -3,144 +3,163 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
 
 from metatf.meta import mt, var
-from metatf.patterns import any_of, bind, const
+from metatf.meta.terms.dtypes import constant_value
+from metatf.meta.terms.types import Attr, Op, Tensor, TensorLike, TensorTerm
+from metatf.patterns import any_of, const
 from metatf.rewriting import Match
-from metatf.rules.guards import Tensor
+from metatf.rewriting.guards import FLOATS
+from metatf.rules.fusion import fails_when_fused, input_channels
+from metatf.rules.rounding import as_offset, rescaled
 
-x, w, b, layer, attrs = var("x"), var("w"), var("b"), var("layer"), var("attrs")
+x, w, attrs = var("x"), var("w"), var("attrs")
 
-_COARSEST_ROUNDING = 2**-7
-"""That of bfloat16. A larger relative error can only come from underflow."""
+PRODUCTS = frozenset(["MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum"])
+_CONVOLUTIONS = frozenset(["Conv2D", "Conv3D", "DepthwiseConv2dNative"])
+_TRANSPOSED = frozenset(["Conv2DBackpropInput", "Conv3DBackpropInputV2"])
+
+COPIED_BYTES = 1024
+"""Weights up to this size may be stored once more. Larger ones that have another use stay as they are."""
 
 
-def convolution(source: Any) -> Any:
+def convolution(source: TensorTerm) -> TensorTerm:
     """The pattern for a 2D convolution of `source`, ordinary or depthwise."""
     return any_of(*(op(source, const(w), attrs=attrs) for op in (mt.conv2d, mt.depthwise_conv2d_native)))
 
 
-def linear(source: Any) -> Any:
+def linear(source: TensorTerm) -> TensorTerm:
     """The pattern for any layer over `source`."""
-    others = (op(source, const(w), attrs=attrs) for op in (mt.matmul, mt.batchmatmulv2, mt.conv3d))
-    return any_of(convolution(source), *others)
-
-
-LAYER = bind(layer, linear(x))
-BIASED_LAYER = mt.bias_add(LAYER, const(b), data_format=var("bias_format"))
+    plain = (op(source, const(w), attrs=attrs) for op in (mt.matmul, mt.batchmatmulv2, mt.conv3d))
+    transposed = (
+        op(var(), const(w), source, attrs=attrs) for op in (mt.Conv2DBackpropInput, mt.Conv3DBackpropInputV2)
+    )
+    return any_of(convolution(source), *plain, *transposed, mt.Einsum([source, const(w)], equation=var()))
 
 
 @dataclasses.dataclass(frozen=True)
 class Layer:
-    """A matched layer. Its arithmetic on weights is in float64, and is rounded once."""
+    """A convolution or a product whose second operand is a stored constant."""
 
-    tensor: Tensor
+    op: Op
     weights: np.ndarray
 
     @classmethod
-    def of(cls, m: Match) -> Layer:
-        return cls(m.get(layer, m.root), m[w])
+    def at(cls, tensor: Tensor) -> Layer | None:
+        """The layer that gives `tensor`, if one does. Weights that are stored packed make no layer."""
+        op = tensor.op
+        if not (op.type in PRODUCTS or op.type in _CONVOLUTIONS or op.type in _TRANSPOSED):
+            return None
+        weights = constant_value(op.flat[1]) if len(op.flat) > 1 and tensor.dtype in FLOATS else None
+        if weights is None or weights.ndim < 2 or not weights.size or tensor.dtype != weights.dtype:
+            return None
+        return cls(op, weights)
 
     @property
-    def attr(self) -> Any:
-        return self.tensor.op.node_def.attr
+    def attr(self) -> Mapping[str, Attr]:
+        return self.op.node_def.attr
 
     @property
-    def rank(self) -> int | None:
-        """The rank of its input and its output."""
-        return self.tensor.shape.rank if self.tensor.op.type.startswith("Batch") else self.weights.ndim
+    def source(self) -> Tensor:
+        return self.op.flat[2 if self.op.type in _TRANSPOSED else 0]
 
     @property
     def channels_first(self) -> bool:
-        return bool(self.attr.get("data_format", "").startswith("NC"))
+        return self.attr.get("data_format") in ("NCHW", "NCDHW")
 
     @property
     def is_depthwise(self) -> bool:
-        return bool(self.tensor.op.type == "DepthwiseConv2dNative")
+        return bool(self.op.type == "DepthwiseConv2dNative")
+
+    @property
+    def is_ungrouped(self) -> bool:
+        """Whether a `Conv2D` is known to have one group."""
+        given, read = input_channels(self.op)
+        return given == read
 
     @property
     def takes_a_bias(self) -> bool:
-        """Whether TensorFlow survives fusing a bias into the layer.
+        """Whether TensorFlow is sure to survive fusing a bias into the layer."""
+        return self.is_ungrouped if self.op.type == "Conv2D" else not fails_when_fused(self.op)
 
-        Grappler aborts the process on a depthwise layer with explicit padding. Without oneDNN, the fused
-        kernel raises on a convolution in groups.
-        """
-        if self.tensor.op.type == "Conv2D":
-            return self.reads_all_channels(self.tensor.op.flat[0])
-        return not (self.is_depthwise and self.attr["padding"] == "EXPLICIT")
+    @property
+    def channel_axes(self) -> tuple[int, int] | None:
+        """The axes of the weights along which the input's channels run, and the output's."""
+        if self.op.type == "Einsum":
+            return _einsum_channel_axes(str(self.attr["equation"]))
+        is_flipped = self.op.type in _TRANSPOSED or self.attr.get("transpose_b") or self.attr.get("adj_y")
+        return (-1, -2) if is_flipped else (-2, -1)
 
-    def reads_all_channels(self, source: Tensor) -> bool:
-        """Whether `source` is known to have just the rank and the channels that the weights take."""
-        dims = source.shape.dims
-        if not dims or len(dims) != self.rank:
+    def per_channel(self, constant: np.ndarray) -> np.ndarray | None:
+        """A constant of the input's or output's rank, as a vector; `None` if it varies along another axis."""
+        if constant.size == 1 or constant.size == constant.shape[1 if self.channels_first else -1]:
+            return constant.ravel()
+        return None
+
+    def with_scaled_outputs(self, scale: np.ndarray) -> np.ndarray | None:
+        """The weights that give the output times `scale`, which broadcasts into it."""
+        if self.is_depthwise and scale.size > 1:
+            vector = self.per_channel(scale)
+            return None if vector is None else rescaled(self.weights, vector.reshape(self.weights.shape[-2:]))
+        return self._scaled(scale, side=1)
+
+    def with_scaled_inputs(self, scale: np.ndarray) -> np.ndarray | None:
+        """The weights that treat an input as if it were times `scale`, which broadcasts into it."""
+        if scale.size > 1 and (self.attr.get("transpose_a") or self.attr.get("adj_x")):
+            return None
+        return self._scaled(scale, side=0)
+
+    def _scaled(self, scale: np.ndarray, side: int) -> np.ndarray | None:
+        if scale.size == 1:
+            return rescaled(self.weights, scale.reshape(()))
+        vector, axes = self.per_channel(scale), self.channel_axes
+        if vector is None or axes is None or vector.size != self.weights.shape[axes[side]]:
+            return None
+        return rescaled(self.weights, vector.reshape([-1] + [1] * (-1 - axes[side])))
+
+    def may_get_new_weights(self, m: Match) -> bool:
+        """Whether the file stays as small: the old weights go, and were not stored as one repeated number."""
+        if self.weights.nbytes <= COPIED_BYTES:
+            return True
+        stored = self.op.flat[1]
+        while stored.op.type == "Identity" and not m.is_shared(stored):
+            stored = stored.op.flat[0]
+        if m.is_shared(stored):
             return False
-        return bool(dims[1 if self.channels_first else -1] == self.channels[0])
+        if self.weights.flat[-1] != self.weights.flat[-2]:
+            return True  # only a run at the end is ever left out of a file
+        return bool(stored.op.node_def.attr.encoded("value").ByteSize() * 2 > self.weights.nbytes)
 
-    @property
-    def has_flipped_weights(self) -> bool:
-        return bool(self.attr.get("transpose_b") or self.attr.get("adj_y"))
-
-    @property
-    def channels(self) -> tuple[int, int]:
-        """How many channels its weights take, and how many they give."""
-        taken, given = (0, 0, *self.weights.shape)[-2:]
-        if self.has_flipped_weights:
-            return given, taken
-        return taken, taken * given if self.is_depthwise else given
-
-    def per_channel(self, constant: np.ndarray, channels: int) -> np.ndarray | None:
-        """What a constant broadcasts to each channel; `None` if it varies along, or adds, another axis."""
-        rank = self.rank
-        if (
-            rank is None
-            or constant.ndim > rank
-            or self.weights.ndim < 2
-            or self.tensor.dtype != self.weights.dtype
-        ):
-            return None
-        sizes = (1,) * (rank - constant.ndim) + constant.shape
-        if constant.size != sizes[1 if self.channels_first else -1] or constant.size not in (1, channels):
-            return None
-        return np.broadcast_to(constant.astype(np.float64).ravel(), [channels])
-
-    def per_output(self, constant: np.ndarray) -> np.ndarray | None:
-        return self.per_channel(constant, self.channels[1])
-
-    def rounded(self, values: np.ndarray, within: tuple[int, ...] | None = None) -> np.ndarray | None:
-        """`values` in the layer's dtype; `None` if one is not finite there, or if they underflow.
-
-        A value may be lost beside a much larger one, along the axes `within`.
-        """
-        with np.errstate(all="ignore"):
-            result = values.astype(self.weights.dtype)
-        if not np.isfinite(result).all():
-            return None
-        largest = np.abs(values).max(within, initial=0)
-        error = np.abs(result.astype(np.float64) - values).max(within, initial=0)
-        return result if (error <= largest * _COARSEST_ROUNDING).all() else None
-
-    def scaled(self, scale: np.ndarray, outputs: bool) -> np.ndarray | None:
-        """The weights, with each output or input channel's multiplied by its scale."""
-        if outputs and self.is_depthwise:
-            scale = scale.reshape(self.weights.shape[-2:])
-        else:
-            scale = scale.reshape((-1, 1) if outputs == self.has_flipped_weights else (1, -1))
-        sizes = (1,) * (self.weights.ndim - 2) + scale.shape
-        one_channel = tuple(axis for axis, size in enumerate(sizes) if size == 1)
-        with np.errstate(all="ignore"):
-            return self.rounded(self.weights * scale, one_channel)
-
-    def over(self, source: Any, weights: Any, **changes: Any) -> Any:
-        """The same kind of layer over another input or other weights."""
+    def over(self, source: Tensor, weights: TensorLike | None = None, **changes: Attr) -> Tensor:
+        """The same kind of layer over another input, with other weights or attrs."""
+        operands = [source, self.op.flat[1] if weights is None else weights]
+        if self.op.type == "Einsum":
+            return mt.Einsum(operands, equation=self.attr["equation"])
+        if self.op.type in _TRANSPOSED:
+            operands = [self.op.flat[0], *operands[::-1]]
         kept = {key: self.attr[key] for key in self.attr if not key.startswith("_")}
-        return getattr(mt, self.tensor.op.type)(source, weights, attrs=kept | changes)
+        return getattr(mt, self.op.type)(*operands, attrs=kept | changes)
 
-    def plus(self, output: Any, bias: np.ndarray) -> Any:
-        """`output` with a bias for each channel; `None` if the dtype cannot hold that."""
-        rounded = self.rounded(bias)
-        if rounded is None:
+    def plus(self, output: Tensor, shift: np.ndarray) -> Tensor | None:
+        """`output` plus a constant that broadcasts into it: a `BiasAdd`, if there is one per channel."""
+        rounded, dims = as_offset(shift, self.weights.dtype), self.op.outputs[0].shape.dims
+        if rounded is None or not self.takes_a_bias or dims is None:
             return None
-        return mt.bias_add(output, rounded, data_format="NCHW" if self.channels_first else "NHWC")
+        vector, channels = self.per_channel(rounded), dims[1 if self.channels_first else -1] if dims else None
+        if vector is None or channels is None or len(dims) < 2:
+            return output + mt(rounded) if self.op.type == "Einsum" else None
+        bias = np.broadcast_to(vector, [channels])
+        return mt.bias_add(output, bias, data_format="NCHW" if self.channels_first else "NHWC")
+
+
+def _einsum_channel_axes(equation: str) -> tuple[int, int] | None:
+    """Where the weights have the last index of the input, and that of the output, counted from the back."""
+    operands, output = equation.split("->")
+    source, weights = operands.split(",")
+    indices = source[-1:], output[-1:]
+    if "." in weights or not all(weights.count(index) == 1 for index in indices):
+        return None
+    return weights.index(indices[0]) - len(weights), weights.index(indices[1]) - len(weights)

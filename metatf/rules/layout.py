@@ -2,31 +2,40 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
-from metatf.meta import mt, var
-from metatf.patterns import any_of, bind, const
-from metatf.rewriting import Match, Rule
-from metatf.rules.guards import cautious, is_real
+from metatf.meta import facts, mt, var
+from metatf.meta.facts import element_count, elements_of
+from metatf.meta.terms.types import Tensor
+from metatf.patterns import any_of, const
+from metatf.rewriting import Match
+from metatf.rewriting.guards import (
+    guard,
+    is_real,
+)
+from metatf.rules.axes import order_of
+from metatf.rules.conditions import equation
+from metatf.rules.fusion import exposes_no_layer
 
-x, a, b, p, q, shape, sizes = map(var, ["x", "a", "b", "p", "q", "shape", "sizes"])
+x, a, b, p, q, shape = map(var, ["x", "a", "b", "p", "q", "shape"])
 flip_a, flip_b = var("flip_a"), var("flip_b")
 
 RESHAPED = any_of(mt.reshape(x, var()), mt.expanddims(x, var()), mt.squeeze(x, axis=var()))
 
 
+@guard
 def needs_only_the_count(m: Match) -> bool:
     """To fill in a -1 beside a 0, `Reshape` looks at its input's sizes, and not only at their product."""
-    if sizes in m:
-        return not (0 in m[sizes] and -1 in m[sizes])
-    dims = m[x].shape.dims
-    return m[shape].op.type == "Shape" or (dims is not None and all(dims))
+    count, wanted = element_count(m[x]), elements_of(m[shape])
+    if isinstance(count, int) and count > 0:
+        return True
+    if wanted is None or None in wanted:
+        return bool(m[shape].op.type == "Shape")
+    return -1 not in wanted or all(isinstance(size, int) and size != 0 for size in wanted)
 
 
-reshape_chain = Rule(
-    mt.reshape(RESHAPED, bind(shape, any_of(const(sizes), var()))),
+reshape_chain = equation(
+    mt.reshape(RESHAPED, shape),
     mt.reshape(x, shape),
     when=needs_only_the_count,
     name="reshape_chain",
@@ -35,51 +44,56 @@ reshape_chain = Rule(
 `squeeze` too."""
 
 
+@guard
 def keeps_its_shape(m: Match) -> bool:
-    """One unknown size follows from the others, unless one of those is 0."""
+    """One open size follows from the others, unless one of those is 0."""
     dims = m[x].shape.dims
-    if dims is None or dims != m.root.shape.dims:
-        return False
-    return None not in dims or (dims.count(None) == 1 and 0 not in dims)
+    if dims is not None and dims.count(None) == 1 and 0 not in dims:
+        return bool(dims == m.root.shape.dims)
+    return facts.same_shape(m[x], m.root)
 
 
-same_shape = Rule(
-    any_of(mt.reshape(x, shape), mt.squeeze(RESHAPED, axis=var())), x, when=keeps_its_shape, name="same_shape"
+same_shape = equation(
+    any_of(mt.reshape(x, shape), mt.squeeze(RESHAPED, axis=var())),
+    x,
+    when=keeps_its_shape,
+    pays=exposes_no_layer,
+    name="same_shape",
 )
 """`reshape(x, x.shape)`, `squeeze(expand_dims(x))` → `x`. Left by layers that accept any rank."""
 
 
-def order_of(perm: np.ndarray) -> list[int] | None:
-    """A permutation's axes, counted from the front; `None` if it is no permutation."""
-    axes = [int(axis) + len(perm) * int(axis < 0) for axis in perm] if perm.ndim == 1 else [-1]
-    return axes if sorted(axes) == list(range(len(axes))) else None
-
-
-def composed(m: Match) -> Any:
+def composed(m: Match) -> Tensor | None:
     first, second = order_of(m[p]), order_of(m[q])
     if first is None or second is None or len(first) != len(second):
         return None
     return mt.transpose(x, np.array([first[axis] for axis in second], np.int32))
 
 
-transpose_chain = Rule(mt.transpose(mt.transpose(x, const(p)), const(q)), composed, name="transpose_chain")
+transpose_chain = equation(
+    mt.transpose(mt.transpose(x, const(p)), const(q)), composed, name="transpose_chain"
+)
 """`transpose(transpose(x, p), q)` → `transpose(x, p[q])`. Each transpose copies the tensor."""
 
-same_order = Rule(
-    mt.transpose(x, const(p)),
-    x,
-    when=lambda m: order_of(m[p]) == list(range(m[p].size)),
-    name="same_order",
+
+@guard
+def moves_no_axis(m: Match) -> bool:
+    return order_of(m[p]) == list(range(m[p].size))
+
+
+same_order = equation(
+    mt.transpose(x, const(p)), x, when=moves_no_axis, pays=exposes_no_layer, name="same_order"
 )
 """`transpose(x, [0, 1, ...])` → `x`. Left by two transposes that undo each other."""
 
 
+@guard
 def swaps_the_last_axes(m: Match) -> bool:
     rank = m[p].size
     return order_of(m[p]) == [*range(rank - 2), rank - 1, rank - 2]
 
 
-def with_a_flag(m: Match) -> Any:
+def with_a_flag(m: Match) -> Tensor | None:
     """The product of the untransposed operand. A batched product's flag also conjugates."""
     on_left = x in m
     operands = (x, b) if on_left else (a, b)
@@ -93,7 +107,7 @@ def with_a_flag(m: Match) -> Any:
 
 OPERANDS = [(mt.transpose(x, const(p)), b), (a, mt.transpose(b, const(p)))]
 
-transposed_product = Rule(
+transposed_product = equation(
     any_of(
         *(mt.matmul(*operands, transpose_a=flip_a, transpose_b=flip_b) for operands in OPERANDS),
         *(mt.batchmatmulv2(*operands, adj_x=flip_a, adj_y=flip_b) for operands in OPERANDS),
@@ -105,4 +119,4 @@ transposed_product = Rule(
 """`transpose(a) @ b` → `matmul(a, b, transpose_a=True)`. The product can read either operand transposed,
 without a copy."""
 
-RULES = cautious(same_shape, reshape_chain, same_order, transpose_chain, transposed_product)
+RULES = [same_shape, reshape_chain, same_order, transpose_chain, transposed_product]

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from metatf.meta import mt, var
+from metatf.meta.terms.types import Tensor, TensorTerm
 from metatf.patterns import any_of
 from metatf.rewriting import Rule
-from metatf.rules.guards import cautious, is_float
+from metatf.rewriting.guards import (
+    is_float,
+)
 
 x = var("x")
 exp, log, sigmoid = mt.exp, mt.log, mt.sigmoid
@@ -39,7 +40,7 @@ expm1_negative = Rule(1 - exp(x), -mt.expm1(x), when=is_float, name="expm1_negat
 """`1 - exp(x)` → `-expm1(x)`. For a small `x`, the difference cancels every digit."""
 
 
-def one_over(denominator: Any) -> Any:
+def one_over(denominator: Tensor) -> TensorTerm:
     return any_of(1 / denominator, mt.reciprocal(denominator), denominator**-1)
 
 
@@ -55,8 +56,15 @@ mirrored_sigmoid = Rule(one_over(1 + exp(x)), sigmoid(-x), when=is_float, name="
 written_swish = Rule(x / (1 + exp(-x)), x * sigmoid(x), when=is_float, name="written_swish")
 """`x / (1 + exp(-x))` → `x * sigmoid(x)`. Where `exp` overflows, the gradient is `nan`."""
 
-RULES = cautious(
-    *(softplus, log_sigmoid, log_one_minus_sigmoid, log1p, log1p_negative, expm1, expm1_negative),
-    *(written_sigmoid, mirrored_sigmoid, written_swish),
-    same_gradient=False,
-)
+RULES = [
+    softplus,
+    log_sigmoid,
+    log_one_minus_sigmoid,
+    log1p,
+    log1p_negative,
+    expm1,
+    expm1_negative,
+    written_sigmoid,
+    mirrored_sigmoid,
+    written_swish,
+]

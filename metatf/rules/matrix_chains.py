@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from metatf.meta import mt, var
+from metatf.meta.terms.types import Tensor, TensorTerm
 from metatf.patterns import any_of
-from metatf.rewriting import Match, Rule
-from metatf.rules.guards import Tensor, cautious, is_float, is_ordinary
+from metatf.rewriting import Match
+from metatf.rewriting.safety import is_pure_value
+from metatf.rules.conditions import equation, is_wide_float
 
 LONGEST_CHAIN = 16
 """How many matrices are ordered at once. The search takes cubic time, so a longer chain goes in parts."""
@@ -16,7 +18,7 @@ LONGEST_CHAIN = 16
 class Factor(NamedTuple):
     """A matrix in a chain, and the multiplications spent on computing it within the chain."""
 
-    tensor: Any
+    tensor: Tensor
     transposed: bool = False
     rows: int = 0
     columns: int = 0
@@ -42,7 +44,7 @@ def chain_of(m: Match) -> tuple[list[Factor], int]:
 
     def opens(part: Factor) -> bool:
         op = part.tensor.op
-        return op.type == "MatMul" and is_ordinary(op) and (op is m.root.op or not m.is_shared(op))
+        return op.type == "MatMul" and is_pure_value(op) and (op is m.root.op or not m.is_shared(op))
 
     chain, cost = [Factor(m.root)], 0
     while len(chain) < LONGEST_CHAIN:
@@ -55,7 +57,7 @@ def chain_of(m: Match) -> tuple[list[Factor], int]:
 
 
 def cheapest(chain: list[Factor]) -> Factor:
-    """The product of a chain. Its `tensor` is a pair of factors, as is that of each product inside it."""
+    """The product of a chain. It finds the best order of each stretch, from the shortest up."""
     best = {(at, at + 1): part for at, part in enumerate(chain)}
     for length in range(2, len(chain) + 1):
         for start in range(len(chain) - length + 1):
@@ -63,39 +65,33 @@ def cheapest(chain: list[Factor]) -> Factor:
             pairs = [(best[start, split], best[split, end]) for split in range(start + 1, end)]
             costs = [a.cost + b.cost + a.rows * a.columns * b.columns for a, b in pairs]
             a, b = pairs[costs.index(min(costs))]
-            best[start, end] = Factor((a, b), False, a.rows, b.columns, min(costs))
+            tensor = mt.matmul(a.tensor, b.tensor, transpose_a=a.transposed, transpose_b=b.transposed)
+            best[start, end] = Factor(tensor, False, a.rows, b.columns, min(costs))
     return best[0, len(chain)]
 
 
-def built(part: Factor) -> Any:
-    if isinstance(part.tensor, Tensor):
-        return part.tensor
-    a, b = part.tensor
-    return mt.matmul(built(a), built(b), transpose_a=a.transposed, transpose_b=b.transposed)
-
-
-def reordered(m: Match) -> Any:
+def reordered(m: Match) -> Tensor | None:
     chain, cost = chain_of(m)
     sizes = {size for part in chain for size in (part.rows, part.columns)}
     if 0 in sizes or len(sizes) == 1:
         return None
     best = cheapest(chain)
-    return built(best) if best.cost < cost else None
+    return best.tensor if best.cost < cost else None
 
 
-def product(left: Any, right: Any) -> Any:
+def product(left: TensorTerm, right: TensorTerm) -> Tensor:
     return mt.matmul(left, right, transpose_a=var(), transpose_b=var())
 
 
 a, b, c = var("a"), var("b"), var("c")
 
-matrix_chain = Rule(
+matrix_chain = equation(
     any_of(product(product(a, b), c), product(a, product(b, c))),
     reordered,
-    when=is_float,
+    when=is_wide_float,
     name="matrix_chain",
 )
 """`(a @ b) @ v` → `a @ (b @ v)`, or whichever order is cheapest. For a vector `v`, that is quadratic
 work in place of cubic."""
 
-RULES = cautious(matrix_chain)
+RULES = [matrix_chain]

@@ -2,64 +2,82 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from metatf.meta import mt, var
+from metatf.meta.facts import element_count, fill_of
+from metatf.meta.terms.types import Tensor, TensorTerm
 from metatf.patterns import any_of, bind, const
-from metatf.rewriting import Match, Rule
-from metatf.rules.guards import Guard, cautious, covers, is_float, is_real
+from metatf.rewriting import Match
+from metatf.rewriting.guards import (
+    Guard,
+    broadcasts_into,
+    guard,
+    is_float,
+    is_real,
+)
+from metatf.rules.conditions import equation
+from metatf.rules.fusion import exposes_no_layer
 
-x, y, e, c = var("x"), var("y"), var("e"), var("c")
+x, y, e = var("x"), var("y"), var("e")
 
 
-def all_of(number: int, like: Any) -> Any:
-    """The ways to write a tensor full of one number. `holds_only` has to look at a constant's elements."""
-    return bind(e, any_of(number, const(c), mt.fill(var(), number), like(y)))
+def full_of(number: int, like: Tensor) -> TensorTerm:
+    """The ways to write a tensor full of one number. `holds_only` has to look at the elements."""
+    return bind(e, any_of(number, const(), mt.fill(var(), number), like, mt.broadcast_to(number, var())))
 
 
 def holds_only(number: int) -> Guard:
-    """Whether `e` is full of `number` and broadcasts nothing. A complex `inf` times 1 is `nan`."""
-    return lambda m: (
-        (number == 0 or is_real(m)) and covers(m[x], m[e]) and (c not in m or bool((m[c] == number).all()))
-    )
+    return guard(lambda m: fill_of(m[e]) == number or element_count(m[e]) == 0, f"holds_only({number})")
 
 
-ZEROS, ONES = all_of(0, mt.zeroslike), all_of(1, mt.oneslike)
+ZEROS, ONES = full_of(0, mt.zeroslike(y)), full_of(1, mt.oneslike(y))
 
-plus_zero = Rule(any_of(x + ZEROS, x - ZEROS), x, when=holds_only(0), name="plus_zero")
+plus_zero = equation(
+    any_of(x + ZEROS, x - ZEROS),
+    x,
+    when=holds_only(0) & broadcasts_into(e, x),
+    pays=exposes_no_layer,
+    name="plus_zero",
+)
 """`x + 0`, `x - 0` → `x`. Left by default offsets and by gradients."""
 
-times_one = Rule(any_of(x * ONES, x / ONES), x, when=holds_only(1), name="times_one")
-"""`x * 1`, `x / 1` → `x`. Left by default scales, and by the seed of every gradient."""
+times_one = equation(
+    any_of(x * ONES, x / ONES),
+    x,
+    when=is_real & holds_only(1) & broadcasts_into(e, x),
+    pays=exposes_no_layer,
+    name="times_one",
+)
+"""`x * 1`, `x / 1` → `x`. Left by default scales, and by the seed of every gradient. Complex numbers stay,
+since `inf` times 1 is `nan` there."""
 
-and_true = Rule(any_of(mt.logicaland(x, True), mt.logicalor(x, False)), x, name="and_true")
+and_true = equation(any_of(mt.logicaland(x, True), mt.logicalor(x, False)), x, name="and_true")
 """`logical_and(x, True)`, `logical_or(x, False)` → `x`. Left by masks that are built up in a loop."""
 
-double_negation = Rule(
+double_negation = equation(
     any_of(mt.neg(mt.neg(x)), mt.logicalnot(mt.logicalnot(x)), mt.invert(mt.invert(x))),
     x,
+    pays=exposes_no_layer,
     name="double_negation",
 )
 """`-(-x)`, `~(~x)` → `x`. Left where a loss negates a negated likelihood."""
 
-plus_negative = Rule(x + -y, x - y, when=is_float, name="plus_negative")
+plus_negative = equation(x + -y, x - y, when=is_float, name="plus_negative")
 """`x + (-y)` → `x - y`. One op does the work of two."""
 
-minus_negative = Rule(x - -y, x + y, when=is_float, name="minus_negative")
+minus_negative = equation(x - -y, x + y, when=is_float, name="minus_negative")
 """`x - (-y)` → `x + y`. One op does the work of two."""
 
 
+@guard
 def stays_in_place(m: Match) -> bool:
     """An `Identity` that names another device is there to move the tensor."""
     return m.root.op.node_def.device in ("", m[x].op.node_def.device)
 
 
-identity = Rule(mt.identity(x), x, when=stays_in_place, name="identity")
+identity = equation(mt.identity(x), x, when=stays_in_place, name="identity")
 """`identity(x)` → `x`. It hides `x` from other rules."""
 
-sum_of_one = Rule(mt.addn([x]), x, name="sum_of_one")
+sum_of_one = equation(mt.addn([x]), x, pays=exposes_no_layer, name="sum_of_one")
 """`add_n([x])` → `x`. Left by code that sums a list of losses."""
 
-RULES = cautious(
-    plus_zero, times_one, and_true, double_negation, plus_negative, minus_negative, identity, sum_of_one
-)
+RULES = [plus_zero, times_one, and_true, double_negation, plus_negative, minus_negative, identity, sum_of_one]

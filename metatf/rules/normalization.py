@@ -2,67 +2,111 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from metatf.meta import mt, var
-from metatf.patterns import any_of, const
-from metatf.rewriting import Match, Rule
-from metatf.rules.guards import cautious, saves_work
+from metatf.meta.terms.rebuilding import retyped
+from metatf.meta.terms.types import Op, Tensor
+from metatf.patterns import any_of, bind, const
+from metatf.rewriting import Match
+from metatf.rewriting.guards import is_float, is_unshared
+from metatf.rules.absorption import Affine, aligned
+from metatf.rules.batch_norm import batch_norm, from_statistics
+from metatf.rules.conditions import equation
 from metatf.rules.layers import Layer, linear, x
+from metatf.rules.rounding import as_offset, rescaled
 
-factor, divisor, plus, minus = var("factor"), var("divisor"), var("plus"), var("minus")
+factor, divisor, plus, minus, norm = map(var, ["factor", "divisor", "plus", "minus", "norm"])
 
 SCALED = any_of(x * const(factor), x / const(divisor))
+SHIFTED = any_of(SCALED + const(plus), SCALED - const(minus))
 
 
-def per_input(m: Match, constant: np.ndarray) -> np.ndarray | None:
-    """What a constant broadcasts to each input channel, if it leaves the shape of `x` alone."""
-    found = Layer.of(m)
-    if found.attr.get("transpose_a") or found.attr.get("adj_x"):
-        return None
-    return found.per_channel(constant, found.channels[0]) if found.reads_all_channels(m[x]) else None
-
-
-def input_scale(m: Match) -> np.ndarray | None:
-    scale = per_input(m, m[factor] if factor in m else m[divisor])
+def applied_to_x(m: Match) -> Affine | None:
+    """The matched scale and shift of `x`, if the scale can be divided by."""
+    if norm in m:
+        found = from_statistics(m, m[norm])
+        return found if found is not None and np.isfinite(found.scale).all() and found.scale.all() else None
+    scale = aligned(m[factor] if factor in m else m[divisor], m[x])
     if scale is None or not (np.isfinite(scale).all() and scale.all()):
         return None
-    return scale if factor in m else 1 / scale
+    scale = scale if factor in m else 1 / scale
+    if plus not in m and minus not in m:
+        return Affine(scale)
+    shift = aligned(m[plus] if plus in m else -m[minus], m[x])
+    return None if shift is None else Affine(scale, shift)
 
 
-def with_input_scale(m: Match) -> Any:
-    found, scale = Layer.of(m), input_scale(m)
-    weights = None if scale is None else found.scaled(scale, outputs=False)
-    return None if weights is None else found.over(m[x], weights)
+def unscaled_shift(layer: Layer, affine: Affine) -> np.ndarray | None:
+    """The shift to add before the scale. The weights may magnify it, so it must not underflow either."""
+    with np.errstate(all="ignore"):
+        shift, scale = np.broadcast_arrays(affine.shift, affine.scale)
+        if rescaled(shift.ravel().astype(layer.weights.dtype), 1 / scale.ravel()) is None:
+            return None
+        return as_offset(np.asarray(shift / scale), layer.weights.dtype)
 
 
-fold_input_scale = Rule(linear(SCALED), with_input_scale, when=saves_work, name="fold_input_scale")
+def after(op: Op, scale: np.ndarray) -> np.ndarray | None:
+    """The scale of the result of a `Relu` or a reshape that equals this scale of its operand."""
+    if op.type == "Relu":
+        return scale if (scale > 0).all() else None
+    if scale.size == 1:
+        return scale
+    dims = op.outputs[0].shape.dims
+    keeps_last_axis = dims and scale.size == scale.shape[-1] == dims[-1]
+    return scale.reshape([1] * (len(dims) - 1) + [-1]) if keeps_last_axis else None
+
+
+def with_scale_in_weights(m: Match) -> Tensor | None:
+    layer, affine = Layer.at(m.root), applied_to_x(m)
+    if layer is None or affine is None or not layer.may_get_new_weights(m):
+        return None
+    source, between = m[x], layer.source.op
+    is_direct = between.type not in ("Relu", "Reshape", "ExpandDims")
+    scale = affine.scale if is_direct else after(between, affine.scale)
+    weights = None if scale is None else layer.with_scaled_inputs(scale)
+    if weights is None:
+        return None
+    if affine.shift is not None:
+        shift = unscaled_shift(layer, affine)
+        if shift is None:
+            return None
+        source = shifted(source, shift, subtracts=minus in m)
+    if not is_direct:
+        source = retyped(between, (source, *between.flat[1:]), ()).outputs[0]
+    return layer.over(source, weights)
+
+
+def shifted(source: Tensor, shift: np.ndarray, subtracts: bool) -> Tensor:
+    if (shift == shift.flat[0]).all():
+        shift = shift.ravel()[0]  # one number broadcasts faster than a few
+    elif shift.size == shift.shape[-1]:
+        shift = shift.ravel()
+    return source - mt(-shift) if subtracts else source + mt(shift)
+
+
+fold_input_scale = equation(
+    linear(any_of(SCALED, mt.reshape(SCALED, var()), mt.expanddims(SCALED, var()))),
+    with_scale_in_weights,
+    when=is_float,
+    pays=is_unshared,
+    name="fold_input_scale",
+)
 """`conv(x * c, w)` → `conv(x, w * c)`. It saves a pass over the image."""
 
-
-def with_the_shift_first(m: Match) -> Any:
-    found, scale = Layer.of(m), input_scale(m)
-    shift = per_input(m, m[plus] if plus in m else m[minus])
-    if scale is None or shift is None:
-        return None
-    weights, moved = found.scaled(scale, outputs=False), found.rounded(shift / scale)
-    if weights is None or moved is None:
-        return None
-    if found.channels_first:
-        moved = moved.reshape([-1] + [1] * (found.weights.ndim - 2))
-    elif (moved == moved[:1]).all():
-        moved = moved[:1]  # one number broadcasts faster than a few
-    return found.over(m[x] + mt(moved) if plus in m else m[x] - mt(moved), weights)
-
-
-fold_shifted_scale = Rule(
-    linear(any_of(SCALED + const(plus), SCALED - const(minus))),
-    with_the_shift_first,
-    when=saves_work,
-    name="fold_shifted_scale",
+fold_shifted_scale = equation(
+    linear(SHIFTED), with_scale_in_weights, when=is_float, pays=is_unshared, name="fold_shifted_scale"
 )
 """`conv(x * c + d, w)` → `conv(x + d / c, w * c)`. The shift stays, since padding must not be shifted."""
 
-RULES = cautious(fold_input_scale, fold_shifted_scale)
+fold_scale_past_relu = equation(
+    linear(mt.relu(any_of(SHIFTED, SCALED, bind(norm, batch_norm(x))))),
+    with_scale_in_weights,
+    when=is_float,
+    pays=is_unshared,
+    name="fold_scale_past_relu",
+)
+"""`conv(relu(x * c + d), w)` → `conv(relu(x + d / c), w * c)`, for a positive `c`. A batch norm that follows
+a concatenation or a sum has no layer before it to fold into."""
+
+RULES = [fold_input_scale, fold_shifted_scale, fold_scale_past_relu]

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from metatf.meta import mt, var
+from metatf.meta.terms.types import Tensor
 from metatf.patterns import any_of, const
-from metatf.rewriting import Match, Rule
-from metatf.rules.guards import cautious, is_float
-from metatf.rules.layers import Layer, convolution, w, x
+from metatf.rewriting import Match
+from metatf.rewriting.guards import is_float
+from metatf.rules.conditions import equation
+from metatf.rules.layers import Layer, convolution, x
 
 pads = var("pads")
 
@@ -25,26 +25,36 @@ def same_padding(size: int | None, window: int, stride: int) -> list[int] | None
     return [total // 2, total - total // 2]
 
 
-def with_own_padding(m: Match) -> Any:
-    found = Layer.of(m)
-    attr, axes = found.attr, [2, 3] if found.channels_first else [1, 2]
-    if attr["padding"] == "SAME" or m[pads].shape != (4, 2) or (m[pads] < 0).any():
+def is_dilated(layer: Layer) -> bool:
+    return set(layer.attr["dilations"]) != {1}
+
+
+def takes_explicit_padding(layer: Layer) -> bool:
+    """With it a depthwise layer can have no bias, and the gradient's kernels know only plain layers."""
+    return not (layer.is_depthwise or is_dilated(layer) or layer.channels_first) and layer.is_ungrouped
+
+
+def with_own_padding(m: Match) -> Tensor | None:
+    layer = Layer.at(m.root)
+    if layer is None or layer.attr["padding"] == "SAME" or m[pads].shape != (4, 2) or (m[pads] < 0).any():
         return None
+    if layer.is_depthwise and is_dilated(layer):
+        return None  # TensorFlow's own kernel ignores the dilation, and oneDNN's does not
+    attr, axes = layer.attr, [2, 3] if layer.channels_first else [1, 2]
     total = m[pads] + np.reshape(attr["explicit_paddings"] or [0] * 8, (4, 2))
     sizes = [(m[x].shape.dims or [None] * 4)[axis] for axis in axes]
     if np.delete(total, axes, 0).any() or 0 in sizes:
         return None
-    windows = [(m[w].shape[at] - 1) * attr["dilations"][axis] + 1 for at, axis in enumerate(axes)]
+    windows = [(layer.weights.shape[at] - 1) * attr["dilations"][axis] + 1 for at, axis in enumerate(axes)]
     strides = [attr["strides"][axis] for axis in axes]
     if total[axes].tolist() == list(map(same_padding, sizes, windows, strides)):
-        return found.over(m[x], m.term(w), padding="SAME", explicit_paddings=[])
-    # Explicit padding would keep a depthwise convolution from having a bias: see `Layer.takes_a_bias`.
-    if found.is_depthwise:
-        return None
-    return found.over(m[x], m.term(w), padding="EXPLICIT", explicit_paddings=total.ravel().tolist())
+        return layer.over(m[x], padding="SAME", explicit_paddings=())
+    if takes_explicit_padding(layer):
+        return layer.over(m[x], padding="EXPLICIT", explicit_paddings=tuple(total.ravel().tolist()))
+    return None
 
 
-fold_pad = Rule(convolution(PADDED), with_own_padding, when=is_float, name="fold_pad")
+fold_pad = equation(convolution(PADDED), with_own_padding, when=is_float, name="fold_pad")
 """`conv(pad(x), w)` → `conv(x, w, padding)`. `Pad` copies the whole image."""
 
-RULES = cautious(fold_pad)
+RULES = [fold_pad]

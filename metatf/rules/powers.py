@@ -6,24 +6,29 @@ import numpy as np
 
 from metatf.meta import mt, var
 from metatf.patterns import any_of, const
-from metatf.rewriting import Match, Rule
-from metatf.rules.guards import cautious, is_float, saves_work
+from metatf.rewriting import Match
+from metatf.rewriting.guards import (
+    guard,
+    is_float,
+    is_unshared,
+)
+from metatf.rules.conditions import equation, is_wide_float
 
 x, a, b, n = var("x"), var("a"), var("b"), var("n")
 
-first_power = Rule(x**1, x, when=is_float, name="first_power")
+first_power = equation(x**1, x, when=is_float, name="first_power")
 """`x ** 1` → `x`. Left by a norm or a polynomial of general degree."""
 
-second_power = Rule(x**2, mt.square(x), when=is_float, name="second_power")
+second_power = equation(x**2, mt.square(x), when=is_float, name="second_power")
 """`x ** 2` → `square(x)`. `Pow` goes through a logarithm and an exponential."""
 
-half_power = Rule(x**0.5, mt.sqrt(x), when=is_float, name="half_power")
+half_power = equation(x**0.5, mt.sqrt(x), when=is_float, name="half_power")
 """`x ** 0.5` → `sqrt(x)`. A root is cheaper than `Pow`."""
 
-inverse_power = Rule(x**-1, mt.reciprocal(x), when=is_float, name="inverse_power")
+inverse_power = equation(x**-1, mt.reciprocal(x), when=is_float, name="inverse_power")
 """`x ** -1` → `reciprocal(x)`. A division is cheaper than `Pow`."""
 
-inverse_root = Rule(
+inverse_root = equation(
     any_of(x**-0.5, 1 / mt.sqrt(x), mt.reciprocal(mt.sqrt(x))),
     mt.rsqrt(x),
     when=is_float,
@@ -31,28 +36,49 @@ inverse_root = Rule(
 )
 """`x ** -0.5`, `1 / sqrt(x)` → `rsqrt(x)`. One cheap op does it."""
 
-root_of_square = Rule(mt.sqrt(any_of(mt.square(x), x * x)), mt.abs(x), when=is_float, name="root_of_square")
+root_of_square = equation(
+    mt.sqrt(any_of(mt.square(x), x * x)), mt.abs(x), when=is_float, name="root_of_square"
+)
 """`sqrt(square(x))` → `abs(x)`. The square overflows, and the gradient at 0 is `nan`."""
 
-square_of_root = Rule(mt.square(mt.sqrt(x)), x, when=is_float, name="square_of_root")
+square_of_root = equation(mt.square(mt.sqrt(x)), x, when=is_float, name="square_of_root")
 """`square(sqrt(x))` → `x`. Left by a squared norm, whose gradient at 0 is then `nan`."""
 
-power_product = Rule(x**a * x**b, x ** (a + b), when=saves_work, name="power_product")
+power_product = equation(
+    x**a * x**b, x ** (a + b), when=is_wide_float, pays=is_unshared, name="power_product"
+)
 """`x**a * x**b` → `x ** (a + b)`. One power replaces two."""
 
-power_quotient = Rule(x**a / x**b, x ** (a - b), when=saves_work, name="power_quotient")
+power_quotient = equation(
+    x**a / x**b, x ** (a - b), when=is_wide_float, pays=is_unshared, name="power_quotient"
+)
 """`x**a / x**b` → `x ** (a - b)`. One power replaces two."""
 
 
+@guard
 def is_whole_power(m: Match) -> bool:
     """`(x ** 2) ** 0.5` is not `x`."""
-    return saves_work(m) and bool(np.all(np.isfinite(m[n]) & (np.floor(m[n]) == m[n])))
+    return bool(np.all(np.isfinite(m[n]) & (np.floor(m[n]) == m[n])))
 
 
-power_of_power = Rule((x**a) ** const(n), x ** (a * n), when=is_whole_power, name="power_of_power")
+power_of_power = equation(
+    (x**a) ** const(n),
+    x ** (a * n),
+    when=is_wide_float & is_whole_power,
+    pays=is_unshared,
+    name="power_of_power",
+)
 """`(x**a) ** n` → `x ** (a * n)`, for a whole `n`. One power replaces two."""
 
-RULES = cautious(
-    *(first_power, second_power, half_power, inverse_power, inverse_root, root_of_square, square_of_root),
-    *(power_product, power_quotient, power_of_power),
-)
+RULES = [
+    first_power,
+    second_power,
+    half_power,
+    inverse_power,
+    inverse_root,
+    root_of_square,
+    square_of_root,
+    power_product,
+    power_quotient,
+    power_of_power,
+]

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from metatf.meta import mt, var
+from metatf.meta.facts import value_of
+from metatf.meta.terms.keys import is_same
+from metatf.meta.terms.types import Tensor
 from metatf.patterns import any_of, bind, const
 from metatf.rewriting import Match, Rule
-from metatf.rules.guards import Tensor, cautious, is_float, is_same
+from metatf.rewriting.guards import (
+    guard,
+    is_float,
+)
+from metatf.rules.log_sums import finite_or_zero
 
 x, total, perm, every = var("x"), var("total"), var("perm"), var("every")
 axes, listed, keep, put_back = var("axes"), var("listed"), var("keep"), var("put_back")
@@ -30,12 +35,12 @@ _AROUND_A_MAXIMUM = {
 """Which input of each op leads on to the maximum, in the ways that people write the shift."""
 
 
-def shift(m: Match) -> Any:
+def shift(m: Match) -> Tensor:
     """The maximum along the axes, or 0 where subtracting it would give `nan`."""
-    largest = mt.max(m[x], m[axes], keep_dims=True)
-    return mt.stopgradient(mt.selectv2(mt.is_finite(largest), largest, mt.zeroslike(largest)))
+    return mt.stopgradient(finite_or_zero(mt.max(m[x], m[axes], keep_dims=True)))
 
 
+@guard
 def is_shifted(m: Match) -> bool:
     """Whether `x` is something minus its own maximum along the summed axes."""
     if m[x].op.type != "Sub":
@@ -49,10 +54,8 @@ def is_shifted(m: Match) -> bool:
 
 def is_over_axes(m: Match, reduction: Tensor) -> bool:
     """Axes that are computed at run time get the benefit of the doubt."""
-    theirs = reduction.op.flat[1].op
-    if listed not in m or theirs.type != "Const":
-        return True
-    return counted(m, theirs.node_def.attr["value"]) == counted(m, m[listed])
+    theirs = value_of(reduction.op.flat[1])
+    return listed not in m or theirs is None or counted(m, theirs) == counted(m, m[listed])
 
 
 def counted(m: Match, given: np.ndarray) -> list[int]:
@@ -61,10 +64,9 @@ def counted(m: Match, given: np.ndarray) -> list[int]:
     return sorted({axis - rank if axis >= 0 else axis for axis in given.ravel().tolist()})
 
 
+@guard
 def is_softmax(m: Match) -> bool:
     """Whether the sum lines up again with the axes that it was taken over."""
-    if not is_float(m):
-        return False
     if put_back in m:
         return not m[keep] and listed in m and counted(m, m[listed]) == counted(m, m[put_back])
     if m[keep] or every in m or m[total].shape.dims == ():
@@ -73,20 +75,18 @@ def is_softmax(m: Match) -> bool:
     return leading is not None and counted(m, m[listed]) == leading
 
 
-def shifted_log_sum(m: Match) -> Any:
+def shifted_log_sum(m: Match) -> Tensor:
     largest = shift(m)
     total = mt.sum(exp(m[x] - largest), m[axes], keep_dims=m[keep])
     # Summing over axes of size 1 drops them, even if they are only known at run time.
     return log(total) + (largest if m[keep] else mt.sum(largest, m[axes]))
 
 
-log_sum_exp = Rule(
-    log(SUM_EXP), shifted_log_sum, when=lambda m: is_float(m) and not is_shifted(m), name="log_sum_exp"
-)
+log_sum_exp = Rule(log(SUM_EXP), shifted_log_sum, when=is_float, pays=~is_shifted, name="log_sum_exp")
 """`log(sum(exp(x)))` → `log(sum(exp(x - max(x)))) + max(x)`. The sum overflows, or underflows to 0."""
 
 
-def stable_softmax(m: Match) -> Any:
+def stable_softmax(m: Match) -> Tensor | None:
     if listed in m and counted(m, m[listed]) == [-1]:
         return mt.softmax(x)
     if is_shifted(m):
@@ -95,7 +95,7 @@ def stable_softmax(m: Match) -> Any:
     return weights / mt.sum(weights, m[axes], keep_dims=True)
 
 
-written_softmax = Rule(QUOTIENT, stable_softmax, when=is_softmax, name="written_softmax")
+written_softmax = Rule(QUOTIENT, stable_softmax, when=is_float & is_softmax, name="written_softmax")
 """`exp(x) / sum(exp(x))` → `softmax(x)`, along any axes. It is `inf / inf` for a large `x`."""
 
 log_softmax = Rule(log(mt.softmax(x)), mt.log_softmax(x), when=is_float, name="log_softmax")
@@ -110,14 +110,14 @@ log_moved_softmax = Rule(
 """`log(softmax(x, axis))` → `log_softmax(x, axis)`. Off the last axis, a transpose comes between."""
 
 
-def stable_log_softmax(m: Match) -> Any:
+def stable_log_softmax(m: Match) -> Tensor:
     shifted = m[x] if is_shifted(m) else m[x] - shift(m)
     return shifted - log(mt.sum(exp(shifted), m[axes], keep_dims=True))
 
 
-log_written_softmax = Rule(log(QUOTIENT), stable_log_softmax, when=is_softmax, name="log_written_softmax")
+log_written_softmax = Rule(
+    log(QUOTIENT), stable_log_softmax, when=is_float & is_softmax, name="log_written_softmax"
+)
 """`log(exp(x) / sum(exp(x)))` → `log_softmax(x)`, along any axes. A small probability underflows to 0."""
 
-RULES = cautious(
-    log_sum_exp, written_softmax, log_softmax, log_moved_softmax, log_written_softmax, same_gradient=False
-)
+RULES = [log_sum_exp, written_softmax, log_softmax, log_moved_softmax, log_written_softmax]

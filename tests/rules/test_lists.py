@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 from metatf import Rule, check_rule, mt, rewrite, var
-from metatf.rules import ALGEBRA, INFERENCE, SIMPLIFY, STABILIZE
+from metatf.rules import ALGEBRA, INFERENCE, PORTABLE, SIMPLIFY, STABILIZE, STRIP
 from metatf.rules.matrix_chains import LONGEST_CHAIN
 from metatf.rules.redundancy import FOLDED_ELEMENTS
 from tests.rules.trial import EDGES, normal
@@ -55,7 +55,7 @@ def test_the_page_shows_the_rules_as_they_are():
     generator = runpy.run_path(str(ROOT / "docs" / "rule_table.py"))
     page = generator["PAGE"].read_text("utf-8")
     assert generator["with_tables"](page) == page, "Run `python docs/rule_table.py`."
-    assert set(generator["descriptions"]()) == {rule.name for rule in RULES}
+    assert set(generator["descriptions"]()) == {rule.name for rule in RULES + STRIP + PORTABLE}
     assert f"{FOLDED_ELEMENTS:,} elements" in page and f"{LONGEST_CHAIN} matrices" in page
 
 

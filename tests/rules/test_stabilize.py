@@ -4,7 +4,7 @@ import tensorflow as tf
 
 from metatf import rewrite
 from metatf.rules import ALGEBRA, SIMPLIFY, STABILIZE
-from tests.rules.trial import Loose, normal, trial
+from tests.rules.trial import Loose, normal, settled, trial
 from tests.support import placeholder, run
 
 exp, log, inv = tf.exp, tf.math.log, tf.linalg.inv
@@ -60,6 +60,19 @@ FORMULAS = {
     "with expand_dims": (lambda x: exp(x) / tf.expand_dims(tf.reduce_sum(exp(x), 1), 1), LARGE, softmax),
     "log of a written softmax": (lambda x: log(written_softmax(x)), LARGE, lambda x: x - log_sum(x)),
     "the same, first axis": (lambda x: log(written_softmax(x, 0)), LARGE, lambda x: x - log_sum(x, 0)),
+    "two exponentials": (lambda x: log(exp(x) + exp(x / 2)), LARGE, lambda x: np.logaddexp(x, x / 2)),
+    "a mixture": (
+        lambda x: log(0.25 * exp(x) + exp(x - 1) * 0.5 + exp(-x)),
+        LARGE,
+        lambda x: np.logaddexp(x + np.log(0.25 + 0.5 / np.e), -x),
+    ),
+    "one and two exponentials": (
+        lambda x: log(1 + tf.add_n([exp(x), exp(x + 1)])),
+        LARGE,
+        lambda x: np.logaddexp(0, x + np.log(1 + np.e)),
+    ),
+    "a difference": (lambda x: log(exp(x + 1) - exp(x)), LARGE, lambda x: x + np.log(np.e - 1)),
+    "log(exp(x) - 1)": (lambda x: log(exp(x * x + 1) - 1), LARGE / 16, lambda x: np.log(np.expm1(x * x + 1))),
     "log(det(a))": (
         lambda a: log(tf.linalg.det(a)),
         np.eye(40, dtype="f") * 100,
@@ -114,8 +127,37 @@ def test_a_log_sum_of_infinities_or_of_nothing_is_as_it_was(rows):
 
 
 @pytest.mark.parametrize(
+    "build", [lambda x: log(1 - exp(x)), lambda x: tf.math.log1p(-exp(x)), lambda x: log(-tf.math.expm1(x))]
+)
+@pytest.mark.parametrize("rules", [STABILIZE, SIMPLIFY + ALGEBRA + STABILIZE], ids=["alone", "last of three"])
+def test_the_log_of_one_minus_exp_is_exact_at_both_ends_and_between(graph, build, rules):
+    value = np.float32([-1e-30, -1e-9, -0.5, -1, -2, -30, -200])
+    x, exact = placeholder([7]), value.astype(np.float64)
+    y, _ = settled(build(x), rules)
+    found, gradient = run([y, tf.gradients(y, x)[0]], {x: value})
+    np.testing.assert_allclose(found, -np.log1p(1 / np.expm1(-exact)), rtol=1e-6, atol=1e-38)
+    np.testing.assert_allclose(gradient, -1 / np.expm1(-exact), rtol=1e-5, atol=1e-38)
+
+
+@pytest.mark.parametrize("join", [tf.add, tf.subtract])
+def test_the_log_of_two_exponentials_keeps_its_infinities_and_its_gradient_at_a_tie(graph, join):
+    numbers = np.float32([-np.inf, -1, 0, 2, np.inf, np.nan])
+    a, b = placeholder([6, 6]), placeholder([6, 6])
+    old = log(join(exp(a), exp(b)))
+    new, fired = settled(old, STABILIZE)
+    feeds = dict(zip([a, b], np.meshgrid(numbers, numbers), strict=True))
+    before, after = run([[y, *tf.gradients(y, [a, b])] for y in (old, new)], feeds)
+    assert fired == {"log_add_exp": 1}
+    np.testing.assert_allclose(after[0], before[0], rtol=1e-6, atol=1e-7)
+    is_finite = np.isfinite(before[0])
+    np.testing.assert_allclose(np.array(after)[:, is_finite], np.array(before)[:, is_finite], atol=1e-6)
+
+
+@pytest.mark.parametrize(
     "build",
     [
+        lambda x: log(exp(x) + x),
+        lambda x: log(x * exp(x) + exp(-x)),
         lambda x: tf.reduce_logsumexp(x, 1),
         lambda x: exp(x) / tf.reduce_sum(exp(x), 1),
         lambda x: exp(x) / tf.expand_dims(tf.reduce_sum(exp(x), 1), 0),

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from metatf import Trace, rewrite
-from tests.support import imported, placeholder, session, v1
+from tests.support import imported, placeholder, run, session, v1
 
 EDGES = np.array([np.nan, np.inf, -np.inf, 0.0, -1.5, 3e38, 1e-30, 2.0], np.float32)
 
@@ -27,6 +27,14 @@ class Trial:
     fired: Counter
     ops: Counter
     """The rewritten graph's op types, but for its inputs, its constants and its output."""
+    program: v1.GraphDef
+    feeds: dict
+
+    def values_of(self, op_type):
+        """What each op of a type gives in the rewritten graph."""
+        return run(
+            [f"{node.name}:0" for node in self.program.node if node.op == op_type], self.feeds, self.program
+        )
 
     def assert_equal(self):
         np.testing.assert_array_equal(self.after, self.before, strict=True)
@@ -71,4 +79,4 @@ def trial(rules, build, *inputs, optimize=False):
         with v1.Session(graph=imported(program)) if optimize else session(program) as sess:
             values.append(np.asarray(sess.run("out:0", feeds)))
     ops = Counter(node.op for node in new.node if node.op not in ("Placeholder", "Const", "Snapshot"))
-    return Trial(*values, fired, ops)
+    return Trial(*values, fired, ops, new, feeds)

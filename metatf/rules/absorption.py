@@ -1,0 +1,150 @@
+"""Carries a constant scale and shift back from a tensor to the layer that it came from, into its weights."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import numpy as np
+import tensorflow as tf
+
+from metatf.meta.facts import dims_of, sizes_of, value_of
+from metatf.meta.terms.dtypes import constant_value
+from metatf.meta.terms.rebuilding import retyped
+from metatf.meta.terms.types import Op, Tensor
+from metatf.rewriting import Match
+from metatf.rewriting.safety import is_pure_value
+from metatf.rules.axes import RESHAPES, axis_before_reshape, order_of
+from metatf.rules.layers import PRODUCTS, Layer
+
+_LONGEST_PATH = 12
+"""How many ops may lie between a layer and its scale."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Affine:
+    """`t * scale + shift`, in float64. Each broadcasts into `t`, or is `None` if it is not there."""
+
+    scale: np.ndarray | None = None
+    shift: np.ndarray | None = None
+
+    def after(self, bias: np.ndarray) -> Affine:
+        """The map that first adds `bias`."""
+        with np.errstate(all="ignore"):
+            moved = bias if self.scale is None else bias * self.scale
+            return Affine(self.scale, moved if self.shift is None else moved + self.shift)
+
+    def before(self, op: Op) -> Affine | None:
+        """The map of the first operand of `op` that has the same effect, if there is one."""
+        if op.type == "Relu":
+            return self if self.shift is None and self.scale is not None and (self.scale > 0).all() else None
+        if op.type in PRODUCTS:
+            # The operand may be of another magnitude than the product, which float16 could not bear.
+            is_wide = op.flat[0].dtype in (tf.float32, tf.float64)
+            if is_wide and self.shift is None and self.scale is not None and self.scale.size == 1:
+                return Affine(self.scale.reshape(()))
+            return None
+        moved = {}
+        for name, constant in (("scale", self.scale), ("shift", self.shift)):
+            if constant is not None:
+                moved[name] = _before_move(op, constant)
+                if moved[name] is None:
+                    return None
+        return Affine(**moved)
+
+
+def aligned(constant: np.ndarray, tensor: Tensor) -> np.ndarray | None:
+    """A constant in float64 and of the rank of `tensor`; `None` if it might stretch that."""
+    if constant.ndim == 0:
+        return constant.astype(np.float64)
+    dims = dims_of(tensor)
+    if dims is None or len(dims) < constant.ndim or not constant.size:
+        return None
+    shape = (1,) * (len(dims) - constant.ndim) + constant.shape
+    fits = all(size in (1, dim) for size, dim in zip(shape, dims, strict=True))
+    return constant.astype(np.float64).reshape(shape) if fits else None
+
+
+def along_channels(vector: np.ndarray, op: Op) -> np.ndarray | None:
+    """A vector that a `BiasAdd` or a batch norm applies, as `aligned` gives it."""
+    source = op.flat[0]
+    if vector.ndim != 1:
+        return None
+    if op.node_def.attr.get("data_format", "").startswith("NC"):
+        vector = vector.reshape([-1] + [1] * (len(dims_of(source) or ()) - 2))
+    return aligned(vector, source)
+
+
+def _before_move(op: Op, constant: np.ndarray) -> np.ndarray | None:
+    """Where the elements of a constant were before `op` moved those of a tensor."""
+    if op.type not in RESHAPES and op.type not in ("Transpose", "BatchToSpaceND"):
+        return None
+    if constant.size == 1:
+        return constant.reshape(())
+    if op.type == "Transpose":
+        order = order_of(value_of(op.flat[1]))
+        return None if order is None else constant.transpose(np.argsort(order))
+    if op.type == "BatchToSpaceND":
+        (spatial,) = dims_of(op.flat[1]) or (None,)
+        return constant if spatial is not None and set(constant.shape[: 1 + spatial]) == {1} else None
+    return _before_reshape(op, constant)
+
+
+def _before_reshape(op: Op, constant: np.ndarray) -> np.ndarray | None:
+    """The constant must vary along a run of axes that was one axis, as attention's heads and their width."""
+    before, after = sizes_of(op.flat[0]), sizes_of(op.outputs[0])
+    varying = [axis for axis, size in enumerate(constant.shape) if size > 1]
+    if before is None or after is None:
+        return None
+    run = after[varying[0] : varying[-1] + 1]
+    if run != constant.shape[varying[0] : varying[-1] + 1]:
+        return None
+    axis = axis_before_reshape(before, after, varying[-1], constant.size)
+    if axis is None or before[axis] != constant.size:
+        return None
+    return constant.reshape([-1 if at == axis else 1 for at in range(len(before))])
+
+
+def _bias_of(op: Op) -> np.ndarray | None:
+    """The constant that `op` adds to its first operand, if that is what it does."""
+    bias = constant_value(op.flat[1]) if op.type in ("BiasAdd", "Add", "AddV2") else None
+    if bias is None:
+        return None
+    return along_channels(bias, op) if op.type == "BiasAdd" else aligned(bias, op.flat[0])
+
+
+def absorbed(m: Match, tensor: Tensor, affine: Affine | None) -> Tensor | None:
+    """`affine` of `tensor`, as other weights and another bias for the layer behind it.
+
+    The ops on the way must have no other use, or the layer would run twice.
+    """
+    passed: list[Op] = []
+    for _ in range(_LONGEST_PATH):
+        op = tensor.op
+        if affine is None or not op.flat or not is_pure_value(op) or m.is_shared(op):
+            return None
+        if (layer := Layer.at(tensor)) is not None:
+            result = _changed(m, layer, affine)
+            if result is None:
+                return None
+            for later in reversed(passed):
+                result = retyped(later, (result, *later.flat[1:]), ()).outputs[0]
+            return result
+        if (bias := _bias_of(op)) is not None:
+            affine = affine.after(bias)
+        else:
+            affine = affine.before(op)
+            passed.append(op)
+        tensor = op.flat[0]
+    return None
+
+
+def _changed(m: Match, layer: Layer, affine: Affine) -> Tensor | None:
+    output = layer.op.outputs[0]
+    if not layer.takes_a_bias:
+        return None  # even a scale alone may be all that keeps a later bias from being fused
+    if affine.scale is not None:
+        weights = layer.with_scaled_outputs(affine.scale) if layer.may_get_new_weights(m) else None
+        if weights is None:
+            return None
+        output = layer.over(layer.source, weights)
+    return output if affine.shift is None else layer.plus(output, affine.shift)

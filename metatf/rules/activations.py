@@ -1,0 +1,71 @@
+"""Activations, in the place and the spelling in which TensorFlow fuses them into a layer's kernel."""
+
+from __future__ import annotations
+
+import math
+
+import tensorflow as tf
+
+from metatf.meta import mt, var
+from metatf.meta.terms.rebuilding import retyped
+from metatf.meta.terms.traversal import postorder
+from metatf.meta.terms.types import Tensor, TensorTerm
+from metatf.patterns import any_of, approx, bind, const
+from metatf.rewriting import Match
+from metatf.rewriting.guards import guard, has_dtype, is_float
+from metatf.rules.conditions import equation
+
+x, h, dense, w, attrs = map(var, ["x", "h", "dense", "w", "attrs"])
+
+HALF_ROOT = math.sqrt(0.5)
+
+DENSE = bind(dense, mt.bias_add(mt.matmul(x, const(), attrs=var()), const()))
+
+
+def erfc_gelu(first: TensorTerm, t: TensorTerm) -> Tensor:
+    """The pattern for `tf.nn.gelu(t)`. `first` stands where `t` first occurs, and binds it."""
+    return (0.5 * first) * mt.erfc(-t * approx(HALF_ROOT))
+
+
+def activation(first: TensorTerm, t: TensorTerm) -> TensorTerm:
+    """The pattern for an activation that a dense layer's kernel can apply."""
+    erf_gelu = (0.5 * first) * (1 + mt.erf(any_of(t * approx(HALF_ROOT), t / approx(1 / HALF_ROOT))))
+    return any_of(mt.relu(first), mt.relu6(first), mt.elu(first), erfc_gelu(first, t), erf_gelu)
+
+
+@guard
+def is_the_only_use(m: Match) -> bool:
+    """Nothing outside the match needs the layer's output before the activation."""
+    inside = set(map(id, m.ops))
+    return all(id(user) in inside for tensor in (m[h], m[dense]) for user in m.users(tensor))
+
+
+def before_the_reshape(m: Match) -> Tensor:
+    reshape = m[h].op
+    copies = {id(reshape): m[dense]}
+    for op in postorder([m.root], lambda op: op is reshape or not any(op is own for own in m.ops)):
+        operands = tuple(copies.get(id(tensor.op), tensor) for tensor in op.flat)
+        copies[id(op)] = retyped(op, operands, ()).outputs[0]
+    return mt.reshape(copies[id(m.root.op)], reshape.flat[1])
+
+
+activation_earlier = equation(
+    activation(bind(h, mt.reshape(DENSE, var())), h),
+    before_the_reshape,
+    when=is_float,
+    pays=is_the_only_use,
+    name="activation_earlier",
+)
+"""`gelu(reshape(x @ w + b))` → `reshape(gelu(x @ w + b))`, and so for `relu`, `relu6` and `elu`. A dense
+layer over a sequence ends in a reshape, which keeps its activation from being fused."""
+
+fusable_gelu = equation(
+    mt.matmul(erfc_gelu(DENSE, dense), const(w), attrs=attrs),
+    mt.matmul((0.5 * dense) * (1 + mt.erf(dense * HALF_ROOT)), w, attrs=attrs),
+    when=has_dtype(dense, tf.float32),
+    name="fusable_gelu",
+)
+"""`0.5 * h * erfc(-h / √2)` → `0.5 * h * (1 + erf(h / √2))`, between two dense layers. Only that spelling is
+always fused by oneDNN, and the next layer's sum hides the digits that it loses far below 0."""
+
+RULES = [activation_earlier, fusable_gelu]

@@ -1,0 +1,22 @@
+"""What the families of rules share: how an equation is written, and the guards on dtypes."""
+
+from __future__ import annotations
+
+import functools
+
+import tensorflow as tf
+
+from metatf.rewriting import Match, Rule
+from metatf.rewriting.guards import No, guard
+
+equation = functools.partial(Rule, same_gradient=True)
+"""A rule whose two sides have one derivative, so that a gradient that was traced before stays right."""
+
+
+@guard
+def is_wide_float(m: Match) -> bool | No:
+    """The match gives float32 or float64, which a rule needs if it makes new intermediate values.
+
+    Those may overflow float16 at 65,504, and an exponent that is rounded to bfloat16 spoils the first digit.
+    """
+    return m.root.dtype in (tf.float32, tf.float64) or No("the result is neither float32 nor float64")

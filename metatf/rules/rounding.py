@@ -1,0 +1,56 @@
+"""Arithmetic on weights, which declines where their dtype cannot hold the result."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Range(NamedTuple):
+    """The magnitudes that matter in one dtype."""
+
+    smallest: float
+    """Below this a number has fewer digits, or none: the CPU's kernels flush it to 0, except in float16."""
+    negligible: float
+    """An error in a weight that counts as its rounding. A trained network's dead weights are smaller."""
+    largest_offset: float
+    """Less than this can be added to any finite number, and the sum is finite."""
+
+
+_RANGES = {
+    "float16": Range(2.0**-14, 2.0**-23, 2.0**4),
+    "bfloat16": Range(2.0**-126, 2.0**-100, 2.0**119),
+    "float32": Range(2.0**-126, 2.0**-100, 2.0**103),
+    "float64": Range(2.0**-1022, 2.0**-960, 2.0**970),
+}
+_COARSEST_ROUNDING = 2.0**-7
+"""That of bfloat16. A larger relative error can only come from underflow."""
+
+
+@np.errstate(all="ignore")
+def rescaled(weights: np.ndarray, scale: np.ndarray) -> np.ndarray | None:
+    """`weights * scale` in the weights' dtype; `None` if any one of them overflows or underflows.
+
+    A small weight counts as much as a large one, since it may meet a large input.
+    """
+    working = np.float64 if weights.dtype == np.float64 else np.float32
+    result = np.asarray(weights * scale.astype(working), weights.dtype)
+    magnitudes, limits = np.abs(result), _RANGES[weights.dtype.name]
+    if not np.isfinite(magnitudes.max(initial=0)):
+        return None
+    if magnitudes.min(initial=np.inf) < limits.smallest:
+        at_risk = (magnitudes < limits.smallest) & (scale != 0)
+        before = weights[at_risk].astype(np.float64)
+        after = result[at_risk] if weights.dtype == np.float16 else 0
+        errors = np.abs(after / np.broadcast_to(scale, weights.shape)[at_risk] - before)
+        if (errors > np.abs(before) * _COARSEST_ROUNDING + limits.negligible).any():
+            return None
+    result.flags.writeable = False  # so that a constant can hold it without a copy
+    return result
+
+
+def as_offset(values: np.ndarray, dtype: np.dtype) -> np.ndarray | None:
+    """`values` in a dtype; `None` if adding them could overflow where the sum that they came from did not."""
+    fits = (np.abs(values) < _RANGES[dtype.name].largest_offset).all()
+    return values.astype(dtype) if fits else None

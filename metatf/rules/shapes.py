@@ -1,0 +1,118 @@
+"""Arithmetic on shapes: fixed sizes become constants, and open ones are read where they arise."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from metatf.meta import mt, var
+from metatf.meta.facts import Size, Symbolic, elements_of, sizes_of
+from metatf.meta.terms.keys import is_same
+from metatf.meta.terms.types import Tensor
+from metatf.ops import traits
+from metatf.patterns import any_of
+from metatf.rewriting import Match
+from metatf.rewriting.guards import No, guard
+from metatf.rules.conditions import equation
+
+x = var("x")
+
+Origin = tuple[Tensor, int]
+"""A tensor and one of its axes."""
+
+
+def origin_of(m: Match, symbol: str, start: Tensor) -> Origin | None:
+    """The earliest tensor on the way back from `start` that has an axis of this open size."""
+    inputs: dict[str, Origin] = m.memo.setdefault(origin_of, {})
+    if symbol in inputs and not start.op.guarded:
+        return inputs[symbol]
+    wanted, found = Symbolic(1, (symbol,)), None
+    tensor: Tensor | None = start
+    while tensor is not None:
+        sizes = sizes_of(tensor) or ()
+        if wanted in sizes:
+            found = tensor, sizes.index(wanted)
+        if tensor.op.type in traits.FLOW:
+            break  # what lies before may be in another frame of a version 1 loop
+        # A reshape's last operand, its shape, is the shorter way back.
+        tensor = next((operand for operand in reversed(tensor.op.flat) if mentions(operand, symbol)), None)
+    if found is not None and not found[0].op.deps:
+        inputs[symbol] = found  # any other op may be rebuilt
+    return found
+
+
+def mentions(tensor: Tensor, symbol: str) -> bool:
+    sizes = (*(sizes_of(tensor) or ()), *(elements_of(tensor) or ()))
+    return any(isinstance(size, Symbolic) and symbol in size.symbols for size in sizes)
+
+
+def shape_tensor(m: Match, sizes: Sequence[Size], start: Tensor, dtype: tf.DType = tf.int32) -> Tensor | None:
+    """A vector of sizes, the open ones read from their origins behind `start`; `None` if one has none."""
+    if all(isinstance(size, int) for size in sizes):
+        return mt(np.array(sizes, dtype.as_numpy_dtype))
+    entries = []
+    for size in sizes:
+        number, symbols = (size, ()) if isinstance(size, int) else (size.coefficient, size.symbols)
+        factors = [] if symbols and number == 1 else [mt(np.array(number, dtype.as_numpy_dtype))]
+        for symbol in symbols:
+            origin = origin_of(m, symbol, start)
+            if origin is None:
+                return None
+            tensor, axis = origin
+            shape = mt.Shape(tensor, out_type=dtype)
+            factors.append(mt.StridedSlice(shape, [axis], [axis + 1], [1], shrink_axis_mask=1))
+        entries.append(functools.reduce(operator.mul, factors))
+    return mt.Pack(entries)
+
+
+def as_a_constant(m: Match) -> Tensor | None:
+    elements = elements_of(m.root)
+    if elements is None or not all(isinstance(element, int) for element in elements):
+        return None
+    if max(elements, default=0) > m.root.dtype.max:
+        return None
+    return mt(np.array(elements, m.root.dtype.as_numpy_dtype).reshape(sizes_of(m.root)))
+
+
+fixed_sizes = equation(
+    any_of(
+        *(mt.Shape(x, out_type=var()), mt.Size(x, out_type=var()), mt.Rank(x)),
+        *(mt.StridedSlice(x, var(), var(), var(), attrs=var()), mt.GatherV2(x, var(), var())),
+    ),
+    as_a_constant,
+    name="fixed_sizes",
+)
+"""`shape(x)`, `shape(x)[2]`, `size(x)` → a constant, where the sizes are fixed. The arithmetic on them then
+folds, and `x` has one use less."""
+
+
+@guard
+def is_unconditional(m: Match) -> bool | No:
+    """Otherwise the new ops would still have to wait for `x`."""
+    return not m[x].op.guarded or No("control flow or an effect comes before the tensor")
+
+
+def from_origins(m: Match) -> Tensor | None:
+    sizes = sizes_of(m[x]) or ()
+    symbols = [symbol for size in sizes if isinstance(size, Symbolic) for symbol in size.symbols]
+    origins = [origin_of(m, symbol, m[x]) for symbol in symbols]
+    if not origins or any(origin is None or is_same(origin[0], m[x]) for origin in origins):
+        return None
+    return shape_tensor(m, sizes, m[x], m.root.dtype)
+
+
+open_sizes = equation(
+    mt.Shape(x, out_type=var()),
+    from_origins,
+    when=is_unconditional,
+    name="open_sizes",
+    examples=[(lambda t: tf.shape(tf.transpose(t)), tf.TensorSpec([None, 3]))],
+)
+"""`shape(f(x))` → the sizes of `x` that it is made of. All the layers then share one piece of shape
+arithmetic, and a slice can move past them."""
+
+RULES = [fixed_sizes, open_sizes]
