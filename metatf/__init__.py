@@ -4,15 +4,19 @@ Names are imported on first use, so that `metatf --help` does not wait for Tenso
 """
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from metatf._hooks import hooks
 
 if TYPE_CHECKING:
     from metatf.errors import *  # noqa: F403
     from metatf.graph import *  # noqa: F403
+    from metatf.inspection import *  # noqa: F403
     from metatf.meta import *  # noqa: F403
     from metatf.printing import *  # noqa: F403
     from metatf.profiling import *  # noqa: F403
     from metatf.rewriting import *  # noqa: F403
+    from metatf.search import *  # noqa: F403
     from metatf.verification import *  # noqa: F403
 
 _EXPORTS = {
@@ -21,8 +25,10 @@ _EXPORTS = {
     "meta": """MetaOpDefLibrary OpDefFactoryType TFlowMetaAccessor TFlowMetaNodeDef TFlowMetaOp TFlowMetaOpDef
         TFlowMetaOperator TFlowMetaSymbol TFlowMetaTensor TFlowMetaTensorShape enable_lvar_defaults
         load_dispatcher mt var""",
-    "graph": """TFlowMetaGraph find_variables freeze get_collection load normalize_tf_graph rename save
-        substitute""",
+    "graph": """TFlowMetaGraph add_outputs compose extract find_variables freeze get_collection inline load
+        normalize_tf_graph rename rename_signature save set_shapes substitute with_weights""",
+    "inspection": "Summary summary",
+    "search": "EGraph Law Proof optimize prove",
     "rewriting": "Match Rule Trace explain find rewrite",
     "printing": "DepthExceededException TFlowPrinter diff draw tf_dprint",
     "profiling": """Profile add_execution_callback clear_execution_callbacks execution_callback profile record
@@ -30,12 +36,17 @@ _EXPORTS = {
     "verification": "check_rule verify",
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names.split()}
-_SUBMODULES = (*_EXPORTS, "limits", "patterns", "probability", "relations", "rules")
+_SUBMODULES = (*_EXPORTS, "extend", "guards", "limits", "patterns", "probability", "relations", "rules")
 
 __all__ = sorted(_MODULE_OF)
 
+# `mt(graph)` is the way in to whole programs, which are a higher layer's job.
+hooks.read_program = lambda target: importlib.import_module("metatf.graph.targets.kinds").meta_graph_of(
+    target
+)
 
-def __getattr__(name: str) -> Any:
+
+def __getattr__(name: str) -> object:
     if name in _SUBMODULES:
         return importlib.import_module(f"metatf.{name}")
     if name not in _MODULE_OF:

@@ -9,6 +9,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.function import trace_type
+from tensorflow.core.function.polymorphism import function_type as function_types
 from tensorflow.python.autograph.core import config as autograph_config
 from tensorflow.python.client import pywrap_tf_session
 from tensorflow.python.eager import context, execute, record
@@ -22,7 +23,6 @@ from tensorflow.python.eager.polymorphic_function.concrete_function import Concr
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
 from tensorflow.python.framework import c_api_util, function, op_def_library, op_def_registry, ops
 from tensorflow.python.framework.auto_control_deps import AutomaticControlDependencies
-from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 from tensorflow.python.framework.func_graph import FuncGraph, UnknownArgument
 from tensorflow.python.framework.function_def_to_graph import function_def_to_graph
 from tensorflow.python.framework.meta_graph import add_collection_def, import_scoped_meta_graph
@@ -41,7 +41,6 @@ __all__ = [
     "Function",
     "OptimizeGraph",
     "add_collection_def",
-    "convert_variables_to_constants_v2",
     "copy_handle_data",
     "function_def_to_graph",
     "get_collection_proto_type",
@@ -176,6 +175,14 @@ def watched_variables(graph: FuncGraph) -> list[tf.Variable]:
     return list(graph._watched_variables)
 
 
+def variable_type(handle: tf.Tensor) -> tuple[tf.DType, tf.TensorShape] | None:
+    """The dtype and shape of the variable behind an eager handle; `None` for a table or another resource."""
+    data = getattr(handle, "_handle_data", None)
+    if hasattr(handle, "_parent_trackable") or data is None or len(data.shape_and_type) != 1:
+        return None
+    return tf.as_dtype(data.shape_and_type[0].dtype), tf.TensorShape(data.shape_and_type[0].shape)
+
+
 def make_differentiable(call: tf.Operation, callee: Any) -> None:
     """Give a call op the gradient that a traced call has. An imported one has none of its own."""
     if isinstance(callee, AtomicFunction):
@@ -187,7 +194,8 @@ def make_differentiable(call: tf.Operation, callee: Any) -> None:
 def make_function(graph: FuncGraph, attrs: Mapping[str, Any], function_type: Any = None) -> Any:
     """Register a function graph under a name that is new to the process."""
     name = f"{graph.name}_rewritten_{unique_id()}"
-    return atomic_function.from_func_graph(name, graph, dict(attrs), function_type)
+    attrs = {key: value for key, value in attrs.items() if key != "_input_shapes"}  # they may have changed
+    return atomic_function.from_func_graph(name, graph, attrs, function_type)
 
 
 def copy_interface(old: FuncGraph, new: FuncGraph, tensors: Mapping[int, tf.Tensor]) -> None:
@@ -275,19 +283,48 @@ def traced_signatures(traced: Function) -> list[tuple[Any, Any]]:
 def attributes(library_entry: Any) -> dict[str, Any]:
     """The attrs that a copy of a library function should have, such as `_noinline`."""
     attrs = definition(library_entry).attr
-    return {
-        key: attrs[key]
-        for key in sorted(attrs)
-        if key in MONOMORPHIC_FUNCTION_ALLOWLIST and key != "_input_shapes"
-    }
+    return {key: attrs[key] for key in sorted(attrs) if key in MONOMORPHIC_FUNCTION_ALLOWLIST}
 
 
-def concrete_with_interface(old: ConcreteFunction, graph: FuncGraph) -> ConcreteFunction:
-    """A function that is called as `old` is, of a graph with the same flat arguments and no captures."""
-    signature = old.function_type
-    signature = type(signature)(list(signature.parameters.values()), return_annotation=signature.output)
-    graph.structured_input_signature = old.graph.structured_input_signature
-    graph.structured_outputs = signature.pack_output(graph.outputs)
-    new = ConcreteFunction(make_function(graph, old._attrs, signature))
-    new._arg_keywords, new._num_positional_args = old._arg_keywords, old._num_positional_args
+def signature_of_keys(keys: Iterable[str]) -> inspect.Signature:
+    """A Python signature with one parameter for each key, which need not be an identifier."""
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    return inspect.Signature([inspect.Parameter(function_types.sanitize_arg_name(key), kind) for key in keys])
+
+
+def argument_names(concrete: ConcreteFunction) -> list[str]:
+    """The keyword for each tensor that a call passes."""
+    arguments = concrete.inputs[: len(concrete.inputs) - len(concrete.captured_inputs)]
+    keywords = list(concrete._arg_keywords or ())
+    return keywords if len(keywords) == len(arguments) else [tensor.op.name for tensor in arguments]
+
+
+def concrete_function(
+    graph: FuncGraph, like: ConcreteFunction, keywords: Sequence[str] | None
+) -> ConcreteFunction:
+    """A function of a graph that has its structured inputs and outputs, with the attrs of `like`.
+
+    It is called as `like` is; or, with `keywords`, with one tensor for each, by position or by keyword.
+    """
+    args, kwargs = graph.structured_input_signature or ((), {})
+    captures = graph.function_captures.capture_types
+    signature = function_types.from_structured_signature((args, kwargs), graph.structured_outputs, captures)
+    parameters = list(signature.parameters.values())
+    if keywords is not None:
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        names = map(function_types.sanitize_arg_name, keywords)
+        forms = [function_types.Parameter(name, kind, False, None) for name in names]
+        types = [parameter.type_constraint for parameter in parameters]
+    else:
+        forms = list(like.function_type.parameters.values())
+        by_keyword = {parameter.name: parameter.type_constraint for parameter in parameters[len(args) :]}
+        types = [parameter.type_constraint for parameter in parameters[: len(args)]]
+        types += [by_keyword.get(form.name, form.type_constraint) for form in forms[len(args) :]]
+    if len({form.name for form in forms}) == len(types):
+        pairs = zip(forms, types, strict=True)
+        parameters = [function_types.Parameter(p.name, p.kind, p.optional, new) for p, new in pairs]
+    signature = function_types.FunctionType(parameters, captures, return_annotation=signature.output)
+    new = ConcreteFunction(make_function(graph, like._attrs, signature))
+    new._arg_keywords = like._arg_keywords if keywords is None else list(keywords)
+    new._num_positional_args = like._num_positional_args if keywords is None else len(keywords)
     return new

@@ -6,21 +6,23 @@ import dataclasses
 import functools
 import itertools
 import operator
+import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
 
 import tensorflow as tf
+from tensorflow.core.framework.function_pb2 import FunctionDef
 
 from metatf.errors import TargetError
 from metatf.meta.convert.reading import parse_input
 from metatf.meta.convert.writing import assign_names
-from metatf.meta.facts.shapes import shapes_of
+from metatf.meta.facts import Dims, shapes_of
 from metatf.meta.terms import loops
 from metatf.meta.terms.attrs import COLOCATION, SHAPE_HINT, Attrs
 from metatf.meta.terms.collector import rare_collections
 from metatf.meta.terms.core import Op, Tensor, Value, make_op, make_tensor, op_of, original_of, with_node
 from metatf.meta.terms.dtypes import typed_op
 from metatf.meta.terms.node_def import make_node_def
+from metatf.meta.terms.rebuilding import Rebuilder, retyped, with_inputs
 from metatf.meta.terms.symbol import TFlowMetaOpDef
 from metatf.meta.terms.traversal import postorder
 from metatf.ops import traits
@@ -29,29 +31,52 @@ from metatf.ops.values import AttrList
 
 _DEPS, _ATTR = operator.attrgetter("deps"), operator.attrgetter("node_def.attr")
 _INT32, _INT64 = tf.int32, tf.int64
-_BLANK = {name: Attrs(TFlowMetaOpDef(name), {}) for name in ("Identity", "IdentityN", "Snapshot")}
+_BLANK = {name: Attrs(TFlowMetaOpDef(name), {}) for name in ("Identity", "IdentityN", "NoOp", "Snapshot")}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Body:
-    """The ops that `outputs` depend on, and the `inputs`, which stay even if nothing uses them."""
+    """The ops that its results, effects and kept values depend on, and its inputs, used or not."""
 
-    outputs: tuple[Value, ...]
+    results: tuple[Value, ...] = ()
+    """What it gives its caller, by position. A whole graph has none: its signatures name what it gives."""
     inputs: tuple[Op, ...] = ()
+    _: dataclasses.KW_ONLY
+    effects: tuple[Op, ...] = ()
+    """The ops that run whether or not a result needs them."""
+    kept: tuple[Value, ...] = ()
+    """What else stays: all that is referred to by name, and the nodes that nothing consumes."""
     named: bool = True
     """Whether the outputs keep their names, and every op has a name of its own."""
     function: str | None = None
     """The name of the library function that this is the body of."""
     has_arguments: bool = False
     """Whether callers pass the inputs by position, so that none may go."""
-    is_primary: bool = True
-    """False for a function's body, and for the further meta graphs of a SavedModel."""
     graph: tf.Graph | None = None
     """The live graph that it was read from."""
     fed: frozenset[str] = frozenset()
     """The nodes that are not placeholders, but that a signature, saver or asset feeds all the same."""
-    library: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    library: Mapping[str, FunctionDef] = dataclasses.field(default_factory=dict)
     """The functions of the stored graph that it is part of."""
+
+    @functools.cached_property
+    def outputs(self) -> tuple[Value, ...]:
+        """The results, the effects and the kept values."""
+        return (*self.results, *self.effects, *self.kept)
+
+    def with_outputs(self, change: Callable[[Value], Value], inputs: Iterable[Op]) -> Body:
+        """The body with other inputs, and each output passed through `change`."""
+        return dataclasses.replace(
+            self,
+            inputs=tuple(inputs),
+            results=tuple(map(change, self.results)),
+            effects=tuple(op_of(change(op)) for op in self.effects),
+            kept=tuple(map(change, self.kept)),
+        )
+
+    def keeping(self, values: Iterable[Value]) -> Body:
+        """The body with more values that must stay."""
+        return dataclasses.replace(self, kept=(*self.kept, *values))
 
     @functools.cached_property
     def ops(self) -> list[Op]:
@@ -65,6 +90,11 @@ class Body:
     def lookup(self, name: str) -> Value:
         """The tensor `node:0`, or the op `node`."""
         return lookup(self.by_name, name)
+
+    def tensor(self, name: str) -> Tensor:
+        """The tensor `node:1`, or the first output of `node`."""
+        value = self.lookup(name)
+        return value if isinstance(value, Tensor) else value.output(0)
 
     @rare_collections()
     def tensors(self) -> list[Value]:
@@ -84,18 +114,8 @@ class Body:
 
 @dataclasses.dataclass(frozen=True)
 class Edit:
-    """A change to make to a target. `apply` returns the very body it was given if it changes nothing."""
-
     apply: Callable[[Body], Body]
     outputs: Sequence[str] = ()
-    """More nodes or tensors of the main graph that must stay, under their names."""
-    enters_functions: bool = True
-    renames: Callable[[str], str] | None = None
-    """What `apply` does to node names, for the signatures and collections that refer to them."""
-    reshapes: bool = False
-    """Whether outputs may change their shape or dtype."""
-    detaches: bool = False
-    """Whether tensors come back in a new graph."""
 
 
 def lookup(ops: Mapping[str, Op], name: str) -> Value:
@@ -105,16 +125,28 @@ def lookup(ops: Mapping[str, Op], name: str) -> Value:
     return ops[node].output(index) if ":" in name else ops[node]
 
 
-def whole_graph(ops: Sequence[Op], pinned: Iterable[Value], order: Sequence[Op] = (), **fields: Any) -> Body:
-    """The body whose outputs are the `pinned` values and the nodes that nothing consumes.
+def whole_graph(
+    ops: Sequence[Op],
+    pinned: Iterable[Value],
+    *,
+    order: Sequence[Op] = (),
+    graph: tf.Graph | None = None,
+    fed: frozenset[str] = frozenset(),
+    library: Mapping[str, FunctionDef] | None = None,
+) -> Body:
+    """The body that keeps the `pinned` values and the nodes that nothing consumes.
 
     `order` is `ops` with inputs first and the markers of loops, if that is at hand.
     """
     inputs = tuple([op for op in ops if op.type in traits.INPUTS])
-    body = Body((*pinned, *sinks(ops, inputs)), inputs, **fields)
+    body = Body((), inputs, kept=(*pinned, *sinks(ops, inputs)), graph=graph, fed=fed, library=library or {})
     if order:
         body.__dict__["ops"] = list(order)
     return body
+
+
+def has_same_ops(old: Body, new: Body) -> bool:
+    return new is old or (len(new.ops) == len(old.ops) and {*map(id, new.ops)} == {*map(id, old.ops)})
 
 
 def sinks(ops: Sequence[Op], inputs: Iterable[Op]) -> list[Op]:
@@ -136,44 +168,42 @@ def identity(
     return typed_op(attr.op_def, node_def, (inputs,), controls)
 
 
-class Editor:
-    """Rebuilds ops, inputs first, over what their inputs have become."""
+def no_op(controls: Iterable[Op], name: str | None = None) -> Op:
+    """An op that does nothing but wait on `controls`."""
+    attr = _BLANK["NoOp"]
+    return make_op(attr.op_def, make_node_def("NoOp", name, attr), (), distinct(controls))
+
+
+def placeholder(dtype: tf.DType, dims: Dims, name: str | None) -> Op:
+    """A new input."""
+    attr = Attrs(TFlowMetaOpDef("Placeholder"), {"dtype": dtype.base_dtype, "shape": tf.TensorShape(dims)})
+    return make_op(attr.op_def, make_node_def("Placeholder", name, attr, token=uuid.uuid4().int), ())
+
+
+def distinct(ops: Iterable[Op]) -> tuple[Op, ...]:
+    """Each op once. A set would compare all that they depend on."""
+    return tuple({id(op): op for op in ops}.values())
+
+
+def with_name(op: Op, name: str | None) -> Op:
+    return op if name == op.node_def.name else with_node(op, op.node_def.replace(name=name))
+
+
+class Editor(Rebuilder):
+    """Rebuilds a body. It keeps the outputs' names, and drops the static shapes that no longer hold."""
 
     def __init__(self) -> None:
-        self.ops: dict[int, Op] = {}
-        """What each changed op became, by identity. It has an entry for each op in `replaced` too."""
-        self.replaced: dict[int, dict[int | None, Value]] = {}
-        """What stands for an op's outputs, by index, or for the op itself under `None`."""
+        super().__init__()
         self.stale: set[int] = set()
         """The ops whose consumers' static shapes may no longer hold."""
         self.suspect: set[int] = set()
         """The ops with new integer values. Their consumers keep their shapes unless inference objects."""
 
-    def rebuild(self, op: Op) -> Op:
-        """`op` over the new inputs; `op` itself if there are none."""
-        ops, controls = self.ops, op.control_inputs
-        inputs, changed = [], False
-        for tensor in op.flat:
-            key = id(tensor.op)
-            if key in ops:
-                changed = True
-                if key in self.replaced:
-                    tensor = self.tensor(tensor)
-                else:
-                    tensor = make_tensor(ops[key], tensor.value_index, tensor.given_dtype)
-            inputs.append(tensor)
-        if controls and any(id(control) in ops for control in controls):
-            controls = tuple({id(control): control for control in map(self.op, controls)}.values())
-        elif not changed:
-            return op
-        if (self.stale or self.suspect) and self._loses_its_shapes(op, tuple(inputs)):
+    def remake(self, op: Op, flat: tuple[Tensor, ...], controls: tuple[Op, ...]) -> Op:
+        if (self.stale or self.suspect) and self._loses_its_shapes(op, flat):
             self.stale.add(id(op))
-            new = _inferred_again(op, tuple(inputs), controls)
-        else:
-            origin = op.origin if op.source is None else original_of(op)
-            new = make_op(op.op_def, op.node_def, tuple(inputs), controls, None, origin, op.shapes)
-        ops[id(op)] = new
-        return new
+            return _inferred_again(op, flat, controls)
+        return with_inputs(op, flat, controls)
 
     def _loses_its_shapes(self, op: Op, flat: tuple[Tensor, ...]) -> bool:
         if any(id(tensor.op) in self.stale for tensor in op.flat):
@@ -187,53 +217,28 @@ class Editor:
         pairs = zip(shapes_of(op), shapes_of(_inferred_again(op, flat, ())), strict=False)
         return not all(tf.TensorShape(old).is_compatible_with(new) for old, new in pairs)
 
-    def replace(self, op: Op, index: int | None, value: Value) -> None:
-        key = id(op)
-        if key in self.replaced:
-            self.replaced[key][index] = value
-        else:
-            self.replaced[key] = {index: value}
-            self.ops.setdefault(key, op)
-
-    def tensor(self, tensor: Tensor) -> Tensor:
-        key = id(tensor.op)
-        op = self.ops.get(key)
-        if op is None:
-            return tensor
-        if key in self.replaced and tensor.value_index in self.replaced[key]:
-            return self.replaced[key][tensor.value_index]  # type: ignore[return-value]
-        return make_tensor(op, tensor.value_index, tensor.given_dtype)
-
-    def op(self, op: Op) -> Op:
-        """What to wait on in place of `op`."""
-        replaced = self.replaced.get(id(op))
-        if replaced is not None and (None in replaced or len(op.dtypes or "??") == 1):
-            return op_of(next(iter(replaced.values())))
-        return self.ops.get(id(op), op)
-
-    def value(self, value: Value) -> Value:
-        return self.tensor(value) if type(value) is Tensor else self.op(value)  # type: ignore[arg-type]
-
     def finish(self, body: Body) -> Body:
         """The edited body, or `body` itself if nothing changed."""
         if not self.ops:
             return body
-        inputs = tuple(self.ops.get(id(op), op) for op in body.inputs)
+        inputs = [self.ops.get(id(op), op) for op in body.inputs]
         if not body.named:
-            return dataclasses.replace(body, outputs=tuple(map(self.value, body.outputs)), inputs=inputs)
+            return body.with_outputs(self.value, inputs)
         holders = {id(old): new for old, new in zip(body.inputs, inputs, strict=True)}
         counts: dict[int, int] = {}
         for value in body.outputs:
-            count = value.value_index + 1 if type(value) is Tensor else len(value.outputs)  # type: ignore[union-attr]
+            count = value.value_index + 1 if isinstance(value, Tensor) else len(value.outputs)
             counts[id(op_of(value))] = max(count, counts.get(id(op_of(value)), 0))
-        outputs: list[Value] = []
-        for value in body.outputs:
+
+        def under_its_name(value: Value) -> Value:
             op = op_of(value)
             if id(op) not in holders:
                 holders[id(op)] = self._holder(op, counts[id(op)])
-            holder = holders[id(op)]
-            outputs.append(holder if value is op else make_tensor(holder, value.value_index))  # type: ignore[union-attr]
-        return dataclasses.replace(body, outputs=tuple(outputs), inputs=inputs)
+            if isinstance(value, Tensor):
+                return make_tensor(holders[id(op)], value.value_index)
+            return holders[id(op)]
+
+        return body.with_outputs(under_its_name, inputs)
 
     def _holder(self, op: Op, count: int) -> Op:
         """The op that has `op`'s name and what its first `count` outputs became."""
@@ -248,15 +253,10 @@ class Editor:
 
 
 def _inferred_again(op: Op, flat: tuple[Tensor, ...], controls: tuple[Op, ...]) -> Op:
-    attr = op.node_def.attr
-    if any(new.dtype is not old.dtype for new, old in zip(flat, op.flat, strict=True)):
-        return typed_op(op.op_def, op.node_def, attr.schema.group(flat, attr.get), controls)
-    if attr.schema.may_call:  # inference cannot see into it, so what is known is the best there is
-        return make_op(op.op_def, op.node_def, flat, controls, None, original_of(op), op.shapes)
-    node_def = (
-        op.node_def.replace(attr=attr.updated({SHAPE_HINT: None})) if attr.has(SHAPE_HINT) else op.node_def
-    )
-    return make_op(op.op_def, node_def, flat, controls)
+    same_dtypes = all(new.dtype is old.dtype for new, old in zip(flat, op.flat, strict=True))
+    if same_dtypes and op.op_def.schema.may_call:  # its function was traced for the old shapes
+        return with_inputs(op, flat, controls)
+    return retyped(op, flat, controls)
 
 
 def may_be_a_shape(tensor: Value) -> bool:
@@ -287,8 +287,7 @@ def tidied(old: Body, new: Body) -> Body:
         pending = iter(new.ops)
 
         def named(op: Op) -> Op:
-            name = assigned.get(id(next(pending)))
-            return op if name == op.node_def.name else with_node(op, op.node_def.replace(name=name))
+            return with_name(op, assigned.get(id(next(pending))))
 
         new = map_ops(new, named)
         names = set(assigned.values())

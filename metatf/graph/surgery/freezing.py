@@ -1,79 +1,174 @@
-"""`freeze`: a function whose variables are constants."""
+"""`freeze`: a model whose variables are constants."""
 
 from __future__ import annotations
 
-from typing import Any
+import dataclasses
+from collections.abc import Mapping
 
+import numpy as np
 import tensorflow as tf
 
-from metatf import _tf
-from metatf.errors import MetaReificationError, TargetError
-from metatf.graph.program.body import Body, Edit, Editor, map_ops, tidied
-from metatf.graph.targets.adapters import ConcreteAdapter
+from metatf import limits
+from metatf.errors import TargetError
+from metatf.graph.program.body import Body, Editor, no_op, tidied
+from metatf.graph.program.branches import without_dead_switches
+from metatf.graph.program.inlining import Inliner, plain_call, taken_branch
+from metatf.graph.program.ordering import without_idle_edges
+from metatf.graph.program.program import Program
+from metatf.graph.program.pruning import pruned
+from metatf.graph.program.state import Readable, Variable, resource_of
+from metatf.graph.surgery.inlining import without_calls
+from metatf.graph.surgery.variable_reads import is_read, with_values
+from metatf.graph.targets.adapters import FunctionAdapter
 from metatf.graph.targets.kinds import adapter_for
-from metatf.graph.targets.live_functions import LiveEditor, LiveFunction
-from metatf.meta import mt
-from metatf.meta.convert.building import describe
+from metatf.graph.targets.types import Target
+from metatf.meta.terms.attrs import Attrs
 from metatf.meta.terms.collector import rare_collections
-from metatf.meta.terms.core import Op, make_op
+from metatf.meta.terms.core import Op, Tensor, make_op
+from metatf.meta.terms.node_def import make_node_def
+from metatf.meta.terms.symbol import TFlowMetaOpDef
+from metatf.meta.terms.traversal import postorder
 from metatf.ops import traits
-
-_WRITES = ("Assign", "DestroyResource", "Resource", "Rng", "Stateful")
 
 
 @rare_collections()
-def freeze(concrete_function: Any) -> _tf.ConcreteFunction:
-    """A `ConcreteFunction` with the same signature, and the variables' current values as constants.
+def freeze(concrete_function: Target, signature: str | None = None) -> Target:
+    """A copy of any target with its calls inlined, and the variables' present values as constants.
 
-    It also takes a `tf.function` or Keras model that has exactly one trace. A function that writes to a
-    variable cannot be frozen, and raises `TargetError`.
+    A loaded model keeps its signatures, tables and assets. A `tf.function` or a Keras model must have one
+    trace, and gives a `ConcreteFunction`. A live graph takes its values from the default Session.
+
+    Args:
+        concrete_function: The target.
+        signature: The one signature to keep.
+
+    Raises:
+        TargetError: if the program assigns to a variable, unless only a dead branch or an unused result
+            needs that; if a variable has no value; or if the values are too large for one graph.
     """
     adapter = adapter_for(concrete_function)
-    traces = adapter.traces() if isinstance(adapter, ConcreteAdapter) else []
-    if len(traces) != 1:
-        raise TargetError("freeze takes one ConcreteFunction: pass `f.get_concrete_function(*inputs)`.")
-    (concrete,) = traces
-    for body in adapter.bodies():
-        for op in filter(_writes_a_variable, body.ops):
-            place = f" in the function {body.function!r}" if body.function else ""
-            raise TargetError(f"Cannot freeze a function that assigns to a variable: {describe(op)}{place}.")
-    reading = LiveEditor(Edit(lambda body: tidied(body, map_ops(body, _as_plain_read)))).concrete(concrete)
-    try:
-        flat = _tf.convert_variables_to_constants_v2(
-            reading, lower_control_flow=False, aggressive_inlining=True
-        )
-        adapter_for(flat).bodies()  # TensorFlow can leave a branch that still expects a variable
-    except (ValueError, TypeError, KeyError, tf.errors.OpError) as error:
-        raise MetaReificationError(f"TensorFlow cannot freeze this function: {error}") from error
-    editor, function = LiveEditor(Edit(_without_reads, enters_functions=False)), LiveFunction.of(flat)
-    graph, _ = editor.function_graph(function, editor.portable(function.read())[0])
-    return _tf.concrete_with_interface(concrete, graph)
+    if isinstance(adapter, FunctionAdapter):
+        adapter = adapter_for(adapter.only_trace())
+    return adapter.remade(lambda program: frozen(program, signature))
 
 
-def _writes_a_variable(op: Op) -> bool:
-    return op.type.startswith(_WRITES) and op.type not in traits.READS and op.type not in traits.CALLS
+def frozen(program: Program, key: str | None = None) -> Program:
+    chosen = list(program.signatures) if key is None else [program.signature_key(key)]
+    signatures = {each: program.signature(each) for each in chosen or [program.signature_key()]}
+    variables = {
+        resource_of(program.main.by_name[name]): each for name, each in program.state.variables.items()
+    }
+    aliases = {
+        name: export
+        for name, export in program.exports.items()
+        if export.is_alias and len(chosen) == len(program.signatures)
+    }
+    cut = dataclasses.replace(program, signatures=signatures, exports=aliases)
+    cut = cut if cut.main.has_arguments else pruned(cut, signatures)
+    inliner = Inliner(cut.library, _call_or_taken_branch)
+    main = inliner.inlined(cut.main).keeping(inliner.unused)
+    main = _without_idle_assignments(without_dead_switches(without_idle_edges(main)), cut)
+    cut = pruned(cut.with_main(tidied(cut.main, main)), signatures, main.effects)
+    cut = without_calls(cut, _call_or_taken_branch, only_called=True)
+    values = _values(cut, variables)
+    staying = {name: each for name, each in cut.state.variables.items() if name not in values}
+    main = _with_constants(cut, values, {name for name in values if name not in cut.state.constants})
+    cut = dataclasses.replace(cut, main=main, state=dataclasses.replace(cut.state, variables=staying))
+    return pruned(cut, signatures, main.effects)
 
 
-def _as_plain_read(op: Op) -> Op:
-    """TensorFlow's converter only handles whole reads inside a branch or a loop."""
-    attr, name = op.node_def.attr, op.node_def.name
-    if op.type not in ("ResourceGather", "ResourceGatherNd"):
-        return op
-    value = mt.ReadVariableOp(op.flat[0], attr["dtype"], control_inputs=op.control_inputs)
-    if op.type == "ResourceGatherNd":
-        return mt.GatherNd(value, op.flat[1], name=name).op
-    return mt.GatherV2(value, op.flat[1], attr["batch_dims"], attr["batch_dims"], name=name).op
+def _call_or_taken_branch(op: Op) -> str | None:
+    return plain_call(op) or taken_branch(op)
 
 
-def _without_reads(body: Body) -> Body:
-    """Drop the `Identity` that each read has become, and the control edges that ordered the reads."""
+def _without_idle_assignments(body: Body, program: Program) -> Body:
+    """Drop the assignments to a variable that is read only for a result that nothing uses.
+
+    A generator's seed is such a variable when its draw goes unused. A counter that is never read is not.
+    """
+    variables = {id(body.by_name[name]) for name in program.state.variables if name in body.by_name}
+    uses: dict[int, frozenset[int]] = {}
+    """The variables that each op's value depends on."""
+    assignments: dict[int, list[Op]] = {}
+    for op in body.ops:
+        own = [id(op)] if id(op) in variables else []
+        uses[id(op)] = frozenset(own).union(*(uses[id(tensor.op)] for tensor in op.flat))
+        if op.type.startswith("Assign") and op.dtypes == () and id(op.flat[0].op) in variables:
+            assignments.setdefault(id(op.flat[0].op), []).append(op)
+    writes = {id(op) for ops in assignments.values() for op in ops}
+    needed = [
+        getattr(value, "op", value)
+        for value in program.with_main(body).outputs_of(*program.signatures.values())
+    ]
+    needed += [op for op in postorder([*needed, *body.effects]) if op.op_def.schema.has_effect]
+    in_use = frozenset().union(*(uses[id(op)] for op in needed if id(op) not in writes))
+    alive = set(map(id, postorder([*needed, *body.effects])))
+    unused = [op for op in body.ops if id(op) not in alive and op.op_def.schema.pure]
+    idle = frozenset().union(*(uses[id(op)] for op in unused)) - in_use
+    while True:  # an assignment that stays may read a variable that seemed idle
+        staying = [op for variable, ops in assignments.items() if variable not in idle for op in ops]
+        if idle.isdisjoint(read := frozenset().union(*(uses[id(op)] for op in staying))):
+            break
+        idle -= read
+    dropped = {id(op) for variable in idle for op in assignments.get(variable, ())}
+    if not dropped:
+        return body
     editor = Editor()
     for op in body.ops:
         new = editor.rebuild(op)
-        controls = tuple(dep for dep in new.control_inputs if dep.deps or dep.type not in ("Const", "NoOp"))
-        if len(controls) < len(new.control_inputs):
-            new = editor.ops[id(op)] = make_op(op.op_def, new.node_def, new.flat, controls, origin=op.source)
-        is_read = new.type == "Identity" and new.flat[0].op.type == "Const"
-        if is_read and not controls and not new.node_def.attr.custom_gradient:
-            editor.replace(op, 0, new.flat[0])
-    return tidied(body, editor.finish(body))
+        if id(op) in dropped:
+            editor.ops[id(op)] = no_op(new.control_inputs, op.name)
+    return without_idle_edges(editor.finish(body))
+
+
+def _values(program: Program, known: Mapping[tuple[str, str | int], Variable]) -> dict[str, Readable]:
+    """What to freeze each node to. A variable that the init op assigns stays one, and is assigned as before."""
+    main, state = program.main, program.state
+    initializing = [op for op in postorder(map(main.lookup, state.initializers)) if not is_read(op)]
+    assigned = {resource_of(t.op) for op in initializing if op.op_def.schema.has_effect for t in op.flat}
+    used = postorder([*program.outputs_of(*program.signatures.values()), *main.effects, *initializing])
+    values, size = dict(state.constants), 0
+    for op in used:
+        if (op.type in traits.VARIABLES or op.name in state.variables) and resource_of(op) not in assigned:
+            variable = known.get(resource_of(op))
+            if variable is None or variable.value is None:
+                raise TargetError(
+                    f"Cannot freeze the variable {op.name!r}, as the target does not hold its value. Load the "
+                    "whole SavedModel, or freeze a live graph inside `with session.as_default():`."
+                )
+            values[op.name] = variable.value
+            size += (variable.shape.num_elements() or 0) * variable.dtype.size
+    if size > limits.FILE_BYTES:
+        raise TargetError(
+            f"Cannot freeze {size:,} bytes of variables: a graph is one message, of at most 2 GiB. Keep them "
+            "as variables, or `extract` a smaller part and freeze that."
+        )
+    return values
+
+
+def _with_constants(program: Program, values: Mapping[str, Readable], variables: set[str]) -> Body:
+    main = program.main
+    needed = [
+        *program.outputs_of(*program.signatures.values()),
+        *map(main.lookup, program.state.initializers),
+    ]
+    # The nodes that a graph lists with its variables, such as their initializers, have no use any more.
+    listed = {
+        node.partition(":")[0]
+        for name in variables & program.state.variables.keys()
+        for node in (name, *program.state.variables[name].nodes)
+    }
+    kept = [*(value for value in main.kept if getattr(value, "op", value).name not in listed), *needed]
+    inputs = tuple(op for op in main.inputs if op.name not in values)
+    body = dataclasses.replace(main, inputs=inputs, kept=tuple(kept))
+    constants = {name: _constant(value.read(), name) for name, value in values.items()}
+    return tidied(main, without_idle_edges(with_values(body, program.library, constants, variables)))
+
+
+def _constant(value: np.ndarray, name: str) -> Tensor:
+    """A constant that holds its value once, in the form in which it will be written."""
+    op_def, dtype = TFlowMetaOpDef("Const"), tf.as_dtype(value.dtype)
+    stored = tf.compat.v1.AttrValue()
+    stored.tensor.CopyFrom(tf.make_tensor_proto(value, dtype))
+    attr = Attrs(op_def, {"dtype": dtype, "value": stored})
+    return make_op(op_def, make_node_def("Const", name, attr), ()).output(0)

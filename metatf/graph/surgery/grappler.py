@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections import ChainMap
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 from tensorflow.core.protobuf.config_pb2 import ConfigProto
@@ -14,16 +12,19 @@ from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
 
 from metatf import _tf
 from metatf.errors import MetaReificationError, TargetError
-from metatf.graph.program.body import Body, Edit, tidied
+from metatf.graph.program.body import Body, tidied
 from metatf.graph.program.feeds import behind_feeds
-from metatf.graph.targets.kinds import adapter_for
+from metatf.graph.program.program import Program
+from metatf.graph.targets.kinds import SomeTarget, adapter_for
 from metatf.meta.convert.functions import definitions_for
 from metatf.meta.convert.reading import NodeReader
 from metatf.meta.convert.writing import NodeWriter, assign_names
 from metatf.meta.terms import loops
 from metatf.meta.terms.attrs import LABEL
 from metatf.meta.terms.collector import rare_collections
-from metatf.meta.terms.core import Op, Tensor, make_op, make_tensor, op_of, original_of
+from metatf.meta.terms.core import Op, Tensor, Value, make_op, make_tensor, op_of, original_of
+from metatf.meta.terms.node_def import TFlowMetaNodeDef
+from metatf.meta.terms.symbol import TFlowMetaOpDef
 from metatf.ops import traits
 from metatf.ops.library import suggestion
 
@@ -47,12 +48,12 @@ _SHAPES_GRADIENTS = frozenset(["StopGradient", "PreventGradient"])
 
 @rare_collections()
 def normalize_tf_graph(
-    graph_output: Any,
+    graph_output: SomeTarget,
     new_graph: bool = True,
     verbose: bool = False,
     *,
     optimizers: Sequence[str] | None = None,
-) -> Any:
+) -> SomeTarget:
     """Grappler's version of a tensor, or of any target. Grappler may change rounding, `nan` and `inf`.
 
     Args:
@@ -73,10 +74,12 @@ def normalize_tf_graph(
             raise TargetError(f"Grappler has no optimizer {name!r}.{hint}")
         options.optimizers.append(name)
     optimized = functools.partial(_optimized, config=config, verbose=verbose)
-    edit = Edit(
-        lambda body: behind_feeds(body, optimized) if options.optimizers else body, detaches=new_graph
-    )
-    return adapter_for(graph_output).transform(edit)
+
+    def change(program: Program) -> Program:
+        return program.map(lambda body: behind_feeds(body, optimized)) if options.optimizers else program
+
+    adapter = adapter_for(graph_output)
+    return adapter.detached(change) if new_graph else adapter.edited(change)
 
 
 def _optimized(body: Body, config: ConfigProto, verbose: bool) -> Body:
@@ -101,7 +104,9 @@ def _optimized(body: Body, config: ConfigProto, verbose: bool) -> Body:
         raise MetaReificationError(f"Grappler cannot optimize this graph: {error}") from error
     originals = {names[id(op)]: op for op in nodes}
 
-    def make(op_def: Any, node_def: Any, flat: tuple[Tensor, ...], controls: tuple[Op, ...]) -> Op:
+    def make(
+        op_def: TFlowMetaOpDef, node_def: TFlowMetaNodeDef, flat: tuple[Tensor, ...], controls: tuple[Op, ...]
+    ) -> Op:
         old = originals.get(node_def.name)
         if old is None or old.op_def is not op_def:
             return make_op(op_def, node_def, flat, controls)
@@ -117,14 +122,13 @@ def _optimized(body: Body, config: ConfigProto, verbose: bool) -> Body:
     }
     ops = NodeReader(ChainMap(added, *libraries.values(), library), make).graph(result.node)
 
-    def after(value: Any) -> Any:
+    def after(value: Value) -> Value:
         op = ops[names[id(op_of(value))]]
-        return make_tensor(op, value.value_index) if type(value) is Tensor else op
+        return make_tensor(op, value.value_index) if isinstance(value, Tensor) else op
 
     if all(op_of(after(value)) is op_of(value) for value in body.outputs):
         return body
-    inputs = tuple(map(after, body.inputs))
-    return tidied(body, dataclasses.replace(body, outputs=tuple(map(after, body.outputs)), inputs=inputs))
+    return tidied(body, body.with_outputs(after, (op_of(after(op)) for op in body.inputs)))
 
 
 def _must_stay(op: Op) -> bool:
@@ -133,7 +137,9 @@ def _must_stay(op: Op) -> bool:
     return op.type in _SHAPES_GRADIENTS or op.type in traits.INPUTS or attr.custom_gradient or attr.has(LABEL)
 
 
-def _is_unchanged(old: Op, node_def: Any, flat: tuple[Tensor, ...], controls: tuple[Op, ...]) -> bool:
+def _is_unchanged(
+    old: Op, node_def: TFlowMetaNodeDef, flat: tuple[Tensor, ...], controls: tuple[Op, ...]
+) -> bool:
     if not (old.deps or old.op_def.schema.pure or controls):
         return True  # an input or a variable
     return (

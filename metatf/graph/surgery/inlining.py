@@ -1,49 +1,36 @@
-"""Puts the bodies of nested `tf.function`s in place of their calls, so that a model is one graph."""
+"""`inline`: puts the bodies of functions in place of their calls, so that a model is one graph."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
 
-from metatf.graph.program.body import Body, Edit, Editor, identity, recolocated, tidied
-from metatf.graph.program.gradients import with_portable_gradients
-from metatf.graph.targets.kinds import adapter_for
-from metatf.graph.targets.live_functions import callee
-from metatf.meta import mt
-from metatf.meta.terms.core import Op, make_op, original_of
-from metatf.ops import traits
-
-
-def inlined(function: Any) -> Any:
-    """A `ConcreteFunction` that computes what `function` does, and has calls only for `cond` and loops."""
-    # An edit reaches a callee before its caller, so one level at a time opens them all.
-    return adapter_for(function).transform(Edit(_without_calls))
+from metatf.graph.program.body import Body, tidied
+from metatf.graph.program.inlining import Inliner, any_call, plain_call
+from metatf.graph.program.library import Library
+from metatf.graph.program.ordering import without_idle_edges
+from metatf.graph.program.program import Program
+from metatf.graph.targets.kinds import SomeTarget, edit
+from metatf.meta.terms.core import Op
 
 
-def _without_calls(body: Body) -> Body:
-    editor = Editor()
-    for op in body.ops:
-        current = editor.rebuild(op)
-        if op.type in traits.CALLS:
-            results, effects = _opened(current)
-            waits = (*current.control_inputs, *effects)
-            for index, result in enumerate(results):
-                editor.replace(op, index, identity([result], None, waits).output(0) if waits else result)
-            editor.replace(op, None, mt.NoOp(control_inputs=waits))
-    return tidied(body, editor.finish(body))
+def inline(target: SomeTarget) -> SomeTarget:
+    """A copy of `target` with each call replaced by its function's ops, also in branches and loops.
+
+    The control edges that order nothing are dropped. An op keeps its name where that is free. A call that
+    XLA must compile stays, as does one inside version 1 control flow.
+    """
+    return edit(target, lambda program: without_calls(program, plain_call))
 
 
-def _opened(call: Op) -> tuple[list[Any], list[Any]]:
-    """The results and the effects of the function that `call` calls, over the call's own inputs."""
-    function = callee(call, call.node_def.attr["f"].name)
-    body = with_portable_gradients(function.read())
-    editor = Editor()
-    for parameter, argument in zip(body.inputs, call.flat, strict=True):
-        editor.replace(parameter, 0, argument)
-    for op in body.ops:
-        if id(op) not in editor.replaced:
-            new = recolocated(editor.rebuild(op), lambda _: None)
-            waits = () if op.op_def.schema.pure else call.control_inputs
-            controls = new.control_inputs + waits
-            editor.ops[id(op)] = make_op(new.op_def, new.node_def, new.flat, controls, None, original_of(op))
-    results, effects = function.split_outputs(body)
-    return list(map(editor.value, results)), list(map(editor.value, effects))
+def inlined(target: SomeTarget) -> SomeTarget:
+    """`inline`, for the calls that XLA compiles too."""
+    return edit(target, lambda program: without_calls(program, any_call))
+
+
+def without_calls(program: Program, chosen: Callable[[Op], str | None], only_called: bool = False) -> Program:
+    """The program with the functions that `chosen` names in place of the ops that it names them for."""
+
+    def opened(body: Body, library: Library) -> Body:
+        return tidied(body, without_idle_edges(Inliner(library, chosen).inlined(body)))
+
+    return program.map_with_library(opened, only_called=only_called)

@@ -6,25 +6,30 @@ import gc
 import itertools
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import TypeAlias
 
 import tensorflow as tf
 from tensorflow.core.framework.variable_pb2 import VariableDef
 
 from metatf import _tf
 from metatf.errors import TargetError
+from metatf.graph.program.state import resource_of
 from metatf.graph.targets.adapters import Adapter, ConcreteAdapter, StoredAdapter
 from metatf.graph.targets.kinds import adapter_for
+from metatf.graph.targets.live_state import handle_of
 from metatf.graph.targets.meta_graph import TFlowMetaGraph
+from metatf.graph.targets.types import Target
 from metatf.meta.convert.conversion import metatize
 from metatf.meta.terms.collector import rare_collections
-from metatf.meta.terms.core import Op, make_tensor, original_of
+from metatf.meta.terms.core import Op, Tensor, Value, make_tensor, original_of
 from metatf.meta.terms.traversal import postorder
 from metatf.ops import traits
 
+Found: TypeAlias = tf.Variable | tf.Tensor | Tensor
+
 
 @rare_collections()
-def find_variables(target: Any, trainable: bool | None = None) -> list[Any]:
+def find_variables(target: Target, trainable: bool | None = None) -> list[Found]:
     """The variables that `target` depends on, each once, in a stable order.
 
     It follows data edges, control edges, captures and function bodies.
@@ -42,12 +47,13 @@ def find_variables(target: Any, trainable: bool | None = None) -> list[Any]:
     """
     adapter = adapter_for(target)
     owners = _Owners(adapter)
-    found: dict[Any, Any] = {}
+    found: dict[object, Found] = {}
     for op in _state_ops(adapter, owners):
         variable = owners.variable_of(op)
         if variable is None and op.type in traits.VARIABLES:
-            key = op.node_def.attr.get("container"), _shared_name(op) or id(op)
-            found.setdefault(key, op.source.outputs[0] if owners.is_live(op) else make_tensor(op, 0))
+            found.setdefault(
+                resource_of(op), op.source.outputs[0] if owners.is_live(op) else make_tensor(op, 0)
+            )
         elif variable is not None:
             found.setdefault(id(variable), variable)
     if trainable is None:
@@ -56,13 +62,7 @@ def find_variables(target: Any, trainable: bool | None = None) -> list[Any]:
     return [variable for variable in found.values() if _is_trainable(variable, flags) == trainable]
 
 
-def _shared_name(op: Op) -> Any:
-    """Nodes with one such name are one variable, except under the name that asks for a new one."""
-    name = op.node_def.attr.get("shared_name")
-    return op.name if name in ("", None, "cd2c89b7-88b7-44c8-ad83-06c2a9158347") else name
-
-
-def _is_trainable(variable: Any, flags: dict[str, bool]) -> bool:
+def _is_trainable(variable: Found, flags: dict[str, bool]) -> bool:
     flag = variable.trainable if isinstance(variable, tf.Variable) else flags.get(variable.op.name)
     if flag is None:
         raise TargetError(
@@ -75,7 +75,7 @@ def _is_trainable(variable: Any, flags: dict[str, bool]) -> bool:
 def _state_ops(adapter: Adapter, owners: _Owners) -> list[Op]:
     """The variable ops and captures that the target reaches, also through captures into outer graphs."""
     whole = adapter.graph.ops if isinstance(adapter, StoredAdapter) else ()
-    roots: list[Any] = [*whole, *(value for body in adapter.bodies() for value in body.outputs)]
+    roots: list[Value] = [*whole, *(value for body in adapter.bodies() for value in body.outputs)]
     reached: set[int] = set()
     state: list[Op] = []
     while roots:
@@ -96,9 +96,9 @@ class _Owners:
     """Finds the `tf.Variable` behind a variable's op or a captured handle. Neither refers to it."""
 
     def __init__(self, adapter: Adapter) -> None:
-        self._live = {body.graph for body in adapter.mains()}
+        self._live = {program.main.graph for program in adapter.programs()}
         self._graphs: set[tf.Graph] = set()
-        self._captures: dict[int, Any] = {}
+        self._captures: dict[int, tf.Tensor] = {}
         self._variables: dict[int, tf.Variable] = {}
         self._searched_heap = False
         for concrete in adapter.traces() if isinstance(adapter, ConcreteAdapter) else ():
@@ -109,7 +109,7 @@ class _Owners:
     def is_live(self, op: Op) -> bool:
         return isinstance(op.source, tf.Operation) and op.source.graph in self._live
 
-    def captured_by(self, op: Op) -> Any:
+    def captured_by(self, op: Op) -> tf.Tensor | None:
         """The tensor from outside its function that a placeholder stands for, or `None`."""
         if type(op.source) is tuple:
             return op.source[0]
@@ -143,70 +143,26 @@ class _Owners:
             for outer, inner in graph.captures:
                 self._captures.setdefault(id(getattr(inner, "op", inner)), outer)
 
-    def _add(self, objects: Iterable[Any]) -> None:
+    def _add(self, objects: Iterable[object]) -> None:
         kinds: dict[type, bool] = {}
         for found in objects:
             kind = type(found)
             if kind not in kinds:
                 # What `assign` returns is a second `tf.Variable` on the same handle, of a private class.
                 kinds[kind] = tf.Variable in kind.__mro__ and not kind.__name__.startswith("_")
-            if kinds[kind] and (handle := _handle_of(found)) is not None:
+            if kinds[kind] and (handle := handle_of(found)) is not None:
                 # A function captures one copy of a distributed variable, and an optimizer needs the whole.
                 whole = getattr(handle, "_distributed_container", lambda: None)()
                 self._variables.setdefault(id(handle), found if whole is None else whole)
 
 
-def _handle_of(variable: tf.Variable) -> Any:
-    """A variable's eager handle, or else its op; `None` if it is not built yet, or only wraps others."""
-    try:
-        handle = variable.handle if hasattr(type(variable), "handle") else variable
-        return handle if isinstance(handle, _tf.EagerTensor) else handle.op
-    except (AttributeError, NotImplementedError, ValueError):
-        return None
-
-
 def trainable_flags(graph: TFlowMetaGraph) -> dict[str, bool]:
     """Whether each variable is trainable, by its node's name, as far as the file records that."""
-    flags: dict[str, bool] = {}
-    for key, items in graph.collections.items():
-        for item in items:
-            if isinstance(item, VariableDef):
-                node = item.variable_name.partition(":")[0]
-                flags[node] = flags.get(node) or item.trainable or key == "trainable_variables"
-    if graph.shell.object_graph_def.nodes:
-        return _object_flags(graph) | flags
-    # A file that lists its variables leaves out only those that no optimizer is meant to see.
-    unlisted = (op.name for op in graph.ops if flags and op.type in traits.VARIABLES)
-    return dict.fromkeys(unlisted, False) | flags
+    variables = graph.state.variables
+    return {name: each.trainable for name, each in variables.items() if each.trainable is not None}
 
 
-def _object_flags(graph: TFlowMetaGraph) -> dict[str, bool]:
-    """The same from a version 2 SavedModel's objects, whose names need not be unique or their nodes'."""
-    objects = graph.shell.object_graph_def
-    unpaired = {i: node.variable for i, node in enumerate(objects.nodes) if node.HasField("variable")}
-    flags = {}
-    for call in (op for op in graph.ops if op.type in traits.CALLS):
-        name = call.node_def.attr["f"].name
-        bound = objects.concrete_functions[name].bound_inputs if name in objects.concrete_functions else ()
-        for tensor, index in zip(call.flat[::-1], bound[::-1], strict=False):
-            if index in unpaired:
-                flags[tensor.op.name] = unpaired.pop(index).trainable
-    by_stem: dict[str, set[bool]] = {}
-    for variable in unpaired.values():
-        by_stem.setdefault(_stem(variable.name), set()).add(variable.trainable)
-    for_others = {False}.union(*by_stem.values())  # one that holds an asset's path has no object
-    for op in (op for op in graph.ops if op.type in traits.VARIABLES and op.name not in flags):
-        candidates = by_stem.get(_stem(_shared_name(op)), for_others)
-        if len(candidates) == 1:
-            (flags[op.name],) = candidates
-    return flags
-
-
-def _stem(name: str) -> str:
-    return re.sub(r"(_\d+)+$", "", name)
-
-
-def get_collection(graph: Any, key: str, scope: str | None = None, *, exact: bool = False) -> list[Any]:
+def get_collection(graph: Target, key: str, scope: str | None = None, *, exact: bool = False) -> list[object]:
     """The items of a collection, as `tf.compat.v1.get_collection` gives them.
 
     Args:
@@ -227,20 +183,20 @@ def get_collection(graph: Any, key: str, scope: str | None = None, *, exact: boo
     return [item for item in items if (name := _name_of(item)) is not None and wanted.match(name)]
 
 
-def _items(adapter: Adapter, key: str) -> list[Any]:
+def _items(adapter: Adapter, key: str) -> list[object]:
     if isinstance(adapter, StoredAdapter):
         stored = adapter.graph
         return [
             stored[item.variable_name] if isinstance(item, VariableDef) else item
             for item in stored.collections.get(key, ())
         ]
-    live = adapter.mains()[0].graph
+    live = adapter.programs()[0].main.graph
     if live is None:
         raise TargetError("A term has no collections. Pass the graph that it came from.")
     return list(live.get_collection(key))
 
 
-def _name_of(item: Any) -> str | None:
+def _name_of(item: object) -> str | None:
     """An item's name. A stored queue runner or context keeps it in a field of another name."""
     names = (getattr(item, field, None) for field in ("name", "queue_name", "context_name"))
     return next((name for name in names if isinstance(name, str)), None)

@@ -1,77 +1,155 @@
-"""`substitute` and `rename`: edits that name their places."""
+"""`substitute`: replaces the tensors at some places."""
 
 from __future__ import annotations
 
 import dataclasses
-import re
-from collections import Counter
-from collections.abc import Callable, Container, Mapping
-from typing import Any
+from collections.abc import Container, Mapping, Sequence
 
 import tensorflow as tf
 
 from metatf.errors import MetaReificationError, TargetError
-from metatf.graph.program.body import (
-    Body,
-    Edit,
-    Editor,
-    identity,
-    map_ops,
-    may_be_a_shape,
-    recolocated,
-    tidied,
-)
-from metatf.graph.targets.kinds import adapter_for, names_of
+from metatf.graph.program.body import Body, Editor, distinct, identity, may_be_a_shape, tidied
+from metatf.graph.program.inlining import Inliner, any_call
+from metatf.graph.program.ordering import without_idle_edges
+from metatf.graph.program.places import Location, Place, locate_all
+from metatf.graph.program.program import Program, Signature
+from metatf.graph.targets.kinds import SomeTarget, edit
+from metatf.graph.targets.saved_model.object_writing import warn_of_lost
 from metatf.meta.convert.building import describe
-from metatf.meta.convert.conversion import as_tensor, metatize
-from metatf.meta.facts.shapes import Rejected, dims_of, shapes_of
+from metatf.meta.convert.conversion import as_tensor
+from metatf.meta.convert.writing import Names
+from metatf.meta.facts import Rejected, dims_of, shapes_of
 from metatf.meta.logic.substitution import variables_in
 from metatf.meta.terms import loops
-from metatf.meta.terms.collector import rare_collections
-from metatf.meta.terms.core import Op, Tensor, make_op, make_tensor, op_of, with_node
+from metatf.meta.terms.core import Op, Tensor, make_op, make_tensor
 from metatf.meta.terms.dtypes import type_problem, with_dtype
+from metatf.meta.terms.rebuilding import rebuilt
 from metatf.meta.terms.traversal import postorder
-from metatf.ops.library import suggestion
+from metatf.meta.terms.types import TensorLike
+from metatf.ops import traits
 
-_NODE_NAME = re.compile(r"[A-Za-z0-9.][A-Za-z0-9_.>/\-]*")
+Pairs = Sequence[tuple[Tensor, Tensor]]
 
 
-@rare_collections()
-def substitute(target: Any, replacements: Mapping[Any, Any]) -> Any:
-    """A copy of `target` in which each key's tensor is replaced by its value.
+def substitute(target: SomeTarget, replacements: Mapping[Place, TensorLike]) -> SomeTarget:
+    """A copy of `target` in which the tensor at each place is replaced by its value.
 
-    A key is a name, a term, or a tensor (as `tensor.ref()` where tensors are not hashable). A value is a
-    term, tensor, array or number, and may use the tensor that it replaces. All replacements are made at
-    once, in the main graph. Shapes downstream are inferred again, and must still fit.
+    A value is a term, tensor, array or number, and may use the tensor that it replaces. All replacements
+    are made at once. Shapes downstream are inferred again, and must still fit. Signatures follow: an input
+    that is replaced by a constant is an input no more.
     """
-    pairs = [(_key(old), as_tensor(new)) for old, new in replacements.items()]
+    pairs = [(place, as_tensor(new)) for place, new in replacements.items()]
     for _, new in pairs:
         if variables_in(new):
             raise TargetError(f"The replacement {new} holds the logic variable {variables_in(new)[0]}.")
-    edit = Edit(lambda body: _substituted(body, pairs), enters_functions=False, reshapes=True)
-    return adapter_for(target).transform(edit)
+    return edit(target, lambda program: _substituted_program(program, pairs))
 
 
-def _key(old: Any) -> Any:
-    return old if isinstance(old, str) else metatize(old.deref() if hasattr(old, "deref") else old)
+def _substituted_program(program: Program, replacements: Sequence[tuple[Place, Tensor]]) -> Program:
+    planned: dict[str | None, list[tuple[Tensor, Tensor]]] = {}
+    places: list[Location] = []
+    for place, new in replacements:
+        for location in locate_all(program, place, must_exist=program.is_primary):
+            pair = location.tensor, _for_signature(new, program, location.signature)
+            planned.setdefault(location.body.function, []).append(pair)
+            places.append(location)
+
+    def changed(body: Body) -> Body:
+        if body.function is None or body.function not in planned:
+            return body
+        # The body is a copy if a function that it calls was changed.
+        return substituted(body, [(body.tensor(old.name), new) for old, new in planned[body.function]])
+
+    if not planned:
+        return program
+    edited = program.with_main(substituted(program.main, planned[None])) if None in planned else program
+    if planned.keys() != {None}:
+        edited = edited.map(changed)
+    if not program.main.has_arguments and None in planned:
+        signatures = {key: _followed(each, program, edited) for key, each in program.signatures.items()}
+        edited = dataclasses.replace(edited, signatures=signatures)
+    constants = {old.op.name for old, new in planned.get(None, ()) if _fixes_an_input(old, new)}
+    edited = _with_constants_passed_in(edited, constants) if constants and program.main.named else edited
+    return _without_stale_exports(edited, program, places)
 
 
-def _find(body: Body, key: Any, members: set[int]) -> Tensor:
-    if id(op_of(key)) not in members:
-        key = body.lookup(key if isinstance(key, str) else names_of(key)[0])
-    if type(key) is Op and len(key.outputs) != 1:
-        raise TargetError(f"{describe(key)} has {len(key.outputs)} outputs. Name one, as '{key.name}:0'.")
-    return key if type(key) is Tensor else key.outputs[0]
+def _for_signature(new: Tensor, program: Program, key: str | None) -> Tensor:
+    """`new`, over one signature's own tensors where it uses those that another has under the same keys."""
+    if key is None:
+        return new
+    own, tensor, pairs = program.signatures[key], program.main.tensor, []
+    for other in program.signatures.values():
+        for mine, theirs in (own.inputs, other.inputs), (own.outputs, other.outputs):
+            shared = [each for each in mine if theirs.get(each, mine[each]) != mine[each]]
+            pairs += [(tensor(theirs[each]), tensor(mine[each])) for each in shared]
+    (result,) = rebuilt([new], pairs) if pairs else [new]
+    assert isinstance(result, Tensor)
+    return result
 
 
-def _substituted(body: Body, pairs: list[tuple[Any, Tensor]]) -> Body:
+def _followed(signature: Signature, old: Program, new: Program) -> Signature:
+    """The signature, less the inputs that were replaced, and with the placeholders that came instead."""
+    needed = [op for op in postorder(new.outputs_of(signature)) if op.type == "Placeholder"]
+    needed_before = {op.name for op in postorder(old.outputs_of(signature))}
+    fed = {new.main.tensor(name).op.name for name in signature.inputs.values()}
+    added = [op for op in needed if op.name not in fed and op.name not in needed_before]
+    gone = [
+        key
+        for key, name in signature.inputs.items()
+        if old.main.tensor(name).op.type in traits.INPUTS
+        and new.main.tensor(name).op.type not in traits.INPUTS
+    ]
+    inputs = {key: name for key, name in signature.inputs.items() if key not in gone}
+    keys = Names(inputs)
+    for op in added:
+        inputs[gone[0] if len(gone) == len(added) == 1 else keys.claim(op.name)] = f"{op.name}:0"
+    return dataclasses.replace(signature, inputs=inputs)
+
+
+def _fixes_an_input(old: Tensor, new: Tensor) -> bool:
+    return old.op.type in traits.INPUTS and new.op.type == "Const"
+
+
+def _with_constants_passed_in(program: Program, constants: Container[str]) -> Program:
+    """Open the calls that take one of the `constants`, so that rules see it where it is used."""
+
+    def chosen(op: Op) -> str | None:
+        return any_call(op) if any(t.op.type == "Const" and t.op.name in constants for t in op.flat) else None
+
+    main = Inliner(program.library, chosen).inlined(program.main)
+    return (
+        program if main is program.main else program.with_main(tidied(program.main, without_idle_edges(main)))
+    )
+
+
+def _without_stale_exports(new: Program, old: Program, places: Sequence[Location]) -> Program:
+    """Leave out the saved functions that have a copy of their own of what was replaced."""
+    others = {name: export for name, export in old.exports.items() if not export.is_alias}
+    stale = [name for name in others if any(_is_missed(old, name, place) for place in places)]
+    if stale:
+        warn_of_lost(sorted({others[name].path for name in stale}))
+    return dataclasses.replace(
+        new, exports={name: each for name, each in old.exports.items() if name not in stale}
+    )
+
+
+def _is_missed(program: Program, export: str, place: Location) -> bool:
+    if place.body.function is None:
+        return place.op.type != "Const"  # a captured constant is read from the main graph
+    bodies = list(program.library.reached_from((), [export]))
+    if not program.exports[export].shares_variables or any(b.function == place.body.function for b in bodies):
+        return False
+    kind = place.op.type, place.op.name.rpartition("/")[2]
+    return any((op.type, str(op.name).rpartition("/")[2]) == kind for body in bodies for op in body.ops)
+
+
+def substituted(body: Body, pairs: Pairs) -> Body:
+    """`body` with each of its tensors in `pairs` replaced."""
     members = set(map(id, body.ops))
     planned: dict[int, dict[int, Tensor]] = {}
-    for key, new in pairs:
-        if body.is_primary or names_of(key)[0].partition(":")[0] in body.by_name:
-            old = _find(body, key, members)
-            new = _adopted(with_dtype(new, old.dtype.base_dtype) if old.dtype else new, body, members)
-            planned.setdefault(id(old.op), {})[old.value_index] = _in_place_of(old, new, members)
+    for old, new in pairs:
+        new = _adopted(with_dtype(new, old.dtype.base_dtype) if old.dtype else new, body, members)
+        planned.setdefault(id(old.op), {})[old.value_index] = _in_place_of(old, new, members)
     editor, visited = Editor(), set()
     for op in body.ops:
         new_op = editor.rebuild(op)
@@ -83,12 +161,44 @@ def _substituted(body: Body, pairs: list[tuple[Any, Tensor]]) -> Body:
             editor.replace(op, index, new)
             if may_be_a_shape(old) or (old.dtype, dims_of(old)) != (new.dtype, dims_of(new)):
                 editor.stale.add(id(op))
-    if not body.has_arguments:
-        # An input that was replaced is no input any more, unless its replacement still reads it.
-        used = {id(op) for op in postorder(t for new in planned.values() for t in new.values())}
-        inputs = tuple(op for op in body.inputs if id(op) not in planned or id(op) in used)
-        return tidied(body, editor.finish(dataclasses.replace(body, inputs=inputs))) if planned else body
-    return tidied(body, editor.finish(body))
+    if body.has_arguments:
+        edited = tidied(body, editor.finish(body))
+        _check_is_a_function(body, edited)
+        return edited
+    # An input that was replaced is no input any more, unless its replacement still reads it.
+    used = postorder(tensor for new in planned.values() for tensor in new.values())
+    inputs = [op for op in body.inputs if id(op) not in planned or any(op is each for each in used)]
+    edited = editor.finish(dataclasses.replace(body, inputs=tuple(inputs)))
+    brought = [op for op in edited.ops if op.type in traits.INPUTS and id(op) not in members]
+    return tidied(
+        body,
+        dataclasses.replace(edited, inputs=distinct([*edited.inputs, *brought])) if body.named else edited,
+    )
+
+
+def _check_is_a_function(old: Body, new: Body) -> None:
+    """A function's callers pass it what they did, and expect the same of it."""
+    arguments = set(map(id, new.inputs))
+    for op in new.ops:
+        if (
+            op.type == "Placeholder"
+            and id(op) not in arguments
+            and op.source is None
+            and op.name not in old.by_name
+        ):
+            raise TargetError(
+                f"The replacement uses {describe(op)}, which the function does not take. "
+                "Use `extract` to give a function other inputs, or `inline` to reach the main graph's."
+            )
+    for before, after in zip(old.results, new.results, strict=True) if old.function else ():
+        assert isinstance(before, Tensor) and isinstance(after, Tensor)
+        if before.dtype != after.dtype or not tf.TensorShape(dims_of(before)).is_compatible_with(
+            dims_of(after)
+        ):
+            raise MetaReificationError(
+                f"The substitution does not fit the function {old.function!r}: its callers expect "
+                f"{before.dtype.name} {before.shape}, not {after.dtype.name} {after.shape}. `inline` it first."
+            )
 
 
 def _over_edited(
@@ -159,50 +269,3 @@ def _check_fit(old: Op, new: Op) -> None:
             )
     if problem:
         raise MetaReificationError(f"The substitution does not fit {describe(old)}: {problem}")
-
-
-@rare_collections()
-def rename(target: Any, names: Mapping[Any, str]) -> Any:
-    """A copy of `target` with nodes of its main graph renamed. A key such as `"old/"` renames a scope.
-
-    Inputs, control edges, colocations, signatures, savers and collections follow. Checkpoint keys and
-    signature keys do not change, so stored weights still restore.
-    """
-    mapping = {names_of(old)[0].removesuffix(":0"): new.removesuffix(":0") for old, new in names.items()}
-    scopes = sorted((old for old in mapping if old.endswith("/")), key=len, reverse=True)
-
-    def new_name(name: str) -> str:
-        scope = next((scope for scope in scopes if name.startswith(scope)), None)
-        if name in mapping or scope is None:
-            return mapping.get(name, name)
-        return f"{mapping[scope].rstrip('/')}/{name[len(scope) :]}".lstrip("/")
-
-    edit = Edit(lambda body: _renamed(body, mapping, new_name), enters_functions=False, renames=new_name)
-    return adapter_for(target).transform(edit)
-
-
-def _renamed(body: Body, mapping: Mapping[str, str], new_name: Callable[[str], str]) -> Body:
-    known = body.by_name
-    for old in mapping if body.is_primary else ():
-        if old not in known and not (old.endswith("/") and any(name.startswith(old) for name in known)):
-            is_scope = any(name.startswith(f"{old}/") for name in known)
-            hint = f" For the scope, write '{old}/'." if is_scope else suggestion(old, list(known)[:20_000])
-            raise TargetError(f"The graph has nothing named {old!r}.{hint}")
-    results = {name: new_name(name) for name in known}
-    counts = Counter(results.values())
-    for name, new in results.items():
-        if new != name and not _NODE_NAME.fullmatch(new):
-            raise TargetError(f"{new!r} is not a valid node name. Use letters, digits and '_./-'.")
-        if new != name and counts[new] > 1:
-            raise TargetError(f"Renaming {name!r} would give two nodes named {new!r}.")
-
-    def renamed(op: Op) -> Op:
-        if op.op_def is loops.BACK_EDGE:
-            source = op.node_def.attr["source"]
-            return op if new_name(source) == source else with_node(op, loops.back_edge(new_name(source)))
-        name = op.name
-        if name is not None and new_name(name) != name:
-            op = with_node(op, op.node_def.replace(name=new_name(name)))
-        return recolocated(op, new_name)
-
-    return map_ops(body, renamed)

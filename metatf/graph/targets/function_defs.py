@@ -1,158 +1,221 @@
-"""Stored library functions: a `FunctionDef` to a body and back."""
+"""The functions of a stored graph: each `FunctionDef` to a body and back."""
 
 from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
 
-from tensorflow.core.framework.attr_value_pb2 import AttrValue
+import tensorflow as tf
 from tensorflow.core.framework.function_pb2 import FunctionDef
-from tensorflow.core.framework.node_def_pb2 import NodeDef
+from tensorflow.core.framework.op_def_pb2 import OpDef
 
-from metatf.errors import LoadError, MetaReificationError
-from metatf.graph.program.body import Body, map_ops, sinks
+from metatf.errors import LoadError, MetaReificationError, warn
+from metatf.graph.program.body import Body, sinks
+from metatf.graph.program.calls import rename_calls
+from metatf.graph.program.library import Library
 from metatf.graph.targets.protos import copy_without, serialized
-from metatf.meta.convert.functions import callees_of, function_references
-from metatf.meta.convert.reading import CONTROL, Edge, NodeReader
-from metatf.meta.convert.writing import NodeWriter, assign_names
+from metatf.graph.targets.saved_model.gradients import SavedGradients
+from metatf.meta.convert.building import describe, is_external
+from metatf.meta.convert.function_defs import read_function
+from metatf.meta.convert.functions import callees_of, definitions_for
+from metatf.meta.convert.gradients import is_portable
+from metatf.meta.convert.writing import Names, NodeWriter, assign_names
+from metatf.meta.facts import dims_of
 from metatf.meta.terms import loops
 from metatf.meta.terms.attrs import SHAPE_HINT
-from metatf.meta.terms.core import Op, Tensor, make_op, original_of
+from metatf.meta.terms.core import Op, Tensor
+
+_INTERCHANGEABLE = (
+    "api_implements",
+    "api_preferred_device",
+    "forward_function_name",
+    "backward_function_name",
+)
+"""The attrs by which Grappler swaps a function for another with the same inputs. A copy may have others."""
 
 
 class StoredFunction:
     """One function of a library. `pinned` names further tensors in it that must stay."""
 
-    def __init__(self, proto: FunctionDef, library: Mapping[str, Any], pinned: Sequence[str] = ()) -> None:
+    def __init__(
+        self, proto: FunctionDef, library: Mapping[str, FunctionDef], pinned: Sequence[str] = ()
+    ) -> None:
         self.proto = proto
         self.library = library
         self.pinned = pinned
-        self._unknown_ports: dict[str, list[str]] = {}
+        self.unknown_ports: dict[str, list[str]] = {}
 
     @functools.cached_property
     def body(self) -> Body | None:
         """The function's ops; `None` for a template, whose dtypes and arities its callers choose."""
+        name = self.proto.signature.name
         if self.proto.signature.attr:
             return None
         try:
-            return self._read()
+            terms = read_function(self.proto, self.library)
         except LoadError as error:
-            raise LoadError(f"In function {self.proto.signature.name!r}: {error}") from error
-
-    def _read(self) -> Body:
-        proto, reader = self.proto, NodeReader(self.library)
-        nodes: dict[Any, Any] = {}
-        for node in (*_argument_nodes(proto), *proto.node_def):
-            reader.add(nodes, reader.node_def(node), [])
-        for node in proto.node_def:
-            nodes[node.name][1].extend(edge for text in node.input for edge in self._edges(text, nodes))
-        try:
-            returned = [
-                self._edges(proto.ret.get(arg.name, ""), nodes)[0] for arg in proto.signature.output_arg
-            ]
-            ops = reader.connect(nodes, {})
-            outputs: list[Any] = [ops[name].output(index) for name, index in returned]
-            outputs += [ops[name] for _, name in sorted(proto.control_ret.items())]
-        except (KeyError, IndexError, TypeError) as error:
-            raise LoadError(f"It returns {error}, which is not in its body. Export it again.") from error
-        outputs += [ops[node] for name in self.pinned if (node := name.partition(":")[0]) in ops]
-        inputs = tuple(ops[arg.name] for arg in proto.signature.input_arg)
-        outputs += sinks(list(ops.values()), inputs)
+            raise LoadError(f"In function {name!r}: {error}") from error
+        self.unknown_ports = terms.unknown_ports
+        nodes = [tensor.partition(":")[0] for tensor in self.pinned]
+        pinned = [terms.ops[node] for node in nodes if node in terms.ops]
         return Body(
-            tuple(outputs),
-            inputs,
-            function=proto.signature.name,
+            terms.results,
+            terms.arguments,
+            effects=terms.effects,
+            kept=(*pinned, *sinks(list(terms.ops.values()), terms.arguments)),
+            function=name,
             has_arguments=True,
-            is_primary=False,
             library=self.library,
         )
 
-    def _edges(self, text: str, nodes: dict[Any, Any]) -> list[Edge]:
-        """An input as a function's body writes it: `argument`, `^node`, `node:output:0` or `node:output`."""
-        if text[:1] == "^":
-            return [(text[1:], CONTROL)]
-        name, _, port = text.partition(":")
-        if not port or name not in nodes:
-            return [(name, 0)]
-        attr = nodes[name][0].attr
-        if attr.schema.known:
-            ports = attr.schema.ports(attr.get)
-        else:
-            ports = self._unknown_ports.setdefault(attr.schema.name, [])
-            ports += [port] * (port not in ports)
-        edges = [(name, i) for i, found in enumerate(ports) if port in (found, found.partition(":")[0])]
-        if not edges:
-            raise LoadError(f"Node {name!r} has no output {port!r}. Export the model again.")
-        return edges
 
-    def written(self, body: Body) -> FunctionDef:
-        """The function with another body, whose inputs and first outputs are those of this one's."""
-        proto = copy_without(self.proto, "node_def", "ret")
-        names = assign_names(body.ops)
-        arguments = set(map(id, body.inputs))
+class StoredLibrary(Library[FunctionDef]):
+    keeps_names = True
 
-        def port(tensor: Tensor) -> str:
-            op, attr = tensor.op, tensor.op.node_def.attr
-            if op.op_def is loops.BACK_EDGE:
-                return f"{attr['source']}:output:0"
-            if id(op) in arguments:
-                return names[id(op)]
-            ports = attr.schema.ports(attr.get) if attr.schema.known else self._unknown_ports.get(op.type, [])
-            if tensor.value_index >= len(ports):
-                raise MetaReificationError(f"A function cannot use {op.type}: its outputs are not known.")
-            return f"{names[id(op)]}:{ports[tensor.value_index]}"
+    def __init__(
+        self, functions: Mapping[str, StoredFunction], gradients: SavedGradients, fixed: Iterable[str] = ()
+    ) -> None:
+        super().__init__()
+        self.functions = functions
+        self.gradients = gradients
+        self.fixed = frozenset(fixed)
+        """The functions that edits leave alone."""
 
-        writer = NodeWriter(names, port)
-        for op in loops.real(body.ops):
-            if id(op) not in arguments:
-                writer.write(proto.node_def.add(), op)
-        for arg, tensor in zip(proto.signature.output_arg, body.outputs, strict=False):
-            proto.ret[arg.name] = port(tensor)  # type: ignore[arg-type]
-        proto.signature.is_stateful |= any(op.op_def.schema.stateful for op in loops.real(body.ops))
-        return proto
+    def uncalled(self) -> Iterable[str]:
+        return self.functions
 
+    def is_editable(self, name: str) -> bool:
+        return name not in self.fixed
 
-def _argument_nodes(proto: FunctionDef) -> list[NodeDef]:
-    listed = proto.attr["_input_shapes"].list.shape if "_input_shapes" in proto.attr else ()
-    nodes = []
-    for index, arg in enumerate(proto.signature.input_arg):
-        node = NodeDef(name=arg.name, op="Placeholder", attr={"dtype": AttrValue(type=arg.type)})
-        own = proto.arg_attr[index].attr if index in proto.arg_attr else {}
-        shapes = own[SHAPE_HINT].list.shape if SHAPE_HINT in own else listed[index : index + 1]
-        if shapes:
-            node.attr["shape"].shape.CopyFrom(shapes[0])
-        nodes.append(node)
-    return nodes
+    def portable(self, name: str, caller: Op) -> Body | None:
+        body = self.body(name, caller)
+        return body and self.gradients.made_portable(body)
+
+    def _function(self, name: str, caller: Op | None) -> StoredFunction:
+        if name in self.functions and name not in self.defined:
+            return self.functions[name]
+        scope = {key: function.proto for key, function in self.functions.items()} | self.defined
+        if name not in scope and caller is not None:  # it came with a replacement
+            scope = definitions_for([caller], scope) | scope
+        return StoredFunction(
+            scope[name], scope, self.functions[name].pinned if name in self.functions else ()
+        )
+
+    def _read(self, name: str, caller: Op | None) -> Body | None:
+        return self._function(name, caller).body
+
+    def _write(self, name: str, caller: Op | None, body: Body, is_copy: bool) -> tuple[str, FunctionDef]:
+        like = self.functions[name] if name in self.functions else self._function(name, caller)
+        proto = function_def(body, like.proto, like.body and like.unknown_ports)
+        present = {key: function.proto for key, function in self.functions.items()} | self.defined
+        self.defined |= needed_functions(body, present)
+        if is_copy:
+            proto.signature.is_stateful = _is_stateful(body)
+            for key in _INTERCHANGEABLE:
+                proto.attr.pop(key, None)
+            proto.signature.name = names_by_content({name: proto}, [name])[name]
+        return proto.signature.name, proto
 
 
-def with_callers(library: Mapping[str, FunctionDef], changed: set[str]) -> list[str]:
+def needed_functions(body: Body, present: Mapping[str, FunctionDef]) -> dict[str, FunctionDef]:
+    """The functions that `body` calls and that are not `present`."""
+    unusual = [op for op in body.ops if op.node_def.library is not None or op.source is not None]
+    if any(map(is_external, unusual)):
+        raise MetaReificationError(
+            "A stored graph cannot use an eager variable. Pass its value, `v.numpy()`."
+        )
+    if wrapper := next((op for op in body.ops if op.guarded and is_portable(op)), None):
+        warn(
+            f"{describe(wrapper)} has a custom gradient in Python, which a file cannot hold. The model will "
+            "run, but another process cannot differentiate it. For that, spell the function out in plain ops."
+        )
+    return definitions_for(unusual, present)
+
+
+def function_def(
+    body: Body, like: FunctionDef, unknown_ports: Mapping[str, Sequence[str]] | None = None
+) -> FunctionDef:
+    """A function with `body`, and with the name and the attrs of `like`."""
+    proto = copy_without(like, "node_def", "ret")
+    names = assign_names(body.ops)
+    arguments = set(map(id, body.inputs))
+
+    def port(tensor: Tensor) -> str:
+        op, attr = tensor.op, tensor.op.node_def.attr
+        if op.op_def is loops.BACK_EDGE:
+            return f"{attr['source']}:output:0"
+        if id(op) in arguments:
+            return names[id(op)]
+        ports = attr.schema.ports(attr.get) if attr.schema.known else (unknown_ports or {}).get(op.type, [])
+        if tensor.value_index >= len(ports):
+            raise MetaReificationError(
+                f"A function cannot use {op.type}, as TensorFlow does not know it. Import its library first."
+            )
+        return f"{names[id(op)]}:{ports[tensor.value_index]}"
+
+    writer = NodeWriter(names, port)
+    for op in loops.real(body.ops):
+        if id(op) not in arguments:
+            writer.write(proto.node_def.add(), op)
+    _describe_arguments(proto, body.inputs, names)
+    taken = Names(names.values())
+    for position, tensor in enumerate(result for result in body.results if isinstance(result, Tensor)):
+        outputs = proto.signature.output_arg
+        output = outputs[position] if position < len(outputs) else outputs.add(name=taken.claim("result"))
+        proto.ret[output.name] = port(tensor)
+        _set_dtype(output, tensor.dtype)
+    effects = sorted({names[id(op)] for op in body.effects})
+    if effects != sorted(proto.control_ret.values()):
+        proto.control_ret.clear()
+        proto.control_ret.update(zip(effects, effects, strict=True))
+        proto.signature.control_output[:] = effects
+    proto.signature.is_stateful |= _is_stateful(body)
+    return proto
+
+
+def _describe_arguments(proto: FunctionDef, inputs: Sequence[Op], names: Mapping[int, str]) -> None:
+    arguments = proto.signature.input_arg
+    listed = proto.attr["_input_shapes"].list.shape if "_input_shapes" in proto.attr else []
+    for position, op in enumerate(inputs):
+        argument = arguments[position] if position < len(arguments) else arguments.add()
+        argument.name = names[id(op)]
+        _set_dtype(argument, op.output(0).dtype)
+        shape = tf.TensorShape(dims_of(op.output(0)))
+        if position < len(listed):
+            listed[position].CopyFrom(shape.as_proto())
+        if shape.rank is not None or position in proto.arg_attr:
+            hint = tf.compat.v1.AttrValue(list={"shape": [shape.as_proto()]})
+            proto.arg_attr[position].attr[SHAPE_HINT].CopyFrom(hint)
+
+
+def _set_dtype(argument: OpDef.ArgDef, dtype: tf.DType | None) -> None:
+    if dtype is not None and argument.type != dtype.base_dtype.as_datatype_enum:
+        argument.type = dtype.base_dtype.as_datatype_enum
+        argument.ClearField("handle_data")
+        argument.ClearField("experimental_full_type")
+
+
+def _is_stateful(body: Body) -> bool:
+    return any(op.op_def.schema.stateful for op in loops.real(body.ops))
+
+
+def with_callers(library: Mapping[str, FunctionDef], changed: Iterable[str]) -> list[str]:
     """The `changed` functions and all that call them, however indirectly."""
     callers: dict[str, list[str]] = {}
     for name, function in library.items():
         for callee in callees_of(function):
             callers.setdefault(callee, []).append(name)
-    found = dict.fromkeys(sorted(changed))
-    pending = list(found)
-    for name in pending:
-        for caller in callers.get(name, ()):
-            if caller not in found:
-                found[caller] = None
-                pending.append(caller)
-    return pending
+    found = sorted(changed)
+    for name in found:
+        found += [caller for caller in callers.pop(name, ()) if caller not in found]
+    return found
 
 
 def names_by_content(library: Mapping[str, FunctionDef], affected: Sequence[str]) -> dict[str, str]:
     """New names for edited functions. A process refuses, or silently reuses, a second body under one name."""
     digest = hashlib.sha256(b"".join(serialized(library[name]) for name in affected)).hexdigest()[:10]
     return {name: f"{name}_{digest}" for name in affected}
-
-
-def rename_calls(node: NodeDef, renames: Mapping[str, str]) -> None:
-    node.op = renames.get(node.op, node.op)
-    for reference in function_references(node):
-        reference.name = renames.get(reference.name, reference.name)
 
 
 def renamed_function(function: FunctionDef, renames: Mapping[str, str]) -> FunctionDef:
@@ -165,21 +228,3 @@ def renamed_function(function: FunctionDef, renames: Mapping[str, str]) -> Funct
             partner = copy.attr[key].s.decode()
             copy.attr[key].s = renames.get(partner, partner).encode()
     return copy
-
-
-def relinked(op: Op, renames: Mapping[str, str], library: Mapping[str, Any]) -> Op:
-    """`op`, calling the renamed functions of `library`."""
-    node = op.node_def
-    if not any(name in renames for name in node.callees()):
-        return op
-    proto = node.to_proto()
-    rename_calls(proto, renames)
-    attr = NodeReader(library).node_def(proto).attr
-    new = node.replace(attr=attr, library=library)
-    if attr.op_def is not op.op_def:
-        new = NodeReader(library).node_def(proto).replace(name=node.name)
-    return make_op(attr.op_def, new, op.flat, op.control_inputs, None, original_of(op), op.shapes)
-
-
-def relinked_body(body: Body, renames: Mapping[str, str], library: Mapping[str, Any]) -> Body:
-    return map_ops(body, lambda op: relinked(op, renames, library)) if renames else body

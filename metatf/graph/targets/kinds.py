@@ -1,70 +1,80 @@
-"""Chooses the adapter for a target."""
+"""Reads and edits a target of any kind, through the adapter for that kind."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 import tensorflow as tf
-from multipledispatch import Dispatcher
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
 
 from metatf import _tf
 from metatf.errors import TargetError
+from metatf.graph.program.body import Body
+from metatf.graph.program.program import Program
 from metatf.graph.targets import adapters
+from metatf.graph.targets.keras_models import input_specs, is_keras_model
 from metatf.graph.targets.meta_graph import TFlowMetaGraph
+from metatf.graph.targets.types import Target
 from metatf.meta.terms.collector import rare_collections
+from metatf.meta.terms.core import Value
 
-_adapter = Dispatcher("adapter")
-_adapter.add(((GraphDef, MetaGraphDef),), adapters.StoredAdapter)
-_adapter.add((tf.Graph,), adapters.GraphAdapter)
-_adapter.add((_tf.ConcreteFunction,), adapters.ConcreteAdapter)
-_adapter.add((_tf.Function,), adapters.FunctionAdapter)
+SomeTarget = TypeVar("SomeTarget", bound=Target)
 
 
-@_adapter.register(TFlowMetaGraph)
-def _for_meta_graph(graph: TFlowMetaGraph) -> adapters.Adapter:
-    is_view = isinstance(graph.source, _tf.ConcreteFunction)
-    return adapters.ConcreteViewAdapter(graph) if is_view else adapters.StoredAdapter(graph)
-
-
-@_adapter.register(object)
-def _for_other(target: Any) -> adapters.Adapter:
-    # Keras 3 and tf-keras share no base class, and neither should be imported just to ask.
-    if not (callable(target) and hasattr(target, "trainable_weights")):
-        return adapters.ValuesAdapter(target)
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return target(*args, **kwargs)
-
-    inputs = getattr(target, "_inputs_struct", None)
-    inputs = getattr(target, "inputs", None) if inputs is None else inputs
-    inputs = inputs[0] if isinstance(inputs, list) and len(inputs) == 1 else inputs
-    specs = None if inputs is None else tf.nest.map_structure(_spec_of, inputs)
-    return adapters.FunctionAdapter(tf.function(call), specs)
-
-
-def _spec_of(keras_input: Any) -> tf.TypeSpec:
-    if hasattr(keras_input, "type_spec"):  # tf-keras
-        return keras_input.type_spec
-    kinds = {"sparse": tf.SparseTensorSpec, "ragged": tf.RaggedTensorSpec}
-    kind = next((kind for flag, kind in kinds.items() if getattr(keras_input, flag, False)), tf.TensorSpec)
-    return kind(keras_input.shape, keras_input.dtype)
-
-
-def adapter_for(target: Any) -> adapters.Adapter:
+def adapter_for(target: Target) -> adapters.Adapter:
     """The adapter for a term, tensor, nest, graph, function or Keras model."""
-    return _adapter(target)
+    if isinstance(target, TFlowMetaGraph) and isinstance(target.source, _tf.ConcreteFunction):
+        return adapters.ConcreteViewAdapter(target)
+    if isinstance(target, TFlowMetaGraph | GraphDef | MetaGraphDef):
+        return adapters.StoredAdapter(target)
+    if isinstance(target, tf.Graph):
+        return adapters.GraphAdapter(target)
+    if isinstance(target, _tf.ConcreteFunction):
+        return adapters.ConcreteAdapter(target)
+    if isinstance(target, _tf.Function):
+        return adapters.FunctionAdapter(target)
+    if callable(target) and is_keras_model(target):
+
+        def call(*args: object, **kwargs: object) -> object:
+            return target(*args, **kwargs)
+
+        return adapters.FunctionAdapter(tf.function(call), input_specs(target))
+    return adapters.ValuesAdapter(target)
 
 
 @rare_collections()
-def meta_graph_of(target: Any) -> TFlowMetaGraph:
+def programs_of(target: Target) -> list[Program]:
+    """A target's program; or one for each meta graph of a SavedModel, or each trace of a function."""
+    return adapter_for(target).programs()
+
+
+@rare_collections()
+def bodies_of(target: Target) -> list[Body]:
+    """A target's main graphs, and then the bodies of its functions."""
+    return adapter_for(target).bodies()
+
+
+@rare_collections()
+def edit(target: SomeTarget, change: Callable[[Program], Program]) -> SomeTarget:
+    """A new target of the same kind, with `change` made to each of its programs."""
+    return adapter_for(target).edited(change)
+
+
+def map_bodies(target: SomeTarget, change: Callable[[Body], Body], keep: Iterable[str] = ()) -> SomeTarget:
+    """A new target of the same kind, with `change` made to each body. The nodes named in `keep` stay."""
+    names = list(keep)
+    return edit(target, lambda program: program.keeping(names).map(change))
+
+
+@rare_collections()
+def meta_graph_of(target: Target) -> TFlowMetaGraph:
     """A target as a `TFlowMetaGraph`."""
     return adapter_for(target).meta_graph()
 
 
-def names_of(values: Iterable[Any] | str | None) -> list[str]:
+def names_of(values: Iterable[str | Value | tf.Tensor] | str | Value | None) -> list[str]:
     """The names of some tensors, operations, terms or names; or of one."""
     names = [
         value if isinstance(value, str) else getattr(value, "name", None) for value in tf.nest.flatten(values)

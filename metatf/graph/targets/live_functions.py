@@ -1,23 +1,22 @@
-"""Traced functions: reads their graphs as bodies, edits those they call, and builds them again."""
+"""Traced functions: reads their graphs as bodies, and makes new ones of bodies."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections import ChainMap
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable
 
 import tensorflow as tf
+from tensorflow.core.framework.function_pb2 import FunctionDef
 
 from metatf import _tf
-from metatf.errors import MetaReificationError, warn
-from metatf.graph.program.body import Body, Edit, Editor, map_ops, sinks
+from metatf.errors import MetaReificationError
+from metatf.graph.program.body import Body, Editor, map_ops, sinks
 from metatf.graph.program.gradients import with_portable_gradients
-from metatf.graph.targets.function_defs import relinked
+from metatf.graph.program.library import Library
 from metatf.meta.convert import functions, live
 from metatf.meta.convert.building import Builder
 from metatf.meta.convert.reading import NodeReader
-from metatf.meta.terms.core import Op, Tensor, Value, make_op, make_tensor
+from metatf.meta.terms.core import Op, make_op, make_tensor
 from metatf.meta.terms.traversal import postorder
 from metatf.ops import traits
 
@@ -29,7 +28,7 @@ class LiveFunction:
     graph: _tf.FuncGraph
     returns: int
     name: str | None = None
-    definition: Callable[[], Any] | None = None
+    definition: Callable[[], FunctionDef] | None = None
     """Gives the `FunctionDef` of the graph as it was traced."""
 
     @classmethod
@@ -38,34 +37,26 @@ class LiveFunction:
             concrete.graph, len(concrete.function_type.flat_outputs), None, lambda: concrete.function_def
         )
 
-    def read(self, pinned: Sequence[str] = ()) -> Body:
-        """The body. Its outputs are the function's results, then its control outputs, then the rest."""
+    def read(self) -> Body:
         graph = self.graph
-        operations = graph.get_operations()
-        ops = live.read(operations, refresh=True)
+        ops = live.read(graph.get_operations(), refresh=True)
         if self.definition is not None and len(graph.outputs) > self.returns:
             ops = _as_traced(ops, self.definition())
         terms = {op.node_def.name: op for op in ops}
         inputs = tuple(terms[tensor.op.name] for tensor in graph.inputs)
-        outputs: list[Value] = [
-            make_tensor(terms[t.op.name], t.value_index) for t in graph.outputs[: self.returns]
-        ]
-        outputs += [terms[operation.name] for operation in self.control_outputs()]
-        outputs += sinks(ops, inputs)
-        body = Body(tuple(outputs), inputs, True, self.name, True, self.name is None, graph)
-        return dataclasses.replace(body, outputs=(*outputs, *map(body.lookup, pinned))) if pinned else body
-
-    def control_outputs(self) -> list[tf.Operation]:
-        """The ops that run whether or not a result needs them. TensorFlow collects them in a set."""
-        return sorted(self.graph.control_outputs, key=lambda operation: operation.name)
-
-    def split_outputs(self, body: Body) -> tuple[Sequence[Value], Sequence[Value]]:
-        """The results and the control outputs of an edited body."""
-        end = self.returns + len(self.graph.control_outputs)
-        return body.outputs[: self.returns], body.outputs[self.returns : end]
+        return Body(
+            tuple(make_tensor(terms[t.op.name], t.value_index) for t in graph.outputs[: self.returns]),
+            inputs,
+            # TensorFlow collects these in a set.
+            effects=tuple(terms[name] for name in sorted(op.name for op in graph.control_outputs)),
+            kept=tuple(sinks(ops, inputs)),
+            function=self.name,
+            has_arguments=True,
+            graph=graph,
+        )
 
 
-def _as_traced(ops: list[Op], definition: Any) -> list[Op]:
+def _as_traced(ops: list[Op], definition: FunctionDef) -> list[Op]:
     """The ops of a function's graph without what differentiating it has added since.
 
     That makes calls and loops return their intermediate values too. A rewrite would have to keep those, and
@@ -99,142 +90,93 @@ def callee(op: Op, name: str) -> LiveFunction:
     return LiveFunction(graph, len(graph.outputs), name)
 
 
-def _enterable(op: Op) -> list[str]:
-    """The functions that `op` calls, less templates, and less those that stand for an op type."""
-    names = op.node_def.callees()
-    return [n for n in names if n != op.type and not _tf.definition(op.node_def.library[n]).signature.attr]
+class LiveLibrary(Library[_tf.AtomicFunction]):
+    """The functions that live ops call. One that is `for_editing` reads them with portable gradients."""
 
+    def __init__(self, for_editing: bool = False) -> None:
+        super().__init__()
+        self.for_editing = for_editing
+        self._functions: dict[str, LiveFunction] = {}
+        self._taken: set[str] = set()
+        """The new functions that are some op's branch or loop body already."""
+        self._copying: set[str] = set()
 
-def called_bodies(mains: Iterable[Body]) -> Iterator[Body]:
-    """The body of each function that `mains` call, however indirectly, once."""
-    pending, seen = list(mains), set()
-    for body in pending:
-        for op in body.ops:
-            for name in _enterable(op) if getattr(op.node_def, "library", None) is not None else ():
-                if name not in seen:
-                    seen.add(name)
-                    pending.append(callee(op, name).read())
-                    yield pending[-1]
+    def _function(self, name: str, caller: Op) -> LiveFunction:
+        if name not in self._functions:
+            self._functions[name] = callee(caller, name)
+        return self._functions[name]
 
+    def _read(self, name: str, caller: Op | None) -> Body | None:
+        if (
+            caller is None
+            or name == caller.type
+            or _tf.definition(caller.node_def.library[name]).signature.attr
+        ):
+            return None  # it stands for an op type, or is a template
+        body = self._function(name, caller).read()
+        return with_portable_gradients(body) if self.for_editing else body
 
-class LiveEditor:
-    """Applies an edit to live bodies, and to each function that they call."""
+    def _write(
+        self, name: str, caller: Op | None, body: Body, is_copy: bool
+    ) -> tuple[str, _tf.AtomicFunction]:
+        assert caller is not None
+        self._copying.add(name)
+        graph, captured = self.function_graph(self._function(name, caller).graph, body)
+        self._copying.discard(name)
+        if captured:
+            raise MetaReificationError(
+                f"A replacement cannot bring a variable into the function {name!r}. `inline` the target first."
+            )
+        new = _tf.make_function(graph, _tf.attributes(caller.node_def.library[name]))
+        return new.name.decode(), new
 
-    def __init__(self, edit: Edit) -> None:
-        self.edit = edit
-        self._edited: dict[str, Any] = {}
-        self._entered: set[str] = set()
-        self._made: set[str] = set()
-
-    def body(self, body: Body) -> Body:
-        """The edited body, to be built in the graph that it came from."""
-        if self.edit.enters_functions and any(op.node_def.library is not None for op in body.ops):
-            body = map_ops(body, lambda op: _with_callees(op, self._edited_callee))
-        return self.edit.apply(body)
-
-    def portable(self, body: Body) -> tuple[Body, bool]:
-        """The edited body, to be built in another graph, and whether the edit changed it."""
-        detached = with_portable_gradients(body)
-        edited = self.body(detached)
-        return edited, edited is not detached
-
-    def function_graph(self, function: LiveFunction, body: Body) -> tuple[_tf.FuncGraph, list[Any]]:
-        """A new graph for `function` with an edited body, and what it captures that the old one did not."""
-        old, new = function.graph, _tf.FuncGraph(function.graph.name)
-        builder = Builder(new, old.graph_def_versions)
-        body = self.with_own_branches(body)
-        builder.build(body.ops)
+    def function_graph(self, old: _tf.FuncGraph, body: Body) -> tuple[_tf.FuncGraph, list[tf.Tensor]]:
+        """A new graph like `old` with another body, and what it captures that the old one did not."""
+        new = _tf.FuncGraph(old.name)
+        built = self.built(body, Builder(new, old.graph_def_versions))
         captured = list(new.captures)
-        new.inputs = [*(builder.get(make_tensor(op, 0)) for op in body.inputs), *(t for _, t in captured)]
-        results, effects = function.split_outputs(body)
-        new.outputs = list(map(builder.get, results))
-        new.control_outputs = list(dict.fromkeys(map(builder.get, effects)))
+        new.inputs = [*built.inputs, *(internal for _, internal in captured)]
+        new.outputs, new.control_outputs = built.results, built.effects
         pairs = [*zip(old.inputs, new.inputs, strict=False), *zip(old.outputs, new.outputs, strict=False)]
-        _tf.copy_interface(old, new, {id(before): after for before, after in pairs})
+        if all(before.dtype == after.dtype for before, after in zip(old.inputs, new.inputs, strict=False)):
+            _tf.copy_interface(old, new, {id(before): after for before, after in pairs})
         return new, [external for external, _ in captured]
 
-    def concrete(self, concrete: _tf.ConcreteFunction) -> _tf.ConcreteFunction:
-        """The edited function; `concrete` itself if the edit changes nothing."""
-        function = LiveFunction.of(concrete)
-        body, changed = self.portable(function.read(self.edit.outputs))
-        return _tf.concrete_like(concrete, *self.function_graph(function, body)) if changed else concrete
-
-    def inline(self, concrete: _tf.ConcreteFunction, arguments: Sequence[Any]) -> list[tf.Tensor]:
-        """Add the edited body of `concrete` to the function being traced, and return its flat results."""
-        function, graph = LiveFunction.of(concrete), tf.compat.v1.get_default_graph()
-        body = self.with_own_branches(self.portable(function.read(self.edit.outputs))[0])
-        builder = Builder(graph, function.graph.graph_def_versions)
-        for op, tensor in zip(body.inputs, [*arguments, *concrete.captured_inputs], strict=True):
-            builder.made[id(op)] = [tensor]
-        for variable in concrete.variables:
-            _tf.watch_variable(variable)
-        if not function.graph.saveable:
-            graph.mark_as_unsaveable(function.graph.saving_errors)
-        results, effects = function.split_outputs(body)
-        results, unneeded = _without_return_identities(body, results)
-        builder.build([op for op in body.ops if id(op) not in unneeded])
-        if effects:
-            with graph.control_dependencies(list(map(builder.get, effects))):
-                graph.control_outputs.append(tf.no_op("effects"))
-        return list(map(builder.get, results))
+    def built(self, body: Body, builder: Builder) -> Built:
+        """Add the ops of `body`, less those that `builder` has, to its graph."""
+        body = self.with_own_branches(body)
+        given = set(builder.made)
+        builder.build(body.ops)
+        return Built(
+            [builder.get(make_tensor(op, 0)) for op in body.inputs if id(op) not in given],
+            list(map(builder.get, body.results)),
+            list(dict.fromkeys(map(builder.get, body.effects))),
+        )
 
     def with_own_branches(self, body: Body, reuses: bool = False) -> Body:
-        """`body`, with a copy of each branch or loop body that an op would share with its original.
+        """`body`, with a copy of each branch or loop body that an op would share with another.
 
         Differentiating such an op defines a function named after each of its own, and two ops would define
         that name differently. `reuses` leaves alone the ops that exist, and are not built again.
         """
 
-        def copied(op: Op, name: str) -> Any:
-            if op.type in traits.CALLS or name in self._made or (reuses and op.source is not None):
-                return None
-            function = callee(op, name)
-            return self._build_callee(op, function, with_portable_gradients(function.read()))
+        def with_copies(op: Op) -> Op:
+            if op.node_def.library is None or op.type in traits.CALLS or (reuses and op.source is not None):
+                return op
+            names = [name for name in op.node_def.callees() if name not in self._copying]
+            shared = [name for name in names if name not in self.defined or name in self._taken]
+            self._taken.update(names)
+            bodies = {name: self.body(name, op) for name in shared}
+            return self.calling(op, {name: found for name, found in bodies.items() if found is not None})
 
         calls = any(op.node_def.library is not None for op in body.ops)
-        return map_ops(body, lambda op: _with_callees(op, copied)) if calls else body
-
-    def _edited_callee(self, op: Op, name: str) -> Any:
-        if name in self._entered and name not in self._edited:
-            warn(f"The function {name!r} calls itself, and those calls are left alone.")
-        elif name not in self._edited:
-            self._entered.add(name)
-            function = callee(op, name)
-            body, changed = self.portable(function.read())
-            self._edited[name] = self._build_callee(op, function, body) if changed else None
-        return self._edited.get(name)
-
-    def _build_callee(self, op: Op, function: LiveFunction, body: Body) -> Any:
-        assert function.name is not None
-        self._made.add(function.name)  # so that a branch that leads back to itself is copied only once
-        graph, captured = self.function_graph(function, body)
-        self._made.remove(function.name)
-        if captured:
-            raise MetaReificationError(f"A replacement cannot bring a variable into {function.name!r}.")
-        new = _tf.make_function(graph, _tf.attributes(op.node_def.library[function.name]))
-        self._made.add(new.name.decode())
-        return new
+        return map_ops(body, with_copies) if calls else body
 
 
-def _with_callees(op: Op, new_callee: Callable[[Op, str], Any]) -> Op:
-    """`op`, calling what `new_callee` gives in place of each function, where it gives anything."""
-    names = _enterable(op) if op.node_def.library is not None else ()
-    changed = {name: new for name in names if (new := new_callee(op, name)) is not None}
-    if not changed:
-        return op
-    renames = {name: new.name.decode() for name, new in changed.items()}
-    return relinked(
-        op, renames, ChainMap({renames[n]: new for n, new in changed.items()}, op.node_def.library)
-    )
+@dataclasses.dataclass(frozen=True)
+class Built:
+    """What the parts of a body became in a graph."""
 
-
-def _without_return_identities(body: Body, results: Sequence[Any]) -> tuple[list[Tensor], set[int]]:
-    """The results from before the `Identity` that tracing puts on each, since it will put on another."""
-    consumed = {id(dep) for op in body.ops for dep in op.deps}
-
-    def is_added(op: Op) -> bool:
-        is_plain = not (op.control_inputs or op.node_def.attr.custom_gradient or id(op) in consumed)
-        return op.type == "Identity" and op.node_def.name.startswith("Identity") and is_plain
-
-    unneeded = {id(tensor.op) for tensor in results if is_added(tensor.op)}
-    return [tensor.op.flat[0] if id(tensor.op) in unneeded else tensor for tensor in results], unneeded
+    inputs: list[tf.Tensor]
+    results: list[tf.Tensor]
+    effects: list[tf.Operation]

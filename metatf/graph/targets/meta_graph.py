@@ -6,23 +6,34 @@ import contextlib
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any
 
+import numpy as np
 import tensorflow as tf
+from google.protobuf.message import Message
+from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
+from tensorflow.core.framework.tensor_pb2 import TensorProto
 from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef, SignatureDef
 
 from metatf import _tf
 from metatf.errors import MetaReificationError, MetaTFError
 from metatf.graph.program.body import Body, lookup, whole_graph
+from metatf.graph.program.places import Place, locate
+from metatf.graph.program.program import Program
+from metatf.graph.program.state import State, Weights
 from metatf.graph.targets import references
 from metatf.graph.targets.bundle import Bundle
-from metatf.graph.targets.function_defs import StoredFunction
+from metatf.graph.targets.function_defs import StoredFunction, StoredLibrary
 from metatf.graph.targets.protos import copy_without, field, serialized
+from metatf.graph.targets.saved_model.gradients import SavedGradients
+from metatf.graph.targets.saved_model.objects import Objects
+from metatf.graph.targets.saved_model.signatures import read_signatures
+from metatf.graph.targets.saved_model.state_reading import read_state
 from metatf.meta.convert.reading import NodeReader, mark_legacy_placeholders, parse_input
 from metatf.meta.convert.writing import NodeWriter
+from metatf.meta.facts import mark_fed
 from metatf.meta.terms import loops
 from metatf.meta.terms.core import Op, Value, op_of
 from metatf.meta.terms.symbol import TFlowMetaSymbol
@@ -32,7 +43,8 @@ from metatf.ops import traits
 class TFlowMetaGraph(TFlowMetaSymbol):
     """A whole program: ops, functions, collections and signatures. `mt(graph)` and `load` give one.
 
-    `graph["node"]` is an op's term, and `graph["node:0"]` a tensor's.
+    `graph["node"]` is an op's term, and `graph["node:0"]` a tensor's. Any other place serves too: a
+    signature's key, a match, or a name inside a function.
     """
 
     base = tf.Graph
@@ -44,7 +56,7 @@ class TFlowMetaGraph(TFlowMetaSymbol):
     shell: MetaGraphDef
     """All but the nodes and the functions."""
     bundle: Bundle | None
-    source: Any
+    source: tf.Graph | _tf.ConcreteFunction | None
     order: Sequence[Op]
 
     def __init__(
@@ -53,7 +65,7 @@ class TFlowMetaGraph(TFlowMetaSymbol):
         functions: Mapping[str, FunctionDef],
         shell: MetaGraphDef,
         bundle: Bundle | None = None,
-        source: Any = None,
+        source: tf.Graph | _tf.ConcreteFunction | None = None,
         order: Sequence[Op] = (),
     ) -> None:
         fields = {
@@ -73,7 +85,7 @@ class TFlowMetaGraph(TFlowMetaSymbol):
         if graph_def.HasField("library"):
             shell.graph_def.library.CopyFrom(copy_without(graph_def.library, "function"))
         functions = {f.signature.name: copy_without(f) for f in graph_def.library.function}
-        built: dict[Any, Op] = {}
+        built: dict[object, Op] = {}
         ops = NodeReader(functions).graph(graph_def.node, built).values()
         mark_legacy_placeholders(ops, graph_def.versions.producer)
         return cls(ops, functions, shell, bundle, order=list(built.values()))
@@ -81,6 +93,7 @@ class TFlowMetaGraph(TFlowMetaSymbol):
     def with_bundle(self, bundle: Bundle) -> TFlowMetaGraph:
         graph = TFlowMetaGraph((), {}, self.shell)
         graph.__dict__.update(self.__dict__, bundle=bundle)
+        graph.__dict__.pop("state", None)
         return graph
 
     @property
@@ -93,7 +106,7 @@ class TFlowMetaGraph(TFlowMetaSymbol):
         return tuple(self.shell.meta_info_def.tags)
 
     @property
-    def collections(self) -> dict[str, list[Any]]:
+    def collections(self) -> dict[str, list[Value | Message | str | bytes | float]]:
         """Each collection's items: terms for nodes, messages such as `VariableDef`, and plain values."""
         found = {}
         for key in sorted(self.shell.collection_def):
@@ -105,9 +118,9 @@ class TFlowMetaGraph(TFlowMetaSymbol):
             found[key] = [self._term_for(name) for name in items] if kind == "node_list" else items
         return found
 
-    def _term_for(self, name: str) -> Any:
+    def _term_for(self, name: str) -> Value | str:
         with contextlib.suppress(MetaTFError):
-            return self[name]
+            return lookup(self.by_name, name)
         return name
 
     @property
@@ -124,8 +137,15 @@ class TFlowMetaGraph(TFlowMetaSymbol):
     def by_name(self) -> dict[str, Op]:
         return {op.node_def.name: op for op in self.ops}
 
-    def __getitem__(self, name: str) -> Value:
-        return lookup(self.by_name, name)
+    @property
+    def weights(self) -> Mapping[str, np.ndarray]:
+        """The value of each stored variable, by its node's name. A value is read when it is asked for."""
+        return Weights(self.state)
+
+    def __getitem__(self, place: Place) -> Value:
+        if isinstance(place, str) and parse_input(place)[0] in self.by_name:
+            return lookup(self.by_name, place)
+        return locate(self.program(), place).value
 
     def __contains__(self, name: str) -> bool:
         node, index = parse_input(name)
@@ -133,56 +153,83 @@ class TFlowMetaGraph(TFlowMetaSymbol):
             not index or 0 < index < len(self.by_name[node].dtypes or range(2**31))
         )
 
-    def body(self, outputs: Sequence[str] = ()) -> Body:
-        """The main graph, with `outputs` among its outputs."""
+    def body(self) -> Body:
+        """The main graph."""
+        return self._main
+
+    @functools.cached_property
+    def _main(self) -> Body:
         names = [name for name in references.pinned_names(self.shell) if name in self]
-        pinned = [
-            self[name if self.by_name[parse_input(name)[0]].outputs else parse_input(name)[0]]
-            for name in names
-        ]
-        graph = (
-            self.ops[0].obj.graph if self.ops and self.ops[0].source is not None and self.ops[0].obj else None
-        )
-        fed_ops = [self.by_name[name] for name in references.fed_nodes(self.shell) if name in self.by_name]
-        fed = frozenset(op.node_def.name for op in fed_ops if op.type not in traits.INPUTS)
+        nodes = [self.by_name[parse_input(name)[0]] for name in names]
+        pinned = [self[name] if op.outputs else op for name, op in zip(names, nodes, strict=True)]
+        is_live = self.ops and self.ops[0].source is not None and self.ops[0].obj
+        named = [self.by_name[name] for name in references.fed_nodes(self.shell) if name in self.by_name]
+        fed = [op for op in named if op.type not in traits.INPUTS]
+        for op in fed:
+            mark_fed(op)
         return whole_graph(
             self.ops,
-            [*pinned, *map(self.__getitem__, outputs)],
+            pinned,
             order=self.order,
-            graph=graph,
-            fed=fed,
+            graph=self.ops[0].obj.graph if is_live else None,
+            fed=frozenset(op.name for op in fed),
             library=self.functions,
         )
 
     @functools.cached_property
     def stored_functions(self) -> dict[str, StoredFunction]:
+        """The library, less the functions that only repeat the main graph for `tf.saved_model.load`."""
         captured = references.captured_tensors(self.shell)
         return {
-            name: StoredFunction(f, self.functions, captured.get(name, ()))
-            for name, f in self.functions.items()
+            name: StoredFunction(function, self.functions, captured.get(name, ()))
+            for name, function in self.functions.items()
+            if not name.startswith(references.DERIVED)
         }
 
-    def _fill(self, graph_def: GraphDef) -> None:
+    def library(self) -> StoredLibrary:
+        """The functions, ready for an edit. Only a Session runs a saver's, so an edit must not reach them."""
+        saver = self.shell.saver_def
+        names = [name for name in (saver.restore_op_name, saver.save_tensor_name) if name in self]
+        calls = [self.by_name[parse_input(name)[0]] for name in names if self.shell.object_graph_def.nodes]
+        fixed = [name for op in calls for name in op.node_def.callees()]
+        return StoredLibrary(self.stored_functions, SavedGradients(self.shell), fixed)
+
+    @functools.cached_property
+    def objects(self) -> Objects:
+        signatures = read_signatures(self.shell, self.body())
+        return Objects(self.shell.object_graph_def, self.body(), self.library(), self.functions, signatures)
+
+    @functools.cached_property
+    def state(self) -> State:
+        return read_state(self.body(), self.library(), self.shell, self.bundle, self.objects.trainable)
+
+    def program(self) -> Program:
+        return Program(self.body(), self.library(), self.objects.signatures, self.state, self.objects.exports)
+
+    def _fill(self, graph_def: GraphDef, functions: Iterable[str]) -> None:
         writer, add = NodeWriter(), graph_def.node.add
         for op in self.ops:
             writer.write(add(), op)
         if self.functions:
-            graph_def.library.function.extend(self.functions.values())
+            graph_def.library.function.extend(self.functions[name] for name in functions)
 
     def as_graph_def(self) -> GraphDef:
         """A new `GraphDef` of the nodes and functions."""
         graph_def = copy_without(self.shell.graph_def)
-        self._fill(graph_def)
+        self._fill(graph_def, self.stored_functions)
         return graph_def
 
     def as_meta_graph_def(self) -> MetaGraphDef:
         """A new `MetaGraphDef`, with the signatures and collections too."""
         meta_graph_def = copy_without(self.shell)
-        self._fill(meta_graph_def.graph_def)
+        self._fill(meta_graph_def.graph_def, self.functions)
         return meta_graph_def
 
     def graph_def_chunks(self) -> Iterator[bytes]:
         """The serialized `GraphDef` in pieces, so that only one weight at a time is copied."""
+        return self._chunks(self.stored_functions)
+
+    def _chunks(self, functions: Iterable[str]) -> Iterator[bytes]:
         writer = NodeWriter()
         for op in self.ops:
             node = NodeDef()
@@ -191,19 +238,19 @@ class TFlowMetaGraph(TFlowMetaSymbol):
             for key, value in large.items():
                 chunks += field(5, *field(1, key.encode()), *field(2, *_weight_chunks(value)))
             yield from field(1, *chunks)
-        for function in self.functions.values():
-            yield from field(2, *field(1, serialized(function)))
+        for name in functions:
+            yield from field(2, *field(1, serialized(self.functions[name])))
         yield serialized(self.shell.graph_def)
 
     def meta_graph_def_chunks(self) -> list[bytes]:
         """The serialized `MetaGraphDef` in pieces."""
-        return [serialized(copy_without(self.shell, "graph_def")), *field(2, *self.graph_def_chunks())]
+        return [serialized(copy_without(self.shell, "graph_def")), *field(2, *self._chunks(self.functions))]
 
     @property
-    def obj(self) -> Any:
+    def obj(self) -> tf.Graph | _tf.ConcreteFunction | None:
         return self.__dict__.get("became") or self.source
 
-    def reify(self) -> Any:
+    def reify(self) -> tf.Graph | _tf.ConcreteFunction:
         """What it was read from; else a new `tf.Graph`, with the collections."""
         if self.obj is None:
             self.__dict__["became"] = self.new_graph()
@@ -220,7 +267,7 @@ class TFlowMetaGraph(TFlowMetaSymbol):
         for op in self.outputs:
             op.validate_objs()
 
-    def _content(self) -> tuple[Any, ...]:
+    def _content(self) -> tuple[object, ...]:
         return self.shell, dict(self.functions), {node.name: node for node in self.as_graph_def().node}
 
     def __eq__(self, other: object) -> bool:
@@ -229,7 +276,7 @@ class TFlowMetaGraph(TFlowMetaSymbol):
     def __hash__(self) -> int:
         return hash(frozenset(self.by_name))
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return TFlowMetaGraph.from_proto, (self.as_meta_graph_def(), self.bundle)
 
     def __repr__(self) -> str:
@@ -237,11 +284,15 @@ class TFlowMetaGraph(TFlowMetaSymbol):
         return f"TFlowMetaGraph({counts}, {len(self.shell.signature_def)} signatures)"
 
 
-def _weight_chunks(value: Any) -> list[bytes]:
+def _weight_chunks(value: AttrValue) -> list[bytes]:
     """A serialized tensor attr. Serializing it whole would copy its content twice, not once."""
-    rest = serialized(copy_without(value.tensor, "tensor_content"))
-    content = value.tensor.tensor_content
-    return field(8, rest, *(field(4, content) if content else ()))
+    tensor, content = value.tensor, value.tensor.tensor_content
+    if not content:
+        return [serialized(value)]
+    rest = TensorProto(
+        dtype=tensor.dtype, tensor_shape=tensor.tensor_shape, version_number=tensor.version_number
+    )
+    return field(8, serialized(rest), *field(4, content))
 
 
 def import_meta_graph(proto: MetaGraphDef, graph: tf.Graph) -> tf.Graph:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping
 
-from google.protobuf.message import DecodeError
-from tensorflow.core.protobuf.meta_graph_pb2 import AssetFileDef, MetaGraphDef
+from google.protobuf.message import DecodeError, Message
+from tensorflow.core.protobuf.meta_graph_pb2 import AssetFileDef, CollectionDef, MetaGraphDef
 
 from metatf import _tf
 from metatf.meta.convert.reading import parse_input
+from metatf.meta.terms.core import Op
+
+DERIVED = "__inference_metatf_"
+"""How the name starts of a function that is made from the main graph, for `tf.saved_model.load`."""
 
 _NOT_NODES = frozenset(["context_name", "filename", "full_name", "method_name"])
 _MEMBERS = "values"
@@ -28,32 +31,76 @@ def pinned_names(shell: MetaGraphDef) -> list[str]:
         return names
 
     _visit(shell, collect)
-    return list(dict.fromkeys(found))
+    return list(dict.fromkeys([*found, *captured_constants(shell)]))
+
+
+def captured_constants(shell: MetaGraphDef) -> list[str]:
+    """The nodes whose values `tf.saved_model.load` reads by name, and gives to the exporter's functions."""
+    objects = shell.object_graph_def
+    functions = objects.concrete_functions
+    bound = {at for name in functions if not name.startswith(DERIVED) for at in functions[name].bound_inputs}
+    nodes = [objects.nodes[at] for at in sorted(bound) if 0 <= at < len(objects.nodes)]
+    return [node.constant.operation for node in nodes if node.HasField("constant")]
 
 
 def fed_nodes(shell: MetaGraphDef) -> set[str]:
     """The nodes that are given a value from outside when the model is loaded or served."""
     infos = [info for signature in shell.signature_def.values() for info in signature.inputs.values()]
-    infos += shell.asset_file_def
-    for key, collection in shell.collection_def.items():
-        infos += [asset for _, asset in collection_protos(key, collection) if isinstance(asset, AssetFileDef)]
-    names = [shell.saver_def.filename_tensor_name]
-    for info in infos:
-        _visit_message(info, lambda _, found: names.extend(found) or found)  # type: ignore[func-returns-value]
-    return {parse_input(name)[0] for name in names if name}
+    names = [name for info in (*infos, *assets_of(shell)) for name in _names_in(info)]
+    return {parse_input(name)[0] for name in (shell.saver_def.filename_tensor_name, *names) if name}
 
 
-def rename_references(shell: MetaGraphDef, rename: Callable[[str], str]) -> None:
-    """Pass every node name in `shell` through `rename`."""
-
-    def renamed(text: str) -> str:
-        node, _ = parse_input(text)
-        return text.replace(node, rename(node), 1)
-
-    _visit(shell, lambda _, names: list(map(renamed, names)))
+def assets_of(shell: MetaGraphDef) -> list[AssetFileDef]:
+    """The files that the loaders feed to the graph. Older models list them in a collection."""
+    items = [item for key, each in shell.collection_def.items() for _, item in collection_protos(key, each)]
+    return [*shell.asset_file_def, *(item for item in items if isinstance(item, AssetFileDef))]
 
 
-def update_contexts(shell: MetaGraphDef, old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
+def renamed(text: str, new_names: Mapping[str, str]) -> str:
+    """The name of a node, a tensor or a control input, after some nodes are renamed."""
+    node, _ = parse_input(text)
+    return text.replace(node, new_names.get(node, node), 1)
+
+
+def rename_references(shell: MetaGraphDef, new_names: Mapping[str, str]) -> None:
+    """Make `shell` follow the renamed nodes of its main graph."""
+    _visit(shell, lambda _, names: [renamed(name, new_names) for name in names])
+    for node in shell.object_graph_def.nodes:
+        if node.HasField("constant"):
+            node.constant.operation = renamed(node.constant.operation, new_names)
+
+
+def drop_dangling(shell: MetaGraphDef, gone: Collection[str]) -> None:
+    """Remove from the collections of `shell` each item that names a node that has gone."""
+
+    def dangles(message: Message) -> bool:
+        return any(parse_input(name)[0] in gone for name in _names_in(message))
+
+    for key, collection in list(shell.collection_def.items()):
+        kind = collection.WhichOneof("kind")
+        items = getattr(collection, kind).value if kind else []
+        if kind == "node_list":
+            dangling = [at for at, name in enumerate(items) if parse_input(name)[0] in gone]
+        else:
+            dangling = [at for at, message in collection_protos(key, collection) if dangles(message)]
+        for position in reversed(dangling):
+            del items[position]
+        if dangling and not items:
+            del shell.collection_def[key]
+
+
+def _names_in(message: Message) -> list[str]:
+    found: list[str] = []
+
+    def collect(field: str, names: list[str]) -> list[str]:
+        found.extend(names)
+        return names
+
+    _visit_message(message, collect)
+    return found
+
+
+def update_contexts(shell: MetaGraphDef, old: Mapping[str, Op], new: Mapping[str, Op]) -> None:
     """Make cond and while contexts list the nodes that were added in them, and not those that have gone."""
     added: dict[str, list[str]] = {}
     for name in new:
@@ -79,7 +126,7 @@ def captured_tensors(shell: MetaGraphDef) -> dict[str, list[str]]:
     return found
 
 
-def collection_protos(key: str, collection: Any) -> Iterator[tuple[int, Any]]:
+def collection_protos(key: str, collection: CollectionDef) -> Iterator[tuple[int, Message]]:
     """The position and message of each item in a collection that holds messages of a known type."""
     kind = collection.WhichOneof("kind")
     message_type = _tf.get_collection_proto_type(key) if kind == "bytes_list" else AssetFileDef
@@ -113,7 +160,7 @@ def _visit(shell: MetaGraphDef, visitor: Visitor) -> None:
                 collection.any_list.value[position].value = message.SerializeToString(deterministic=True)
 
 
-def _visit_message(message: Any, visitor: Visitor) -> bool:
+def _visit_message(message: Message, visitor: Visitor) -> bool:
     """Visit every string in a message, and tell whether any changed."""
     changed = False
     for field, value in message.ListFields():

@@ -1,99 +1,174 @@
-"""Applies an edit to a `TFlowMetaGraph`: its main graph, its functions and all that refers to them."""
+"""Writes an edited program back as a `TFlowMetaGraph`: its nodes, its functions, and all that refers to them."""
 
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
 
-import tensorflow as tf
+from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
 
-from metatf.errors import MetaReificationError, warn
-from metatf.graph.program.body import Body, Edit
+from metatf.errors import warn
+from metatf.graph.program.body import Body, has_same_ops, map_ops
+from metatf.graph.program.calls import relinked
+from metatf.graph.program.program import Program
+from metatf.graph.program.pruning import pruned
 from metatf.graph.targets import function_defs, references
+from metatf.graph.targets.bundle import Bundle
 from metatf.graph.targets.meta_graph import TFlowMetaGraph
 from metatf.graph.targets.protos import copy_without
-from metatf.meta.convert.building import describe, is_external
-from metatf.meta.convert.functions import definitions_for
-from metatf.meta.convert.gradients import is_portable
-from metatf.meta.facts.shapes import dims_of
+from metatf.graph.targets.saved_model.object_table import CHECKPOINT_KEY
+from metatf.graph.targets.saved_model.object_writing import ObjectWriter, with_constants_restored
+from metatf.graph.targets.saved_model.objects import function_names
+from metatf.graph.targets.saved_model.signatures import write_signatures
+from metatf.graph.targets.saved_model.state_writing import with_state, write_state
+from metatf.meta.convert.functions import callees_of
+from metatf.meta.terms.attrs import CUSTOM_GRADIENT
+from metatf.meta.terms.core import Op
+
+_KERAS_FILE = "keras_metadata.pb"
+_KERAS_NOTE = (
+    "The model's Keras metadata is left out, since Keras would rebuild the layers from it as they were "
+    "before the edit. Load the result with tf.saved_model.load."
+)
 
 
-def edit_meta_graph(graph: TFlowMetaGraph, edit: Edit, is_primary: bool = True) -> TFlowMetaGraph:
+def edit_meta_graph(
+    graph: TFlowMetaGraph, change: Callable[[Program], Program], edits_others: bool = True
+) -> TFlowMetaGraph:
     """A new graph, which shares with `graph` all that the edit leaves alone."""
-    outputs = [name for name in edit.outputs if is_primary or name in graph]
-    main = graph.body(outputs)
-    main = main if is_primary else dataclasses.replace(main, is_primary=False)
-    edited = edit.apply(main)
-    bodies = [] if edited is main else [edited]
-    library = dict(graph.functions)
-    changed = set()
-    for name, function in graph.stored_functions.items() if edit.enters_functions else ():
-        if function.body is not None and (body := edit.apply(function.body)) is not function.body:
-            library[name] = function.written(body)
-            bodies.append(body)
-            changed.add(name)
-    for body in bodies:
-        library |= _needed_by(body, library | dict(graph.functions))
-    if wrapper := next((op for body in bodies for op in body.ops if op.guarded and is_portable(op)), None):
-        warn(
-            f"{describe(wrapper)} has a custom gradient in Python, which a file cannot hold. The model will "
-            "run, but another process cannot differentiate it. For that, spell the function out in plain ops."
-        )
-    shell = copy_without(graph.shell) if bodies else graph.shell
-    if changed:
-        edited = _relink(edited, library, changed, shell)
-    bundle = graph.bundle
-    if bundle is not None and bundle.edits_others and bundle.others:
-        others = tuple(edit_meta_graph(other, edit, is_primary=False) for other in bundle.others)
-        bundle = dataclasses.replace(bundle, others=others)
-    result = TFlowMetaGraph(
-        graph.ops if edited is main else edited.ops, library, shell, bundle, order=edited.ops
-    )
-    if edited is not main:
-        follow_edit(shell, edit, main, edited)
-    return result
+    old = graph.program()
+    new = change(old)
+    result = _written(graph, old, new)
+    bundle = result.bundle
+    if bundle is None or not bundle.others:
+        return result
+    if new.state is not old.state:
+        tags = " and ".join(str(list(other.tags)) for other in bundle.others)
+        warn(f"The meta graphs tagged {tags} are left out, as the checkpoint no longer fits them.")
+        return result.with_bundle(dataclasses.replace(bundle, others=(), position=0))
+    if not (edits_others and bundle.edits_others):
+        return result
+    programs = [dataclasses.replace(other.program(), is_primary=False) for other in bundle.others]
+    others = tuple(map(_written, bundle.others, programs, map(change, programs)))
+    return result.with_bundle(dataclasses.replace(bundle, others=others))
 
 
-def follow_edit(shell: MetaGraphDef, edit: Edit, old: Body, new: Body) -> None:
-    """Bring the signatures and collections in `shell` up to date with an edited main graph."""
-    if edit.renames is not None:
-        references.rename_references(shell, edit.renames)
+def follow_edit(shell: MetaGraphDef, old: Program, new: Program, is_saved_model: bool = False) -> Body:
+    """Bring `shell` up to date with an edited program. Returns the main graph that goes with it."""
+    if None in new.renamed:
+        references.rename_references(shell, new.renamed[None])
     elif shell.collection_def:
-        references.update_contexts(shell, old.by_name, new.by_name)
-    for signature in shell.signature_def.values() if edit.reshapes else ():
-        for info in signature.outputs.values():
-            if ":" in info.name and info.name.partition(":")[0] in new.by_name:
-                tensor: Any = new.lookup(info.name)
-                shape = tf.TensorShape(dims_of(tensor))
-                if not shape.is_compatible_with(info.tensor_shape):
-                    info.tensor_shape.CopyFrom(shape.as_proto())
-                if tensor.dtype is not None and not tensor.dtype.is_compatible_with(info.dtype):
-                    info.dtype = tensor.dtype.as_datatype_enum
+        references.update_contexts(shell, old.main.by_name, new.main.by_name)
+    write_signatures(shell, old, new)
+    return new.main if new.state is old.state else write_state(shell, old, new, is_saved_model)
 
 
-def _needed_by(body: Body, library: dict[str, Any]) -> dict[str, Any]:
-    unusual = [op for op in body.ops if op.node_def.library is not None or op.source is not None]
-    if any(map(is_external, unusual)):
-        raise MetaReificationError(
-            "A stored graph cannot use an eager variable. Pass its value, `v.numpy()`."
-        )
-    return definitions_for(unusual, library)
+def _written(graph: TFlowMetaGraph, old: Program, new: Program) -> TFlowMetaGraph:
+    same_ops, changed = has_same_ops(old.main, new.main), list(new.library.defined)
+    if same_ops and not changed and (new.signatures, new.state) == (old.signatures, old.state):
+        return TFlowMetaGraph(graph.ops, graph.functions, graph.shell, graph.bundle, order=old.main.ops)
+    functions = dict(graph.functions) | new.library.defined
+    functions |= {} if same_ops else function_defs.needed_functions(new.main, functions)
+    shell, bundle = copy_without(graph.shell), graph.bundle
+    has_objects = bool(shell.object_graph_def.nodes)
+    if has_objects:
+        new = new.with_main(with_constants_restored(new.main, shell))
+        if (
+            new.state is old.state
+            and ObjectWriter(shell, functions, graph.objects, old, new).needs_new_state()
+        ):
+            new = pruned(new, new.signatures)
+    main = follow_edit(shell, old, new, is_saved_model=bundle is not None)
+    if bundle is not None and new.state is not old.state:
+        bundle = with_state(bundle, shell, old.state, new.state)
+    if has_objects:
+        writer = ObjectWriter(shell, functions, graph.objects, old, new)
+        keys = None if new.state is old.state else writer.start_anew()
+        if keys is None:
+            writer.update()
+        writer.bind_gradients(changed)
+    # A function that never had a use may be the user's, and stays unless the program was cut down.
+    unused = graph.functions.keys() - _reachable(graph.shell, graph.functions, old.main.ops)
+    _drop_unreachable(shell, functions, main.ops, unused if new.state is old.state else ())
+    if has_objects:
+        writer.drop_unused()
+        if bundle is not None and keys is not None:
+            entry = {CHECKPOINT_KEY: writer.table.checkpoint_entry(keys)}
+            bundle = dataclasses.replace(bundle, checkpoint={**(bundle.checkpoint or {}), **entry})
+    if (changed or not same_ops) and not new.renamed:
+        bundle = _without_keras_metadata(shell, bundle)
+    if changed:
+        main = _relink(main, functions, [name for name in changed if name in graph.functions], shell)
+    ops = graph.ops if has_same_ops(old.main, main) else main.ops
+    return TFlowMetaGraph(ops, functions, shell, bundle, order=main.ops)
 
 
-def _relink(main: Body, library: dict[str, Any], changed: set[str], shell: MetaGraphDef) -> Body:
-    affected = function_defs.with_callers(library, changed)
-    if shell.HasField("object_graph_def"):
-        # The object graph refers to functions by name, and loading gives them all new names anyway.
-        return function_defs.relinked_body(main, {name: name for name in affected}, library)
-    renames = function_defs.names_by_content(library, affected)
-    entries = list(library.items())
-    library.clear()
-    for name, function in entries:
-        function = function_defs.renamed_function(function, renames) if name in renames else function
-        library[function.signature.name] = function
-    for gradient in (*shell.graph_def.library.gradient, *shell.graph_def.library.registered_gradients):
-        for key in ("function_name", "gradient_func"):
-            if getattr(gradient, key, None) in renames:
-                setattr(gradient, key, renames[getattr(gradient, key)])
-    return function_defs.relinked_body(main, renames, library)
+def _without_keras_metadata(shell: MetaGraphDef, bundle: Bundle | None) -> Bundle | None:
+    """Older models keep it in their objects, and newer ones in a file."""
+    layers = [node.user_object for node in shell.object_graph_def.nodes if node.user_object.metadata]
+    for layer in layers:
+        layer.ClearField("metadata")
+    if bundle is None or not (layers or _KERAS_FILE in bundle.files):
+        return bundle
+    files = {name: file for name, file in bundle.files.items() if name != _KERAS_FILE}
+    return dataclasses.replace(bundle, files=files, notes=(*bundle.notes, _KERAS_NOTE))
+
+
+def _reachable(
+    shell: MetaGraphDef, functions: Mapping[str, FunctionDef], ops: Iterable[Op], names: Iterable[str] = ()
+) -> set[str]:
+    """The functions that the ops, the objects or the `names` lead to, by calls and by gradients."""
+    if not functions:
+        return set()
+    library = shell.graph_def.library
+    gradients = {each.registered_op_type: each.gradient_func for each in library.registered_gradients}
+    partners = {each.function_name: each.gradient_func for each in library.gradient}
+    pending = [*names, *(name for node in shell.object_graph_def.nodes for name in function_names(node))]
+    for op in ops:
+        pending += op.node_def.callees()
+        if op.node_def.attr.custom_gradient:
+            pending.append(gradients.get(op.node_def.attr[CUSTOM_GRADIENT], ""))
+    found = set()
+    for name in pending:
+        if name in functions and name not in found:
+            found.add(name)
+            function = functions[name]
+            pending += [*callees_of(function), partners.get(name, "")]
+            for node in function.node_def if gradients else ():
+                if CUSTOM_GRADIENT in node.attr:
+                    pending.append(gradients.get(node.attr[CUSTOM_GRADIENT].s.decode(), ""))
+    return found
+
+
+def _drop_unreachable(
+    shell: MetaGraphDef, functions: dict[str, FunctionDef], ops: list[Op], kept: Iterable[str]
+) -> None:
+    gone = functions.keys() - _reachable(shell, functions, ops, kept)
+    for name in gone:
+        del functions[name]
+        shell.meta_info_def.function_aliases.pop(name, None)
+    for entries in shell.graph_def.library.gradient, shell.graph_def.library.registered_gradients:
+        for position in reversed([i for i, each in enumerate(entries) if each.gradient_func in gone]):
+            del entries[position]
+
+
+def _relink(main: Body, library: dict[str, FunctionDef], edited: list[str], shell: MetaGraphDef) -> Body:
+    """Rename the edited functions and their callers, and point the main graph's calls at `library`."""
+    renames = {name: name for name in library}
+    # The object graph refers to functions by name, and loading gives them all new names anyway.
+    if not shell.HasField("object_graph_def"):
+        affected = function_defs.with_callers(library, [name for name in edited if name in library])
+        new_names = function_defs.names_by_content(library, affected)
+        renames |= new_names
+        entries = list(library.items())
+        library.clear()
+        for name, function in entries:
+            library[renames[name]] = (
+                function_defs.renamed_function(function, new_names) if name in new_names else function
+            )
+        for gradient in (*shell.graph_def.library.gradient, *shell.graph_def.library.registered_gradients):
+            for key in ("function_name", "gradient_func"):
+                if getattr(gradient, key, None) in new_names:
+                    setattr(gradient, key, new_names[getattr(gradient, key)])
+    return map_ops(main, lambda op: op if op.node_def.library is None else relinked(op, renames, library))

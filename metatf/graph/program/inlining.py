@@ -1,0 +1,159 @@
+"""Puts a function's ops in place of a call to it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+from metatf import _tf
+from metatf.graph.program.body import Body, Editor, distinct, identity, no_op, recolocated, sinks
+from metatf.graph.program.calls import CALLERS, arguments_of, functions_of
+from metatf.graph.program.library import Library
+from metatf.meta.convert.writing import Names
+from metatf.meta.facts import value_of
+from metatf.meta.terms.core import Op, Tensor, make_op, original_of
+from metatf.ops import traits
+
+_MUST_COMPILE = "_XlaMustCompile"
+
+
+def plain_call(op: Op) -> str | None:
+    """The function of a call that XLA need not compile. Some ops run only when it does."""
+    if op.type not in traits.CALLS or op.node_def.attr.get(_MUST_COMPILE):
+        return None
+    (name,) = functions_of(op)
+    if name not in op.node_def.library:
+        return None
+    attrs = _tf.definition(op.node_def.library[name]).attr
+    return None if _MUST_COMPILE in attrs and attrs[_MUST_COMPILE].b else name
+
+
+def any_call(op: Op) -> str | None:
+    return functions_of(op)[0] if op.type in traits.CALLS else None
+
+
+def taken_branch(op: Op) -> str | None:
+    """The branch that a conditional on a constant takes."""
+    choice = value_of(op.flat[0]) if op.type in traits.CONDITIONALS else None
+    if choice is None or choice.ndim:
+        return None
+    branches = functions_of(op)
+    if "branches" in CALLERS[op.type].function_attrs:
+        return branches[choice if 0 <= choice < len(branches) else -1]
+    return branches[0 if choice else 1]
+
+
+class Inliner:
+    """Opens the ops for which `chosen` gives a function's name, in one body and in all that it opens.
+
+    An op keeps its name where that is free, and else goes under the name of its call.
+    """
+
+    def __init__(self, library: Library, chosen: Callable[[Op], str | None] = plain_call) -> None:
+        self.library = library
+        self.chosen = chosen
+        self.copies: dict[tuple[str, str], list[tuple[Op, list[Tensor]]]] = {}
+        """By function and node: the outermost call that each copy came from, and the copy's tensors."""
+        self.unused: list[Op] = []
+        """The copies that nothing needs."""
+        self._names = Names()
+        self._open: list[tuple[Op, str]] = []
+
+    def inlined(self, body: Body) -> Body:
+        """`body` with the calls opened; `body` itself if there are none."""
+        if not any(op.type in CALLERS for op in body.ops):
+            return body
+        self._names = Names(body.by_name)
+        editor, in_flow = Editor(), _inside_version1_flow(body)
+        effects = {id(op): [op] for op in body.effects}
+        for op in body.ops:
+            current = editor.rebuild(op)
+            opened = None if id(op) in in_flow or op.name in body.fed else self._open_in(editor, op, current)
+            if id(op) in effects:
+                effects[id(op)] = [current] if opened is None else opened
+        if not editor.ops:
+            return body
+        edited = editor.finish(dataclasses.replace(body, effects=()))
+        return dataclasses.replace(edited, effects=distinct(op for ops in effects.values() for op in ops))
+
+    def _open_in(self, editor: Editor, op: Op, current: Op) -> list[Op] | None:
+        """Have the ops of its function stand for `op`, if it is one to open. Returns their effects."""
+        name = self.chosen(current) if op.type in CALLERS else None
+        if name is None or any(name == entered for _, entered in self._open):
+            return None
+        body = self.library.portable(name, current) if name in current.node_def.callees() else None
+        if body is None or not _can_be_copied(body):
+            return None
+        # An op with an effect may lie behind the choice of a branch, or an argument that goes unused.
+        guarded = [tensor for tensor in current.flat if tensor.op.guarded]
+        waits = current.control_inputs
+        if guarded:
+            waits += (identity(guarded, self._claim("arguments", current)),)
+        self._open.append((current, name))
+        results, effects = self._copy(body, current, distinct(waits))
+        self._open.pop()
+        done = no_op([*waits, *effects], self._claim("done", current)) if waits or effects else None
+        for index, result in enumerate(results):
+            if done is not None:
+                result = identity([result], self._claim(f"output_{index}", current), (done,)).output(0)
+            editor.replace(op, index, result)
+        if not results or done is not None:
+            editor.replace(op, None, done or no_op((), op.name))
+        else:
+            editor.replace(op, None, results[0].op)
+        return effects
+
+    def _copy(self, body: Body, call: Op, waits: tuple[Op, ...]) -> tuple[list[Tensor], list[Op]]:
+        editor = Editor()
+        effects = {id(op): [op] for op in body.effects}
+        for parameter, argument in zip(body.inputs, arguments_of(call), strict=True):
+            editor.replace(parameter, 0, argument)
+        for op in body.ops:
+            if id(op) not in editor.replaced:
+                new = recolocated(editor.rebuild(op), lambda _: None)
+                name = op.name if op.name not in self._names.taken else f"{call.name}/{op.name}"
+                node = new.node_def.replace(
+                    name=self._names.claim(name), device=new.node_def.device or call.node_def.device
+                )
+                controls = new.control_inputs + (() if op.op_def.schema.pure else waits)
+                editor.ops[id(op)] = new = make_op(
+                    op.op_def, node, new.flat, distinct(controls), None, original_of(op), op.shapes
+                )
+                opened = self._open_in(editor, op, new)
+                if id(op) in effects:
+                    effects[id(op)] = [new] if opened is None else opened
+            copy = self._open[0][0], [editor.tensor(tensor) for tensor in op.outputs]
+            self.copies.setdefault((str(body.function), op.name), []).append(copy)
+        returned = {id(value.op if isinstance(value, Tensor) else value) for value in body.results}
+        ends = sinks(body.ops, body.inputs)
+        self.unused += [editor.op(op) for op in ends if id(op) not in returned and id(op) not in effects]
+        results = [editor.tensor(result) for result in body.results if isinstance(result, Tensor)]
+        return results, [op for ops in effects.values() for op in ops]
+
+    def _claim(self, name: str, call: Op) -> str:
+        return self._names.claim(f"{call.name or call.type}/{name}")
+
+
+def _can_be_copied(body: Body) -> bool:
+    """A version 1 loop is tied together by names, and the outputs of an unknown op have no known order."""
+    return all(op.op_def.schema.known and op.type not in traits.ENTERS for op in body.ops)
+
+
+def _inside_version1_flow(body: Body) -> set[int]:
+    """The ops that a `Switch` or a loop governs. A constant in their function would escape it."""
+    if not any(op.type in traits.FLOW for op in body.ops):
+        return set()
+    inside: set[int] = set()
+    for op in body.ops:
+        if op.type in traits.FLOW or any(id(dep) in inside for dep in op.deps):
+            inside.add(id(op))
+    return inside
+
+
+def opened(library: Library, op: Op, name: str) -> tuple[Sequence[Tensor], Op] | None:
+    """What stands for the outputs of `op`, and for `op` itself, if its function `name` takes its place."""
+    editor = Editor()
+    inliner = Inliner(library, lambda each: name if each is op else None)
+    if inliner._open_in(editor, op, op) is None:
+        return None
+    return [editor.tensor(tensor) for tensor in op.outputs], editor.op(op)

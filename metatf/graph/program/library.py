@@ -1,0 +1,119 @@
+"""The functions that a program's ops call, read as bodies and defined from bodies."""
+
+from __future__ import annotations
+
+import abc
+import copy
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Generic, TypeVar
+
+from metatf.errors import warn
+from metatf.graph.program.body import Body, map_ops
+from metatf.graph.program.calls import relinked
+from metatf.meta.terms.core import Op
+
+Entry = TypeVar("Entry")
+
+
+class Library(abc.ABC, Generic[Entry]):
+    """Stored graphs hold their functions as `FunctionDef`s, and live ones as traced graphs.
+
+    A function is asked for by its name and an op that calls it, since a live one is found through that op.
+    """
+
+    keeps_names = False
+    """Whether an edited function takes the place of the old one under the same name."""
+
+    def __init__(self) -> None:
+        self.defined: dict[str, Entry] = {}
+        """The functions that edits have made, by name."""
+        self._bodies: dict[str, Body | None] = {}
+
+    @abc.abstractmethod
+    def _read(self, name: str, caller: Op | None) -> Body | None: ...
+
+    @abc.abstractmethod
+    def _write(self, name: str, caller: Op | None, body: Body, is_copy: bool) -> tuple[str, Entry]: ...
+
+    def uncalled(self) -> Iterable[str]:
+        """The functions that belong to the program even if no op of its main graph calls them."""
+        return ()
+
+    def is_editable(self, name: str) -> bool:
+        return True
+
+    def body(self, name: str, caller: Op | None = None) -> Body | None:
+        """A function's ops; `None` for one that cannot be entered, such as a template."""
+        if name not in self._bodies:
+            self._bodies[name] = self._read(name, caller)
+        return self._bodies[name]
+
+    def portable(self, name: str, caller: Op) -> Body | None:
+        """The same, with custom gradients that work in a copy of the ops."""
+        return self.body(name, caller)
+
+    def calling(self, op: Op, bodies: Mapping[str, Body]) -> Op:
+        """`op`, calling new functions with these bodies in place of its own. Other callers see no change."""
+        renames = {name: self._define(name, op, body, is_copy=True) for name, body in bodies.items()}
+        return self.relinked(op, renames)
+
+    def relinked(self, op: Op, renames: Mapping[str, str]) -> Op:
+        return relinked(op, renames, ChainMap(self.defined, op.node_def.library)) if renames else op
+
+    def _define(self, name: str, caller: Op | None, body: Body, is_copy: bool) -> str:
+        new_name, entry = self._write(name, caller, body, is_copy)
+        self.defined[new_name] = entry
+        self._bodies.pop(new_name, None)
+        return new_name
+
+    def reached_from(self, ops: Iterable[Op], names: Iterable[str] = ()) -> Iterator[Body]:
+        """The body of each function that `ops` call, however indirectly, and then of `names`, once."""
+        seen: set[str] = set()
+        for pending in _calls_in(ops), [(name, None) for name in names]:
+            for name, caller in pending:
+                body = None if name in seen else self.body(name, caller)
+                seen.add(name)
+                if body is not None:
+                    pending += _calls_in(body.ops)
+                    yield body
+
+    def edited(
+        self, main: Body, edit: Callable[[Body, Library[Entry]], Body], further: Iterable[str]
+    ) -> tuple[Body, Library[Entry]]:
+        """`main` and a new library, with `edit` applied to each function before those that call it."""
+        library = copy.copy(self)
+        library.defined, library._bodies = dict(self.defined), dict(self._bodies)
+        entered: set[str] = set()
+        new_names: dict[str, str | None] = {}
+
+        def with_edited_callees(op: Op) -> Op:
+            if op.node_def.library is None:
+                return op
+            found = {name: edited_function(name, op) for name in op.node_def.callees()}
+            return library.relinked(op, {old: new for old, new in found.items() if new is not None})
+
+        def edited_body(body: Body) -> Body:
+            return edit(map_ops(body, with_edited_callees) if _calls_in(body.ops) else body, library)
+
+        def edited_function(name: str, caller: Op | None) -> str | None:
+            if name not in entered:
+                entered.add(name)
+                old = library.body(name, caller) if library.is_editable(name) else None
+                new = old and edited_body(old)
+                new_names[name] = (
+                    library._define(name, caller, new, False) if new and new is not old else None
+                )
+            elif name not in new_names and not library.keeps_names:
+                warn(f"The function {name!r} calls itself, and those calls are left alone.")
+            return new_names.get(name)
+
+        main = edited_body(main)
+        for name in further:
+            edited_function(name, None)
+        return main, library
+
+
+def _calls_in(ops: Iterable[Op]) -> list[tuple[str, Op | None]]:
+    callers = [op for op in ops if getattr(op.node_def, "library", None) is not None]
+    return [(name, op) for op in callers for name in op.node_def.callees()]

@@ -1,0 +1,184 @@
+"""Finds what a user means by a place: a tensor or op, in the main graph or inside a function."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Protocol, TypeAlias, runtime_checkable
+
+import tensorflow as tf
+
+from metatf.errors import TargetError
+from metatf.graph.program.body import Body
+from metatf.graph.program.program import DEFAULT_SIGNATURE, Program
+from metatf.meta.convert.conversion import metatize
+from metatf.meta.convert.reading import parse_input
+from metatf.meta.terms.core import Op, Tensor, Value, op_of
+from metatf.ops.library import suggestion
+
+_LISTED = 8
+
+
+class _Missing(TargetError):
+    """The program has no such place."""
+
+
+@runtime_checkable
+class Found(Protocol):
+    """A `Match`."""
+
+    @property
+    def root(self) -> Value: ...
+    @property
+    def function(self) -> str | None: ...
+
+
+@runtime_checkable
+class Reference(Protocol):
+    """What `tensor.ref()` gives, for a tensor that is not hashable."""
+
+    def deref(self) -> tf.Tensor: ...
+
+
+Place: TypeAlias = str | Value | Found | Reference | tf.Tensor | tf.Operation
+"""A tensor, a term, a `Match`, a signature's key, or a name: `node`, `node:1` or `node@function`."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Location:
+    """A place, found."""
+
+    body: Body
+    value: Value
+    signature: str | None = None
+    """The signature whose key named it."""
+
+    @property
+    def op(self) -> Op:
+        return op_of(self.value)
+
+    @property
+    def tensor(self) -> Tensor:
+        if isinstance(self.value, Tensor):
+            return self.value
+        if len(self.value.outputs) != 1:
+            raise TargetError(
+                f"{self.op.type} {self.op.name!r} has {len(self.op.outputs)} outputs. "
+                f"Name one, as '{self.op.name}:0'."
+            )
+        return self.value.outputs[0]
+
+    def __str__(self) -> str:
+        return f"{self.value.name}@{self.body.function}" if self.body.function else str(self.value.name)
+
+
+def locate(program: Program, place: Place) -> Location:
+    """Where `place` is. A key that several signatures have is the default signature's."""
+    return locate_all(program, place)[0]
+
+
+def locate_all(program: Program, place: Place, must_exist: bool = True) -> list[Location]:
+    """Where `place` is: one location, or for a key, one in each signature that has it.
+
+    A name is looked for in the main graph, among the keys, in the functions that the signatures run, and
+    last in the other functions.
+    """
+    if not must_exist:
+        with contextlib.suppress(_Missing):
+            return locate_all(program, place)
+        return []
+    if isinstance(place, str):
+        name, _, function = place.partition("@")
+        if not function and parse_input(name)[0] not in program.main.by_name:
+            return _by_key(program, name) or [_by_name(program, name)]
+        return [_by_name(program, name, function or None)]
+    function = place.function if isinstance(place, Found) else None
+    value = _term_for(place)
+    for body in _main_first(program):
+        if any(op is op_of(value) for op in body.ops):
+            return [Location(body, value)]
+    if value.name is None:
+        raise TargetError(f"The term {value} is not part of the target, and has no name to look for.")
+    # It is from another reading of the target, or from before an edit.
+    known = function is not None and any(body.function == function for body in program.bodies())
+    return [_by_name(program, value.name, function if known else None, op_of(value).type)]
+
+
+def _term_for(place: Place) -> Value:
+    if isinstance(place, Found):
+        return place.root
+    term = metatize(place.deref() if isinstance(place, Reference) else place)
+    if not isinstance(term, Tensor | Op):
+        raise TargetError(f"A place is a name, a tensor, a term or a match, not a {type(place).__name__}.")
+    return term
+
+
+def _main_first(program: Program) -> Iterable[Body]:
+    """The bodies, without reading any function unless the main graph does not do."""
+    yield program.main
+    yield from program.bodies()[1:]
+
+
+def _by_key(program: Program, key: str) -> list[Location]:
+    found = []
+    for signature_key in sorted(program.signatures, key=lambda each: each != DEFAULT_SIGNATURE):
+        signature = program.signatures[signature_key]
+        names = sorted({side[key] for side in (signature.inputs, signature.outputs) if key in side})
+        here = [Location(program.main, program.main.tensor(name), signature_key) for name in names]
+        if len(here) > 1:
+            raise ambiguous(key, here)
+        found += here
+    return found
+
+
+def _by_name(
+    program: Program, name: str, function: str | None = None, op_type: str | None = None
+) -> Location:
+    node = parse_input(name)[0]
+
+    def having_it(bodies: Iterable[Body]) -> list[Body]:
+        found = [body for body in bodies if node in body.by_name]
+        return [body for body in found if op_type in (None, body.by_name[node].type)]
+
+    if function is not None:
+        found = having_it([_function(program, function)])
+    else:
+        found = having_it([program.main]) or having_it(program.served_functions())
+        found = found or having_it(program.bodies())
+    if not found and op_type is not None:
+        return _by_name(program, name, function)
+    if not found:
+        keys = [key for each in program.signatures.values() for key in (*each.inputs, *each.outputs)]
+        names = [*keys, *(name for body in program.bodies() for name in body.by_name)]
+        where = f"The function {function!r}" if function else "The graph"
+        raise _Missing(f"{where} has no node named {node!r}.{suggestion(node, names[:20_000])}")
+    locations = [Location(body, body.lookup(name)) for body in found]
+    if len(locations) > 1:
+        raise ambiguous(name, locations)
+    return locations[0]
+
+
+def _function(program: Program, name: str) -> Body:
+    functions = {body.function: body for body in program.bodies() if body.function}
+    copies = [body for each, body in functions.items() if each.rpartition("_")[0] == name]
+    if name not in functions and len(copies) == 1:  # an edit has renamed it by its content
+        return copies[0]
+    if name not in functions:
+        raise _Missing(f"The graph has no function named {name!r}.{suggestion(name, list(functions))}")
+    return functions[name]
+
+
+def ambiguous(name: str, candidates: Sequence[Location | str]) -> TargetError:
+    listed = ", ".join(repr(str(each)) for each in candidates[:_LISTED])
+    more = f" and {len(candidates) - _LISTED} more" if len(candidates) > _LISTED else ""
+    return TargetError(f"The place {name!r} is ambiguous. Name one of {listed}{more}.")
+
+
+def name_of(program: Program, body: Body, value: Value) -> str:
+    """The shortest name by which `locate` finds a tensor or op of one of the program's bodies."""
+    name = str(value.name)
+    with contextlib.suppress(TargetError):
+        if body.function is None or locate(program, name).body.function == body.function:
+            return name
+    return f"{name}@{body.function}"

@@ -1,0 +1,98 @@
+"""Cuts a program down to what some signatures need, with the state that they use."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping
+
+from metatf.graph.program.body import Body, distinct, no_op, tidied
+from metatf.graph.program.program import Program, Signature
+from metatf.graph.program.state import Restorer, State, makes_a_resource, resource_of
+from metatf.meta.terms.core import Op, Value, op_of
+from metatf.meta.terms.dtypes import constant
+from metatf.meta.terms.rebuilding import with_inputs
+from metatf.meta.terms.traversal import postorder
+from metatf.ops import traits
+
+
+def pruned(program: Program, signatures: Mapping[str, Signature], effects: Iterable[Op] = ()) -> Program:
+    """The program with these signatures alone. It loses its saver, which its target writes anew."""
+    main, state, effects = program.main, program.state, tuple(effects)
+    outputs = program.outputs_of(*signatures.values())
+    fed = [main.tensor(name) for signature in signatures.values() for name in signature.inputs.values()]
+    initializers = _needed_initializers(program, [*outputs, *fed, *effects])
+    used = {op.name for op in postorder([*outputs, *fed, *effects, *initializers])}
+    resources = {resource_of(op) for op in main.ops if op.name in used and makes_a_resource(op)}
+    variables = {
+        name: variable
+        for name, variable in state.variables.items()
+        if name in used or (name in main.by_name and resource_of(main.by_name[name]) in resources)
+    }
+    listed = [main.lookup(node) for name, each in variables.items() for node in (name, *each.nodes)]
+    arguments = distinct(tensor.op for tensor in fed if tensor.op.type in traits.INPUTS)
+    others = [
+        op for op in postorder([*outputs, *effects, *initializers, *listed]) if op.type in traits.INPUTS
+    ]
+    assets = {name: path for name, path in state.assets.items() if name in used}
+    pinned = [*initializers, *map(main.lookup, assets)]
+    body = dataclasses.replace(
+        main,
+        inputs=distinct([*arguments, *others]),
+        results=tuple(outputs) if main.has_arguments else (),
+        effects=effects,
+        kept=() if main.has_arguments else (*outputs, *fed, *listed, *pinned),
+        fed=main.fed & {*assets, *(tensor.op.name for tensor in fed)},
+    )
+    constants = {name: value for name, value in state.constants.items() if name in used}
+    state = State(variables, constants, (), tuple(op.name for op in initializers), assets)
+    return dataclasses.replace(program, main=tidied(main, body), signatures=signatures, state=state)
+
+
+def _needed_initializers(program: Program, roots: list[Value]) -> list[Op]:
+    """The program's initializers, each with only the steps that touch what `roots` use."""
+    restored = list(map(_with_its_values, program.state.restorers))
+    groups = {name: list(_steps(op_of(program.main.lookup(name)))) for name in program.state.initializers}
+    steps = [*restored, *(step for group in groups.values() for step in group)]
+    touched = {id(step): _resources_in(program, [step]) for step in steps}
+    needed, kept = _resources_in(program, roots), set()
+    while joining := [step for step in steps if id(step) not in kept and touched[id(step)] & needed]:
+        kept.update(map(id, joining))
+        needed.update(*(touched[id(step)] for step in joining))
+    restored = [op for op in restored if id(op) in kept]
+    found = [no_op(restored, _unused_name(program.main, "restore_tables"))] if restored else []
+    for name, group in groups.items():
+        group = [step for step in group if id(step) in kept]
+        if len(group) == 1 and group[0].name == name:
+            found += group
+        elif group:
+            found.append(no_op(group, name))
+    return found
+
+
+def _steps(initializer: Op) -> Iterator[Op]:
+    """The ops that a tree of `NoOp`s waits on."""
+    pending = [initializer]
+    for op in pending:
+        if op.type == "NoOp":
+            pending += op.control_inputs
+        else:
+            yield op
+
+
+def _resources_in(program: Program, roots: list[Value]) -> set[tuple[str, str | int]]:
+    ops = postorder(roots)
+    ops += [op for body in program.library.reached_from(ops) for op in body.ops]
+    return {resource_of(op) for op in ops if makes_a_resource(op)}
+
+
+def _with_its_values(restorer: Restorer) -> Op:
+    """The op, with what it would take from the checkpoint as constants."""
+    op, values = restorer.op, restorer.values
+    flat = [constant(values[at].read()) if at in values else tensor for at, tensor in enumerate(op.flat)]
+    return with_inputs(op, tuple(flat), ())
+
+
+def _unused_name(body: Body, name: str) -> str:
+    while name in body.by_name:
+        name += "_1"
+    return name

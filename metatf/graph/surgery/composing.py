@@ -1,0 +1,287 @@
+"""`compose`: one model that feeds another."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable, Collection, Mapping
+
+import tensorflow as tf
+
+from metatf import _tf
+from metatf.errors import TargetError
+from metatf.graph.files.keras_files import TemporaryFolder
+from metatf.graph.files.loading import load
+from metatf.graph.files.saving import save
+from metatf.graph.program.body import Editor, distinct
+from metatf.graph.program.program import DEFAULT_SIGNATURE, Program, Signature
+from metatf.graph.program.pruning import pruned
+from metatf.graph.program.state import State
+from metatf.graph.surgery.extraction import named_by_keys
+from metatf.graph.surgery.freezing import frozen
+from metatf.graph.surgery.namespaces import in_a_namespace
+from metatf.graph.targets import concrete_functions
+from metatf.graph.targets.adapters import ConcreteAdapter, ConcreteViewAdapter, FunctionAdapter, StoredAdapter
+from metatf.graph.targets.keras_models import is_keras_model
+from metatf.graph.targets.kinds import SomeTarget, adapter_for, meta_graph_of
+from metatf.graph.targets.meta_graph import TFlowMetaGraph
+from metatf.graph.targets.types import Target
+from metatf.meta import mt
+from metatf.meta.convert.writing import Names
+from metatf.meta.facts import dims_of
+from metatf.meta.terms.collector import rare_collections
+from metatf.meta.terms.core import Tensor
+from metatf.ops.library import suggestion
+
+Specs = Mapping[str, tf.TensorSpec]
+
+
+@rare_collections()
+def compose(first: Target, second: SomeTarget, links: Mapping[str, str] | None = None) -> SomeTarget:
+    """`second`, fed by `first`. It takes the inputs of `first`, and those of `second` that are not linked.
+
+    Args:
+        first: Any target, or a Python function of tensors. Such a function takes what `second` takes; for
+            other inputs, wrap it in a `tf.function` with an `input_signature`.
+        second: Any target. The result is of its kind, and has its default signature alone.
+        links: The input of `second` that each output of `first` feeds, by key. By default equal keys are
+            linked, or the only output to the only input.
+    """
+    adapter = adapter_for(second)
+    if isinstance(adapter, FunctionAdapter):
+        return _composed_function(first, adapter.only_trace(), links)
+    if isinstance(adapter, ConcreteAdapter):
+        (trace,) = adapter.traces()
+        function = _composed_function(
+            _traced(first, _input_specs(adapter.programs()[0]), links), trace, links
+        )
+        (result,) = _tf.existing_traces(function)
+        result._metatf_keeps = function
+        return meta_graph_of(result) if isinstance(adapter, ConcreteViewAdapter) else result
+    is_saved_model = isinstance(second, TFlowMetaGraph) and second.bundle is not None
+    return adapter.remade(lambda program: _joined(first, program, links, is_saved_model))
+
+
+def _spec_of(tensor: Tensor, name: str | None = None) -> tf.TensorSpec:
+    return tf.TensorSpec(dims_of(tensor), tensor.dtype.base_dtype, name)
+
+
+def _input_specs(program: Program) -> dict[str, tf.TensorSpec]:
+    return {key: _spec_of(program.main.tensor(name), key) for key, name in program.signature().inputs.items()}
+
+
+def _linked(outputs: Specs, inputs: Specs, links: Mapping[str, str] | None) -> dict[str, str]:
+    """The output that feeds each linked input."""
+    if links is None:
+        links = _default_links(outputs, inputs)
+    elif not _fits(links, outputs, inputs) and _fits(links, inputs, outputs):  # written from input to output
+        return _checked(dict(links), outputs, inputs)
+    for keys, known, what in (
+        (links, outputs, "first model has no output"),
+        (links.values(), inputs, "second model has no input"),
+    ):
+        for key in (key for key in keys if key not in known):
+            hint = suggestion(str(key), list(known)) or f" It has {', '.join(known) or 'none'}."
+            raise TargetError(f"The {what} {key!r}.{hint}")
+    if len(set(links.values())) < len(links):
+        raise TargetError("Two of the links feed one input.")
+    return _checked({fed: output for output, fed in links.items()}, outputs, inputs)
+
+
+def _fits(links: Mapping[str, str], keys: Collection[str], values: Collection[str]) -> bool:
+    return all(key in keys and value in values for key, value in links.items())
+
+
+def _default_links(outputs: Specs, inputs: Specs) -> dict[str, str]:
+    if len(outputs) == len(inputs) == 1:
+        return dict(zip(outputs, inputs, strict=True))
+    shared = [key for key in outputs if key in inputs]
+    if len(shared) < min(len(outputs), len(inputs)) or not shared:
+        raise TargetError(
+            f"The first model gives {', '.join(map(repr, outputs)) or 'nothing'}, and the second takes "
+            f"{', '.join(map(repr, inputs)) or 'nothing'}. Say which feeds which, as links={{output: input}}."
+        )
+    return dict(zip(shared, shared, strict=True))
+
+
+def _checked(feeds: dict[str, str], outputs: Specs, inputs: Specs) -> dict[str, str]:
+    for fed, output in feeds.items():
+        given, taken = outputs[output], inputs[fed]
+        if not given.is_compatible_with(taken):
+            raise TargetError(
+                f"The output {output!r} is {given.dtype.name} {given.shape}, and does not fit the input "
+                f"{fed!r}, which is {taken.dtype.name} {taken.shape}."
+            )
+    return feeds
+
+
+def _is_untraced(first: Target) -> bool:
+    if isinstance(first, _tf.Function):
+        return not _tf.existing_traces(first)
+    return callable(first) and not (is_keras_model(first) or isinstance(first, _tf.ConcreteFunction))
+
+
+def _traced(first: Target, inputs: Specs, links: Mapping[str, str] | None) -> Target:
+    """`first`, if it has a graph; else its graph for arguments like the `inputs` that it is to feed."""
+    if not (callable(first) and _is_untraced(first)):
+        return first
+    function = first if isinstance(first, _tf.Function) else tf.function(first)
+    parameters = [each for each in inspect.signature(first).parameters.values() if each.default is each.empty]
+    linked = [key for key in inputs if links is None or key in links.values() or key in links]
+    keys = [each.name if each.name in inputs else None for each in parameters]
+    if None in keys and len(parameters) == len(linked) == 1:
+        keys = list(linked)
+    advice = "Wrap it as `tf.function(f, input_signature=[tf.TensorSpec(...)])`."
+    if None in keys:
+        raise TargetError(f"The first function does not say what it takes. {advice}")
+    specs = [
+        tf.TensorSpec.from_spec(inputs[str(key)], each.name)
+        for key, each in zip(keys, parameters, strict=True)
+    ]
+    try:
+        return function.get_concrete_function(*specs)
+    except (TypeError, ValueError) as error:
+        reason = str(error).strip().splitlines()[-1].strip()
+        raise TargetError(
+            f"The first function cannot take what the second does: {reason} {advice}"
+        ) from error
+
+
+def _exported(target: Target) -> TFlowMetaGraph:
+    """A target as a SavedModel, whose files last as long as something refers to them."""
+    folder = TemporaryFolder(tempfile.mkdtemp(prefix="metatf-"))
+    weakref.finalize(folder, shutil.rmtree, str(folder), ignore_errors=True)
+    save(target, f"{folder}/")
+    graph = load(folder)
+    assert graph.bundle is not None
+    files = {name: dataclasses.replace(file, folder=folder) for name, file in graph.bundle.files.items()}
+    return graph.with_bundle(dataclasses.replace(graph.bundle, folder=folder, files=files))
+
+
+def _composed_function(
+    first: Target, second: _tf.ConcreteFunction, links: Mapping[str, str] | None
+) -> _tf.Function:
+    inputs = _input_specs(concrete_functions.program_of(second))
+
+    def fed(results: object, further: Mapping[str, tf.Tensor]) -> object:
+        tensors = [tf.convert_to_tensor(each) for each in tf.nest.flatten(results, True) if each is not None]
+        made = dict(zip(concrete_functions.keys_of(results), tensors, strict=True))
+        feeds = _linked({key: tf.TensorSpec(t.shape, t.dtype) for key, t in made.items()}, inputs, links)
+        if missing := [key for key in inputs if key not in feeds and key not in further]:
+            raise TargetError(f"Nothing feeds {missing[0]!r}. Give the first function an `input_signature`.")
+        arguments = [made[feeds[key]] if key in feeds else further[key] for key in inputs]
+        checked = [tf.ensure_shape(t, spec.shape) for t, spec in zip(arguments, inputs.values(), strict=True)]
+        return _tf.call_flat(second, checked, second.captured_inputs)
+
+    if not (callable(first) and _is_untraced(first)):
+        return _with_further_inputs(first, inputs, links, fed)
+    function = tf.function(lambda *args, **kwargs: fed(first(*args, **kwargs), {}))
+    try:
+        guessed = _traced(first, inputs, links)
+    except TargetError:
+        return function  # it is traced for what it is called with
+    return _with_further_inputs(guessed, inputs, links, fed)
+
+
+def _with_further_inputs(
+    first: Target,
+    inputs: Specs,
+    links: Mapping[str, str] | None,
+    fed: Callable[[object, Mapping[str, tf.Tensor]], object],
+) -> _tf.Function:
+    """The function that takes what `first` does and then the unlinked `inputs`, and passes all to `fed`."""
+    adapter, keeps = adapter_for(first), None
+    if isinstance(adapter, ConcreteAdapter):
+        trace = adapter.only_trace() if isinstance(adapter, FunctionAdapter) else adapter.traces()[0]
+    else:
+        stored = _exported(first)
+        keeps = stored, tf.saved_model.load(stored.bundle.folder)
+        trace = keeps[1].signatures[stored.program().signature_key()]
+    program = concrete_functions.program_of(trace)
+    own = _input_specs(program)
+    outputs = {key: _spec_of(program.main.tensor(name)) for key, name in program.signature().outputs.items()}
+    feeds = _linked(outputs, inputs, links)
+    specs = _all_inputs(own, {key: spec for key, spec in inputs.items() if key not in feeds})
+
+    def composed(*tensors: tf.Tensor) -> object:
+        given = dict(zip(specs, tensors, strict=True))
+        return fed(_tf.call_flat(trace, [given[key] for key in own], trace.captured_inputs), given)
+
+    composed.__signature__ = _tf.signature_of_keys(specs)  # type: ignore[attr-defined]
+    function = tf.function(composed, input_signature=list(specs.values()), autograph=False)
+    function.get_concrete_function()
+    function._metatf_keeps = first, keeps  # a graph holds its variables weakly
+    return function
+
+
+def _all_inputs(first: Specs, unlinked: Specs) -> dict[str, tf.TensorSpec]:
+    """A key that both have is one input."""
+    for key in (key for key in unlinked if key in first and not first[key].is_compatible_with(unlinked[key])):
+        raise TargetError(
+            f"Both models take an input {key!r}, of different types. Use `rename_signature` on one."
+        )
+    return {**first, **{key: spec for key, spec in unlinked.items() if key not in first}}
+
+
+def _joined(
+    target: Target, second: Program, links: Mapping[str, str] | None, is_saved_model: bool
+) -> Program:
+    taken = second.signature()
+    second = pruned(dataclasses.replace(second, exports={}), {DEFAULT_SIGNATURE: taken})
+    inputs = _input_specs(second)
+    first = _stored_program(_traced(target, inputs, links), is_saved_model)
+    first = in_a_namespace(
+        first, Names(name.partition("/")[0] for name in second.main.by_name).claim("first")
+    )
+    given = first.signature()
+    outputs = {key: first.main.tensor(name) for key, name in given.outputs.items()}
+    feeds = _linked({key: _spec_of(tensor) for key, tensor in outputs.items()}, inputs, links)
+    unlinked = {key: spec for key, spec in inputs.items() if key not in feeds}
+    _all_inputs(_input_specs(first), unlinked)
+    sources = {key: outputs[output] for key, output in feeds.items()}
+    sources |= {key: first.main.tensor(given.inputs[key]) for key in unlinked if key in given.inputs}
+    editor = Editor()
+    for key, source in sources.items():
+        old, shape = second.main.tensor(taken.inputs[key]), inputs[key].shape
+        if not _spec_of(source).shape.is_subtype_of(shape):  # the second model may rest on its declared shape
+            source = mt.EnsureShape(source, shape)
+        editor.replace(old.op, old.value_index, source)
+    for op in second.main.ops:
+        editor.rebuild(op)
+    staying = tuple(op for op in second.main.inputs if id(op) not in editor.replaced)
+    main = editor.finish(dataclasses.replace(second.main, inputs=staying))
+    main = dataclasses.replace(
+        main,
+        inputs=distinct([*first.main.inputs, *main.inputs]),
+        kept=(*main.kept, *first.main.outputs),
+        fed=main.fed | first.main.fed,
+    )
+    further = {key: name for key, name in taken.inputs.items() if key not in sources}
+    signature = Signature({**given.inputs, **further}, taken.outputs)
+    state = State(
+        variables={**first.state.variables, **second.state.variables},
+        initializers=(*first.state.initializers, *second.state.initializers),
+        assets={**first.state.assets, **second.state.assets},
+    )
+    joined = pruned(dataclasses.replace(second, main=main, state=state), {DEFAULT_SIGNATURE: signature})
+    return named_by_keys(joined, Signature(given.inputs, {}))
+
+
+def _stored_program(target: Target, keeps_state: bool) -> Program:
+    """The default signature of `target`, with its state in a form that a stored model can take in."""
+    adapter = adapter_for(target)
+    graph = adapter.graph if isinstance(adapter, StoredAdapter) else _exported(target)
+    program = graph.program()
+    # Only a SavedModel holds values, and one of version 2 cannot hold the variables of version 1.
+    has_references = any(program.main.by_name[name].type != "VarHandleOp" for name in program.state.variables)
+    if has_references or not keeps_state:
+        program = frozen(program, program.signature_key())
+    program = pruned(program, {DEFAULT_SIGNATURE: program.signature()})
+    if program.state.assets and not keeps_state:
+        raise TargetError(
+            "The first model reads files, which a bare graph cannot hold. Save the second as a SavedModel, and load it."
+        )
+    return program

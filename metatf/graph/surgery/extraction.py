@@ -1,0 +1,286 @@
+"""`extract` and `add_outputs`: other inputs and outputs for a model, at places inside it."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Mapping, Sequence
+
+import tensorflow as tf
+
+from metatf.errors import TargetError
+from metatf.graph.program.body import Body, Editor, distinct, identity, placeholder, tidied
+from metatf.graph.program.calls import CALLERS
+from metatf.graph.program.inlining import Inliner, any_call, plain_call
+from metatf.graph.program.ordering import without_idle_edges
+from metatf.graph.program.places import Location, Place, ambiguous, locate_all
+from metatf.graph.program.program import DEFAULT_SIGNATURE, Program, Signature
+from metatf.graph.program.pruning import pruned
+from metatf.graph.surgery.renaming import renamed_body
+from metatf.graph.targets.kinds import SomeTarget, adapter_for
+from metatf.graph.targets.references import renamed
+from metatf.meta.convert.writing import Names
+from metatf.meta.facts import dims_of
+from metatf.meta.terms import loops
+from metatf.meta.terms.core import Op, Tensor, Value
+from metatf.meta.terms.rebuilding import with_inputs
+from metatf.meta.terms.traversal import postorder
+
+_CHECKS = frozenset(["Assert", "CheckNumerics", "CheckNumericsV2", "PrintV2"])
+_FIXED_OUTPUTS = ("tensorflow/serving/classify", "tensorflow/serving/regress")
+
+
+def extract(
+    target: SomeTarget, outputs: Mapping[str, Place], inputs: Mapping[str, Place] | None = None
+) -> SomeTarget:
+    """The part of `target` between some places, with the variables, tables and assets that it needs.
+
+    Args:
+        target: Any target. Of tensors or a function, the part gives a dict.
+        outputs: The place of each output, by its new key.
+        inputs: The same for inputs. A further input that the part needs is kept, under its old key.
+    """
+    _check_keys(outputs, "outputs")
+    if inputs:
+        _check_keys(inputs, "inputs")
+    return adapter_for(target).remade(lambda program: _extracted(program, outputs, inputs or {}))
+
+
+def add_outputs(target: SomeTarget, outputs: Mapping[str, Place]) -> SomeTarget:
+    """A copy of `target` that also gives the tensor at each place, under its key.
+
+    Each signature that computes the tensor gains it. Tensors and functions then give a dict, with their old
+    results under keys such as `output_0`.
+    """
+    _check_keys(outputs, "outputs")
+    return adapter_for(target).remade(lambda program: _with_more_outputs(program, outputs))
+
+
+def _check_keys(places: Mapping[str, Place], argument: str) -> None:
+    if not isinstance(places, Mapping) or not places or not all(isinstance(k, str) and k for k in places):
+        raise TargetError(
+            f"`{argument}` is a dict from new keys to places, such as {{'features': 'dense/Relu'}}."
+        )
+
+
+class _Opened:
+    """A program whose main graph has a copy of the tensor at each of some places."""
+
+    def __init__(self, program: Program, places: Sequence[Place], opens_all: bool) -> None:
+        self.original = program
+        self.signatures = dict(program.signatures) or {DEFAULT_SIGNATURE: program.signature()}
+        self.locations = [locate_all(program, place) for place in places]
+        wanted = {each.body.function for found in self.locations for each in found}
+
+        def chosen(op: Op) -> str | None:
+            leads_to_a_place = any(body.function in wanted for body in program.library.reached_from([op]))
+            return any_call(op) if leads_to_a_place else plain_call(op) if opens_all else None
+
+        self.inliner = Inliner(program.library, chosen)
+        here = [each.tensor for found in self.locations for each in found if each.body.function is None]
+        main = self.inliner.inlined(program.main.keeping(here))
+        copies = [tensor for found in self.locations for each in found for _, tensor in self._copies(each)]
+        main = tidied(program.main, without_idle_edges(main.keeping(copies)))
+        self.program = program.with_main(main)
+
+    def _copies(self, location: Location) -> list[tuple[Op, Tensor]]:
+        copies = self.inliner.copies.get((str(location.body.function), location.op.name), ())
+        return [(call, tensors[location.tensor.value_index]) for call, tensors in copies]
+
+    def name_for(self, position: int, key: str) -> str | None:
+        """The name in the main graph of one place, as the signature `key` runs it; `None` if it does not."""
+        first, *_ = found = self.locations[position]
+        if first.signature is not None:
+            return next((each.tensor.name for each in found if each.signature == key), None)
+        if first.body.function is None:
+            return first.tensor.name
+        served = {op.name for op in postorder(self.original.outputs_of(self.signatures[key]))}
+        runs_all = self.original.main.has_arguments or not self.original.signatures
+        names = [tensor.name for call, tensor in self._copies(first) if runs_all or call.name in served]
+        if len(names) > 1:
+            raise TargetError(
+                f"{ambiguous(str(first), names)} Its function is called {len(names)} times, and those are "
+                "its names after `inline`."
+            )
+        return names[0] if names else None
+
+    def out_of_reach(self, position: int) -> TargetError:
+        return TargetError(
+            f"{str(self.locations[position][0])!r} has no one value for a signature to give or take: it is in "
+            "a loop, a branch or a function that the signature does not call. Name a tensor outside that."
+        )
+
+    def tensor(self, position: int, name: str) -> Tensor:
+        tensor = self.program.main.tensor(name)
+        if tensor.dtype in (tf.resource, tf.variant):
+            raise TargetError(
+                f"{name!r} is a {tensor.dtype.name} handle, not data. Name an op that reads it."
+            )
+        if id(tensor.op) in loops.inside_loops([tensor]):
+            raise self.out_of_reach(position)
+        return tensor
+
+    def keys(self) -> list[str]:
+        return sorted(self.signatures, key=lambda key: key != DEFAULT_SIGNATURE)
+
+
+def _unfed(tensors: Sequence[Value], signature: Signature) -> list[Op]:
+    """The placeholders that `tensors` need, and that the signature does not feed."""
+    fed = {name.partition(":")[0] for name in signature.inputs.values()}
+    return [op for op in postorder(tensors, lambda op: op.name in fed) if op.type == "Placeholder"]
+
+
+def _with_more_outputs(program: Program, outputs: Mapping[str, Place]) -> Program:
+    opened = _Opened(program, list(outputs.values()), opens_all=False)
+    main, signatures = opened.program.main, dict(opened.signatures)
+    names, added = Names(main.by_name), []
+    for position, new_key in enumerate(outputs):
+        found = {key: name for key in opened.keys() if (name := opened.name_for(position, key))}
+        tensors = {key: opened.tensor(position, name) for key, name in found.items()}
+        if program.signatures and not main.has_arguments:
+            tensors = {key: t for key, t in tensors.items() if not _unfed([t], signatures[key])}
+        free = [
+            key
+            for key in tensors
+            if getattr(signatures[key].definition, "method_name", "") not in _FIXED_OUTPUTS
+        ]
+        if not tensors:
+            raise opened.out_of_reach(position)
+        for key in free or tensors:
+            if new_key in signatures[key].outputs:
+                raise TargetError(f"The model has an output {new_key!r} already. Choose another key.")
+            added.append(identity([tensors[key]], names.claim(node_name(new_key))))
+            more = {**signatures[key].outputs, new_key: f"{added[-1].name}:0"}
+            signatures[key] = dataclasses.replace(signatures[key], outputs=more)
+    if not program.signatures:  # a bare graph takes whichever placeholders its outputs need
+        signature = signatures[DEFAULT_SIGNATURE]
+        inputs = {**signature.inputs, **{op.name: f"{op.name}:0" for op in _unfed(added, signature)}}
+        signatures[DEFAULT_SIGNATURE] = dataclasses.replace(signature, inputs=inputs)
+    return dataclasses.replace(opened.program, main=main.keeping(added), signatures=signatures)
+
+
+def _extracted(program: Program, outputs: Mapping[str, Place], inputs: Mapping[str, Place]) -> Program:
+    opened = _Opened(program, [*outputs.values(), *inputs.values()], opens_all=True)
+    positions = range(len(outputs) + len(inputs))
+    for key in opened.keys():
+        found = [opened.name_for(position, key) for position in positions]
+        if None not in found:
+            break
+    else:
+        default = opened.keys()[0]
+        raise opened.out_of_reach(next(at for at in positions if opened.name_for(at, default) is None))
+    tensors = [opened.tensor(position, str(name)) for position, name in enumerate(found)]
+    main, names = opened.program.main, Names(opened.program.main.by_name)
+    results = [identity([tensor], names.claim("output")).output(0) for tensor in tensors[: len(outputs)]]
+    cuts = dict(zip(inputs, tensors[len(outputs) :], strict=True))
+    if len({tensor.name for tensor in cuts.values()}) < len(cuts):
+        raise TargetError(f"Two of the inputs {', '.join(map(repr, cuts))} name one tensor.")
+    arguments = {each: placeholder(t.dtype, dims_of(t), names.claim("input")) for each, t in cuts.items()}
+    main = _cut(main.keeping(results), [(cuts[each], arguments[each]) for each in cuts])
+    main = _without_checks_of_other_inputs(main, [result.name for result in results], opened.program)
+    signature = Signature(
+        {each: f"{op.name}:0" for each, op in arguments.items()},
+        {each: result.name for each, result in zip(outputs, results, strict=True)},
+    )
+    part = dataclasses.replace(opened.program, main=main, exports={})
+    further = _further_inputs(part, signature, [opened.signatures[key], *opened.signatures.values()])
+    complete = Signature({**signature.inputs, **further}, signature.outputs)
+    return named_by_keys(pruned(part, {DEFAULT_SIGNATURE: complete}), signature)
+
+
+def _cut(body: Body, pairs: Sequence[tuple[Tensor, Op]]) -> Body:
+    """`body` with a new placeholder for each tensor."""
+    editor = Editor()
+    for tensor, argument in pairs:
+        editor.replace(tensor.op, tensor.value_index, argument.output(0))
+    for op in body.ops:
+        editor.rebuild(op)
+    return editor.finish(body).keeping(op for _, op in pairs)
+
+
+def _without_checks_of_other_inputs(body: Body, outputs: Sequence[str], program: Program) -> Body:
+    """An assertion or a print that needs an input which the outputs do not is no part of the part."""
+    data = {id(body.tensor(name).op) for name in outputs}
+    for op in reversed(body.ops):
+        if id(op) in data:
+            data.update(id(tensor.op) for tensor in op.flat)
+    state = program.state
+    outside: set[int] = set()
+    editor = Editor()
+    for op in body.ops:
+        is_input = (
+            op.type == "Placeholder" and op.name not in state.variables and op.name not in state.constants
+        )
+        if (is_input and id(op) not in data) or any(id(tensor.op) in outside for tensor in op.flat):
+            outside.add(id(op))
+        new = editor.rebuild(op)
+        controls = [
+            each for each in op.control_inputs if not (id(each) in outside and _only_checks(each, program))
+        ]
+        if len(controls) < len(op.control_inputs):
+            editor.ops[id(op)] = with_inputs(new, new.flat, distinct(map(editor.op, controls)))
+    return editor.finish(body)
+
+
+def _only_checks(op: Op, program: Program) -> bool:
+    inner = [each for body in program.library.reached_from([op]) for each in body.ops]
+    effects = [each for each in (op, *inner) if each.op_def.schema.has_effect]
+    return all(each.type in _CHECKS or each.type in CALLERS for each in effects)
+
+
+def _further_inputs(program: Program, signature: Signature, old: Sequence[Signature]) -> dict[str, str]:
+    """The old inputs that `signature` needs beside its own, by their old keys."""
+    old_keys = {
+        name if ":" in name else f"{name}:0": key for each in old[::-1] for key, name in each.inputs.items()
+    }
+    own = {name.partition(":")[0] for name in signature.inputs.values()}
+    first = {name if ":" in name else f"{name}:0" for name in old[0].inputs.values()}
+    state, found = program.state, {}
+
+    def is_an_input(op: Op) -> bool:
+        names = [tensor.name for tensor in op.outputs]
+        is_state = program.main.has_arguments and names[:1] and names[0] not in first
+        if op.name in own or op.name in state.assets or (op.type == "Placeholder" and is_state):
+            return True
+        if op.type != "Placeholder" and not (op.has_one_output and names[0] in first):
+            return False
+        key = old_keys.get(names[0], op.name)
+        if key in signature.inputs or key in found:
+            raise TargetError(f"The part also needs the model's own input {key!r}. Choose another key.")
+        found[key] = names[0]
+        return True
+
+    postorder(program.outputs_of(signature), is_an_input)
+    order = [key for each in old for key in each.inputs]
+    return {
+        key: found[key]
+        for key in sorted(found, key=lambda key: order.index(key) if key in order else len(order))
+    }
+
+
+def node_name(key: str) -> str:
+    name = re.sub(r"[^A-Za-z0-9_./-]", "_", key)
+    return name if name[0].isalnum() else f"key{name}"
+
+
+def named_by_keys(program: Program, new: Signature) -> Program:
+    """The program, with the nodes of `new` named after their keys. A bare graph is run by those names."""
+    main, state = program.main, program.state
+    signature = program.signature()
+    fixed = {*state.variables, *state.constants, *state.assets, *state.initializers}
+    fixed.update(node.partition(":")[0] for variable in state.variables.values() for node in variable.nodes)
+    fixed.update(op.name for op in main.inputs)
+    moving = [
+        (key, name.partition(":")[0]) for side in (new.inputs, new.outputs) for key, name in side.items()
+    ]
+    wanted, others = Names(fixed - {node for _, node in moving}), Names(main.by_name)
+    new_names = {node: wanted.claim(node_name(key)) for key, node in moving}
+    others.taken.update(new_names.values())
+    displaced = [name for name in new_names.values() if name in main.by_name and name not in new_names]
+    new_names.update((name, others.claim(name)) for name in displaced)
+
+    def followed(names: Mapping[str, str]) -> dict[str, str]:
+        return {key: renamed(name, new_names) for key, name in names.items()}
+
+    signatures = {DEFAULT_SIGNATURE: Signature(followed(signature.inputs), followed(signature.outputs))}
+    return dataclasses.replace(program, main=renamed_body(main, new_names), signatures=signatures)

@@ -1,0 +1,61 @@
+"""Gives all that a stored program names a prefix, so that it can share a graph with another program."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+
+from tensorflow.core.framework.function_pb2 import FunctionDef
+
+from metatf.graph.program.body import map_ops
+from metatf.graph.program.calls import relinked
+from metatf.graph.program.program import Program
+from metatf.graph.program.state import State, makes_a_resource
+from metatf.graph.surgery.renaming import with_new_names
+from metatf.graph.targets.function_defs import names_by_content, renamed_function
+from metatf.meta.convert.functions import definitions_for
+from metatf.meta.terms.attrs import CUSTOM_GRADIENT
+from metatf.meta.terms.core import Op, with_node
+
+_SAVED_GRADIENT = "CustomGradient"
+
+
+def in_a_namespace(program: Program, prefix: str) -> Program:
+    """Nodes, resources, checkpoint keys, loop frames, functions and saved gradients all get new names."""
+    old = definitions_for(program.main.ops, {})
+    function_names = names_by_content(old, list(old))
+    functions = {function_names[name]: _function(old[name], function_names, prefix) for name in old}
+
+    def prefixed(op: Op) -> Op:
+        attr, changes = op.node_def.attr, {}
+        if makes_a_resource(op) and attr.get("shared_name"):
+            changes["shared_name"] = f"{prefix}/{attr['shared_name']}"
+        if "frame_name" in attr:
+            changes["frame_name"] = f"{prefix}/{attr['frame_name']}"
+        if attr.custom_gradient and attr[CUSTOM_GRADIENT].startswith(_SAVED_GRADIENT):
+            changes[CUSTOM_GRADIENT] = f"{prefix}_{attr[CUSTOM_GRADIENT]}"
+        op = with_node(op, op.node_def.replace(attr=attr.updated(changes))) if changes else op
+        return relinked(op, function_names, functions)
+
+    def node(name: str) -> str:
+        return f"{prefix}/{name}"
+
+    state = program.state
+    variables = {
+        node(name): dataclasses.replace(
+            each, key=each.key and node(each.key), nodes=tuple(map(node, each.nodes))
+        )
+        for name, each in state.variables.items()
+    }
+    assets = {node(name): file for name, file in state.assets.items()}
+    state = State(variables, initializers=tuple(map(node, state.initializers)), assets=assets)
+    program = dataclasses.replace(program, main=map_ops(program.main, prefixed), state=state)
+    return with_new_names(program, {None: {name: node(name) for name in program.main.by_name}})
+
+
+def _function(function: FunctionDef, names: Mapping[str, str], prefix: str) -> FunctionDef:
+    copy = renamed_function(function, names)
+    for gradient in (node.attr[CUSTOM_GRADIENT] for node in copy.node_def if CUSTOM_GRADIENT in node.attr):
+        if gradient.s.decode().startswith(_SAVED_GRADIENT):
+            gradient.s = f"{prefix}_".encode() + gradient.s
+    return copy

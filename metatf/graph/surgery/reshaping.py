@@ -1,0 +1,210 @@
+"""`set_shapes`: other sizes for a model's inputs, followed through its calls, branches and loops."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+from collections.abc import Mapping, Sequence
+
+import tensorflow as tf
+
+from metatf.errors import TargetError
+from metatf.graph.program.body import Body, Editor
+from metatf.graph.program.calls import CALLERS, arguments_of, functions_of, with_types
+from metatf.graph.program.library import Library
+from metatf.graph.program.places import Place, locate_all
+from metatf.graph.program.program import Program
+from metatf.graph.targets.kinds import SomeTarget, adapter_for
+from metatf.meta.convert.building import describe
+from metatf.meta.facts import Dims, Rejected, dims_of, shapes_of, value_of
+from metatf.meta.terms.attrs import SHAPE_HINT
+from metatf.meta.terms.collector import rare_collections
+from metatf.meta.terms.core import Op, Tensor, make_op
+from metatf.meta.terms.rebuilding import retyped, with_inputs
+from metatf.ops import traits
+from metatf.ops.values import AttrList
+
+Shape = Sequence[int | None] | tf.TensorShape | None
+
+
+@rare_collections()
+def set_shapes(target: SomeTarget, shapes: Mapping[Place, Shape]) -> SomeTarget:
+    """A copy of `target` whose inputs have these shapes. `None` or -1 leaves a size open.
+
+    Signatures and functions follow. A key sets that input of every signature.
+
+    Raises:
+        TargetError: naming the op that the shapes do not fit. A model that was traced for a fixed size may
+            hold it in its constants, and then it cannot be changed or opened.
+    """
+    wanted = [(place, _dims(place, shape)) for place, shape in shapes.items()]
+    return adapter_for(target).remade(lambda program: _reshaped(program, wanted))
+
+
+def _dims(place: Place, shape: Shape) -> Dims:
+    if shape is None or (isinstance(shape, tf.TensorShape) and shape.rank is None):
+        return None
+    try:
+        sizes = [None if size is None or size == -1 else operator.index(size) for size in shape]
+        return tuple(tf.TensorShape(sizes).as_list())
+    except (TypeError, ValueError) as error:
+        raise TargetError(
+            f"The shape for {place!r} is {shape!r}, not a list of sizes such as [1, None]."
+        ) from error
+
+
+def _reshaped(program: Program, shapes: Sequence[tuple[Place, Dims]]) -> Program:
+    inputs: dict[str, Dims] = {}
+    for place, dims in shapes:
+        for location in locate_all(program, place):
+            if location.body is not program.main or location.op.type not in traits.INPUTS:
+                known = ", ".join(map(repr, program.signature().inputs)) or "none"
+                raise TargetError(
+                    f"{str(location)!r} is not a placeholder of the model. Its inputs are {known}."
+                )
+            if dims != dims_of(location.tensor):
+                inputs[location.op.name] = dims
+    if not inputs:
+        return program
+    old = {name: dims_of(program.main.tensor(name)) for name in inputs}
+    narrows = all(tf.TensorShape(inputs[name]).is_subtype_of(tf.TensorShape(old[name])) for name in inputs)
+    trial = {name: _doubled_where_opened(old[name], inputs[name]) for name in inputs}
+    if trial != inputs:  # inference accepts an open size, whichever sizes the model can really take
+        _Refitter(program.library, narrows=False).refitted(program.main, trial)
+    return program.with_main(_Refitter(program.library, narrows).refitted(program.main, inputs))
+
+
+def _doubled_where_opened(old: Dims, new: Dims) -> Dims:
+    if old is None or new is None or len(old) != len(new):
+        return new
+    return tuple(
+        2 * was if size is None and was is not None else size for was, size in zip(old, new, strict=True)
+    )
+
+
+@dataclasses.dataclass
+class _Refitter:
+    library: Library
+    narrows: bool
+    """Whether the new shapes only say more, so that all that was known of the old ones still holds."""
+    entered: list[str] = dataclasses.field(default_factory=list)
+
+    def refitted(self, body: Body, inputs: Mapping[str, Dims]) -> Body:
+        """`body` with other shapes for some inputs, and all that depends on them inferred again."""
+        editor, changed = Editor(), set()
+        for op in body.ops:
+            if op.name in inputs:
+                attr = op.node_def.attr.updated({"shape": tf.TensorShape(inputs[op.name]), SHAPE_HINT: None})
+                new = make_op(op.op_def, op.node_def.replace(attr=attr), tuple(map(editor.tensor, op.flat)))
+            elif any(id(tensor.op) in changed for tensor in op.flat):
+                flat, controls = tuple(map(editor.tensor, op.flat)), tuple(map(editor.op, op.control_inputs))
+                is_changed = [id(tensor.op) in changed for tensor in op.flat]
+                new = with_inputs(op, flat, controls)
+                new = self._caller(op, new, is_changed) if op.type in CALLERS else self._plain(op, new, body)
+            else:
+                editor.rebuild(op)
+                continue
+            editor.ops[id(op)] = new
+            changed.add(id(op))
+        return editor.finish(body)
+
+    def _plain(self, old: Op, op: Op, body: Body) -> Op:
+        if op.op_def.schema.may_call and not self.narrows:
+            raise self._misfit(op, body, "metatf cannot follow sizes into its functions")
+        new = retyped(op, op.flat, op.control_inputs)
+        inferred = shapes_of(new)
+        if isinstance(inferred, Rejected):
+            raise self._misfit(op, body, inferred.reason)
+        if not self.narrows:
+            if _pins_the_batch(old, new):
+                raise self._misfit(op, body, f"its shape is the constant {value_of(new.flat[1])}")
+            return new
+        try:
+            merged = [
+                self._known(tensor, dims_of(each))
+                for tensor, each in zip(old.outputs, new.outputs, strict=True)
+            ]
+        except ValueError as error:
+            raise self._misfit(op, body, f"it was traced to give {old.outputs[0].shape}") from error
+        if merged == list(map(dims_of, new.outputs)):
+            return new
+        attr = new.node_def.attr.updated({SHAPE_HINT: AttrList(map(tf.TensorShape, merged))})
+        return make_op(new.op_def, new.node_def.replace(attr=attr), new.flat, new.control_inputs)
+
+    def _known(self, old: Tensor, dims: Dims) -> Dims:
+        """`dims`, with what was known of the tensor before, if that still holds."""
+        return _as_dims(tf.TensorShape(dims).merge_with(dims_of(old))) if self.narrows else dims
+
+    def _caller(self, old: Op, op: Op, is_changed: Sequence[bool]) -> Op:
+        names, caller = functions_of(op), CALLERS[op.type]
+        bodies = {name: self.library.portable(name, op) for name in names if name not in self.entered}
+        if len(bodies) < len(set(names)) or None in bodies.values():
+            return self._plain(old, op, Body())
+        self.entered += names
+        arguments = {
+            at: dims_of(t) for at, t in enumerate(arguments_of(op)) if is_changed[caller.first_argument + at]
+        }
+        try:
+            if caller.is_loop:
+                arguments = self._invariants(bodies[names[1]], old, op, arguments)
+            new = {name: self._function(body, arguments) for name, body in bodies.items()}
+        finally:
+            del self.entered[-len(names) :]
+        shapes = []
+        for position, tensor in enumerate(old.outputs):
+            if caller.is_loop:
+                dims = arguments.get(position, dims_of(tensor))
+            else:
+                dims = _common([dims_of(body.results[position]) for body in new.values()])
+            shapes.append((tensor.dtype, self._known(tensor, dims)))
+        return with_types(self.library.calling(op, new), shapes)
+
+    def _function(self, body: Body, arguments: Mapping[int, Dims]) -> Body:
+        shapes = {}
+        for position, dims in arguments.items():
+            parameter = body.inputs[position].output(0)
+            try:
+                shapes[parameter.op.name] = self._known(parameter, dims)
+            except ValueError as error:
+                raise self._misfit(
+                    parameter.op, body, f"it was traced for {parameter.shape}, not {dims}"
+                ) from error
+        return self.refitted(body, shapes)
+
+    def _invariants(self, body: Body, old: Op, op: Op, arguments: Mapping[int, Dims]) -> dict[int, Dims]:
+        """The shapes that hold in every iteration, for each loop variable that depends on the new shapes."""
+        assumed = dict(arguments)
+        while True:
+            refitted = self._function(body, assumed)
+            after = dict(assumed)
+            for position, (before, result) in enumerate(zip(body.results, refitted.results, strict=True)):
+                if position in assumed or result.op is not before.op:
+                    start = assumed.get(position, dims_of(op.flat[position]))
+                    after[position] = self._known(old.outputs[position], _common([start, dims_of(result)]))
+            if after == assumed:
+                return assumed
+            assumed = after
+
+    def _misfit(self, op: Op, body: Body, reason: str) -> TargetError:
+        where = f" in the function {body.function!r}" if body.function else ""
+        return TargetError(f"The shapes do not fit {describe(op)}{where}: {reason.rstrip('.')}.")
+
+
+def _as_dims(shape: tf.TensorShape) -> Dims:
+    return None if shape.rank is None else tuple(shape.as_list())
+
+
+def _common(shapes: Sequence[Dims]) -> Dims:
+    common = tf.TensorShape(shapes[0])
+    for dims in shapes[1:]:
+        common = common.most_specific_compatible_shape(tf.TensorShape(dims))
+    return _as_dims(common)
+
+
+def _pins_the_batch(old: Op, new: Op) -> bool:
+    """Whether a reshape holds the old first size in a constant, and would push the change into its -1."""
+    shape = value_of(new.flat[1]) if new.type == "Reshape" else None
+    if shape is None or shape.ndim != 1 or shape.size < 2:
+        return False
+    before, after = dims_of(old.flat[0]), dims_of(new.flat[0])
+    return bool(before and after) and before[0] == shape[0] != after[0]

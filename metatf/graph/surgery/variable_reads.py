@@ -1,0 +1,180 @@
+"""Turns the ops that read a variable into ops on its value, through branches, loops and calls."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Mapping
+
+import tensorflow as tf
+
+from metatf.errors import TargetError
+from metatf.graph.program.body import Body, Editor, identity, no_op, placeholder, tidied
+from metatf.graph.program.calls import CALLERS, arguments_of, functions_of, with_types
+from metatf.graph.program.library import Library
+from metatf.graph.program.ordering import without_idle_edges
+from metatf.meta import mt
+from metatf.meta.convert.building import describe
+from metatf.meta.facts import dims_of
+from metatf.meta.terms import loops
+from metatf.meta.terms.attrs import SHAPE_HINT
+from metatf.meta.terms.core import Op, Tensor, make_op
+from metatf.meta.terms.dtypes import typed_op
+from metatf.meta.terms.keys import Identity, identity_of
+from metatf.meta.terms.node_def import TFlowMetaNodeDef
+from metatf.meta.terms.symbol import TFlowMetaOpDef
+
+_READS = frozenset(
+    [
+        "DisableCopyOnRead",
+        "IsVariableInitialized",
+        "ReadVariableOp",
+        "ResourceGather",
+        "ResourceGatherNd",
+        "VarIsInitializedOp",
+        "VariableShape",
+    ]
+)
+_PASSES_IT_ON = frozenset(
+    ["Enter", "Identity", "IdentityN", "RefEnter", "RefIdentity", "RefSwitch", "Switch"]
+)
+
+
+def is_read(op: Op) -> bool:
+    return op.type in _READS
+
+
+def with_values(
+    body: Body, library: Library, values: Mapping[str, Tensor], variables: Collection[str]
+) -> Body:
+    """`body` with a value in place of each named node. Those in `variables` were handles or references."""
+    return _Freezer(library, body).run(values, {name: name for name in variables})
+
+
+class _Freezer:
+    def __init__(self, library: Library, body: Body) -> None:
+        self.library, self.body = library, body
+        self.editor = Editor()
+        self.handles: dict[Identity, str] = {}
+        """The tensors that stood for a variable, and now are its value; and the variable's name."""
+
+    def run(self, values: Mapping[str, Tensor], variables: Mapping[str, str]) -> Body:
+        editor, reads = self.editor, set()
+        for op in self.body.ops:
+            if op.name in values:
+                editor.ops[id(op)] = values[op.name].op
+                if op.name in variables:
+                    self.handles[identity_of(op.output(0))] = variables[op.name]
+            elif not any(self._takes_a_handle(op, position) for position in range(len(op.flat))):
+                editor.rebuild(op)
+            elif op.type in _READS:
+                self._read(op)
+                reads.add(id(op))
+            elif op.type in _PASSES_IT_ON:
+                self._pass_on(op)
+            elif op.type in CALLERS:
+                self._enter(op)
+            else:
+                raise self._refusal(op)
+        effects = tuple(op for op in self.body.effects if id(op) not in reads)
+        return editor.finish(dataclasses.replace(self.body, effects=effects))
+
+    def _takes_a_handle(self, op: Op, position: int) -> bool:
+        """An op that takes a reference as an ordinary input only reads it."""
+        tensor, arguments = op.flat[position], op.op_def.schema.inputs
+        if identity_of(tensor) not in self.handles:
+            return False
+        return tensor.dtype == tf.resource or (position < len(arguments) and arguments[position].is_ref)
+
+    def _inputs(self, op: Op) -> tuple[tuple[Tensor, ...], tuple[Op, ...]]:
+        return tuple(map(self.editor.tensor, op.flat)), tuple(map(self.editor.op, op.control_inputs))
+
+    def _read(self, op: Op) -> None:
+        (value, *others), controls = self._inputs(op)
+        attr, options = op.node_def.attr, {"name": op.name, "control_inputs": controls}
+        if op.type == "DisableCopyOnRead":
+            self.editor.ops[id(op)] = no_op(controls, op.name)
+            return
+        if op.type == "ReadVariableOp":
+            new = identity([value], op.name, controls).output(0) if controls else value
+        elif op.type == "ResourceGather":
+            axis = (
+                attr["batch_dims"]
+                if attr["batch_dims"] >= 0
+                else attr["batch_dims"] + len(dims_of(others[0]) or ())
+            )
+            new = mt.GatherV2(value, others[0], axis, axis, **options)
+        elif op.type == "ResourceGatherNd":
+            new = mt.GatherNd(value, others[0], **options)
+        elif op.type == "VariableShape":
+            new = mt.Shape(value, attr["out_type"], **options)
+        else:
+            new = mt.Const(True, name=op.name, control_inputs=(*controls, identity([value], None)))
+        self.editor.replace(op, 0, new)
+
+    def _pass_on(self, op: Op) -> None:
+        flat, controls = self._inputs(op)
+        op_def = TFlowMetaOpDef(op.type.removeprefix("Ref"))
+        attr = {key: value for key, value in op.node_def.attr.items() if key not in ("T", SHAPE_HINT)}
+        node = TFlowMetaNodeDef(op_def.name, op.name, attr, op.node_def.device)
+        self.editor.ops[id(op)] = typed_op(
+            op_def, node, (flat,) if op.type == "IdentityN" else flat, controls
+        )
+        for tensor in op.outputs:
+            source = identity_of(op.flat[tensor.value_index if op.type == "IdentityN" else 0])
+            if source in self.handles:
+                self.handles[identity_of(tensor)] = self.handles[source]
+
+    def _enter(self, op: Op) -> None:
+        """Have a call, a conditional or a loop pass values where it passed handles."""
+        flat, controls = self._inputs(op)
+        passed = list(zip(arguments_of(op), flat[CALLERS[op.type].first_argument :], strict=True))
+        bodies: dict[str, Body] = {}
+        returned: list[list[str | None]] = []
+        for name in functions_of(op):
+            body = self.library.portable(name, op)
+            if body is None:
+                raise self._refusal(op)
+            values, variables = {}, {}
+            for parameter, (old, new) in zip(body.inputs, passed, strict=True):
+                if identity_of(old) in self.handles and old.dtype == tf.resource:
+                    values[parameter.name] = placeholder(new.dtype, dims_of(new), parameter.name).output(0)
+                    variables[parameter.name] = self.handles[identity_of(old)]
+            inner = _Freezer(self.library, body)
+            bodies[name] = tidied(body, without_idle_edges(inner.run(values, variables)))
+            returned.append([inner.handles.get(identity_of(result)) for result in body.results])
+        results = bodies[functions_of(op)[-1]].results
+        if CALLERS[op.type].is_loop:
+            returned[0] = [
+                self.handles.get(identity_of(t)) if t.dtype == tf.resource else None for t in op.flat
+            ]
+        if any(
+            [name is None for name in each] != [name is None for name in returned[0]] for each in returned
+        ):
+            raise self._refusal(op)
+        types = []
+        for tensor, result, variable in zip(op.outputs, results, returned[-1], strict=True):
+            assert isinstance(result, Tensor)
+            if variable is not None:
+                self.handles[identity_of(tensor)] = variable
+            is_one_variable = len({each[tensor.value_index] for each in returned}) == 1
+            dims = dims_of(result) if is_one_variable else None
+            types.append((tensor.dtype, dims_of(tensor)) if variable is None else (result.dtype, dims))
+        is_stateless = not any(
+            each.op_def.schema.stateful for b in bodies.values() for each in loops.real(b.ops)
+        )
+        new = self.library.calling(make_op(op.op_def, op.node_def, flat, controls), bodies)
+        self.editor.ops[id(op)] = with_types(new, types, is_stateless)
+
+    def _refusal(self, op: Op) -> TargetError:
+        variable = next(self.handles[key] for key in map(identity_of, op.flat) if key in self.handles)
+        where = (
+            f"{describe(op)} in the function {self.body.function!r}" if self.body.function else describe(op)
+        )
+        if op.op_def.schema.may_call:
+            return TargetError(
+                f"Cannot freeze the variable {variable!r}: metatf cannot follow it into {where}."
+            )
+        return TargetError(
+            f"Cannot freeze a model that assigns to a variable: {variable!r} is changed by {where}. "
+            "Choose another signature, or `substitute` a constant for the flag that turns training on."
+        )

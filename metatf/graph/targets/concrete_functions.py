@@ -1,0 +1,161 @@
+"""A `ConcreteFunction` as a program, and an edited program as a `ConcreteFunction` or as part of a trace."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+import tensorflow as tf
+
+from metatf import _tf
+from metatf.graph.program.body import Body, has_same_ops
+from metatf.graph.program.gradients import with_portable_gradients
+from metatf.graph.program.program import DEFAULT_SIGNATURE, Program, Signature
+from metatf.graph.targets.live_functions import LiveFunction, LiveLibrary
+from metatf.graph.targets.live_state import captured_state, handle_of
+from metatf.meta.convert.building import Builder
+from metatf.meta.convert.writing import Names
+from metatf.meta.facts import dims_of
+from metatf.meta.terms.core import Op, Tensor, Value, op_of
+
+
+def program_of(concrete: _tf.ConcreteFunction, for_editing: bool = False) -> Program:
+    main = LiveFunction.of(concrete).read()
+    main = with_portable_gradients(main) if for_editing else main
+    keys = Names()
+    inputs = {
+        keys.claim(key): f"{op.name}:0"
+        for key, op in zip(_tf.argument_names(concrete), main.inputs, strict=False)
+    }
+    keyed = keys_of(concrete.structured_outputs)
+    if len(keyed) != len(main.results):
+        keyed = [f"output_{position}" for position in range(len(main.results))]
+    signature = Signature(inputs, {key: result.name for key, result in zip(keyed, main.results, strict=True)})
+    state = captured_state(_captures(concrete, main), concrete.variables)
+    return Program(main, LiveLibrary(for_editing), {DEFAULT_SIGNATURE: signature}, state)
+
+
+def keys_of(results: object) -> list[str]:
+    """A key for each tensor in a nest, as an export gives it: `logits`, `heads/0` or `output_1`."""
+    paths = tf.__internal__.nest.yield_flat_paths(results, True)
+    leaves = tf.nest.flatten(results, expand_composites=True)
+    names, keys = Names(), []
+    for path, leaf in zip(paths, leaves, strict=True):
+        key = "/".join(map(str, path or [0]))
+        if leaf is not None:
+            keys.append(names.claim(key if path and isinstance(path[0], str) else f"output_{key}"))
+    return keys
+
+
+def _captures(concrete: _tf.ConcreteFunction, main: Body) -> dict[str, tf.Tensor]:
+    return {op.name: t for op, t in zip(main.inputs[::-1], concrete.captured_inputs[::-1], strict=False)}
+
+
+def written(concrete: _tf.ConcreteFunction, old: Program, new: Program) -> _tf.ConcreteFunction:
+    """The edited function; `concrete` itself if the edit changes nothing."""
+    library = new.library
+    assert isinstance(library, LiveLibrary)
+    before, after = old.signature(), new.signature()
+    same_inputs, same_outputs = (
+        list(before.inputs) == list(after.inputs),
+        list(before.outputs) == list(after.outputs),
+    )
+    if (
+        same_inputs
+        and same_outputs
+        and new.state is old.state
+        and _specs(old.main.inputs) == _specs(new.main.inputs)
+    ):
+        if has_same_ops(old.main, new.main):
+            return concrete
+        return _tf.concrete_like(concrete, *library.function_graph(concrete.graph, new.main))
+    graph = _graph_of(concrete, _captures(concrete, old.main), new, library)
+    specs = _specs([new.main.tensor(name).op for name in after.inputs.values()], list(after.inputs))
+    graph.structured_input_signature = (tuple(specs), {})
+    if same_inputs:
+        graph.structured_input_signature = _with_specs(concrete.structured_input_signature, specs)
+    graph.structured_outputs = dict(zip(after.outputs, graph.outputs, strict=True))
+    if same_outputs:
+        graph.structured_outputs = concrete.function_type.pack_output(graph.outputs)
+    graph.outputs = [
+        t for t in tf.nest.flatten(graph.structured_outputs, expand_composites=True) if t is not None
+    ]
+    return _tf.concrete_function(graph, concrete, None if same_inputs else list(after.inputs))
+
+
+def _specs(inputs: Sequence[Op], names: Sequence[str] | None = None) -> list[tf.TensorSpec]:
+    tensors = [op.output(0) for op in inputs]
+    labels = names or [None] * len(tensors)
+    return [tf.TensorSpec(dims_of(t), t.dtype, name) for t, name in zip(tensors, labels, strict=True)]
+
+
+def _with_specs(signature: object, specs: Sequence[tf.TensorSpec]) -> object:
+    """A structured input signature with other shapes. The parts of a composite keep theirs."""
+    remaining = iter(specs)
+
+    def changed(leaf: object) -> object:
+        if not isinstance(leaf, tf.TypeSpec):
+            return leaf
+        parts = [next(remaining) for _ in tf.nest.flatten(leaf, expand_composites=True)]
+        return (
+            tf.TensorSpec(parts[0].shape, parts[0].dtype, leaf.name) if type(leaf) is tf.TensorSpec else leaf
+        )
+
+    return tf.nest.map_structure(changed, signature)
+
+
+def _graph_of(
+    concrete: _tf.ConcreteFunction, captures: Mapping[str, tf.Tensor], program: Program, library: LiveLibrary
+) -> _tf.FuncGraph:
+    """A graph for the program's signature, which captures only what it still uses."""
+    main, signature = program.main, program.signature()
+    arguments = tuple(main.tensor(name).op for name in signature.inputs.values())
+    graph = _tf.FuncGraph(concrete.graph.name)
+    builder = Builder(graph, concrete.graph.graph_def_versions)
+    for op in main.inputs:
+        if op.name in captures and not any(op is argument for argument in arguments):
+            builder.made[id(op)] = [captures[op.name]]
+    body = dataclasses.replace(main, inputs=arguments, results=tuple(program.outputs_of(signature)))
+    built = library.built(body, builder)
+    graph.inputs = [*built.inputs, *graph.internal_captures]
+    graph.outputs, graph.control_outputs = built.results, built.effects
+    captured = set(map(id, graph.external_captures))
+    variables = [variable for variable in concrete.variables if id(handle_of(variable)) in captured]
+    graph.variables = [*variables, *_tf.watched_variables(graph)]
+    graph.seed = concrete.graph.seed
+    return graph
+
+
+def traced(
+    concrete: _tf.ConcreteFunction, program: Program, arguments: Sequence[tf.Tensor]
+) -> list[tf.Tensor]:
+    """Add `program`, an edit of `concrete`, to the function being traced, and return its flat results."""
+    graph, library = tf.compat.v1.get_default_graph(), program.library
+    assert isinstance(library, LiveLibrary)
+    builder = Builder(graph, concrete.graph.graph_def_versions)
+    for op, tensor in zip(program.main.inputs, [*arguments, *concrete.captured_inputs], strict=True):
+        builder.made[id(op)] = [tensor]
+    for variable in concrete.variables:
+        _tf.watch_variable(variable)
+    if not concrete.graph.saveable:
+        graph.mark_as_unsaveable(concrete.graph.saving_errors)
+    built = library.built(_without_return_identities(program.main), builder)
+    if built.effects:
+        with graph.control_dependencies(built.effects):
+            graph.control_outputs.append(tf.no_op("effects"))
+    return built.results
+
+
+def _without_return_identities(body: Body) -> Body:
+    """`body` without the `Identity` that tracing puts on each result, since it will put on another."""
+    consumed = {id(dep) for op in body.ops for dep in op.deps}
+
+    def is_added(value: Value) -> bool:
+        op = op_of(value)
+        is_plain = not (op.control_inputs or op.node_def.attr.custom_gradient or id(op) in consumed)
+        return op.type == "Identity" and op.node_def.name.startswith("Identity") and is_plain
+
+    added = {id(op_of(value)) for value in body.results if isinstance(value, Tensor) and is_added(value)}
+    return body.with_outputs(
+        lambda value: op_of(value).flat[0] if id(op_of(value)) in added else value, body.inputs
+    )

@@ -1,0 +1,116 @@
+"""Makes functions of parts of the main graph, so that `tf.saved_model.load` runs what a Session does."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+
+import tensorflow as tf
+from tensorflow.core.framework.function_pb2 import FunctionDef
+from tensorflow.core.protobuf.meta_graph_pb2 import TensorInfo
+from tensorflow.core.protobuf.struct_pb2 import StructuredValue, TensorSpecProto
+
+from metatf.errors import TargetError
+from metatf.graph.program.body import Body, identity, placeholder, recolocated
+from metatf.graph.targets.function_defs import function_def
+from metatf.meta.convert.writing import Names
+from metatf.meta.facts import dims_of
+from metatf.meta.terms.core import Op, Tensor, Value
+from metatf.meta.terms.rebuilding import Rebuilder
+from metatf.meta.terms.traversal import postorder
+
+_coder = tf.__internal__.saved_model
+
+
+def function_of(
+    name: str,
+    inputs: Mapping[str, Tensor],
+    results: Sequence[Tensor],
+    effects: Sequence[Op],
+    is_bound: Callable[[Op], bool],
+) -> tuple[FunctionDef, list[Op]]:
+    """The function from `inputs` to `results`, and the ops whose objects fill its further arguments.
+
+    The description of each argument names what it stands for in the main graph.
+    """
+    fed = {id(tensor.op) for tensor in inputs.values() if tensor.op.has_one_output}
+    bound: list[Op] = []
+
+    def is_outside(op: Op) -> bool:
+        if id(op) not in fed and is_bound(op):
+            bound.append(op)
+            return True
+        return id(op) in fed
+
+    ops = postorder([*results, *effects], is_outside)
+    names, rebuilder, arguments = Names(op.name for op in ops), Rebuilder(), []
+    for key, tensor in (*inputs.items(), *((op.name, op.output(0)) for op in bound)):
+        argument = placeholder(tensor.dtype or tf.resource, dims_of(tensor), names.claim(argument_name(key)))
+        rebuilder.replace(tensor.op, tensor.value_index, argument.output(0))
+        arguments.append(argument)
+    for op in ops:
+        if op.type == "Placeholder":
+            raise TargetError(
+                f"A signature needs the placeholder {op.name!r}, which is not among its inputs."
+            )
+        new = recolocated(rebuilder.rebuild(op), lambda _: None)
+        if new is not op:
+            rebuilder.ops[id(op)] = new
+    returned: list[Value] = [
+        identity([rebuilder.tensor(t)], names.claim("Identity")).output(0) for t in results
+    ]
+    body = Body(tuple(returned), tuple(arguments), effects=tuple(map(rebuilder.op, effects)))
+    proto = function_def(body, FunctionDef(signature={"name": name}))
+    sources = [*(tensor.name for tensor in inputs.values()), *(op.name for op in bound)]
+    for argument, source in zip(proto.signature.input_arg, sources, strict=True):
+        argument.description = source
+    for position, key in enumerate(inputs):
+        proto.arg_attr[position].attr["_user_specified_name"].s = key.encode()
+    for argument, op in zip(proto.signature.input_arg[len(inputs) :], bound, strict=True):
+        if op.type == "VarHandleOp":
+            attr = op.node_def.attr
+            argument.handle_data.add(dtype=attr["dtype"].as_datatype_enum, shape=attr["shape"].as_proto())
+    for output, tensor in zip(proto.signature.output_arg, results, strict=True):
+        output.description = tensor.name or ""
+    return proto, bound
+
+
+def argument_name(key: str) -> str:
+    name = re.sub(r"[^a-z0-9_]", "_", key.lower())
+    return name if name[:1].isalpha() else f"input_{name}"
+
+
+def spec_of(info: TensorInfo, name: str) -> tf.TypeSpec:
+    """The type of a signature's input or output."""
+    if info.HasField("composite_tensor"):
+        return _coder.decode_proto(StructuredValue(type_spec_value=info.composite_tensor.type_spec))
+    if info.HasField("coo_sparse"):
+        return tf.SparseTensorSpec(info.tensor_shape, info.dtype)
+    return tf.TensorSpec(info.tensor_shape, tf.as_dtype(info.dtype).base_dtype, name)
+
+
+def encoded(structure: object) -> StructuredValue:
+    return _coder.encode_structure(structure)
+
+
+def describe_tensors(structure: StructuredValue, infos: Iterable[TensorInfo | None]) -> None:
+    """Give the tensor specs in `structure` the dtypes and shapes of `infos`, if there are as many."""
+    specs, infos = list(_tensor_specs(structure)), list(infos)
+    for spec, info in zip(specs, infos, strict=True) if len(specs) == len(infos) else ():
+        if info is not None:
+            spec.dtype = info.dtype
+            spec.shape.CopyFrom(info.tensor_shape)
+
+
+def _tensor_specs(structure: StructuredValue) -> Iterator[TensorSpecProto]:
+    """In the order of `tf.nest.flatten`."""
+    if structure.HasField("tensor_spec_value"):
+        yield structure.tensor_spec_value
+    fields = structure.dict_value.fields
+    parts = [
+        *structure.list_value.values,
+        *structure.tuple_value.values,
+        *(fields[k] for k in sorted(fields)),
+    ]
+    for part in (*parts, *(pair.value for pair in structure.named_tuple_value.values)):
+        yield from _tensor_specs(part)

@@ -1,0 +1,85 @@
+"""Adds and removes the objects of a SavedModel. They refer to each other by number, so none may move."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+
+import numpy as np
+from tensorflow.core.protobuf.saved_object_graph_pb2 import SavedObject, SavedObjectGraph
+from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
+
+from metatf.graph.targets.protos import serialized
+from metatf.graph.targets.saved_model.objects import function_names
+
+CHECKPOINT_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
+
+
+def user_object(identifier: str) -> SavedObject:
+    return SavedObject(user_object={"identifier": identifier, "version": {"producer": 1, "min_consumer": 1}})
+
+
+_VACANT = user_object("metatf_vacant")
+
+
+class ObjectTable:
+    def __init__(self, graph: SavedObjectGraph) -> None:
+        self.graph = graph
+        self.nodes = graph.nodes
+        self._vacant = [at for at, node in enumerate(graph.nodes) if node == _VACANT][::-1]
+
+    def add(self, node: SavedObject, children: Mapping[str, int] | None = None) -> int:
+        """The number of a new object."""
+        if not self._vacant:
+            self._vacant.append(len(self.nodes))
+            self.nodes.add()
+        at = self._vacant.pop()
+        self.nodes[at].CopyFrom(node)
+        for name, child in (children or {}).items():
+            self.link(at, name, child)
+        return at
+
+    def add_list(self, items: list[int]) -> int:
+        return self.add(user_object("trackable_list_wrapper"), {str(i): at for i, at in enumerate(items)})
+
+    def link(self, parent: int, name: str, child: int) -> None:
+        self.nodes[parent].children.add(local_name=name, node_id=child)
+
+    def child(self, parent: int, name: str) -> int | None:
+        return next((each.node_id for each in self.nodes[parent].children if each.local_name == name), None)
+
+    def remove(self, numbers: Collection[int]) -> None:
+        for at in numbers:
+            self.nodes[at].CopyFrom(_VACANT)
+        self._vacant = sorted({*self._vacant, *numbers}, reverse=True)
+        for node in self.nodes if numbers else ():
+            for references in node.children, node.dependencies:
+                for position in reversed([i for i, each in enumerate(references) if each.node_id in numbers]):
+                    del references[position]
+        for entry in self.graph.concrete_functions.values():
+            if any(at in numbers for at in entry.bound_inputs):
+                del entry.bound_inputs[:]  # only a gradient that serves as a model for others is left so
+
+    def replace_traces(self, new_names: Mapping[str, str | None]) -> None:
+        """Have the objects refer to other functions; where the new name is `None`, to none."""
+        emptied = set()
+        for at, node in enumerate(self.nodes):
+            old = function_names(node)
+            new = [name for name in (new_names.get(each, each) for each in old) if name is not None]
+            if old and not new:
+                emptied.add(at)
+            elif new != old and node.HasField("function"):
+                node.function.concrete_functions[:] = new
+            elif new != old:
+                node.bare_concrete_function.concrete_function_name = new[0]
+        self.remove(emptied)
+
+    def checkpoint_entry(self, keys: Mapping[int, str]) -> np.ndarray:
+        """What a checkpoint holds of the objects: their tree, and the key of each variable."""
+        graph = TrackableObjectGraph()
+        for at, node in enumerate(self.nodes):
+            entry = graph.nodes.add(children=node.children)
+            if at in keys:
+                entry.attributes.add(
+                    name="VARIABLE_VALUE", full_name=node.variable.name, checkpoint_key=keys[at]
+                )
+        return np.array(serialized(graph), object)

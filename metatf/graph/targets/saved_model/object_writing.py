@@ -1,0 +1,382 @@
+"""Brings a SavedModel's object graph into line with its edited main graph.
+
+A Session runs the main graph, and `tf.saved_model.load` the functions of the objects. Where an edit changes
+what the main graph computes, the signatures get new functions made from it. Where it changes the state, all
+the objects are made anew.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+
+import tensorflow as tf
+from tensorflow.core.framework.function_pb2 import FunctionDef
+from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef, TensorInfo
+from tensorflow.core.protobuf.saved_object_graph_pb2 import SavedObject, SavedObjectGraph
+
+from metatf.errors import TargetError, warn
+from metatf.graph.program.body import Body, map_ops, placeholder
+from metatf.graph.program.program import Program, Signature
+from metatf.graph.program.state import makes_a_resource
+from metatf.graph.targets import references
+from metatf.graph.targets.function_defs import function_def
+from metatf.graph.targets.protos import copy_without
+from metatf.graph.targets.references import DERIVED
+from metatf.graph.targets.saved_model import derived
+from metatf.graph.targets.saved_model.gradients import SavedGradients
+from metatf.graph.targets.saved_model.object_table import ObjectTable, user_object
+from metatf.graph.targets.saved_model.objects import SIGNATURES, Alias, Objects, function_names
+from metatf.graph.targets.saved_model.signatures import components
+from metatf.meta import mt
+from metatf.meta.convert.writing import Names
+from metatf.meta.facts import dims_of, value_of
+from metatf.meta.terms.core import Op, Tensor
+from metatf.meta.terms.traversal import postorder
+
+_OUR_ROOT = "metatf_model"
+_LARGEST_COPIED_CONSTANT = 128
+"""A function reads a constant with more elements from the main graph, so that the file holds it once."""
+
+
+def with_constants_restored(main: Body, shell: MetaGraphDef) -> Body:
+    """`main`, in which each captured constant that an edit made an op over constants is a `Const` again."""
+    names = {name for name in references.captured_constants(shell) if name in main.by_name}
+    if all(main.by_name[name].type == "Const" for name in names):
+        return main
+
+    def restored(op: Op) -> Op:
+        value = value_of(op.output(0), 2**31) if op.name in names and op.type != "Const" else None
+        return op if value is None else mt.Const(value, name=op.name).op
+
+    return map_ops(main, restored)
+
+
+class ObjectWriter:
+    """Changes `shell` and `functions`, which are those of `new`, in place."""
+
+    def __init__(
+        self,
+        shell: MetaGraphDef,
+        functions: dict[str, FunctionDef],
+        objects: Objects,
+        old: Program,
+        new: Program,
+    ) -> None:
+        self.shell, self.functions, self.objects, self.old, self.new = shell, functions, objects, old, new
+        self.new_names = new.renamed.get(None, {})
+        ops = new.main.by_name
+        followed = {name: references.renamed(name, self.new_names) for name in objects.by_node}
+        self.by_node = {
+            followed[name]: at
+            for name, at in objects.by_node.items()
+            if followed[name] in ops and ops[followed[name]].type == old.main.by_name[name].type
+        }
+        self.table = ObjectTable(shell.object_graph_def)
+        self._function_names = Names(functions)
+        self._signature_functions: dict[str, str] = {}
+
+    def needs_new_state(self) -> bool:
+        """Whether the objects cannot serve: the state changed, or the signatures use some that they lack."""
+        if self.new.state is not self.old.state:
+            return True
+        served = postorder(self.new.outputs_of(*self.new.signatures.values()), self._has_an_object)
+        return any(map(makes_a_resource, served))
+
+    def _has_an_object(self, op: Op) -> bool:
+        return op.name in self.by_node
+
+    def update(self) -> None:
+        """Keep the objects, with new functions for the signatures if the old ones no longer hold."""
+        self.table.replace_traces(dict.fromkeys(self.old.exports.keys() - self.new.exports.keys()))
+        is_derived = any(name.startswith(DERIVED) for name in self.objects.signature_functions)
+        if is_derived or _outline(self.old, self.objects.by_node) != _outline(self.new, self.by_node):
+            self._write_signatures()
+            self.table.replace_traces({name: self._alias(name) for name in self._aliases()})
+        self._rename_arguments()
+
+    def start_anew(self) -> dict[int, str]:
+        """Replace all the objects. Returns the checkpoint key of each variable."""
+        before = copy_without(self.shell.object_graph_def)
+        graph = self.shell.object_graph_def
+        graph.Clear()
+        self.table, self.by_node = ObjectTable(graph), {}
+        self.table.add(user_object(_OUR_ROOT))
+        keys = self._write_state()
+        self._write_signatures()
+        self._carry_gradients(before)
+        self._carry_aliases(before)
+        lost = {export.path for export in self.new.exports.values() if not export.is_alias}
+        if lost:
+            warn_of_lost(sorted(lost))
+        return keys
+
+    def bind_gradients(self, changed: Sequence[str]) -> None:
+        gradients = SavedGradients(self.shell)
+        for name in [name for name in self.functions if name in changed or name.startswith(DERIVED)]:
+            self.functions[name] = gradients.bound(self.functions[name], self.functions, self.table.add)
+
+    def _write_state(self) -> dict[int, str]:
+        main, state, table = self.new.main, self.new.state, self.table
+        keys, trainable, resources = {}, [], []
+        for name, variable in state.variables.items():
+            if variable.key is not None:
+                saved = {"dtype": variable.dtype.as_datatype_enum, "shape": variable.shape.as_proto()}
+                at = table.add(
+                    SavedObject(variable=saved | {"name": name, "trainable": bool(variable.trainable)})
+                )
+                self.by_node[name], keys[at] = at, variable.key
+                if variable.trainable:
+                    trainable.append(at)
+        assets = []
+        for position, asset in enumerate(self.shell.asset_file_def):
+            assets.append(table.add(SavedObject(asset={"asset_file_def_index": position})))
+            self.by_node[asset.tensor_info.name.partition(":")[0]] = assets[-1]
+        makers = [op for op in main.ops if makes_a_resource(op) and op.name not in self.by_node]
+        if state.initializers and not makers:  # only a resource is initialized on loading
+            makers = [mt.VarHandleOp(tf.bool, [], name="initialized").op]
+        for op in makers:
+            creator = self._function_object("create", [op.output(0)], tf.TensorSpec([], tf.resource))
+            resources.append(table.add(SavedObject(resource={}), {"_create_resource": creator}))
+            self.by_node[op.name] = resources[-1]
+        if state.initializers:
+            effects = [main.by_name[name] for name in state.initializers]
+            done = mt.Const(True, name="initialized/done")
+            initialize = self._function_object("initialize", [done], tf.TensorSpec([], tf.bool), effects)
+            table.link(resources[0], "_initialize", initialize)
+        lists = {
+            "variables": list(keys),
+            "trainable_variables": trainable,
+            "resources": resources,
+            "assets": assets,
+        }
+        for name, items in lists.items():
+            table.link(0, name, table.add_list(items))
+        return keys
+
+    def _write_signatures(self) -> None:
+        old = self.table.child(0, SIGNATURES)
+        if old is None:
+            self.table.link(0, SIGNATURES, old := self.table.add(user_object("signature_map")))
+        self.table.remove(
+            {child.node_id for child in self.table.nodes[old].children} - self._offered_elsewhere(old)
+        )
+        del self.table.nodes[old].children[:]
+        for key in self.new.signatures:
+            definition = self.shell.signature_def[key]
+            inputs = {
+                each: derived.spec_of(definition.inputs[each], each) for each in sorted(definition.inputs)
+            }
+            outputs = {
+                each: derived.spec_of(definition.outputs[each], each) for each in sorted(definition.outputs)
+            }
+            results = [t for each in outputs for t in self._tensors(each, definition.outputs[each]).values()]
+            arguments = {
+                k: t for each in inputs for k, t in self._tensors(each, definition.inputs[each]).items()
+            }
+            at = self._function_object(key, results, outputs, arguments=arguments, specs=inputs)
+            self.table.link(old, key, at)
+            (self._signature_functions[key],) = function_names(self.table.nodes[at])
+
+    def _offered_elsewhere(self, signatures: int) -> set[int]:
+        nodes = [node for at, node in enumerate(self.table.nodes) if at != signatures]
+        return {child.node_id for node in nodes for child in node.children}
+
+    def _tensors(self, key: str, info: TensorInfo) -> dict[str, Tensor]:
+        names = components(info)
+        return {f"{key}_{i}" if i else key: self.new.main.tensor(name) for i, name in enumerate(names)}
+
+    def _function_object(
+        self,
+        label: str,
+        results: Sequence[Tensor],
+        result_specs: object,
+        effects: Sequence[Op] = (),
+        arguments: Mapping[str, Tensor] | None = None,
+        specs: Mapping[str, tf.TypeSpec] | None = None,
+    ) -> int:
+        """A new concrete function that computes `results` as the main graph does."""
+        name, arguments = self._name(label), arguments or {}
+        self.functions[name], bound = derived.function_of(name, arguments, results, effects, self._is_bound)
+        entry = self.shell.object_graph_def.concrete_functions[name]
+        entry.bound_inputs[:] = map(self._object_for, bound)
+        entry.canonicalized_input_signature.CopyFrom(derived.encoded(((), dict(specs or {}))))
+        entry.output_signature.CopyFrom(derived.encoded(result_specs))
+        function = {
+            "concrete_function_name": name,
+            "argument_keywords": list(arguments),
+            "allowed_positional_arguments": int(len(arguments) == 1),
+        }
+        return self.table.add(SavedObject(bare_concrete_function=function))
+
+    def _name(self, label: str) -> str:
+        return self._function_names.claim(f"{DERIVED}{derived.argument_name(label)}_0")
+
+    def _is_bound(self, op: Op) -> bool:
+        if op.type == "Const" and not op.deps and op.name in self.new.main.by_name:
+            is_large = math.prod(dims_of(op.output(0)) or ()) > _LARGEST_COPIED_CONSTANT
+            return is_large or op.name in self.new.state.assets
+        return self._has_an_object(op)
+
+    def _object_for(self, op: Op) -> int:
+        if op.name not in self.by_node:
+            self.by_node[op.name] = self.table.add(SavedObject(constant={"operation": op.name}))
+        return self.by_node[op.name]
+
+    def _aliases(self) -> list[str]:
+        return [name for name, export in self.new.exports.items() if export.is_alias]
+
+    def _alias(self, name: str) -> str | None:
+        """A function that is called as the alias `name` is, and that calls its signature's function."""
+        old = self.objects.aliases[name]
+        alias = Alias(
+            *(tuple(references.renamed(t, self.new_names) for t in ts) for ts in dataclasses.astuple(old))
+        )
+        key = next((key for key, each in self.new.signatures.items() if _serves(each, alias)), None)
+        if key is None:
+            warn_of_lost([self.new.exports[name].path])
+            return None
+        new_name, callee = self._name(self.new.exports[name].path), self._signature_functions[key]
+        definition, entries = self.shell.signature_def[key], self.shell.object_graph_def.concrete_functions
+        self.functions[new_name] = _forwarding(new_name, alias, self.functions[name], self.functions[callee])
+        infos = {info.name: info for info in (*definition.inputs.values(), *definition.outputs.values())}
+        fed = {info.name: info for info in definition.inputs.values()}
+        entry = entries[new_name]
+        entry.CopyFrom(self.objects.graph.concrete_functions[name])
+        entry.bound_inputs[:] = entries[callee].bound_inputs
+        derived.describe_tensors(entry.canonicalized_input_signature, map(fed.get, alias.inputs))
+        derived.describe_tensors(entry.output_signature, map(infos.get, alias.outputs))
+        for node in (node for node in self.table.nodes if name in function_names(node)):
+            function = node.function if node.HasField("function") else node.bare_concrete_function
+            derived.describe_tensors(function.function_spec.input_signature, map(fed.get, alias.inputs))
+        return new_name
+
+    def _carry_aliases(self, before: SavedObjectGraph) -> None:
+        """Keep the aliases that are attributes of the loaded object itself."""
+        for child in before.nodes[0].children:
+            node = copy_without(before.nodes[child.node_id], "children", "dependencies")
+            names = [name for name in function_names(node) if name in self._aliases()]
+            if names and self.table.child(0, child.local_name) is None:
+                self.table.link(0, child.local_name, self.table.add(node))
+                traces = function_names(node)
+                self.table.replace_traces(
+                    {name: self._alias(name) if name in names else None for name in traces}
+                )
+
+    def _carry_gradients(self, before: SavedObjectGraph) -> None:
+        """Keep the saved gradients. One that read more than tensors of a function is left unable to run."""
+        for name in SavedGradients(self.shell).functions.values():
+            if name in before.concrete_functions:
+                entry = self.shell.object_graph_def.concrete_functions[name]
+                entry.CopyFrom(before.concrete_functions[name])
+                captures = [before.nodes[at] for at in entry.bound_inputs]
+                can_run = all(node.HasField("captured_tensor") for node in captures)
+                entry.bound_inputs[:] = map(self.table.add, captures if can_run else ())
+
+    def _rename_arguments(self) -> None:
+        """Make the objects follow the nodes that were renamed inside functions."""
+        for node in self.table.nodes if self.new.renamed else ():
+            if node.HasField("captured_tensor"):
+                new_names = self.new.renamed.get(node.captured_tensor.concrete_function, {})
+                node.captured_tensor.name = references.renamed(node.captured_tensor.name, new_names)
+
+    def drop_unused(self) -> None:
+        """Remove what refers to a function that has gone, and the captures that no function has."""
+        graph = self.shell.object_graph_def
+        gradients = set(SavedGradients(self.shell).functions.values())
+        used = {name for node in graph.nodes for name in function_names(node)} | gradients
+        for name in [name for name in graph.concrete_functions if name not in used]:
+            if (
+                name not in self.functions
+                or name in self.old.exports
+                or name in self.objects.signature_functions
+            ):
+                del graph.concrete_functions[name]
+        bound = {at for entry in graph.concrete_functions.values() for at in entry.bound_inputs}
+        unused = set()
+        for at, node in enumerate(graph.nodes):
+            op = self.new.main.by_name.get(node.constant.operation)
+            is_lost = node.HasField("constant") and (op is None or op.type != "Const")
+            if is_lost and at in bound:
+                raise TargetError(
+                    f"The model's saved functions read {node.constant.operation!r} as a constant, so it must "
+                    "stay one. Edit the tensor that it is inside a function, or `freeze` the model first."
+                )
+            function = node.captured_tensor.concrete_function
+            if is_lost or (function and (at not in bound or function not in self.functions)):
+                unused.add(at)
+        self.table.remove(unused)
+
+
+def warn_of_lost(paths: Sequence[str]) -> None:
+    listed = ", ".join(paths[:3]) + (f" and {len(paths) - 3} more" if len(paths) > 3 else "")
+    warn(
+        f"The edit cannot reach the saved functions {listed}, which would go on computing the old model. "
+        "They are left out: call the result through its signatures."
+    )
+
+
+def _outline(program: Program, objects: Mapping[str, int]) -> list[object]:
+    """What the main graph computes for the signatures, whatever its nodes are called."""
+    outline: list[object] = []
+    for key, signature in sorted(program.signatures.items()):
+        inputs = {id(program.main.tensor(name).op): each for each, name in signature.inputs.items()}
+        outputs = program.outputs_of(signature)
+        labels: dict[int, object] = {}
+
+        def is_leaf(op: Op, labels: dict[int, object] = labels) -> bool:
+            if op.name in objects:
+                labels[id(op)] = "object", objects[op.name]
+            return op.name in objects
+
+        for op in postorder(outputs, is_leaf):
+            labels[id(op)] = len(outline)
+            operands = [(labels[id(tensor.op)], tensor.value_index) for tensor in op.flat]
+            outline.append(
+                (op.type, op.node_def.attr.essential(), inputs.get(id(op)), operands, len(op.deps))
+            )
+        results = [
+            (labels[id(tensor.op)], tensor.value_index) for tensor in outputs if isinstance(tensor, Tensor)
+        ]
+        outline.append((key, sorted(signature.inputs), list(signature.outputs), results))
+    return outline
+
+
+def _serves(signature: Signature, alias: Alias) -> bool:
+    """Whether an alias can get its results from a signature."""
+    return {*signature.inputs.values()} <= {*alias.inputs} and {*alias.outputs} <= {
+        *signature.outputs.values()
+    }
+
+
+def _forwarding(name: str, alias: Alias, old: FunctionDef, callee: FunctionDef) -> FunctionDef:
+    """A function with the arguments and results of `alias`, which `old` had, and which calls `callee`."""
+    parameters = {arg.description: position for position, arg in enumerate(callee.signature.input_arg)}
+    sources = [*alias.inputs, *(source for source in parameters if source not in alias.inputs)]
+    names, arguments = Names(["call", "Identity"]), {}
+    for position, source in enumerate(sources):
+        function, at = (callee, parameters[source]) if source in parameters else (old, position)
+        argument = function.signature.input_arg[at]
+        hints = function.arg_attr[at].attr["_output_shapes"].list.shape if at in function.arg_attr else ()
+        shape = tf.TensorShape(hints[0] if hints else None)
+        dims = None if shape.rank is None else tuple(shape.as_list())
+        arguments[source] = placeholder(tf.as_dtype(argument.type), dims, names.claim(argument.name))
+    outputs = list(callee.signature.output_arg)
+    called = mt.StatefulPartitionedCall(
+        [arguments[source].output(0) for source in parameters],
+        [tf.as_dtype(output.type) for output in outputs],
+        callee.signature.name,
+        name="call",
+    )
+    results = {output.description: tensor for output, tensor in zip(outputs, called, strict=True)}
+    returned = tuple(mt.Identity(results[source]) for source in alias.outputs)
+    body = Body(returned, tuple(arguments.values()), effects=(called[0].op,))
+    proto = function_def(body, FunctionDef(signature={"name": name}))
+    for argument, source in zip(proto.signature.input_arg, sources, strict=True):
+        argument.description = source
+        if source in parameters:
+            argument.handle_data.extend(callee.signature.input_arg[parameters[source]].handle_data)
+    for output, source in zip(proto.signature.output_arg, alias.outputs, strict=True):
+        output.description = source
+    return proto

@@ -1,0 +1,186 @@
+"""Reads a SavedModel's object graph, which is all that `tf.saved_model.load` looks at, against its main graph."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import re
+from collections.abc import Iterator, Mapping
+
+from tensorflow.core.framework.function_pb2 import FunctionDef
+from tensorflow.core.protobuf.saved_object_graph_pb2 import SavedObject, SavedObjectGraph
+
+from metatf.graph.program.body import Body
+from metatf.graph.program.calls import functions_of
+from metatf.graph.program.library import Library
+from metatf.graph.program.program import DEFAULT_SIGNATURE, Export, Signature
+from metatf.graph.targets.references import DERIVED
+from metatf.meta.terms.core import Op, Tensor
+from metatf.ops import traits
+
+SIGNATURES = "signatures"
+
+
+@dataclasses.dataclass(frozen=True)
+class Alias:
+    """A saved function that only a wrapper sets apart from a signature."""
+
+    inputs: tuple[str, ...]
+    """For each of its arguments, the tensor in the main graph that stands for it."""
+    outputs: tuple[str, ...]
+
+
+def function_names(node: SavedObject) -> list[str]:
+    """The traces of a function, or the one that a concrete function is."""
+    if node.HasField("bare_concrete_function"):
+        return [node.bare_concrete_function.concrete_function_name]
+    return list(node.function.concrete_functions)
+
+
+class Objects:
+    """What the objects of `graph` stand for in `main`."""
+
+    def __init__(
+        self,
+        graph: SavedObjectGraph,
+        main: Body,
+        library: Library,
+        functions: Mapping[str, FunctionDef],
+        signatures: Mapping[str, Signature],
+    ) -> None:
+        self.graph, self.main, self.library = graph, main, library
+        self.functions, self.signatures = functions, signatures
+
+    def bound_inputs(self, name: str) -> list[int]:
+        """The objects that fill the last arguments of a function."""
+        entries = self.graph.concrete_functions
+        return list(entries[name].bound_inputs) if name in entries else []
+
+    @functools.cached_property
+    def by_node(self) -> dict[str, int]:
+        """The variable, table, asset or constant that a node of the main graph stands for."""
+        found: dict[str, int] = {}
+        for call in (op for op in self.main.ops if op.type in traits.CALLS) if self.graph.nodes else ():
+            bound = self.bound_inputs(functions_of(call)[0])
+            found.update((t.op.name, at) for t, at in zip(call.flat[::-1], bound[::-1], strict=False))
+        for name in (name for name in self.functions if name.startswith(DERIVED)):
+            arguments = self.functions[name].signature.input_arg[::-1]
+            found.update(
+                (a.description, at) for a, at in zip(arguments, self.bound_inputs(name)[::-1], strict=False)
+            )
+        for at, node in enumerate(self.graph.nodes):
+            if node.HasField("constant"):
+                found[node.constant.operation] = at
+        return {
+            name: at for name, at in found.items() if name in self.main.by_name and at < len(self.graph.nodes)
+        }
+
+    @functools.cached_property
+    def trainable(self) -> dict[str, bool]:
+        """Whether each variable is trainable. One that no signature uses is known only by its name."""
+        unpaired = {
+            at: node.variable for at, node in enumerate(self.graph.nodes) if node.HasField("variable")
+        }
+        flags = {name: unpaired.pop(at).trainable for name, at in self.by_node.items() if at in unpaired}
+        by_stem: dict[str, set[bool]] = {}
+        for variable in unpaired.values():
+            by_stem.setdefault(_stem(variable.name), set()).add(variable.trainable)
+        for_others = {False}.union(*by_stem.values())  # one that holds an asset's path has no object
+        for op in self.main.ops if self.graph.nodes else ():
+            if op.type in traits.VARIABLES and op.name not in flags:
+                candidates = by_stem.get(_stem(op.node_def.attr.get("shared_name") or op.name), for_others)
+                if len(candidates) == 1:
+                    (flags[op.name],) = candidates
+        return flags
+
+    @functools.cached_property
+    def exports(self) -> dict[str, Export]:
+        nodes = self.graph.nodes
+        bound = {at for name in self.signature_functions for at in self.bound_inputs(name)}
+        served = {at for at in bound if nodes[at].HasField("variable")}
+        return {
+            name: Export(path, name in self.aliases, not served.isdisjoint(self.bound_inputs(name)))
+            for path, node in self._offered()
+            for name in function_names(node)
+        }
+
+    @functools.cached_property
+    def signature_functions(self) -> list[str]:
+        nodes = self.graph.nodes
+        maps = [nodes[c.node_id] for root in nodes[:1] for c in root.children if c.local_name == SIGNATURES]
+        return [name for each in maps for c in each.children for name in function_names(nodes[c.node_id])]
+
+    def _offered(self) -> Iterator[tuple[str, SavedObject]]:
+        """Each function that a user can reach, but for signatures and the workings of tables."""
+        pending, seen = [("", 0)] if self.graph.nodes else [], {0}
+        for path, at in pending:
+            node = self.graph.nodes[at]
+            if function_names(node):
+                yield path[1:], node
+            elif not node.HasField("resource") and path != f".{SIGNATURES}":
+                children = [
+                    c for c in node.children if c.node_id not in seen and c.node_id < len(self.graph.nodes)
+                ]
+                seen.update(child.node_id for child in children)
+                pending += [(f"{path}.{child.local_name}", child.node_id) for child in children]
+
+    @functools.cached_property
+    def aliases(self) -> dict[str, Alias]:
+        found: dict[str, Alias] = {}
+        offered = {name for _, node in self._offered() for name in function_names(node)}
+        for name in (name for name in offered if name.startswith(DERIVED) and name in self.functions):
+            signature = self.functions[name].signature
+            arguments = signature.input_arg[: len(signature.input_arg) - len(self.bound_inputs(name))]
+            found[name] = Alias(
+                *(tuple(arg.description for arg in args) for args in (arguments, signature.output_arg))
+            )
+        for key in sorted(self.signatures, key=lambda each: each != DEFAULT_SIGNATURE):
+            outputs = [self.main.tensor(name) for name in self.signatures[key].outputs.values()]
+            for name, alias in self._wrapped_by(outputs):
+                if name in offered:
+                    found.setdefault(name, alias)
+        return found
+
+    def _wrapped_by(self, outputs: list[Tensor]) -> Iterator[tuple[str, Alias]]:
+        """The function whose call gives `outputs`, the one that this only wraps, and so on."""
+        names = {id(op): f"{op.name}:0" for op in self.main.inputs}
+        results = {tensor.name: tensor for tensor in outputs}
+        while call := _only_call(list(results.values())):
+            (name,) = functions_of(call)
+            body = self.library.body(name, call) if name in self.functions else None
+            by_position = {_behind_identities(tensor).value_index: key for key, tensor in results.items()}
+            if body is None or len(by_position) != len(body.results) or len(by_position) != len(results):
+                return
+            inputs = [names.get(id(tensor.op)) for tensor in call.flat]
+            arguments = inputs[: len(inputs) - len(self.bound_inputs(name))]
+            if None not in arguments:
+                yield (
+                    name,
+                    Alias(tuple(map(str, arguments)), tuple(by_position[i] for i in sorted(by_position))),
+                )
+            names = {id(op): given for op, given in zip(body.inputs, inputs, strict=True) if given}
+            results = {by_position[i]: t for i, t in enumerate(body.results) if isinstance(t, Tensor)}
+            if any(
+                op is not call and op.type not in _WRAPPING and op.type not in traits.CALLS for op in body.ops
+            ):
+                return
+
+
+_WRAPPING = frozenset(["Identity", "NoOp", "Placeholder"])
+
+
+def _behind_identities(tensor: Tensor) -> Tensor:
+    while tensor.op.type == "Identity":
+        tensor = tensor.op.flat[0]
+    return tensor
+
+
+def _only_call(tensors: list[Tensor]) -> Op | None:
+    """The call that all of `tensors` come from, if there is one."""
+    ops = {id(op): op for op in (_behind_identities(tensor).op for tensor in tensors)}
+    call = ops.popitem()[1] if len(ops) == 1 else None
+    return call if call is not None and call.type in traits.CALLS else None
+
+
+def _stem(name: str) -> str:
+    return re.sub(r"(_\d+)+$", "", name)

@@ -1,0 +1,131 @@
+"""`SignatureDef`s to a program's signatures and back."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, MutableMapping
+
+import tensorflow as tf
+from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef, SignatureDef, TensorInfo
+
+from metatf.graph.program.body import Body
+from metatf.graph.program.program import Program, Signature
+from metatf.graph.targets.protos import copy_without
+from metatf.graph.targets.references import renamed
+from metatf.meta.convert.reading import parse_input
+from metatf.meta.facts import dims_of
+from metatf.meta.terms.core import Tensor
+from metatf.meta.terms.keys import is_same
+
+INIT_OP = "__saved_model_init_op"
+_NOT_FOR_CALLERS = (INIT_OP, "__saved_model_train_op")
+
+
+def components(info: TensorInfo) -> list[str]:
+    """The names of the tensors that make up an input or output: several, if it is sparse or ragged."""
+    if info.HasField("coo_sparse"):
+        sparse = info.coo_sparse
+        return [sparse.indices_tensor_name, sparse.values_tensor_name, sparse.dense_shape_tensor_name]
+    return [part.name for part in info.composite_tensor.components] or [info.name]
+
+
+def read_signatures(shell: MetaGraphDef, main: Body) -> dict[str, Signature]:
+    """Each signature that a caller may run. The parts of a composite get the keys `key/0`, `key/1`…"""
+
+    def flattened(infos: Mapping[str, TensorInfo]) -> dict[str, str]:
+        found = {}
+        for key in sorted(infos):
+            names = components(infos[key])
+            if all(parse_input(name)[0] in main.by_name for name in names):
+                found |= (
+                    {key: names[0]} if infos[key].name else {f"{key}/{i}": n for i, n in enumerate(names)}
+                )
+        return found
+
+    definitions = {key: shell.signature_def[key] for key in sorted(shell.signature_def)}
+    return {
+        key: Signature(flattened(definition.inputs), flattened(definition.outputs), definition)
+        for key, definition in definitions.items()
+        if key not in _NOT_FOR_CALLERS
+    }
+
+
+def write_signatures(shell: MetaGraphDef, old: Program, new: Program) -> None:
+    """Make the signatures in `shell` those of `new`, with the dtypes and shapes that its tensors have."""
+    for key in old.signatures.keys() - new.signatures.keys():
+        del shell.signature_def[key]
+    for key, signature in new.signatures.items():
+        template = signature.definition or SignatureDef(method_name="tensorflow/serving/predict")
+        definition = copy_without(template, "inputs", "outputs", "defaults")
+        writer = _InfoWriter(old, new)
+        writer.write(definition.inputs, signature.inputs, template.inputs)
+        writer.write(definition.outputs, signature.outputs, template.outputs)
+        for old_key, default in template.defaults.items():
+            name = writer.followed(template.inputs[old_key].name)
+            for new_key in (each for each, tensor in signature.inputs.items() if tensor == name):
+                definition.defaults[new_key].CopyFrom(default)
+        shell.signature_def[key].CopyFrom(definition)
+
+
+class _InfoWriter:
+    """Describes the tensors of one signature, inputs first."""
+
+    def __init__(self, old: Program, new: Program) -> None:
+        self.old, self.new = old.main, new.main
+        self.new_names = new.renamed.get(None, {})
+        self.shapes_changed = False
+
+    def followed(self, name: str) -> str:
+        return renamed(name, self.new_names)
+
+    def write(
+        self,
+        infos: MutableMapping[str, TensorInfo],
+        names: Mapping[str, str],
+        before: Mapping[str, TensorInfo],
+    ) -> None:
+        templates = {self.followed(components(info)[0]): info for info in before.values()}
+        written: set[str] = set()
+        for key, name in names.items():
+            template = templates.get(name)
+            if key in written:
+                continue
+            if template is None or template.name:
+                infos[key].CopyFrom(self._dense(name, template))
+                continue
+            stem, parts = key.removesuffix("/0"), list(map(self.followed, components(template)))
+            if [names.get(f"{stem}/{i}") for i in range(len(parts))] == parts:
+                infos[stem].CopyFrom(self._composite(template, parts))
+                written.update(f"{stem}/{i}" for i in range(len(parts)))
+            else:
+                infos[key].CopyFrom(self._dense(name, None))
+
+    def _dense(self, name: str, template: TensorInfo | None) -> TensorInfo:
+        info = TensorInfo() if template is None else copy_without(template)
+        info.name = name
+        if self.new.by_name[parse_input(name)[0]].dtypes == ():
+            return info
+        tensor = self.new.tensor(name)
+        before = self._before(template)
+        if before is not None and is_same(before, tensor):
+            return info
+        shape, declared = tf.TensorShape(dims_of(tensor)), tf.TensorShape(info.tensor_shape)
+        if tensor.op.type == "Placeholder" and (before is None or dims_of(before) != dims_of(tensor)):
+            self.shapes_changed = True
+        if template is None or self.shapes_changed or not shape.is_compatible_with(declared):
+            info.tensor_shape.CopyFrom(shape.as_proto())
+        if tensor.dtype is not None and (before is None or before.dtype != tensor.dtype):
+            info.dtype = tensor.dtype.base_dtype.as_datatype_enum
+        return info
+
+    def _before(self, template: TensorInfo | None) -> Tensor | None:
+        is_known = template is not None and parse_input(template.name)[0] in self.old.by_name
+        return self.old.tensor(template.name) if is_known else None
+
+    def _composite(self, template: TensorInfo, names: list[str]) -> TensorInfo:
+        info = copy_without(template)
+        if info.HasField("coo_sparse"):
+            sparse = info.coo_sparse
+            sparse.indices_tensor_name, sparse.values_tensor_name, sparse.dense_shape_tensor_name = names
+        for part, name in zip(info.composite_tensor.components, names, strict=False):
+            part.CopyFrom(self._dense(name, part))
+        return info

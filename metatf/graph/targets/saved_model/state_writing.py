@@ -1,0 +1,159 @@
+"""Gives a program whose state has changed a new saver, checkpoint, init op and list of assets."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Mapping
+
+import numpy as np
+from tensorflow.core.framework.variable_pb2 import VariableDef
+from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef, TensorInfo
+from tensorflow.core.protobuf.saver_pb2 import SaverDef
+
+from metatf.errors import TargetError
+from metatf.graph.program.body import Body, identity, no_op
+from metatf.graph.program.program import Program
+from metatf.graph.program.state import State, Variable
+from metatf.graph.targets import references
+from metatf.graph.targets.bundle import CHECKPOINT_FILE, Bundle, SourceFile
+from metatf.graph.targets.saved_model.signatures import INIT_OP
+from metatf.graph.targets.saved_model.state_reading import INIT_COLLECTIONS, SavedValue, declared_init_op
+from metatf.meta import mt
+from metatf.meta.convert.reading import parse_input
+from metatf.meta.convert.writing import Names
+from metatf.meta.terms.core import Op, Tensor
+from metatf.meta.terms.traversal import postorder
+
+_ASSETS_COLLECTION = "saved_model_assets"
+
+
+def write_state(shell: MetaGraphDef, old: Program, new: Program, is_saved_model: bool) -> Body:
+    """Describe the state of `new` in `shell`. Returns its main graph, with the nodes that this takes."""
+    main, state = new.main, new.state
+    gone = (old.main.by_name.keys() - main.by_name.keys()) | (
+        old.state.variables.keys() - state.variables.keys()
+    )
+    had_init_op = declared_init_op(shell) is not None
+    has_saver = shell.HasField("saver_def") or shell.HasField("object_graph_def")
+    shell.ClearField("saver_def")
+    for key in (INIT_OP, "__saved_model_train_op"):
+        shell.signature_def.pop(key, None)
+    for key in (*INIT_COLLECTIONS, "savers"):
+        shell.collection_def.pop(key, None)
+    references.drop_dangling(shell, gone)
+    staying = [asset for asset in shell.asset_file_def if parse_input(asset.tensor_info.name)[0] not in gone]
+    del shell.asset_file_def[:]
+    shell.asset_file_def.extend(staying)
+    names = Names(main.by_name)
+    added: list[Op] = []
+    if state.initializers and (had_init_op or is_saved_model):
+        added.append(_init_op(shell, main, state, names))
+    saved = {name: variable for name, variable in state.variables.items() if variable.key is not None}
+    if shell.HasField("object_graph_def") or (saved and (has_saver or is_saved_model)):
+        added += _saver(shell, main, saved, names)
+    if is_saved_model:
+        _check_all_have_values(main, state)
+    return main.keeping(added)
+
+
+def _check_all_have_values(main: Body, state: State) -> None:
+    initialized = {op.name for op in postorder(map(main.lookup, state.initializers))}
+    for name, variable in state.variables.items():
+        if variable.value is None and name not in initialized:
+            raise TargetError(
+                f"Neither the checkpoint nor the init op gives the variable {name!r} a value that metatf "
+                "can read. `substitute` a value for it first."
+            )
+
+
+def _init_op(shell: MetaGraphDef, main: Body, state: State, names: Names) -> Op:
+    ops = [main.by_name[name] for name in state.initializers]
+    op = ops[0] if len(ops) == 1 else no_op(ops, names.claim("init_op"))
+    shell.collection_def[INIT_COLLECTIONS[0]].node_list.value.append(op.name)
+    return op
+
+
+def _saver(shell: MetaGraphDef, main: Body, variables: Mapping[str, Variable], names: Names) -> list[Op]:
+    def named(name: str) -> str:
+        return names.claim(f"save/{name}")
+
+    def texts(values: list[str | None], name: str) -> Tensor:
+        return mt.Const(np.array([str(value).encode() for value in values], object), name=named(name))
+
+    default = mt.Const(np.array(b"model", object), name=named("filename/default"))
+    prefix = mt.PlaceholderWithDefault(default, shape=[], name=named("filename"))
+    saves, assignments = [], []
+    if variables:
+        keys = texts([variable.key for variable in variables.values()], "tensor_names")
+        parts = texts([variable.part for variable in variables.values()], "shape_and_slices")
+        dtypes = [variable.dtype for variable in variables.values()]
+        restored = mt.RestoreV2(prefix, keys, parts, dtypes, name=named("RestoreV2"))
+        values = []
+        for name, value in zip(variables, restored, strict=True):
+            read, assignment = _read_and_assignment(main.tensor(name), value, named("read"), named("assign"))
+            values.append(read)
+            assignments.append(assignment)
+            if not variables[name].nodes and not shell.HasField("object_graph_def"):
+                _list_variable(shell, name, variables[name], read, assignment)
+        saves.append(mt.SaveV2(prefix, keys, parts, values, name=named("SaveV2")))
+    save, restore = identity([prefix], named("saved"), tuple(saves)), no_op(assignments, named("restore_all"))
+    shell.saver_def.CopyFrom(
+        SaverDef(
+            filename_tensor_name=prefix.name,
+            save_tensor_name=f"{save.name}:0",
+            restore_op_name=restore.name,
+            version=SaverDef.V2,
+        )
+    )
+    return [save, restore]
+
+
+def _read_and_assignment(variable: Tensor, value: Tensor, read: str, assign: str) -> tuple[Tensor, Op]:
+    if variable.op.type == "VarHandleOp":
+        return mt.ReadVariableOp(variable, value.dtype, name=read), mt.AssignVariableOp(
+            variable, value, name=assign
+        )
+    return mt.Identity(variable, name=read), mt.Assign(variable, value, name=assign).op
+
+
+def _list_variable(shell: MetaGraphDef, name: str, variable: Variable, read: Tensor, assignment: Op) -> None:
+    """Without an object graph, `tf.saved_model.load` finds variables in the collections."""
+    definition = VariableDef(
+        variable_name=f"{name}:0",
+        initializer_name=assignment.name,
+        snapshot_name=read.name,
+        is_resource=read.op.type == "ReadVariableOp",
+        trainable=bool(variable.trainable),
+    )
+    for key in ["variables", "trainable_variables"] if variable.trainable else ["variables"]:
+        shell.collection_def[key].bytes_list.value.append(definition.SerializeToString())
+
+
+def with_state(bundle: Bundle, shell: MetaGraphDef, old: State, new: State) -> Bundle:
+    """`bundle` with the checkpoint and the assets of `new`, which are also declared in `shell`."""
+    unused = [file for file in old.assets.values() if file not in new.assets.values()]
+    files = {
+        name: file
+        for name, file in bundle.files.items()
+        if not CHECKPOINT_FILE.fullmatch(name) and file not in unused
+    }
+    del shell.asset_file_def[:]
+    shell.collection_def.pop(_ASSETS_COLLECTION, None)
+    names = Names(files)
+    for node, file in new.assets.items():
+        assert isinstance(file, SourceFile)
+        name = next((name for name in files if files[name] == file), None)
+        name = name or names.claim(f"assets/{os.path.basename(file.path)}")
+        files[name] = file
+        shell.asset_file_def.add(
+            filename=name.removeprefix("assets/"), tensor_info=TensorInfo(name=f"{node}:0")
+        )
+    checkpoint = {
+        variable.key: variable.value.stored()
+        if isinstance(variable.value, SavedValue)
+        else variable.value.read()
+        for variable in new.variables.values()
+        if variable.key is not None and variable.value is not None
+    }
+    return dataclasses.replace(bundle, files=files, checkpoint=checkpoint)
