@@ -9,7 +9,9 @@ import operator
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 from tensorflow.core.framework.function_pb2 import FunctionDef
 
 from metatf.errors import TargetError
@@ -20,7 +22,7 @@ from metatf.meta.terms import loops
 from metatf.meta.terms.attrs import COLOCATION, SHAPE_HINT, Attrs
 from metatf.meta.terms.collector import rare_collections
 from metatf.meta.terms.core import Op, Tensor, Value, make_op, make_tensor, op_of, original_of, with_node
-from metatf.meta.terms.dtypes import typed_op
+from metatf.meta.terms.dtypes import constant, typed_op
 from metatf.meta.terms.node_def import make_node_def
 from metatf.meta.terms.rebuilding import Rebuilder, retyped, with_inputs
 from metatf.meta.terms.symbol import TFlowMetaOpDef
@@ -178,6 +180,10 @@ def placeholder(dtype: tf.DType, dims: Dims, name: str | None) -> Op:
     """A new input."""
     attr = Attrs(TFlowMetaOpDef("Placeholder"), {"dtype": dtype.base_dtype, "shape": tf.TensorShape(dims)})
     return make_op(attr.op_def, make_node_def("Placeholder", name, attr, token=uuid.uuid4().int), ())
+
+
+def named_constant(value: ArrayLike, name: str | None) -> Tensor:
+    return with_name(constant(np.asarray(value)).op, name).output(0)
 
 
 def distinct(ops: Iterable[Op]) -> tuple[Op, ...]:

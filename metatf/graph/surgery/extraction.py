@@ -69,6 +69,7 @@ class _Opened:
     def __init__(self, program: Program, places: Sequence[Place], opens_all: bool) -> None:
         self.original = program
         self.signatures = dict(program.signatures) or {DEFAULT_SIGNATURE: program.signature()}
+        self.keys = sorted(self.signatures, key=lambda key: key != DEFAULT_SIGNATURE)
         self.locations = [locate_all(program, place) for place in places]
         wanted = {each.body.function for found in self.locations for each in found}
 
@@ -120,9 +121,6 @@ class _Opened:
             raise self.out_of_reach(position)
         return tensor
 
-    def keys(self) -> list[str]:
-        return sorted(self.signatures, key=lambda key: key != DEFAULT_SIGNATURE)
-
 
 def _unfed(tensors: Sequence[Value], signature: Signature) -> list[Op]:
     """The placeholders that `tensors` need, and that the signature does not feed."""
@@ -135,7 +133,7 @@ def _with_more_outputs(program: Program, outputs: Mapping[str, Place]) -> Progra
     main, signatures = opened.program.main, dict(opened.signatures)
     names, added = Names(main.by_name), []
     for position, new_key in enumerate(outputs):
-        found = {key: name for key in opened.keys() if (name := opened.name_for(position, key))}
+        found = {key: name for key in opened.keys if (name := opened.name_for(position, key))}
         tensors = {key: opened.tensor(position, name) for key, name in found.items()}
         if program.signatures and not main.has_arguments:
             tensors = {key: t for key, t in tensors.items() if not _unfed([t], signatures[key])}
@@ -162,12 +160,12 @@ def _with_more_outputs(program: Program, outputs: Mapping[str, Place]) -> Progra
 def _extracted(program: Program, outputs: Mapping[str, Place], inputs: Mapping[str, Place]) -> Program:
     opened = _Opened(program, [*outputs.values(), *inputs.values()], opens_all=True)
     positions = range(len(outputs) + len(inputs))
-    for key in opened.keys():
+    for key in opened.keys:
         found = [opened.name_for(position, key) for position in positions]
         if None not in found:
             break
     else:
-        default = opened.keys()[0]
+        default = opened.keys[0]
         raise opened.out_of_reach(next(at for at in positions if opened.name_for(at, default) is None))
     tensors = [opened.tensor(position, str(name)) for position, name in enumerate(found)]
     main, names = opened.program.main, Names(opened.program.main.by_name)

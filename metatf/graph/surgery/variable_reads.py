@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 import tensorflow as tf
 
 from metatf.errors import TargetError
-from metatf.graph.program.body import Body, Editor, identity, no_op, placeholder, tidied
+from metatf.graph.program.body import Body, Editor, identity, named_constant, no_op, placeholder, tidied
 from metatf.graph.program.calls import CALLERS, arguments_of, functions_of, with_types
 from metatf.graph.program.library import Library
 from metatf.graph.program.ordering import without_idle_edges
@@ -21,6 +21,7 @@ from metatf.meta.terms.core import Op, Tensor, make_op
 from metatf.meta.terms.dtypes import typed_op
 from metatf.meta.terms.keys import Identity, identity_of
 from metatf.meta.terms.node_def import TFlowMetaNodeDef
+from metatf.meta.terms.rebuilding import with_inputs
 from metatf.meta.terms.symbol import TFlowMetaOpDef
 
 _READS = frozenset(
@@ -108,7 +109,9 @@ class _Freezer:
         elif op.type == "VariableShape":
             new = mt.Shape(value, attr["out_type"], **options)
         else:
-            new = mt.Const(True, name=op.name, control_inputs=(*controls, identity([value], None)))
+            new = with_inputs(
+                named_constant(True, op.name).op, (), (*controls, identity([value], None))
+            ).output(0)
         self.editor.replace(op, 0, new)
 
     def _pass_on(self, op: Op) -> None:

@@ -17,7 +17,7 @@ from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef, TensorInfo
 from tensorflow.core.protobuf.saved_object_graph_pb2 import SavedObject, SavedObjectGraph
 
 from metatf.errors import TargetError, warn
-from metatf.graph.program.body import Body, map_ops, placeholder
+from metatf.graph.program.body import Body, map_ops, named_constant, placeholder
 from metatf.graph.program.program import Program, Signature
 from metatf.graph.program.state import makes_a_resource
 from metatf.graph.targets import references
@@ -48,7 +48,7 @@ def with_constants_restored(main: Body, shell: MetaGraphDef) -> Body:
 
     def restored(op: Op) -> Op:
         value = value_of(op.output(0), 2**31) if op.name in names and op.type != "Const" else None
-        return op if value is None else mt.Const(value, name=op.name).op
+        return op if value is None else named_constant(value, name=op.name).op
 
     return map_ops(main, restored)
 
@@ -142,7 +142,7 @@ class ObjectWriter:
             self.by_node[op.name] = resources[-1]
         if state.initializers:
             effects = [main.by_name[name] for name in state.initializers]
-            done = mt.Const(True, name="initialized/done")
+            done = named_constant(True, name="initialized/done")
             initialize = self._function_object("initialize", [done], tf.TensorSpec([], tf.bool), effects)
             table.link(resources[0], "_initialize", initialize)
         lists = {

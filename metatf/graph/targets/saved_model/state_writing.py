@@ -12,7 +12,7 @@ from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef, TensorInfo
 from tensorflow.core.protobuf.saver_pb2 import SaverDef
 
 from metatf.errors import TargetError
-from metatf.graph.program.body import Body, identity, no_op
+from metatf.graph.program.body import Body, identity, named_constant, no_op
 from metatf.graph.program.program import Program
 from metatf.graph.program.state import State, Variable
 from metatf.graph.targets import references
@@ -79,9 +79,9 @@ def _saver(shell: MetaGraphDef, main: Body, variables: Mapping[str, Variable], n
         return names.claim(f"save/{name}")
 
     def texts(values: list[str | None], name: str) -> Tensor:
-        return mt.Const(np.array([str(value).encode() for value in values], object), name=named(name))
+        return named_constant(np.array([str(value).encode() for value in values], object), name=named(name))
 
-    default = mt.Const(np.array(b"model", object), name=named("filename/default"))
+    default = named_constant(np.array(b"model", object), name=named("filename/default"))
     prefix = mt.PlaceholderWithDefault(default, shape=[], name=named("filename"))
     saves, assignments = [], []
     if variables:
