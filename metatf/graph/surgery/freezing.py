@@ -24,7 +24,7 @@ from metatf.graph.targets.kinds import adapter_for
 from metatf.graph.targets.types import Target
 from metatf.meta.terms.attrs import Attrs
 from metatf.meta.terms.collector import rare_collections
-from metatf.meta.terms.core import Op, Tensor, make_op
+from metatf.meta.terms.core import Op, Tensor, make_op, op_of
 from metatf.meta.terms.node_def import make_node_def
 from metatf.meta.terms.symbol import TFlowMetaOpDef
 from metatf.meta.terms.traversal import postorder
@@ -96,10 +96,8 @@ def _without_idle_assignments(body: Body, program: Program) -> Body:
         if op.type.startswith("Assign") and op.dtypes == () and id(op.flat[0].op) in variables:
             assignments.setdefault(id(op.flat[0].op), []).append(op)
     writes = {id(op) for ops in assignments.values() for op in ops}
-    needed = [
-        getattr(value, "op", value)
-        for value in program.with_main(body).outputs_of(*program.signatures.values())
-    ]
+    needed = list(map(op_of, program.with_main(body).outputs_of(*program.signatures.values())))
+    needed += [body.by_name[name] for name in program.state.initializers]
     needed += [op for op in postorder([*needed, *body.effects]) if op.op_def.schema.has_effect]
     in_use = frozenset().union(*(uses[id(op)] for op in needed if id(op) not in writes))
     alive = set(map(id, postorder([*needed, *body.effects])))
@@ -158,7 +156,7 @@ def _with_constants(program: Program, values: Mapping[str, Readable], variables:
         for name in variables & program.state.variables.keys()
         for node in (name, *program.state.variables[name].nodes)
     }
-    kept = [*(value for value in main.kept if getattr(value, "op", value).name not in listed), *needed]
+    kept = [*(value for value in main.kept if op_of(value).name not in listed), *needed]
     inputs = tuple(op for op in main.inputs if op.name not in values)
     body = dataclasses.replace(main, inputs=inputs, kept=tuple(kept))
     constants = {name: _constant(value.read(), name) for name, value in values.items()}

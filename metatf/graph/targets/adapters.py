@@ -345,7 +345,8 @@ class FunctionAdapter(ConcreteAdapter):
 
     def only_trace(self) -> _tf.ConcreteFunction:
         traces = self.traces()
-        if len(traces) > 1:
+        # Exporting a function traces it again for the same arguments.
+        if any(each.structured_input_signature != traces[0].structured_input_signature for each in traces):
             raise TargetError(
                 f"This takes one ConcreteFunction, and the function has {len(traces)}. "
                 "Pass `f.get_concrete_function(*inputs)`."

@@ -21,7 +21,7 @@ from metatf.graph.targets.saved_model.object_table import CHECKPOINT_KEY
 from metatf.graph.targets.saved_model.object_writing import ObjectWriter, with_constants_restored
 from metatf.graph.targets.saved_model.objects import function_names
 from metatf.graph.targets.saved_model.signatures import write_signatures
-from metatf.graph.targets.saved_model.state_writing import with_state, write_state
+from metatf.graph.targets.saved_model.state_writing import with_object_keys, with_state, write_state
 from metatf.meta.convert.functions import callees_of
 from metatf.meta.terms.attrs import CUSTOM_GRADIENT
 from metatf.meta.terms.core import Op
@@ -79,6 +79,8 @@ def _written(graph: TFlowMetaGraph, old: Program, new: Program) -> TFlowMetaGrap
             and ObjectWriter(shell, functions, graph.objects, old, new).needs_new_state()
         ):
             new = pruned(new, new.signatures)
+        if new.state is not old.state:
+            new = dataclasses.replace(new, state=with_object_keys(new.state))
     main = follow_edit(shell, old, new, is_saved_model=bundle is not None)
     if bundle is not None and new.state is not old.state:
         bundle = with_state(bundle, shell, old.state, new.state)

@@ -54,8 +54,10 @@ class Builder:
             raise MetaReificationError(
                 "The term uses an eager variable or handle, which only eager code or a tf.function can read."
             )
+        # Left unnamed, an eager tensor is saved as "unknown". A node of that name then gets another's shape.
+        name = "captured" if isinstance(tensor, _tf.EagerTensor) else None
         with self.graph.as_default():
-            return self.graph.capture(tensor)
+            return self.graph.capture(tensor, name)
 
     @rare_collections()
     def build(self, ops: Sequence[Op], new_frames: bool = False) -> None:

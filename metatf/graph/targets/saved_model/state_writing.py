@@ -26,6 +26,16 @@ from metatf.meta.terms.core import Op, Tensor
 from metatf.meta.terms.traversal import postorder
 
 _ASSETS_COLLECTION = "saved_model_assets"
+_OBJECT_KEY = "/.ATTRIBUTES/VARIABLE_VALUE"
+
+
+def with_object_keys(state: State) -> State:
+    """`state`, with checkpoint keys of the only form that an object graph can restore from."""
+    variables = dict(state.variables)
+    for name, variable in variables.items():
+        if variable.key is not None and not variable.key.endswith(_OBJECT_KEY):
+            variables[name] = dataclasses.replace(variable, key=variable.key + _OBJECT_KEY)
+    return dataclasses.replace(state, variables=variables)
 
 
 def write_state(shell: MetaGraphDef, old: Program, new: Program, is_saved_model: bool) -> Body:

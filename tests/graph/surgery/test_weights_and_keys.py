@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from metatf import TargetError, freeze, load, mt, rename, rename_signature, save, substitute, with_weights
+from tests.graph.surgery.models import ROWS, assert_serves
+
+
+def test_weights_are_read_by_name(model, classifier):
+    assert sorted(model.weights) == ["first", "scale", "second"]
+    np.testing.assert_array_equal(model.weights["first"], classifier.first)
+    with pytest.raises(KeyError, match="'frist'.*first"):
+        model.weights["frist"]
+
+
+def test_new_weights_reach_both_loaders_and_freezing(model, classifier, tmp_path):
+    changed = with_weights(model, {"second": -model.weights["second"]})
+    expected = {"logits": -classifier.logits(ROWS)}
+    assert_serves(changed, tmp_path / "changed", {"x": ROWS}, expected)
+    assert_serves(freeze(changed), tmp_path / "frozen", {"x": ROWS}, expected)
+    np.testing.assert_array_equal(model.weights["second"], classifier.second)
+
+
+def test_new_weights_can_be_saved_over_the_old(model, classifier, tmp_path):
+    save(model, tmp_path / "model")
+    changed = with_weights(load(tmp_path / "model"), {"scale": 0})
+    assert_serves(changed, tmp_path / "model", {"x": ROWS}, {"logits": np.zeros([2, 2])})
+
+
+def test_one_part_of_a_partitioned_variable_is_replaced(estimator, tmp_path):
+    changed = with_weights(estimator, {"net/embeddings/part_1": np.ones([2, 2])})
+    assert_serves(changed, tmp_path / "changed", {"words": [b"b", b"c"]}, {"score": [5, 2]})
+
+
+def test_weights_that_do_not_fit_are_refused(model):
+    with pytest.raises(TargetError, match=r"has the shape \(4, 2\), not \(2, 4\)"):
+        with_weights(model, {"second": np.ones([2, 4])})
+    with pytest.raises(TargetError, match="cannot hold"):
+        with_weights(model, {"scale": 1e300})
+    with pytest.raises(TargetError, match="no stored variable 'scal'.*scale"):
+        with_weights(model, {"scal": 1})
+
+
+def test_a_signature_and_its_keys_are_renamed(model, classifier, tmp_path):
+    new = rename_signature(model, "serving_default", "predict", inputs={"x": "rows"}, outputs={"logits": "y"})
+    assert_serves(new, tmp_path / "new", {"rows": ROWS}, {"y": classifier.logits(ROWS)}, "predict")
+    assert list(tf.saved_model.load(str(tmp_path / "new")).signatures) == ["predict"]
+    with pytest.raises(TargetError, match="no input 'z'"):
+        rename_signature(model, "serving_default", inputs={"z": "rows"})
+
+
+def test_the_keys_of_version1_are_renamed(estimator, tmp_path):
+    new = rename_signature(estimator, "serving_default", inputs={"words": "text"})
+    assert_serves(new, tmp_path / "new", {"text": [b"a"]}, {"score": [1]})
+
+
+def test_a_tensor_inside_a_function_is_replaced(model, classifier, tmp_path):
+    hidden = model["hidden:0"]
+    changed = substitute(model, {hidden: mt.relu(hidden.op.inputs[0])})
+    expected = np.maximum(ROWS @ classifier.first.numpy() * 2, 0) @ classifier.second.numpy()
+    assert_serves(changed, tmp_path / "changed", {"x": ROWS}, {"logits": expected})
+    loaded = tf.saved_model.load(str(tmp_path / "changed"))
+    np.testing.assert_allclose(loaded.serve(ROWS)["logits"], expected, rtol=1e-5)
+
+
+def test_a_node_inside_a_function_is_renamed(model, classifier, tmp_path):
+    renamed = rename(model, {"hidden": "features"})
+    assert_serves(renamed, tmp_path / "renamed", {"x": ROWS}, {"logits": classifier.logits(ROWS)})
+    assert load(tmp_path / "renamed")["features"].type == "Tanh"
