@@ -1,0 +1,42 @@
+"""Every form that the laws give a random program is computed, not only the one that would be chosen."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from metatf.meta.convert import eager
+from metatf.rules.laws import LAWS
+from metatf.search import EGraph
+from metatf.search.formulas import formulas
+from tests.rules.laws.random_programs import Program
+
+
+def checked_laws(seed):
+    """The name of the law behind each merge in a program's e-graph, all of which hold."""
+    with tf.Graph().as_default():
+        program = Program(seed)
+    egraph = EGraph(program.result)
+    egraph.saturate(LAWS, budget=60, max_nodes=250)
+    classes, values = egraph._classes, []
+    for node in classes.nodes:
+        if node.head is None:
+            values.append(program.feeds[node.original.op.name])
+        elif not node.operands:
+            values.append(node.term.op.node_def.attr["value"])
+        else:
+            operands = [values[operand] for operand in node.operands]
+            values.append(eager.compute(node.term.op.node_def.attr, operands)[node.term.value_index])
+    for before, after, rule in classes.links:
+        old, new = values[before], values[after]
+        if old.shape != new.shape or not np.allclose(old, new, rtol=1e-9, atol=1e-9):
+            sides = formulas([classes.nodes[before].term, classes.nodes[after].term])
+            pytest.fail(f"seed {seed}: {rule} says that {sides[0]} = {sides[1]}")
+    return [link.rule.name for link in classes.links if link.rule]
+
+
+@pytest.mark.parametrize("seeds", [range(60), pytest.param(range(60, 1500), marks=pytest.mark.slow)])
+def test_all_forms_of_a_program_have_its_value(seeds):
+    used = Counter(name for seed in seeds for name in checked_laws(seed))
+    assert {"regroup", "distribute", "collect", "select", "blocks", "repeat", "look_up"} <= set(used)
