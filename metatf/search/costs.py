@@ -24,6 +24,8 @@ _VIEWS = frozenset(["ExpandDims", "Identity", "Reshape", "Shape", "Size", "Squee
 _READ_IN_PART = frozenset(
     ["Gather", "GatherV2", "MatrixDiagPart", "MatrixDiagPartV3", "Slice", "StridedSlice"]
 )
+_FUSING_LAYERS = frozenset(["Conv2D", "Conv3D", "DepthwiseConv2dNative", "MatMul"])
+_FUSED_ACTIVATIONS = frozenset(["Elu", "LeakyRelu", "Relu", "Relu6"])
 _DISPATCH_SECONDS = 2e-6
 _FLOPS_PER_SECOND, _BYTES_PER_SECOND = 1e11, 3e10
 """A fast processor's rates. An estimate that is too low gets its op measured, and one too high may not."""
@@ -49,6 +51,10 @@ class Cost:
 
     def __call__(self, op: Op) -> float:
         raise NotImplementedError
+
+    def estimate(self, op: Op) -> float:
+        """The cost of an op before anything is measured, by which time is shared out."""
+        return self(op)
 
     def refine(self, ops: Iterable[Op], deadline: float) -> bool:
         """Replace estimates for these ops by measurements. Says whether there were any."""
@@ -91,16 +97,19 @@ class Time(Cost):
     """Seconds. Most ops of an e-graph are never chosen, so each has an estimate until `refine` runs it."""
 
     is_exact = False
-    margin = 0.03
+    margin = 0.02
 
     def __call__(self, op: Op) -> float:
         if self._is_free(op):
             return 0.0
         return _measured.get(self._key(op)) or self._estimate(op)
 
+    def estimate(self, op: Op) -> float:
+        return 0.0 if self._is_free(op) else self._estimate(op)
+
     def _is_free(self, op: Op) -> bool:
         is_constant = all(facts_of(tensor).constant is not None for tensor in op.outputs)
-        return not op.flat or (is_constant and self._bytes(op.outputs) <= _FOLDED_BYTES)
+        return not op.flat or _is_fused(op) or (is_constant and self._bytes(op.outputs) <= _FOLDED_BYTES)
 
     def _bytes(self, tensors: Iterable[Tensor]) -> int:
         return sum(math.prod(self.examples.shape(it)) * (it.dtype or tf.float32).size for it in tensors)
@@ -149,6 +158,13 @@ class Time(Cost):
         if facts.elements is not None and all(isinstance(element, int) for element in facts.elements):
             return tf.constant(np.reshape(facts.elements, shape), facts.dtype)
         return tf.fill(shape, tf.cast(0.5, facts.dtype))  # as an index, 0
+
+
+def _is_fused(op: Op) -> bool:
+    """Whether TensorFlow runs an op inside the kernel of the layer before it. A search must not part them."""
+    if op.type in _FUSED_ACTIVATIONS:
+        op = op.flat[0].op
+    return op.type == "BiasAdd" and op.flat[0].op.type in _FUSING_LAYERS
 
 
 def _least_seconds(run: Callable[[], object]) -> float:

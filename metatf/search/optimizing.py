@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -13,34 +14,30 @@ from rich.progress import Progress
 
 from metatf import _tf
 from metatf.errors import TargetError, warn
-from metatf.graph.program.body import Body
 from metatf.graph.targets.keras_models import is_keras_model
 from metatf.meta.facts import facts_of
-from metatf.meta.terms.collector import rare_collections
 from metatf.rewriting import Rule, Trace, rewrite
-from metatf.rewriting.egraph.bodies import replaced
 from metatf.rewriting.law import Rules, directions
-from metatf.rewriting.trace import Refusal
+from metatf.rewriting.trace import Refusal, Step
 from metatf.rules import INFERENCE
 from metatf.rules.laws import LAWS
 from metatf.running import ANY_ONE, median_seconds, runner_for
 from metatf.search.costs import CostName, cost_named
-from metatf.search.examples import Examples, Shape, input_shapes
-from metatf.search.regions import improved, regions_of
+from metatf.search.examples import Examples, Shape
 from metatf.search.serialized import check_budget
+from metatf.search.sharing import Search
 from metatf.search.shim import Target, bodies_of, map_bodies
 from metatf.verification.verifying import quick_verify
 
 _SEARCHING_SHARE = 0.85
 """The rest of the budget is for checking and timing, which a small target needs no more than."""
-_LEAST_SECONDS = 1.0
-"""What a region gets, however small its share. So the cheapest ones are left out of a short search."""
+_TIMING_SECONDS = 0.5
 _LEAST_SPEED_UP = 1.02
 
 
 class _Candidate(NamedTuple):
     target: Target
-    trace: Trace
+    steps: list[Step]
 
 
 def optimize(
@@ -79,23 +76,24 @@ def optimize(
     cost_named(cost, Examples())
     args = _arguments(inputs)
     original = _traced(target, args)
-    candidates = [_Candidate(original, Trace())]
+    candidates = [_Candidate(original, [])]
     with _progress_bar(progress) as show:
         if rules is None and cost == "time":
             show("Applying INFERENCE", 0)
             greedy = Trace()
             simpler = rewrite(original, INFERENCE, trace=greedy)
             if greedy.steps:
-                candidates.append(_Candidate(simpler, greedy))
+                candidates.append(_Candidate(simpler, greedy.steps))
         start = candidates[-1]
-        search = _Search(bodies_of(start.target), applied, cost, _example_shapes(start.target, args), show)
-        found = search.run(start.target, deadline)
-        if search.has_gained:
-            candidates.append(_Candidate(found, _joined(start.trace, search.trace)))
+        shapes = _example_shapes(start.target, args)
+        search = Search(start.target, applied, cost, shapes, functools.partial(show, "Searching"))
+        found = search.run(deadline)
+        if found is not None:
+            candidates.append(_Candidate(found, start.steps + search.trace.steps))
         show("Checking the result", 1)
         winner = _winner(candidates, args, search.trace, is_timed=cost == "time")
     if trace is not None:
-        _fill(trace, winner.trace, search.trace, applied)
+        _fill(trace, winner.steps, search.trace, applied)
     return winner.target
 
 
@@ -138,97 +136,31 @@ def _example_shapes(target: Target, args: tuple[object, ...]) -> dict[str, Shape
         return {}  # the check says why, if there turns out to be anything to check
 
 
-class _Search:
-    """One search of all the bodies of a target, which share the time by what they cost."""
-
-    def __init__(
-        self,
-        bodies: Sequence[Body],
-        rules: Sequence[Rule],
-        cost: CostName,
-        fed: Mapping[str, Shape],
-        show: Callable[[str, float], None],
-    ) -> None:
-        self.rules, self.cost, self.show = rules, cost, show
-        self.shapes = input_shapes(bodies, fed)
-        self.trace = Trace()
-        self.has_gained = False
-        self.deadline: float | None = None
-        self.total = self.unsearched = sum(sum(self._plan(body)[1].values()) for body in bodies)
-
-    def _plan(self, body: Body):
-        """The cost for a body, and what each of its regions costs as it is, the dearest first."""
-        examples = Examples()
-        examples.feed(body, self.shapes.get(body.function, {}))
-        cost = cost_named(self.cost, examples)
-        weights = {region: sum(map(cost, region.ops)) + 1e-12 for region in regions_of(body)}
-        return cost, dict(sorted(weights.items(), key=lambda item: -item[1]))
-
-    def run(self, target: Target, deadline: float) -> Target:
-        self.deadline = deadline
-        try:
-            return map_bodies(target, self._searched)
-        finally:
-            self.deadline = None  # a graph that is traced later could not be checked
-
-    @rare_collections()
-    def _searched(self, body: Body) -> Body:
-        if self.deadline is None or time.monotonic() >= self.deadline:
-            return body
-        self.trace.graphs += 1
-        cost, weights = self._plan(body)
-        now, weight = time.monotonic(), sum(weights.values())
-        end = now + self._share(self.deadline - now, weight, self.unsearched)
-        pairs = []
-        for region, own in weights.items():
-            now = time.monotonic()
-            self.show("Searching", 1 - self.unsearched / (self.total or 1))
-            if now < end:
-                pairs += improved(
-                    region, self.rules, cost, now + self._share(end - now, own, weight), self.trace
-                )
-            weight -= own
-            self.unsearched -= own
-        result = replaced(body, pairs)
-        self.has_gained |= result is not body
-        return result
-
-    def _share(self, seconds: float, part: float, whole: float) -> float:
-        least = _LEAST_SECONDS if part > self.total / 1000 else _LEAST_SECONDS / 10
-        return min(seconds, max(seconds * part / max(whole, part, 1e-30), least))
-
-
 def _winner(
     candidates: list[_Candidate], args: tuple[object, ...], trace: Trace, is_timed: bool
 ) -> _Candidate:
-    """The best candidate that agrees with the first, which is the original. Later ones should be better."""
-    original, *others = candidates
-    try:
-        while others and (problem := _disagreement(original.target, others[-1].target, args)):
-            _reject(others.pop(), trace, problem)
-            warn(f"optimize dropped the form that it found, because {problem}")
-        if not (others and is_timed):
-            return others[-1] if others else original
-        seconds = median_seconds([it.target for it in (original, *others)], args)
-    except TargetError as error:
-        if args:
-            raise
-        _reject(others[-1], trace, f"it cannot be checked: {error}")
-        warn(
-            f"optimize kept the original, because it cannot run it on generated inputs. Pass inputs=. {error}"
-        )
-        return original
-    best = 0
-    for position, candidate in enumerate(others, 1):
-        if seconds[position] * _LEAST_SPEED_UP < seconds[best]:
-            best = position
-        else:
-            _reject(
-                candidate, trace, f"it is no faster: {seconds[position]:.3g} s against {seconds[best]:.3g} s"
+    """The best candidate that agrees with the first, which is the original. Each should beat the one before."""
+    original = best = candidates[0]
+    for candidate in candidates[1:]:
+        try:
+            problem = _disagreement(original.target, candidate.target, args)
+        except TargetError as error:
+            if args:
+                raise
+            problem = f"the original does not run on generated inputs. Pass inputs= that it accepts. {error}"
+        if problem is not None:
+            warn(f"optimize dropped a form that it found, because {problem}")
+        elif is_timed:
+            old, new = median_seconds([best.target, candidate.target], args, budget=_TIMING_SECONDS)
+            problem = (
+                None if new * _LEAST_SPEED_UP < old else f"it is no faster: {new:.3g} s against {old:.3g} s"
             )
-    if 0 < best < len(others) and _disagreement(original.target, candidates[best].target, args):
-        return original
-    return candidates[best]
+        if problem is None:
+            best = candidate
+        elif candidate.steps:
+            last = candidate.steps[-1]
+            trace.refused.append(Refusal(last.rule, tf.nest.flatten(last.before)[0], problem))
+    return best
 
 
 def _disagreement(original: Target, candidate: Target, args: tuple[object, ...]) -> str | None:
@@ -241,21 +173,9 @@ def _disagreement(original: Target, candidate: Target, args: tuple[object, ...])
     )
 
 
-def _reject(candidate: _Candidate, trace: Trace, reason: str) -> None:
-    if candidate.trace.steps:
-        last = candidate.trace.steps[-1]
-        trace.refused.append(Refusal(last.rule, tf.nest.flatten(last.before)[0], reason))
-
-
-def _joined(first: Trace, second: Trace) -> Trace:
-    joined = Trace()
-    joined.steps = first.steps + second.steps
-    return joined
-
-
-def _fill(trace: Trace, winning: Trace, search: Trace, rules: Sequence[Rule]) -> None:
-    trace.steps += winning.steps
-    trace.counts.update(step.rule.name for step in winning.steps)
+def _fill(trace: Trace, steps: list[Step], search: Trace, rules: Sequence[Rule]) -> None:
+    trace.steps += steps
+    trace.counts.update(step.rule.name for step in steps)
     trace.refused += search.refused
     trace.graphs += search.graphs or 1
     for name in dict.fromkeys([*trace.counts, *(rule.name for rule in rules)]):

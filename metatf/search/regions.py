@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 import time
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from metatf.graph.program.body import Body
 from metatf.meta.terms.core import Op, Tensor
@@ -65,45 +66,49 @@ def regions_of(body: Body) -> list[Region]:
     return found
 
 
-def _is_gain(old: list[Op], new: list[Op], cost: Cost) -> bool:
-    """Whether the ops that change cost less than they did, or no more and are fewer."""
-    kept = set(map(id, old)) & set(map(id, new))
-    before, after = (sum(cost(op) for op in ops if id(op) not in kept) for ops in (old, new))
-    return after < before * (1 - cost.margin) or (cost.is_exact and after <= before and len(new) < len(old))
+class Gain(NamedTuple):
+    """Each tensor that a region gives, with its cheapest form; the cost saved; and the uses of rules."""
+
+    pairs: list[tuple[Tensor, Tensor]]
+    saved: float
+    steps: list[Step]
 
 
-def improved(
-    region: Region, rules: Sequence[Rule], cost: Cost, deadline: float, trace: Trace
-) -> list[tuple[Tensor, Tensor]]:
-    """Each tensor that a region gives, with its cheapest form; nothing if there is no gain.
+def improved(region: Region, rules: Sequence[Rule], cost: Cost, deadline: float, trace: Trace) -> Gain:
+    """Search one region. `trace` gets the rules' times and refusals.
 
     After each gain, the search starts again from the cheaper graph, whose e-graph is small once more.
     """
     is_node, old = region.node_test(), exits(region.body, region.ops)
-    best, steps, max_nodes = old, [], _FIRST_NODES
-    saturation = None
-    while True:
-        saturation = saturation or Saturation(Classes(region.body, is_node, best), rules)
-        classes, now = saturation.classes, time.monotonic()
+    best, saved, steps, max_nodes = old, 0.0, [], _FIRST_NODES
+    saturation = Saturation(Classes(region.body, is_node, best), rules)
+    while max_nodes <= _MOST_NODES and (now := time.monotonic()) < deadline:
+        classes = saturation.classes
         stop = saturation.run(now + (deadline - now) * _SATURATING_SHARE, classes.given + max_nodes)
         saturation.report(trace)
         choices = Chooser(classes, cost).choose(deadline)
         terms = Writer(classes).chosen(choices)
         found = [terms[classes.find(root)] for root in classes.roots]
-        is_gain = _is_gain(*(postorder(it, lambda op: not is_node(op)) for it in (best, found)), cost)
-        if is_gain:
-            best, saturation = found, None
+        saving = _saving(*(postorder(it, lambda op: not is_node(op)) for it in (best, found)), cost)
+        if saving is not None:
+            best, saved = found, saved + saving
             steps += steps_to(classes, choices)
-        else:
-            max_nodes *= 4
-        if (
-            stop == "saturated"
-            or time.monotonic() >= deadline
-            or (not is_gain and (stop == "budget" or max_nodes > _MOST_NODES))
-        ):
+        if stop == "saturated" or (stop == "budget" and saving is None):
             break
-    trace.steps += steps
-    return list(zip(old, best, strict=True))
+        if saving is None:
+            max_nodes *= 4
+        else:
+            saturation = Saturation(Classes(region.body, is_node, best), rules)
+    return Gain(list(zip(old, best, strict=True)), saved, steps)
+
+
+def _saving(old: list[Op], new: list[Op], cost: Cost) -> float | None:
+    """How much less the new ops cost; `None` if they are no better. Of equal costs, fewer ops are better."""
+    before, after = sum(map(cost, old)), sum(map(cost, new))
+    is_better = after < before * (1 - cost.margin) or (
+        cost.is_exact and after <= before and len(new) < len(old)
+    )
+    return before - after if is_better else None
 
 
 def steps_to(classes: Classes, choices: dict[int, int]) -> list[Step]:

@@ -208,7 +208,7 @@ def _collected(m: Match) -> Iterator[Tensor]:
     for read in opened, deep:
         terms = addends(m.root, read)
         like = collected(terms, m)
-        if read is opened or len(like) < len(terms):
+        if read is opened or sum(bool(term.scale) for term in like) < len(terms):
             yield added_up(like)
 
 

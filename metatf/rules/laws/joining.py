@@ -7,13 +7,25 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
+from metatf.meta import mt
 from metatf.meta.terms.core import Tensor
 from metatf.meta.terms.keys import is_same, value_key
 from metatf.rewriting import Match
-from metatf.rules.laws.building import Unbuildable, applied, axes_in, fixed, joined, sizes, stretched
+from metatf.rules.laws.building import (
+    Unbuildable,
+    applied,
+    axes_in,
+    fixed,
+    integers,
+    joined,
+    scalar,
+    sizes,
+    stretched,
+    with_units,
+)
 from metatf.rules.laws.elementwise import ELEMENTWISE, UNARY
 from metatf.rules.laws.lowering import lowered
-from metatf.rules.laws.notation import Factor, Product, labels_in
+from metatf.rules.laws.notation import DTYPES, Factor, Product, labels_in
 from metatf.rules.laws.reading import ARITHMETIC, LAYOUT, opened, shallow
 from metatf.rules.laws.selection import with_pick
 from metatf.rules.laws.sums import MOST_TERMS, added_up
@@ -140,4 +152,45 @@ repeat = law(
 )
 """`f(tile(a))` = `tile(f(a))`, for an elementwise `f`, which may also broadcast for itself."""
 
-LAWS = [blocks, repeat]
+
+def _concatenated(m: Match) -> Iterator[Tensor]:
+    op, shape = m.root.op, sizes(m.root)
+    if op.type == "Pack":
+        axis = op.node_def.attr["axis"] % len(shape)
+        if m.root.dtype in DTYPES:  # a list of sizes is better left as it is
+            yield joined([with_units(part, [], [axis]) for part in op.flat], axis)
+        return
+    source, amounts = op.flat[0], integers(op.flat[1])
+    padded = {position // 2 for position, amount in enumerate(amounts) if amount}
+    if len(padded) == 1 and m.root.dtype in DTYPES:
+        (axis,), zero = padded, scalar(0, m.root.dtype)
+        before, after = (
+            [stretched(zero, (*shape[:axis], amount, *shape[axis + 1 :]))] if amount else []
+            for amount in amounts[2 * axis : 2 * axis + 2]
+        )
+        yield joined([*before, source, *after], axis)
+
+
+def _stacked(m: Match) -> Iterator[Tensor]:
+    *parts, joint = m.root.op.flat
+    (axis,) = axes_in(joint, len(sizes(m.root)))
+    if m.root.dtype in DTYPES and all(sizes(part)[axis] == 1 for part in parts):
+        yield mt.pack([with_units(part, [axis], []) for part in parts], axis=axis)
+
+
+stack = law(
+    "stack",
+    Direction(
+        _concatenated,
+        ["Pack", "Pad"],
+        [],
+        [
+            example(lambda a, b: tf.stack([a, b], -1), (None, 3), (2, 3)),
+            example(lambda a: tf.pad(a, [[0, 0], [1, 2]]), (2, 3)),
+        ],
+    ),
+    Direction(_stacked, ["ConcatV2"], [], [example(lambda a, b: tf.concat([a, b], 1), (2, 1), (2, 1))]),
+)
+"""`stack([a, b])` = `concat([a[None], b[None]])`, and padding one axis is concatenating zeros."""
+
+LAWS = [blocks, repeat, stack]

@@ -18,16 +18,26 @@ from metatf.rules.laws.building import (
 )
 
 GATHERS = frozenset(["Gather", "GatherV2"])
-SELECTIONS = GATHERS | {"Slice", "StridedSlice"}
+SLICES = frozenset(["Slice", "StridedSlice"])
+SELECTIONS = GATHERS | SLICES | {"Split", "SplitV", "Unpack"}
 
-Pick = int | slice | Tensor
-"""Which positions of an axis to keep: one, a range, or a vector of indices. The axis itself stays."""
+
+class PerExample(NamedTuple):
+    """A matrix of indices, with a row for each position of axis 0."""
+
+    indices: Tensor
+
+
+Pick = int | slice | Tensor | PerExample
+"""Which positions of an axis to keep: one, a range, or those at some indices. The axis itself stays."""
 
 
 def picked(tensor: Tensor, axis: int, pick: Pick) -> Tensor:
     """The positions of one axis that a pick keeps."""
     if isinstance(pick, Tensor):
         return mt.gatherv2(tensor, pick, index(axis))
+    if isinstance(pick, PerExample):
+        return mt.gatherv2(tensor, pick.indices, index(axis), batch_dims=1)
     before, own_bit = (0,) * axis, 1 << axis
     if isinstance(pick, int):
         # A range of an open axis has an open size. An index has the size 1, or fails as the original does.
@@ -78,19 +88,38 @@ class Selection(NamedTuple):
         return reshaped(tensor, (*shape[:done], *sizes(self.indices), *shape[done + 1 :]))
 
 
-def selection_of(op: Op) -> Selection:
-    """What an op of one of the types in `SELECTIONS` does."""
+def source_of(tensor: Tensor) -> Tensor:
+    """The tensor that a selection is taken from."""
+    return tensor.op.flat[1 if tensor.op.type == "Split" else 0]
+
+
+def selection_of(tensor: Tensor) -> Selection:
+    """How a tensor comes from its source, if its op has one of the types in `SELECTIONS`."""
+    op = tensor.op
     if op.type in GATHERS:
         return _of_gather(op)
-    return _of_slice(op) if op.type == "Slice" else _of_strided_slice(op)
+    if op.type in SLICES:
+        return _of_slice(op) if op.type == "Slice" else _of_strided_slice(op)
+    shape, position = sizes(source_of(tensor)), tensor.value_index
+    if op.type == "Unpack":
+        axis = op.node_def.attr["axis"] % len(shape)
+        fixed(shape[axis])  # an open size would go unchecked
+        return Selection({axis: slice(position, position + 1)}, [axis], [])
+    (axis,) = axes_in(op.flat[0 if op.type == "Split" else 2], len(shape))
+    fixed(shape[axis])
+    *before, own = (fixed(sizes(output)[axis]) for output in op.outputs[: position + 1])
+    return Selection({axis: slice(sum(before), sum(before) + own)}, [], [])
 
 
 def _of_gather(op: Op) -> Selection:
     source, indices = op.flat[:2]
-    if op.node_def.attr.get("batch_dims"):
-        raise Unbuildable
     (axis,) = axes_in(op.flat[2], len(sizes(source))) if op.type == "GatherV2" else (0,)
     rank = len(sizes(indices))
+    if batch_dims := op.node_def.attr.get("batch_dims"):
+        if batch_dims != 1 or rank > 2 or not axis:
+            raise Unbuildable
+        rows = PerExample(with_units(indices, [], [1] if rank == 1 else []))
+        return Selection({axis: rows}, [axis] if rank == 1 else [], [])
     flat = indices if rank == 1 else mt.reshape(indices, index((-1,)))
     return Selection({axis: flat}, [] if rank else [axis], [], indices if rank > 1 else None)
 

@@ -72,7 +72,7 @@ def _transposition(product: Product, tensor: Tensor, axes: Axes) -> None:
 
 
 def _reshape(product: Product, tensor: Tensor, axes: Axes) -> None:
-    if tensor.op.type == "StridedSlice" and selection_of(tensor.op).picks:
+    if tensor.op.type == "StridedSlice" and selection_of(tensor).picks:
         raise Unbuildable
     operand = tensor.op.flat[0]
     long = [(size, axis) for size, axis in zip(sizes(tensor), axes, strict=True) if size != 1]
@@ -146,24 +146,23 @@ def _einsum(product: Product, tensor: Tensor, axes: Axes) -> None:
         _add(product, operand, [next(dots) if letter == "." else known[letter] for letter, _ in pairs])
 
 
-def _is_main_diagonal(tensor: Tensor, matrix: Tensor, vector: Tensor) -> bool:
-    op, shape = tensor.op, sizes(vector)
-    if op.type in ("Diag", "DiagPart"):
-        return len(shape) == 1
-    is_square = sizes(matrix) == (*shape, shape[-1])
-    return is_square and (len(op.flat) == 1 or integers(op.flat[1]) == [0])
-
-
 def _diagonal_part(product: Product, tensor: Tensor, axes: Axes) -> None:
-    if not _is_main_diagonal(tensor, tensor.op.flat[0], tensor):
+    matrix, *settings = tensor.op.flat
+    is_square = len(sizes(matrix)) == len(axes) + 1 and sizes(matrix)[-1] == sizes(matrix)[-2]
+    if not is_square or (settings and integers(settings[0]) != [0]):
         raise Unbuildable
-    _add(product, tensor.op.flat[0], (*axes, axes[-1]))
+    _add(product, matrix, (*axes, axes[-1]))
 
 
 def _diagonal_matrix(product: Product, tensor: Tensor, axes: Axes) -> None:
     vector, *settings = tensor.op.flat
-    if not _is_main_diagonal(tensor, tensor, vector) or (settings and _number_in(settings[-1]) != 0):
+    if len(sizes(vector)) + 1 != len(axes):
         raise Unbuildable
+    if settings:
+        offset, rows, columns, padding = settings
+        is_square = all(integers(count) in ([-1], [sizes(vector)[-1]]) for count in (rows, columns))
+        if not is_square or integers(offset) != [0] or _number_in(padding) != 0:
+            raise Unbuildable
     _on_the_diagonal(product, vector, axes)
 
 

@@ -5,11 +5,9 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-import numpy as np
 import tensorflow as tf
 
 from metatf.meta import mt
-from metatf.meta.facts import fill_of, value_of
 from metatf.meta.terms.core import Tensor
 from metatf.ops import traits
 from metatf.rewriting import Match
@@ -20,16 +18,24 @@ from metatf.rules.laws.building import (
     fixed,
     guessed_count,
     index,
-    integers,
     joined,
-    scalar,
+    reshaped,
     sizes,
 )
 from metatf.rules.laws.elementwise import ELEMENTWISE, TOTAL
 from metatf.rules.laws.lowering import lowered
-from metatf.rules.laws.notation import DTYPES, Factor, Product, labels_in
-from metatf.rules.laws.picks import GATHERS, SELECTIONS, Pick, picked, selection_of
-from metatf.rules.laws.reading import ARITHMETIC, LAYOUT, PRODUCTS, opened, readings, shallow
+from metatf.rules.laws.notation import Axes, Factor, Product, labels_in
+from metatf.rules.laws.picks import (
+    GATHERS,
+    SELECTIONS,
+    SLICES,
+    PerExample,
+    Pick,
+    picked,
+    selection_of,
+    source_of,
+)
+from metatf.rules.laws.reading import ARITHMETIC, LAYOUT, PRODUCTS, opened, shallow
 from metatf.rules.laws.two_way import Direction, example, law
 
 _REDUCTIONS = frozenset(["All", "Any", "ArgMax", "ArgMin", "Max", "Mean", "Min", "Prod", "Sum"])
@@ -43,12 +49,15 @@ def with_pick(product: Product, label: int, pick: Pick) -> Product:
     if label not in product.used_labels() or label in product.averaged:
         raise Unbuildable
     for position, (tensor, axes) in enumerate(product.factors):
+        if any(label in axis and len(axis) > 1 for axis in axes):
+            axes = tuple((own,) for own in labels_in(axes))
+            tensor = reshaped(tensor, list(map(product.size, axes)))
         for at, axis in enumerate(axes):
             if axis == (label,):
+                if isinstance(pick, PerExample) and axes[0] != product.output[0]:
+                    raise Unbuildable
                 tensor = picked(tensor, at, pick)
                 result.sizes[label] = sizes(tensor)[at]
-            elif label in axis:
-                raise Unbuildable
         result.factors[position] = Factor(tensor, axes)
     return result
 
@@ -75,6 +84,8 @@ def _through_elementwise(source: Tensor, axis: int, pick: Pick) -> Tensor:
     for operand in source.op.flat:
         own = axis - len(shape) + len(sizes(operand))
         if own >= 0 and sizes(operand)[own] == shape[axis]:
+            if isinstance(pick, PerExample) and (own != axis or sizes(operand)[0] != shape[0]):
+                raise Unbuildable
             operand = picked(operand, own, pick)
         elif own >= 0 and sizes(operand)[own] != 1:
             raise Unbuildable
@@ -86,7 +97,8 @@ def _through_elementwise(source: Tensor, axis: int, pick: Pick) -> Tensor:
 
 def _through_concat(source: Tensor, axis: int, pick: Pick) -> Tensor:
     *parts, joint = source.op.flat
-    if axes_in(joint, len(sizes(source))) != [axis]:
+    (joined_axis,) = axes_in(joint, len(sizes(source)))
+    if joined_axis != axis and (joined_axis or not isinstance(pick, PerExample)):
         return applied(source.op, [*(picked(part, axis, pick) for part in parts), joint])
     if not isinstance(pick, slice) or pick.step not in (None, 1):
         raise Unbuildable
@@ -125,13 +137,15 @@ def _pushed(source: Tensor, axis: int, pick: Pick) -> Tensor:
         return _through_concat(source, axis, pick)
     if op.type in PRODUCTS - _REDUCTIONS:
         return _through_product(source, axis, pick)
+    if isinstance(pick, PerExample) and _first_operands_axis(source, 0) != 0:
+        raise Unbuildable
     return applied(op, [picked(op.flat[0], _first_operands_axis(source, axis), pick), *op.flat[1:]])
 
 
 def _inwards(m: Match) -> Iterator[Tensor]:
-    source = m.root.op.flat[0]
-    if source.op.type in _CROSSED and sizes(m.root) is not None:
-        selection = selection_of(m.root.op)
+    source = source_of(m.root)
+    if source.op.type in _CROSSED and guessed_count(sizes(m.root)):
+        selection = selection_of(m.root)
         for axis, pick in selection.picks.items():
             with contextlib.suppress(Unbuildable):
                 yield selection.finish(_pushed(source, axis, pick), axis)
@@ -142,21 +156,19 @@ def _outwards(m: Match) -> Iterator[Tensor]:
     op = m.root.op
     if op.type in TOTAL:
         inner = op.flat[0].op
-        if inner.type in SELECTIONS and selection_of(inner).picks:
+        if inner.type in GATHERS | SLICES and selection_of(op.flat[0]).picks:
             yield applied(inner, [applied(op, inner.flat[:1]), *inner.flat[1:]])
         return
     product = shallow(m.root)
     for position, (tensor, axes) in enumerate(product.factors):
-        if tensor.op.type in GATHERS:
+        if tensor.op.type in GATHERS and not tensor.op.node_def.attr.get("batch_dims"):
             with contextlib.suppress(Unbuildable):
                 yield _gathered_last(product, position, tensor, axes)
 
 
-def _gathered_last(
-    product: Product, position: int, gather: Tensor, axes: tuple[tuple[int, ...], ...]
-) -> Tensor:
+def _gathered_last(product: Product, position: int, gather: Tensor, axes: Axes) -> Tensor:
     table, indices = gather.op.flat[:2]
-    (start,) = selection_of(gather.op).picks
+    (start,) = selection_of(gather).picks
     end = start + len(sizes(indices))
     own = axes[start:end]
     elsewhere = [label for factor in product.factors for label in factor.labels]
@@ -188,12 +200,14 @@ select = law(
             example(lambda a, b: tf.gather(a + b, [[2, 0], [0, 0]], axis=1), (2, 3), (2, 1)),
             example(lambda a: tf.nn.softmax(a)[None, ::-2, 1:], (5, 3)),
             example(lambda a, b: tf.concat([a, b], 0)[1:3], (2, 3), (4, 3)),
+            example(lambda a, b: tf.split(a @ b, 2, 1)[1], (2, 3), (3, 4)),
+            example(lambda a, b: tf.gather(a @ b, [2, 0], batch_dims=1), (2, 3, 4), (4, 2)),
         ],
     ),
     Direction(
         _outwards,
         TOTAL | (ARITHMETIC - traits.BROADCASTING),
-        SELECTIONS,
+        GATHERS | SLICES,
         [
             example(lambda a: tf.tanh(a[1:]), (3, 2)),
             example(lambda a, b: tf.gather(a, [1, 1, 0]) @ b, (2, 3), (3, 4)),
@@ -202,102 +216,4 @@ select = law(
 )
 """`f(a, b)[i]` = `f(a[i], b[i])`, for a slice or a gather, along any axis that `f` does not mix."""
 
-
-def _looked_up(product: Product, position: int) -> Tensor:
-    """A product with a one-hot factor, whose hot axis is summed with one other factor, as a gather."""
-    one_hot, axes = product.factors[position]
-    indices, depth, on, off = one_hot.op.flat
-    at = one_hot.op.node_def.attr["axis"] % len(axes)
-    hot, others = axes[at], axes[:at] + axes[at + 1 :]
-    result = product.copy()
-    del result.factors[position]
-    tables = [place for place, factor in enumerate(result.factors) if {*hot} & {*factor.labels}]
-    is_plain = fill_of(on) == 1 and fill_of(off) == 0 and indices.dtype in (tf.int32, tf.int64)
-    if (
-        not is_plain
-        or len(tables) != 1
-        or {*hot} & {*labels_in((*product.output, *others, product.averaged))}
-    ):
-        raise Unbuildable
-    table, table_axes = result.factors[tables[0]]
-    if hot not in table_axes or labels_in(table_axes).count(hot[0]) > 1:
-        raise Unbuildable
-    axis, batch = table_axes.index(hot), 0
-    if {*labels_in(others)} & {*labels_in(table_axes)}:
-        batch = len(others)
-        if table_axes[:batch] != others or axis < batch:
-            raise Unbuildable
-    (count,), known = integers(depth), value_of(indices)
-    if known is None or known.min() < 0 or known.max() >= count:
-        # An index out of range is hot nowhere, so its row is 0.
-        inside = mt.minimum(mt.maximum(indices, scalar(0, indices.dtype)), scalar(count - 1, indices.dtype))
-        result.factors.append(Factor(mt.Cast(mt.equal(inside, indices), DstT=product.dtype), others))
-        indices = inside
-    rows = mt.gatherv2(table, indices, index(axis), batch_dims=batch)
-    result.factors[tables[0]] = Factor(rows, (*table_axes[:axis], *others[batch:], *table_axes[axis + 1 :]))
-    return lowered(result)
-
-
-def _scattered(product: Product, position: int) -> Tensor:
-    """A product with a one-hot matrix, whose hot axis stays and whose rows are summed, as a segment sum."""
-    one_hot, axes = product.factors[position]
-    indices, depth, on, off = one_hot.op.flat
-    rows, hot = axes[::-1] if len(axes) == 2 and one_hot.op.node_def.attr["axis"] == 0 else (axes + ((),))[:2]
-    rest = product.copy()
-    del rest.factors[position]
-    is_plain = fill_of(on) == 1 and fill_of(off) == 0 and indices.dtype in (tf.int32, tf.int64)
-    if not is_plain or len(axes) != 2 or hot not in product.output or len(hot) != 1 or product.averaged:
-        raise Unbuildable
-    if hot[0] in rest.used_labels() or rows == hot or {*rows} & {*labels_in(product.output)}:
-        raise Unbuildable
-    kept = tuple(axis for axis in product.output if axis != hot)
-    rest.output = (rows, *kept)
-    # A segment sum skips a negative index, but refuses one that is too large.
-    (count,) = integers(depth)
-    inside = mt.selectv2(mt.less(indices, scalar(count, indices.dtype)), indices, scalar(-1, indices.dtype))
-    sums = Factor(mt.unsortedsegmentsum(lowered(rest), inside, depth), (hot, *kept))
-    return lowered(Product(product.dtype, [sums], product.output, product.sizes))
-
-
-def _without_one_hot(m: Match) -> Iterator[Tensor]:
-    for product in readings(m.root):
-        for position, factor in enumerate(product.factors):
-            for way in (_looked_up, _scattered) if factor.tensor.op.type == "OneHot" else ():
-                with contextlib.suppress(Unbuildable):
-                    yield way(product, position)
-
-
-def _with_one_hot(m: Match) -> Iterator[Tensor]:
-    table, indices = m.root.op.flat[:2]
-    known, shape = value_of(indices), sizes(table)
-    if table.dtype in DTYPES and len(shape) == 2 and list(selection_of(m.root.op).picks) == [0]:
-        count = fixed(shape[0])
-        is_small = known is not None and guessed_count([count, known.size]) <= 2**16
-        if is_small and known is not None and known.ndim == 1 and np.all((known >= 0) & (known < count)):
-            yield mt.matmul(
-                mt.onehot(indices, index(count), scalar(1, table.dtype), scalar(0, table.dtype)), table
-            )
-
-
-def _indices(a: tf.Tensor) -> tf.Tensor:
-    return tf.cast(a * 3, tf.int32)
-
-
-look_up = law(
-    "look_up",
-    Direction(
-        _without_one_hot,
-        ARITHMETIC,
-        PRODUCTS | {"OneHot"},
-        [
-            example(lambda i, w: tf.one_hot(_indices(i), 3) @ w, (None,), (3, 2)),
-            example(lambda i, w: tf.reduce_sum(tf.one_hot(_indices(i), 3) * w, -1), (5,), (5, 3)),
-            example(lambda i, x: tf.transpose(tf.one_hot(_indices(i), 3)) @ x, (5,), (5, 2)),
-        ],
-    ),
-    Direction(_with_one_hot, GATHERS, [], [example(lambda w: tf.gather(w, [2, 0, 2]), (3, 2))]),
-)
-"""`one_hot(i, n) @ w` = `gather(w, i)`, with zeros where `i` is out of range. The transposed product is a
-segment sum."""
-
-LAWS = [select, look_up]
+LAWS = [select]

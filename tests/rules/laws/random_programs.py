@@ -59,7 +59,9 @@ def leaf(p, shape, _):
     if p.random.random() < 0.1:
         return tf.constant(p.random.choice([0.0, 1.0, -2.0]), tf.float64, shape)
     if len(shape) == 2 and shape[0] == shape[1] and p.random.random() < 0.15:
-        return p.random.choice([tf.eye(shape[0], dtype=tf.float64), tf.constant(np.diag(np.arange(shape[0]) + 2.0))])
+        return p.random.choice(
+            [tf.eye(shape[0], dtype=tf.float64), tf.constant(np.diag(np.arange(shape[0]) + 2.0))]
+        )
     return p.placeholder(np.asarray(p.rng.normal(size=shape)))
 
 
@@ -73,7 +75,9 @@ def division(p, shape, make):
 
 
 def unary(p, shape, make):
-    return p.random.choice([tf.negative, tf.square, tf.sin, tf.identity, lambda x: 3 * x, lambda x: x**2])(make(shape))
+    return p.random.choice([tf.negative, tf.square, tf.sin, tf.identity, lambda x: 3 * x, lambda x: x**2])(
+        make(shape)
+    )
 
 
 def matmul(p, shape, make):
@@ -109,12 +113,18 @@ def reduction(p, shape, make):
 
 def along_an_axis(p, shape, make):
     if shape:
-        return tf.nn.softmax(make(shape)) if p.random.random() < 0.5 else tf.cumsum(make(shape), p.axis(len(shape)))
+        return (
+            tf.nn.softmax(make(shape))
+            if p.random.random() < 0.5
+            else tf.cumsum(make(shape), p.axis(len(shape)))
+        )
 
 
 def transpose(p, shape, make):
     order = p.random.sample(range(len(shape)), len(shape))
-    return tf.transpose(make([shape[order.index(axis)] for axis in range(len(shape))]), order) if shape else None
+    return (
+        tf.transpose(make([shape[order.index(axis)] for axis in range(len(shape))]), order) if shape else None
+    )
 
 
 def reshape(p, shape, make):
@@ -160,7 +170,9 @@ def slicing(p, shape, make):
             keys.append(None)
         elif size is not None:
             ways = [(size, slice(None))] * 3 + [(size + 1, slice(1, None)), (size + 2, slice(None, -2))]
-            own, key = p.random.choice([*ways, (2 * size, slice(None, None, -2)), (size + 2, slice(-size, 99))])
+            own, key = p.random.choice(
+                [*ways, (2 * size, slice(None, None, -2)), (size + 2, slice(-size, 99))]
+            )
             inner.append(own)
             keys.append(key)
     if slice(None) in keys and p.random.random() < 0.4:
@@ -178,6 +190,30 @@ def gather(p, shape, make):
     return tf.gather(make([*shape[:axis], size, *shape[end:]]), indices, axis=axis)
 
 
+def gather_per_example(p, shape, make):
+    if shape:
+        count, size = p.random.randint(1, min(2, len(shape))), p.size()
+        indices = p.placeholder(p.rng.integers(0, size, shape[:count]))
+        return tf.gather(make([shape[0], size, *shape[count:]]), indices, axis=1, batch_dims=1)
+
+
+def split(p, shape, make):
+    axis = p.random.randint(0, len(shape))
+    if axis == len(shape) or p.random.random() < 0.3:
+        return tf.unstack(make([*shape[:axis], 2, *shape[axis:]]), 2, axis)[1]
+    parts = p.random.choice([2, [shape[axis], -1]])
+    return tf.split(make([*shape[:axis], 2 * shape[axis], *shape[axis + 1 :]]), parts, axis)[1]
+
+
+def stack(p, shape, make):
+    axis = p.random.randrange(len(shape)) if shape else None
+    if shape and shape[axis] == 2:
+        return tf.stack([make(shape[:axis] + shape[axis + 1 :]) for _ in "ab"], axis)
+    if shape and shape[axis] > 3:
+        amounts = [[1, 2] if other == axis else [0, 0] for other in range(len(shape))]
+        return tf.pad(make([*shape[:axis], shape[axis] - 3, *shape[axis + 1 :]]), amounts)
+
+
 def one_hot(p, shape, _):
     if shape:
         axis = p.random.choice([-1, -1, 0])
@@ -186,4 +222,19 @@ def one_hot(p, shape, _):
 
 
 WAYS = [binary] * 4 + [matmul] * 4 + [reduction, slicing] * 2
-WAYS += [division, unary, einsum, along_an_axis, transpose, reshape, diagonal, repetition, concat, gather, one_hot]
+WAYS += [
+    division,
+    unary,
+    einsum,
+    along_an_axis,
+    transpose,
+    reshape,
+    diagonal,
+    repetition,
+    concat,
+    gather,
+    gather_per_example,
+    split,
+    stack,
+    one_hot,
+]

@@ -1,0 +1,128 @@
+"""The law that turns a product with a one-hot tensor into a gather or a segment sum."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+import numpy as np
+import tensorflow as tf
+
+from metatf.meta import mt
+from metatf.meta.facts import fill_of, value_of
+from metatf.meta.terms.core import Tensor
+from metatf.rewriting import Match
+from metatf.rules.laws.building import (
+    Unbuildable,
+    fixed,
+    guessed_count,
+    index,
+    integers,
+    scalar,
+    sizes,
+)
+from metatf.rules.laws.lowering import lowered
+from metatf.rules.laws.notation import DTYPES, Axes, Axis, Factor, Product, labels_in
+from metatf.rules.laws.picks import GATHERS, selection_of
+from metatf.rules.laws.reading import ARITHMETIC, PRODUCTS, readings
+from metatf.rules.laws.two_way import Direction, example, law
+
+
+def _read(factor: Factor) -> tuple[Tensor, int, Axis, Axes]:
+    """The indices of a one-hot factor of ones and zeros, its depth, its hot axis and its other axes."""
+    op, axes = factor.tensor.op, factor.axes
+    indices, depth, on, off = op.flat
+    at = op.node_def.attr["axis"] % len(axes)
+    hot, others = axes[at], axes[:at] + axes[at + 1 :]
+    is_plain = fill_of(on) == 1 and fill_of(off) == 0 and indices.dtype in (tf.int32, tf.int64)
+    if not is_plain or len(hot) != 1 or hot[0] in labels_in(others):
+        raise Unbuildable
+    return indices, integers(depth)[0], hot, others
+
+
+def _looked_up(product: Product, position: int) -> Tensor:
+    """A product with a one-hot factor, whose hot axis is summed with one other factor, as a gather."""
+    indices, count, hot, others = _read(product.factors[position])
+    result = product.copy()
+    del result.factors[position]
+    tables = [place for place, factor in enumerate(result.factors) if hot[0] in factor.labels]
+    if len(tables) != 1 or hot[0] in labels_in((*product.output, product.averaged)):
+        raise Unbuildable
+    table, table_axes = result.factors[tables[0]]
+    if hot not in table_axes or labels_in(table_axes).count(hot[0]) > 1:
+        raise Unbuildable
+    axis, batch = table_axes.index(hot), 0
+    if {*labels_in(others)} & {*labels_in(table_axes)}:
+        batch = len(others)
+        if table_axes[:batch] != others or axis < batch:
+            raise Unbuildable
+    known = value_of(indices)
+    if known is None or known.min() < 0 or known.max() >= count:
+        # An index out of range is hot nowhere, so its row is 0.
+        inside = mt.minimum(mt.maximum(indices, scalar(0, indices.dtype)), scalar(count - 1, indices.dtype))
+        result.factors.append(Factor(mt.Cast(mt.equal(inside, indices), DstT=product.dtype), others))
+        indices = inside
+    rows = mt.gatherv2(table, indices, index(axis), batch_dims=batch)
+    result.factors[tables[0]] = Factor(rows, (*table_axes[:axis], *others[batch:], *table_axes[axis + 1 :]))
+    return lowered(result)
+
+
+def _scattered(product: Product, position: int) -> Tensor:
+    """A product with a one-hot matrix, whose hot axis stays and whose rows are summed, as a segment sum."""
+    indices, count, hot, others = _read(product.factors[position])
+    rest = product.copy()
+    del rest.factors[position]
+    if len(others) != 1 or hot not in product.output or hot[0] in rest.used_labels() or product.averaged:
+        raise Unbuildable
+    if {*others[0]} & {*labels_in(product.output)}:
+        raise Unbuildable
+    kept = tuple(axis for axis in product.output if axis != hot)
+    rest.output = (*others, *kept)
+    # A segment sum skips a negative index, but refuses one that is too large.
+    inside = mt.selectv2(mt.less(indices, scalar(count, indices.dtype)), indices, scalar(-1, indices.dtype))
+    sums = Factor(mt.unsortedsegmentsum(lowered(rest), inside, index(count)), (hot, *kept))
+    return lowered(Product(product.dtype, [sums], product.output, product.sizes))
+
+
+def _without_one_hot(m: Match) -> Iterator[Tensor]:
+    for product in readings(m.root):
+        for position, factor in enumerate(product.factors):
+            for way in (_looked_up, _scattered) if factor.tensor.op.type == "OneHot" else ():
+                with contextlib.suppress(Unbuildable):
+                    yield way(product, position)
+
+
+def _with_one_hot(m: Match) -> Iterator[Tensor]:
+    table, indices = m.root.op.flat[:2]
+    known, shape = value_of(indices), sizes(table)
+    if table.dtype in DTYPES and len(shape) == 2 and list(selection_of(m.root).picks) == [0]:
+        count = fixed(shape[0])
+        is_small = known is not None and guessed_count([count, known.size]) <= 2**16
+        if is_small and known is not None and known.ndim == 1 and np.all((known >= 0) & (known < count)):
+            yield mt.matmul(
+                mt.onehot(indices, index(count), scalar(1, table.dtype), scalar(0, table.dtype)), table
+            )
+
+
+def _indices(a: tf.Tensor) -> tf.Tensor:
+    return tf.cast(a * 3, tf.int32)
+
+
+look_up = law(
+    "look_up",
+    Direction(
+        _without_one_hot,
+        ARITHMETIC,
+        PRODUCTS | {"OneHot"},
+        [
+            example(lambda i, w: tf.one_hot(_indices(i), 3) @ w, (None,), (3, 2)),
+            example(lambda i, w: tf.reduce_sum(tf.one_hot(_indices(i), 3) * w, -1), (5,), (5, 3)),
+            example(lambda i, x: tf.transpose(tf.one_hot(_indices(i), 3)) @ x, (5,), (5, 2)),
+        ],
+    ),
+    Direction(_with_one_hot, GATHERS, [], [example(lambda w: tf.gather(w, [2, 0, 2]), (3, 2))]),
+)
+"""`one_hot(i, n) @ w` = `gather(w, i)`, with zeros where `i` is out of range. The transposed product is a
+segment sum."""
+
+LAWS = [look_up]

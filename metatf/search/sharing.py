@@ -1,0 +1,88 @@
+"""Shares a budget of time among the regions of all the bodies of a target, by what they cost."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+from metatf.graph.program.body import Body
+from metatf.meta.terms.collector import rare_collections
+from metatf.rewriting import Rule, Trace
+from metatf.rewriting.egraph.bodies import replaced
+from metatf.search.costs import Cost, CostName, cost_named
+from metatf.search.examples import Examples, Shape, input_shapes
+from metatf.search.regions import Region, improved, regions_of
+from metatf.search.shim import Target, bodies_of, map_bodies
+
+_LEAST_SECONDS = 1.0
+"""What a region gets, however small its share. So the cheapest ones are left out of a short search."""
+_NEGLIGIBLE = 1e-3
+"""A region that has less than this fraction of the cost gets a tenth of that time."""
+
+
+class Search:
+    """One search of a target. `fed` has the example shapes of its inputs, and `show` takes the progress."""
+
+    def __init__(
+        self,
+        target: Target,
+        rules: Sequence[Rule],
+        cost: CostName,
+        fed: Mapping[str, Shape],
+        show: Callable[[float], None],
+    ) -> None:
+        self.target, self.rules, self.cost, self.show = target, rules, cost, show
+        self.trace = Trace()
+        bodies = bodies_of(target)
+        self._shapes = input_shapes(bodies, fed)
+        self._total = self._unsearched = sum(sum(self._weighed(body)[1].values()) for body in bodies)
+        self._saved: float | None = None
+        self._deadline = 0.0
+
+    def run(self, deadline: float) -> Target | None:
+        """The cheaper target; `None` if there is none, or the gain is too small to be told from noise."""
+        self._deadline = deadline
+        try:
+            found = map_bodies(self.target, self._searched)
+        finally:
+            self._deadline = 0.0  # a graph that is traced later could not be checked
+        cost = cost_named(self.cost, Examples())
+        is_gain = self._saved is not None and (cost.is_exact or self._saved > cost.margin * self._total)
+        return found if is_gain else None
+
+    def _weighed(self, body: Body) -> tuple[Cost, dict[Region, float]]:
+        """The cost for a body, and what each of its regions costs as it is, the dearest first."""
+        examples = Examples()
+        examples.feed(body, self._shapes.get(body.function, {}))
+        cost = cost_named(self.cost, examples)
+        weights = {region: sum(map(cost.estimate, region.ops)) for region in regions_of(body)}
+        return cost, dict(sorted(weights.items(), key=lambda item: -item[1]))
+
+    @rare_collections()
+    def _searched(self, body: Body) -> Body:
+        if time.monotonic() >= self._deadline:
+            return body
+        self.trace.graphs += 1
+        cost, weights = self._weighed(body)
+        left, pairs = sum(weights.values()), []
+        end = self._end_of_share(self._deadline, left, self._unsearched)
+        for region, weight in weights.items():
+            self.show(1 - self._unsearched / self._total if self._total else 0.0)
+            if time.monotonic() >= end:
+                break
+            gain = improved(region, self.rules, cost, self._end_of_share(end, weight, left), self.trace)
+            pairs += gain.pairs
+            self.trace.steps += gain.steps
+            if any(old is not new for old, new in gain.pairs):
+                self._saved = (self._saved or 0.0) + gain.saved
+            left -= weight
+            self._unsearched -= weight
+        self._unsearched -= left
+        return replaced(body, pairs)
+
+    def _end_of_share(self, deadline: float, part: float, whole: float) -> float:
+        """When the time for one part of what is left runs out."""
+        now = time.monotonic()
+        least = _LEAST_SECONDS if part >= self._total * _NEGLIGIBLE else _LEAST_SECONDS / 10
+        share = (deadline - now) * (part / whole if part < whole else 1)
+        return min(deadline, now + max(share, least))
