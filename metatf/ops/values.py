@@ -223,10 +223,16 @@ def _parsed_strings(proto: TensorProto) -> np.ndarray:
         raise ValueError(error.message) from error
 
 
+def is_stored_as_bytes(array: np.ndarray) -> bool:
+    """Whether a `TensorProto` holds an array as its plain bytes."""
+    dtype = tf.as_dtype(array.dtype)
+    return compact(array).size > 1 and (dtype.is_floating or dtype.is_integer) and dtype.size > 2
+
+
 def write_tensor(proto: TensorProto, array: np.ndarray) -> None:
     """Fill an empty message with an array. One that repeats a number is stored as that number."""
     dtype, stored = tf.as_dtype(array.dtype), compact(array)
-    if stored.size > 1 and (dtype.is_floating or dtype.is_integer) and dtype.size > 2:
+    if is_stored_as_bytes(array):
         proto.dtype, proto.tensor_content = dtype.as_datatype_enum, array.tobytes()
     else:
         proto.CopyFrom(tf.make_tensor_proto(stored.reshape(()) if stored.size == 1 else array, dtype))

@@ -47,7 +47,7 @@ def replacing(path: paths.PathLike, obsolete: Sequence[str] = (), last: str = ""
                 _put(staging, path, obsolete, last)
 
 
-def write_chunks(path: Path, chunks: Iterable[bytes]) -> None:
+def write_chunks(path: Path, chunks: Iterable[bytes | memoryview]) -> None:
     with path.open("wb") as file:
         file.writelines(chunks)
 

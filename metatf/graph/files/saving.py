@@ -27,7 +27,7 @@ from metatf.graph.targets.adapters import ConcreteAdapter, ValuesAdapter
 from metatf.graph.targets.bundle import CHECKPOINT_PREFIX, Bundle, SourceFile
 from metatf.graph.targets.kinds import adapter_for, meta_graph_of
 from metatf.graph.targets.meta_graph import TFlowMetaGraph
-from metatf.graph.targets.protos import field, serialized
+from metatf.graph.targets.protos import Chunk, field, serialized
 from metatf.meta.convert.building import is_external
 from metatf.meta.terms.collector import rare_collections
 
@@ -107,7 +107,7 @@ def _check_self_contained(graph: TFlowMetaGraph) -> None:
         )
 
 
-def _within_limit(chunks: Iterable[bytes]) -> Iterator[bytes]:
+def _within_limit(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
     size = 0
     for chunk in chunks:
         size += len(chunk)
@@ -141,7 +141,7 @@ def _carry_over(file: SourceFile, copy: Path, is_replaced: bool) -> None:
 
 
 def _write_graphs(graphs: Sequence[TFlowMetaGraph], schema_version: int, folder: Path) -> None:
-    chunks = [serialized(SavedModel(saved_model_schema_version=schema_version))]
+    chunks: list[Chunk] = [serialized(SavedModel(saved_model_schema_version=schema_version))]
     chunks += [chunk for graph in graphs for chunk in field(2, *graph.meta_graph_def_chunks())]
     write_chunks(folder / layout.GRAPH_FILES[0], _within_limit(chunks))
     if sum(map(len, chunks)) <= _FINGERPRINT_BYTES:

@@ -6,8 +6,10 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
+from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
+from metatf import _tf
 from metatf.meta.convert.functions import function_references
 from metatf.meta.convert.reading import NodeReader
 from metatf.meta.facts import Dims
@@ -51,6 +53,12 @@ def functions_of(op: Op) -> list[str]:
     """A call's function, a conditional's branches in order, or a loop's condition and body."""
     references = [op.node_def.attr[key] for key in CALLERS[op.type].function_attrs]
     return [each.name for entry in references for each in (entry if isinstance(entry, tuple) else [entry])]
+
+
+def entry_of(op: Op, name: str) -> FunctionDef | _tf.AtomicFunction:
+    """One of the functions that `op` calls."""
+    assert op.node_def.library is not None
+    return op.node_def.library[name]
 
 
 def arguments_of(op: Op) -> tuple[Tensor, ...]:

@@ -7,8 +7,8 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from metatf.graph.program.body import Body, Editor, tidied
-from metatf.meta.facts.shapes import dims_of
-from metatf.meta.operator import TFlowMetaOperator
+from metatf.meta import TFlowMetaOperator
+from metatf.meta.facts import dims_of
 from metatf.meta.terms.core import Op
 
 _MASK = "_metatf_mask"

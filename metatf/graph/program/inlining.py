@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from metatf import _tf
 from metatf.graph.program.body import Body, Editor, distinct, identity, no_op, recolocated, sinks
-from metatf.graph.program.calls import CALLERS, arguments_of, functions_of
+from metatf.graph.program.calls import CALLERS, arguments_of, entry_of, functions_of
 from metatf.graph.program.library import Library
 from metatf.meta.convert.writing import Names
 from metatf.meta.facts import value_of
@@ -22,9 +22,9 @@ def plain_call(op: Op) -> str | None:
     if op.type not in traits.CALLS or op.node_def.attr.get(_MUST_COMPILE):
         return None
     (name,) = functions_of(op)
-    if name not in op.node_def.library:
+    if name not in op.node_def.callees():
         return None
-    attrs = _tf.definition(op.node_def.library[name]).attr
+    attrs = _tf.definition(entry_of(op, name)).attr
     return None if _MUST_COMPILE in attrs and attrs[_MUST_COMPILE].b else name
 
 

@@ -59,7 +59,9 @@ class Library(abc.ABC, Generic[Entry]):
         return self.relinked(op, renames)
 
     def relinked(self, op: Op, renames: Mapping[str, str]) -> Op:
-        return relinked(op, renames, ChainMap(self.defined, op.node_def.library)) if renames else op
+        if not renames:
+            return op
+        return relinked(op, renames, ChainMap(self.defined, op.node_def.library))  # type: ignore[arg-type]
 
     def _define(self, name: str, caller: Op | None, body: Body, is_copy: bool) -> str:
         new_name, entry = self._write(name, caller, body, is_copy)

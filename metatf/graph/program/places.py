@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from collections.abc import Iterable, Sequence
-from typing import Protocol, TypeAlias, runtime_checkable
+from typing import Protocol, TypeAlias, TypeVar, runtime_checkable
 
 import tensorflow as tf
 
@@ -43,6 +43,8 @@ class Reference(Protocol):
 
 Place: TypeAlias = str | Value | Found | Reference | tf.Tensor | tf.Operation
 """A tensor, a term, a `Match`, a signature's key, or a name: `node`, `node:1` or `node@function`."""
+SomePlace = TypeVar("SomePlace", bound=Place)
+"""For the keys of a mapping, so that a dict of names alone will do."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -89,10 +91,10 @@ def locate_all(program: Program, place: Place, must_exist: bool = True) -> list[
             return locate_all(program, place)
         return []
     if isinstance(place, str):
-        name, _, function = place.partition("@")
-        if not function and parse_input(name)[0] not in program.main.by_name:
+        name, _, inside = place.partition("@")
+        if not inside and parse_input(name)[0] not in program.main.by_name:
             return _by_key(program, name) or [_by_name(program, name)]
-        return [_by_name(program, name, function or None)]
+        return [_by_name(program, name, inside or None)]
     function = place.function if isinstance(place, Found) else None
     value = _term_for(place)
     for body in _main_first(program):

@@ -52,9 +52,9 @@ class Program:
     exports: Mapping[str, Export] = dataclasses.field(default_factory=dict)
     """By the function's name."""
     renamed: Mapping[str | None, Mapping[str, str]] = dataclasses.field(default_factory=dict)
-    """The new name of each node that was renamed since it was read, by function (`None` is the main graph)."""
+    """The new names of the nodes that an edit renamed, by function. `None` is the main graph."""
     is_primary: bool = True
-    """False for the further meta graphs of a SavedModel, which need not have the places that an edit names."""
+    """False for a SavedModel's further meta graphs, which may lack the places that an edit names."""
 
     def bodies(self) -> list[Body]:
         """The main graph, the functions that the signatures run, and then the others."""
@@ -94,7 +94,7 @@ class Program:
     def outputs_of(self, *signatures: Signature) -> list[Value]:
         """What the signatures give: tensors, and ops such as a training step."""
         names = [name for signature in signatures for name in signature.outputs.values()]
-        ops = [self.main.lookup(name.partition(":")[0]) for name in names]
+        ops = [op_of(self.main.lookup(name.partition(":")[0])) for name in names]
         return [
             op if op.dtypes == () else self.main.tensor(name) for op, name in zip(ops, names, strict=True)
         ]
@@ -138,4 +138,4 @@ def _gives_data(op: Op) -> bool:
 def _by_name(ops: Iterable[Op]) -> dict[str, str]:
     """The name of each output, by a key made from it."""
     tensors = [tensor for op in ops for tensor in op.outputs if tensor.dtype != tf.resource]
-    return {t.op.name + (f"_{t.value_index}" if t.value_index else ""): t.name for t in tensors}
+    return {t.op.name + (f"_{t.value_index}" if t.value_index else ""): str(t.name) for t in tensors}

@@ -54,7 +54,8 @@ def _needed_initializers(program: Program, roots: list[Value]) -> list[Op]:
     groups = {name: list(_steps(op_of(program.main.lookup(name)))) for name in program.state.initializers}
     steps = [*restored, *(step for group in groups.values() for step in group)]
     touched = {id(step): _resources_in(program, [step]) for step in steps}
-    needed, kept = _resources_in(program, roots), set()
+    needed = _resources_in(program, roots)
+    kept: set[int] = set()
     while joining := [step for step in steps if id(step) not in kept and touched[id(step)] & needed]:
         kept.update(map(id, joining))
         needed.update(*(touched[id(step)] for step in joining))

@@ -17,7 +17,7 @@ _ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"
 
 
 class Readable(Protocol):
-    """An array that is not read until it is needed."""
+    """An array that is not read until it is needed. What it gives is read-only, and nothing changes it."""
 
     def read(self) -> np.ndarray: ...
 

@@ -8,6 +8,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Callable, Collection, Mapping
+from typing import cast
 
 import tensorflow as tf
 
@@ -60,7 +61,7 @@ def compose(first: Target, second: SomeTarget, links: Mapping[str, str] | None =
         )
         (result,) = _tf.existing_traces(function)
         result._metatf_keeps = function
-        return meta_graph_of(result) if isinstance(adapter, ConcreteViewAdapter) else result
+        return cast(SomeTarget, meta_graph_of(result) if isinstance(adapter, ConcreteViewAdapter) else result)
     is_saved_model = isinstance(second, TFlowMetaGraph) and second.bundle is not None
     return adapter.remade(lambda program: _joined(first, program, links, is_saved_model))
 
@@ -198,6 +199,7 @@ def _with_further_inputs(
         trace = adapter.only_trace() if isinstance(adapter, FunctionAdapter) else adapter.traces()[0]
     else:
         stored = _exported(first)
+        assert stored.bundle is not None
         keeps = stored, tf.saved_model.load(stored.bundle.folder)
         trace = keeps[1].signatures[stored.program().signature_key()]
     program = concrete_functions.program_of(trace)
@@ -282,6 +284,7 @@ def _stored_program(target: Target, keeps_state: bool) -> Program:
     program = pruned(program, {DEFAULT_SIGNATURE: program.signature()})
     if program.state.assets and not keeps_state:
         raise TargetError(
-            "The first model reads files, which a bare graph cannot hold. Save the second as a SavedModel, and load it."
+            "The first model reads files, which a bare graph cannot hold. "
+            "Save the second as a SavedModel, and load it."
         )
     return program

@@ -97,7 +97,7 @@ class _Opened:
             return first.tensor.name
         served = {op.name for op in postorder(self.original.outputs_of(self.signatures[key]))}
         runs_all = self.original.main.has_arguments or not self.original.signatures
-        names = [tensor.name for call, tensor in self._copies(first) if runs_all or call.name in served]
+        names = [str(tensor.name) for call, tensor in self._copies(first) if runs_all or call.name in served]
         if len(names) > 1:
             raise TargetError(
                 f"{ambiguous(str(first), names)} Its function is called {len(names)} times, and those are "
@@ -107,8 +107,8 @@ class _Opened:
 
     def out_of_reach(self, position: int) -> TargetError:
         return TargetError(
-            f"{str(self.locations[position][0])!r} has no one value for a signature to give or take: it is in "
-            "a loop, a branch or a function that the signature does not call. Name a tensor outside that."
+            f"{str(self.locations[position][0])!r} has no one value for a signature to give or take: it is "
+            "in a loop, a branch or a function that the signature does not call. Name a tensor outside that."
         )
 
     def tensor(self, position: int, name: str) -> Tensor:
@@ -175,10 +175,10 @@ def _extracted(program: Program, outputs: Mapping[str, Place], inputs: Mapping[s
         raise TargetError(f"Two of the inputs {', '.join(map(repr, cuts))} name one tensor.")
     arguments = {each: placeholder(t.dtype, dims_of(t), names.claim("input")) for each, t in cuts.items()}
     main = _cut(main.keeping(results), [(cuts[each], arguments[each]) for each in cuts])
-    main = _without_checks_of_other_inputs(main, [result.name for result in results], opened.program)
+    main = _without_checks_of_other_inputs(main, [str(result.name) for result in results], opened.program)
     signature = Signature(
         {each: f"{op.name}:0" for each, op in arguments.items()},
-        {each: result.name for each, result in zip(outputs, results, strict=True)},
+        {each: str(result.name) for each, result in zip(outputs, results, strict=True)},
     )
     part = dataclasses.replace(opened.program, main=main, exports={})
     further = _further_inputs(part, signature, [opened.signatures[key], *opened.signatures.values()])
@@ -236,7 +236,7 @@ def _further_inputs(program: Program, signature: Signature, old: Sequence[Signat
     state, found = program.state, {}
 
     def is_an_input(op: Op) -> bool:
-        names = [tensor.name for tensor in op.outputs]
+        names = [str(tensor.name) for tensor in op.outputs]
         is_state = program.main.has_arguments and names[:1] and names[0] not in first
         if op.name in own or op.name in state.assets or (op.type == "Placeholder" and is_state):
             return True

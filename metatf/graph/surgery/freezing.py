@@ -25,8 +25,8 @@ from metatf.graph.targets.types import Target
 from metatf.meta.terms.attrs import Attrs
 from metatf.meta.terms.collector import rare_collections
 from metatf.meta.terms.core import Op, Tensor, make_op, op_of
+from metatf.meta.terms.dtypes import CONST
 from metatf.meta.terms.node_def import make_node_def
-from metatf.meta.terms.symbol import TFlowMetaOpDef
 from metatf.meta.terms.traversal import postorder
 from metatf.ops import traits
 
@@ -120,7 +120,7 @@ def _without_idle_assignments(body: Body, program: Program) -> Body:
 
 
 def _values(program: Program, known: Mapping[tuple[str, str | int], Variable]) -> dict[str, Readable]:
-    """What to freeze each node to. A variable that the init op assigns stays one, and is assigned as before."""
+    """What to freeze each node to. A variable that the init op assigns stays a variable."""
     main, state = program.main, program.state
     initializing = [op for op in postorder(map(main.lookup, state.initializers)) if not is_read(op)]
     assigned = {resource_of(t.op) for op in initializing if op.op_def.schema.has_effect for t in op.flat}
@@ -131,8 +131,8 @@ def _values(program: Program, known: Mapping[tuple[str, str | int], Variable]) -
             variable = known.get(resource_of(op))
             if variable is None or variable.value is None:
                 raise TargetError(
-                    f"Cannot freeze the variable {op.name!r}, as the target does not hold its value. Load the "
-                    "whole SavedModel, or freeze a live graph inside `with session.as_default():`."
+                    f"Cannot freeze the variable {op.name!r}, as the target does not hold its value. "
+                    "Load the whole SavedModel, or freeze a live graph inside `with session.as_default():`."
                 )
             values[op.name] = variable.value
             size += (variable.shape.num_elements() or 0) * variable.dtype.size
@@ -164,9 +164,6 @@ def _with_constants(program: Program, values: Mapping[str, Readable], variables:
 
 
 def _constant(value: np.ndarray, name: str) -> Tensor:
-    """A constant that holds its value once, in the form in which it will be written."""
-    op_def, dtype = TFlowMetaOpDef("Const"), tf.as_dtype(value.dtype)
-    stored = tf.compat.v1.AttrValue()
-    stored.tensor.CopyFrom(tf.make_tensor_proto(value, dtype))
-    attr = Attrs(op_def, {"dtype": dtype, "value": stored})
-    return make_op(op_def, make_node_def("Const", name, attr), ()).output(0)
+    """A constant that holds `value` itself, where any other would hold a copy."""
+    attr = Attrs(CONST, {"dtype": tf.as_dtype(value.dtype), "value": value})
+    return make_op(CONST, make_node_def("Const", name, attr), ()).output(0)

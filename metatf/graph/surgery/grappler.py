@@ -120,7 +120,8 @@ def _optimized(body: Body, config: ConfigProto, verbose: bool) -> Body:
     libraries = {
         id(op.node_def.library): op.node_def.library for op in nodes if op.node_def.library is not None
     }
-    ops = NodeReader(ChainMap(added, *libraries.values(), library), make).graph(result.node)
+    functions = ChainMap(added, *libraries.values(), library)  # type: ignore[arg-type]
+    ops = NodeReader(functions, make).graph(result.node)
 
     def after(value: Value) -> Value:
         op = ops[names[id(op_of(value))]]

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 from metatf.errors import TargetError
 from metatf.graph.program.body import Body, map_ops, recolocated, with_name
-from metatf.graph.program.places import Place, ambiguous, locate_all
+from metatf.graph.program.places import SomePlace, ambiguous, locate_all
 from metatf.graph.program.program import Program, Signature
 from metatf.graph.targets.kinds import SomeTarget, adapter_for, edit
 from metatf.graph.targets.references import renamed
@@ -20,7 +20,7 @@ from metatf.ops.library import suggestion
 NODE_NAME = re.compile(r"[A-Za-z0-9.][A-Za-z0-9_.>/\-]*")
 
 
-def rename(target: SomeTarget, names: Mapping[Place, str]) -> SomeTarget:
+def rename(target: SomeTarget, names: Mapping[SomePlace, str]) -> SomeTarget:
     """A copy of `target` with the nodes at some places renamed. A key such as `"old/"` renames a scope.
 
     Inputs, control edges, colocations, signatures, savers and collections follow. Checkpoint keys and
@@ -29,15 +29,15 @@ def rename(target: SomeTarget, names: Mapping[Place, str]) -> SomeTarget:
     return edit(target, lambda program: with_new_names(program, _planned(program, names)))
 
 
-def _planned(program: Program, names: Mapping[Place, str]) -> dict[str | None, dict[str, str]]:
-    """The new name of each node, by function. A longer scope goes before a shorter, and a node before both."""
+def _planned(program: Program, names: Mapping[SomePlace, str]) -> dict[str | None, dict[str, str]]:
+    """The new name of each node, by function. A node's own entry wins, and then its longest scope's."""
     planned: dict[str | None, dict[str, str]] = {}
     scopes = {
         old: new for old, new in names.items() if isinstance(old, str) and old.partition("@")[0].endswith("/")
     }
-    for place in sorted(scopes, key=lambda scope: len(scope.partition("@")[0])):
-        scope, new = place.partition("@")[0], scopes[place].rstrip("/")
-        for body in _having_scope(program, place):
+    for written in sorted(scopes, key=lambda scope: len(scope.partition("@")[0])):
+        scope, new = written.partition("@")[0], scopes[written].rstrip("/")
+        for body in _having_scope(program, written):
             inside = [name for name in body.by_name if name.startswith(scope)]
             planned.setdefault(body.function, {}).update(
                 (name, f"{new}/{name[len(scope) :]}".lstrip("/")) for name in inside

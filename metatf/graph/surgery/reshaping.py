@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import operator
 from collections.abc import Mapping, Sequence
+from typing import TypeAlias
 
 import tensorflow as tf
 
@@ -12,23 +13,23 @@ from metatf.errors import TargetError
 from metatf.graph.program.body import Body, Editor
 from metatf.graph.program.calls import CALLERS, arguments_of, functions_of, with_types
 from metatf.graph.program.library import Library
-from metatf.graph.program.places import Place, locate_all
+from metatf.graph.program.places import Place, SomePlace, locate_all
 from metatf.graph.program.program import Program
 from metatf.graph.targets.kinds import SomeTarget, adapter_for
 from metatf.meta.convert.building import describe
 from metatf.meta.facts import Dims, Rejected, dims_of, shapes_of, value_of
 from metatf.meta.terms.attrs import SHAPE_HINT
 from metatf.meta.terms.collector import rare_collections
-from metatf.meta.terms.core import Op, Tensor, make_op
+from metatf.meta.terms.core import Op, Tensor, make_op, op_of
 from metatf.meta.terms.rebuilding import retyped, with_inputs
 from metatf.ops import traits
 from metatf.ops.values import AttrList
 
-Shape = Sequence[int | None] | tf.TensorShape | None
+Shape: TypeAlias = Sequence[int | None] | tf.TensorShape | None
 
 
 @rare_collections()
-def set_shapes(target: SomeTarget, shapes: Mapping[Place, Shape]) -> SomeTarget:
+def set_shapes(target: SomeTarget, shapes: Mapping[SomePlace, Shape]) -> SomeTarget:
     """A copy of `target` whose inputs have these shapes. `None` or -1 leaves a size open.
 
     Signatures and functions follow. A key sets that input of every signature.
@@ -137,8 +138,9 @@ class _Refitter:
 
     def _caller(self, old: Op, op: Op, is_changed: Sequence[bool]) -> Op:
         names, caller = functions_of(op), CALLERS[op.type]
-        bodies = {name: self.library.portable(name, op) for name in names if name not in self.entered}
-        if len(bodies) < len(set(names)) or None in bodies.values():
+        found = {name: self.library.portable(name, op) for name in names if name not in self.entered}
+        bodies = {name: body for name, body in found.items() if body is not None}
+        if len(bodies) < len(set(names)):
             return self._plain(old, op, Body())
         self.entered += names
         arguments = {
@@ -178,7 +180,7 @@ class _Refitter:
             refitted = self._function(body, assumed)
             after = dict(assumed)
             for position, (before, result) in enumerate(zip(body.results, refitted.results, strict=True)):
-                if position in assumed or result.op is not before.op:
+                if position in assumed or op_of(result) is not op_of(before):
                     start = assumed.get(position, dims_of(op.flat[position]))
                     after[position] = self._known(old.outputs[position], _common([start, dims_of(result)]))
             if after == assumed:
@@ -207,4 +209,6 @@ def _pins_the_batch(old: Op, new: Op) -> bool:
     if shape is None or shape.ndim != 1 or shape.size < 2:
         return False
     before, after = dims_of(old.flat[0]), dims_of(new.flat[0])
-    return bool(before and after) and before[0] == shape[0] != after[0]
+    if not before or not after:
+        return False
+    return before[0] == shape[0] != after[0]

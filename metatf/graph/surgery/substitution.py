@@ -11,7 +11,7 @@ from metatf.errors import MetaReificationError, TargetError
 from metatf.graph.program.body import Body, Editor, distinct, identity, may_be_a_shape, tidied
 from metatf.graph.program.inlining import Inliner, any_call
 from metatf.graph.program.ordering import without_idle_edges
-from metatf.graph.program.places import Location, Place, locate_all
+from metatf.graph.program.places import Location, Place, SomePlace, locate_all
 from metatf.graph.program.program import Program, Signature
 from metatf.graph.targets.kinds import SomeTarget, edit
 from metatf.graph.targets.saved_model.object_writing import warn_of_lost
@@ -31,7 +31,7 @@ from metatf.ops import traits
 Pairs = Sequence[tuple[Tensor, Tensor]]
 
 
-def substitute(target: SomeTarget, replacements: Mapping[Place, TensorLike]) -> SomeTarget:
+def substitute(target: SomeTarget, replacements: Mapping[SomePlace, TensorLike]) -> SomeTarget:
     """A copy of `target` in which the tensor at each place is replaced by its value.
 
     A value is a term, tensor, array or number, and may use the tensor that it replaces. All replacements
@@ -58,7 +58,7 @@ def _substituted_program(program: Program, replacements: Sequence[tuple[Place, T
         if body.function is None or body.function not in planned:
             return body
         # The body is a copy if a function that it calls was changed.
-        return substituted(body, [(body.tensor(old.name), new) for old, new in planned[body.function]])
+        return substituted(body, [(body.tensor(str(old.name)), new) for old, new in planned[body.function]])
 
     if not planned:
         return program
@@ -197,7 +197,8 @@ def _check_is_a_function(old: Body, new: Body) -> None:
         ):
             raise MetaReificationError(
                 f"The substitution does not fit the function {old.function!r}: its callers expect "
-                f"{before.dtype.name} {before.shape}, not {after.dtype.name} {after.shape}. `inline` it first."
+                f"{before.dtype.name} {before.shape}, not {after.dtype.name} {after.shape}. "
+                "`inline` it first."
             )
 
 

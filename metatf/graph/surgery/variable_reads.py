@@ -165,8 +165,8 @@ class _Freezer:
         is_stateless = not any(
             each.op_def.schema.stateful for b in bodies.values() for each in loops.real(b.ops)
         )
-        new = self.library.calling(make_op(op.op_def, op.node_def, flat, controls), bodies)
-        self.editor.ops[id(op)] = with_types(new, types, is_stateless)
+        caller = self.library.calling(make_op(op.op_def, op.node_def, flat, controls), bodies)
+        self.editor.ops[id(op)] = with_types(caller, types, is_stateless)
 
     def _refusal(self, op: Op) -> TargetError:
         variable = next(self.handles[key] for key in map(identity_of, op.flat) if key in self.handles)

@@ -1,4 +1,4 @@
-"""One adapter for each kind of target. It reads the target as programs, and writes edited ones as that kind."""
+"""An adapter for each kind of target. It reads the target as programs, and writes them back."""
 
 from __future__ import annotations
 
@@ -137,7 +137,7 @@ class ValuesAdapter(Adapter[Target]):
         main = dataclasses.replace(main, inputs=inputs)
         keys = concrete_functions.keys_of(self.target)
         keys = keys if len(keys) == len(main.results) else [f"output_{i}" for i in range(len(main.results))]
-        outputs = {key: value.name for key, value in zip(keys, main.results, strict=True)}
+        outputs = {key: str(value.name) for key, value in zip(keys, main.results, strict=True)}
         signature = Signature({op.name: f"{op.name}:0" for op in inputs}, outputs)
         state = with_live_values(read_state(main, library, MetaGraphDef(), None, {}), main)
         new = change(Program(main, library, {DEFAULT_SIGNATURE: signature}, state))

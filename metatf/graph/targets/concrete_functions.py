@@ -30,7 +30,8 @@ def program_of(concrete: _tf.ConcreteFunction, for_editing: bool = False) -> Pro
     keyed = keys_of(concrete.structured_outputs)
     if len(keyed) != len(main.results):
         keyed = [f"output_{position}" for position in range(len(main.results))]
-    signature = Signature(inputs, {key: result.name for key, result in zip(keyed, main.results, strict=True)})
+    outputs = {key: str(result.name) for key, result in zip(keyed, main.results, strict=True)}
+    signature = Signature(inputs, outputs)
     state = captured_state(_captures(concrete, main), concrete.variables)
     return Program(main, LiveLibrary(for_editing), {DEFAULT_SIGNATURE: signature}, state)
 
@@ -85,7 +86,7 @@ def written(concrete: _tf.ConcreteFunction, old: Program, new: Program) -> _tf.C
 
 def _specs(inputs: Sequence[Op], names: Sequence[str] | None = None) -> list[tf.TensorSpec]:
     tensors = [op.output(0) for op in inputs]
-    labels = names or [None] * len(tensors)
+    labels: Sequence[str | None] = names or [None] * len(tensors)
     return [tf.TensorSpec(dims_of(t), t.dtype, name) for t, name in zip(tensors, labels, strict=True)]
 
 

@@ -107,7 +107,7 @@ class StoredLibrary(Library[FunctionDef]):
 
     def _write(self, name: str, caller: Op | None, body: Body, is_copy: bool) -> tuple[str, FunctionDef]:
         like = self.functions[name] if name in self.functions else self._function(name, caller)
-        proto = function_def(body, like.proto, like.body and like.unknown_ports)
+        proto = function_def(body, like.proto, like.unknown_ports if like.body else None)
         present = {key: function.proto for key, function in self.functions.items()} | self.defined
         self.defined |= needed_functions(body, present)
         if is_copy:

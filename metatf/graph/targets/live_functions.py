@@ -11,6 +11,7 @@ from tensorflow.core.framework.function_pb2 import FunctionDef
 from metatf import _tf
 from metatf.errors import MetaReificationError
 from metatf.graph.program.body import Body, Editor, map_ops, sinks
+from metatf.graph.program.calls import entry_of
 from metatf.graph.program.gradients import with_portable_gradients
 from metatf.graph.program.library import Library
 from metatf.meta.convert import functions, live
@@ -77,7 +78,7 @@ def _as_traced(ops: list[Op], definition: FunctionDef) -> list[Op]:
 
 def callee(op: Op, name: str) -> LiveFunction:
     """The graph of a function that `op` calls."""
-    entry = op.node_def.library[name]
+    entry = entry_of(op, name)
     if isinstance(entry, _tf.AtomicFunction):
         signature = entry.cached_definition.signature
         if len(entry.graph.inputs) == len(signature.input_arg):
@@ -107,11 +108,7 @@ class LiveLibrary(Library[_tf.AtomicFunction]):
         return self._functions[name]
 
     def _read(self, name: str, caller: Op | None) -> Body | None:
-        if (
-            caller is None
-            or name == caller.type
-            or _tf.definition(caller.node_def.library[name]).signature.attr
-        ):
+        if caller is None or name == caller.type or _tf.definition(entry_of(caller, name)).signature.attr:
             return None  # it stands for an op type, or is a template
         body = self._function(name, caller).read()
         return with_portable_gradients(body) if self.for_editing else body
@@ -125,9 +122,10 @@ class LiveLibrary(Library[_tf.AtomicFunction]):
         self._copying.discard(name)
         if captured:
             raise MetaReificationError(
-                f"A replacement cannot bring a variable into the function {name!r}. `inline` the target first."
+                f"A replacement cannot bring a variable into the function {name!r}. "
+                "`inline` the target first."
             )
-        new = _tf.make_function(graph, _tf.attributes(caller.node_def.library[name]))
+        new = _tf.make_function(graph, _tf.attributes(entry_of(caller, name)))
         return new.name.decode(), new
 
     def function_graph(self, old: _tf.FuncGraph, body: Body) -> tuple[_tf.FuncGraph, list[tf.Tensor]]:

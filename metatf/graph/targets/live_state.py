@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
 from metatf import _tf
 from metatf.graph.program.body import Body
@@ -21,7 +22,7 @@ class _Eager:
 
     def read(self) -> np.ndarray:
         with _tf.eager_mode():
-            return np.asarray(self.value.numpy(), object if self.value.dtype == tf.string else None)
+            return _read_only(self.value.numpy(), self.value.dtype)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -30,7 +31,13 @@ class _InSession:
     tensor: tf.Tensor
 
     def read(self) -> np.ndarray:
-        return np.asarray(self.session.run(self.tensor), object if self.tensor.dtype == tf.string else None)
+        return _read_only(self.session.run(self.tensor), self.tensor.dtype)
+
+
+def _read_only(fetched: ArrayLike, dtype: tf.DType) -> np.ndarray:
+    array = np.asarray(fetched, object if dtype == tf.string else None)
+    array.flags.writeable = False
+    return array
 
 
 def _of(variable: tf.Variable) -> Variable:

@@ -10,11 +10,9 @@ from types import MappingProxyType
 import numpy as np
 import tensorflow as tf
 from google.protobuf.message import Message
-from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
-from tensorflow.core.framework.tensor_pb2 import TensorProto
 from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef, SignatureDef
 
 from metatf import _tf
@@ -26,7 +24,7 @@ from metatf.graph.program.state import State, Weights
 from metatf.graph.targets import references
 from metatf.graph.targets.bundle import Bundle
 from metatf.graph.targets.function_defs import StoredFunction, StoredLibrary
-from metatf.graph.targets.protos import copy_without, field, serialized
+from metatf.graph.targets.protos import Chunk, copy_without, field, serialized, tensor_attr_chunks
 from metatf.graph.targets.saved_model.gradients import SavedGradients
 from metatf.graph.targets.saved_model.objects import Objects
 from metatf.graph.targets.saved_model.signatures import read_signatures
@@ -162,7 +160,7 @@ class TFlowMetaGraph(TFlowMetaSymbol):
         names = [name for name in references.pinned_names(self.shell) if name in self]
         nodes = [self.by_name[parse_input(name)[0]] for name in names]
         pinned = [self[name] if op.outputs else op for name, op in zip(names, nodes, strict=True)]
-        is_live = self.ops and self.ops[0].source is not None and self.ops[0].obj
+        live = self.ops[0].obj if self.ops and self.ops[0].source is not None else None
         named = [self.by_name[name] for name in references.fed_nodes(self.shell) if name in self.by_name]
         fed = [op for op in named if op.type not in traits.INPUTS]
         for op in fed:
@@ -171,7 +169,7 @@ class TFlowMetaGraph(TFlowMetaSymbol):
             self.ops,
             pinned,
             order=self.order,
-            graph=self.ops[0].obj.graph if is_live else None,
+            graph=None if live is None else live.graph,
             fed=frozenset(op.name for op in fed),
             library=self.functions,
         )
@@ -225,24 +223,24 @@ class TFlowMetaGraph(TFlowMetaSymbol):
         self._fill(meta_graph_def.graph_def, self.functions)
         return meta_graph_def
 
-    def graph_def_chunks(self) -> Iterator[bytes]:
+    def graph_def_chunks(self) -> Iterator[Chunk]:
         """The serialized `GraphDef` in pieces, so that only one weight at a time is copied."""
         return self._chunks(self.stored_functions)
 
-    def _chunks(self, functions: Iterable[str]) -> Iterator[bytes]:
+    def _chunks(self, functions: Iterable[str]) -> Iterator[Chunk]:
         writer = NodeWriter()
         for op in self.ops:
             node = NodeDef()
             large = writer.write_without_weights(node, op)
-            chunks = [serialized(node)]
+            chunks: list[Chunk] = [serialized(node)]
             for key, value in large.items():
-                chunks += field(5, *field(1, key.encode()), *field(2, *_weight_chunks(value)))
+                chunks += field(5, *field(1, key.encode()), *field(2, *tensor_attr_chunks(value)))
             yield from field(1, *chunks)
         for name in functions:
             yield from field(2, *field(1, serialized(self.functions[name])))
         yield serialized(self.shell.graph_def)
 
-    def meta_graph_def_chunks(self) -> list[bytes]:
+    def meta_graph_def_chunks(self) -> list[Chunk]:
         """The serialized `MetaGraphDef` in pieces."""
         return [serialized(copy_without(self.shell, "graph_def")), *field(2, *self._chunks(self.functions))]
 
@@ -282,17 +280,6 @@ class TFlowMetaGraph(TFlowMetaSymbol):
     def __repr__(self) -> str:
         counts = f"{len(self.ops)} ops, {len(self.functions)} functions"
         return f"TFlowMetaGraph({counts}, {len(self.shell.signature_def)} signatures)"
-
-
-def _weight_chunks(value: AttrValue) -> list[bytes]:
-    """A serialized tensor attr. Serializing it whole would copy its content twice, not once."""
-    tensor, content = value.tensor, value.tensor.tensor_content
-    if not content:
-        return [serialized(value)]
-    rest = TensorProto(
-        dtype=tensor.dtype, tensor_shape=tensor.tensor_shape, version_number=tensor.version_number
-    )
-    return field(8, serialized(rest), *field(4, content))
 
 
 def import_meta_graph(proto: MetaGraphDef, graph: tf.Graph) -> tf.Graph:

@@ -1,4 +1,4 @@
-"""Writes an edited program back as a `TFlowMetaGraph`: its nodes, its functions, and all that refers to them."""
+"""Writes an edited program back as a `TFlowMetaGraph`: nodes, functions, and what refers to them."""
 
 from __future__ import annotations
 

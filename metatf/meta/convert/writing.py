@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import attrgetter
 
+import numpy as np
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
@@ -59,7 +60,7 @@ class NodeWriter:
         op.node_def.attr.write(node)
         self._write_all_but_attrs(node, op)
 
-    def write_without_weights(self, node: NodeDef, op: Op) -> dict[str, AttrValue]:
+    def write_without_weights(self, node: NodeDef, op: Op) -> Mapping[str, AttrValue | np.ndarray]:
         """Fill an empty `node` with all of `op` but its large attrs, and return those."""
         wire, large = op.node_def.attr.wire()
         node.MergeFromString(wire)

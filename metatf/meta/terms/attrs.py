@@ -119,9 +119,9 @@ class Attrs(Mapping[str, Any]):
         """Whether `key` is spelt out. It parses nothing to say no."""
         return (self._given is not None or key.encode() in (self._wire or b"")) and key in self.given
 
-    def wire(self) -> tuple[bytes, dict[str, AttrValue]]:
-        """A serialized `NodeDef` of only the small attrs, and the large ones apart."""
-        return self.small_wire(), {key: self.encoded(key) for key in self._large}
+    def wire(self) -> tuple[bytes, Mapping[str, AttrValue | np.ndarray]]:
+        """A serialized `NodeDef` of only the small attrs, and the large ones apart, as they are held."""
+        return self.small_wire(), self._large
 
     def small_wire(self) -> bytes:
         if self._wire is None:

@@ -31,7 +31,7 @@ from metatf.graph.targets.saved_model.objects import SIGNATURES, Alias, Objects,
 from metatf.graph.targets.saved_model.signatures import components
 from metatf.meta import mt
 from metatf.meta.convert.writing import Names
-from metatf.meta.facts import dims_of, value_of
+from metatf.meta.facts import value_of
 from metatf.meta.terms.core import Op, Tensor
 from metatf.meta.terms.traversal import postorder
 
@@ -215,7 +215,7 @@ class ObjectWriter:
 
     def _is_bound(self, op: Op) -> bool:
         if op.type == "Const" and not op.deps and op.name in self.new.main.by_name:
-            is_large = math.prod(dims_of(op.output(0)) or ()) > _LARGEST_COPIED_CONSTANT
+            is_large = math.prod(op.node_def.attr.stored_dims() or ()) > _LARGEST_COPIED_CONSTANT
             return is_large or op.name in self.new.state.assets
         return self._has_an_object(op)
 

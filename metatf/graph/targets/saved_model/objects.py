@@ -1,4 +1,4 @@
-"""Reads a SavedModel's object graph, which is all that `tf.saved_model.load` looks at, against its main graph."""
+"""Relates a SavedModel's object graph, which is what `tf.saved_model.load` runs, to its main graph."""
 
 from __future__ import annotations
 
@@ -144,7 +144,7 @@ class Objects:
     def _wrapped_by(self, outputs: list[Tensor]) -> Iterator[tuple[str, Alias]]:
         """The function whose call gives `outputs`, the one that this only wraps, and so on."""
         names = {id(op): f"{op.name}:0" for op in self.main.inputs}
-        results = {tensor.name: tensor for tensor in outputs}
+        results = {str(tensor.name): tensor for tensor in outputs}
         while call := _only_call(list(results.values())):
             (name,) = functions_of(call)
             body = self.library.body(name, call) if name in self.functions else None

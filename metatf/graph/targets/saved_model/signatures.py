@@ -32,7 +32,7 @@ def read_signatures(shell: MetaGraphDef, main: Body) -> dict[str, Signature]:
     """Each signature that a caller may run. The parts of a composite get the keys `key/0`, `key/1`…"""
 
     def flattened(infos: Mapping[str, TensorInfo]) -> dict[str, str]:
-        found = {}
+        found: dict[str, str] = {}
         for key in sorted(infos):
             names = components(infos[key])
             if all(parse_input(name)[0] in main.by_name for name in names):
@@ -118,8 +118,9 @@ class _InfoWriter:
         return info
 
     def _before(self, template: TensorInfo | None) -> Tensor | None:
-        is_known = template is not None and parse_input(template.name)[0] in self.old.by_name
-        return self.old.tensor(template.name) if is_known else None
+        if template is None or parse_input(template.name)[0] not in self.old.by_name:
+            return None
+        return self.old.tensor(template.name)
 
     def _composite(self, template: TensorInfo, names: list[str]) -> TensorInfo:
         info = copy_without(template)

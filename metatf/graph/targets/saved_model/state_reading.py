@@ -44,7 +44,7 @@ class SavedValue:
             return entry
         if isinstance(entry, np.ndarray):
             return entry[self.slices()]
-        shape = np.broadcast_to(0, entry.shape)[self.slices()].shape
+        shape = np.broadcast_to(0, entry.shape or ())[self.slices()].shape
         return dataclasses.replace(entry, slice=self.part, shape=shape)
 
     def slices(self) -> tuple[slice, ...]:
@@ -121,8 +121,8 @@ def _restoring_ops(
             map(_behind_identities, op.flat) if op.op_def.schema.has_effect else ()
         ):
             if tensor.op.type in _RESTORES:
-                lists = [value_of(each) for each in tensor.op.flat[1:]]
-                if all(each is not None for each in lists):
+                lists = [each for each in map(value_of, tensor.op.flat[1:]) if each is not None]
+                if len(lists) == len(tensor.op.flat) - 1:
                     texts = [each.reshape(-1)[tensor.value_index].decode() for each in lists]
                     values[position] = SavedValue(entries, *texts)
         if values:
@@ -157,7 +157,7 @@ def declared_init_op(shell: MetaGraphDef) -> str | None:
 
 
 def _initializers(main: Body, shell: MetaGraphDef) -> tuple[str, ...]:
-    """The declared init op; or else, in a bare graph, the ops that its user runs to fill the static tables."""
+    """The declared init op; or else, in a bare graph, the ops that fill the static tables."""
     declared = declared_init_op(shell)
     if declared in main.by_name:
         return (declared,)
