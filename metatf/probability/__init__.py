@@ -1,6 +1,20 @@
-"""Finds the densities in a TensorFlow Probability model, and non-centres the model."""
+"""Finds the densities in a TensorFlow Probability model, and turns it into an equal one that samples better."""
 
-from metatf.probability.densities import Density, find_densities
+from metatf.probability.conjugacy import Observations, conjugateo
+from metatf.probability.densities import Density, densityo, find_densities
+from metatf.probability.families import register_family
+from metatf.probability.marginalization import Marginalized, marginalize
 from metatf.probability.noncentering import NonCentered, noncenter
 
-__all__ = ["Density", "NonCentered", "find_densities", "noncenter"]
+__all__ = [
+    "Density",
+    "Marginalized",
+    "NonCentered",
+    "Observations",
+    "conjugateo",
+    "densityo",
+    "find_densities",
+    "marginalize",
+    "noncenter",
+    "register_family",
+]

@@ -1,73 +1,195 @@
-"""The families of distributions, each with a pattern traced from the installed TensorFlow Probability."""
+"""The families of distributions, each with a pattern traced from its own `log_prob`."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-import importlib
-from typing import Any
+import inspect
+import warnings
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
+import numpy as np
 import tensorflow as tf
+from unification import Var
 
-from metatf.meta import mt, var
+from metatf.errors import TargetError
+from metatf.meta import TFlowMetaTensor, mt, var
 from metatf.meta.terms.traversal import postorder
 from metatf.probability import models
+from metatf.probability.elements import Graph
 from metatf.probability.formulas import Formulas
-from metatf.probability.layout import eagerly
+from metatf.probability.runtime import eagerly, tfp
+
+if TYPE_CHECKING:
+    from tensorflow_probability.python.distributions import Distribution
+
+SUPPORTS = ("real", "positive", "unit", "simplex")
 
 
 @dataclasses.dataclass(frozen=True)
 class Family:
-    """A class of `tfp.distributions`, with one way to give its parameters."""
+    """A class of distributions, with one way to give its parameters."""
 
     name: str
     parameters: tuple[str, ...]
+    support: str = "real"
     location_scale: bool = False
     """Whether `loc + scale * z` has this density if `z` has it at `loc=0, scale=1`."""
+    vectors: tuple[str, ...] = ()
+    """Which of the parameters, and of "value", have a last axis that belongs to one draw."""
+    given_class: type[Distribution] | None = None
+    """The class, if it is not the one of that name in `tfp.distributions`."""
 
-    def log_prob(self, value: Any, *parameters: Any) -> tf.Tensor:
-        distributions = importlib.import_module("tensorflow_probability").distributions  # it takes seconds
-        given = dict(zip(self.parameters, parameters, strict=True))
-        return getattr(distributions, self.name)(**given).log_prob(value)
+    def __call__(self, **parameters: tf.Tensor) -> Distribution:
+        return (self.given_class or getattr(tfp().distributions, self.name))(**parameters)
+
+    def log_prob(self, value: tf.Tensor, *parameters: tf.Tensor) -> tf.Tensor:
+        return self(**dict(zip(self.parameters, parameters, strict=True))).log_prob(value)
 
 
-FAMILIES = (
-    Family("Normal", ("loc", "scale"), location_scale=True),
-    Family("HalfNormal", ("scale",), location_scale=True),
-    Family("LogNormal", ("loc", "scale")),
-    Family("Cauchy", ("loc", "scale"), location_scale=True),
-    Family("HalfCauchy", ("loc", "scale"), location_scale=True),
-    Family("Laplace", ("loc", "scale"), location_scale=True),
-    Family("Logistic", ("loc", "scale"), location_scale=True),
-    Family("Gumbel", ("loc", "scale"), location_scale=True),
-    Family("StudentT", ("df", "loc", "scale"), location_scale=True),
-    Family("Exponential", ("rate",)),
-    Family("Gamma", ("concentration", "rate")),
-    Family("Gamma", ("concentration", "log_rate")),
-    Family("Beta", ("concentration1", "concentration0")),
-)
+_PLACED = ("loc", "scale")
+NORMAL = Family("Normal", _PLACED, location_scale=True)
+GAMMA = Family("Gamma", ("concentration", "rate"), "positive")
+BETA = Family("Beta", ("concentration1", "concentration0"), "unit")
+
+FAMILIES = [
+    NORMAL,
+    Family("HalfNormal", ("scale",), "positive", location_scale=True),
+    Family("LogNormal", _PLACED, "positive"),
+    Family("Cauchy", _PLACED, location_scale=True),
+    Family("HalfCauchy", _PLACED, "positive", location_scale=True),
+    Family("Laplace", _PLACED, location_scale=True),
+    Family("Logistic", _PLACED, location_scale=True),
+    Family("Gumbel", _PLACED, location_scale=True),
+    Family("StudentT", ("df", *_PLACED), location_scale=True),
+    Family("Uniform", ("low", "high")),
+    Family("Exponential", ("rate",), "positive"),
+    GAMMA,
+    Family("Gamma", ("concentration", "log_rate"), "positive"),
+    Family("InverseGamma", ("concentration", "scale"), "positive"),
+    BETA,
+    Family("Dirichlet", ("concentration",), "simplex", vectors=("value", "concentration")),
+    Family("Poisson", ("rate",)),
+    Family("Poisson", ("log_rate",)),
+    *(
+        family
+        for chance in ("probs", "logits")
+        for family in (
+            Family("Bernoulli", (chance,)),
+            Family("Binomial", ("total_count", chance)),
+            Family("NegativeBinomial", ("total_count", chance)),
+            Family("Multinomial", ("total_count", chance), vectors=("value", chance)),
+        )
+    ),
+]
 """Where two fit one tensor, the first counts: a special case stands before the general one."""
 
 
+def register_family(
+    distribution_class: type[Distribution],
+    parameters: Iterable[str] | None = None,
+    *,
+    location_scale: bool = False,
+    support: str | None = None,
+    vectors: Iterable[str] = (),
+) -> type[Distribution]:
+    """Teach `find_densities`, `densityo`, `noncenter` and `marginalize` a further distribution.
+
+    Its formula is traced from its `log_prob`, and the family is named after the class, which is returned.
+
+    Args:
+        distribution_class: A subclass of `tfp.distributions.Distribution`.
+        parameters: The names of its tensor parameters. By default, those that its constructor requires.
+            Register the class once for each way of giving them, as with `probs` and `logits`.
+        location_scale: Whether `loc + scale * z` has this density if `z` has it at `loc=0, scale=1`.
+        support: "real", "positive", "unit" or "simplex". It says how an argument with this prior may be
+            written unconstrained. By default it is read from the class's default bijector.
+        vectors: Which of the parameters, and of "value", have a last axis that belongs to one draw.
+
+    Raises:
+        TargetError: if the formula cannot be traced or matched, or is not what the options claim.
+    """
+    if not (inspect.isclass(distribution_class) and hasattr(distribution_class, "log_prob")):
+        raise TargetError(f"register_family takes a class of distributions, not {distribution_class!r}.")
+    if support not in (None, *SUPPORTS):
+        raise TargetError(f"The support is one of {', '.join(SUPPORTS)}, not {support!r}.")
+    if parameters is None:
+        declared = inspect.signature(distribution_class).parameters.values()
+        parameters = [p.name for p in declared if p.default is p.empty and p.kind == p.POSITIONAL_OR_KEYWORD]
+    names = (parameters,) if isinstance(parameters, str) else tuple(parameters)
+    name = distribution_class.__name__
+    family = Family(name, names, "real", location_scale, tuple(vectors), distribution_class)
+    try:
+        pattern_of(family, tf.float32)
+    except (TypeError, ValueError) as error:
+        raise TargetError(
+            f"Cannot read the formula of {name} with the parameters {names}: {error}"
+        ) from error
+    if location_scale and not _is_location_scale(family):
+        raise TargetError(f"{name} is not a location-scale family in parameters named `loc` and `scale`.")
+    # It goes first, since it may be a special case of a known family, and replaces an earlier registration.
+    others = [known for known in FAMILIES if (known.name, known.parameters) != (name, names)]
+    FAMILIES[:] = [dataclasses.replace(family, support=support or _support_of(family)), *others]
+    return distribution_class
+
+
+def _example(family: Family, **given: float) -> Distribution:
+    dims = {name: [3] if name in family.vectors else [] for name in family.parameters}
+    return family(**{name: tf.fill(dims[name], given.get(name, 0.75)) for name in family.parameters})
+
+
+def _is_location_scale(family: Family) -> bool:
+    if "scale" not in family.parameters or family.vectors:
+        return False
+    with eagerly():
+        z, loc = np.float32([0.3, 1.1, 2.6]), 0.5 * ("loc" in family.parameters)
+        moved = _example(family, loc=loc, scale=2.0).log_prob(loc + 2 * z) + np.log(2)
+        return np.allclose(moved, _example(family, loc=0.0, scale=1.0).log_prob(z), atol=1e-4)
+
+
+def _support_of(family: Family) -> str:
+    if "value" in family.vectors:
+        return "real"
+    with eagerly():
+        try:
+            bijector = _example(family).experimental_default_event_space_bijector()
+        except NotImplementedError:
+            return "real"
+        low, high = (-1, 1) if bijector is None else bijector(np.float32([-40, 40])).numpy()
+    if not 0 <= low < 1e-6:
+        return "real"
+    return "unit" if high == 1 else "positive"
+
+
 @functools.cache
-def pattern_of(family: Family, dtype: tf.DType) -> tuple[Any, list[Any]]:
+def pattern_of(family: Family, dtype: tf.DType) -> tuple[TFlowMetaTensor, list[Var]]:
     """The family's formula as `Formulas` shows it, and the variables for its value and its parameters.
 
     There is one for each dtype because some constants, such as thresholds, depend on the precision.
     """
-    with eagerly():
+    names = ("value", *family.parameters)
+    with eagerly(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         model = models.trace(
-            tf.autograph.experimental.do_not_convert(lambda *inputs: family.log_prob(*inputs)),
-            [tf.TensorSpec([], dtype)] * (1 + len(family.parameters)),
+            family.log_prob, [tf.TensorSpec([3] * (n in family.vectors), dtype) for n in names]
         )
-    formula = Formulas([model.total]).tensors[-1]
-    variables = [var() for _ in model.original]
-    parts = {id(tensor.op): variable for tensor, variable in zip(model.original, variables, strict=True)}
+    formula = Formulas(Graph(model)).view(model.total)
+    variables = [var() for _ in names]
+    parts = {id(tensor.op): variable for tensor, variable in zip(model.arguments, variables, strict=True)}
+    unused = dict(zip(parts, names, strict=True))
     for op in postorder([formula], lambda op: id(op) in parts):
-        if op.type == "Const":
+        if op.type == "Const" and op.outputs[0].shape.dims == ():
             parts[id(op)] = op.node_def.attr["value"].item()
-        else:
+        elif op.flat and len(op.outputs) == 1 and not op.node_def.callees():
             parts[id(op)] = getattr(mt, op.type)(*(parts[id(tensor.op)] for tensor in op.flat))
+            unused = {key: name for key, name in unused.items() if all(id(t.op) != key for t in op.flat)}
+        else:
+            raise TargetError(
+                f"it holds a {op.type}, and only elementwise ops and sums of vectors can match."
+            )
+    if unused:
+        raise TargetError(f"it does not use {', '.join(unused.values())}.")
     return parts[id(formula.op)], variables
 
 
@@ -75,5 +197,4 @@ def pattern_of(family: Family, dtype: tf.DType) -> tuple[Any, list[Any]]:
 def takes_a_negative_scale(family: Family) -> bool:
     """Whether the log-probability is a number, rather than NaN, where the scale is below zero."""
     with eagerly():
-        result = family.log_prob(2.0, *(-1.0 if name == "scale" else 1.0 for name in family.parameters))
-        return not tf.math.is_nan(result)
+        return not tf.math.is_nan(_example(family, scale=-1.0).log_prob(2.0))

@@ -1,82 +1,102 @@
-"""Traces a log-probability function at its example arguments."""
+"""Traces a log-probability to one graph of terms."""
 
 from __future__ import annotations
 
 import dataclasses
-import inspect
-from collections.abc import Callable, Sequence
-from typing import Any
+import math
+from collections.abc import Callable, Mapping, Sequence
 
 import tensorflow as tf
 
 from metatf.errors import TargetError
 from metatf.graph.surgery.inlining import inlined
-from metatf.meta import mt
+from metatf.meta import TFlowMetaTensor, mt
+
+Dims = tuple[int, ...]
+Key = tuple[int, int]
 
 
-@dataclasses.dataclass(frozen=True)
+class Refusal(Exception):
+    """Says why an argument has to stay as it is."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Model:
-    """A traced log-probability, with room for the change of variables.
+    """A traced function of a state. The first of its `outputs` is the log-probability."""
 
-    `function(*original, *standard)` gives `(total, *original, *standard)`, and only `original` goes into
-    `total`. A change of variables is then a substitution for some of those inputs.
-    """
+    outputs: tuple[TFlowMetaTensor, ...]
+    arguments: tuple[TFlowMetaTensor, ...] = ()
+    captures: tuple[tuple[TFlowMetaTensor, tf.Tensor], ...] = ()
+    """Each input that stands for a tensor of the closure, and that tensor."""
+    variables: tuple[tf.Variable, ...] = ()
+    function: tf.types.experimental.ConcreteFunction | None = None
+    """It owns the functions that branches and loops call."""
 
-    function: Any
-    names: tuple[str, ...]
-    original: tuple[Any, ...]
-    standard: tuple[Any, ...]
-    total: Any
+    @property
+    def total(self) -> TFlowMetaTensor:
+        return self.outputs[0]
 
+    def only_total(self) -> Model:
+        return dataclasses.replace(self, outputs=self.outputs[:1])
 
-def specs_of(examples: Sequence[Any]) -> tuple[tf.TensorSpec, ...]:
-    """The shape and dtype of each example argument."""
-    if not examples:
-        raise TargetError("Pass an example of each argument after the function: `(log_prob, mu, tau, ...)`.")
-    specs = []
-    for position, example in enumerate(examples):
-        try:
-            tensor = example if isinstance(example, tf.TensorSpec) else tf.convert_to_tensor(example)
-        except (TypeError, ValueError, tf.errors.InvalidArgumentError) as error:
-            raise TargetError(
-                f"Example argument {position} is a {type(example).__name__} that is not one tensor. "
-                "Write the log-probability with one argument for each part of the state."
-            ) from error
-        specs.append(tf.TensorSpec(tensor.shape, tensor.dtype))
-    return tuple(specs)
+    @property
+    def can_run_now(self) -> bool:
+        """Whether all that it closes over has a value, rather than belonging to a graph."""
+        return not any(tf.is_symbolic_tensor(tensor) for _, tensor in self.captures)
+
+    @property
+    def specs(self) -> list[tf.TensorSpec]:
+        return [tf.TensorSpec(argument.shape.dims, argument.dtype) for argument in self.arguments]
 
 
-def trace(log_prob: Callable[..., Any], specs: Sequence[tf.TensorSpec]) -> Model:
-    """`log_prob` as one graph."""
-    if not callable(log_prob):
-        hint = " Pass its `log_prob` method." if hasattr(log_prob, "log_prob") else ""
-        raise TargetError(f"A log-probability is a function, not a {type(log_prob).__name__}.{hint}")
-    count, names = len(specs), _argument_names(log_prob, len(specs))
+def trace(log_prob: Callable[..., tf.Tensor], specs: Sequence[tf.TensorSpec]) -> Model:
+    """A function that a user wrote, with the functions that it calls opened."""
 
-    def model(*inputs: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        # Its own `tf.function` gives it AutoGraph, which leaves this package's code and callees alone.
-        total = tf.function(log_prob)(*inputs[:count])
+    def outputs(state: list[tf.Tensor]) -> list[tf.Tensor]:
+        total = log_prob(*state)
+        if isinstance(total, Mapping):
+            raise TargetError("The log-probability returns a dict that is not one tensor. Add its terms up.")
         if not (isinstance(total, tf.Tensor) and total.dtype.is_floating):
             found = total.dtype.name if isinstance(total, tf.Tensor) else type(total).__name__
             raise TargetError(f"The log-probability must return one floating-point tensor, not {found}.")
-        return (total, *inputs)
+        return [total]
 
-    labels = [name if name.isascii() and name[0] != "_" else "argument" for name in names]
-    labels += [f"{label}_standard" for label in labels]
-    inputs = [tf.TensorSpec(s.shape, s.dtype, label) for s, label in zip([*specs] * 2, labels, strict=True)]
-    function = inlined(tf.function(model, autograph=False).get_concrete_function(*inputs))
-    terms = tuple(map(mt, function.inputs[: 2 * count]))
-    return Model(function, names, terms[:count], terms[count:], mt(function.outputs[0]))
+    return _model_of(inlined(_concrete(outputs, specs)), len(specs))
 
 
-def _argument_names(log_prob: Callable[..., Any], count: int) -> tuple[str, ...]:
-    try:
-        signature = inspect.signature(log_prob)
-    except ValueError:
-        return tuple(f"args_{position}" for position in range(count))
-    try:
-        signature.bind(*range(count))
-    except TypeError as error:
-        raise TargetError(f"The log-probability does not take {count} example arguments: {error}.") from error
-    names = [p.name for p in signature.parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
-    return tuple(names[i] if i < len(names) else f"args_{i}" for i in range(count))
+def derive(outputs: Callable[[list[tf.Tensor]], list[tf.Tensor]], original: Model) -> Model:
+    """A function that this package wrote, of the same state as `original`."""
+    named = zip(original.specs, original.arguments, strict=True)
+    specs = [tf.TensorSpec(spec.shape, spec.dtype, argument.op.name) for spec, argument in named]
+    return _model_of(_concrete(outputs, specs), len(specs))
+
+
+def _concrete(
+    outputs: Callable[[list[tf.Tensor]], list[tf.Tensor]], specs: Sequence[tf.TensorSpec]
+) -> tf.types.experimental.ConcreteFunction:
+    return tf.function(lambda *state: outputs(list(state)), autograph=False).get_concrete_function(*specs)
+
+
+def _model_of(function: tf.types.experimental.ConcreteFunction, count: int) -> Model:
+    inputs = tuple(map(mt, function.inputs))
+    captures = tuple(zip(inputs[count:], function.captured_inputs, strict=True))
+    outputs = tuple(map(mt, function.outputs))
+    return Model(outputs, inputs[:count], captures, tuple(function.variables), function)
+
+
+def key_of(term: TFlowMetaTensor) -> Key:
+    """The identity of a tensor. Comparing the terms themselves would compare whole graphs."""
+    return id(term.op), term.value_index
+
+
+def size_of(term: TFlowMetaTensor) -> int | None:
+    """The number of elements, if it is static."""
+    dims = term.shape.dims
+    return None if dims is None or None in dims else math.prod(dims)
+
+
+def dims_of(term: TFlowMetaTensor) -> Dims:
+    """The static shape of a tensor that needs one."""
+    if size_of(term) is None:
+        raise Refusal("the shape of its density is not known until it runs")
+    return tuple(term.shape.dims)

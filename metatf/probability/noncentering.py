@@ -2,159 +2,226 @@
 
 from __future__ import annotations
 
-import functools
-import operator
+import math
 import warnings
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Literal
 
+import numpy as np
 import tensorflow as tf
 
 from metatf.errors import TargetError
-from metatf.probability import models
-from metatf.probability.batching import Chains, ends_in, over_samples
-from metatf.probability.reparameterization import Reparameterization, reparameterize
+from metatf.probability import centering as learning
+from metatf.probability.batching import Chains
+from metatf.probability.densities import read_model
+from metatf.probability.models import Model, Refusal
+from metatf.probability.reparameterization import Centering, check, reparameterize
+from metatf.probability.replay import replayed
+from metatf.probability.runtime import tfp
 from metatf.probability.selection import Selection, select
+from metatf.probability.states import LogProb, Part, Signature, State
+from metatf.probability.transformed import Functions, Transformed, reasons
+
+if TYPE_CHECKING:
+    from tensorflow_probability.python.bijectors import Bijector
 
 
 def noncenter(
-    log_prob: Callable[..., Any], *example_args: Any, arguments: Iterable[int | str] | None = None
+    log_prob: LogProb,
+    *example_args: State,
+    arguments: Iterable[int | str] | None = None,
+    centering: Mapping[int | str, Part] | Literal["auto"] | None = None,
 ) -> NonCentered:
     """Write each centred argument `x` of a model as `loc + scale * z`, and give the model of `z`.
 
-    An argument is centred if it has a location-scale density whose location or scale depends on other
-    arguments. One that cannot be changed exactly is left alone, with a warning that says why. There is a
-    warning too if no argument is centred.
+    An argument, or a slice of one, is centred if it has a location-scale density whose location or scale
+    depends on other elements of the state. One that cannot be changed exactly is left alone, with a warning that
+    says why. There is a warning too if no argument is centred.
 
     Args:
-        log_prob: A Python function or `tf.function` of the state, with one tensor to an argument. Observed
-            data belongs in its closure: every argument counts as a parameter.
-        *example_args: A tensor, array, number or `tf.TensorSpec` for each argument. Only shapes and dtypes
-            matter. They may have leading dimensions for chains, if the function's result has them too.
+        log_prob: A Python function or `tf.function` of the state, or a joint distribution. Observed data belongs
+            in the function's closure, or in the distribution's pins: every argument counts as a parameter.
+        *example_args: A tensor, array, number or `tf.TensorSpec` for each argument, or a structure of them.
+            They may have leading dimensions for chains, if the result has them too. A joint distribution
+            needs none.
         arguments: The positions or names of the arguments to change, instead of all that are centred.
+        centering: For some arguments, how centred they stay, from 0 (the default) to 1: a number, or an array
+            with one for each element. "auto" learns that for each element, starting from the examples.
 
     Raises:
         TargetError: if one of `arguments` cannot be changed, or the examples do not fit the function.
     """
-    specs = [_static(spec, position) for position, spec in enumerate(models.specs_of(example_args))]
-    model = models.trace(log_prob, specs)
-    chosen = None if arguments is None else _positions(arguments, model.names)
-    selection = select(model, range(len(specs)) if chosen is None else chosen)
-    if chosen is not None and (failed := [position for position in chosen if position in selection.skipped]):
-        raise TargetError(f"Cannot non-centre {_reasons(model, selection, failed)}")
-    if not selection.changed:
-        reasons = _reasons(model, selection, selection.skipped)
-        warnings.warn(f"No argument qualifies, so the model is unchanged. {reasons}", stacklevel=2)
+    if not (
+        centering is None
+        or isinstance(centering, Mapping)
+        or (isinstance(centering, str) and centering == "auto")
+    ):
+        raise TargetError(f'centering is "auto" or a dict from arguments to numbers, not {centering!r}.')
+    signature = Signature.of(log_prob, example_args)
+    model, names = signature.trace(signature.static_specs), signature.names
+    chosen = range(len(names)) if arguments is None else signature.positions(arguments)
+    selection = select(*read_model(model), names, chosen)
+    shares = _shares(centering, signature, model) if isinstance(centering, Mapping) else {}
+    required = {*shares, *(() if arguments is None else chosen)}
+    if failed := sorted(required & selection.skipped.keys()):
+        raise TargetError(f"Cannot non-centre {reasons(names, selection.skipped, failed)}")
+    try:
+        if centering == "auto" and selection.changes:
+            shares = _learned(signature, model, selection)
+        result = NonCentered(signature, model, selection, shares)
+    except Refusal as refusal:
+        if required:
+            raise TargetError(f"Cannot non-centre the model: {refusal}.") from refusal
+        selection = Selection([], selection.skipped | dict.fromkeys(selection.changed, str(refusal)), [])
+        result = NonCentered(signature, model, selection, {})
+    if not selection.changes:
+        why = reasons(names, selection.skipped, selection.skipped)
+        warnings.warn(f"No argument qualifies, so the model is unchanged. {why}", stacklevel=2)
     elif selection.refused:
-        warnings.warn(f"Left centred: {_reasons(model, selection, selection.refused)}", stacklevel=2)
-    return NonCentered(log_prob, model, selection)
+        warnings.warn(f"Left centred: {reasons(names, selection.skipped, selection.refused)}", stacklevel=2)
+    return result
 
 
-class NonCentered:
+class NonCentered(Transformed):
     """What `noncenter` returns. A state has the original's arguments and shapes, with `z` in place of `x`.
 
-    Each method takes states with any further leading dimensions, such as draws and chains.
+    `log_prob` is the original log-probability at `to_original(*state)`, plus the log-Jacobian of that map.
     """
 
-    changed: list[int]
-    """The positions of the arguments that are now standard variables."""
-    skipped: dict[int, str]
-    """Why each other argument is as it was, by position."""
+    centering: dict[int, np.ndarray]
+    """How centred the elements of an argument stayed, by position, if that was given or learned."""
 
-    def __init__(self, log_prob: Callable[..., Any], model: models.Model, selection: Selection) -> None:
-        self.changed = selection.changed
-        self.skipped = selection.skipped
-        self._original, self._names, self._changed = log_prob, model.names, tuple(self.changed)
-        specs = [tf.TensorSpec(tensor.shape.dims, tensor.dtype) for tensor in model.original]
-        self._example = reparameterize(model, selection, Chains.of(specs, model.total.obj.shape))
-        self._traced = tf.function(self._apply, autograph=False)
+    def __init__(
+        self, signature: Signature, model: Model, selection: Selection, centering: Centering
+    ) -> None:
+        changed = selection.changed
 
-    def log_prob(self, *state: Any) -> tf.Tensor:
-        """The original log-probability at `to_original(*state)`, plus the log-Jacobian of that map."""
-        return self._run("log_prob", self._tensors(state))[0]
-
-    def to_original(self, *state: Any) -> list[tf.Tensor]:
-        """The original model's arguments at a state of the new one."""
-        return self._mapped("to_original", state)
-
-    def from_original(self, *state: Any) -> list[tf.Tensor]:
-        """The new model's arguments at a state of the original."""
-        return self._mapped("from_original", state)
-
-    def __repr__(self) -> str:
-        return f"NonCentered({', '.join(self._names[position] for position in self._changed)})"
-
-    def _mapped(self, name: str, state: Sequence[Any]) -> list[tf.Tensor]:
-        tensors = self._tensors(state)
-        results = self._run(name, tensors)
-        return [results[i] if i in self._changed else tensor for i, tensor in enumerate(tensors)]
-
-    def _tensors(self, state: Sequence[Any]) -> list[tf.Tensor]:
-        if len(state) != len(self._names):
-            raise TargetError(
-                f"A state has {len(self._names)} parts ({', '.join(self._names)}), not {len(state)}. "
-                "Pass a list of them as `*state`."
+        def functions(model: Model, selection: Selection) -> Functions:
+            result = reparameterize(model, selection.changes, centering)
+            if selection.changes:
+                check(model, result, signature.examples)
+            forward, backward = (
+                replayed(result.forward, slice(1, None)),
+                replayed(result.backward, slice(1, None)),
             )
-        tensors = []
-        for name, part, spec in zip(self._names, state, self._example.chains.specs, strict=True):
-            tensor = tf.convert_to_tensor(part, dtype_hint=spec.dtype)
-            if tensor.dtype != spec.dtype:
-                raise TargetError(f"{name!r} is {tensor.dtype.name}, but its example was {spec.dtype.name}.")
-            if tensor.shape.rank is None:
-                raise TargetError(f"The rank of {name!r} is unknown. Give it one with `tf.ensure_shape`.")
-            tensors.append(tensor)
-        return tensors
+            return {
+                "log_prob": replayed(result.forward, slice(1), effects=True),
+                "to_original": lambda state: [x for p, x in enumerate(forward(state)) if p in changed],
+                "from_original": lambda state: [z for p, z in enumerate(backward(state)) if p in changed],
+            }
 
-    def _run(self, name: str, state: list[tf.Tensor]) -> list[tf.Tensor]:
-        # A plain call would warn of retracing, which TensorFlow counts over all models together.
-        return self._traced.get_concrete_function(name, state)(name, state)
+        def again(other: Model) -> Functions:
+            repeated = select(*read_model(other), signature.names, changed)
+            if _events(repeated) != _events(selection):
+                raise Refusal("it changes in another way")
+            return functions(other, repeated)
 
-    def _apply(self, name: str, state: list[tf.Tensor]) -> list[tf.Tensor]:
-        chains = self._example.chains
-        for label, tensor, event in zip(self._names, state, chains.events, strict=True):
-            if not ends_in(tensor, event):
-                raise TargetError(f"The shape of {label!r} is {tensor.shape}, which does not end in {event}.")
-        if chains.are_in(state):
-            return over_samples(getattr(self._example, name), state, chains.specs)
-        # The state has other chains than the example, so all of them become samples of a single chain.
-        single = self._single_chain
-        results = over_samples(getattr(single, name), single.chains.added(state), single.chains.specs)
-        return single.chains.removed(results, is_state=name != "log_prob")
+        super().__init__(signature, model, functions(model, selection), again)
+        self.changed, self.skipped = changed, dict(sorted(selection.skipped.items()))
+        self.centering, self._changes = dict(centering), selection.changes
 
-    @functools.cached_property
-    def _single_chain(self) -> Reparameterization:
-        wanted = self._example.chains.single()
-        problem = f"This model only works with the example's chains, of shape {self._example.chains.shape}."
-        try:
-            model = models.trace(self._original, wanted.specs)
-        except (TypeError, ValueError) as error:
-            raise TargetError(problem) from error
-        selection = select(model, self._changed)
-        if model.total.obj.shape != wanted.shape or tuple(selection.changed) != self._changed:
-            raise TargetError(problem)
-        return reparameterize(model, selection, wanted)
+    def to_original(self, *state: State, **named: State) -> State:
+        """The original model's arguments at a state of the new one."""
+        return self._mapped("to_original", self._state(state, named))
 
+    def from_original(self, *state: State, **named: State) -> State:
+        """The new model's arguments at a state of the original."""
+        return self._mapped("from_original", self._state(state, named))
 
-def _static(spec: tf.TensorSpec, position: int) -> tf.TensorSpec:
-    """The spec with one chain for an unknown number of them. What cancels depends on the other sizes."""
-    if spec.shape.rank is None or None in spec.shape[1:].as_list():
-        raise TargetError(
-            f"Example argument {position} has the shape {spec.shape}. Only its first size may be unknown."
+    def _mapped(self, name: str, state: list[tf.Tensor]) -> State:
+        changed = sorted({change.position for change in self._changes})
+        return self._signature.structured(
+            dict(enumerate(state)) | dict(zip(changed, self._run(name, state), strict=True))
         )
-    return tf.TensorSpec([1 if size is None else size for size in spec.shape], spec.dtype)
+
+    def _own_bijectors(self) -> dict[str, Bijector]:
+        bijectors, own = tfp().bijectors, {}
+        for position in {change.position for change in self._changes}:
+            changes = [change for change in self._changes if change.position == position]
+            name = self._signature.names[position]
+            if all(change.site.family.support == "real" for change in changes):
+                is_whole = (
+                    sum(change.focus.size for change in changes) == self._specs[position].shape.num_elements()
+                )
+                own |= {name: bijectors.Identity()} if is_whole else {}
+                continue
+            if len(changes) > 1 or changes[0].focus.size < self._specs[position].shape.num_elements():
+                raise TargetError(
+                    f"The elements of {name!r} now differ in their supports. Sample `log_prob`."
+                )
+            own[name] = bijectors.Softplus()
+        return own
 
 
-def _positions(arguments: Iterable[int | str], names: Sequence[str]) -> list[int]:
-    positions = set()
-    for argument in [arguments] if isinstance(arguments, str | int) else arguments:
-        if argument in names:
-            positions.add(names.index(argument))
-        elif hasattr(argument, "__index__") and -len(names) <= operator.index(argument) < len(names):
-            positions.add(operator.index(argument) % len(names))
-        else:
-            raise TargetError(f"The model has no argument {argument!r}. It has {', '.join(names)}.")
-    return sorted(positions)
+def _events(selection: Selection) -> list[tuple[int, list[int]]]:
+    """The elements that change within one chain."""
+    found = []
+    for change in selection.changes:
+        rank = Chains.of(change.focus.graph.model).ranks[change.position]
+        size = math.prod(change.focus.argument.shape.dims[rank:])
+        found.append((change.position, np.unique(change.focus.block.elements % size).tolist()))
+    return sorted(found)
 
 
-def _reasons(model: models.Model, selection: Selection, positions: Iterable[int]) -> str:
-    return " ".join(f"{model.names[position]!r}: {selection.skipped[position]}." for position in positions)
+def _shares(given: Mapping[int | str, Part], signature: Signature, model: Model) -> dict[int, np.ndarray]:
+    shares, chains = {}, Chains.of(model)
+    for argument, value in given.items():
+        position = signature.position(argument)
+        name, event = (
+            signature.names[position],
+            model.arguments[position].shape.dims[chains.ranks[position] :],
+        )
+        try:
+            shares[position] = np.broadcast_to(np.asarray(value, float), event)
+        except (TypeError, ValueError) as error:
+            raise TargetError(
+                f"The centering of {name!r} is a number or an array of shape {list(event)}."
+            ) from error
+        if not np.all((shares[position] >= 0) & (shares[position] <= 1)):
+            raise TargetError(f"The centering of {name!r} has to be from 0 to 1.")
+    return shares
+
+
+def _learned(signature: Signature, model: Model, selection: Selection) -> dict[int, np.ndarray]:
+    if not tf.executing_eagerly():
+        raise TargetError('centering="auto" runs the model, so call it outside any graph or `tf.function`.')
+    chains = Chains.of(model)
+    events = [spec.shape[rank:] for spec, rank in zip(model.specs, chains.ranks, strict=True)]
+    shares = {
+        p: tf.Variable(tf.fill(events[p], tf.constant(0.5, model.specs[p].dtype))) for p in selection.changed
+    }
+    trial = NonCentered(signature, model, selection, shares)
+    start = _first_chain(signature, model, chains)
+    dims = [max(learning.DRAWS // chains.shape.num_elements(), 1), *chains.shape]
+    if signature.joint is None:
+        free = [p for p, part in enumerate(start) if part.dtype.is_floating]
+
+        def log_prob(parts: list[tf.Tensor]) -> tf.Tensor:
+            state = dict(enumerate(start)) | dict(zip(free, parts, strict=True))
+            return trial.log_prob(*signature.structured(state))
+
+        learning.learn(log_prob, list(shares.values()), [start[p] for p in free], dims)
+    else:
+        bijector = trial.experimental_default_event_space_bijector()
+        origin = bijector.inverse_event_shape(trial.event_shape)
+        ranks = tf.nest.map_structure(lambda shape: shape.rank, origin)
+
+        def log_prob(parts: list[tf.Tensor]) -> tf.Tensor:
+            state = tf.nest.pack_sequence_as(origin, parts)
+            return trial.log_prob(bijector.forward(state)) + bijector.forward_log_det_jacobian(state, ranks)
+
+        zeros = [
+            tf.zeros(shape, dtype)
+            for shape, dtype in zip(*map(tf.nest.flatten, (origin, trial.dtype)), strict=True)
+        ]
+        learning.learn(log_prob, list(shares.values()), zeros, dims)
+    return {position: share.numpy().astype(float) for position, share in shares.items()}
+
+
+def _first_chain(signature: Signature, model: Model, chains: Chains) -> Sequence[tf.Tensor]:
+    parts = zip(signature.examples, model.specs, chains.ranks, strict=True)
+    whole = [
+        (tf.zeros(spec.shape, spec.dtype) if isinstance(x, tf.TensorSpec) else x, rank)
+        for x, spec, rank in parts
+    ]
+    return [part[(0,) * rank] if rank else part for part, rank in whole]

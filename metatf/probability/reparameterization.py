@@ -1,107 +1,235 @@
-"""Carries out a selection: the graphs of the new log-probability and of the maps between the two states."""
+"""Carries out a selection: the new log-probability, and the maps between the two states.
+
+An element `x = loc + scale * e`, where `e` is standard, becomes `z = c * loc + scale ** c * e`. The centering `c`
+runs from 0, where `z` is `e`, to 1, where it is `x` (Gorinova, Moore and Hoffman, 2020).
+"""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import numpy as np
+import tensorflow as tf
 
-from metatf.graph import substitute
-from metatf.meta import mt
-from metatf.meta.terms.traversal import postorder
-from metatf.probability.batching import Chains, Part
-from metatf.probability.families import takes_a_negative_scale
-from metatf.probability.formulas import unexpanded
-from metatf.probability.layout import reshaped, source_of, static_value
-from metatf.probability.models import Model
-from metatf.probability.selection import Change, Selection
+from metatf.probability import models
+from metatf.probability.affine import Affine, Linear, check_size
+from metatf.probability.batching import Chains
+from metatf.probability.elements import Graph, Reader
+from metatf.probability.families import NORMAL, takes_a_negative_scale
+from metatf.probability.models import Model, Refusal, dims_of
+from metatf.probability.multivariate import TRIANGULAR
+from metatf.probability.replay import Evaluation, Replay
+from metatf.probability.selection import Change
+from metatf.probability.solving import placed
+from metatf.probability.steps import agree, finite_total, probes
+from metatf.probability.vectors import Vector, as_tensor, flat, spread, take, times, updated
+
+Centering = Mapping[int, Vector | tf.Variable]
+"""For some arguments, by position, how centred each element stays. It broadcasts against the argument."""
 
 _STANDARD = {"loc": 0, "scale": 1}
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Reparameterization:
-    """The three functions of a state, at the shapes that `chains` gives."""
-
-    chains: Chains
-    log_prob: Part
-    to_original: Part
-    from_original: Part
+    forward: Model
+    """From a new state to its log-probability, and the original state."""
+    backward: Model
+    """From an original state to the sum of the log-Jacobians over all chains, and the new state."""
 
 
-def reparameterize(model: Model, selection: Selection, chains: Chains) -> Reparameterization:
-    count = len(model.original)
-    forward = model.function
-    # A replacement is not itself substituted into, so an argument goes before those that it depends on.
-    for level in selection.levels:
-        pairs = (pair for change in level for pair in _noncentred(model, change, _reader(forward)))
-        forward = substitute(forward, dict(pairs))
-    pairs = (_standardised(model, c, _reader(model.function)) for level in selection.levels for c in level)
-    backward = substitute(model.function, dict(pairs))
-    return Reparameterization(
-        chains,
-        Part(forward, slice(1)),
-        Part(_without_total(forward), slice(1, 1 + count)),
-        Part(_without_total(backward), slice(1 + count, None)),
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Moved:
+    """The other form of a block, and what its standard noise `e` is."""
+
+    values: tf.Tensor
+    noise: tf.Tensor
+    log_jacobian: Vector
+    """The log of `dx / dz` for each element."""
+    correction: Vector
+    """What the standard density of `e` lacks to be the site's density times that Jacobian."""
+
+
+def reparameterize(model: Model, changes: Sequence[Change], centering: Centering) -> Reparameterization:
+    def forward(state: list[tf.Tensor]) -> list[tf.Tensor]:
+        moved = []
+        for change in changes:
+            moved.append(_move(change, state, centering, to_original=True))
+            state = change.focus.block.filled(state, moved[-1].values)
+        replay = Replay(model, state, effects=True)
+        for change, result in zip(changes, moved, strict=True):
+            replay.bind(change.site.log_prob, _density(change, result, replay))
+        return [replay(model.total), *state]
+
+    def backward(state: list[tf.Tensor]) -> list[tf.Tensor]:
+        new, total = state, tf.zeros([], tf.float64)
+        for change in changes:
+            moved = _move(change, state, centering, to_original=False)
+            new = change.focus.block.filled(new, moved.values)
+            total += tf.reduce_sum(as_tensor(moved.log_jacobian, tf.float64))
+        return [total, *new]
+
+    return Reparameterization(models.derive(forward, model), models.derive(backward, model))
+
+
+def check(model: Model, result: Reparameterization, examples: Sequence[tf.Tensor | tf.TensorSpec]) -> None:
+    """Refuse the result unless, at some states, its maps undo each other and its density has their Jacobian."""
+    if not model.can_run_now or Graph(model).is_random([model.total]):
+        return
+    checked = 0
+    for state in probes(model, examples):
+        if checked == 2 or (before := finite_total(model, state)) is None or not np.all(np.isfinite(before)):
+            continue
+        log_jacobian, *new = map(Evaluation(result.backward, state), result.backward.outputs)
+        after, *again = map(Evaluation(result.forward, new), result.forward.outputs)
+        is_undone = all(np.allclose(a, b, 1e-4, 1e-4) for a, b in zip(again, state, strict=True))
+        if not is_undone or not agree(
+            np.asarray(after.sum()), np.asarray(before.sum() + log_jacobian), model
+        ):
+            raise Refusal("the new density did not agree with the model's in a check")
+        checked += 1
+
+
+def _move(change: Change, state: list[tf.Tensor], centering: Centering, to_original: bool) -> _Moved:
+    """The block's other form. `state` holds the original values of all that the block's density depends on."""
+    site, block, dtype = change.site, change.focus.block, change.focus.argument.dtype
+    read, dims = Reader(change.focus, 0.0, state), site.dims_for("value")
+    given = take(flat(state[block.position]), block.elements)
+    share = centering.get(block.position)
+    if share is not None:
+        share = as_tensor(take(flat(_tensor(share), dims_of(change.focus.argument)), block.elements), dtype)
+    base = -read(site.value) + read(site.parameters["loc"]) if "loc" in site.parameters else -read(site.value)
+    base = as_tensor(take(flat(base, dims), change.rows), dtype)
+    if site.family is TRIANGULAR:
+        tril = as_tensor(read(site.parameters["scale_tril"]), dtype)
+        return _move_vectors(change, given, base, tril, share, to_original)
+
+    # A row says `slope * x + others @ x - base = scale * e`, which gives `x` a location and a scale.
+    matrix = change.matrix(Affine(change.focus, read))
+    slope, others = (
+        matrix.where(matrix.rows == matrix.columns).slopes,
+        matrix.where(matrix.rows != matrix.columns),
     )
+    scale = site.parameters["scale"]
+    scale = as_tensor(
+        times(take(flat(read(scale)), spread(dims_of(scale), dims)[change.rows]), 1 / slope), dtype
+    )
+    parents = Linear(others.rows, others.columns, -times(others.slopes, take(1 / slope, others.rows)))
+    base, log_scale = times(base, 1 / slope), tf.math.log(tf.abs(scale))
+    correction = -np.log(abs(slope)) if isinstance(slope, np.ndarray) else -tf.math.log(tf.abs(slope))
+    if share is None:
+        stretch, pull, log_jacobian = tf.ones_like(scale), None, log_scale
+    else:
+        # The location of a half family is the end of its support, which has to stay at zero.
+        stretch, pull = tf.exp(share * log_scale), share if site.family.support == "real" else None
+        log_jacobian, correction = (1 - share) * log_scale, correction - share * log_scale
+
+    def loc_at(x: tf.Tensor) -> tf.Tensor:
+        return base + parents.apply(x, len(change.rows)) if len(parents.rows) else base
+
+    if not to_original:
+        loc = loc_at(given)
+        noise = (given - loc) / scale
+        return _Moved(
+            stretch * noise if pull is None else pull * loc + stretch * noise, noise, log_jacobian, correction
+        )
+    if pull is None:
+        noise = given if share is None else given / stretch
+        return _Moved(_unrolled(change, base + scale * noise, parents), noise, log_jacobian, correction)
+    kept = 1 - pull * scale / stretch
+    damped = Linear(parents.rows, parents.columns, parents.slopes * take(kept, parents.rows))
+    x = _unrolled(change, kept * base + scale / stretch * given, damped)
+    return _Moved(x, (given - pull * loc_at(x)) / stretch, log_jacobian, correction)
 
 
-def _reader(function: Any) -> Callable[[Any], Any]:
-    """Gives for a term of the model the same tensor in `function`, an edited copy of it."""
-
-    def read(tensor: Any) -> Any:
-        own = mt(function.graph.get_tensor_by_name(unexpanded(tensor).name))
-        return reshaped(own, tensor.shape.dims)
-
-    return read
+def _tensor(share: Vector | tf.Variable) -> Vector:
+    return share if isinstance(share, np.ndarray) else tf.convert_to_tensor(share)
 
 
-def _noncentred(model: Model, change: Change, read: Callable[[Any], Any]) -> list[tuple[Any, Any]]:
-    """Replacements for an argument `x` and its density `f((x - loc) / scale) - log|scale|`.
+def _unrolled(change: Change, x: tf.Tensor, parents: Linear) -> tf.Tensor:
+    """The solution of `result = x + parents @ result`, where no element is its own ancestor."""
+    size = x.shape[0]
+    if not len(parents.rows):
+        return x
+    slopes = as_tensor(parents.slopes, x.dtype)
+    if np.all(np.diff(parents.rows) > 0):
+        # With one parent each, every round skips to the parent's parent: a walk takes `log(size)` rounds.
+        parent, slopes = np.full(size, -1), placed(slopes, parents.rows, (size,))
+        parent[parents.rows] = parents.columns
+        while np.any(parent >= 0):
+            sources = np.where(parent >= 0, parent, np.arange(size))
+            x, slopes = x + slopes * take(x, sources), slopes * take(slopes, sources)
+            parent = np.where(parent >= 0, parent[sources], -1)
+        return x
+    chains = Chains.of(change.focus.graph.model).shape.num_elements()
+    is_by_chain = size % chains == 0 and np.all(
+        parents.rows * chains // size == parents.columns * chains // size
+    )
+    width = size // chains if is_by_chain else size
+    check_size(size * width)
+    matrix = placed(slopes, parents.rows * width + parents.columns % width, (size // width, width, width))
+    return flat(tf.linalg.solve(tf.eye(width, dtype=x.dtype) - matrix, tf.reshape(x, [-1, width, 1])))
 
-    With `x = loc + scale * z`, the density and the log-Jacobian, `log|scale|`, add up to `f(z)`.
-    """
-    family, density = change.family, change.density
-    given = {name: read(tensor) for name, tensor in density.parameters.items()}
-    z = change.layout.forward(read(model.standard[change.position]))
-    x = given["loc"] + given["scale"] * z if "loc" in given else given["scale"] * z
-    dtype = z.dtype.as_numpy_dtype
-    standard = [np.array(_STANDARD[n], dtype) if n in _STANDARD else given[n] for n in family.parameters]
-    log_prob = mt(family.log_prob)(z, *standard)
-    if not (takes_a_negative_scale(family) or _is_positive(unexpanded(density.parameters["scale"]))):
-        # `log(scale)` was NaN there, which may be all that kept a sampler from negative scales.
-        log_prob = log_prob + mt.selectv2(given["scale"] > 0, np.array(0, dtype), np.array(np.nan, dtype))
-    return [
-        (model.original[change.position].name, change.layout.backward(x)),
-        (density.log_prob.name, log_prob),
+
+def _move_vectors(
+    change: Change,
+    given: tf.Tensor,
+    loc: tf.Tensor,
+    tril: tf.Tensor,
+    share: tf.Tensor | None,
+    to_original: bool,
+) -> _Moved:
+    """The same for `x = loc + tril @ e`. Partly centred, `z = c * loc + stretch @ e` for a triangle in between."""
+    dims, order = change.site.dims_for("value"), np.argsort(change.rows)
+
+    def vectors(values: tf.Tensor) -> tf.Tensor:
+        return tf.reshape(take(values, order), dims)
+
+    def elements(values: tf.Tensor) -> tf.Tensor:
+        return take(flat(values, dims), change.rows)
+
+    def solved(matrix: tf.Tensor, right: tf.Tensor) -> tf.Tensor:
+        return tf.linalg.triangular_solve(matrix, right[..., None])[..., 0]
+
+    given, loc, tril = vectors(given), vectors(loc), tf.linalg.band_part(tril, -1, 0)
+    diagonal = tf.linalg.diag_part(tril)
+    log_scale = tf.math.log(tf.abs(diagonal))
+    if share is None:
+        noise = given if to_original else solved(tril, given - loc)
+        values = loc + tf.linalg.matvec(tril, noise) if to_original else noise
+        return _Moved(elements(values), elements(noise), elements(log_scale), np.zeros(len(order)))
+    share = vectors(share)
+    power = tf.exp(share * log_scale)
+    stretch = tf.linalg.set_diag((share * power / diagonal)[..., None] * tril, power)
+    noise = solved(stretch, given - share * loc) if to_original else solved(tril, given - loc)
+    values = (
+        loc + tf.linalg.matvec(tril, noise) if to_original else share * loc + tf.linalg.matvec(stretch, noise)
+    )
+    return _Moved(*map(elements, (values, noise, (1 - share) * log_scale, -share * log_scale)))
+
+
+def _density(change: Change, moved: _Moved, replay: Replay) -> tf.Tensor:
+    """What takes the place of the site. The Jacobian has cancelled, so it stays exact however small the scale."""
+    site, dtype = change.site, change.site.log_prob.dtype
+    family, dims = NORMAL if site.family is TRIANGULAR else site.family, site.dims_for("value")
+    zeros = tf.zeros(dims, dtype)
+    standard = [
+        tf.constant(_STANDARD[n], dtype) if n in _STANDARD else replay(site.parameters[n])
+        for n in family.parameters
     ]
-
-
-def _standardised(model: Model, change: Change, read: Callable[[Any], Any]) -> tuple[str, Any]:
-    given = {name: read(tensor) for name, tensor in change.density.parameters.items()}
-    x = change.layout.forward(read(model.original[change.position]))
-    z = (x - given["loc"] if "loc" in given else x) / given["scale"]
-    return model.standard[change.position].name, change.layout.backward(z)
-
-
-def _is_positive(scale: Any) -> bool:
-    """Whether a tensor is above zero whatever the arguments are, but for underflow."""
-    positive: set[int] = set()
-    for op in postorder([scale]):
-        if op.type == "Const":
-            holds = op.outputs[0].dtype.is_floating and np.all(static_value(op.outputs[0]) > 0)  # type: ignore[operator]
-        elif op.type in ("Add", "AddV2", "Mul", "RealDiv", "Rsqrt", "Sqrt"):
-            holds = all(id(source_of(tensor).op) in positive for tensor in op.flat)
-        else:
-            holds = op.type in ("Exp", "Sigmoid", "Softplus")
-        if holds:
-            positive.add(id(op))
-    return id(source_of(scale).op) in positive
-
-
-def _without_total(function: Any) -> Any:
-    """`function` with a constant for its total, so that mapping a state does not compute the likelihood."""
-    total = function.outputs[0]
-    return substitute(function, {total.name: np.zeros((), total.dtype.as_numpy_dtype)})
+    densities = family.log_prob(updated(zeros + 1, change.rows, moved.noise), *standard)
+    if not isinstance(moved.correction, np.ndarray) or moved.correction.any():
+        densities += updated(zeros, change.rows, moved.correction)
+    if site.family is TRIANGULAR:
+        return tf.reduce_sum(densities, -1)
+    if not takes_a_negative_scale(family):
+        # `log(scale)` was NaN there, which may be all that kept a sampler from negative scales.
+        densities += tf.where(replay(site.parameters["scale"]) < 0, tf.constant(np.nan, dtype), 0)
+    if len(change.rows) < zeros.shape.num_elements():
+        is_changed = np.isin(np.arange(zeros.shape.num_elements()), change.rows).reshape(dims)
+        value = tf.where(is_changed, tf.ones([], dtype), replay(site.value))
+        densities = tf.where(
+            is_changed, densities, family.log_prob(value, *map(replay, site.parameters.values()))
+        )
+    return site.result(densities)

@@ -245,8 +245,6 @@ def test_an_argument_whose_jacobian_would_not_cancel_is_left_alone(prior, reason
     [
         (lambda m, t, x: tfd.LogNormal(m, t).log_prob(x), "LogNormal is not a location-scale family"),
         (lambda m, t, x: normal(ZERO, ONE, x), "depend on no other argument"),
-        (lambda m, t, x: normal(m, t, x[:2]), "no known density"),
-        (lambda m, t, x: normal(m * np.arange(3.0), t, x[::-1]), "no known density"),
         (lambda m, t, x: normal(m, t, tf.broadcast_to(x, [2, 3])), "no known density"),
         (lambda m, t, x: normal(x, t, m * np.ones(3)), "no known density"),
     ],

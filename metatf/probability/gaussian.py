@@ -1,0 +1,201 @@
+"""Integrates a block out of normal densities whose residuals, `value - loc`, are affine in it.
+
+The integral is the joint density at the block's conditional mean, over the conditional density there. So each
+density stays a normal one, of its residual at that mean, and the next level can be integrated in turn.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+import tensorflow as tf
+
+from metatf.probability import models
+from metatf.probability.affine import Affine, Jump, Linear, contraction
+from metatf.probability.conjugacy import HALF_LOG_TAU
+from metatf.probability.elements import Focus, Reader
+from metatf.probability.families import NORMAL
+from metatf.probability.jacobians import other_uses, second_use
+from metatf.probability.models import Refusal, dims_of
+from metatf.probability.multivariate import TRIANGULAR
+from metatf.probability.sites import Site
+from metatf.probability.solving import Solution, solve
+from metatf.probability.steps import Layout, Step
+from metatf.probability.vectors import Vector, as_tensor, flat, spread, sum_by, take, times
+
+if TYPE_CHECKING:
+    from tensorflow_probability.python.distributions import Distribution
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Residuals:
+    """The rows `offsets + matrix @ x` of a site, each normal around zero."""
+
+    matrix: Linear
+    offsets: Vector
+    scales: Vector
+    finish: Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor | None]]
+    """From the rows' values to what replaces the site, and anything more to add to each chain."""
+
+
+def is_gaussian(site: Site) -> bool:
+    return site.family is NORMAL or site.family is TRIANGULAR
+
+
+def integrate_gaussian(focus: Focus, sites: Sequence[Site]) -> Step:
+    """The step for a block whose densities are `sites`, which are all normal."""
+    for site in sites:
+        if site.parameters[site.family.parameters[1]] in focus.inside:
+            raise Refusal("it is in the scale of a Normal, which is not conjugate to its Normal prior")
+    if uses := other_uses(focus, sites):
+        raise second_use(uses[0][0])
+    layout, dtype = Layout.of(focus), focus.argument.dtype
+    builders: list[Callable[[Sequence[tf.Tensor]], Distribution]] = []
+
+    def outputs(state: list[tf.Tensor]) -> list[tf.Tensor]:
+        read = Reader(focus, 0.0, state, effects=True)
+        affine = Affine(focus, read)
+        parts = [_residuals(site, affine, read, layout) for site in sites]
+        _check_priors(focus, sites, affine)
+        solution, rows = _solved(focus, sites, parts, layout)
+        total = solution.log_volume
+        for site, part, values in zip(sites, parts, rows, strict=True):
+            replacement, added = part.finish(as_tensor(values, site.log_prob.dtype))
+            read.replay.bind(site.log_prob, replacement)
+            total = total if added is None else total + tf.cast(added, dtype)
+        builders.append(solution.distribution)
+        rest = read.replay(focus.graph.model.total)
+        return [rest + tf.cast(total, rest.dtype), *solution.parameters]
+
+    model = models.derive(outputs, focus.graph.model)
+    return Step(focus.block, model, builders[0], 0.0, is_gaussian=True)
+
+
+def _check_priors(focus: Focus, sites: Sequence[Site], affine: Affine) -> None:
+    """Refuse a block unless each of its elements is in the value of a density, and none is counted twice."""
+    covered, count = np.zeros(focus.size, bool), 0
+    for site in sites:
+        matrix = affine.difference(site.value, None, site.dims_for("value"))
+        covered[matrix.columns] = True
+        count += len(np.unique(matrix.rows))
+        if len(np.unique(matrix.rows)) > len(np.unique(matrix.columns)) and len(matrix.rows) == count:
+            raise Refusal("its prior does not hold each of its elements exactly once")
+    if not covered.all():
+        raise Refusal("some of its elements have no prior")
+
+
+def _solved(
+    focus: Focus, sites: Sequence[Site], parts: Sequence[Residuals], layout: Layout
+) -> tuple[Solution, list[Vector]]:
+    """The conditional distribution of the block, and the residuals of each site at its mean.
+
+    The unknown is the distance from the prior's mean in the prior's scales. It stays exact as those vanish.
+    """
+    centre, unit, prior = np.zeros(focus.size), np.ones(focus.size), None
+    for site, part in zip(sites, parts, strict=True):
+        matrix = part.matrix
+        is_plain = (
+            isinstance(matrix.slopes, np.ndarray) and len(matrix.rows) == part.offsets.shape[0] == focus.size
+        )
+        is_square = is_plain and len(np.unique(matrix.rows)) == len(np.unique(matrix.columns)) == focus.size
+        if prior is None and is_square and site.value in focus.inside:
+            order, prior = np.argsort(matrix.columns), part
+            centre = take(times(-1 / matrix.slopes, part.offsets), order)
+            unit = take(times(1 / abs(matrix.slopes), part.scales), order)
+    offsets, matrices, targets = [], [], []
+    for part in parts:
+        matrix, count = part.matrix, part.offsets.shape[0]
+        if part is prior:
+            offsets.append(np.zeros(count))
+            slopes, target = np.sign(matrix.slopes), np.zeros(count)
+        else:
+            offsets.append(part.offsets + matrix.apply(centre, count))
+            slopes = times(matrix.slopes, take(unit, matrix.columns)) / take(part.scales, matrix.rows)
+            target = -offsets[-1] / part.scales
+        matrices.append(Linear(matrix.rows, matrix.columns, slopes))
+        targets.append(target)
+    solution = solve(matrices, targets, centre, unit, layout, focus.argument.dtype)
+    return solution, [
+        o + p.matrix.apply(solution.shift, o.shape[0]) for o, p in zip(offsets, parts, strict=True)
+    ]
+
+
+def _residuals(site: Site, affine: Affine, read: Reader, layout: Layout) -> Residuals:
+    dims, dtype = site.dims_for("value"), site.log_prob.dtype
+    value, loc, scale = site.operands.values()
+    matrix = affine.difference(value, loc, dims)
+    offsets, scales = flat(read(value) - read(loc), dims), read(scale)
+    if site.family is TRIANGULAR:
+        return _whitened(site, matrix, offsets, as_tensor(scales, dtype))
+    which = spread(dims_of(scale), dims)
+    if (pooled := _pooled(site, matrix, offsets, flat(scales), which, layout)) is not None:
+        return pooled
+
+    def finish(rows: tf.Tensor) -> tuple[tf.Tensor, None]:
+        return site.result(_around_zero(tf.reshape(rows, dims), as_tensor(scales, dtype))), None
+
+    return Residuals(matrix, offsets, take(flat(scales), which), finish)
+
+
+def _around_zero(residuals: tf.Tensor, scales: tf.Tensor) -> tf.Tensor:
+    """The residuals are the location, so that the next level takes this for a likelihood, not for a prior."""
+    return NORMAL.log_prob(tf.zeros([], residuals.dtype), residuals, scales)
+
+
+def _whitened(site: Site, matrix: Linear, offsets: Vector, tril: tf.Tensor) -> Residuals:
+    """The rows of a multivariate normal, times the inverse of its scale."""
+    dims, dtype = site.dims_for("value"), tril.dtype
+    inverse = tf.linalg.triangular_solve(tril, tf.eye(dims[-1], dtype=dtype))
+    targets, factors, origins = contraction("...ij,...j->...i", [tuple(inverse.shape), dims])
+    lower = factors % dims[-1] <= factors // dims[-1] % dims[-1]
+    white = Linear.sum([matrix.then(Jump(targets[lower], origins[lower], flat(inverse), factors[lower]))])
+    log_determinant = tf.reduce_sum(tf.math.log(tf.abs(tf.linalg.diag_part(tril))), -1)
+
+    def finish(rows: tf.Tensor) -> tuple[tf.Tensor, None]:
+        return tf.reduce_sum(
+            _around_zero(tf.reshape(rows, dims), tf.ones([], dtype)), -1
+        ) - log_determinant, None
+
+    offsets = flat(tf.linalg.matvec(inverse, as_tensor(offsets, dtype, dims)))
+    return Residuals(white, offsets, np.ones(math.prod(dims)), finish)
+
+
+def _pooled(
+    site: Site, matrix: Linear, offsets: Vector, scales: Vector, which: np.ndarray, layout: Layout
+) -> Residuals | None:
+    """One row for all the constant rows that share an element of the block and a scale, if that is fewer.
+
+    `which` is each row's index in `scales`. The density then costs time by the groups, not the observations.
+    """
+    is_constant = isinstance(matrix.slopes, np.ndarray) and isinstance(offsets, np.ndarray)
+    if not is_constant or not np.array_equal(matrix.rows, np.arange(len(offsets))):
+        return None
+    _, first, groups = np.unique(
+        matrix.columns * scales.shape[0] + which, return_index=True, return_inverse=True
+    )
+    count, columns, dtype = len(first), matrix.columns[first], site.log_prob.dtype
+    if count == len(offsets):
+        return None
+    squares = sum_by(matrix.slopes**2, groups, count)
+    estimates = -sum_by(matrix.slopes * offsets, groups, count) / squares
+    misfits = (offsets + matrix.slopes * estimates[groups]) ** 2
+    # What the estimates leave over counts once for each chain and scale.
+    _, one, shared = np.unique(
+        columns // layout.width * scales.shape[0] + which[first], return_index=True, return_inverse=True
+    )
+    leftover = sum_by(misfits, shared[groups], len(one))
+    freedom = np.bincount(shared[groups]) - np.bincount(shared)
+    pooled_scales = as_tensor(take(scales, which[first]), dtype)
+
+    def finish(rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        scale = as_tensor(take(scales, which[first][one]), dtype)
+        within = -0.5 * leftover / scale**2 - freedom * (tf.math.log(scale) + HALF_LOG_TAU)
+        between = layout.total(_around_zero(rows, pooled_scales), dtype, columns)
+        return tf.zeros(dims_of(site.log_prob), dtype), between + layout.total(within, dtype, columns[one])
+
+    slopes = np.sqrt(squares)
+    return Residuals(Linear(np.arange(count), columns, slopes), -slopes * estimates, pooled_scales, finish)

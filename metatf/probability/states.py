@@ -1,0 +1,240 @@
+"""A model's state as the user sees it, named and structured, and as the flat list of parts used inside."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+import inspect
+import operator
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Union
+
+import numpy as np
+import tensorflow as tf
+
+from metatf.errors import TargetError
+from metatf.probability import models
+
+if TYPE_CHECKING:
+    from tensorflow_probability.python.distributions import JointDistribution
+
+Part = tf.Tensor | tf.TensorSpec | np.ndarray | float
+State = Union[Part, Sequence["State"], Mapping[str, "State"]]  # noqa: UP007 (it refers to itself)
+LogProb = Union[Callable[..., tf.Tensor], "JointDistribution"]
+Outline = Union[int, Sequence["Outline"], Mapping[str, "Outline"]]  # noqa: UP007
+"""A structure with the position of each part in that part's place."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Signature:
+    """The arguments of a model. Each tensor in them is a part, with a position and a name."""
+
+    function: Callable[..., tf.Tensor]
+    outlines: Mapping[str, Outline]
+    """The structure of each argument, by its name."""
+    names: tuple[str, ...]
+    examples: tuple[tf.Tensor | tf.TensorSpec, ...]
+    joint: JointDistribution | None
+
+    @classmethod
+    def of(cls, model: LogProb, examples: Sequence[State]) -> Signature:
+        joint = model if _is_joint(model) else None
+        if joint is not None:
+            names = joint._flat_resolve_names()  # TFP has no public way to the names of a sequential model
+            arguments = _by_name(examples or [draw_from(joint, 0)], names)
+        elif not callable(model):
+            hint = " Pass its `log_prob` method." if hasattr(model, "log_prob") else ""
+            raise TargetError(f"A log-probability is a function, not a {type(model).__name__}.{hint}")
+        elif not examples:
+            raise TargetError(
+                "Pass an example of each argument after the function: `(log_prob, mu, tau, ...)`."
+            )
+        else:
+            arguments = dict(zip(_argument_names(model, len(examples)), examples, strict=True))
+        parts: list[tuple[list[str], State]] = []
+        outlines = {name: _outline(argument, [name], parts) for name, argument in arguments.items()}
+        paths = [".".join(path) for path, _ in parts]
+        last = collections.Counter(path[-1] for path, _ in parts)
+        short = [p[-1] if last[p[-1]] == 1 and p[-1].isidentifier() else ".".join(p) for p, _ in parts]
+        tensors = tuple(_example(path, part) for path, (_, part) in zip(paths, parts, strict=True))
+        function = model if joint is None else joint.unnormalized_log_prob
+        return cls(function, outlines, tuple(short), tensors, joint)
+
+    @property
+    def specs(self) -> list[tf.TensorSpec]:
+        return [tf.TensorSpec(example.shape, example.dtype) for example in self.examples]
+
+    @property
+    def static_specs(self) -> list[tf.TensorSpec]:
+        """The specs, with one chain for an unknown number of them."""
+        for position, spec in enumerate(self.specs):
+            if spec.shape.rank is None or None in spec.shape[1:].as_list():
+                raise TargetError(
+                    f"Example argument {position} has the shape {spec.shape}. Only its first size may be unknown."
+                )
+        return [tf.TensorSpec([1 if n is None else n for n in spec.shape], spec.dtype) for spec in self.specs]
+
+    def trace(self, specs: Sequence[tf.TensorSpec]) -> models.Model:
+        def log_prob(*parts: tf.Tensor) -> tf.Tensor:
+            # Its own `tf.function` gives it AutoGraph, which leaves this package's code and callees alone.
+            function, arguments = tf.function(self.function), self._arguments(dict(enumerate(parts)))
+            return function(*arguments.values()) if self.joint is None else function(**arguments)
+
+        labels = [name if re.fullmatch("[A-Za-z][A-Za-z0-9_.]*", name) else "argument" for name in self.names]
+        return models.trace(
+            log_prob, [tf.TensorSpec(s.shape, s.dtype, n) for s, n in zip(specs, labels, strict=True)]
+        )
+
+    def position(self, argument: int | str) -> int:
+        if argument in self.names:
+            return self.names.index(argument)
+        if hasattr(argument, "__index__") and -len(self.names) <= operator.index(argument) < len(self.names):
+            return operator.index(argument) % len(self.names)
+        raise TargetError(f"The model has no argument {argument!r}. It has {', '.join(self.names)}.")
+
+    def positions(self, arguments: Iterable[int | str] | int | str) -> list[int]:
+        return sorted(set(map(self.position, [arguments] if isinstance(arguments, str | int) else arguments)))
+
+    def structured(self, parts: Mapping[int, Part]) -> State:
+        """Some parts in the model's own structure: a list of arguments, or what a joint distribution draws."""
+        arguments = self._arguments(parts)
+        return list(arguments.values()) if self.joint is None else _like(self.joint.dtype, arguments)
+
+    def parts(
+        self, kept: Sequence[int], given: Sequence[State], named: Mapping[str, State]
+    ) -> list[tf.Tensor]:
+        """The tensors at the positions `kept`, from the arguments of a call."""
+        outlines = self._arguments({position: position for position in kept})
+        if self.joint is not None and given and not named:
+            arguments = _by_name(given, list(outlines))
+        else:
+            arguments = dict(zip(outlines, given, strict=False)) | dict(named)
+        if arguments.keys() != outlines.keys() or (
+            self.joint is None and len(given) + len(named) != len(outlines)
+        ):
+            raise _wrong_count(list(outlines), len(given) + len(named))
+        found: dict[int, State] = {}
+        for name, outline in outlines.items():
+            _collect(outline, arguments[name], name, found)
+        return [self._tensor(position, found[position]) for position in kept]
+
+    def _arguments(self, parts: Mapping[int, Part]) -> dict[str, State]:
+        return _filled(dict(self.outlines), parts) or {}
+
+    def _tensor(self, position: int, part: State) -> tf.Tensor:
+        name, dtype = self.names[position], self.examples[position].dtype
+        tensor = tf.convert_to_tensor(part, dtype_hint=dtype)
+        if tensor.dtype != dtype:
+            raise TargetError(f"{name!r} is {tensor.dtype.name}, but its example was {dtype.name}.")
+        if tensor.shape.rank is None:
+            raise TargetError(f"The rank of {name!r} is unknown. Give it one with `tf.ensure_shape`.")
+        return tensor
+
+
+def _is_joint(model: LogProb) -> bool:
+    return hasattr(model, "experimental_pin") and hasattr(model, "_flat_resolve_names")
+
+
+def draw_from(joint: JointDistribution, seed: int) -> State:
+    """A draw of the variables that are not pinned."""
+    sample = getattr(joint, "sample_unpinned", None) or joint.sample
+    return sample(seed=tf.constant([0, seed]))
+
+
+def _by_name(given: Sequence[State], names: Sequence[str]) -> dict[str, State]:
+    """The parts of a joint distribution's state, which come one by one or in one structure."""
+    if len(given) == 1 and isinstance(given[0], Mapping) and set(given[0]) == set(names):
+        return {name: given[0][name] for name in names}
+    if len(given) == 1 and isinstance(given[0], list | tuple) and (len(names) > 1 or _items(given[0])):
+        given = given[0]
+    if len(given) != len(names):
+        raise _wrong_count(names, len(given))
+    return dict(zip(names, given, strict=True))
+
+
+def _wrong_count(names: Sequence[str], count: int) -> TargetError:
+    return TargetError(
+        f"A state has {len(names)} parts ({', '.join(names)}), not {count}. Pass a list of them as `*state`."
+    )
+
+
+def _items(state: State) -> list[tuple[str | int, State]]:
+    """The entries of a structure. A part has none, and a list of plain numbers is a part."""
+    if isinstance(state, Mapping):
+        return list(state.items())
+    if hasattr(state, "_fields"):
+        return list(zip(state._fields, state, strict=True))
+    if isinstance(state, list | tuple) and not all(map(np.isscalar, tf.nest.flatten(state))):
+        return list(enumerate(state))
+    return []
+
+
+def _like(structure: State, entries: Mapping[str | int, State]) -> State:
+    """A structure of the same kind, perhaps with fewer entries."""
+    if isinstance(structure, Mapping):
+        return type(structure)(entries)
+    if not hasattr(structure, "_fields"):
+        return type(structure)(entries.values())
+    if len(entries) == len(structure):
+        return type(structure)(**entries)
+    return _named_tuple(type(structure).__name__, tuple(entries))(**entries)
+
+
+_named_tuple = functools.cache(collections.namedtuple)
+
+
+def _outline(state: State, path: list[str], parts: list[tuple[list[str], State]]) -> Outline:
+    if not (items := _items(state)):
+        parts.append((path, state))
+        return len(parts) - 1
+    return _like(state, {key: _outline(entry, [*path, str(key)], parts) for key, entry in items})
+
+
+def _entries(outline: Outline) -> Iterable[tuple[str | int, Outline]]:
+    return outline.items() if isinstance(outline, Mapping) else _items(outline) or enumerate(outline)
+
+
+def _filled(outline: Outline, parts: Mapping[int, Part]) -> State | None:
+    """An outline with parts in their places, less the places that have none."""
+    if isinstance(outline, int):
+        return parts.get(outline)
+    entries = {key: _filled(entry, parts) for key, entry in _entries(outline)}
+    kept = {key: entry for key, entry in entries.items() if entry is not None}
+    return _like(outline, kept) if kept else None
+
+
+def _collect(outline: Outline, state: State, name: str, found: dict[int, State]) -> None:
+    if isinstance(outline, int):
+        found[outline] = state
+        return
+    keys = list(outline) if isinstance(outline, Mapping) else range(len(outline))
+    fits = isinstance(state, Mapping) == isinstance(outline, Mapping) and hasattr(state, "__len__")
+    if not fits or len(state) != len(keys) or (isinstance(state, Mapping) and set(state) != set(keys)):
+        wanted = ", ".join(str(key) for key, _ in _entries(outline))
+        raise TargetError(f"{name!r} has to be a {type(outline).__name__} with the entries {wanted}.")
+    for key in keys:
+        _collect(outline[key], state[key], name, found)
+
+
+def _example(name: str, part: State) -> tf.Tensor | tf.TensorSpec:
+    try:
+        return part if isinstance(part, tf.TensorSpec) else tf.convert_to_tensor(part)
+    except (TypeError, ValueError, tf.errors.InvalidArgumentError) as error:
+        raise TargetError(
+            f"The example of {name!r} is a {type(part).__name__} that is not a tensor."
+        ) from error
+
+
+def _argument_names(log_prob: Callable[..., tf.Tensor], count: int) -> list[str]:
+    try:
+        signature = inspect.signature(log_prob)
+    except ValueError:
+        return [f"args_{position}" for position in range(count)]
+    try:
+        signature.bind(*range(count))
+    except TypeError as error:
+        raise TargetError(f"The log-probability does not take {count} example arguments: {error}.") from error
+    names = [p.name for p in signature.parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    return [names[i] if i < len(names) else f"args_{i}" for i in range(count)]

@@ -1,0 +1,128 @@
+"""A step of `marginalize`: one block integrated out, and the check of that against the density before it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+import tensorflow as tf
+
+from metatf.errors import MetaReificationError
+from metatf.probability.batching import Chains
+from metatf.probability.elements import Block, Focus
+from metatf.probability.models import Dims, Model, Refusal
+from metatf.probability.replay import Evaluation
+from metatf.probability.runtime import eagerly
+from metatf.probability.vectors import Vector, as_tensor, sum_by
+
+if TYPE_CHECKING:
+    from tensorflow_probability.python.distributions import Distribution
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Step:
+    """`model` gives the marginal density, and then the parameters of the block's conditional distribution.
+
+    It takes the same state as the model before it, and ignores the block.
+    """
+
+    block: Block
+    model: Model
+    conditional: Callable[[Sequence[tf.Tensor]], Distribution]
+    """From those parameters, with any leading dimensions, to a distribution whose event is one chain's."""
+    reference: float
+    """A value inside the block's support."""
+    is_gaussian: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """How the elements of a block divide into chains."""
+
+    chains: Dims
+    event: Dims
+
+    @classmethod
+    def of(cls, focus: Focus) -> Layout:
+        chains, dims = Chains.of(focus.graph.model), focus.argument.shape.dims
+        if not chains.shape.is_fully_defined() or chains.ranks[focus.block.position] != chains.shape.rank:
+            raise Refusal(f"the total has the shape {chains.shape}, which is not that of its chains")
+        if dims:
+            dims = (*dims[:-1], focus.size * dims[-1] // int(np.prod(dims)))
+        if dims[: chains.shape.rank] != tuple(chains.shape):
+            raise Refusal("it is only some of the chains")
+        return cls(tuple(chains.shape), dims[chains.shape.rank :])
+
+    @property
+    def count(self) -> int:
+        return int(np.prod(self.chains))
+
+    @property
+    def width(self) -> int:
+        """The number of elements in one chain."""
+        return int(np.prod(self.event))
+
+    def total(self, values: Vector, dtype: tf.DType, columns: np.ndarray | None = None) -> tf.Tensor:
+        """The sum in each chain, of values that go with `columns` of the block, or evenly with the chains."""
+        size = values.shape[0]
+        chains = np.arange(size) * self.count // size if columns is None else columns // self.width
+        return as_tensor(sum_by(values, chains, self.count), dtype, self.chains)
+
+
+def probes(model: Model, examples: Sequence[tf.Tensor | tf.TensorSpec]) -> Iterator[list[np.ndarray]]:
+    """States to check a transform at. Most supports hold the first few, and the last are the examples."""
+    random, given = np.random.default_rng(0), []
+    for spec, example in zip(model.specs, examples, strict=True):
+        value = None if isinstance(example, tf.TensorSpec) else tf.get_static_value(example)
+        value = np.ones(spec.shape) if value is None else np.resize(value, spec.shape)
+        given.append(value.astype(float if spec.dtype.is_floating else spec.dtype.as_numpy_dtype))
+    for share, low, high in ((0, 0.2, 0.8), (1, 0.01, 0.1), (0, 0.1, 0.9), (0, 1, 3), (0, -1, 0), (1, 0, 0)):
+        yield [share * x + random.uniform(low, high, x.shape) if x.dtype.kind == "f" else x for x in given]
+
+
+def finite_total(model: Model, state: Sequence[np.ndarray]) -> np.ndarray | None:
+    """The log-probability at a state, unless the state is outside the support in every chain."""
+    try:
+        total = Evaluation(model, state)(model.total)
+    except MetaReificationError:
+        return None
+    return total if np.any(np.isfinite(total)) else None
+
+
+def agree(found: np.ndarray, expected: np.ndarray, model: Model) -> bool:
+    """Whether two log-probabilities differ by no more than the rounding of the model's constants explains."""
+    is_double = all(spec.dtype != tf.float32 for spec in model.specs)
+    rtol, atol = (1e-7, 1e-5) if is_double else (1e-5, 5e-3)
+    kept = np.isfinite(expected)
+    return found.shape == expected.shape and np.allclose(found[kept], expected[kept], rtol, atol)
+
+
+def check_step(before: Model, step: Step, states: Iterator[list[np.ndarray]]) -> None:
+    """Refuse a step unless `log p(x, rest) = log marginal(rest) + log conditional(x | rest)` at some states."""
+    if not before.can_run_now:
+        raise Refusal("the model closes over a symbolic tensor, so the result cannot be checked")
+    checked, block = 0, step.block
+    for seed, state in enumerate(states):
+        state[block.position] = np.array(state[block.position])
+        state[block.position].flat[block.elements] = step.reference
+        if finite_total(before, state) is None:
+            continue
+        marginal, *parameters = map(Evaluation(step.model, state), step.model.outputs)
+        with eagerly():
+            conditional = step.conditional([tf.constant(p) for p in parameters])
+            x = conditional.sample(seed=tf.constant([0, seed])).numpy()
+            expected = marginal + conditional.log_prob(x).numpy()
+        if not np.any(np.isfinite(x)):
+            raise Refusal("its conditional distribution is improper")
+        state[block.position].flat[block.elements] = x.ravel()
+        if (found := finite_total(before, state)) is None:
+            continue
+        if not agree(expected, found, before):
+            raise Refusal("the marginal and conditional densities did not add up to the model's in a check")
+        checked += 1
+        if checked == 3:
+            return
+    if not checked:
+        raise Refusal("the model is not finite at any state that was tried: pass examples at which it is")

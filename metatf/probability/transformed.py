@@ -1,0 +1,208 @@
+"""What the results of `noncenter` and `marginalize` share: states of any shape, and TFP's samplers."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+import tensorflow as tf
+
+from metatf.errors import TargetError
+from metatf.graph.targets.kinds import adapter_for
+from metatf.probability.batching import Chains, OfState, ends_in, over_samples
+from metatf.probability.models import Model, Refusal
+from metatf.probability.runtime import eagerly, tfp
+from metatf.probability.states import Signature, State, draw_from
+
+if TYPE_CHECKING:
+    from tensorflow_probability.python.bijectors import Bijector
+    from tensorflow_probability.python.distributions import JointDistribution
+
+
+Functions = Mapping[str, OfState]
+"""The functions of a transformed model, by name, at the shapes of one trace. Each result starts with the chains."""
+
+
+class Transformed:
+    """A model that was derived from another. Each method takes states with any leading dimensions."""
+
+    changed: list[int]
+    """The positions of the arguments that the transform changed."""
+    skipped: dict[int, str]
+    """Why each other argument is as it was, by position."""
+
+    def __init__(
+        self, signature: Signature, model: Model, functions: Functions, again: Callable[[Model], Functions]
+    ) -> None:
+        """`again` makes the same transform of the model traced with other chains."""
+        self._signature, self._functions, self._again = signature, functions, again
+        self._specs, self._chains = model.specs, Chains.of(model)
+        self._kept = list(range(len(self._specs)))
+        """The positions that a state of the new model has."""
+        self._sliced: list[int] = []
+        self._traced = tf.function(self._apply, autograph=False)
+        # `vectorized_map` drops custom gradients without a word. An auto-batched model does that by itself.
+        ops = (op for body in adapter_for(model.total).bodies() for op in body.ops)
+        has_custom_gradient = any(op.node_def.attr.custom_gradient for op in ops)
+        self._vectorize = not has_custom_gradient or getattr(signature.joint, "use_vectorized_map", False)
+
+    def log_prob(self, *state: State, **named: State) -> tf.Tensor:
+        """The new model's log-probability, with the shape of the state's leading dimensions."""
+        return self._run("log_prob", self._state(state, named))[0]
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(self._signature.names[p] for p in self.changed)})"
+
+    def _state(self, given: Sequence[State], named: Mapping[str, State]) -> list[tf.Tensor]:
+        """What the functions take, from the arguments of a call."""
+        return self._signature.parts(self._kept, given, named)
+
+    def _run(self, name: str, state: list[tf.Tensor]) -> list[tf.Tensor]:
+        # A plain call would warn of retracing, which TensorFlow counts over all models together.
+        return self._traced.get_concrete_function(name, state)(name, state)
+
+    def _event(self, position: int) -> tf.TensorShape:
+        return self._specs[position].shape[self._chains.ranks[position] :]
+
+    def _apply(self, name: str, state: list[tf.Tensor]) -> list[tf.Tensor]:
+        events = list(map(self._event, range(len(state))))
+        # A conditional distribution is for drawing, so it is worth vectorizing at any cost to its gradients.
+        vectorize = self._vectorize or name.startswith("step")
+        for position, (tensor, event) in enumerate(zip(state, events, strict=True)):
+            if not ends_in(tensor, event):
+                label = self._signature.names[position]
+                raise TargetError(f"The shape of {label!r} is {tensor.shape}, which does not end in {event}.")
+        if all(self._chains.are_in(x.shape, self._specs[p], p) for p, x in enumerate(state)):
+            return over_samples(self._functions[name], state, [spec.shape for spec in self._specs], vectorize)
+        # The state has other chains than the example, so all of them become samples of a single chain.
+        single, rank = self._single_chain, self._chains.shape.rank
+
+        def without_chains(parts: list[tf.Tensor]) -> list[tf.Tensor]:
+            results = single[name](
+                [tf.reshape(x, spec.shape) for x, spec in zip(parts, self._single_specs, strict=True)]
+            )
+            return [tf.reshape(result, result.shape[rank:]) for result in results]
+
+        return over_samples(without_chains, state, events, vectorize)
+
+    @property
+    def _single_specs(self) -> list[tf.TensorSpec]:
+        ranked = zip(self._specs, self._chains.ranks, strict=True)
+        return [tf.TensorSpec([1] * rank + spec.shape[rank:].as_list(), spec.dtype) for spec, rank in ranked]
+
+    @functools.cached_property
+    def _single_chain(self) -> Functions:
+        problem = f"This model only works with the example's chains, of shape {self._chains.shape}."
+        try:
+            model = self._signature.trace(self._single_specs)
+            if model.total.shape.dims != (1,) * self._chains.shape.rank:
+                raise Refusal("its result has other chains than its state")
+            return self._again(model)
+        except (Refusal, TypeError, ValueError) as error:
+            raise TargetError(problem) from error
+
+    # What TFP's windowed samplers ask of a joint distribution.
+
+    def unnormalized_log_prob(self, *state: State, **named: State) -> tf.Tensor:
+        """The same as `log_prob`."""
+        return self.log_prob(*state, **named)
+
+    def experimental_pin(self, **pins: State) -> Pinned:
+        """The model with some of the arguments that did not change held at values, such as observations."""
+        return Pinned(self, pins)
+
+    def __getattr__(self, name: str) -> object:
+        if name not in _OF_A_JOINT or self._signature.joint is None:
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(Pinned(self, {}), name)
+
+    def _own_bijectors(self) -> dict[str, Bijector]:
+        """The default bijector of each argument whose support the transform changed."""
+        return {}
+
+
+_OF_A_JOINT = frozenset(
+    [
+        "batch_shape",
+        "batch_shape_tensor",
+        "dtype",
+        "event_shape",
+        "event_shape_tensor",
+        "experimental_shard_axis_names",
+        "experimental_default_event_space_bijector",
+        "_model_flatten",
+        "_model_unflatten",
+    ]
+)
+
+
+class Pinned:
+    """A transformed joint distribution with some arguments held at values, as TFP's samplers want it."""
+
+    def __init__(self, model: Transformed, pins: Mapping[str, State]) -> None:
+        signature = model._signature
+        if signature.joint is None:
+            raise TargetError("Only a model that was made from a joint distribution can be pinned.")
+        changed = {signature.names[position] for position in model.changed}
+        if wrong := sorted(changed & set(pins)):
+            raise TargetError(f"{wrong[0]!r} was transformed. Pin it before the transform, not after.")
+        if model._sliced:
+            raise TargetError("A joint distribution cannot lose a slice of a variable. Sample `log_prob`.")
+        self._model, self._pins = model, dict(pins)
+        # No support depends on a removed argument, since that is no conjugate use. So any value will do.
+        removed = {n: signature.examples[p] for p, n in enumerate(signature.names) if p not in model._kept}
+        self._joint = (
+            signature.joint.experimental_pin(**removed, **pins) if removed or pins else signature.joint
+        )
+
+    def __getattr__(self, name: str) -> object:
+        if name not in _OF_A_JOINT:
+            raise AttributeError(f"'Pinned' object has no attribute {name!r}")
+        return getattr(self._joint, name)
+
+    def unnormalized_log_prob(self, state: State) -> tf.Tensor:
+        names = self._joint._flat_resolve_names()
+        return self._model.log_prob(
+            **dict(zip(names, self._joint._model_flatten(state), strict=True)), **self._pins
+        )
+
+    def experimental_default_event_space_bijector(self) -> Bijector:
+        own = self._model._own_bijectors()
+        if not own:
+            return self._joint.experimental_default_event_space_bijector()
+        return _with_bijectors(self._joint, own)
+
+
+def _with_bijectors(joint: JointDistribution, own: Mapping[str, Bijector]) -> Bijector:
+    """A joint distribution's default bijector, with others for some of its variables."""
+    bijectors, names = tfp().bijectors, list(joint._flat_resolve_names())
+    others = [name for name in names if name not in own]
+    if not others:
+        return bijectors.JointMap(joint._model_unflatten([own[name] for name in names]))
+    with eagerly():
+        held = [
+            dict(zip(names, joint._model_flatten(draw_from(joint, seed)), strict=True)) for seed in (1, 2)
+        ]
+        pinned = [joint.experimental_pin(**{name: values[name] for name in own}) for values in held]
+        bijector, again = (model.experimental_default_event_space_bijector() for model in pinned)
+        shapes = bijector.inverse_event_shape(pinned[0].event_shape)
+        point = tf.nest.map_structure(tf.zeros, shapes, pinned[0].dtype)
+        for name, a, b in zip(
+            others, *(pinned[0]._model_flatten(f(point)) for f in (bijector, again)), strict=True
+        ):
+            if not np.array_equal(a, b):
+                raise TargetError(f"The support of {name!r} depends on an argument that was non-centred.")
+    parts = [
+        pinned[0]._model_unflatten([names.index(name) for name in others]),
+        [names.index(n) for n in own],
+    ]
+    split = bijectors.Restructure(parts, joint._model_unflatten(list(range(len(names)))))
+    return bijectors.Chain(
+        [bijectors.Invert(split), bijectors.JointMap([bijector, list(own.values())]), split]
+    )
+
+
+def reasons(names: Sequence[str], skipped: Mapping[int, str], positions: Iterable[int]) -> str:
+    return " ".join(f"{names[position]!r}: {skipped[position]}." for position in positions)

@@ -1,0 +1,91 @@
+"""Arithmetic on flat vectors, which stay NumPy arrays for as long as they are constant.
+
+Regular indices become broadcasts and plain sums, which are much faster than gathering and scattering.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from metatf.probability.models import Dims
+
+Vector = np.ndarray | tf.Tensor
+
+
+def numbered(dims: Sequence[int]) -> np.ndarray:
+    """An array that holds each element's flat index."""
+    return np.arange(math.prod(dims)).reshape(dims)
+
+
+def spread(dims: Dims, target: Dims) -> np.ndarray:
+    """For each element of `target`, the flat index of the element of `dims` that is broadcast to it."""
+    return np.broadcast_to(numbered(dims), target).ravel()
+
+
+def flat(value: Vector, dims: Dims | None = None) -> Vector:
+    """The elements in one row, after broadcasting to `dims`."""
+    if isinstance(value, np.ndarray):
+        return (value if dims is None else np.broadcast_to(value, dims)).ravel()
+    return tf.reshape(value if dims is None or value.shape == dims else tf.broadcast_to(value, dims), [-1])
+
+
+def take(vector: Vector, indices: np.ndarray) -> Vector:
+    """`vector[indices]`."""
+    if isinstance(vector, np.ndarray):
+        return vector[indices]
+    size = vector.shape[0]
+    if _repeats(indices, size):
+        return vector if len(indices) == size else flat(vector[:, None], (size, len(indices) // size))
+    return tf.gather(vector, indices.astype(np.int32))
+
+
+def sum_by(values: Vector, groups: np.ndarray, count: int) -> Vector:
+    """The sum of the rows of `values` in each of `count` groups."""
+    if isinstance(values, np.ndarray):
+        return np.bincount(groups, values, count)
+    if not _repeats(groups, count):
+        return tf.math.unsorted_segment_sum(values, groups.astype(np.int32), count)
+    if len(groups) == count:
+        return values
+    return tf.reduce_sum(tf.reshape(values, [count, -1, *values.shape[1:]]), 1)
+
+
+def times(a: Vector, b: Vector) -> Vector:
+    """The product of two vectors of one length."""
+    if isinstance(a, np.ndarray) and np.all(a == 1):
+        return b
+    return a if isinstance(b, np.ndarray) and np.all(b == 1) else a * b
+
+
+def joined(vectors: Sequence[Vector]) -> Vector:
+    dtypes = [vector.dtype for vector in vectors if not isinstance(vector, np.ndarray)]
+    if not dtypes:
+        return np.concatenate(vectors)
+    return tf.concat([as_tensor(vector, dtypes[0]) for vector in vectors], 0)
+
+
+def as_tensor(value: Vector, dtype: tf.DType, dims: Sequence[int] | None = None) -> tf.Tensor:
+    if isinstance(value, np.ndarray):
+        value = tf.constant(value.astype(dtype.as_numpy_dtype))
+    value = tf.cast(value, dtype)
+    return value if dims is None or value.shape == dims else tf.reshape(value, dims)
+
+
+def updated(tensor: tf.Tensor, indices: np.ndarray, values: Vector) -> tf.Tensor:
+    """`tensor` with `values` at some flat indices."""
+    size = tensor.shape.num_elements()
+    if len(indices) == size:
+        return as_tensor(take(values, np.argsort(indices)), tensor.dtype, tensor.shape)
+    sources = np.arange(size)
+    sources[indices] = size + np.arange(len(indices))
+    return tf.reshape(take(joined([flat(tensor), values]), sources), tensor.shape)
+
+
+def _repeats(indices: np.ndarray, count: int) -> bool:
+    """Whether the indices run from 0 to `count - 1`, each equally often."""
+    copies = len(indices) // max(count, 1)
+    return copies > 0 and np.array_equal(indices, np.repeat(np.arange(count), copies))
