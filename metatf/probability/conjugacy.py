@@ -12,7 +12,7 @@ import tensorflow as tf
 from kanren import Relation, fact
 
 from metatf.probability.runtime import tfp
-from metatf.probability.vectors import sum_by
+from metatf.probability.vectors import flat, sum_by, take
 
 if TYPE_CHECKING:
     from tensorflow_probability.python.distributions import Distribution
@@ -25,7 +25,7 @@ conjugateo = Relation("conjugateo")
 - `marginal(prior, data)` is the log-probability of the `Observations` that go with each `v`.
 - `posterior(prior, data)` is the distribution of each `v` given them.
 
-Those two get the prior as a TFP distribution, with one batch dimension and in double precision.
+Those two get the prior as a TFP distribution in double precision, which broadcasts against `data.sum(...)`.
 """
 
 HALF_LOG_TAU = 0.5 * math.log(2 * math.pi)
@@ -39,15 +39,14 @@ class Observations:
     parameters: Mapping[str, tf.Tensor]
     """The likelihood's parameters. For the one that holds the prior's value, its factor, such as an exposure."""
     groups: np.ndarray
-    """Which element of the prior each row goes with."""
-    group_count: int
+    """Which element of the prior each row goes with, as a flat index into `shape`."""
+    shape: tuple[int, ...]
 
     def sum(self, rows: tf.Tensor | float) -> tf.Tensor:
         """The sum over the rows of each element of the prior."""
         rows = tf.convert_to_tensor(rows, tf.float64)
-        return sum_by(
-            rows if rows.shape.rank else tf.fill([len(self.groups)], rows), self.groups, self.group_count
-        )
+        rows = rows if rows.shape.rank else tf.fill([len(self.groups)], rows)
+        return tf.reshape(sum_by(rows, self.groups, math.prod(self.shape)), [*self.shape, *rows.shape[1:]])
 
 
 Statistics = Callable[..., tuple[tf.Tensor | float, ...]]
@@ -80,8 +79,31 @@ def _add_pair(
     fact(conjugateo, prior, likelihood, marginal, posterior)
 
 
+def _log_gamma(x: tf.Tensor) -> tf.Tensor:
+    """`lgamma` of a positive number to 1e-12, by Stirling's series at `x + 8`.
+
+    XLA's own also reflects negative numbers, and that more than doubles the time of a model's gradient.
+    """
+    z, ends = x + 8, x * (x + 7)
+    rising = ends * (ends + 6) * (ends + 10) * (ends + 12)  # x * (x + 1) * ... * (x + 7)
+    inverse = 1 / z
+    square = inverse * inverse
+    series = inverse * (
+        1 / 12 - square * (1 / 360 - square * (1 / 1260 - square * (1 / 1680 - square / 1188)))
+    )
+    return (z - 0.5) * log(z) - z + HALF_LOG_TAU + series - log(rising)
+
+
 def _log_beta(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
-    return lgamma(a) + lgamma(b) - lgamma(a + b)
+    return _log_gamma(a) + _log_gamma(b) - _log_gamma(a + b)
+
+
+def _gamma_normalizer(concentration: tf.Tensor, rate: tf.Tensor) -> tf.Tensor:
+    return _log_gamma(concentration) - concentration * log(rate)
+
+
+def _dirichlet_normalizer(concentration: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_sum(_log_gamma(concentration), -1) - _log_gamma(tf.reduce_sum(concentration, -1))
 
 
 def _log_choices(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
@@ -136,7 +158,7 @@ def _normal_posterior(prior: Distribution, data: Observations) -> Distribution:
 
 def _normal_marginal(prior: Distribution, data: Observations) -> tf.Tensor:
     posterior = _normal_posterior(prior, data)
-    fit = tfp().distributions.Normal(tf.gather(posterior.loc, data.groups), data.parameters["scale"])
+    fit = tfp().distributions.Normal(take(flat(posterior.loc), data.groups), data.parameters["scale"])
     return (
         prior.log_prob(posterior.loc) + data.sum(fit.log_prob(data.value)) - posterior.log_prob(posterior.loc)
     )
@@ -150,11 +172,9 @@ def _add_pairs() -> None:
     for (family, parameter, power), statistics in _OF_A_RATE.items():
         for prior, sign, name in (("Gamma", 1, "rate"), ("InverseGamma", -1, "scale")):
             likelihood = family, parameter, sign * power
-            _add_pair(
-                prior, likelihood, ("concentration", name), lambda a, b: lgamma(a) - a * log(b), statistics
-            )
+            _add_pair(prior, likelihood, ("concentration", name), _gamma_normalizer, statistics)
     for family, statistics in (("Categorical", _categorical), ("Multinomial", _multinomial)):
-        _add_pair("Dirichlet", (family, "probs", 1), ("concentration",), tf.math.lbeta, statistics)
+        _add_pair("Dirichlet", (family, "probs", 1), ("concentration",), _dirichlet_normalizer, statistics)
 
 
 _add_pairs()

@@ -33,13 +33,20 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Residuals:
-    """The rows `offsets + matrix @ x` of a site, each normal around zero."""
+    """The rows `offsets + matrix @ x` of a site, each normal around zero with its one of `scales[which]`."""
 
     matrix: Linear
     offsets: Vector
     scales: Vector
-    finish: Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor | None]]
-    """From the rows' values to what replaces the site, and anything more to add to each chain."""
+    which: np.ndarray
+    finish: Callable[[tf.Tensor, tf.Tensor], tuple[tf.Tensor, tf.Tensor | None]]
+    """From the standardized rows and the logs of `scales` to what replaces the site, and any more for each chain."""
+
+    def has_a_row_for_each(self, size: int) -> bool:
+        """Whether the rows and the elements of the block go one to one, with constant slopes."""
+        rows, columns = self.matrix.rows, self.matrix.columns
+        counts = len(rows), len(self.which), len(np.unique(rows)), len(np.unique(columns))
+        return isinstance(self.matrix.slopes, np.ndarray) and set(counts) == {size}
 
 
 def is_gaussian(site: Site) -> bool:
@@ -61,10 +68,21 @@ def integrate_gaussian(focus: Focus, sites: Sequence[Site]) -> Step:
         affine = Affine(focus, read)
         parts = [_residuals(site, affine, read, layout) for site in sites]
         _check_priors(focus, sites, affine)
-        solution, rows = _solved(focus, sites, parts, layout)
+        plain = (
+            part
+            for site, part in zip(sites, parts, strict=True)
+            if site.value in focus.inside and part.has_a_row_for_each(focus.size)
+        )
+        prior = next(plain, None)
+        solution, rows = _solved(focus, parts, prior, layout)
         total = solution.log_volume
-        for site, part, values in zip(sites, parts, rows, strict=True):
-            replacement, added = part.finish(as_tensor(values, site.log_prob.dtype))
+        for site, part, standardized in zip(sites, parts, rows, strict=True):
+            scales = as_tensor(part.scales, site.log_prob.dtype)
+            log_scales = tf.math.log(scales)
+            if part is prior:  # its scales are the solution's units, so their logs cancel
+                log_scales = tf.where(scales < 0, tf.constant(np.nan, scales.dtype), 0)
+                total -= layout.total(np.log(abs(part.matrix.slopes)), dtype, part.matrix.columns)
+            replacement, added = part.finish(as_tensor(standardized, scales.dtype), log_scales)
             read.replay.bind(site.log_prob, replacement)
             total = total if added is None else total + tf.cast(added, dtype)
         builders.append(solution.distribution)
@@ -76,52 +94,40 @@ def integrate_gaussian(focus: Focus, sites: Sequence[Site]) -> Step:
 
 
 def _check_priors(focus: Focus, sites: Sequence[Site], affine: Affine) -> None:
-    """Refuse a block unless each of its elements is in the value of a density, and none is counted twice."""
-    covered, count = np.zeros(focus.size, bool), 0
-    for site in sites:
-        matrix = affine.difference(site.value, None, site.dims_for("value"))
-        covered[matrix.columns] = True
-        count += len(np.unique(matrix.rows))
-        if len(np.unique(matrix.rows)) > len(np.unique(matrix.columns)) and len(matrix.rows) == count:
-            raise Refusal("its prior does not hold each of its elements exactly once")
-    if not covered.all():
+    """Refuse a block unless each of its elements is in the value of a density that does not repeat them."""
+    matrices = [affine.difference(site.value, None, site.dims_for("value")) for site in sites]
+    covered = [m.columns for m in matrices if 0 < len(np.unique(m.rows)) <= len(np.unique(m.columns))]
+    if not covered:
+        raise Refusal("its prior does not hold each of its elements exactly once")
+    if len(np.unique(np.concatenate(covered))) < focus.size:
         raise Refusal("some of its elements have no prior")
 
 
 def _solved(
-    focus: Focus, sites: Sequence[Site], parts: Sequence[Residuals], layout: Layout
+    focus: Focus, parts: Sequence[Residuals], prior: Residuals | None, layout: Layout
 ) -> tuple[Solution, list[Vector]]:
-    """The conditional distribution of the block, and the residuals of each site at its mean.
+    """The conditional distribution of the block, and the standardized residuals of each site at its mean.
 
     The unknown is the distance from the prior's mean in the prior's scales. It stays exact as those vanish.
     """
-    centre, unit, prior = np.zeros(focus.size), np.ones(focus.size), None
-    for site, part in zip(sites, parts, strict=True):
-        matrix = part.matrix
-        is_plain = (
-            isinstance(matrix.slopes, np.ndarray) and len(matrix.rows) == part.offsets.shape[0] == focus.size
-        )
-        is_square = is_plain and len(np.unique(matrix.rows)) == len(np.unique(matrix.columns)) == focus.size
-        if prior is None and is_square and site.value in focus.inside:
-            order, prior = np.argsort(matrix.columns), part
-            centre = take(times(-1 / matrix.slopes, part.offsets), order)
-            unit = take(times(1 / abs(matrix.slopes), part.scales), order)
-    offsets, matrices, targets = [], [], []
+    centre, unit = np.zeros(focus.size), np.ones(focus.size)
+    if prior is not None:
+        order = np.argsort(prior.matrix.columns)
+        centre = take(times(-1 / prior.matrix.slopes, prior.offsets), order)
+        unit = times(1 / abs(prior.matrix.slopes[order]), take(prior.scales, prior.which[order]))
+    matrices, targets = [], []
     for part in parts:
-        matrix, count = part.matrix, part.offsets.shape[0]
+        matrix, count = part.matrix, len(part.which)
         if part is prior:
-            offsets.append(np.zeros(count))
             slopes, target = np.sign(matrix.slopes), np.zeros(count)
         else:
-            offsets.append(part.offsets + matrix.apply(centre, count))
-            slopes = times(matrix.slopes, take(unit, matrix.columns)) / take(part.scales, matrix.rows)
-            target = -offsets[-1] / part.scales
+            weights = take(1 / part.scales, part.which)
+            slopes = times(times(matrix.slopes, take(unit, matrix.columns)), take(weights, matrix.rows))
+            target = -times(part.offsets + matrix.apply(centre, count), weights)
         matrices.append(Linear(matrix.rows, matrix.columns, slopes))
         targets.append(target)
     solution = solve(matrices, targets, centre, unit, layout, focus.argument.dtype)
-    return solution, [
-        o + p.matrix.apply(solution.shift, o.shape[0]) for o, p in zip(offsets, parts, strict=True)
-    ]
+    return solution, [m.apply(solution.mean, t.shape[0]) - t for m, t in zip(matrices, targets, strict=True)]
 
 
 def _residuals(site: Site, affine: Affine, read: Reader, layout: Layout) -> Residuals:
@@ -135,15 +141,15 @@ def _residuals(site: Site, affine: Affine, read: Reader, layout: Layout) -> Resi
     if (pooled := _pooled(site, matrix, offsets, flat(scales), which, layout)) is not None:
         return pooled
 
-    def finish(rows: tf.Tensor) -> tuple[tf.Tensor, None]:
-        return site.result(_around_zero(tf.reshape(rows, dims), as_tensor(scales, dtype))), None
+    def finish(rows: tf.Tensor, log_scales: tf.Tensor) -> tuple[tf.Tensor, None]:
+        return site.result(_standard(tf.reshape(rows, dims)) - tf.reshape(log_scales, dims_of(scale))), None
 
-    return Residuals(matrix, offsets, take(flat(scales), which), finish)
+    return Residuals(matrix, offsets, flat(scales), which, finish)
 
 
-def _around_zero(residuals: tf.Tensor, scales: tf.Tensor) -> tf.Tensor:
+def _standard(residuals: tf.Tensor) -> tf.Tensor:
     """The residuals are the location, so that the next level takes this for a likelihood, not for a prior."""
-    return NORMAL.log_prob(tf.zeros([], residuals.dtype), residuals, scales)
+    return NORMAL.log_prob(tf.zeros([], residuals.dtype), residuals, tf.ones([], residuals.dtype))
 
 
 def _whitened(site: Site, matrix: Linear, offsets: Vector, tril: tf.Tensor) -> Residuals:
@@ -155,13 +161,11 @@ def _whitened(site: Site, matrix: Linear, offsets: Vector, tril: tf.Tensor) -> R
     white = Linear.sum([matrix.then(Jump(targets[lower], origins[lower], flat(inverse), factors[lower]))])
     log_determinant = tf.reduce_sum(tf.math.log(tf.abs(tf.linalg.diag_part(tril))), -1)
 
-    def finish(rows: tf.Tensor) -> tuple[tf.Tensor, None]:
-        return tf.reduce_sum(
-            _around_zero(tf.reshape(rows, dims), tf.ones([], dtype)), -1
-        ) - log_determinant, None
+    def finish(rows: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, None]:
+        return tf.reduce_sum(_standard(tf.reshape(rows, dims)), -1) - log_determinant, None
 
     offsets = flat(tf.linalg.matvec(inverse, as_tensor(offsets, dtype, dims)))
-    return Residuals(white, offsets, np.ones(math.prod(dims)), finish)
+    return Residuals(white, offsets, np.ones(1), np.zeros(math.prod(dims), int), finish)
 
 
 def _pooled(
@@ -188,14 +192,17 @@ def _pooled(
         columns // layout.width * scales.shape[0] + which[first], return_index=True, return_inverse=True
     )
     leftover = sum_by(misfits, shared[groups], len(one))
-    freedom = np.bincount(shared[groups]) - np.bincount(shared)
-    pooled_scales = as_tensor(take(scales, which[first]), dtype)
+    estimated = np.bincount(shared)
+    freedom = np.bincount(shared[groups]) - estimated
 
-    def finish(rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    def finish(rows: tf.Tensor, log_scales: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         scale = as_tensor(take(scales, which[first][one]), dtype)
         within = -0.5 * leftover / scale**2 - freedom * (tf.math.log(scale) + HALF_LOG_TAU)
-        between = layout.total(_around_zero(rows, pooled_scales), dtype, columns)
+        within -= estimated * take(log_scales, which[first][one])
+        between = layout.total(_standard(rows), dtype, columns)
         return tf.zeros(dims_of(site.log_prob), dtype), between + layout.total(within, dtype, columns[one])
 
     slopes = np.sqrt(squares)
-    return Residuals(Linear(np.arange(count), columns, slopes), -slopes * estimates, pooled_scales, finish)
+    return Residuals(
+        Linear(np.arange(count), columns, slopes), -slopes * estimates, scales, which[first], finish
+    )

@@ -26,10 +26,10 @@ if TYPE_CHECKING:
 class Solution:
     """The normal distribution of `x = centre + unit * z`, given that `matrix @ z - target` is standard normal."""
 
-    shift: tf.Tensor
-    """The mean, less `centre`."""
+    mean: tf.Tensor
+    """The mean of `z`."""
     log_volume: tf.Tensor
-    """Minus the log-density at the mean, in each chain."""
+    """Minus the log-density of `z` at its mean, in each chain."""
     parameters: list[tf.Tensor]
     distribution: Callable[[Sequence[tf.Tensor]], Distribution]
 
@@ -63,14 +63,15 @@ def _by_group(
 
     precision = gathered([matrix.slopes * matrix.slopes for matrix in matrices])
     pull = gathered([times(m.slopes, take(t, m.rows)) for m, t in zip(matrices, targets, strict=True)])
-    shift, scale = unit * (pull / precision), unit * tf.math.rsqrt(precision)
+    mean, scale = pull / precision, unit * tf.math.rsqrt(precision)
 
     def distribution(parameters: Sequence[tf.Tensor]) -> Distribution:
         normal = tfp().distributions.Normal(*parameters)
         return tfp().distributions.Independent(normal, len(layout.event)) if layout.event else normal
 
-    parameters = [tf.reshape(p, layout.chains + layout.event) for p in (centre + shift, scale)]
-    return Solution(shift, layout.total(tf.math.log(scale) + HALF_LOG_TAU, dtype), parameters, distribution)
+    parameters = [tf.reshape(p, layout.chains + layout.event) for p in (centre + unit * mean, scale)]
+    log_volume = layout.total(HALF_LOG_TAU - 0.5 * tf.math.log(precision), dtype)
+    return Solution(mean, log_volume, parameters, distribution)
 
 
 def _in_batches(
@@ -94,13 +95,16 @@ def _in_batches(
     root = tf.linalg.cholesky(tf.matmul(a, a, transpose_a=True))
     inverse = tf.linalg.triangular_solve(root, tf.eye(width, dtype=tf.float64))
     covariance = tf.matmul(inverse, inverse, transpose_a=True)
-    shift = unit * tf.cast(take(flat(covariance @ tf.matmul(a, b, transpose_a=True)), place), dtype)
-    logs = tf.math.log(unit) - tf.cast(flat(tf.math.log(tf.linalg.diag_part(root))), dtype) + HALF_LOG_TAU
+    mean = tf.cast(take(flat(covariance @ tf.matmul(a, b, transpose_a=True)), place), dtype)
+    logs = HALF_LOG_TAU - flat(tf.math.log(tf.linalg.diag_part(root)))
     scale = tf.reshape(take(unit, batches.ravel()), [count, width, 1]) * tf.cast(
         tf.linalg.cholesky(covariance), dtype
     )
     dims = (*layout.chains, *([] if width == layout.width else [layout.width // width]), width)
-    parameters = [tf.reshape(take(centre + shift, batches.ravel()), dims), tf.reshape(scale, (*dims, width))]
+    parameters = [
+        tf.reshape(take(centre + unit * mean, batches.ravel()), dims),
+        tf.reshape(scale, (*dims, width)),
+    ]
 
     def distribution(parameters: Sequence[tf.Tensor]) -> Distribution:
         distributions, bijectors = tfp().distributions, tfp().bijectors
@@ -115,7 +119,7 @@ def _in_batches(
             steps.insert(0, bijectors.Reshape(layout.event, [layout.width]))
         return distributions.TransformedDistribution(result, bijectors.Chain(steps)) if steps else result
 
-    return Solution(shift, layout.total(logs, dtype), parameters, distribution)
+    return Solution(mean, layout.total(logs, dtype), parameters, distribution)
 
 
 def placed(values: tf.Tensor, indices: np.ndarray, dims: tuple[int, ...]) -> tf.Tensor:

@@ -18,7 +18,7 @@ from metatf.probability.conjugacy import Observations, conjugateo
 from metatf.probability.elements import Focus, Reader
 from metatf.probability.jacobians import check_jacobian, log_jacobian
 from metatf.probability.links import LINKS, Form, Forms, Link, vector_groups
-from metatf.probability.models import Refusal
+from metatf.probability.models import Dims, Refusal
 from metatf.probability.runtime import tfp
 from metatf.probability.sites import Site
 from metatf.probability.steps import Layout, Step
@@ -47,6 +47,15 @@ class Prior:
     """For each draw of the block, its row in the site."""
     forms: Forms
 
+    @property
+    def is_in_order(self) -> bool:
+        return bool(np.all(np.diff(self.order) > 0))
+
+    @property
+    def shape(self) -> Dims:
+        """The batch shape in which the table gets it."""
+        return self.site.dims if self.is_in_order else self.order.shape
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Likelihood:
@@ -74,19 +83,22 @@ def integrate_conjugate(focus: Focus, sites: Sequence[Site]) -> Step:
 
     def outputs(state: list[tf.Tensor]) -> list[tf.Tensor]:
         read = Reader(focus, prior.link.reference, state, effects=True)
-        current, added = _prior_distribution(prior, read), -jacobian
+        current, added = _prior_distribution(prior, read), -jacobian.reshape(prior.shape)
         for likelihood in likelihoods:
             value, parameters = _rows(likelihood.site, read)
-            data = Observations(value, parameters, likelihood.groups, len(prior.order))
+            data = Observations(value, parameters, likelihood.groups, prior.shape)
             added, current = added + likelihood.marginal(current, data), likelihood.posterior(current, data)
         for site in sites:
             read.replay.bind(site.log_prob, tf.zeros(site.log_prob.shape.dims, site.log_prob.dtype))
         rest = read.replay(focus.graph.model.total)
         given = {name: p for name, p in current.parameters.items() if tf.is_tensor(p)}
         kinds.append((type(current), list(given)))
-        rows = (tf.broadcast_to(p, [len(prior.order), *p.shape[1:]]) for p in given.values())
-        shaped = [as_tensor(p, focus.argument.dtype, [*layout.chains, *draws, *p.shape[1:]]) for p in rows]
-        return [rest + layout.total(added, rest.dtype), *shaped]
+        shaped = []
+        for name, parameter in given.items():
+            vector = parameter.shape[-1:] if name in prior.site.family.vectors else []
+            rows = flat(parameter, (*prior.shape, *vector))
+            shaped.append(as_tensor(rows, focus.argument.dtype, [*layout.chains, *draws, *vector]))
+        return [rest + layout.total(flat(added), rest.dtype), *shaped]
 
     def conditional(parameters: Sequence[tf.Tensor]) -> Distribution:
         kind, names = kinds[0]
@@ -168,10 +180,13 @@ def _rows(site: Site, read: Reader) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
 
 
 def _prior_distribution(prior: Prior, read: Reader) -> Distribution:
-    parameters = _rows(prior.site, read)[1]
-    if np.any(np.diff(prior.order) < 0):
-        parameters = {name: tf.gather(rows, prior.order) for name, rows in parameters.items()}
-    ones = tf.ones(len(prior.order), tf.float64)
+    if prior.is_in_order:  # what the groups share is then computed once
+        parameters = {name: as_tensor(read(term), tf.float64) for name, term in prior.site.parameters.items()}
+    else:
+        parameters = {name: tf.gather(rows, prior.order) for name, rows in _rows(prior.site, read)[1].items()}
+    if "log_rate" in parameters:
+        parameters["rate"] = tf.exp(parameters.pop("log_rate"))
+    ones = tf.ones([], tf.float64)
     if prior.site.family.name == "Uniform" and prior.family == "Beta":
         return tfp().distributions.Beta(ones, ones)
     if prior.site.family.name == "Exponential":

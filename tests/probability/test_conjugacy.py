@@ -112,7 +112,7 @@ SHARES = [
 ]
 
 
-@pytest.mark.parametrize(("likelihood", "padding"), zip(SHARES, [[0, 1], [1, 0], [0, 1]], strict=True))
+@pytest.mark.parametrize(("likelihood", "padding"), [*zip(SHARES, [[0, 1], [1, 0], [0, 1]], strict=True)])
 def test_a_dirichlet_behind_a_softmax_agrees_with_quadrature(likelihood, padding):
     def old(h, x):
         logits = tf.pad(x, [[0, 0]] * (len(x.shape) - 1) + [padding])

@@ -212,9 +212,7 @@ def test_a_model_that_only_python_cannot_load_is_caught(tmp_path):
     broken = edited_on_disk(tmp_path / "new", lose_a_function)
     report = verify(before, broken)
     assert not report.ok and report.route == "in tf.saved_model.load"
-    assert "the signature serving_default in tf.saved_model.load" in first_line(
-        verify(broken, before)
-    )
+    assert "the signature serving_default in tf.saved_model.load" in first_line(verify(broken, before))
 
 
 def test_a_model_is_compared_with_a_form_of_fixed_shape(tmp_path):
