@@ -105,7 +105,9 @@ class Replay:
     def _run(self, op: TFlowMetaOp, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
         waits = [self._copies[id(c)] for c in op.control_inputs if self._effects and id(c) in self._copies]
         nested = tf.nest.pack_sequence_as(op.inputs, [mt(value) for value in inputs])
-        copy = self._copies[id(op)] = TFlowMetaOp(op.op_def, op.node_def, nested, control_inputs=waits)
+        # A name such as "PartitionedCall/Identity" would clash with what TensorFlow inlines from a new call.
+        node_def = op.node_def.replace(name=op.type)
+        copy = self._copies[id(op)] = TFlowMetaOp(op.op_def, node_def, nested, control_inputs=waits)
         copy.reify()
         results = [output.reify() for output in copy.outputs]
         for result, output in zip(results, op.outputs, strict=True):
