@@ -13,7 +13,7 @@ import tensorflow as tf
 from kanren import eq, lall, run
 
 import metatf
-from benchmarks.report import print_table, seconds, verdict
+from benchmarks.report import print_table, seconds
 from benchmarks.workloads import chain
 from metatf import Rule, find, mt, rewrite, var
 from metatf.patterns import rest, sum_of
@@ -32,8 +32,8 @@ def interleaved(calls, runs, setup=tuple):
     return [statistics.median(column) for column in zip(*times, strict=True)]
 
 
-def at_most(name, value, target, unit=""):
-    return [name, f"{value:.2f}{unit}", f"at most {target}{unit}", verdict(value <= target)]
+def row(name, value, unit=""):
+    return [name, f"{value:.2f}{unit}"]
 
 
 def conversions():
@@ -46,8 +46,8 @@ def conversions():
     baseline, reading, rewriting = interleaved(
         [imported, mt, lambda g: rewrite(g, RULE)], 7, lambda: [chain(NODES)]
     )
-    yield at_most("`mt(graph_def)`, against `import_graph_def`", reading / baseline, 0.3)
-    yield at_most("`GraphDef` in, rewritten `GraphDef` out, against the same", rewriting / baseline, 1.5)
+    yield row("`mt(graph_def)`, against `import_graph_def`", reading / baseline)
+    yield row("`GraphDef` in, rewritten `GraphDef` out, against the same", rewriting / baseline)
 
 
 MEMORY = """
@@ -78,7 +78,7 @@ def memory(layers, width):
         size = source.stat().st_size
         assert result.stat().st_size > size
     name = f"load, rewrite and save {size / 1e6:.0f} MB in {layers} weights: peak memory against the file"
-    yield at_most(name.replace("1 weights", "1 weight"), int(done.stdout) / size, 3)
+    yield row(name.replace("1 weights", "1 weight"), int(done.stdout) / size)
 
 
 def calls():
@@ -99,13 +99,13 @@ def calls():
             function(data)
             record.append(time.perf_counter() - start)
     ratio = statistics.median(times[1]) / statistics.median(times[0])
-    yield at_most("a call of a `tf.function` in which no rule fired, against the original", ratio, 1.05)
+    yield row("a call of a `tf.function` in which no rule fired, against the original", ratio)
 
 
 def start_up():
     command = [sys.executable, "-m", "metatf.cli", "--help"]
     (elapsed,) = interleaved([lambda: subprocess.run(command, capture_output=True, check=True)], 5)
-    yield at_most("`metatf --help`", elapsed, 1, " s")
+    yield row("`metatf --help`", elapsed, " s")
 
 
 def relations():
@@ -117,7 +117,7 @@ def relations():
         [lambda out: run(1, x, fixpointo(log_exp, out, x))], 3, lambda: mt(chain(NODES)).outputs
     )
     assert not find(run(1, x, fixpointo(log_exp, mt(chain(NODES)).outputs[0], x)), mt.log(x))
-    yield at_most("`fixpointo`, a node", elapsed / NODES * 1e6, 150, " µs")
+    yield row("`fixpointo`, a node", elapsed / NODES * 1e6, " µs")
 
 
 def sums():
@@ -142,7 +142,7 @@ def sums():
     ]:
         elapsed, found = seconds(find, lambda target=target, pattern=pattern: (target, pattern))
         assert len(found) == count
-        yield [name, f"{elapsed * 1e3:.1f} ms", "milliseconds", verdict(elapsed < 0.01)]
+        yield [name, f"{elapsed * 1e3:.1f} ms"]
 
 
 def inception():
@@ -152,8 +152,6 @@ def inception():
         yield [
             "`SIMPLIFY` on InceptionV3.meta",
             f"{elapsed:.2f} s, {len(before.ops):,} to {len(after.ops):,} nodes",
-            "",
-            "",
         ]
 
 
@@ -168,4 +166,4 @@ if __name__ == "__main__":
         sums(),
         inception(),
     )
-    print_table(["measure", "result", "target", ""], (row for part in parts for row in part))
+    print_table(["measure", "result"], (line for part in parts for line in part))

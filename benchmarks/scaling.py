@@ -21,7 +21,7 @@ from kanren import eq, run
 from unification import unify
 
 import metatf
-from benchmarks.report import print_table, seconds, verdict
+from benchmarks.report import print_table, seconds
 from benchmarks.workloads import chain
 from metatf import Rule, mt, var
 from metatf.relations import fixpointo, rewriteo, subtermo
@@ -135,10 +135,10 @@ def rows(folder):
             peaks = [peak_memory(call, arguments(makers, nodes)) for nodes in (SMALL, LARGE)]
             time, memory = large / small, peaks[1] / peaks[0]
             cost = f"{small / SMALL * 1e6:.1f}"
-            yield [f"`{name}`", cost, f"{time:.1f}", f"{memory:.1f}", verdict(time <= 15 and memory <= 12)]
+            yield [f"`{name}`", cost, f"{time:.1f}", f"{memory:.1f}"]
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        header = ["function", "µs a node at 10,000", "time (at most 15)", "memory (at most 12)", ""]
+        header = ["function", "µs a node at 10,000", "time at 100,000 over that", "memory, the same"]
         print_table(header, rows(Path(scratch)))

@@ -101,7 +101,7 @@ def _single_steps(rules: list[Rule], body: Body) -> Iterator[Value]:
             for match in filter(rule.is_valid, rule.compiled.matches(value, scope)):
                 for (new,) in rule.replacements(match):
                     try:
-                        result = replace_at(body, match, new)
+                        result = replace_at(body, match, new, rule)
                     except Refused as error:
                         engine.refuse(rule, value, str(error))
                         continue

@@ -2,39 +2,50 @@
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+from collections.abc import Iterable
+
+import tensorflow as tf
 
 from metatf import limits
-from metatf.graph.program.body import Body, Edit, Editor, may_be_a_shape, tidied
+from metatf.errors import warn
+from metatf.graph.program.body import Body, Editor, may_be_a_shape, tidied
 from metatf.graph.program.feeds import behind_feeds
-from metatf.graph.targets.kinds import adapter_for, names_of
+from metatf.graph.program.library import Library
+from metatf.graph.program.program import Program
+from metatf.graph.targets.keras_models import as_keras_model
+from metatf.graph.targets.kinds import SomeTarget, edit, names_of
+from metatf.meta.convert.building import describe
 from metatf.meta.terms.collector import rare_collections
-from metatf.meta.terms.core import Value, op_of
+from metatf.meta.terms.core import Tensor, Value, op_of
 from metatf.meta.terms.keys import identity_of
-from metatf.meta.terms.variables import var
+from metatf.meta.terms.rebuilding import with_inputs
+from metatf.rewriting.functions import Functions
 from metatf.rewriting.identities import Identities
 from metatf.rewriting.matching import Match
+from metatf.rewriting.memory import Memory
 from metatf.rewriting.old_gradients import OldGradients
+from metatf.rewriting.planning import planned
 from metatf.rewriting.rule import Rule
 from metatf.rewriting.rule_set import Rules, RuleSet
 from metatf.rewriting.scope import Scope
 from metatf.rewriting.splicing import Splicer, is_same_node
+from metatf.rewriting.steps import Steps
 from metatf.rewriting.sweep import Sweep
 from metatf.rewriting.trace import Trace
-
-_ANY_RULE = Rule(var(), lambda match: None)
 
 
 @rare_collections()
 def rewrite(
-    target: Any,
+    target: SomeTarget,
     rules: Rules,
     *,
-    outputs: Any = None,
+    outputs: Iterable[str | Value | tf.Tensor] | str | None = None,
     trace: Trace | None = None,
     once: bool = False,
     max_steps: int | None = None,
-) -> Any:
+    as_model: bool = False,
+) -> SomeTarget:
     """Apply rules until none fires, and return a new target of the same kind. The original never changes.
 
     Args:
@@ -44,16 +55,18 @@ def rewrite(
         trace: A `Trace` to fill.
         once: Make a single pass that leaves replacements alone.
         max_steps: The most rewrites to make in any one graph or function body.
+        as_model: For a Keras model, give a `keras.Model` over the same weights rather than a `tf.function`.
 
     Raises:
         RewriteError: if a rule raises, or the rules do not settle.
     """
-    engine = Engine(rules, trace, once, max_steps)
-    return adapter_for(target).transform(Edit(engine.apply, names_of(outputs)))
+    engine, kept = Engine(rules, trace, once, max_steps), names_of(outputs)
+    rewritten = functools.partial(edit, change=lambda program: engine.rewritten(program.keeping(kept)))
+    return as_keras_model(target, rewritten) if as_model else rewritten(target)
 
 
 class Engine:
-    """One rewrite, which may be applied to any number of bodies."""
+    """One rewrite, which may be applied to any number of programs or bodies."""
 
     def __init__(
         self, rules: Rules, trace: Trace | None = None, once: bool = False, max_steps: int | None = None
@@ -62,35 +75,86 @@ class Engine:
         self.refuse = self.rules.refuse
         self._old_gradients = None if self.rules.keeps_gradients else OldGradients()
 
+    def rewritten(self, program: Program) -> Program:
+        """The program once no rule fires in any of its bodies."""
+        bodies = program.bodies()
+        shares_memory = len(bodies) > 1 and any(
+            Memory(body.ops, callees=self.rules.callees).reaches_a_call() for body in bodies
+        )
+
+        def apply(body: Body, library: Library, entered: tuple[str | None, ...] = ()) -> Body:
+            if not body.named and body is not program.main:
+                body = self._with_identities_kept(program.main, body)
+            entered = (*entered, body.function)
+            functions = Functions(library, lambda inner: apply(inner, library, entered), entered)
+            return self.apply(body, functions, shares_memory and body.function is not None)
+
+        return program.map_with_library(apply)
+
+    def _with_identities_kept(self, old: Body, relinked: Body) -> Body:
+        """`relinked`, which is `old` calling rewritten functions, less its copies of what has an identity."""
+        identities = Identities(Scope(old, callees=self.rules.callees), self.rules.keeps_gradients)
+        fixed, editor = {*identities.ops, *map(id, identities.before_writes)}, Editor()
+        for op, copy in zip(old.ops, relinked.ops, strict=True):
+            calls_others = copy.node_def is not op.node_def
+            if id(op) not in fixed:
+                new = editor.rebuild(op)
+                if calls_others:
+                    editor.ops[id(op)] = with_inputs(copy, new.flat, new.control_inputs)
+            elif calls_others and not self.rules.keeps_gradients:
+                warn(
+                    f"{describe(op)} still calls its old function, as a copy of the call would repeat a "
+                    "write or a draw. Rewrite the whole tf.Graph instead of its tensors."
+                )
+        return editor.finish(old)
+
     @rare_collections()
-    def apply(self, body: Body) -> Body:
-        """The body once no rule fires in it; the very same body if none ever did."""
+    def apply(self, body: Body, functions: Functions | None = None, shares_memory: bool = False) -> Body:
+        """The body once no rule fires in it; the very same body if none ever did.
+
+        If it `shares_memory` with its caller, its arguments and results may be overwritten.
+        """
         if self.rules.trace is not None:
             self.rules.trace.graphs += 1
-        return behind_feeds(body, self._settled)
+        return behind_feeds(
+            body, lambda hidden: self._settled(hidden, functions or Functions(), shares_memory)
+        )
 
-    def _settled(self, body: Body) -> Body:
-        steps = 0
+    def _settled(self, body: Body, functions: Functions, shares_memory: bool) -> Body:
+        rules, steps, is_settled = self.rules, Steps(self.rules, len(body.ops)), False
         for _ in range(limits.PASSES):
-            sweep = Sweep(self.rules, Scope(body, self.rules.memo, self.rules.callees), steps)
-            body = sweep.run()
-            if self._old_gradients is not None:
-                self._old_gradients.check(sweep.body, sweep.gradient_changes)
-            if self.rules.once or sweep.steps == steps or sweep.is_settled():
+            start = steps.count
+            for rule in rules.planning:
+                body = planned(body, rule, rules, functions, steps)
+            is_settled = is_settled and steps.count == start
+            if is_settled and not rules.multiple:
                 return body
-            steps = sweep.steps
-        raise sweep.runaway(f"{limits.PASSES} passes")
+            exposed = _ends(body) if shares_memory else []
+            sweep = Sweep(rules, Scope(body, rules.memo, rules.callees, exposed), steps)
+            body, is_settled = sweep.run(is_settled), sweep.is_settled()
+            if self._old_gradients is not None:
+                self._old_gradients.check(sweep.body, steps.gradient_changes)
+                steps.gradient_changes.clear()
+            if rules.once or steps.count == start:
+                return body
+        raise steps.runaway(f"{limits.PASSES} passes")
+
+
+def _ends(body: Body) -> list[Tensor]:
+    """A function's arguments and results."""
+    arguments = [tensor for op in body.inputs for tensor in op.outputs]
+    return arguments + [value for value in body.results if isinstance(value, Tensor)]
 
 
 @rare_collections()
-def replace_at(body: Body, match: Match, new: Value, rule: Rule | None = None) -> Body | None:
-    """`body` with one tensor replaced, as a rule would; `None` if that changes nothing.
+def replace_at(body: Body, match: Match, new: Value, rule: Rule) -> Body | None:
+    """`body` with one tensor replaced, as `rule` would; `None` if that changes nothing.
 
     Raises:
         Refused: with the reason.
     """
     root, scope = op_of(match.root), Scope(body)
-    spliced = Splicer(scope).splice(match, [new], root, rule or _ANY_RULE)
+    spliced = Splicer(scope).splice(match, [new], root, rule)
     if spliced is None:
         return None
     (new,) = spliced

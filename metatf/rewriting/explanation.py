@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from metatf.graph.program.body import Body
-from metatf.graph.targets.kinds import adapter_for
+from metatf.graph.targets.kinds import bodies_of
+from metatf.graph.targets.types import Target
 from metatf.meta.terms.collector import rare_collections
 from metatf.meta.terms.core import Value, op_of
 from metatf.rewriting.compiler import Written
@@ -27,7 +26,7 @@ _SYNTACTIC = (
 
 
 @rare_collections()
-def explain(pattern_or_rule: Written | tuple[Written, ...] | Rule | Directed, tensor: Any) -> str:
+def explain(pattern_or_rule: Written | tuple[Written, ...] | Rule | Directed, tensor: Target) -> str:
     """Why a pattern or rule does or does not apply to `tensor`, or to anything in any target.
 
     It gives the nearest miss: the node, the field, what was wanted and what was there. Where the pattern
@@ -37,7 +36,7 @@ def explain(pattern_or_rule: Written | tuple[Written, ...] | Rule | Directed, te
     rule = given if isinstance(given, Rule) else None
     if rule is not None and rule.relation is not None:
         return _explain_relation(rule, rule.relation, tensor)
-    bodies = adapter_for(tensor).bodies()
+    bodies = bodies_of(tensor)
     if rule is not None and rule.plan is not None:
         places = [_where(plan[0][0], body) for body in bodies for plan in rule.plan(body)]
         lines = _first_few([f"Rule {rule.name!r} fires at {where}." for where in places])
@@ -72,9 +71,9 @@ def _findings(pattern: Pattern, rule: Rule | None, bodies: list[Body], opening: 
     return [*lines, f"{opening} does not match at {nearest[0]}: {_describe(nearest[1])}"]
 
 
-def _explain_relation(rule: Rule, relation: Relation, target: Any) -> str:
+def _explain_relation(rule: Rule, relation: Relation, target: Target) -> str:
     """A relation is tried on every tensor, so only the places where it has an answer are of interest."""
-    verdicts = _verdicts(rule.compiled, rule, adapter_for(target).bodies())
+    verdicts = _verdicts(rule.compiled, rule, bodies_of(target))
     answered = [f"Rule {rule.name!r} {verdict}" for verdict in verdicts if _NO_ANSWER not in verdict]
     if answered:
         return "\n".join(_first_few(answered))

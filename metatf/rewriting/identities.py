@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from metatf.meta.convert.building import describe
 from metatf.meta.terms import loops
-from metatf.meta.terms.core import Op
+from metatf.meta.terms.core import Op, op_of
 from metatf.meta.terms.symbol import TFlowMetaOpDef
 from metatf.meta.terms.traversal import postorder
 from metatf.ops import traits
@@ -29,7 +29,8 @@ class Identities:
         """The ops that stay on their old inputs, by identity. A rule may still replace one."""
         self.before_writes: list[Op] = []
         """What a write waits for. A copy of that would not come before the write, so it stays entirely."""
-        body, self._callees = scope.body, scope.callees
+        self._body, self._callees = scope.body, scope.callees
+        body = scope.body
         if body.named:
             return
         run_instead = _steps_to_run(scope)
@@ -45,6 +46,15 @@ class Identities:
             # An op cannot stay in its version 1 loop while the rest of the loop is copied.
             self.ops |= {id(op): op for op in body.ops if op.type in traits.EXITS}
         self.before_writes = postorder(dep for op in self.ops.values() if self._writes(op) for dep in op.deps)
+
+    def free_ops(self) -> list[Op]:
+        """The ops that a rule may replace, inputs first: those whose replacement would reach an output."""
+        if not self.ops:
+            return self._body.ops
+        frozen, outputs = set(map(id, self.before_writes)), self._body.outputs
+        inner = postorder(outputs, lambda op: id(op) in self.ops or id(op) in frozen)
+        reached = {id(op_of(value)) for value in outputs} | {id(dep) for op in inner for dep in op.deps}
+        return [op for op in self._body.ops if id(op) in reached and id(op) not in frozen]
 
     def _writes(self, op: Op) -> bool:
         return op.type in traits.EXITS or any(map(_is_a_write, self._callees.types_inside(op) | {op.type}))

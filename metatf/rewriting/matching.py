@@ -10,7 +10,8 @@ import tensorflow as tf
 
 from metatf import _tf
 from metatf.errors import TermError
-from metatf.graph.targets.kinds import adapter_for
+from metatf.graph.targets.kinds import bodies_of
+from metatf.graph.targets.types import Target
 from metatf.meta.terms.collector import rare_collections
 from metatf.meta.terms.core import Op, Tensor, Value, op_of
 from metatf.meta.terms.dtypes import constant_value
@@ -252,7 +253,7 @@ def _key(registers: Registers, slot: int | None) -> Hashable:
 
 
 @rare_collections()
-def find(target: Any, pattern: Written | tuple[Written, ...]) -> list[Match]:
+def find(target: Target, pattern: Written | tuple[Written, ...]) -> list[Match]:
     """Each place in `target` and its functions where `pattern` matches, inputs first.
 
     A place is listed once, even if commutative operands let it match in several ways. With a tuple of
@@ -260,7 +261,7 @@ def find(target: Any, pattern: Written | tuple[Written, ...]) -> list[Match]:
     """
     compiled = Pattern(pattern)
     found: dict[Hashable, Match] = {}
-    for body in adapter_for(target).bodies():
+    for body in bodies_of(target):
         for matches in compiled.search(Scope(body)):
             for match in matches:
                 found.setdefault(frozenset(map(identity_of, match.roots)), match)

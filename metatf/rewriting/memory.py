@@ -72,6 +72,13 @@ class Memory:
         """Whether an op has an operand that may change."""
         return not self.is_constant and any(map(self.may_change, op.flat))
 
+    def reaches_a_call(self) -> bool:
+        """Whether a function that the body calls is given memory that changes, or gives such memory back."""
+        if self.is_constant:
+            return False
+        calls = [op for op in self._ops if op.op_def.schema.may_call]
+        return any(self.is_read_by(op) or self.is_overwritten(op) for op in calls)
+
     @functools.cached_property
     def orders_reads_and_writes(self) -> bool:
         """Whether some read has to come before or after a write. Initializers and savers order none."""

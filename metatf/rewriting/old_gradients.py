@@ -29,7 +29,11 @@ class OldGradients:
     def check(self, body: Body, changes: Sequence[tuple[Rule, Op]]) -> None:
         """`changes` are the ops of `body` that were replaced by a rule that may change their derivative."""
         self._has_gradient_ops = self._has_gradient_ops or _has_gradient_ops(body)
-        forward = (c for c in changes if _is_inexact(c[1]) and not _GRADIENT_SCOPE.search(c[1].name or ""))
+        forward = (
+            (rule, op)
+            for rule, op in changes
+            if _is_inexact(op) and not _GRADIENT_SCOPE.search(op.name or "")
+        )
         if self._forward_change is None and (first := next(forward, None)):
             self._forward_change = _changed(*first)
         if self._has_gradient_ops and self._forward_change:
@@ -39,7 +43,7 @@ class OldGradients:
                 f"the old formula. Rewrite the loss, and differentiate the result. {_IF_HARMLESS}",
             )
         covered = _under_custom_gradients(body) if changes else {}
-        for rule, op in changes:
+        for rule, op in changes if covered else ():
             if id(op) in covered:
                 self._warn(
                     "custom",
@@ -73,10 +77,17 @@ def _under_custom_gradients(body: Body) -> dict[int, Op]:
     position = {id(op): at for at, op in enumerate(body.ops)} if wrappers else {}
     covered: dict[int, Op] = {}
     for wrapper in wrappers:
-        ends = {id(t.op) for t in wrapper.flat if t.op.type != "Const"}
-        earliest = min(map(position.__getitem__, ends), default=0)
-        for op in postorder(wrapper.flat, lambda op, earliest=earliest: position[id(op)] <= earliest):  # type: ignore[misc]
-            if any(id(t.op) in ends for t in op.flat):
-                ends.add(id(op))
-                covered[id(op)] = wrapper
+        covered |= dict.fromkeys(map(id, _between_its_inputs(wrapper, position)), wrapper)
     return covered
+
+
+def _between_its_inputs(wrapper: Op, position: dict[int, int]) -> list[Op]:
+    """The ops that lead from one of a wrapper's inputs to another."""
+    reached = {id(tensor.op) for tensor in wrapper.flat if tensor.op.type != "Const"}
+    earliest = min((position[key] for key in reached), default=0)
+    inside = []
+    for op in postorder(wrapper.flat, lambda op: position[id(op)] <= earliest):
+        if any(id(tensor.op) in reached for tensor in op.flat):
+            reached.add(id(op))
+            inside.append(op)
+    return inside

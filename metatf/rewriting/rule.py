@@ -20,6 +20,7 @@ from metatf.meta.terms.types import Bindings, Term, Var
 from metatf.meta.terms.variables import is_form, is_var, var
 from metatf.rewriting import forms
 from metatf.rewriting.compiler import Written, as_pattern
+from metatf.rewriting.functions import Functions
 from metatf.rewriting.guards import Condition
 from metatf.rewriting.matching import Match, Pattern
 
@@ -27,7 +28,12 @@ Relation = Callable[[Term, Term], Callable[[Bindings], Iterable[Bindings]]]
 """A miniKanren goal of a tensor and what may replace it."""
 
 Plan = Sequence[tuple[Value, Value]]
-"""Tensors or ops of one body, each with what replaces it, that change together or not at all."""
+"""Tensors or ops of one body, each with what replaces it, that change together or not at all.
+
+An op that is listed without its outputs is replaced whole, by an op with the same outputs.
+"""
+
+Planner = Callable[[Body, Functions], Iterable[Plan]]
 
 Replacement = Written | tuple[Written, ...]
 
@@ -73,7 +79,7 @@ class Rule:
         self.compiled = Pattern(pattern)
         self.relation: Relation | None = None
         """The miniKanren relation that the rule was made from, if any."""
-        self.plan: Callable[[Body], Iterable[Plan]] | None = None
+        self.plan: Planner | None = None
         """The function of a whole body that the rule was made from, if any."""
         self._template: tuple[Term, ...] | None = None
         self._variable = replacement if is_var(replacement) and not is_form(replacement) else None
@@ -101,13 +107,13 @@ class Rule:
     @classmethod
     def from_plan(
         cls,
-        plan: Callable[[Body], Iterable[Plan]],
+        plan: Planner,
         name: str,
         *,
         same_gradient: bool = False,
         examples: Sequence[Sequence[object]] = (),
     ) -> Rule:
-        """The rule that makes the replacements that `plan(body)` gives, for changes that no pattern can show.
+        """The rule that makes the replacements that `plan(body, functions)` gives, which no pattern can show.
 
         The replacements are terms over the body's own. They go in as they are, so they must carry over the
         control inputs and effects of what they replace.

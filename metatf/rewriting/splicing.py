@@ -13,6 +13,7 @@ from metatf.meta.terms.attrs import COLOCATION, CUSTOM_GRADIENT, Attrs
 from metatf.meta.terms.core import Op, Tensor, Value, make_op, make_tensor, op_of, original_of
 from metatf.meta.terms.dtypes import with_dtype
 from metatf.meta.terms.keys import identity_of, is_same
+from metatf.meta.terms.symbol import remember
 from metatf.meta.terms.traversal import postorder
 from metatf.ops import traits, values
 from metatf.rewriting import safety
@@ -52,6 +53,10 @@ class Splicer:
     @functools.cached_property
     def _awaited(self) -> set[int]:
         return {id(control) for op in self.body.ops for control in op.control_inputs}
+
+    @functools.cached_property
+    def _results(self) -> set[int]:
+        return {id(op_of(value)) for value in self.body.results}
 
     def is_member(self, op: Op) -> bool:
         """Whether `op` is in the body, or beside it in its live graph."""
@@ -120,8 +125,9 @@ class Splicer:
             waits
             or copies
             or (key in self.pinned and root.has_one_output)
-            or (value.op.type in traits.SWITCHES and (key in self._awaited or key not in self._members))
+            or (_is_awaited_by_output(value.op) and (key in self._awaited or key not in self._members))
             or value.op.op_def.schema.gives_reference
+            or (not self.body.named and key in self._results and not _is_fetchable(value.op))
         ):
             return value
         op_type = "Snapshot" if copies else "Identity"
@@ -171,8 +177,7 @@ class Splicer:
         return tuple({id(op): op for op in map(self._to_wait_on, waits)}.values())
 
     def _to_wait_on(self, value: Value) -> Op:
-        # A `Switch` always runs. Only a consumer of one of its outputs tells whether that branch was taken.
-        if type(value) is Tensor and value.op.type in traits.SWITCHES:
+        if type(value) is Tensor and _is_awaited_by_output(value.op):
             name = value.op.node_def.name and self._names.claim(f"{value.op.node_def.name}/Identity")
             return identity([value], name)
         return op_of(value)
@@ -227,6 +232,7 @@ class Splicer:
             copies[id(op)] = make_op(
                 op.op_def, node, tuple(map(copy_of, op.flat)), distinct, shapes=op.shapes
             )
+            remember(copies[id(op)], "facts", op.facts)
         return [
             copy_of(value) if isinstance(value, Tensor) else copies.get(id(value), value) for value in new
         ]
@@ -237,6 +243,20 @@ def is_same_node(old: Op, new: Op) -> bool:
     return (
         new.flat is old.flat and new.control_inputs is old.control_inputs and _is_same_computation(old, new)
     )
+
+
+def _is_awaited_by_output(op: Op) -> bool:
+    """Whether waiting for the op is less than waiting for one of its outputs.
+
+    A `Switch` runs whichever branch is taken, and an assertion inside a function may guard only a result.
+    """
+    schema = op.op_def.schema
+    return op.type in traits.SWITCHES or (schema.may_call and not schema.pure)
+
+
+def _is_fetchable(op: Op) -> bool:
+    """A Session refuses to fetch from a conditional or a loop, but for the `Identity` after it."""
+    return op.obj is None or op.obj.graph.is_fetchable(op.obj)
 
 
 def _has_several_outputs(op: Op) -> bool:

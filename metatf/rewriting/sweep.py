@@ -4,26 +4,24 @@ from __future__ import annotations
 
 import functools
 import time
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from metatf import limits
 from metatf.errors import RewriteError
 from metatf.graph.program.body import Body, Editor, may_be_a_shape, tidied
 from metatf.graph.program.feeds import is_fed
 from metatf.meta.terms.core import Op, Tensor, Value, make_tensor, op_of
 from metatf.meta.terms.keys import Identity, identity_of
 from metatf.meta.terms.traversal import postorder
-from metatf.rewriting.identities import Identities, has_identity, not_copied
+from metatf.rewriting.identities import Identities, not_copied
 from metatf.rewriting.machine import TooManyWays
 from metatf.rewriting.matching import Match
-from metatf.rewriting.rule import Plan, Rule
-from metatf.rewriting.rule_set import RuleSet, place, raised_by
+from metatf.rewriting.rule import Rule
+from metatf.rewriting.rule_set import RuleSet, raised_by
 from metatf.rewriting.safety import Refused
 from metatf.rewriting.scope import Scope
 from metatf.rewriting.splicing import Splicer, is_same_node
-from metatf.rewriting.trace import Step
+from metatf.rewriting.steps import Steps
 
 _Accepted = tuple[Sequence[Value], Sequence[Value]]
 """The values that a rule replaces, and what it replaces them by."""
@@ -45,12 +43,10 @@ class _Relabelled(NamedTuple):
 
 
 class Sweep:
-    """One pass. `steps` counts the rewrites that earlier passes have made in the body."""
+    """One pass of the rules that have patterns."""
 
-    def __init__(self, rules: RuleSet, scope: Scope, steps: int = 0) -> None:
+    def __init__(self, rules: RuleSet, scope: Scope, steps: Steps) -> None:
         self.rules, self.scope, self.body, self.steps = rules, scope, scope.body, steps
-        self.gradient_changes: list[tuple[Rule, Op]] = []
-        """Each site at which a rule may have changed the derivative."""
         self._editor = Editor()
         self._visited: set[int] = set()
         visited, origins = self._visited, scope.origins
@@ -63,16 +59,15 @@ class Sweep:
         self._planned: dict[int, dict[int | None, Value]] = {}
         self._new_ops: dict[int, Op] = {}
         self._retired: list[Op] = []  # kept alive, so that no new op takes an identity that `origins` knows
-        self._site: Op  # the op of the body that set off the present run of rewrites
-        self._site_steps = 0
-        self._recent: deque[str] = deque(maxlen=64)
-        self._may_fire_again = bool(rules.multiple)
+        self._may_fire_again = False
 
-    def run(self) -> Body:
-        """The rewritten body."""
+    def run(self, is_settled: bool = False) -> Body:
+        """The rewritten body. If it `is_settled`, only a rule with several patterns can set anything off."""
         rules, visited, origins, rebuild = self.rules, self._visited, self.scope.origins, self._editor.rebuild
         by_type, planned, stack, fixed = rules.by_type, self._planned, self._stack, self._identities.ops
         self._plan()
+        if is_settled and not planned:
+            return self.body
         stack += reversed(self._ops_to_visit())
         while stack:
             op = stack.pop()
@@ -94,33 +89,27 @@ class Sweep:
             candidates = by_type.get(op.type)
             if candidates or (candidates is None and rules.for_type(op.type)):
                 if key not in self._new_ops:
-                    self._site, self._site_steps = op, 0
+                    self.steps.site = op
                 elif rules.once:
                     continue
                 self._visit(op, current)
         return tidied(self.body, self._editor.finish(self.body))
 
     def is_settled(self) -> bool:
-        """Whether a further pass would find nothing. Only who uses what can change behind a pass."""
+        """Whether no rule with one pattern would fire again. Only who uses what changes behind a pass."""
         return not (self._may_fire_again or self.scope.uses.has_new_answers())
 
     def _ops_to_visit(self) -> list[Op]:
-        fixed = self._identities.ops
-        if not fixed:
-            return self.body.ops
         # The user is told where a rule that may change values does not reach.
-        for op, holder in () if self.steps else self._identities.hidden():
+        for op, holder in () if self.steps.count else self._identities.hidden():
             for rule in self.rules.for_op(op):
                 if not rule.same_gradient and self._would_fire(rule, op):
                     self.rules.refuse(rule, op, not_copied(holder), self.body.function)
         self._visited.update(map(id, self._identities.before_writes))
-        free = postorder(self.body.outputs, lambda op: id(op) in fixed)
-        reached = {id(op) for op in (*free, *map(op_of, self.body.outputs))}
-        reached.update(id(dep) for op in free for dep in op.deps)
-        return [op for op in self.body.ops if id(op) in reached]
+        return self._identities.free_ops()
 
     def _would_fire(self, rule: Rule, op: Op) -> bool:
-        self._site, self._site_steps = op, 0
+        self.steps.site = op
         matches = (match for value in op.outputs for match in rule.compiled.matches(value, self.scope))
         return self._first_accepted(rule, matches) is not None
 
@@ -182,7 +171,7 @@ class Sweep:
         elif uses.asked:
             uses.forget_questions()
         if accepted is not None:
-            self._count(rule, *accepted)
+            self.steps.add(rule, accepted[0], accepted[1])
         return accepted
 
     def _first_accepted(self, rule: Rule, matches: Iterable[Match]) -> _Accepted | None:
@@ -195,7 +184,7 @@ class Sweep:
                 for new in rule.replacements(match) if rule.applies(match) else ():
                     declined = False
                     try:
-                        spliced = self._splicer.splice(match, new, self._site, rule)
+                        spliced = self._splicer.splice(match, new, self.steps.site, rule)
                         if spliced is not None and len(spliced) > 1:
                             self._check_independent(match.roots, spliced)
                     except Refused as error:
@@ -246,38 +235,17 @@ class Sweep:
 
     def _plan(self) -> None:
         taken: set[Identity] = set()
-        for rule in self.rules.planning:
-            for plan in self._plans_of(rule):
-                old, new = [pair[0] for pair in plan], [pair[1] for pair in plan]
-                if self._is_free(old, taken) and self._copies_no_identity(rule, old, new):
-                    self._count(rule, old, new)
-                    self._add_to_plan(old, new, taken)
         for rule in self.rules.multiple:
             for matches in rule.compiled.search(self.scope):
                 accepted = self._attempt(rule, (m for m in matches if self._is_free(m.roots, taken)))
                 if accepted is not None:
                     self._add_to_plan(*accepted, taken)
 
-    def _plans_of(self, rule: Rule) -> list[Plan]:
-        start = time.perf_counter()
-        plans = list(rule.plan(self.body)) if rule.plan is not None else []
-        if self.rules.trace is not None:
-            self.rules.trace.times[rule.name] += time.perf_counter() - start
-        return plans
-
     def _is_free(self, roots: Sequence[Value], taken: set[Identity]) -> bool:
-        self._site, self._site_steps = op_of(roots[0]), 0
+        self.steps.site = op_of(roots[0])
         if any(is_fed(op_of(root), self.body) for root in roots):
             return False
         return taken.isdisjoint(map(identity_of, roots))
-
-    def _copies_no_identity(self, rule: Rule, old: Sequence[Value], new: Sequence[Value]) -> bool:
-        holder = self._identities.ops.get(id(op_of(old[0])))
-        fresh = postorder(new, self._splicer.is_member)
-        if holder is not None and any(has_identity(op, self.scope.callees) for op in fresh):
-            self.rules.refuse(rule, old[0], not_copied(holder), self.body.function)
-            return False
-        return True
 
     def _add_to_plan(self, old: Sequence[Value], new: Sequence[Value], taken: set[Identity]) -> None:
         self._may_fire_again = True
@@ -297,32 +265,3 @@ class Sweep:
         later = postorder(new, lambda op: positions.get(id(op), earliest) < earliest)
         if any(id(op) in root_ids for op in later):
             raise Refused("one of the matched tensors depends on another")
-
-    # Counting, so that rules that never settle are stopped and named.
-
-    def _count(self, rule: Rule, old: Sequence[Value], new: Sequence[Value]) -> None:
-        self.steps += 1
-        self._site_steps += 1
-        self._recent.append(rule.name)
-        if not rule.same_gradient:
-            self.gradient_changes.append((rule, self._site))
-        trace, most = self.rules.trace, self.rules.max_steps
-        if trace is not None:
-            trace.steps.append(Step(rule, tuple(old), tuple(new)) if len(old) > 1 else Step(rule, *old, *new))
-            trace.counts[rule.name] += 1
-        if most is not None and self.steps > most:
-            raise self.runaway(f"max_steps={most:,}", settles_later=True)
-        if most is None and self._site_steps > limits.STEPS_PER_NODE + len(self.body.ops):
-            raise self.runaway(f"{self._site_steps - 1:,} steps")
-
-    def runaway(self, count: str, settles_later: bool = False) -> RewriteError:
-        """The error for rules that are still firing after `count`."""
-        names = [repr(name) for name in dict.fromkeys(self._recent)]
-        where = f"at {place(self._site)} ({count})"
-        remedy = f"a `when=` guard, {'raise max_steps, ' if settles_later else ''}or pass once=True."
-        if len(names) == 1:
-            return RewriteError(f"rule {names[0]} keeps firing {where}.\nAdd {remedy}")
-        verb = "keep firing" if settles_later else "undo each other"
-        return RewriteError(
-            f"rules {', '.join(names[:-1])} and {names[-1]} {verb} {where}.\nDrop one of them, add {remedy}"
-        )

@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from metatf.meta.terms.core import Value
 from metatf.rewriting.rule import Rule
+
+_REFUSALS_SHOWN = 10
 
 
 class Step(NamedTuple):
     """One rewrite. `before` and `after` are terms, or tuples of them for a rule with several outputs."""
 
     rule: Rule
-    before: Any
-    after: Any
+    before: Value | tuple[Value, ...]
+    after: Value | tuple[Value, ...]
 
 
 class Refusal(NamedTuple):
     """A match whose replacement was not safe to make."""
 
     rule: Rule
-    at: Any
+    at: Value
     reason: str
 
 
@@ -46,15 +49,16 @@ class Trace:
 
     def __repr__(self) -> str:
         refusals = Counter(refusal.rule.name for refusal in self.refused)
-        rows = [("rule", "fired", "declined", "refused", "ms")]
+        rows = [["rule", "fired", "declined", "refused", "ms"]]
         for name in sorted(self.times, key=lambda name: -self.counts[name]):
             counts = self.counts[name], self.declined[name], refusals[name]
-            rows.append((name, *map(str, counts), f"{self.times[name] * 1000:.1f}"))  # type: ignore[arg-type]
+            rows.append([name, *map(str, counts), f"{self.times[name] * 1000:.1f}"])
         width = max(len(row[0]) for row in rows)
         lines = [row[0].ljust(width) + "".join(cell.rjust(10) for cell in row[1:]) for row in rows]
-        lines += [f"refused {r.rule.name!r} at {r.at.name or r.at!r}: {r.reason}" for r in self.refused[:10]]
-        if len(self.refused) > 10:
-            lines.append(f"... and {len(self.refused) - 10} more in `refused`")
+        for rule, at, reason in self.refused[:_REFUSALS_SHOWN]:
+            lines.append(f"refused {rule.name!r} at {at.name or at!r}: {reason}")
+        if len(self.refused) > _REFUSALS_SHOWN:
+            lines.append(f"... and {len(self.refused) - _REFUSALS_SHOWN} more in `refused`")
         if self.times and not self.graphs:
             lines.append("The function has no graph yet. It is rewritten when it is first called.")
         return "\n".join(lines)

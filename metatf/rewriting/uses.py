@@ -89,7 +89,7 @@ class Uses:
     def _replace(self, op: Op, output: int | None, value: Value, fresh: Sequence[Op]) -> None:
         self._add(fresh)
         inside = set(map(id, fresh))  # a replacement may wrap what it replaces
-        moves_all = output is None or op.has_one_output
+        moves_all = op.has_one_output
         edges = [edge for edge in self._readers.get(id(op), ()) if id(edge.user) not in inside]
         edges = [edge for edge in edges if moves_all or edge.output == output]
         source, new_output = self._key(op_of(value)), identity_of(value)[1]
