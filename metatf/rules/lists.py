@@ -4,6 +4,7 @@ from metatf.rewriting import Rule
 from metatf.rules import (
     activations,
     batch_norm,
+    branches,
     cancellation,
     casts,
     exponentials,
@@ -27,7 +28,14 @@ from metatf.rules import (
     strip,
 )
 
-SIMPLIFY: list[Rule] = [*neutral.RULES, *layout.RULES, *casts.RULES, *fusion.RULES, *redundancy.RULES]
+SIMPLIFY: list[Rule] = [
+    *neutral.RULES,
+    *layout.RULES,
+    *casts.RULES,
+    *fusion.RULES,
+    *redundancy.RULES,
+    *branches.RULES,
+]
 """Removes ops and changes no value, `nan` and `inf` included. -0.0 and subnormal numbers count as 0,
 and a matrix product may sum in any order."""
 
