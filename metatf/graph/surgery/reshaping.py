@@ -10,18 +10,20 @@ from typing import TypeAlias
 import tensorflow as tf
 
 from metatf.errors import TargetError
-from metatf.graph.program.body import Body, Editor
+from metatf.graph.program.body import Body, Editor, placeholder, tidied
 from metatf.graph.program.calls import CALLERS, arguments_of, functions_of, with_types
 from metatf.graph.program.library import Library
 from metatf.graph.program.places import Place, SomePlace, locate_all
 from metatf.graph.program.program import Program
 from metatf.graph.targets.kinds import SomeTarget, adapter_for
 from metatf.meta.convert.building import describe
+from metatf.meta.convert.writing import Names
 from metatf.meta.facts import Dims, Rejected, dims_of, shapes_of, value_of
 from metatf.meta.terms.attrs import SHAPE_HINT
 from metatf.meta.terms.collector import rare_collections
 from metatf.meta.terms.core import Op, Tensor, make_op, op_of
-from metatf.meta.terms.rebuilding import retyped, with_inputs
+from metatf.meta.terms.rebuilding import rebuilt, retyped, with_inputs
+from metatf.meta.terms.traversal import postorder
 from metatf.ops import traits
 from metatf.ops.values import AttrList
 
@@ -55,6 +57,10 @@ def _dims(place: Place, shape: Shape) -> Dims:
 
 
 def _reshaped(program: Program, shapes: Sequence[tuple[Place, Dims]]) -> Program:
+    for place, _ in shapes:
+        for location in locate_all(program, place):
+            if location.signature is not None and location.op.type not in traits.INPUTS:
+                program = _with_a_placeholder(program, location.signature, str(place))
     inputs: dict[str, Dims] = {}
     for place, dims in shapes:
         for location in locate_all(program, place):
@@ -73,6 +79,29 @@ def _reshaped(program: Program, shapes: Sequence[tuple[Place, Dims]]) -> Program
     if trial != inputs:  # inference accepts an open size, whichever sizes the model can really take
         _Refitter(program.library, narrows=False).refitted(program.main, trial)
     return program.with_main(_Refitter(program.library, narrows).refitted(program.main, inputs))
+
+
+def _with_a_placeholder(program: Program, signature_key: str, key: str) -> Program:
+    """Give a signature a copy of its ops behind a placeholder, where it fed a tensor that others compute."""
+    main, signature = program.main, program.signatures[signature_key]
+    outputs = program.outputs_of(signature)
+    # A version 1 loop is tied together by names, and cannot be copied.
+    if key not in signature.inputs or any(op.type in traits.ENTERS for op in postorder(outputs)):
+        return program
+    fed = main.tensor(signature.inputs[key])
+    argument = placeholder(fed.dtype, dims_of(fed), Names(main.by_name).claim(fed.op.name))
+    values = [*map(main.tensor, signature.inputs.values()), *outputs]
+    copies = rebuilt(values, [(fed, argument.output(0))])
+    main = tidied(main, dataclasses.replace(main.keeping(copies), inputs=(*main.inputs, argument)))
+    names = (str(copy.name) for copy in main.kept[-len(copies) :])
+    signature = dataclasses.replace(
+        signature,
+        inputs={each: next(names) for each in signature.inputs},
+        outputs={each: next(names) for each in signature.outputs},
+    )
+    return dataclasses.replace(
+        program, main=main, signatures={**program.signatures, signature_key: signature}
+    )
 
 
 def _doubled_where_opened(old: Dims, new: Dims) -> Dims:

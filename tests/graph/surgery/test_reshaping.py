@@ -3,7 +3,7 @@ import pytest
 import tensorflow as tf
 
 from metatf import TargetError, freeze, mt, set_shapes
-from tests.graph.surgery.models import ROWS, assert_serves, exported
+from tests.graph.surgery.models import ROWS, assert_serves, exported, version1_export
 from tests.support import placeholder, run
 
 
@@ -57,6 +57,17 @@ def test_a_version1_model_gets_a_batch_size(estimator, tmp_path):
     fixed = set_shapes(estimator, {"words": [2]})
     assert shapes_of(fixed) == {"words": [2], "score": [2]}
     assert_serves(fixed, tmp_path / "fixed", {"words": [b"a", b"c"]}, {"score": [1, 9]})
+
+
+def test_an_input_that_is_no_placeholder_gets_a_size(tmp_path):
+    def build():
+        x = tf.strings.to_number(placeholder([None], "text", tf.string), name="x")
+        return {"x": x}, {"y": tf.multiply(x, tf.Variable(2.0), name="y")}
+
+    fixed = set_shapes(version1_export(tmp_path / "old", build), {"x": [2]})
+    assert shapes_of(fixed) == {"x": [2], "y": [2]}
+    assert_serves(fixed, tmp_path / "new", {"x": [1.0, 2.0]}, {"y": [2, 4]})
+    assert fixed["y:0"].shape.as_list() == [None]
 
 
 def test_a_shape_that_cannot_fit_names_the_op(model):
