@@ -46,7 +46,7 @@ def taken_branch(op: Op) -> str | None:
 class Inliner:
     """Opens the ops for which `chosen` gives a function's name, in one body and in all that it opens.
 
-    An op keeps its name where that is free, and else goes under the name of its call.
+    An op keeps its name where that is free, and else goes in a scope named after its call.
     """
 
     def __init__(self, library: Library, chosen: Callable[[Op], str | None] = plain_call) -> None:
@@ -111,7 +111,7 @@ class Inliner:
         for op in body.ops:
             if id(op) not in editor.replaced:
                 new = recolocated(editor.rebuild(op), lambda _: None)
-                name = op.name if op.name not in self._names.taken else f"{call.name}/{op.name}"
+                name = op.name if op.name not in self._names.taken else f"{_scope(call)}/{op.name}"
                 node = new.node_def.replace(
                     name=self._names.claim(name), device=new.node_def.device or call.node_def.device
                 )
@@ -131,7 +131,12 @@ class Inliner:
         return results, [op for ops in effects.values() for op in ops]
 
     def _claim(self, name: str, call: Op) -> str:
-        return self._names.claim(f"{call.name or call.type}/{name}")
+        return self._names.claim(f"{_scope(call)}/{name}")
+
+
+def _scope(call: Op) -> str:
+    """Not the call's own name: TensorFlow inlines any later call of that name under it, and mixes them up."""
+    return f"{call.name or call.type}_inlined"
 
 
 def _can_be_copied(body: Body) -> bool:

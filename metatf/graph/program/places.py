@@ -151,14 +151,24 @@ def _by_name(
     if not found and op_type is not None:
         return _by_name(program, name, function)
     if not found:
-        keys = [key for each in program.signatures.values() for key in (*each.inputs, *each.outputs)]
-        names = [*keys, *(name for body in program.bodies() for name in body.by_name)]
         where = f"The function {function!r}" if function else "The graph"
-        raise _Missing(f"{where} has no node named {node!r}.{suggestion(node, names[:20_000])}")
+        raise _Missing(f"{where} has no node named {node!r}.{_hint(program, node)}")
     locations = [Location(body, body.lookup(name)) for body in found]
     if len(locations) > 1:
         raise ambiguous(name, locations)
     return locations[0]
+
+
+def _hint(program: Program, node: str) -> str:
+    """The names that come nearest to one that is missing; or else those by which the program is run."""
+    keys = [key for each in program.signatures.values() for key in (*each.inputs, *each.outputs)]
+    names = list(dict.fromkeys([*keys, *(name for body in program.bodies() for name in body.by_name)]))
+    in_a_scope = [name for name in names if f"/{node.lower()}/" in f"/{name.lower()}/"]
+    if in_a_scope:
+        return f" Did you mean {listed(in_a_scope)}?"
+    inputs = keys or [op.name for op in program.main.inputs]
+    known = f" Its {'keys' if keys else 'inputs'} are {listed(inputs)}." if inputs else ""
+    return suggestion(node, names[:20_000]) or known
 
 
 def _function(program: Program, name: str) -> Body:
@@ -172,9 +182,14 @@ def _function(program: Program, name: str) -> Body:
 
 
 def ambiguous(name: str, candidates: Sequence[Location | str]) -> TargetError:
-    listed = ", ".join(repr(str(each)) for each in candidates[:_LISTED])
-    more = f" and {len(candidates) - _LISTED} more" if len(candidates) > _LISTED else ""
-    return TargetError(f"The place {name!r} is ambiguous. Name one of {listed}{more}.")
+    return TargetError(f"The place {name!r} is ambiguous. Name one of {listed(candidates)}.")
+
+
+def listed(places: Sequence[Location | str]) -> str:
+    """The first few places, for a message."""
+    names = list(dict.fromkeys(map(str, places)))
+    more = f" and {len(names) - _LISTED} more" if len(names) > _LISTED else ""
+    return ", ".join(map(repr, names[:_LISTED])) + more
 
 
 def name_of(program: Program, body: Body, value: Value) -> str:

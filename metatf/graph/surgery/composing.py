@@ -27,7 +27,7 @@ from metatf.graph.surgery.namespaces import in_a_namespace
 from metatf.graph.targets import concrete_functions
 from metatf.graph.targets.adapters import ConcreteAdapter, ConcreteViewAdapter, FunctionAdapter, StoredAdapter
 from metatf.graph.targets.keras_models import is_keras_model
-from metatf.graph.targets.kinds import SomeTarget, adapter_for, meta_graph_of
+from metatf.graph.targets.kinds import SomeTarget, adapter_for, meta_graph_of, programs_of
 from metatf.graph.targets.meta_graph import TFlowMetaGraph
 from metatf.graph.targets.types import Target
 from metatf.meta import mt
@@ -47,10 +47,13 @@ def compose(first: Target, second: SomeTarget, links: Mapping[str, str] | None =
     Args:
         first: Any target, or a Python function of tensors. Such a function takes what `second` takes; for
             other inputs, wrap it in a `tf.function` with an `input_signature`.
-        second: Any target. The result is of its kind, and has its default signature alone.
+        second: Any target. The result is of its kind, and has its default signature alone. A Python
+            function is traced for what `first` gives, and behind a loaded model gives a loaded model.
         links: The input of `second` that each output of `first` feeds, by key. By default equal keys are
             linked, or the only output to the only input.
     """
+    if callable(second) and _is_untraced(second):
+        return cast(SomeTarget, compose(first, _traced_behind(first, second, links), links))
     adapter = adapter_for(second)
     if isinstance(adapter, FunctionAdapter):
         return _composed_function(first, adapter.only_trace(), links)
@@ -72,6 +75,10 @@ def _spec_of(tensor: Tensor, name: str | None = None) -> tf.TensorSpec:
 
 def _input_specs(program: Program) -> dict[str, tf.TensorSpec]:
     return {key: _spec_of(program.main.tensor(name), key) for key, name in program.signature().inputs.items()}
+
+
+def _output_specs(program: Program) -> dict[str, tf.TensorSpec]:
+    return {key: _spec_of(program.main.tensor(name)) for key, name in program.signature().outputs.items()}
 
 
 def _linked(outputs: Specs, inputs: Specs, links: Mapping[str, str] | None) -> dict[str, str]:
@@ -125,19 +132,21 @@ def _is_untraced(first: Target) -> bool:
     return callable(first) and not (is_keras_model(first) or isinstance(first, _tf.ConcreteFunction))
 
 
-def _traced(first: Target, inputs: Specs, links: Mapping[str, str] | None) -> Target:
-    """`first`, if it has a graph; else its graph for arguments like the `inputs` that it is to feed."""
-    if not (callable(first) and _is_untraced(first)):
-        return first
-    function = first if isinstance(first, _tf.Function) else tf.function(first)
-    parameters = [each for each in inspect.signature(first).parameters.values() if each.default is each.empty]
+def _traced(target: Target, inputs: Specs, links: Mapping[str, str] | None, which: str = "first") -> Target:
+    """`target`, if it has a graph; else its graph for arguments like the linked ones among `inputs`."""
+    if not (callable(target) and _is_untraced(target)):
+        return target
+    function = target if isinstance(target, _tf.Function) else tf.function(target)
+    parameters = [
+        each for each in inspect.signature(target).parameters.values() if each.default is each.empty
+    ]
     linked = [key for key in inputs if links is None or key in links.values() or key in links]
     keys = [each.name if each.name in inputs else None for each in parameters]
     if None in keys and len(parameters) == len(linked) == 1:
         keys = list(linked)
     advice = "Wrap it as `tf.function(f, input_signature=[tf.TensorSpec(...)])`."
     if None in keys:
-        raise TargetError(f"The first function does not say what it takes. {advice}")
+        raise TargetError(f"The {which} function does not say what it takes. {advice}")
     specs = [
         tf.TensorSpec.from_spec(inputs[str(key)], each.name)
         for key, each in zip(keys, parameters, strict=True)
@@ -146,9 +155,16 @@ def _traced(first: Target, inputs: Specs, links: Mapping[str, str] | None) -> Ta
         return function.get_concrete_function(*specs)
     except (TypeError, ValueError) as error:
         reason = str(error).strip().splitlines()[-1].strip()
-        raise TargetError(
-            f"The first function cannot take what the second does: {reason} {advice}"
-        ) from error
+        raise TargetError(f"The {which} function cannot take {specs}: {reason} {advice}") from error
+
+
+def _traced_behind(first: Target, second: Callable[..., object], links: Mapping[str, str] | None) -> Target:
+    function = second if isinstance(second, _tf.Function) else tf.function(second)
+    if function.input_signature is None:
+        _traced(function, _output_specs(programs_of(first)[0]), links, "second")
+    else:
+        function.get_concrete_function()
+    return _exported(function) if isinstance(first, TFlowMetaGraph) and function is not second else function
 
 
 def _exported(target: Target) -> TFlowMetaGraph:
@@ -204,8 +220,7 @@ def _with_further_inputs(
         trace = keeps[1].signatures[stored.program().signature_key()]
     program = concrete_functions.program_of(trace)
     own = _input_specs(program)
-    outputs = {key: _spec_of(program.main.tensor(name)) for key, name in program.signature().outputs.items()}
-    feeds = _linked(outputs, inputs, links)
+    feeds = _linked(_output_specs(program), inputs, links)
     specs = _all_inputs(own, {key: spec for key, spec in inputs.items() if key not in feeds})
 
     def composed(*tensors: tf.Tensor) -> object:

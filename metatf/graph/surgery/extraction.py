@@ -13,7 +13,7 @@ from metatf.graph.program.body import Body, Editor, distinct, identity, placehol
 from metatf.graph.program.calls import CALLERS
 from metatf.graph.program.inlining import Inliner, any_call, plain_call
 from metatf.graph.program.ordering import without_idle_edges
-from metatf.graph.program.places import Location, Place, ambiguous, locate_all
+from metatf.graph.program.places import Location, Place, ambiguous, listed, locate_all
 from metatf.graph.program.program import DEFAULT_SIGNATURE, Program, Signature
 from metatf.graph.program.pruning import pruned
 from metatf.graph.surgery.renaming import renamed_body
@@ -106,9 +106,16 @@ class _Opened:
         return names[0] if names else None
 
     def out_of_reach(self, position: int) -> TargetError:
+        location, served = self.locations[position][0], list(self.original.served_functions())
+        if location.body.function not in (None, *(body.function for body in served)):
+            # Keras saves each layer several times over, and a search finds every copy.
+            bodies = self.original.main, *served
+            alike = [op.name for body in bodies for op in body.ops if op.type == location.op.type]
+            advice = f" They run {listed(alike)}." if alike else ""
+            return TargetError(f"{str(location)!r} is in a function that no signature calls.{advice}")
         return TargetError(
-            f"{str(self.locations[position][0])!r} has no one value for a signature to give or take: it is "
-            "in a loop, a branch or a function that the signature does not call. Name a tensor outside that."
+            f"{str(location)!r} has no one value for a signature to give or take: it is in a loop or a "
+            "branch, or needs another signature's inputs. Name a tensor outside that."
         )
 
     def tensor(self, position: int, name: str) -> Tensor:

@@ -74,7 +74,8 @@ def frozen(program: Program, key: str | None = None) -> Program:
     staying = {name: each for name, each in cut.state.variables.items() if name not in values}
     main = _with_constants(cut, values, {name for name in values if name not in cut.state.constants})
     cut = dataclasses.replace(cut, main=main, state=dataclasses.replace(cut.state, variables=staying))
-    return pruned(cut, signatures, main.effects)
+    cut = pruned(cut, signatures, main.effects)
+    return cut if program.signatures else dataclasses.replace(cut, signatures={})
 
 
 def _call_or_taken_branch(op: Op) -> str | None:

@@ -13,7 +13,7 @@ from metatf.errors import TargetError
 from metatf.graph.program.body import Body, Editor, placeholder, tidied
 from metatf.graph.program.calls import CALLERS, arguments_of, functions_of, with_types
 from metatf.graph.program.library import Library
-from metatf.graph.program.places import Place, SomePlace, locate_all
+from metatf.graph.program.places import Location, Place, SomePlace, locate_all
 from metatf.graph.program.program import Program
 from metatf.graph.targets.kinds import SomeTarget, adapter_for
 from metatf.meta.convert.building import describe
@@ -57,20 +57,15 @@ def _dims(place: Place, shape: Shape) -> Dims:
 
 
 def _reshaped(program: Program, shapes: Sequence[tuple[Place, Dims]]) -> Program:
-    for place, _ in shapes:
-        for location in locate_all(program, place):
-            if location.signature is not None and location.op.type not in traits.INPUTS:
-                program = _with_a_placeholder(program, location.signature, str(place))
     inputs: dict[str, Dims] = {}
-    for place, dims in shapes:
-        for location in locate_all(program, place):
-            if location.body is not program.main or location.op.type not in traits.INPUTS:
-                known = ", ".join(map(repr, program.signature().inputs)) or "none"
-                raise TargetError(
-                    f"{str(location)!r} is not a placeholder of the model. Its inputs are {known}."
-                )
-            if dims != dims_of(location.tensor):
-                inputs[location.op.name] = dims
+    for location, dims in [(each, dims) for place, dims in shapes for each in locate_all(program, place)]:
+        if location.body.function is None and location.op.type in traits.INPUTS:
+            inputs[location.op.name] = dims
+            continue
+        for signature_key, key in _keys_that_feed(program, location):
+            program = _with_a_placeholder(program, signature_key, key)
+            inputs[program.main.tensor(program.signatures[signature_key].inputs[key]).op.name] = dims
+    inputs = {name: dims for name, dims in inputs.items() if dims != dims_of(program.main.tensor(name))}
     if not inputs:
         return program
     old = {name: dims_of(program.main.tensor(name)) for name in inputs}
@@ -81,14 +76,33 @@ def _reshaped(program: Program, shapes: Sequence[tuple[Place, Dims]]) -> Program
     return program.with_main(_Refitter(program.library, narrows).refitted(program.main, inputs))
 
 
+def _keys_that_feed(program: Program, location: Location) -> list[tuple[str, str]]:
+    """Each signature that takes the tensor at `location`, and its key for that."""
+    inputs = [
+        (signature_key, key, program.main.tensor(name))
+        for signature_key, signature in program.signatures.items()
+        for key, name in signature.inputs.items()
+    ]
+    found = [
+        (signature_key, key)
+        for signature_key, key, tensor in inputs
+        if tensor.name == str(location.tensor.name)
+    ]
+    if not found or location.body.function is not None:
+        known = ", ".join(dict.fromkeys(repr(key) for _, key, _ in inputs)) or "its placeholders"
+        raise TargetError(f"{str(location)!r} is not a placeholder of the model. Its inputs are {known}.")
+    return found
+
+
 def _with_a_placeholder(program: Program, signature_key: str, key: str) -> Program:
     """Give a signature a copy of its ops behind a placeholder, where it fed a tensor that others compute."""
     main, signature = program.main, program.signatures[signature_key]
     outputs = program.outputs_of(signature)
-    # A version 1 loop is tied together by names, and cannot be copied.
-    if key not in signature.inputs or any(op.type in traits.ENTERS for op in postorder(outputs)):
-        return program
     fed = main.tensor(signature.inputs[key])
+    if fed.op.type in traits.INPUTS:
+        return program
+    if any(op.type in traits.ENTERS for op in postorder(outputs)):  # names tie a version 1 loop together
+        raise TargetError(f"The input {key!r} is not a placeholder. `extract` its signature first.")
     argument = placeholder(fed.dtype, dims_of(fed), Names(main.by_name).claim(fed.op.name))
     values = [*map(main.tensor, signature.inputs.values()), *outputs]
     copies = rebuilt(values, [(fed, argument.output(0))])

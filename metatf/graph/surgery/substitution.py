@@ -148,6 +148,11 @@ def substituted(body: Body, pairs: Pairs) -> Body:
     members = set(map(id, body.ops))
     planned: dict[int, dict[int, Tensor]] = {}
     for old, new in pairs:
+        if old.dtype == tf.resource != new.dtype:
+            raise TargetError(
+                f"{old.name!r} is the handle of a variable or a table, not its value. Use `with_weights`, "
+                "or `freeze` the target first."
+            )
         new = _adopted(with_dtype(new, old.dtype.base_dtype) if old.dtype else new, body, members)
         planned.setdefault(id(old.op), {})[old.value_index] = _in_place_of(old, new, members)
     editor, visited = Editor(), set()

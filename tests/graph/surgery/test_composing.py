@@ -22,6 +22,14 @@ def test_a_function_in_front_may_take_another_type(model, classifier, tmp_path):
     assert_serves(compose(parse, model), tmp_path / "joined", {"line": [b"1,2,3"]}, expected)
 
 
+def test_a_python_function_goes_behind(model, classifier, tmp_path):
+    expected = {"best": classifier.logits(ROWS).max(axis=1)}
+    for first in model, classifier.serve:
+        joined = compose(first, lambda scores: {"best": tf.reduce_max(scores, axis=1)})
+        assert type(joined) is type(first)
+        assert_serves(joined, tmp_path / "joined", {"x": ROWS}, expected)
+
+
 def test_two_parts_join_into_the_whole(model, classifier, tmp_path):
     first, second = extract(model, {"h": "hidden"}), extract(model, {"y": "logits"}, {"h": "hidden"})
     assert_serves(compose(first, second), tmp_path / "whole", {"x": ROWS}, {"y": classifier.logits(ROWS)})

@@ -129,6 +129,16 @@ def test_a_place_in_a_loop_is_refused(tmp_path):
         extract(model, {"e": "while/step"})
 
 
+def test_a_place_that_no_signature_runs_is_refused_with_those_that_do(tmp_path):
+    unused = tf.function(lambda x: tf.exp(x, name="unused"), input_signature=[tf.TensorSpec([])])
+    spec = tf.TensorSpec([], name="x")
+    model = exported(tmp_path / "m", lambda x: {"y": tf.exp(x, name="layer/used")}, spec, unused=unused)
+    with pytest.raises(TargetError, match="no signature calls. They run 'layer/used'"):
+        extract(model, {"e": "unused"})
+    with pytest.raises(TargetError, match="Did you mean 'layer/used'"):
+        extract(model, {"e": "layer"})
+
+
 def test_bad_places_and_keys_are_named(model):
     with pytest.raises(TargetError, match="no node named 'hiden'.*hidden"):
         extract(model, {"h": "hiden"})

@@ -27,6 +27,12 @@ def test_a_loaded_model_keeps_its_signature_and_its_alias(model, classifier, tmp
     assert len(model.weights) == 3
 
 
+def test_a_frozen_graph_file_has_only_the_models_inputs_and_outputs(model, tmp_path):
+    save(freeze(model), tmp_path / "frozen.pb")
+    again = freeze(load(tmp_path / "frozen.pb"))
+    assert (len(again.inputs), len(again.outputs), again.signatures) == (1, 1, {})
+
+
 def test_variables_in_branches_and_loops(tmp_path):
     a, b = tf.Variable(2.0), tf.Variable([1.0, 5.0])
 

@@ -39,6 +39,8 @@ def test_weights_that_do_not_fit_are_refused(model):
         with_weights(model, {"scale": 1e300})
     with pytest.raises(TargetError, match="no stored variable 'scal'.*scale"):
         with_weights(model, {"scal": 1})
+    with pytest.raises(TargetError, match="Use `with_weights`"):
+        substitute(model, {"scale": 1.0})
 
 
 def test_a_signature_and_its_keys_are_renamed(model, classifier, tmp_path):

@@ -60,7 +60,7 @@ def write_state(shell: MetaGraphDef, old: Program, new: Program, is_saved_model:
     if state.initializers and (had_init_op or is_saved_model):
         added.append(_init_op(shell, main, state, names))
     saved = {name: variable for name, variable in state.variables.items() if variable.key is not None}
-    if shell.HasField("object_graph_def") or (saved and (has_saver or is_saved_model)):
+    if saved and (has_saver or is_saved_model):
         added += _saver(shell, main, saved, names)
     if is_saved_model:
         _check_all_have_values(main, state)
@@ -73,7 +73,7 @@ def _check_all_have_values(main: Body, state: State) -> None:
         if variable.value is None and name not in initialized:
             raise TargetError(
                 f"Neither the checkpoint nor the init op gives the variable {name!r} a value that metatf "
-                "can read. `substitute` a value for it first."
+                "can read. Export the model again, with its variables."
             )
 
 
@@ -93,21 +93,19 @@ def _saver(shell: MetaGraphDef, main: Body, variables: Mapping[str, Variable], n
 
     default = named_constant(np.array(b"model", object), name=named("filename/default"))
     prefix = mt.PlaceholderWithDefault(default, shape=[], name=named("filename"))
-    saves, assignments = [], []
-    if variables:
-        keys = texts([variable.key for variable in variables.values()], "tensor_names")
-        parts = texts([variable.part for variable in variables.values()], "shape_and_slices")
-        dtypes = [variable.dtype for variable in variables.values()]
-        restored = mt.RestoreV2(prefix, keys, parts, dtypes, name=named("RestoreV2"))
-        values = []
-        for name, value in zip(variables, restored, strict=True):
-            read, assignment = _read_and_assignment(main.tensor(name), value, named("read"), named("assign"))
-            values.append(read)
-            assignments.append(assignment)
-            if not variables[name].nodes and not shell.HasField("object_graph_def"):
-                _list_variable(shell, name, variables[name], read, assignment)
-        saves.append(mt.SaveV2(prefix, keys, parts, values, name=named("SaveV2")))
-    save, restore = identity([prefix], named("saved"), tuple(saves)), no_op(assignments, named("restore_all"))
+    keys = texts([variable.key for variable in variables.values()], "tensor_names")
+    parts = texts([variable.part for variable in variables.values()], "shape_and_slices")
+    dtypes = [variable.dtype for variable in variables.values()]
+    restored = mt.RestoreV2(prefix, keys, parts, dtypes, name=named("RestoreV2"))
+    values, assignments = [], []
+    for name, value in zip(variables, restored, strict=True):
+        read, assignment = _read_and_assignment(main.tensor(name), value, named("read"), named("assign"))
+        values.append(read)
+        assignments.append(assignment)
+        if not variables[name].nodes and not shell.HasField("object_graph_def"):
+            _list_variable(shell, name, variables[name], read, assignment)
+    write = mt.SaveV2(prefix, keys, parts, values, name=named("SaveV2"))
+    save, restore = identity([prefix], named("saved"), (write,)), no_op(assignments, named("restore_all"))
     shell.saver_def.CopyFrom(
         SaverDef(
             filename_tensor_name=prefix.name,
