@@ -14,6 +14,7 @@ from metatf.meta.terms.types import Op, Tensor
 from metatf.rewriting import Match
 from metatf.rewriting.safety import is_pure_value
 from metatf.rules.axes import RESHAPES, axis_before_reshape, order_of
+from metatf.rules.fusion import has_channels_first
 from metatf.rules.layers import PRODUCTS, Layer
 
 _LONGEST_PATH = 12
@@ -69,7 +70,7 @@ def along_channels(vector: np.ndarray, op: Op) -> np.ndarray | None:
     source = op.flat[0]
     if vector.ndim != 1:
         return None
-    if op.node_def.attr.get("data_format", "").startswith("NC"):
+    if has_channels_first(op):
         vector = vector.reshape([-1] + [1] * (len(dims_of(source) or ()) - 2))
     return aligned(vector, source)
 

@@ -1,6 +1,8 @@
-"""Where TensorFlow's optimizer fuses a layer with its bias into a kernel that then fails."""
+"""Where TensorFlow's optimizer fuses a layer with its bias into a kernel that then fails, or is wrong."""
 
 from __future__ import annotations
+
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -13,13 +15,24 @@ from metatf.rules.conditions import equation
 
 x, a, b, product, row = map(var, ["x", "a", "b", "product", "row"])
 
-_FUSED_AFTER_A_LAYER = frozenset(["Add", "AddV2", "BiasAdd", "FusedBatchNorm", "FusedBatchNormV3"])
+CONVOLUTIONS = frozenset(["Conv2D", "Conv3D", "DepthwiseConv2dNative"])
+_PER_CHANNEL = frozenset(["BiasAdd", "FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"])
+_SUMS = frozenset(["Add", "AddV2"])
+_MAY_BE_IDLE = _SUMS | {
+    *("AddN", "Sub", "Neg", "Mul", "RealDiv", "Cast", "Identity", "Snapshot", "StopGradient"),
+    *("Reshape", "ExpandDims", "Squeeze", "Transpose"),
+}
+"""Ops that TensorFlow's optimizer may remove before it fuses."""
+
+
+def has_channels_first(op: Op) -> bool:
+    return bool(op.node_def.attr.get("data_format", "").startswith("NC"))
 
 
 def input_channels(convolution: Op) -> tuple[int | None, int | None]:
     """How many channels a `Conv2D` is given, and how many each of its filters reads."""
     image, weights = (tensor.shape.dims or (None,) * 4 for tensor in convolution.flat)
-    return image[-3 if convolution.node_def.attr["data_format"] == "NCHW" else -1], weights[-2]
+    return image[-3 if has_channels_first(convolution) else -1], weights[-2]
 
 
 def fails_when_fused(op: Op) -> bool:
@@ -34,13 +47,34 @@ def fails_when_fused(op: Op) -> bool:
     return bool(op.type == "DepthwiseConv2dNative" and op.node_def.attr["padding"] == "EXPLICIT")
 
 
+def next_ops(m: Match, tensor: Tensor) -> Iterator[Op]:
+    """The ops that read a tensor, at once or through ops that may be idle."""
+    pending, seen = [tensor], set()
+    for read in pending:
+        for user in m.users(read):
+            if user is not None and id(user) not in seen:
+                seen.add(id(user))
+                yield user
+                if user.type in _MAY_BE_IDLE:
+                    pending += user.outputs
+
+
 @guard
 def exposes_no_layer(m: Match) -> bool | No:
-    """The idle ops over `x` are not all that keeps such a layer from a bias."""
-    if not fails_when_fused(m[x].op):
+    """The matched ops over `x` are not all that keeps a layer from a bias that it must not be fused with.
+
+    TensorFlow also fuses a bias of another data format, and then adds it along the layer's channels.
+    """
+    layer = m[x].op
+    if layer.type not in CONVOLUTIONS:
         return True
-    is_biased = any(user is not None and user.type in _FUSED_AFTER_A_LAYER for user in m.users(m.root))
-    return not is_biased or No(f"TensorFlow would fuse the {m[x].op.type} with its bias, and then fail")
+    # A layer with a second use is not fused, even if that use reads only its shape.
+    for op in next_ops(m, m[x] if m.root.op.type == "Shape" else m.root):
+        if op.type in _PER_CHANNEL and has_channels_first(op) != has_channels_first(layer):
+            return No(f"TensorFlow would fuse the {layer.type} with a {op.type} along another axis")
+        if op.type in _PER_CHANNEL | _SUMS and fails_when_fused(layer):
+            return No(f"TensorFlow would fuse the {layer.type} with its bias, and then fail")
+    return True
 
 
 @guard

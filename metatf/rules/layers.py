@@ -13,13 +13,12 @@ from metatf.meta.terms.types import Attr, Op, Tensor, TensorLike, TensorTerm
 from metatf.patterns import any_of, const
 from metatf.rewriting import Match
 from metatf.rewriting.guards import FLOATS
-from metatf.rules.fusion import fails_when_fused, input_channels
+from metatf.rules.fusion import CONVOLUTIONS, fails_when_fused, has_channels_first, input_channels
 from metatf.rules.rounding import as_offset, rescaled
 
 x, w, attrs = var("x"), var("w"), var("attrs")
 
 PRODUCTS = frozenset(["MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum"])
-_CONVOLUTIONS = frozenset(["Conv2D", "Conv3D", "DepthwiseConv2dNative"])
 _TRANSPOSED = frozenset(["Conv2DBackpropInput", "Conv3DBackpropInputV2"])
 
 COPIED_BYTES = 1024
@@ -51,7 +50,7 @@ class Layer:
     def at(cls, tensor: Tensor) -> Layer | None:
         """The layer that gives `tensor`, if one does. Weights that are stored packed make no layer."""
         op = tensor.op
-        if not (op.type in PRODUCTS or op.type in _CONVOLUTIONS or op.type in _TRANSPOSED):
+        if not (op.type in PRODUCTS or op.type in CONVOLUTIONS or op.type in _TRANSPOSED):
             return None
         weights = constant_value(op.flat[1]) if len(op.flat) > 1 and tensor.dtype in FLOATS else None
         if weights is None or weights.ndim < 2 or not weights.size or tensor.dtype != weights.dtype:
@@ -68,7 +67,7 @@ class Layer:
 
     @property
     def channels_first(self) -> bool:
-        return self.attr.get("data_format") in ("NCHW", "NCDHW")
+        return has_channels_first(self.op)
 
     @property
     def is_depthwise(self) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numpy as np
+import tensorflow as tf
 
 from metatf.meta import facts, mt, var
 from metatf.meta.facts import element_count, elements_of
@@ -34,10 +35,17 @@ def needs_only_the_count(m: Match) -> bool:
     return -1 not in wanted or all(isinstance(size, int) and size != 0 for size in wanted)
 
 
+@guard
+def changes_the_shape(m: Match) -> bool:
+    """Otherwise TensorFlow's optimizer may remove the one reshape that is left."""
+    return not tf.TensorShape(m[x].shape.dims).is_compatible_with(m.root.shape.dims)
+
+
 reshape_chain = equation(
     mt.reshape(RESHAPED, shape),
     mt.reshape(x, shape),
     when=needs_only_the_count,
+    pays=exposes_no_layer | changes_the_shape,
     name="reshape_chain",
 )
 """`reshape(reshape(x, s), t)` → `reshape(x, t)`. Only the last shape counts, after `expand_dims` and

@@ -8,13 +8,16 @@ import numpy as np
 
 from metatf.meta import mt, var
 from metatf.meta.facts import fill_of, value_of
-from metatf.meta.terms.types import Tensor
+from metatf.meta.terms.types import Op, Tensor
 from metatf.patterns import any_of, rest
 from metatf.rewriting import Match, Rule
 from metatf.rewriting.guards import guard, is_float
 
 x, y = var("x"), var("y")
 exp, log, where = mt.exp, mt.log, mt.selectv2
+
+Weighted = tuple[np.ndarray, Tensor]
+"""A term of a sum, after its constant weight."""
 
 MOST_TERMS = 32
 """How many terms of one sum are looked at."""
@@ -68,62 +71,67 @@ log_expm1 = Rule(log(mt.expm1(x)), lambda m: m[x] + log1mexp(-m[x]), when=is_flo
 """`log(exp(x) - 1)` → `x + log(1 - exp(-x))`. This inverse of softplus overflows long before its result."""
 
 
-def signed_terms(total: Tensor) -> list[tuple[int, Tensor]]:
-    """The terms of a sum, each with its sign. Of a very long one, some are still partial sums."""
-    pending, terms = [(1, total)], []
-    for sign, tensor in pending:
-        op, has_room = tensor.op, len(pending) < 2 * MOST_TERMS
-        if op.type in ("Add", "AddV2", "AddN") and has_room:
-            pending += [(sign, operand) for operand in op.flat]
-        elif op.type == "Sub" and has_room:
-            pending += [(sign, op.flat[0]), (-sign, op.flat[1])]
-        elif op.type == "Neg" and has_room:
-            pending.append((-sign, op.flat[0]))
-        else:
-            terms.append((sign, tensor))
+def weight_of(tensor: Tensor) -> np.ndarray | None:
+    """The value of a constant in float64, if it is finite and of one sign."""
+    value = value_of(tensor)
+    if value is None or not value.size or not np.isfinite(value).all():
+        return None
+    return value.astype(np.float64) if (value > 0).all() or (value < 0).all() else None
+
+
+def parts_of(weight: np.ndarray, op: Op) -> list[Weighted]:
+    """What `weight` times the result of `op` is the sum of; nothing if `op` is not linear."""
+    if op.type in ("Add", "AddV2", "AddN"):
+        return [(weight, operand) for operand in op.flat]
+    if op.type == "Sub":
+        return [(weight, op.flat[0]), (-weight, op.flat[1])]
+    if op.type == "Neg":
+        return [(-weight, op.flat[0])]
+    if op.type == "RealDiv" and (divisor := weight_of(op.flat[1])) is not None:
+        return [(weight / divisor, op.flat[0])]
+    for first, second in (op.flat, op.flat[::-1]) if op.type == "Mul" else ():
+        if (factor := weight_of(first)) is not None:
+            return [(weight * factor, second)]
+    return []
+
+
+@np.errstate(all="ignore")
+def terms_of(total: Tensor) -> list[Weighted]:
+    """The terms of a sum. Of a very long one, some are still partial sums."""
+    pending, terms = [(np.ones(()), total)], []
+    for weight, tensor in pending:
+        parts = parts_of(weight, tensor.op) if len(pending) < 3 * MOST_TERMS else []
+        pending += parts
+        if not parts:
+            terms.append((weight, tensor))
     return terms
 
 
-def log_of_constant(tensor: Tensor) -> Tensor | None:
-    value = value_of(tensor)
-    if value is None or not ((value > 0) & np.isfinite(value)).all():
-        return None
-    return mt(np.log(value.astype(np.float64)).astype(value.dtype))
-
-
-def exponent_of(term: Tensor) -> Tensor | None:
-    """The logarithm of `exp(t)` or of `c * exp(t)`, for a positive constant `c`."""
-    if term.op.type == "Exp":
-        return term.op.flat[0]
-    if term.op.type == "Mul":
-        for weight, power in (term.op.flat, term.op.flat[::-1]):
-            if power.op.type == "Exp" and (log_weight := log_of_constant(weight)) is not None:
-                return power.op.flat[0] + log_weight
-    return None
-
-
+@np.errstate(all="ignore")
 def in_log_space(m: Match) -> Tensor | None:
-    """The root's logarithm, if its terms are two or more exponentials, and else only positive constants."""
-    terms = signed_terms(m.root.op.flat[0])
+    """The root's logarithm, if its terms are two or more exponentials, and else only constants."""
+    dtype, terms = m.root.dtype.as_numpy_dtype, terms_of(m.root.op.flat[0])
     if m.root.op.type == "Log1p":
-        terms.append((1, mt(np.ones((), m.root.dtype.as_numpy_dtype))))
-    exponents = [exponent_of(term) for _, term in terms]
-    if sum(exponent is not None for exponent in exponents) < 2:
+        terms.append((np.ones(()), mt(np.ones((), dtype))))
+    if sum(term.op.type == "Exp" for _, term in terms) < 2:
         return None
     added: list[Tensor] = []
     subtracted: list[Tensor] = []
-    for (sign, term), exponent in zip(terms, exponents, strict=True):
-        logarithm = log_of_constant(term) if exponent is None else exponent
-        if logarithm is None:
+    for weight, term in terms:
+        value = 1 if term.op.type == "Exp" else weight_of(term)
+        if value is None or not np.isfinite(offset := np.log(np.abs(weight * value))).all():
             return None
-        (added if sign > 0 else subtracted).append(logarithm)
+        logarithm = mt(np.asarray(offset, dtype))
+        if term.op.type == "Exp":
+            logarithm = term.op.flat[0] + logarithm if offset.ndim or offset else term.op.flat[0]
+        (added if (weight * value > 0).all() else subtracted).append(logarithm)
     if not added:
         return None
     total = functools.reduce(log_add, added)
     return log_subtract(total, functools.reduce(log_add, subtracted)) if subtracted else total
 
 
-ANY_SUM = any_of(x + y, x - y, mt.addn([x, rest()]))
+ANY_SUM = any_of(x + y, x - y, mt.addn([x, rest()]), x * y, x / y)
 
 log_add_exp = Rule(
     any_of(log(exp(x) + exp(y)), log(exp(x) - exp(y)), log(ANY_SUM), mt.log1p(ANY_SUM)),

@@ -18,6 +18,7 @@ from metatf.patterns import any_of
 from metatf.rewriting import Match
 from metatf.rewriting.guards import No, guard
 from metatf.rules.conditions import equation
+from metatf.rules.fusion import exposes_no_layer
 
 x = var("x")
 
@@ -109,6 +110,7 @@ open_sizes = equation(
     mt.Shape(x, out_type=var()),
     from_origins,
     when=is_unconditional,
+    pays=exposes_no_layer,
     name="open_sizes",
     examples=[(lambda t: tf.shape(tf.transpose(t)), tf.TensorSpec([None, 3]))],
 )

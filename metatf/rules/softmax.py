@@ -21,7 +21,8 @@ axes, listed, keep, put_back = var("axes"), var("listed"), var("keep"), var("put
 exp, log = mt.exp, mt.log
 
 ALL_AXES = bind(every, mt.range(0, mt.rank(exp(x)), 1))
-SUM_EXP = mt.sum(exp(x), bind(axes, any_of(const(listed), ALL_AXES, var())), keep_dims=keep)
+AXES = bind(axes, any_of(const(listed), ALL_AXES, var()))
+SUM_EXP, MEAN_EXP = mt.sum(exp(x), AXES, keep_dims=keep), mt.mean(exp(x), AXES, keep_dims=keep)
 QUOTIENT = exp(x) / bind(total, any_of(SUM_EXP, mt.expanddims(SUM_EXP, const(put_back))))
 
 _AROUND_A_MAXIMUM = {
@@ -76,14 +77,17 @@ def is_softmax(m: Match) -> bool:
 
 
 def shifted_log_sum(m: Match) -> Tensor:
-    largest = shift(m)
-    total = mt.sum(exp(m[x] - largest), m[axes], keep_dims=m[keep])
+    largest, reduce = shift(m), getattr(mt, m.root.op.flat[0].op.type)
+    total = reduce(exp(m[x] - largest), m[axes], keep_dims=m[keep])
     # Summing over axes of size 1 drops them, even if they are only known at run time.
     return log(total) + (largest if m[keep] else mt.sum(largest, m[axes]))
 
 
-log_sum_exp = Rule(log(SUM_EXP), shifted_log_sum, when=is_float, pays=~is_shifted, name="log_sum_exp")
-"""`log(sum(exp(x)))` → `log(sum(exp(x - max(x)))) + max(x)`. The sum overflows, or underflows to 0."""
+log_sum_exp = Rule(
+    log(any_of(SUM_EXP, MEAN_EXP)), shifted_log_sum, when=is_float, pays=~is_shifted, name="log_sum_exp"
+)
+"""`log(sum(exp(x)))` → `log(sum(exp(x - max(x)))) + max(x)`, and so for a mean. The sum overflows, or
+underflows to 0."""
 
 
 def stable_softmax(m: Match) -> Tensor | None:

@@ -10,7 +10,7 @@ from metatf import rewrite
 from metatf.rules import ALGEBRA, INFERENCE, SIMPLIFY, STABILIZE
 from tests.rules.test_inference import IMAGE, RING, conv, depthwise, spelt_out_norm
 from tests.rules.test_stabilize import FORMULAS
-from tests.rules.trial import normal, positive, settled, trial
+from tests.rules.trial import Loose, normal, positive, settled, trial
 from tests.support import op_counts, placeholder, run
 
 half = np.float16
@@ -145,6 +145,36 @@ def test_a_bias_that_adds_an_axis_still_does():
 def test_idle_ops_stay_between_a_bias_and_a_layer_that_cannot_be_fused(layer, image):
     new = assert_runs_as_before(lambda x: tf.nn.bias_add(idle(layer(x)), normal(4)), SIMPLIFY, image)
     assert op_counts(new)["Squeeze"] == 1
+
+
+@pytest.mark.parametrize(
+    "apart",
+    [
+        idle,
+        lambda y: idle(y) * 1.0,
+        lambda y: tf.reshape(tf.expand_dims(y, 0), y.shape),
+        lambda y: tf.transpose(tf.transpose(idle(y))),
+    ],
+)
+@pytest.mark.parametrize(
+    ("channels", "data_format"), [(8, "NHWC"), (4, "NCHW")], ids=["in groups", "along another axis"]
+)
+def test_no_chain_of_idle_ops_lets_tensorflow_fuse_what_it_gets_wrong(apart, channels, data_format):
+    def build(x):
+        return tf.nn.bias_add(apart(conv(x)), normal(4), data_format)
+
+    assert_runs_as_before(build, SIMPLIFY, normal(1, 4, 4, channels))
+
+
+def test_a_layer_in_groups_keeps_the_use_that_reads_its_shape():
+    def build(x):
+        y = conv(x)
+        return tf.nn.bias_add(y, normal(4)) * tf.cast(tf.shape(y)[0], tf.float32)
+
+    image = normal(2, 4, 4, 8)
+    result = trial(INFERENCE, build, Loose(image, [None, 4, 4, 8]), optimize=True)
+    result.assert_close()
+    assert not result.fired["open_sizes"]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Random small networks under TensorFlow's optimizer: what ran before `INFERENCE` runs after it, and agrees."""
+"""Random networks under TensorFlow's optimizer: what ran before `INFERENCE` runs after it, and agrees."""
 
 import random
 

@@ -71,6 +71,17 @@ FORMULAS = {
         LARGE,
         lambda x: np.logaddexp(0, x + np.log(1 + np.e)),
     ),
+    "a log cosh": (lambda x: log((exp(x) + exp(-x)) / 2), LARGE, lambda x: np.logaddexp(x, -x) - np.log(2)),
+    "a negative weight": (
+        lambda x: log(0.5 * (exp(x + 2) + -2 * exp(x))),
+        LARGE,
+        lambda x: x + np.log(np.e**2 / 2 - 1),
+    ),
+    "log(mean(exp(x)))": (
+        lambda x: log(tf.reduce_mean(exp(x), 1)),
+        LARGE,
+        lambda x: log_sum(x)[:, 0] - np.log(x.shape[1]),
+    ),
     "a difference": (lambda x: log(exp(x + 1) - exp(x)), LARGE, lambda x: x + np.log(np.e - 1)),
     "log(exp(x) - 1)": (lambda x: log(exp(x * x + 1) - 1), LARGE / 16, lambda x: np.log(np.expm1(x * x + 1))),
     "log(det(a))": (
@@ -158,6 +169,7 @@ def test_the_log_of_two_exponentials_keeps_its_infinities_and_its_gradient_at_a_
     [
         lambda x: log(exp(x) + x),
         lambda x: log(x * exp(x) + exp(-x)),
+        lambda x: log(exp(x) * [1, 0, -1] + 9 * exp(x + 1)),
         lambda x: tf.reduce_logsumexp(x, 1),
         lambda x: exp(x) / tf.reduce_sum(exp(x), 1),
         lambda x: exp(x) / tf.expand_dims(tf.reduce_sum(exp(x), 1), 0),
