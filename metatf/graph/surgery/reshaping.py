@@ -15,10 +15,12 @@ from metatf.graph.program.calls import CALLERS, arguments_of, functions_of, with
 from metatf.graph.program.library import Library
 from metatf.graph.program.places import Location, Place, SomePlace, locate_all
 from metatf.graph.program.program import Program
+from metatf.graph.surgery.traced_sizes import traced_sizes
 from metatf.graph.targets.kinds import SomeTarget, adapter_for
 from metatf.meta.convert.building import describe
 from metatf.meta.convert.writing import Names
-from metatf.meta.facts import Dims, Rejected, dims_of, shapes_of, value_of
+from metatf.meta.facts import Dims, Rejected, dims_of, shapes_of
+from metatf.meta.terms import loops
 from metatf.meta.terms.attrs import SHAPE_HINT
 from metatf.meta.terms.collector import rare_collections
 from metatf.meta.terms.core import Op, Tensor, make_op, op_of
@@ -150,6 +152,9 @@ class _Refitter:
                 continue
             editor.ops[id(op)] = new
             changed.add(id(op))
+        if not self.narrows:
+            for op, reason in traced_sizes([(op, editor.op(op)) for op in loops.real(body.ops)]):
+                raise self._misfit(op, body, reason)
         return editor.finish(body)
 
     def _plain(self, old: Op, op: Op, body: Body) -> Op:
@@ -160,8 +165,6 @@ class _Refitter:
         if isinstance(inferred, Rejected):
             raise self._misfit(op, body, inferred.reason)
         if not self.narrows:
-            if _pins_the_batch(old, new):
-                raise self._misfit(op, body, f"its shape is the constant {value_of(new.flat[1])}")
             return new
         try:
             merged = [
@@ -244,14 +247,3 @@ def _common(shapes: Sequence[Dims]) -> Dims:
     for dims in shapes[1:]:
         common = common.most_specific_compatible_shape(tf.TensorShape(dims))
     return _as_dims(common)
-
-
-def _pins_the_batch(old: Op, new: Op) -> bool:
-    """Whether a reshape holds the old first size in a constant, and would push the change into its -1."""
-    shape = value_of(new.flat[1]) if new.type == "Reshape" else None
-    if shape is None or shape.ndim != 1 or shape.size < 2:
-        return False
-    before, after = dims_of(old.flat[0]), dims_of(new.flat[0])
-    if not before or not after:
-        return False
-    return before[0] == shape[0] != after[0]

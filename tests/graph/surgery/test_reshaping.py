@@ -1,3 +1,4 @@
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -79,12 +80,31 @@ def test_a_shape_that_cannot_fit_names_the_op(model):
         set_shapes(model, {"x": [2.5, 3]})
 
 
+HOLD_THE_BATCH = {
+    "flatten": lambda x: tf.reshape(x, [1, -1]),
+    "reshape": lambda x: tf.reshape(x, [1, 6]),
+    "unstack": lambda x: tf.unstack(x)[0],
+    "shape": lambda x: tf.reduce_sum(x) / tf.cast(tf.shape(x)[0], tf.float32),
+    "size": tf.size,
+    "zeros_like": lambda x: tf.concat([x, tf.zeros_like(x)], 0),
+    "ones_like": lambda x: tf.reduce_sum(tf.ones_like(x)),
+    "map": lambda x: tf.map_fn(tf.exp, x),
+    "scan": lambda x: tf.scan(tf.add, x),
+}
+
+
 @pytest.mark.parametrize("shape", [[None, 2, 3], [4, 2, 3]])
-@pytest.mark.parametrize(
-    "function",
-    [lambda x: tf.reshape(x, [1, -1]), lambda x: tf.reshape(x, [1, 6]), lambda x: tf.unstack(x)[0]],
-)
-def test_a_size_that_the_model_holds_in_a_constant_cannot_change(function, shape):
-    traced = tf.function(function).get_concrete_function(tf.TensorSpec([1, 2, 3], name="x"))
+@pytest.mark.parametrize("name", HOLD_THE_BATCH)
+def test_a_size_that_the_model_holds_in_a_constant_cannot_change(name, shape):
+    traced = tf.function(lambda x: HOLD_THE_BATCH[name](x)).get_concrete_function(tf.TensorSpec([1, 2, 3]))
     with pytest.raises(TargetError, match="do not fit"):
         set_shapes(traced, {"x": shape})
+
+
+def test_a_recurrent_layer_keeps_the_length_that_it_was_traced_for():
+    layer, steps = keras.layers.LSTM(2), np.ones([1, 5, 2], np.float32)
+    expected, function = layer(steps), tf.function(lambda x: layer(x))
+    with pytest.raises(TargetError, match="do not fit"):
+        set_shapes(function.get_concrete_function(tf.TensorSpec([None, 3, 2])), {"x": [None, 5, 2]})
+    short = set_shapes(function.get_concrete_function(tf.TensorSpec([None, None, 2])), {"x": [1, 3, 2]})
+    np.testing.assert_allclose(set_shapes(short, {"x": [1, 5, 2]})(tf.constant(steps)), expected, rtol=1e-5)

@@ -17,14 +17,14 @@ from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef, TensorInfo
 from tensorflow.core.protobuf.saved_object_graph_pb2 import SavedObject, SavedObjectGraph
 
 from metatf.errors import TargetError, warn
-from metatf.graph.program.body import Body, map_ops, named_constant, placeholder
-from metatf.graph.program.program import Program, Signature
+from metatf.graph.program.body import Body, map_ops, named_constant
+from metatf.graph.program.program import Program
 from metatf.graph.program.state import makes_a_resource
 from metatf.graph.targets import references
-from metatf.graph.targets.function_defs import function_def
 from metatf.graph.targets.protos import copy_without
 from metatf.graph.targets.references import DERIVED
 from metatf.graph.targets.saved_model import derived
+from metatf.graph.targets.saved_model.forwarding import forwarding, serves
 from metatf.graph.targets.saved_model.gradients import SavedGradients
 from metatf.graph.targets.saved_model.object_table import ObjectTable, user_object
 from metatf.graph.targets.saved_model.objects import SIGNATURES, Alias, Objects, function_names
@@ -233,13 +233,13 @@ class ObjectWriter:
         alias = Alias(
             *(tuple(references.renamed(t, self.new_names) for t in ts) for ts in dataclasses.astuple(old))
         )
-        key = next((key for key, each in self.new.signatures.items() if _serves(each, alias)), None)
+        key = next((key for key, each in self.new.signatures.items() if serves(each, alias)), None)
         if key is None:
             warn_of_lost([self.new.exports[name].path])
             return None
         new_name, callee = self._name(self.new.exports[name].path), self._signature_functions[key]
         definition, entries = self.shell.signature_def[key], self.shell.object_graph_def.concrete_functions
-        self.functions[new_name] = _forwarding(new_name, alias, self.functions[name], self.functions[callee])
+        self.functions[new_name] = forwarding(new_name, alias, self.functions[name], self.functions[callee])
         infos = {info.name: info for info in (*definition.inputs.values(), *definition.outputs.values())}
         fed = {info.name: info for info in definition.inputs.values()}
         entry = entries[new_name]
@@ -341,42 +341,3 @@ def _outline(program: Program, objects: Mapping[str, int]) -> list[object]:
         ]
         outline.append((key, sorted(signature.inputs), list(signature.outputs), results))
     return outline
-
-
-def _serves(signature: Signature, alias: Alias) -> bool:
-    """Whether an alias can get its results from a signature."""
-    return {*signature.inputs.values()} <= {*alias.inputs} and {*alias.outputs} <= {
-        *signature.outputs.values()
-    }
-
-
-def _forwarding(name: str, alias: Alias, old: FunctionDef, callee: FunctionDef) -> FunctionDef:
-    """A function with the arguments and results of `alias`, which `old` had, and which calls `callee`."""
-    parameters = {arg.description: position for position, arg in enumerate(callee.signature.input_arg)}
-    sources = [*alias.inputs, *(source for source in parameters if source not in alias.inputs)]
-    names, arguments = Names(["call", "Identity"]), {}
-    for position, source in enumerate(sources):
-        function, at = (callee, parameters[source]) if source in parameters else (old, position)
-        argument = function.signature.input_arg[at]
-        hints = function.arg_attr[at].attr["_output_shapes"].list.shape if at in function.arg_attr else ()
-        shape = tf.TensorShape(hints[0] if hints else None)
-        dims = None if shape.rank is None else tuple(shape.as_list())
-        arguments[source] = placeholder(tf.as_dtype(argument.type), dims, names.claim(argument.name))
-    outputs = list(callee.signature.output_arg)
-    called = mt.StatefulPartitionedCall(
-        [arguments[source].output(0) for source in parameters],
-        [tf.as_dtype(output.type) for output in outputs],
-        callee.signature.name,
-        name="call",
-    )
-    results = {output.description: tensor for output, tensor in zip(outputs, called, strict=True)}
-    returned = tuple(mt.Identity(results[source]) for source in alias.outputs)
-    body = Body(returned, tuple(arguments.values()), effects=(called[0].op,))
-    proto = function_def(body, FunctionDef(signature={"name": name}))
-    for argument, source in zip(proto.signature.input_arg, sources, strict=True):
-        argument.description = source
-        if source in parameters:
-            argument.handle_data.extend(callee.signature.input_arg[parameters[source]].handle_data)
-    for output, source in zip(proto.signature.output_arg, alias.outputs, strict=True):
-        output.description = source
-    return proto
