@@ -12,8 +12,8 @@ from metatf import _tf
 from metatf.errors import TargetError, TermError
 from metatf.graph.program.body import Body
 from metatf.graph.targets.kinds import adapter_for
-from metatf.meta.convert.writing import Names
 from metatf.meta import TFlowMetaOperator
+from metatf.meta.convert.writing import Names
 from metatf.meta.terms.attrs import LABEL
 from metatf.meta.terms.core import op_of
 from metatf.ops import traits
@@ -123,6 +123,11 @@ def _measure(
     if any(credit.type == timing.XLA for credit in credits):
         notes.append(
             f"A function with jit_compile is one kernel, {timing.XLA}. Turn that off to see its ops."
+        )
+    if any(kernel.type == "_XlaRun" for kernel in kernels):
+        notes.append(
+            "Automatic XLA runs each cluster of ops as one kernel, _XlaRun, so they have no row or label. "
+            "To see them, run without --tf_xla_auto_jit and tf.config.optimizer.set_jit."
         )
     return Profile(space, list(zip(kernels, credits, strict=True)), runs, notes)
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from metatf.graph.program.body import Body, Edit, identity, map_ops, tidied
+from metatf.graph.program.body import Body, identity, map_ops, tidied
 from metatf.graph.targets.adapters import ValuesAdapter
-from metatf.graph.targets.kinds import adapter_for
+from metatf.graph.targets.kinds import adapter_for, map_bodies
 from metatf.meta.terms.core import Op, make_op, make_tensor, original_of
 
 _FUSED_WITH_INPUT = {"BiasAdd": ("Conv2D",), "Conv2D": ("Pad", "Transpose"), "Conv3D": ("Transpose",)}
@@ -22,8 +22,8 @@ def kept_apart(target: Any) -> Any:
     """A copy of `target` with an `Identity` between each two such ops. The others keep their names."""
     adapter = adapter_for(target)
     if isinstance(adapter, ValuesAdapter):
-        adapter = adapter_for(adapter.terms)  # edited tensors would be added to the user's graph
-    return adapter.transform(Edit(lambda body: tidied(body, map_ops(body, _separated))))
+        target = adapter.terms  # edited tensors would be added to the user's graph
+    return map_bodies(target, lambda body: tidied(body, map_ops(body, _separated)))
 
 
 def _fuses(op: Op) -> bool:

@@ -34,6 +34,7 @@ class Runner(abc.ABC):
         ops: The ops that may run, those in functions included.
         origins: For some inputs and variables, what tells them apart in another runner better than a name.
         variables: The names of the variables that it uses, by the end of the first call.
+        defaults: The inputs that are left at their default values, by name.
         seeds_random_ops: Whether it has random ops that it makes draw the same in each call, by their names.
     """
 
@@ -48,6 +49,7 @@ class Runner(abc.ABC):
         self.initial: Arrays = {}
         self.origins: dict[str, Hashable] = {}
         self.variables: Sequence[str] = ()
+        self.defaults: dict[str, Op] = {}
 
     @abc.abstractmethod
     def __call__(self, feeds: Feeds | None = None) -> Arrays:

@@ -17,6 +17,7 @@ from metatf.meta.terms.core import Op
 from metatf.running import arrays
 from metatf.running.arrays import Argument, Arrays, Gradients, as_array
 from metatf.running.base import Feeds, Runner, changed, reported
+from metatf.running.outputs import changes_state
 
 
 class EagerRunner(Runner):
@@ -29,7 +30,9 @@ class EagerRunner(Runner):
             raise TargetError("A function can only be run in eager mode. Leave the graph's context first.")
         super().__init__(inputs, given, ops)
         self._optimize = optimize
-        self._writes = any(op.op_def.schema.has_effect for op in ops)
+        self._writes = any(
+            changes_state(op.type, op.node_def.attr.get) or not op.op_def.schema.known for op in ops
+        )
         self._before_steps: Arrays | None = None
 
     @abc.abstractmethod

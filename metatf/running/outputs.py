@@ -37,6 +37,9 @@ _HARMLESS_EFFECTS = re.compile(
     | If | While | Case | For | StatefulPartitionedCall | SymbolicGradient | LookupTableExport.*""",
     re.VERBOSE,
 )
+_WRITES_VARIABLES = re.compile(
+    r"Assign.* | Resource.* | Scatter.* | (Sparse)?Apply.* | Rng.* | Stateful.*", re.VERBOSE
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,6 +102,12 @@ def changes_state(op_type: str, attr: AttrReader) -> bool:
         return False
     schema = TFlowMetaOpDef(op_type).schema
     return schema.known and schema.has_effect
+
+
+def unwatched_effects(ops: Iterable[Op]) -> list[str]:
+    """The types of those ops that change something other than a variable, such as a table or a file."""
+    types = {op.type for op in ops if changes_state(op.type, op.node_def.attr.get)}
+    return sorted(op_type for op_type in types if not _WRITES_VARIABLES.fullmatch(op_type))
 
 
 def is_unknown(op_type: str, attr: AttrReader) -> bool:

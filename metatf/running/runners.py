@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from metatf import _tf
 from metatf.errors import TargetError
 from metatf.graph.program.body import Body
 from metatf.graph.program.gradients import with_portable_gradients
@@ -26,6 +25,7 @@ from metatf.running.notes import Notes, listed
 from metatf.running.outputs import Entry, entries_of, reaches_outside, refuse_unknown_ops
 from metatf.running.sessions import SessionRunner
 from metatf.running.state import Start, start_of
+from metatf.running.traces import trace_for
 
 ANY_ONE = ""
 """As `signature`, asks for one signature that the feeds fit, or else the default one."""
@@ -66,7 +66,7 @@ def runner_for(
     notes = Notes()
     runner: Runner
     if isinstance(adapter, adapters.FunctionAdapter):
-        runner = FunctionRunner(_trace_for(adapter, args, like), args, optimize)
+        runner = FunctionRunner(trace_for(adapter, args, like), args, optimize)
     elif is_function:
         runner = FunctionRunner(adapter.target, args, optimize)
     elif isinstance(adapter, adapters.ValuesAdapter):
@@ -115,35 +115,6 @@ def feeding_of_graph(
     feeding = feeding_for(entries, graph.ops, args, notes, is_strict, takes_one=signature is not None)
     refuse_unknown_ops(feeding.outputs)
     return feeding
-
-
-def _trace_for(
-    adapter: adapters.FunctionAdapter, args: Sequence[Argument], like: Runner | None
-) -> _tf.ConcreteFunction:
-    function = adapter.target
-    signature = like.concrete.structured_input_signature if isinstance(like, FunctionRunner) else None
-    try:
-        if args or function.input_signature is not None:
-            return function.get_concrete_function(*args)
-        if signature is not None:
-            return function.get_concrete_function(*signature[0], **signature[1])
-        return _some_trace(adapter, like)
-    except TargetError:
-        raise
-    except (TypeError, ValueError) as error:
-        raise TargetError(f"Cannot trace the function with these arguments: {error}") from error
-
-
-def _some_trace(adapter: adapters.FunctionAdapter, like: Runner | None) -> _tf.ConcreteFunction:
-    try:
-        return adapter.traces()[0]
-    except TargetError:
-        try:
-            return adapter.target.get_concrete_function(*(like.inputs.values() if like else ()))
-        except TypeError:
-            raise TargetError(
-                "This function has no signature to make inputs from. Pass its arguments, or call it first."
-            ) from None
 
 
 def _for_values(

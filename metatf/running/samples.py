@@ -28,6 +28,11 @@ _PLACES = ("indices", "axis", "perm", "begin", "end", "strides", "labels", "keys
 """The names of operands that say where to read. A huge one is an error, and allocates nothing."""
 _DATA_TYPE_ATTRS = ("T", "Ta", "Tb", "Tparams", "SrcT", "Tcond", "Tout", "U", "dtype")
 _WORDS = np.array([b"1", b"2", b"a", b"metatf"], object)
+_COMPARES = ("Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual")
+_CLIPS = ("Maximum", "Minimum", "ClipByValue")
+
+ODD_STRINGS = (b"", b" Two  Words ", b"a,b\tc.", "\u00dcn\u00ef".encode(), b"-1.5")
+"""Strings on which ways of splitting, trimming, counting and parsing differ."""
 
 
 def generator(name: str, seed: int = 0) -> np.random.Generator:
@@ -105,6 +110,38 @@ def spread(dtype: tf.DType, shape: Shape, rng: np.random.Generator) -> np.ndarra
     largest = math.log2(dtype.max)
     sizes = np.exp2(rng.uniform(2 - largest, largest - 0.1, shape))
     return np.asarray(rng.choice([-1, 1], shape) * sizes).astype(dtype.as_numpy_dtype)
+
+
+def thresholds(ops: Iterable[Op]) -> list[float | bytes]:
+    """The values at which a graph changes course: scalars that it compares with, and indices of branches."""
+    found: list[float | bytes] = []
+    for op in ops:
+        if op.type in ("Case", "StatelessCase"):
+            found += range(len(op.node_def.attr["branches"]))
+        elif op.type in (*_COMPARES, *_CLIPS):
+            scalars = [t for t in op.flat if t.shape.dims == () and not t.dtype.is_complex]
+            found += [value.item() for value in map(constant_value, scalars) if value is not None]
+    return [value for value in dict.fromkeys(found) if isinstance(value, bytes) or math.isfinite(value)]
+
+
+def other_than_default(op: Op) -> np.ndarray:
+    """A value for a `PlaceholderWithDefault`, in the shape of its default."""
+    default = op.flat[0]
+    value = constant_value(default)
+    if default.dtype.is_bool and value is not None:
+        return np.asarray(~value)
+    if default.dtype == tf.string or default.shape.dims is None or None in default.shape.dims:
+        raise TargetError("no value could be generated for it")
+    style = "signed" if default.dtype.is_integer else "unit"
+    return sample(default.dtype.base_dtype, default.shape.dims, generator(op.name), style)
+
+
+def can_hold(dtype: tf.DType, value: float | bytes) -> bool:
+    """Whether `value` is one of a real, integer or string dtype's, up to rounding."""
+    if isinstance(value, bytes):
+        return dtype == tf.string
+    is_number = dtype.is_floating or (dtype.is_integer and value == int(value))
+    return is_number and float(dtype.min) <= value <= float(dtype.max)
 
 
 def inputs_that_set_sizes(ops: Sequence[Op], inputs: Iterable[str]) -> set[str]:

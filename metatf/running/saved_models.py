@@ -6,6 +6,7 @@ import collections
 import contextlib
 import dataclasses
 import gc
+import inspect
 import os
 import tempfile
 import warnings
@@ -78,7 +79,8 @@ class SessionLoader(Host):
     def _start(self, session: v1.Session) -> None:
         path = self._folder.path_for(self.stored)
         with loading("load the model in a Session"):
-            v1.saved_model.load(session, list(self.stored.tags), path)
+            # The wrapper only logs that the loader is deprecated, which is nothing that the user can mend.
+            inspect.unwrap(v1.saved_model.load)(session, list(self.stored.tags), path)
 
     def close(self) -> None:
         was_open = self._session is not None

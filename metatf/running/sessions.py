@@ -39,6 +39,9 @@ class SessionRunner(Runner):
         self.seeds_random_ops = host.seeds_random_ops and any(op.type in traits.RANDOM for op in ops)
         self._writes = any(map(Search(changes_state), feeding.outputs))
         self._first_values: Arrays | None = None
+        fed = {id(tensor.op) for entry in self._entries for tensor in entry.inputs.values()}
+        optional = (op for op in postorder(feeding.outputs, lambda op: id(op) in fed) if id(op) not in fed)
+        self.defaults = {op.name: op for op in optional if op.type == "PlaceholderWithDefault"}
 
     def __call__(self, feeds: Feeds | None = None) -> Arrays:
         return self._run(self._fetches, self._checked(feeds))

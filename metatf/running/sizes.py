@@ -22,6 +22,8 @@ _RANKS = (2, 0, 1, 4, 3)
 _MOST_ELEMENTS = 2**22
 _SINGLE_AXES = 8
 _LONG = 19
+_VERY_LONG = 131
+_FEW_OPS = 200
 
 
 def candidates(
@@ -66,7 +68,10 @@ def has_windows(ops: Iterable[Op]) -> bool:
 
 
 def variations(specs: Mapping[str, tf.TensorSpec], shapes: Shapes, ops: Sequence[Op]) -> Iterator[Shapes]:
-    """Other shapes that fit `specs`. Each open size grows and becomes 1, alone and with those like it."""
+    """Other shapes that fit `specs`.
+
+    Each open size grows and becomes 1, alone and with those like it. An open rank falls and rises.
+    """
     axes = [
         (name, axis)
         for name, shape in shapes.items()
@@ -94,6 +99,12 @@ def variations(specs: Mapping[str, tf.TensorSpec], shapes: Shapes, ops: Sequence
         resized({(name, axis): 1 for name, axis in group if axis == 0 or not are_images}) for group in groups
     ]
     others += [resized(grown(group, _LONG - _BATCH)) for group in groups[: len(positions)]]
+    if len(ops) <= _FEW_OPS and not are_images:  # A large model would take too long.
+        others += [resized(grown(group, _VERY_LONG - _BATCH)) for group in groups[: len(positions)]]
+    if not are_images:
+        unranked = [name for name in shapes if specs[name].shape.rank is None]
+        others.append(shapes | {name: shapes[name][1:] for name in unranked})
+        others.append(shapes | {name: (3, *shapes[name]) for name in unranked})
     seen = [shapes]
     for other in others:
         if other not in seen and _is_small(other, _MOST_ELEMENTS // 8):

@@ -62,6 +62,14 @@ class Pair:
         self.before.close()
         self.after.close()
 
+    @property
+    def shares_variables(self) -> bool:
+        """Whether the second target runs on the very variables of the first."""
+        ours, theirs = (
+            {each.origins.get(name) for name in each.variables} for each in (self.before, self.after)
+        )
+        return ours <= theirs
+
     def _narrow(self, name: str, shape: tf.TensorShape) -> None:
         """Generate for an input only the shapes that both targets take."""
         spec = self.before.inputs[name]

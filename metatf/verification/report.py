@@ -98,7 +98,8 @@ class Verification:
         if self.probes:
             effort += f" and {_counted(self.probes, 'probe')}"
         if self.ok:
-            return f"ok: {_counted(count, 'output')} {'agrees' if count == 1 else 'agree'} in {effort}"
+            verdict = f"ok: {_counted(count, 'output')} {'agrees' if count == 1 else 'agree'} in {effort}"
+            return f"{verdict}, with {_counted(len(self.doubts), 'doubt')}" if self.doubts else verdict
         failed = sum(not each.ok for each in self.outputs.values())
         return f"not ok: {failed} of {count} outputs did not agree in {effort}"
 

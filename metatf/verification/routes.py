@@ -8,20 +8,21 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import tensorflow as tf
 
-from metatf import _tf
 from metatf.errors import TargetError
-from metatf.graph.targets import adapters
-from metatf.graph.targets.kinds import adapter_for
+from metatf.graph.targets.keras_models import is_keras_model
 from metatf.graph.targets.meta_graph import TFlowMetaGraph
-from metatf.running import ANY_ONE, runner_for
+from metatf.running import ANY_ONE, Runner, runner_for, samples
 from metatf.running.arrays import Argument, Target
 from metatf.running.notes import Notes
 from metatf.running.outputs import own_signatures, reaches_outside
 from metatf.running.runners import feeding_of_graph, refuse_to_guess_paths
 from metatf.running.saved_models import Folder, PythonLoader, SavedFunctionRunner, SessionLoader
+from metatf.running.traces import in_training, traces_for_both, traces_of
 from metatf.verification.pairing import Pair
 
 Loader = SessionLoader | PythonLoader
+
+_MOST_DEFAULTS = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,59 +65,80 @@ class Routes(contextlib.ExitStack):
         elif before is not None or after is not None:
             yield from self._of_one_saved_model()
         else:
-            yield Route(self._traces(imports=True))
+            parts = self._traces(imports=True)
+            yield Route(parts)
+            yield from self._with_defaults_fed(parts[0].pair)
+            yield from self._in_training(parts[0].pair)
 
     @property
     def has_fallback(self) -> bool:
         """Whether TensorFlow may refuse the first target for something beside its nodes."""
-        stored = adapter_for(self._before)
-        has_more = isinstance(stored, adapters.StoredAdapter) and bool(
-            stored.meta_graph().shell.collection_def
-        )
-        return has_more or any(_saved_model(target) is not None for target in (self._before, self._after))
+        is_stored = isinstance(self._before, TFlowMetaGraph | tf.compat.v1.MetaGraphDef)
+        has_collections = is_stored and getattr(self._before, "shell", self._before).collection_def
+        return bool(has_collections) or any(_saved_model(t) is not None for t in (self._before, self._after))
 
     def as_copies(self) -> Route:
         """A copy of just the ops that run, with its random ops seeded."""
         return Route(self._traces(imports=False))
 
     def _traces(self, imports: bool) -> list[Part]:
-        before, after, args = self._before, self._after, self._args
-        traces = _traces_of(before)
-        if len(traces) < 2 and (args or not traces or len(_traces_of(after)) < 2):
-            return [Part(Pair.of(before, after, args, imports), "the graph")]
-        if args:
-            pair = Pair.of(before, after, args, imports)
-            others = [trace for trace in traces if trace is not getattr(pair.before, "concrete", None)]
-            self._notes.skip(
-                (_trace_name(traces, trace) for trace in others), "the arguments are not for them"
-            )
-            return [Part(pair, "the call")]
-        # A rewritten function may have been called in ways that the original has not.
-        known = {repr(trace.structured_input_signature) for trace in traces}
-        for args, kwargs in _tf.traced_signatures(after) if _traces_of(after) else ():
-            if repr((args, kwargs)) not in known:
-                with contextlib.suppress(TypeError, ValueError):
-                    traces.append(before.get_concrete_function(*args, **kwargs))
-        traces = list({id(trace): trace for trace in traces}.values())
+        before, after = self._before, self._after
+        if self._args:
+            pair = Pair.of(before, after, self._args, imports)
+            self._skip_other_traces(before, pair.before, "the arguments are not for them")
+            return [Part(pair, "the graph")]
+        traces = traces_for_both(before, after)
+        if len(traces) < 2:
+            return [Part(Pair.of(before, after, (), imports), "the graph")]
         parts, errors = [], []
-        for trace in traces:
-            name = _trace_name(traces, trace)
+        has_one_graph = not isinstance(after, tf.types.experimental.PolymorphicFunction)
+        for number, trace in enumerate(traces, 1):
+            name = f"trace {number}"
             try:
-                if (
-                    not _traces_of(after)
-                    and not isinstance(after, _tf.Function)
-                    and not _fits(trace, after, parts)
-                ):
+                if has_one_graph and (parts or not _fits(trace, after)):
                     raise TargetError("the second target has one graph")
-                parts.append(
-                    Part(Pair.of(trace, after, (), imports), name, f"{name}: " if len(traces) > 1 else "")
-                )
+                parts.append(Part(Pair.of(trace, after, (), imports), name, f"{name}: "))
             except TargetError as error:
                 errors.append(error)
                 self._notes.skip([name], str(error))
         if not parts:
             raise errors[0]
         return parts
+
+    def _skip_other_traces(self, function: Target, runner: Runner, reason: str) -> None:
+        ran, traces = getattr(runner, "concrete", None), enumerate(traces_of(function), 1)
+        self._notes.skip((f"trace {number}" for number, trace in traces if trace is not ran), reason)
+
+    def _with_defaults_fed(self, pair: Pair) -> Iterator[Route]:
+        """The graph again for each input that has a default, such as a flag for training, fed."""
+        feeds = self._args[0] if self._args else {}
+        for position, (name, op) in enumerate(pair.before.defaults.items()):
+            label = f"other values of {name}"
+            try:
+                if name not in pair.after.defaults:
+                    raise TargetError("the second target has no such input")
+                if position >= _MOST_DEFAULTS:
+                    raise TargetError("too many inputs have defaults")
+                fed = Pair.of(self._before, self._after, [{**feeds, name: samples.other_than_default(op)}])
+            except TargetError as error:
+                self._notes.skip([label], str(error))
+            else:
+                yield Route([Part(fed, label, f"with {name} fed: ", is_extra=True)])
+
+    def _in_training(self, pair: Pair) -> Iterator[Route]:
+        """Two Keras models again, with `training=True`."""
+        if not (is_keras_model(self._before) and is_keras_model(self._after)):
+            return
+        try:
+            trained = Pair.of(
+                in_training(self._before, pair.before), in_training(self._after, pair.after), self._args
+            )
+            if not trained.shares_variables:
+                raise TargetError("each model has weights and random seeds of its own")
+        except TargetError as error:
+            self._notes.skip(["training=True"], str(error))
+        else:
+            yield Route([Part(trained, "training=True", "in training: ", is_extra=True)])
 
     def _of_saved_models(self, before: TFlowMetaGraph, after: TFlowMetaGraph) -> Iterator[Route]:
         folders = [self.enter_context(Folder(model)) for model in (before, after)]
@@ -196,26 +218,15 @@ class Routes(contextlib.ExitStack):
             pair = Pair(loaded, runner) if is_first else Pair(runner, loaded)
             refuse_to_guess_paths(pair.before)
             yield Route([Part(pair, f"the signature {feeding.entries[0].name}")], kind.name, is_loader=True)
-        if not is_first and len(traces := _traces_of(other)) > 1:
-            others = [trace for trace in traces if trace is not getattr(runner, "concrete", None)]
-            self._notes.skip((_trace_name(traces, trace) for trace in others), "only one signature ran")
+        if not is_first:
+            self._skip_other_traces(other, runner, "only one signature ran")
 
 
 def _saved_model(target: Target) -> TFlowMetaGraph | None:
     return target if isinstance(target, TFlowMetaGraph) and target.bundle is not None else None
 
 
-def _traces_of(target: Target) -> list[_tf.ConcreteFunction]:
-    return _tf.existing_traces(target) if isinstance(target, _tf.Function) else []
-
-
-def _trace_name(traces: Sequence[_tf.ConcreteFunction], trace: _tf.ConcreteFunction) -> str:
-    return f"trace {1 + list(map(id, traces)).index(id(trace))}"
-
-
-def _fits(trace: _tf.ConcreteFunction, other: Target, parts: Sequence[Part]) -> bool:
-    """Whether a trace is the one to compare with a target that has a single graph."""
-    if parts:
-        return False
+def _fits(trace: tf.types.experimental.ConcreteFunction, other: Target) -> bool:
+    """Whether a trace can be compared with a target that has a single graph."""
     ours, theirs = (list(runner_for(each, signature=ANY_ONE).inputs.values()) for each in (trace, other))
     return len(ours) != len(theirs) or all(map(tf.TensorSpec.is_compatible_with, ours, theirs))

@@ -110,7 +110,7 @@ def _grossly(result: Result, after: np.ndarray, trial: Trial, rtol: float, atol:
         where &= np.isfinite(wide(after))
     atol += rtol * comparison.typical_size(before) + 8 * comparison.epsilon(before) * max(trial.magnitude, 1)
     found = compare(name, before, after, rtol, atol, where)
-    if found.ok:
+    if found.ok or trial.kind is Kind.EXACT:
         return found
     noise = comparison.rounding_noise(result.rerun, trial.run.feeds, before)
     is_erratic = (noise > atol + rtol * _magnitudes(before)).any()

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import enum
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import tensorflow as tf
@@ -16,11 +17,14 @@ from metatf.running.arrays import Arrays
 from metatf.running.base import LoadingError, Run
 from metatf.running.notes import Notes
 from metatf.verification.comparison import is_inexact, wide
+from metatf.verification.pairing import Pair
 
 _INPUTS_IN_TURN = 6
 _PROBED_BYTES = 2**26
 """Each run's results are kept until the second target has run, so large ones get no probes."""
 _INDEX_LIMITS = (2**16, 2**14, 2**12, 2**10, 2**8)
+_MOST_THRESHOLDS = 12
+_LARGEST_EXACT = 1000
 _MAGNITUDES = (1e-5, 1e2, 1e5, 1e12)
 _FLOAT16_MAGNITUDES = (1e-2, 1e2, 2e3, 2e4)
 
@@ -29,6 +33,7 @@ class Kind(enum.Enum):
     RUN = "ordinary values"
     SIZE = "ordinary values in another shape"
     ROUND = "zeros and ties"
+    EXACT = "flags, strings and the graph's own thresholds, where a jump is no rounding"
     RANGE = "values far from ordinary ones, where only a gross difference counts"
     TOP = "values near the largest, where any way of computing may overflow"
 
@@ -78,8 +83,9 @@ def _attempt(runner: Runner, feeds: Arrays) -> Run | None:
 class Probes:
     """Further trials, at other sizes and across the range of each dtype."""
 
-    def __init__(self, runner: Runner, first: Run, notes: Notes) -> None:
-        self._runner, self._first, self._notes = runner, first, notes
+    def __init__(self, pair: Pair, first: Run, notes: Notes) -> None:
+        self._runner, self._first, self._notes = pair.before, first, notes
+        self._thresholds = samples.thresholds([*pair.before.ops, *pair.after.ops])
         self._rng = np.random.default_rng(0)
 
     def trials(self, scales_floats: bool) -> Iterator[Trial]:
@@ -88,19 +94,22 @@ class Probes:
         if runner.generated and sum(value.nbytes for value in results) > _PROBED_BYTES:
             self._notes.skip(["other sizes and ranges of the inputs"], "the results are too large to keep")
             return
-        yield from self._of_other_sizes()
-        numbers = {
-            name: s.dtype for name, s in runner.generated.items() if s.dtype.is_floating or s.dtype.is_integer
-        }
+        floats = self._inputs(lambda dtype: dtype.is_floating)
+        integers = self._inputs(lambda dtype: dtype.is_integer)
         bounded = samples.inputs_that_set_sizes(runner.ops, runner.inputs)
         reason = "they may decide a size or how often a loop runs"
-        self._notes.skip((f"large values of {name}" for name in numbers if name in bounded), reason)
-        floats = [name for name, dtype in numbers.items() if dtype.is_floating]
-        yield from self._of_round_numbers(floats)
+        self._notes.skip((f"large values of {name}" for name in floats + integers if name in bounded), reason)
+        yield from self._of_other_sizes()
+        yield from self._of_round_numbers(floats + self._inputs(lambda dtype: dtype.is_complex))
+        yield from self._of_flags(self._inputs(lambda dtype: dtype.is_bool))
+        yield from self._of_strings(self._inputs(lambda dtype: dtype == tf.string))
+        yield from self._of_thresholds(bounded)
         if scales_floats:
             yield from self._of_magnitudes([name for name in floats if name not in bounded])
-        integers = [name for name, dtype in numbers.items() if dtype.is_integer and name not in bounded]
-        yield from self._of_integers(integers)
+        yield from self._of_integers([name for name in integers if name not in bounded])
+
+    def _inputs(self, is_wanted: Callable[[tf.DType], bool]) -> list[str]:
+        return [name for name, spec in self._runner.generated.items() if is_wanted(spec.dtype)]
 
     def _of_other_sizes(self) -> Iterator[Trial]:
         runner, tried, accepted = self._runner, 0, 0
@@ -121,6 +130,38 @@ class Probes:
             if run := self._evidence(values):
                 yield Trial(Kind.ROUND, run)
 
+    def _of_flags(self, names: list[str]) -> Iterator[Trial]:
+        """Every setting of the first few boolean inputs. Any others take the same settings in turn."""
+        for flags in itertools.product((False, True), repeat=min(len(names), 4)) if names else ():
+            settings = zip(names, itertools.cycle(flags))
+            if run := self._evidence({n: np.full(self._first.feeds[n].shape, flag) for n, flag in settings}):
+                yield Trial(Kind.EXACT, run)
+
+    def _of_strings(self, names: list[str]) -> Iterator[Trial]:
+        for text in samples.ODD_STRINGS if names else ():
+            if run := self._evidence({name: self._holding(name, text) for name in names}):
+                yield Trial(Kind.EXACT, run)
+
+    def _of_thresholds(self, bounded: set[str]) -> Iterator[Trial]:
+        """Runs with one input at a value that either target compares something with."""
+        inputs = self._runner.generated
+        settings = [
+            (name, value)
+            for value in self._thresholds
+            for name, spec in inputs.items()
+            if samples.can_hold(spec.dtype, value) and not (name in bounded and _size(value) > 100)
+        ]
+        for name, value in settings[:_MOST_THRESHOLDS]:
+            if run := self._evidence({name: self._holding(name, value)}):
+                is_exact = _size(value) <= _LARGEST_EXACT or inputs[name].dtype.is_integer
+                yield Trial(Kind.EXACT, run) if is_exact else Trial(Kind.RANGE, run, _size(value))
+
+    def _holding(self, name: str, value: float | bytes) -> np.ndarray:
+        """An input's ordinary values, with `value` in every third place."""
+        values = self._first.feeds[name].copy()
+        values.flat[::3] = value
+        return values
+
     def _of_magnitudes(self, names: list[str]) -> Iterator[Trial]:
         if not names:
             return
@@ -139,6 +180,10 @@ class Probes:
             for each in (run, self._evidence(other) if are_few or run is None else None):
                 if each is not None:
                     yield Trial(Kind.TOP if magnitude > _MAGNITUDES[-1] else Kind.RANGE, each, magnitude)
+        # A ratio of two inputs stays ordinary while they grow together.
+        for name in names[:_INPUTS_IN_TURN] if len(names) > 1 else ():
+            if run := self._evidence({name: wide(self._first.feeds[name]) * magnitudes[2]}):
+                yield Trial(Kind.RANGE, run, magnitudes[2])
 
     def _of_integers(self, names: list[str]) -> Iterator[Trial]:
         groups = [[name] for name in names[:_INPUTS_IN_TURN]]
@@ -181,6 +226,10 @@ class Probes:
             for name, value in run.outputs.items()
             if is_inexact(value)
         )
+
+
+def _size(value: float | bytes) -> float:
+    return 0 if isinstance(value, bytes) else abs(value)
 
 
 def neighbours(runner: Runner, feeds: Arrays) -> Iterator[Arrays]:

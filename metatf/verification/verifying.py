@@ -12,6 +12,7 @@ from metatf.running import Runner
 from metatf.running.arrays import Argument, Arrays, Gradients, Target
 from metatf.running.base import Run
 from metatf.running.notes import Notes
+from metatf.running.outputs import unwatched_effects
 from metatf.verification import comparison
 from metatf.verification.comparison import Comparison, failure
 from metatf.verification.doubts import doubts_about, unsteady_outputs
@@ -143,9 +144,11 @@ class _Findings:
             self.notes.skip([f"the values of {name} {route.how}" for name in unsteady], "they are random")
         elif not part.is_extra:
             self._doubts += doubts_about(runner, [trial.run for trial in trials], unsteady)
+        effects = unwatched_effects([*runner.ops, *part.pair.after.ops])
+        self.notes.skip((f"the effect of {op_type}" for op_type in effects), "only variables are watched")
         self.has_run |= not part.is_extra
         self._runs = max(self._runs, len(trials))
-        probes = list(Probes(runner, trials[0].run, self.notes).trials(self._tolerances.atol is None))
+        probes = list(Probes(part.pair, trials[0].run, self.notes).trials(self._tolerances.atol is None))
         self._probes = max(self._probes, len(probes))
         for index, probe in enumerate(probes, len(trials)):
             if self._wants_gradients and probe.kind in (Kind.SIZE, Kind.ROUND):

@@ -1,5 +1,9 @@
 """`profile`: which rows a target gets."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -321,3 +325,14 @@ def test_one_signature_of_a_saved_model_is_timed(tmp_path):
         profile(model, signature="third")
     with pytest.raises(TargetError, match="Only a loaded file has signatures"):
         profile(signatures["other"], signature="other")
+
+
+def test_automatic_xla_is_pointed_out():
+    source = (
+        "import tensorflow as tf, metatf\n"
+        "f = tf.function(lambda a: tf.nn.softmax(tf.tanh(tf.exp(a @ a) + a) * a), autograph=False)\n"
+        "print(metatf.profile(f, tf.ones([8, 8]), runs=1).notes)"
+    )
+    settings = os.environ | {"TF_XLA_FLAGS": "--tf_xla_auto_jit=2 --tf_xla_cpu_global_jit"}
+    done = subprocess.run([sys.executable, "-c", source], env=settings, capture_output=True, text=True)
+    assert "Automatic XLA" in done.stdout, done.stderr

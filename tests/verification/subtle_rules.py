@@ -92,6 +92,18 @@ OPEN_SIZES = {
         Rule(total(x, -1), x, lambda m: bool(dims(m)) and (dims(m)[-1] or 1) == 1),
         REAL,
     ),
+    "an open size taken for a small one": (
+        Rule(mt.stridedslice(x, [0], [10], [1]), x, lambda m: bool(dims(m)) and dims(m)[0] is None),
+        EDGE,
+    ),
+    "a reshape of an open batch": (
+        Rule(
+            mt.reshape(x, const(c)),
+            x,
+            lambda m: len(dims(m) or ()) == m[c].size == 2 and dims(m)[0] is None and m[c][0] == -1,
+        ),
+        EDGE,
+    ),
     "an unknown rank": (
         Rule(x * mt.oneslike(y), x, lambda m: dims(m) is None and dims(m, y) is None),
         REAL,
@@ -142,6 +154,8 @@ REDUCTIONS = {
         Rule(mt.sum(mt.sum(x, const(a)), const(b)), mt.reduce_sum(x), lambda m: not m[a].size + m[b].size),
         REAL,
     ),
+    "a fifth axis": (Rule(mt.sum(x, [-1]), mt.sum(x, [3]), lambda m: len(dims(m) or ()) >= 4), REAL),
+    "a long axis": (Rule(mt.argmax(x, a), mt.floormod(mt.argmax(x, a), np.int64(8))), REAL),
     "an integer mean": (Rule(mean(x + x), 2 * mean(x)), REAL),
 }
 
@@ -172,6 +186,8 @@ INTEGER_ENDS = {
 TIES = {
     "less is not greater": (Rule(mt.logical_not(x < y), x > y, floats), REAL),
     "a bound that is reached": (Rule(x > 0.7, x >= 0.7, floats), REAL),
+    "a far bound": (Rule(x > 255.5, x >= 255.5, singles), EDGE),
+    "a far integer bound": (Rule(x > 1000, x >= 1000, integers), EDGE),
     "any constant bound": (Rule(x <= const(c), x < c, floats), REAL),
     "the last of the largest": (
         Rule(
@@ -279,6 +295,14 @@ ATTRS = {
         ),
         EDGE,
     ),
+    "two block sizes": (Rule(mt.depthtospace(mt.spacetodepth(x, block_size=k), block_size=a), x), EDGE),
+    "the order of the largest": (
+        Rule(mt.topkv2(x, const(k))[0], lambda m: mt.reversev2(mt.topkv2(x, m[k])[0], [-1]), singles),
+        REAL,
+    ),
+    "a small addend": (Rule(x + const(c), x, lambda m: singles(m) and (abs(m[c]) < 0.01).all()), REAL),
+    "a far clip": (Rule(mt.minimum(x, 50.0), x, singles), REAL),
+    "a capital letter": (Rule(mt.stringlower(x), x), EDGE),
     "a value above six": (Rule(mt.relu6(x), mt.relu(x)), REAL),
     "a value near zero": (Rule(mt.maximum(mt.abs(x), 0.01), mt.abs(x), floats), REAL),
 }

@@ -149,7 +149,13 @@ def test_a_law_is_checked_in_both_directions():
 
 
 def test_a_layer_pattern_asks_for_examples():
-    assert "gelu suggests none" in str(check_rule(Rule(gelu(x), x)))
+    rule = Rule(gelu(x, approximate=False), mt.nn.gelu(x, approximate=True), name="rough")
+    report = check_rule(rule)
+    assert str(report).startswith("not ok: rule 'rough' was not checked. Pass examples=")
+    assert "gelu suggests none" in str(report)
+    examples = [(tf.nn.gelu, tf.TensorSpec([2, 4]))]
+    assert check_rule(rule, examples=examples, atol=1e-2, **ORDINARY)
+    assert check_rule(rule, examples=examples, **ORDINARY).counter_example
 
 
 def test_the_counter_example_is_one_round_number():

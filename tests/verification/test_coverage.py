@@ -5,12 +5,12 @@ import pytest
 import tensorflow as tf
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
-from metatf import Rule, TargetError, freeze, load, mt, rewrite, var, verify
+from metatf import Rule, TargetError, freeze, load, mt, rewrite, substitute, var, verify
 from metatf.rules import INFERENCE, SIMPLIFY, STABILIZE
 from metatf.verification.verifying import quick_verify
 from tests.support import op_counts, placeholder, v1
 
-x = var("x")
+x, y = var("x"), var("y")
 Spec = tf.TensorSpec
 SPOIL_RELU = [Rule(mt.relu(x), -x)]
 
@@ -69,6 +69,34 @@ DIFFERENT = {
     "a float16 overflow": (lambda t: t / 8 * 4, lambda t: t * 4 / 8, Spec([4], tf.float16)),
     "an epsilon": (lambda t: t / (tf.abs(t) + 1e-9), lambda t: t / (tf.abs(t) + 2e-5), Spec([])),
     "a zero": (lambda t: tf.math.divide_no_nan(1.0, t), lambda t: 1 / t, Spec([3])),
+    "a very long batch": (tf.identity, lambda t: t[:128], Spec([None])),
+    "another rank": (lambda t: tf.reduce_sum(t, -1), lambda t: tf.reduce_sum(t, 1), Spec(None)),
+    "three flags": (
+        lambda a, b, c: a & ~b & c,
+        lambda a, b, c: a & ~a,
+        *[Spec([], tf.bool)] * 3,
+    ),
+    "a special id": (lambda t: tf.where(t == 101, 0, t), tf.identity, Spec([4], tf.int32)),
+    "a special value": (tf.identity, lambda t: tf.where(t == -999.0, 0.0, t), Spec([4])),
+    "a threshold": (lambda t: tf.where(t > 0.7, 1.0, 0.0), lambda t: tf.where(t >= 0.7, 1.0, 0.0), Spec([])),
+    "a branch": (
+        lambda n: tf.switch_case(n, [lambda i=i: tf.constant(i) for i in range(7)]),
+        lambda n: tf.switch_case(n, [lambda i=i: tf.constant(i + (i == 5)) for i in range(7)]),
+        Spec([], tf.int32),
+    ),
+    "a ratio": (
+        lambda a, b: a / (tf.abs(b) + tf.abs(a) / 1e4),
+        lambda a, b: a / tf.abs(b),
+        Spec([]),
+        Spec([]),
+    ),
+    "a capital": (tf.strings.lower, tf.identity, Spec([], tf.string)),
+    "a character": (
+        tf.strings.length,
+        lambda t: tf.strings.length(t, unit="UTF8_CHAR"),
+        Spec([2], tf.string),
+    ),
+    "a special word": (lambda t: tf.where(t == "[PAD]", "", t), tf.identity, Spec([2], tf.string)),
     "a tiny column": (lambda t: t * SCALES, lambda t: t * SCALES * [2, 1, 1, 1], Spec([None, 4])),
     "a fixed mask": (lambda t: t + MASK, lambda t: t * 1.01 + MASK, Spec([3])),
     "a moving mask": (
@@ -134,6 +162,41 @@ def test_a_variable_is_held_to_the_size_of_its_change(step, ok):
 def test_an_input_that_sets_a_size_stays_small_and_the_report_says_so():
     function = traced(lambda n: tf.range(n), Spec([], tf.int64))
     assert "skipped large values of n" in first_line(verify(function, function))
+
+
+def test_an_input_with_a_default_is_fed_too(graph):
+    t, training = placeholder([3], "t"), v1.placeholder_with_default(False, [], "training")
+    tf.identity(tf.where(training, tf.nn.relu(t), t), "y")
+    assert verify(graph, graph).ok and not verify(graph, graph).skipped
+    assert verify(graph, rewrite(graph, SPOIL_RELU)).worst.name == "with training fed: y:0"
+    assert not verify(graph.as_graph_def(), rewrite(graph.as_graph_def(), SPOIL_RELU), {"t": [1, 2, 3]})
+    fixed = substitute(graph, {"training": False})
+    assert "skipped other values of training" in first_line(verify(graph, fixed))
+
+
+def test_what_is_written_to_a_table_is_not_vouched_for():
+    table = tf.lookup.experimental.MutableHashTable(tf.int64, tf.float32, 0.0)
+    before, after = (traced(lambda t, s=s: (table.insert(1, s * t), t)[1], Spec([])) for s in (1, 2))
+    assert "skipped the effect of LookupTableInsertV2" in first_line(verify(before, after))
+
+
+def test_a_doubt_is_in_the_first_line():
+    undefined = traced(lambda t: tf.math.log(-tf.exp(t)), Spec([2]))
+    assert first_line(verify(undefined, undefined)).endswith("with 1 doubt")
+
+
+def test_a_keras_model_runs_in_training_too():
+    layers = tf.keras.layers
+    model = tf.keras.Sequential([tf.keras.Input([8]), layers.BatchNormalization(), layers.Dropout(0.5)])
+    report = verify(model, rewrite(model, SIMPLIFY, as_model=True))
+    assert report.ok and not report.skipped, report
+    spoil_means = [Rule(mt.mean(x, y, keep_dims=True), mt.max(x, y, keep_dims=True))]
+    assert verify(model, rewrite(model, spoil_means, as_model=True)).worst.name.startswith("in training")
+    assert "skipped training=True" in first_line(verify(model, tf.keras.models.clone_model(model)))
+    function = rewrite(model, spoil_means)
+    assert verify(model, function)
+    function(tf.ones([2, 8]), training=True)
+    assert not verify(model, function)
 
 
 def two_traces():

@@ -63,6 +63,8 @@ class Cases:
         self._cast_dtypes = dtypes or (*_DTYPES, tf.uint32)
         self._styles, self._seed = constant_styles, seed
         self._fruitful: list[tf.DType] = []
+        self._has_needed_open_sizes = False
+        """Whether the rule has fired on an instance only once its sizes were opened."""
         self._attempts = iter(range(_ATTEMPTS))
         self._seen: set[Hashable] = set()
 
@@ -98,16 +100,23 @@ class Cases:
         else:
             dtype = dtypes[attempt // 2 % len(dtypes)] if attempt % 2 else dtypes[0]
         rank = 0 if round_number == 0 else 2 if round_number < 3 or attempt % 3 == 0 else 4
-        return Instantiation((self._seed, attempt), dtype, self._cast_dtypes, self._styles, rank)
+        rank += rank == 4 and attempt % 7 == 0
+        has_long_axis = attempt % 6 == 3
+        return Instantiation(
+            (self._seed, attempt), dtype, self._cast_dtypes, self._styles, rank, has_long_axis
+        )
 
     def _of_instance(self, outputs: list[Tensor], maker: Instantiation) -> Iterator[Case]:
-        refusals = len(self.refusals)
+        refusals, fired = len(self.refusals), self.fired
         yield from self.of_terms(outputs, maker.shapes)
         if len(self.refusals) > refusals:
             # What is refused for its static shape goes through unnoticed when that shape is unknown.
             yield from self.of_terms(variants.with_shapes(outputs, dict.fromkeys(maker.shapes)), maker.shapes)
-        if maker.random.random() < 0.5:
+        wants_open_sizes = self.fired == fired and self._has_needed_open_sizes
+        for _ in range(4 if wants_open_sizes else maker.random.random() < 0.5):
+            has_declined = self.fired == fired
             yield from self.of_terms(variants.with_shapes(outputs, maker.opened(maker.shapes)), maker.shapes)
+            self._has_needed_open_sizes |= has_declined and self.fired > fired
 
     def of_terms(self, outputs: Sequence[Tensor], shapes: Mapping[str, Shape]) -> Iterator[Case]:
         """The case of some terms, unless they were tried before or the rule leaves them alone."""

@@ -82,6 +82,8 @@ class RuleCheck:
             lines = [f"not ok: {name} {verb}", *str(self.counter_example).splitlines()]
         elif self.ok:
             lines = [f"ok: {name} fired on {self.fired} of {self.tried} instances and kept their values"]
+        elif not self.tried:
+            lines = [f"not ok: {name} was not checked. Pass examples= that it rewrites."]
         elif self.fired:
             lines = [f"not ok: {name} fired on {self.fired} instances, but none gave a value to compare"]
         else:

@@ -40,14 +40,19 @@ class Choices:
         dtypes: Sequence[tf.DType],
         styles: Sequence[str],
         largest_rank: int,
+        has_long_axis: bool = False,
     ) -> None:
         self.random = random.Random(str(seed))
         self.rng = np.random.default_rng(self.random.getrandbits(32))
         self.dtype, self.dtypes, self.styles, self.largest_rank = dtype, dtypes, styles, largest_rank
         self.only_size = self.random.choice([None, None, None, 2, 3])
         """If all axes have one size, operands fit in any order, so a rule that swaps them is not refused."""
+        self._has_long_axis = has_long_axis
 
     def size(self) -> int:
+        if self._has_long_axis and self.random.random() < 0.5:
+            self._has_long_axis = False
+            return self.random.choice([9, 12, 17])
         return self.only_size or self.random.choice([1, 1, 2, 2, 2, 3, 3, 3, 4, 5])
 
     def shape(self, least_rank: int = 0) -> Shape:

@@ -111,7 +111,10 @@ class Instantiation(Choices):
             return self.tensor(form.value, want)
         if type(form) is SumOf or type(form) is ProductOf:
             return self._chain(form, want)
-        raise Unfit(f"the pattern {form.kind} suggests none")
+        raise Unfit(
+            f"the pattern {form.kind} suggests none, as it stands for many ways to spell a layer. "
+            "Give those that you mean, as in examples=[(layer_function, tf.TensorSpec([2, 4]))]"
+        )
 
     def _chain(self, form: Chain, want: Want) -> Tensor:
         terms = self.tensors(form.terms, want, self.broadcast_partner)
@@ -218,8 +221,8 @@ class Site:
         least = definition.minimum if definition.has_minimum else -1 if "axis" in key else 0
         choices: Mapping[str, list[Attr]] = {
             "bool": [False, True],
-            "float": [*default, 0.1, 0.5, 0.0, 1.0, 2.0, -0.5, -2.0, 1e-3, 7.5],
-            "int": [*default * 3, *(max(value, least) for value in (-1, 0, 1, 2, 3))],
+            "float": [*default, 0.1, 0.5, 0.0, 1.0, 2.0, -0.5, -2.0, 1e-3, 7.5, 40.0],
+            "int": [*default * 3, *(max(value, least) for value in (-1, 0, 1, 2, 3, 4, 7))],
             "string": [text.decode() for text in definition.allowed_values.list.s] or default,
             "shape": [self.want.shape],
             "list(int)": [[1] * max(definition.minimum, 1)],

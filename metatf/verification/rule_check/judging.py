@@ -21,7 +21,7 @@ from metatf.verification.comparison import Comparison, compare, failure, is_inex
 from metatf.verification.pairing import Pair, Result
 from metatf.verification.rule_check import variants
 from metatf.verification.rule_check.cases import Case
-from metatf.verification.rule_check.trial_values import BROAD, EDGES, EXTREME, ORDINARY, TIES
+from metatf.verification.rule_check.trial_values import BROAD, EDGES, EXTREME, ORDINARY, THRESHOLDS, TIES
 from metatf.verification.rule_check.trials import Standard, Trials
 
 _ELEMENTWISE = traits.SHAPE_PRESERVING | traits.BROADCASTING | {"Const", "Placeholder"}
@@ -75,7 +75,7 @@ class Judge(contextlib.ExitStack):
         if runner.given or not runner.inputs:
             yield "signed", runner.feeds
         if runner.inputs:
-            trials = Trials(runner, shapes, self.standard, self.rng)
+            trials = Trials(self._pair, shapes, self.standard, self.rng)
             yield from trials.of_each_style()
             if not self._is_sweep:  # whose open shapes are not what the rule saw
                 yield from trials.of_other_sizes()
@@ -155,7 +155,7 @@ class Judge(contextlib.ExitStack):
         if found.ok or not rtol or found.problem or style in EDGES:
             return found
         noise = comparison.rounding_noise(result.rerun, feeds, before)
-        if style == TIES:
+        if style in (TIES, THRESHOLDS):
             # Nudging the inputs breaks the tie, and the jump that follows is no noise.
             largest = np.abs(wide(before)[np.isfinite(wide(before))]).max(initial=1)
             noise = np.minimum(noise, 8 * rtol * largest)
@@ -168,7 +168,11 @@ class Judge(contextlib.ExitStack):
         where = np.isfinite(wide(before))
         # `1 / (1 / x)` is finite at 0, but only by way of an infinity.
         passes_a_pole = style == TIES and any(op.type in _POLES for op in self._pair.before.ops)
-        if (passes_a_pole or style == BROAD) and is_inexact(after) and after.shape == before.shape:
+        if (
+            (passes_a_pole or style in (BROAD, THRESHOLDS))
+            and is_inexact(after)
+            and after.shape == before.shape
+        ):
             where &= np.isfinite(wide(after))
         return where
 
@@ -180,7 +184,7 @@ class Judge(contextlib.ExitStack):
             rounded = truth.astype(np.float32)
             # On ordinary inputs a `nan` marks the domain. On extreme ones, float64 has given way too.
             where = np.isfinite(rounded) | (style != EXTREME and self.standard.values == "edge")
-            if after.shape == truth.shape and style == TIES:
+            if after.shape == truth.shape and style in (TIES, THRESHOLDS):
                 # On the edge of a domain, as in `log(exp(x) - exp(x))`, the last bit picks `nan` or `-inf`.
                 where &= ~(np.isnan(truth) & np.isinf(after))
             rtol, flat_atol = self._tolerances(rounded, style)

@@ -3,82 +3,25 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from random import Random
-from typing import Any, Protocol, TypeVar
 
 import numpy as np
-import numpy.typing as npt
 import tensorflow as tf
 
-from metatf.meta.terms.core import Tensor
 from metatf.meta.terms.dtypes import constant_value
-from metatf.meta.terms.types import Attr
 from metatf.ops import traits
-from metatf.ops.schema import Schema
-from metatf.verification.rule_check.choices import Choices, Shape, Want
-
-T = TypeVar("T")
-
-
-class Site(Protocol):
-    """One op of a pattern, which a plan asks for its operands and attrs. `instances.Site` explains each."""
-
-    type: str
-    schema: Schema
-    want: Want
-    random: Random
-
-    @property
-    def instance(self) -> Choices: ...
-
-    def attr(self, key: str, *proposals: Attr) -> Any: ...
-
-    def freedom(self, position: int) -> int: ...
-
-    def dims(self, position: int, shape: Sequence[int] | None = ...) -> Shape: ...
-
-    def operand(
-        self,
-        position: int,
-        shape: Sequence[int] | None = ...,
-        *,
-        value: npt.ArrayLike | None = ...,
-        dtype: tf.DType | None = ...,
-        style: str | None = ...,
-        is_invertible: bool = ...,
-    ) -> Tensor: ...
-
-    def operands(
-        self, position: int, shape: Sequence[int] | None = ..., like: Callable[[list[Shape]], Shape] = ...
-    ) -> tuple[Tensor, ...]: ...
-
-
-Plan = Callable[[Site], None]
+from metatf.verification.rule_check import network_plans
+from metatf.verification.rule_check.choices import Shape
+from metatf.verification.rule_check.sites import Plan, Plans, Site, ranked
 
 SQUARE_MATRIX_OPS = frozenset(
     """Cholesky LogMatrixDeterminant Lu MatrixDeterminant MatrixInverse MatrixSolve MatrixSquareRoot
     MatrixTriangularSolve SelfAdjointEigV2""".split()  # noqa: SIM905
 )
-_PLANS: dict[str, Plan] = {}
+_plans = Plans(network_plans.plans)
 
 
 def plan_for(op_type: str) -> Plan:
-    return _PLANS.get(op_type, _unknown)
-
-
-def _plans(names: str) -> Callable[[Plan], Plan]:
-    def register(plan: Plan) -> Plan:
-        _PLANS.update(dict.fromkeys(names.split(), plan))
-        return plan
-
-    return register
-
-
-def _ranked(site: Site, least: int, most: int = 4) -> Shape:
-    """The wanted shape, or another if its rank is out of range."""
-    shape = site.want.shape
-    return shape if least <= len(shape) <= most else site.instance.shape(least)[:most]
+    return _plans.get(op_type, _unknown)
 
 
 def _axis(site: Site, rank: int) -> int:
@@ -92,7 +35,7 @@ def _unknown(site: Site) -> None:
         is_index |= bool(arg.type_attr) and not site.schema.allows(arg.type_attr, site.instance.dtypes[0])
         if position and is_index and not arg.is_list:
             sizes = [site.random.randint(0, 2) for _ in shape or ()]
-            site.operand(position, value=site.random.choice([0, 1, -1, sizes, sizes]))
+            site.operand(position, value=site.random.choice([0, 1, -1, 2, 3, sizes, sizes, sizes]))
         elif arg.is_list:
             site.operands(position)
         else:
@@ -140,7 +83,7 @@ def _matmul(site: Site) -> None:
     is_plain = site.type == "MatMul"
     flags = ("transpose_a", "transpose_b") if is_plain else ("adj_x", "adj_y")
     first, second = (-1 if site.attr(flag) else 1 for flag in flags)
-    *batch, rows, columns = _ranked(site, 2, 2 if is_plain else 4)
+    *batch, rows, columns = ranked(site, 2, 2 if is_plain else 4)
     inner, dtype = site.instance.size(), site.want.dtype
     if site.freedom(1) < site.freedom(0):
         dtype = site.operand(1, (*batch, *(inner, columns)[::second]), dtype=dtype).dtype
@@ -156,7 +99,7 @@ def _matmul(site: Site) -> None:
 
 @_plans(" ".join(SQUARE_MATRIX_OPS))
 def _square_matrices(site: Site) -> None:
-    shape = _ranked(site, 2, 3)
+    shape = ranked(site, 2, 3)
     site.operand(0, (*shape[:-1], shape[-2]), is_invertible=True)
     if len(site.schema.inputs) > 1:
         site.operand(1, (*site.dims(0)[:-1], shape[-1]))
@@ -164,12 +107,12 @@ def _square_matrices(site: Site) -> None:
 
 @_plans("Softmax LogSoftmax")
 def _softmax(site: Site) -> None:
-    site.operand(0, _ranked(site, 1))
+    site.operand(0, ranked(site, 1))
 
 
 @_plans("Sum Mean Prod Max Min All Any EuclideanNorm ReverseV2")
 def _reduction(site: Site) -> None:
-    rank, random = len(site.dims(0, _ranked(site, site.random.choice([0, 1, 1, 1])))), site.random
+    rank, random = len(site.dims(0, ranked(site, site.random.choice([0, 1, 1, 1])))), site.random
     some = [
         axis - rank * random.randint(0, 1) for axis in random.sample(range(rank), random.randint(0, rank))
     ]
@@ -180,7 +123,7 @@ def _reduction(site: Site) -> None:
 
 @_plans("ArgMax ArgMin Cumsum Cumprod CumulativeLogsumexp")
 def _along_axis(site: Site) -> None:
-    site.operand(1, value=_axis(site, len(site.dims(0, _ranked(site, 1)))))
+    site.operand(1, value=_axis(site, len(site.dims(0, ranked(site, 1)))))
 
 
 @_plans("Transpose ConjugateTranspose")
@@ -196,7 +139,7 @@ def _transpose(site: Site) -> None:
             ]
         )
 
-    shape = _ranked(site, site.random.choice([0, 2, 2, 3, 3]))
+    shape = ranked(site, site.random.choice([0, 2, 2, 3, 3]))
     if site.freedom(0) == 0:
         site.operand(1, value=permutation(len(site.dims(0, site.random.sample(shape, len(shape))))))
         return
@@ -258,7 +201,7 @@ def _range(site: Site) -> None:
 
 @_plans("Pad PadV2 MirrorPad")
 def _pad(site: Site) -> None:
-    shape, random = site.dims(0, _ranked(site, 1)), site.random
+    shape, random = site.dims(0, ranked(site, 1)), site.random
     padded = random.choice([(), range(4), *[(1, 2)] * 4] if len(shape) == 4 else [(), range(4), range(4)])
     amounts = [[random.randint(0, 2) * (axis in padded) for _ in "lr"] for axis in range(len(shape))]
     site.operand(1, value=amounts)
@@ -268,7 +211,7 @@ def _pad(site: Site) -> None:
 
 @_plans("Slice StridedSlice")
 def _slice(site: Site) -> None:
-    shape, random = site.dims(0, _ranked(site, 1)), site.random
+    shape, random = site.dims(0, ranked(site, 1)), site.random
     is_whole = random.random() < 0.4
     begin = [0 if is_whole else random.randrange(size) for size in shape]
     end = [size if is_whole else random.randint(at + 1, size) for at, size in zip(begin, shape, strict=True)]
@@ -293,7 +236,7 @@ def _slice(site: Site) -> None:
 
 @_plans("ConcatV2")
 def _concat(site: Site) -> None:
-    shape = _ranked(site, 1)
+    shape = ranked(site, 1)
     axis = _axis(site, len(shape))
 
     def other_length(shapes: list[Shape]) -> Shape:
@@ -312,19 +255,19 @@ def _pack(site: Site) -> None:
 
 @_plans("Split")
 def _split(site: Site) -> None:
-    count, shape = site.attr("num_split", 1, 2, 3), _ranked(site, 1)
+    count, shape = site.attr("num_split", 1, 2, 3), ranked(site, 1)
     site.operand(0, value=_axis(site, len(site.dims(1, [size * count for size in shape]))))
 
 
 @_plans("Unpack")
 def _unpack(site: Site) -> None:
-    shape = site.dims(0, _ranked(site, 1))
+    shape = site.dims(0, ranked(site, 1))
     site.attr("num", shape[site.attr("axis", _axis(site, len(shape)))])
 
 
 @_plans("Gather GatherV2")
 def _gather(site: Site) -> None:
-    shape = site.dims(0, _ranked(site, 1))
+    shape = site.dims(0, ranked(site, 1))
     batch_rank = site.attr("batch_dims", 0, 0, site.random.randrange(len(shape))) or 0
     indices_shape = (*shape[:batch_rank], *site.instance.shape()[:2])
     axis = _axis(site, len(shape)) if site.type == "GatherV2" else 0
@@ -344,63 +287,7 @@ def _one_hot(site: Site) -> None:
 
 @_plans("MatrixBandPart MatrixDiagV3 MatrixDiagPartV3")
 def _diagonals(site: Site) -> None:
-    site.operand(0, _ranked(site, 1 if site.type == "MatrixDiagV3" else 2))
+    site.operand(0, ranked(site, 1 if site.type == "MatrixDiagV3" else 2))
     for position, arg in enumerate(site.schema.inputs[1:], 1):
         choices = [-1] if arg.name in ("num_rows", "num_cols") else [0, 0, 0, 1, -1]
         site.operand(position, value=site.random.choice(choices))
-
-
-@_plans("LRN")
-def _local_response(site: Site) -> None:
-    site.operand(0, _ranked(site, 4))
-    for key in ("bias", "alpha", "beta"):
-        site.attr(key, 1.0, 0.5, 2.0)
-
-
-def _channels_first(site: Site) -> bool:
-    return site.attr("data_format", "NHWC", "NHWC", "NHWC", "NCHW") == "NCHW"
-
-
-@_plans("BiasAdd BiasAddV1")
-def _bias_add(site: Site) -> None:
-    shape = site.dims(0, _ranked(site, 2))
-    site.operand(1, [shape[1 if _channels_first(site) else -1]])
-
-
-@_plans("FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3")
-def _batch_norm(site: Site) -> None:
-    channels = site.dims(0, _ranked(site, 4))[1 if _channels_first(site) else -1]
-    site.attr("is_training", False, False, True)
-    site.attr("exponential_avg_factor", 1.0)
-    site.attr("epsilon", 1e-4, 1e-3, 0.1, 2.0)
-    for position in range(1, 5):
-        site.operand(position, [channels], style="positive" if position == 4 else None)
-
-
-@_plans("Conv2D DepthwiseConv2dNative MaxPool AvgPool")
-def _windowed(site: Site) -> None:
-    random, size, first = site.random, site.instance.size, _channels_first(site)
-
-    def laid_out(batch: T, height: T, width: T, channels: T) -> list[T]:
-        return [batch, channels, height, width] if first else [batch, height, width, channels]
-
-    def steps() -> list[int]:
-        step = random.choice([1, 1, 2, 2, 3])
-        return laid_out(1, step, random.choice([step, step, 1, 2]), 1)
-
-    # Equal sizes let a constant broadcast along the wrong axis unnoticed, so they are tried too.
-    keeps_sizes = site.instance.only_size is not None
-    side = site.instance.only_size or random.randint(4, 7)
-    shape = site.dims(0, laid_out(random.randint(1, 2), side, side + random.randint(0, 1), size()))
-    window = [random.randint(1, min(4, side)) for _ in "hw"]
-    strides = site.attr("strides", [1, 1, 1, 1] if keeps_sizes else steps())
-    site.attr("dilations", [1, 1, 1, 1], steps() if max(strides) == 1 else [1, 1, 1, 1])
-    is_pool = len(site.schema.inputs) == 1
-    paddings = ["VALID", "SAME"] if is_pool else ["VALID", "SAME", "EXPLICIT"]
-    is_explicit = site.attr("padding", *(["SAME"] if keeps_sizes else paddings)) == "EXPLICIT"
-    pairs = laid_out((0, 0), (1, 0), (random.randint(0, 2), 1), (0, 0))
-    site.attr("explicit_paddings", [amount for pair in pairs for amount in pair] if is_explicit else [])
-    site.attr("ksize", laid_out(1, window[0], window[1], 1))
-    if not is_pool:
-        channels = shape[1 if first else 3]
-        site.operand(1, (*window, channels, size() if site.type == "Conv2D" else min(size(), 2)))

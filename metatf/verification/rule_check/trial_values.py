@@ -8,13 +8,15 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from metatf.running.samples import spread
+from metatf.running.samples import can_hold, spread
 from metatf.verification.rule_check.choices import Shape
 
 ORDINARY = ("positive", "signed", "wide")
 """Finite values of a moderate size, no two alike."""
 TIES = "ties"
 """A few round values over and over, with zero and the graph's own constants among them."""
+THRESHOLDS = "thresholds"
+"""The numbers that either graph compares with, and some to both sides of them."""
 BROAD = "broad"
 """Magnitudes from 0.001 to 20, at which float64 still has digits to spare."""
 EDGES = ("edge", "finite edge", "one edge", "two edges", "spread")
@@ -25,7 +27,7 @@ EXTREME = "extreme"
 ROUND_NUMBERS = (0, 0, 1, -1, 2, -2, 0.5, -0.5, 1.5, 2.5, 3, 6)
 
 _EXTREME_SIZES = (0.0, 1e-30, 1e-10, 1e-5, 0.5, 1.0, 20.0, 50.0, 100.0, 500.0, 1e4, 1e30)
-_GUARDED_NUMBERS = (1, 0, 1, 0, 1, 0, -1, -1, 2, 2, 0.5, 0.5, -0.5, 3, -2, 4, -3, 0.25, 1.5)
+_GUARDED_NUMBERS = (1, 0, 1, 0, 1, 0, -1, -1, 2, 2, 0.5, 0.5, -0.5, 3, -2, 4, -3, 0.25, 1.5, 1e-3, 1.005)
 """Constants that guards look for, and their near misses."""
 
 
@@ -48,7 +50,7 @@ def edges(dtype: tf.DType) -> np.ndarray:
 
 
 def draw(dtype: tf.DType, shape: Shape, style: str, rng: np.random.Generator) -> np.ndarray:
-    """Random values of a numeric or boolean dtype, in any style but `TIES`."""
+    """Random values of a numeric or boolean dtype, in any style but `TIES` and `THRESHOLDS`."""
     if dtype.is_bool:
         return np.asarray(rng.random(shape) < 0.5)
     if style in EDGES:
@@ -91,8 +93,7 @@ def draw_from(
     """Values among those `numbers` that `dtype` can hold."""
     if dtype.is_bool:
         return draw(dtype, shape, "signed", rng)
-    if dtype.is_integer:
-        numbers = [number for number in numbers if number == int(number) and number >= dtype.min]
+    numbers = [number for number in numbers if can_hold(dtype.real_dtype, number)]
     return np.asarray(rng.choice(numbers or [1], shape)).astype(dtype.as_numpy_dtype)
 
 

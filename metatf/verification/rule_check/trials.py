@@ -11,17 +11,19 @@ import tensorflow as tf
 from metatf.meta.terms.core import Op
 from metatf.meta.terms.dtypes import constant_value
 from metatf.meta.terms.traversal import postorder
-from metatf.running import Runner
 from metatf.running.arrays import Arrays
-from metatf.running.samples import inputs_that_set_sizes
+from metatf.running.samples import ODD_STRINGS, inputs_that_set_sizes, thresholds
 from metatf.running.sizes import has_windows
+from metatf.verification.pairing import Pair
 from metatf.verification.rule_check import trial_values
 from metatf.verification.rule_check.choices import Shape
 from metatf.verification.rule_check.op_plans import SQUARE_MATRIX_OPS
-from metatf.verification.rule_check.trial_values import BROAD, EDGES, EXTREME, ORDINARY, TIES
+from metatf.verification.rule_check.trial_values import BROAD, EDGES, EXTREME, ORDINARY, THRESHOLDS, TIES
 
 _RESIZINGS = 6
 _LARGEST_TIE = 6
+_LARGEST_THRESHOLD = 1e6
+_LONG = 33
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,8 +62,9 @@ class Trials:
     """The inputs for one instance, of the given shapes and of others that its static shapes allow."""
 
     def __init__(
-        self, runner: Runner, shapes: Mapping[str, Shape], standard: Standard, rng: np.random.Generator
+        self, pair: Pair, shapes: Mapping[str, Shape], standard: Standard, rng: np.random.Generator
     ) -> None:
+        runner = pair.before
         self._runner, self._standard, self._rng = runner, standard, rng
         self._shapes = {name: shapes[name] for name in runner.inputs}
         squares = [op.flat[0] for op in runner.ops if op.type in SQUARE_MATRIX_OPS]
@@ -69,24 +72,33 @@ class Trials:
         self._sizes = inputs_that_set_sizes(runner.ops, runner.inputs)
         self._has_windows = has_windows(runner.ops)
         self._constants = _small_constants(runner.ops)
+        self._thresholds = [n for n in thresholds([*runner.ops, *pair.after.ops]) if not isinstance(n, bytes)]
 
     def of_each_style(self) -> Iterator[tuple[str, Arrays]]:
         floats = {spec.dtype for spec in self._runner.inputs.values() if spec.dtype.is_floating}
         for style in self._standard.styles:
             if style != BROAD or floats == {tf.float64}:
                 yield style, self._feeds(style, self._shapes)
+        for number in self._thresholds[:3]:
+            is_allowed = number > 0 or self._standard.values != "positive"
+            if is_allowed and 0 < abs(number) <= _LARGEST_THRESHOLD and not self._sizes:
+                for numbers in ([number], [number, number * 2, number / 2, number + np.sign(number)]):
+                    yield THRESHOLDS, self._feeds(THRESHOLDS, self._shapes, numbers)
 
     def of_other_sizes(self) -> Iterator[tuple[str, Arrays]]:
         style = "positive" if self._standard.values == "positive" else "signed"
         tried = [self._shapes]
         for _ in range(_RESIZINGS):
-            if (shapes := self._resized()) not in tried:
+            shapes = self._resized(int(self._rng.choice([2, 3, 5])), self._rng.random() < 0.7)
+            if shapes not in tried:
                 tried.append(shapes)
                 yield style, self._feeds(style, shapes)
+        longer = self._resized(_LONG, keeps_sizes=False)
+        if longer not in tried and all(np.prod(shape) <= 10 * _LONG for shape in longer.values()):
+            yield style, self._feeds(style, longer)
 
-    def _resized(self) -> dict[str, Shape]:
+    def _resized(self, other_size: int, keeps_sizes: bool) -> dict[str, Shape]:
         """Shapes in which some of the open sizes are 1, and the others not."""
-        other_size, keeps_sizes = int(self._rng.choice([2, 3, 5])), self._rng.random() < 0.7
 
         def resized(size: int) -> int:
             if self._rng.random() < 0.4:
@@ -104,19 +116,21 @@ class Trials:
             )
         return shapes
 
-    def _feeds(self, style: str, shapes: Mapping[str, Shape]) -> Arrays:
-        numbers = self._tied_numbers(shapes) if style == TIES else []
+    def _feeds(self, style: str, shapes: Mapping[str, Shape], numbers: Sequence[float] = ()) -> Arrays:
+        numbers = self._tied_numbers(shapes) if style == TIES else numbers
         feeds = {}
         for name, shape in shapes.items():
             dtype = self._runner.inputs[name].dtype
             own = self._style_for(name, style)
             is_square = len(shape) > 1 and shape[-1] == shape[-2]
-            if dtype == tf.string or dtype.is_quantized:
+            if dtype == tf.string and style == TIES:
+                feeds[name] = np.asarray(self._rng.choice(np.array(ODD_STRINGS, object), shape), object)
+            elif dtype == tf.string or dtype.is_quantized:
                 feeds[name] = self._runner.sample("signed", int(self._rng.integers(2**31)))[name]
             elif name in self._matrices and is_square and own not in EDGES:
                 signs = "positive" if self._standard.values == "positive" else own
                 feeds[name] = trial_values.draw_matrices(dtype, shape, signs, self._rng)
-            elif own == TIES:
+            elif own in (TIES, THRESHOLDS):
                 feeds[name] = trial_values.draw_from(numbers, dtype, shape, self._rng)
             else:
                 values = trial_values.draw(dtype, shape, own, self._rng)
