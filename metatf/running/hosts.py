@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import dataclasses
+import math
 import zlib
 from collections.abc import Hashable, Sequence
 
@@ -16,6 +17,7 @@ from metatf.errors import TargetError
 from metatf.graph.targets.meta_graph import TFlowMetaGraph
 from metatf.meta.convert.building import Builder
 from metatf.meta.convert.writing import Names
+from metatf.meta.facts import dims_of
 from metatf.meta.terms.core import Op, Value, make_tensor
 from metatf.ops import traits
 from metatf.running.arrays import Arrays, as_array, has_value
@@ -26,6 +28,8 @@ from metatf.running.samples import generator, sample
 from metatf.running.state import Start
 
 v1 = tf.compat.v1
+
+_LARGE_MODEL_BYTES, _LARGE_CONSTANT_BYTES = 2**27, 2**20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -184,10 +188,14 @@ class _Initializing(Host):
 class Copy(_Initializing):
     """A copy of just the ops that a run needs."""
 
-    def __init__(self, ops: list[Op], start: Start, versions: VersionDef | None, optimize: bool) -> None:
+    def __init__(
+        self, ops: list[Op], start: Start, versions: VersionDef | None, optimize: bool, lean: bool = False
+    ) -> None:
         super().__init__(ops, start, optimize)
         self._versions = versions
         self._builder: Builder | None = None
+        self._weights = _large_constants(ops) if lean or not optimize else []
+        self._setters: list[tuple[Op, tf.Tensor, tf.Operation]] = []
 
     def _new_graph(self) -> tf.Graph:
         self._builder = builder = Builder(tf.Graph(), self._versions)
@@ -195,9 +203,26 @@ class Copy(_Initializing):
             for op in self._ops:
                 if (stand_in := _stand_in(op)) is not None:
                     builder.made[id(op)] = [stand_in]
+            for op in self._weights:
+                builder.made[id(op)] = [self._in_a_variable(op)]
             builder.build(self._ops)
         self._seed([builder.get(op) for op in self._ops if op.type in traits.RANDOM])
         return builder.graph
+
+    def _in_a_variable(self, constant: Op) -> tf.Tensor:
+        dtype, shape = constant.dtypes[0], dims_of(constant.outputs[0])
+        name = f"metatf/weight_{len(self._setters)}"
+        handle = tf.raw_ops.VarHandleOp(dtype=dtype, shape=shape, shared_name=name, name=name)
+        value = v1.placeholder(dtype, name=f"{name}/value")
+        setter = tf.raw_ops.AssignVariableOp(resource=handle, value=value, name=f"{name}/set")
+        self._setters.append((constant, value, setter))
+        return tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype, name=constant.name)
+
+    def _start(self, session: v1.Session) -> None:
+        if self._setters:
+            feeds = {value: constant.node_def.attr["value"] for constant, value, _ in self._setters}
+            session.run([setter for _, _, setter in self._setters], feeds)
+        super()._start(session)
 
     def get(self, value: Value) -> tf.Tensor | tf.Operation:
         assert self.graph is not None and self._builder is not None
@@ -205,7 +230,18 @@ class Copy(_Initializing):
 
     def close(self) -> None:
         super().close()
-        self._builder = None
+        self._builder, self._setters = None, []
+
+
+def _large_constants(ops: Sequence[Op]) -> list[Op]:
+    """The weights of a large frozen model. A session copies a constant many times, and a variable once."""
+    sizes = {
+        id(op): math.prod(dims_of(op.outputs[0]) or ()) * op.dtypes[0].size
+        for op in ops
+        if op.type == "Const" and op.dtypes[0].is_floating and not op.control_inputs
+    }
+    large = [op for op in ops if sizes.get(id(op), 0) >= _LARGE_CONSTANT_BYTES]
+    return large if sum(sizes.values()) >= _LARGE_MODEL_BYTES else []
 
 
 def _stand_in(op: Op) -> tf.Tensor | None:

@@ -39,6 +39,7 @@ def runner_for(
     like: Runner | None = None,
     signature: str | None = None,
     imports: bool = False,
+    lean: bool = False,
 ) -> Runner:
     """A `Runner` for a term, tensor, nest, graph, loaded file, function or Keras model.
 
@@ -55,6 +56,8 @@ def runner_for(
         signature: The only signature to run, or `ANY_ONE`.
         imports: Whether a stored graph goes whole through TensorFlow's importer, without Grappler. Otherwise
             only the ops that run are copied.
+        lean: Whether a large frozen graph has its weights in variables, as it always does without Grappler.
+            That takes a fraction of the memory, but nothing that is computed from them is folded.
     """
     adapter = adapter_for(target)
     is_function = isinstance(adapter, adapters.ConcreteAdapter)
@@ -82,7 +85,7 @@ def runner_for(
             stored = target if isinstance(target, tf.compat.v1.GraphDef) else graph
             runner = SessionRunner(feeding, Imported(stored, ops, start))
         else:
-            runner = SessionRunner(feeding, Copy(ops, start, graph.shell.graph_def.versions, optimize))
+            runner = SessionRunner(feeding, Copy(ops, start, graph.shell.graph_def.versions, optimize, lean))
     runner.notes.include(notes)
     if like is None:
         refuse_to_guess_paths(runner)

@@ -16,17 +16,20 @@ _FEWEST_ROUNDS = 5
 _MOST_ROUNDS = 200
 
 
-def median_seconds(targets: Sequence[Any], args: Sequence[Any] = (), *, budget: float = 1.0) -> list[float]:
+def median_seconds(
+    targets: Sequence[Any], args: Sequence[Any] = (), *, budget: float = 1.0, lean: bool = False
+) -> list[float]:
     """The median time of one run of each target, as TensorFlow runs it by default.
 
     The targets take turns, so that a busy machine slows them alike, for about `budget` seconds in all.
-    `args` are a function's arguments or one dict of feeds. Variables are left as they were.
+    `args` are a function's arguments or one dict of feeds. Variables are left as they were. `lean` is
+    that of `runner_for`.
     """
     with contextlib.ExitStack() as stack:
         runners: list[Runner] = []
         for target in targets:
             first = runners[0] if runners else None
-            runner = stack.enter_context(runner_for(target, args, like=first, signature=ANY_ONE))
+            runner = stack.enter_context(runner_for(target, args, like=first, signature=ANY_ONE, lean=lean))
             for _ in range(_WARM_UP_RUNS):
                 runner.step()
             runners.append(runner)
