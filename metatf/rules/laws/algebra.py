@@ -11,15 +11,23 @@ import tensorflow as tf
 from metatf.meta.terms.core import Tensor
 from metatf.meta.terms.keys import is_same
 from metatf.rewriting import Match
-from metatf.rules.laws.building import GUESSED_SIZE, Unbuildable, guessed_count, sizes
+from metatf.rules.laws.building import Unbuildable, guessed_count, sizes
 from metatf.rules.laws.lowering import as_einsum, lowered
 from metatf.rules.laws.notation import Factor, Product, labels_in
 from metatf.rules.laws.reading import ARITHMETIC, PRODUCTS, deep, opened, opened_at, readings, shallow
 from metatf.rules.laws.sums import MOST_TERMS, SUMS, added_up, addends, collected, distributed, in_order
 from metatf.rules.laws.two_way import Direction, example, law
 
-_OPEN_SIZES = (GUESSED_SIZE, 2, 2**16)
-"""The best order of a product depends on its open sizes, so each of these gets its own."""
+_SMALL, _LARGE = 2, 2**16
+
+
+def _guesses(product: Product) -> list[dict[int, int]]:
+    """The best order of a product depends on its open sizes: all may be small or large, or one large."""
+    labels = [label for label, size in product.sizes.items() if not isinstance(size, int)]
+    if not labels or len(product.factors) < 3:
+        return [{}]
+    alone = [{label: _LARGE} for label in labels if len(labels) > 1]
+    return [{}, dict.fromkeys(labels, _SMALL), dict.fromkeys(labels, _LARGE), *alone]
 
 
 def _regrouped(m: Match) -> Iterator[Tensor]:
@@ -29,10 +37,9 @@ def _regrouped(m: Match) -> Iterator[Tensor]:
         key = product.key(), product.scale
         if key not in known:
             known[key] = []
-            is_open = not all(isinstance(size, int) for size in product.sizes.values())
-            for size in _OPEN_SIZES if is_open else _OPEN_SIZES[:1]:
+            for guesses in _guesses(product):
                 with contextlib.suppress(Unbuildable):
-                    known[key].append(lowered(product, size))
+                    known[key].append(lowered(product, guesses))
         yield from known[key]
 
 

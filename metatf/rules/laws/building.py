@@ -37,6 +37,11 @@ def fixed(size: Size) -> int:
     return size
 
 
+def is_broadcast(size: Size) -> bool:
+    """Whether a size comes of broadcasting open sizes, each of which may turn out to be 1."""
+    return not isinstance(size, int) and bool(size.broadcast_of)
+
+
 def guessed_count(shape: Iterable[Size]) -> int:
     """About how many elements a shape has."""
     return math.prod(size if isinstance(size, int) else GUESSED_SIZE for size in shape)

@@ -1,8 +1,10 @@
 """The list of all the shipped laws."""
 
 from metatf.rewriting.law import Law
-from metatf.rules.laws import algebra, elementwise, joining, one_hot, selection
+from metatf.rules.laws import algebra, elementwise, joining, linear, one_hot, selection
 
-LAWS: list[Law] = algebra.LAWS + selection.LAWS + one_hot.LAWS + joining.LAWS + elementwise.LAWS
+LAWS: list[Law] = [
+    law for module in (algebra, selection, one_hot, joining, linear, elementwise) for law in module.LAWS
+]
 """Equations of tensor algebra, for `optimize` and `prove`. They may change rounding, and where `inf` and
 `nan` turn up."""

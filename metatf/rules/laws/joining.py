@@ -8,14 +8,17 @@ from collections.abc import Iterator
 import tensorflow as tf
 
 from metatf.meta import mt
+from metatf.meta.facts import Size, elements_of
 from metatf.meta.terms.core import Tensor
 from metatf.meta.terms.keys import is_same, value_key
 from metatf.rewriting import Match
+from metatf.rules.laws.axiswise import AXISWISE, free_axes
 from metatf.rules.laws.building import (
     Unbuildable,
     applied,
     axes_in,
     fixed,
+    index,
     integers,
     joined,
     scalar,
@@ -119,14 +122,57 @@ def _unrepeated(tensor: Tensor) -> Tensor:
     return source if all(size in (1, whole) for size, whole in pairs) else tensor
 
 
+def _repeated_like(tensor: Tensor, whole: Tensor) -> Tensor:
+    """A tensor, broadcast to the shape of `whole`. An open size is read where an operand was given it."""
+    if sizes(tensor) == sizes(whole):
+        return tensor
+    known: dict[Size, Tensor] = {size: index(size) for size in sizes(whole) if isinstance(size, int)}
+    if len(known) == len({*sizes(whole)}):
+        return stretched(tensor, sizes(whole))
+    for listed in (operand.op.flat[1] for operand in whole.op.flat if operand.op.type in _REPEATS):
+        for at, size in enumerate(elements_of(listed) or ()):
+            if size is not None and size not in known and listed.dtype == tf.int32:
+                is_packed = listed.op.type == "Pack"
+                known[size] = listed.op.flat[at] if is_packed else mt.gatherv2(listed, index(at), index(0))
+    if not known.keys() >= {*sizes(whole)}:
+        raise Unbuildable
+    return mt.broadcastto(tensor, mt.pack([known[size] for size in sizes(whole)]))
+
+
 def _repeated_last(m: Match) -> Iterator[Tensor]:
     op = m.root.op
     inner = op.flat[0].op
     if op.type in UNARY:
         if inner.type in _REPEATS or (inner.type == "Reshape" and inner.flat[0].op.type in _REPEATS):
             yield applied(inner, [applied(op, inner.flat[:1]), *inner.flat[1:]])
-    elif op.type not in ("AddN", "BiasAdd") and any(operand.op.type in _REPEATS for operand in op.flat):
-        yield stretched(applied(op, map(_unrepeated, op.flat)), sizes(m.root))
+    elif op.type in ELEMENTWISE:
+        operands = list(map(_unrepeated, op.flat))
+        if all(map(is_same, operands, op.flat)):
+            return
+        if op.type == "BiasAdd" and op.node_def.attr["data_format"] == "NHWC":
+            yield _repeated_like(mt.addv2(*operands), m.root)
+        elif op.type not in ("AddN", "BiasAdd"):
+            yield _repeated_like(applied(op, operands), m.root)
+    else:
+        yield _on_one_copy(m.root)
+
+
+def _on_one_copy(tensor: Tensor) -> Tensor:
+    """An op that treats some axes position by position, done before its operand is repeated along them."""
+    op = tensor.op
+    if op.type in AXISWISE:
+        free = set(free_axes(tensor).values())
+    else:
+        rank = len(sizes(op.flat[0]))
+        is_flipped = op.node_def.attr["transpose_a" if op.type == "MatMul" else "adj_x"]
+        free = {*range(rank)} - {rank - 2 if is_flipped else rank - 1}
+    repeated = op.flat[0]
+    source = _unrepeated(repeated)
+    if source is repeated or len(sizes(source)) != len(sizes(repeated)):
+        raise Unbuildable
+    if any(sizes(source)[axis] != size for axis, size in enumerate(sizes(repeated)) if axis not in free):
+        raise Unbuildable
+    return _repeated_like(applied(op, [source, *op.flat[1:]]), tensor)
 
 
 def _repeated_first(m: Match) -> Iterator[Tensor]:
@@ -141,16 +187,18 @@ repeat = law(
     "repeat",
     Direction(
         _repeated_last,
-        ELEMENTWISE,
+        ELEMENTWISE | AXISWISE | {"MatMul", "BatchMatMulV2"},
         _REPEATS | {"Reshape"},
         [
+            example(lambda a: tf.nn.softmax(tf.tile(a, [4, 1])), (1, 3)),
+            example(lambda x, a, w: tf.tile(a, [tf.shape(x)[0], 1]) @ w, (None,), (1, 3), (3, 2)),
             example(lambda a: tf.tanh(tf.tile(a, [2, 3])), (2, 1)),
             example(lambda a, b: tf.maximum(tf.tile(a, [4, 1]), b), (1, 3), (4, 1)),
         ],
     ),
     Direction(_repeated_first, _REPEATS, UNARY, [example(lambda a: tf.tile(tf.tanh(a), [2]), (None,))]),
 )
-"""`f(tile(a))` = `tile(f(a))`, for an elementwise `f`, which may also broadcast for itself."""
+"""`f(tile(a))` = `tile(f(a))`, along the axes that `f` does not mix. An `f` may also broadcast for itself."""
 
 
 def _concatenated(m: Match) -> Iterator[Tensor]:

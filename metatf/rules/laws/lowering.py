@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import string
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import opt_einsum
 
@@ -29,14 +29,14 @@ _EXHAUSTIVE = 5
 """Up to this many factors, every order of contraction is tried."""
 
 
-def lowered(product: Product, open_size: int = GUESSED_SIZE) -> Tensor:
-    """The term for a product. The order of contraction is the best if open sizes are `open_size`."""
-    return _Lowering(product).whole(open_size, stretch=True)
+def lowered(product: Product, guesses: Mapping[int, int] | None = None) -> Tensor:
+    """The term for a product. Its order of contraction is the best if open labels have the guessed sizes."""
+    return _Lowering(product).whole(guesses or {}, stretch=True)
 
 
 def unstretched(product: Product) -> Tensor:
     """As `lowered`, but an axis along which the result only repeats has the size 1."""
-    return _Lowering(product).whole(GUESSED_SIZE, stretch=False)
+    return _Lowering(product).whole({}, stretch=False)
 
 
 def as_einsum(product: Product) -> Tensor:
@@ -68,11 +68,12 @@ class _Lowering:
     def __init__(self, product: Product) -> None:
         self.product = product
         self.output = labels_in(product.output)
+        self.loose = product.loose_labels()
 
     def count(self, factor: Factor) -> int:
         return guessed_count(self.product.sizes[label] for label in factor.labels)
 
-    def whole(self, open_size: int, stretch: bool) -> Tensor:
+    def whole(self, guesses: Mapping[int, int], stretch: bool) -> Tensor:
         product = self.product
         factors = list(map(self.diagonal, product.factors))
         if any(sum(label in factor.labels for factor in factors) != 1 for label in product.averaged):
@@ -83,7 +84,8 @@ class _Lowering:
         if product.scale != 1 or not factors:
             factors.append(Factor(scalar(product.scale, product.dtype), ()))
         sizes = tuple(
-            (key, size if isinstance(size, int) else open_size) for key, size in product.sizes.items()
+            (key, size if isinstance(size, int) else guesses.get(key, GUESSED_SIZE))
+            for key, size in product.sizes.items()
         )
         inputs = tuple(frozenset(factor.labels) for factor in factors)
         output = frozenset(self.output) & product.used_labels()
@@ -99,6 +101,8 @@ class _Lowering:
     def finished(self, factor: Factor, stretch: bool) -> Tensor:
         """A factor that has only labels of the output, in the output's shape."""
         axes = self.product.output
+        if any(len(axis) > 1 and _among(axis, self.loose) for axis in axes):
+            raise Unbuildable
         if not stretch:
             axes = tuple(axis if _among(axis, factor.labels) else () for axis in axes)
         labels = labels_in(axes)
@@ -138,6 +142,8 @@ class _Lowering:
         return self.einsum([factor], labels)
 
     def einsum(self, factors: Sequence[Factor], labels: Sequence[int]) -> Factor:
+        if len(factors) > 1 and self.loose.intersection(*(factor.labels for factor in factors)):
+            raise Unbuildable  # a named axis of an einsum does not broadcast
         letters = dict(
             zip(
                 _among(labels_in(f.labels for f in factors), self.product.sizes),
@@ -188,7 +194,9 @@ class _Lowering:
         if is_same(a.tensor, b.tensor) and a.axes == b.axes:
             return Factor(mt.square(a.tensor), a.axes)
         labels = _among([*a.labels, *b.labels], self.product.sizes)
-        if len(labels) == len(a.labels) and all(len(_among(x, b.labels)) in (0, len(x)) for x in a.axes):
+        fits = all(len(_among(x, b.labels)) in (0, len(x)) for x in a.axes)
+        merges_loose = any(len(x) > 1 and _among(x, self.loose) for x in a.axes)
+        if len(labels) == len(a.labels) and fits and not merges_loose:
             axes = a.axes
         else:
             axes = _single(_among(self.output, labels) if {*labels} <= {*self.output} else labels)

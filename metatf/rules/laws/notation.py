@@ -16,7 +16,7 @@ import tensorflow as tf
 from metatf.meta.facts import Size
 from metatf.meta.terms.core import Tensor
 from metatf.meta.terms.keys import identity_of
-from metatf.rules.laws.building import Unbuildable, fixed, sizes
+from metatf.rules.laws.building import Unbuildable, fixed, is_broadcast, sizes
 
 Axis = tuple[int, ...]
 Axes = tuple[Axis, ...]
@@ -87,6 +87,33 @@ class Product:
         """The labels that some factor has."""
         return {label for factor in self.factors for label in factor.labels}
 
+    def loose_labels(self) -> set[int]:
+        """The labels of the output along which some factor may have the size 1, and be broadcast.
+
+        A product of inputs with open batch sizes has one. Only ops that broadcast may work along it.
+        """
+        return {
+            axis[0]
+            for factor in self.factors
+            for axis, size in zip(factor.axes, sizes(factor.tensor), strict=True)
+            if len(axis) == 1 and is_broadcast(self.sizes[axis[0]]) and size != self.sizes[axis[0]]
+        }
+
+    def operand_axes(self, operand: Sequence[Size], result: Sequence[Size], axes: Sequence[Axis]) -> Axes:
+        """The axes of an operand that is broadcast to a result, given the sizes of both.
+
+        An open size may be 1. So it has to equal the result's, unless its label can be loose.
+        """
+        extra = len(result) - len(operand)
+        found = []
+        for size, whole, axis in zip(operand, result[extra:], axes[extra:], strict=True):
+            if size not in (whole, 1):
+                is_kept = len(axis) == 1 and axis in self.output and labels_in(axes).count(axis[0]) == 1
+                if not (is_kept and is_broadcast(self.size(axis))):
+                    raise Unbuildable
+            found.append(() if size == 1 else axis)
+        return tuple(found)
+
     def relabel(self, old: int, new: Axis) -> None:
         """Put the labels `new` wherever `old` stands."""
 
@@ -99,19 +126,19 @@ class Product:
 
     def regrouped(self, labels: Sequence[int], shape: Sequence[Size]) -> Axes:
         """The axes of a shape that has the same elements in the same order. It may split labels."""
-        if len(set(labels)) < len(labels):
-            raise Unbuildable
-        remaining, axes = list(labels), []
+        remaining, axes = list(labels), list[Axis]()
         for size in shape:
-            axis: list[int] = []
-            while (have := self.size(axis)) != size:
+            axes.append(())
+            while (have := self.size(axes[-1])) != size:
                 if not remaining:
                     raise Unbuildable
-                own = self.sizes[remaining[0]]
-                if isinstance(size, int) and fixed(have) * fixed(own) > size:
-                    remaining[:1] = self._split(remaining[0], size, fixed(have))
-                axis.append(remaining.pop(0))
-            axes.append(tuple(axis))
+                label = remaining[0]
+                if isinstance(size, int) and fixed(have) * fixed(self.sizes[label]) > size:
+                    if label in labels_in(axes):
+                        raise Unbuildable
+                    parts = self._split(label, size, fixed(have))
+                    remaining = labels_in(parts if it == label else (it,) for it in remaining)
+                axes[-1] += (remaining.pop(0),)
         if remaining:
             raise Unbuildable
         return tuple(axes)

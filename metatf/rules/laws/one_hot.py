@@ -20,6 +20,7 @@ from metatf.rules.laws.building import (
     integers,
     scalar,
     sizes,
+    with_units,
 )
 from metatf.rules.laws.lowering import lowered
 from metatf.rules.laws.notation import DTYPES, Axes, Axis, Factor, Product, labels_in
@@ -54,7 +55,7 @@ def _looked_up(product: Product, position: int) -> Tensor:
     axis, batch = table_axes.index(hot), 0
     if {*labels_in(others)} & {*labels_in(table_axes)}:
         batch = len(others)
-        if table_axes[:batch] != others or axis < batch:
+        if table_axes[:batch] != others or axis < batch or product.loose_labels():
             raise Unbuildable
     known = value_of(indices)
     if known is None or known.min() < 0 or known.max() >= count:
@@ -125,4 +126,30 @@ look_up = law(
 """`one_hot(i, n) @ w` = `gather(w, i)`, with zeros where `i` is out of range. The transposed product is a
 segment sum."""
 
-LAWS = [look_up]
+
+def _compared(m: Match) -> Iterator[Tensor]:
+    comparison = m.root.op.flat[0].op
+    if comparison.type != "Equal" or m.root.dtype not in DTYPES or not sizes(m.root):
+        return
+    count = fixed(sizes(m.root)[-1])
+    for indices, classes in comparison.flat, comparison.flat[::-1]:
+        known = value_of(classes, count)
+        is_row = known is not None and known.shape[-1:] == (count,)
+        is_column = indices.dtype in (tf.int32, tf.int64) and sizes(indices) == (*sizes(m.root)[:-1], 1)
+        if known is not None and is_row and is_column and np.array_equal(known.ravel(), np.arange(count)):
+            flat = with_units(indices, [len(sizes(indices)) - 1], [])
+            yield mt.onehot(flat, index(count), scalar(1, m.root.dtype), scalar(0, m.root.dtype))
+
+
+one_hot = law(
+    "one_hot",
+    Direction(
+        _compared,
+        ["Cast"],
+        ["Equal"],
+        [example(lambda i: tf.cast(tf.equal(_indices(i)[:, None], tf.range(3)), tf.float32), (None,))],
+    ),
+)
+"""`cast(i[:, None] == range(n))` = `one_hot(i, n)`."""
+
+LAWS = [look_up, one_hot]

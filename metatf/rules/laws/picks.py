@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import tensorflow as tf
+
 from metatf.meta import mt
+from metatf.meta.facts import Size, value_of
 from metatf.meta.terms.core import Op, Tensor
 from metatf.rules.laws.building import (
     Unbuildable,
@@ -28,7 +32,13 @@ class PerExample(NamedTuple):
     indices: Tensor
 
 
-Pick = int | slice | Tensor | PerExample
+class Position(NamedTuple):
+    """An index that is computed. A negative one counts from the end."""
+
+    scalar: Tensor
+
+
+Pick = int | slice | Tensor | PerExample | Position
 """Which positions of an axis to keep: one, a range, or those at some indices. The axis itself stays."""
 
 
@@ -39,9 +49,15 @@ def picked(tensor: Tensor, axis: int, pick: Pick) -> Tensor:
     if isinstance(pick, PerExample):
         return mt.gatherv2(tensor, pick.indices, index(axis), batch_dims=1)
     before, own_bit = (0,) * axis, 1 << axis
-    if isinstance(pick, int):
+    if isinstance(pick, int | Position):
         # A range of an open axis has an open size. An index has the size 1, or fails as the original does.
-        begin, end, strides = index((*before, pick)), index((*before, pick + 1)), index((1,) * (axis + 1))
+        strides = index((1,) * (axis + 1))
+        if isinstance(pick, int):
+            begin, end = index((*before, pick)), index((*before, pick + 1))
+        else:
+            begin, end = (
+                mt.pack([*map(index, before), at]) for at in (pick.scalar, mt.addv2(pick.scalar, index(1)))
+            )
         masks = {"begin_mask": own_bit - 1, "end_mask": own_bit - 1, "shrink_axis_mask": own_bit}
         return with_units(mt.stridedslice(tensor, begin, end, strides, **masks), [], [axis])
     if _is_whole(pick, tensor, axis):
@@ -136,10 +152,27 @@ def _of_slice(op: Op) -> Selection:
     return Selection(picks, [], [])
 
 
+def _bounds(vector: Tensor) -> Sequence[int | Tensor]:
+    """The entries of a slice's `begin` or `end`: numbers, or the scalars that compute them."""
+    if vector.op.type != "Pack" or vector.dtype != tf.int32:
+        return integers(vector)
+    return [entry if value_of(entry) is None else integers(entry)[0] for entry in vector.op.flat]
+
+
+def _one_position(at: int | Tensor, size: Size) -> Pick:
+    if isinstance(at, Tensor):
+        return Position(at)
+    if not isinstance(size, int):
+        return at
+    if not -size <= at < size:
+        raise Unbuildable
+    return slice(at % size, at % size + 1)
+
+
 def _of_strided_slice(op: Op) -> Selection:
     source, attr = op.flat[0], op.node_def.attr
     shape = sizes(source)
-    entries = list(zip(*map(integers, op.flat[1:]), strict=True))
+    entries = list(zip(*map(_bounds, op.flat[1:3]), integers(op.flat[3]), strict=True))
     selection = Selection({}, [], [])
     axis = 0
     for position, (begin, end, step) in enumerate(entries):
@@ -153,16 +186,17 @@ def _of_strided_slice(op: Op) -> Selection:
             continue
         pick: Pick
         if attr["shrink_axis_mask"] & bit:
-            size = shape[axis]
-            if attr["begin_mask"] & bit or step < 0 or (isinstance(size, int) and not -size <= begin < size):
+            if attr["begin_mask"] & bit or step < 0:
                 raise Unbuildable
             selection.dropped.append(axis)
-            pick = slice(begin % size, begin % size + 1) if isinstance(size, int) else begin
+            pick = _one_position(begin, shape[axis])
         else:
             pick = slice(
                 None if attr["begin_mask"] & bit else begin, None if attr["end_mask"] & bit else end, step
             )
-        if isinstance(pick, int) or not _is_whole(pick, source, axis):
+            if isinstance(pick.start, Tensor) or isinstance(pick.stop, Tensor):
+                raise Unbuildable
+        if not isinstance(pick, slice) or not _is_whole(pick, source, axis):
             selection.picks[axis] = pick
         axis += 1
     return selection

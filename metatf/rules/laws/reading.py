@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 import numpy as np
 
 from metatf.meta import mt
-from metatf.meta.facts import Size, fill_of, value_of
+from metatf.meta.facts import fill_of, value_of
 from metatf.meta.terms.core import Tensor
 from metatf.rules.laws.building import Unbuildable, axes_in, fixed, guessed_count, integers, sizes
 from metatf.rules.laws.notation import Axes, Axis, Factor, Product, labels_in
@@ -22,23 +22,12 @@ _MOST_STEPS = 48
 _LARGEST_DIAGONAL = 4096
 
 
-def operand_axes(operand: Sequence[Size], result: Sequence[Size], axes: Sequence[Axis]) -> Axes:
-    """The axes of an operand that is broadcast to a result. An open size may be 1, so it has to be equal."""
-    extra = len(result) - len(operand)
-    found = []
-    for size, whole, axis in zip(operand, result[extra:], axes[extra:], strict=True):
-        if size != whole and size != 1:
-            raise Unbuildable
-        found.append(axis if size == whole else ())
-    return tuple(found)
-
-
 def _add(product: Product, operand: Tensor, axes: Sequence[Axis]) -> None:
     product.factors.append(Factor(operand, tuple(axes)))
 
 
 def _add_broadcast(product: Product, operand: Tensor, result: Tensor, axes: Axes) -> None:
-    _add(product, operand, operand_axes(sizes(operand), sizes(result), axes))
+    _add(product, operand, product.operand_axes(sizes(operand), sizes(result), axes))
 
 
 def _first_operand(product: Product, tensor: Tensor, axes: Axes) -> None:
@@ -110,6 +99,12 @@ def _reduction(product: Product, tensor: Tensor, axes: Axes) -> None:
     _add(product, operand, found)
 
 
+def _half_sum_of_squares(product: Product, tensor: Tensor, axes: Axes) -> None:
+    (operand,) = tensor.op.flat
+    product.factors += [Factor(operand, tuple(map(product.new_axis, sizes(operand))))] * 2
+    product.scale /= 2
+
+
 def _matrix_product(product: Product, tensor: Tensor, axes: Axes) -> None:
     op = tensor.op
     flags = ("transpose_a", "transpose_b") if op.type == "MatMul" else ("adj_x", "adj_y")
@@ -118,8 +113,19 @@ def _matrix_product(product: Product, tensor: Tensor, axes: Axes) -> None:
     inner = product.new_axis(left[-2 if flip_left else -1], right[-1 if flip_right else -2])
     matrices = (axes[-2], inner), (inner, axes[-1])
     for operand, matrix, flip in zip(op.flat, matrices, (flip_left, flip_right), strict=True):
-        batch = operand_axes(sizes(operand)[:-2], sizes(tensor)[:-2], axes[:-2])
+        batch = product.operand_axes(sizes(operand)[:-2], sizes(tensor)[:-2], axes[:-2])
         _add(product, operand, batch + (matrix[::-1] if flip else matrix))
+
+
+def _convolution(product: Product, tensor: Tensor, axes: Axes) -> None:
+    """A convolution with a kernel of one pixel multiplies each pixel by a matrix."""
+    (image, kernel), attr = tensor.op.flat, tensor.op.node_def.attr
+    is_plain = attr["data_format"] == "NHWC" and attr["padding"] != "EXPLICIT" and {*attr["strides"]} == {1}
+    if not is_plain or sizes(kernel)[:3] != (1, 1, sizes(image)[-1]):
+        raise Unbuildable
+    channels = product.new_axis(sizes(image)[-1])
+    _add(product, image, (*axes[:-1], channels))
+    _add(product, kernel, ((), (), channels, axes[-1]))
 
 
 def _einsum(product: Product, tensor: Tensor, axes: Axes) -> None:
@@ -139,7 +145,9 @@ def _einsum(product: Product, tensor: Tensor, axes: Axes) -> None:
         own_batch = [size for letter, size in pairs if letter == "."]
         if len(own_batch) > len(batch):
             raise Unbuildable
-        dots = iter(operand_axes(own_batch, [sizes(tensor)[at] for at in batch], [axes[at] for at in batch]))
+        dots = iter(
+            product.operand_axes(own_batch, [sizes(tensor)[at] for at in batch], [axes[at] for at in batch])
+        )
         for letter, size in pairs:
             if letter != "." and letter not in known:
                 known[letter] = product.new_axis(size)
@@ -224,12 +232,15 @@ _ARITHMETIC = _table(
         "Sum Mean": _reduction,
         "MatMul BatchMatMul BatchMatMulV2": _matrix_product,
         "Einsum": _einsum,
+        "L2Loss": _half_sum_of_squares,
+        "Conv2D": _convolution,
     }
 )
 _READERS = _LAYOUT | _ARITHMETIC
 
 LAYOUT = frozenset(_LAYOUT)
 """The ops that only move or repeat elements, or change their sign."""
+DIAGONAL_PARTS = frozenset(op_type for op_type, reader in _LAYOUT.items() if reader is _diagonal_part)
 ARITHMETIC = frozenset(_ARITHMETIC)
 """The ops that multiply or sum."""
 PRODUCTS = (LAYOUT | ARITHMETIC) - {"Const", "Fill", "OnesLike"}

@@ -11,6 +11,7 @@ from metatf.meta import mt
 from metatf.meta.terms.core import Tensor
 from metatf.ops import traits
 from metatf.rewriting import Match
+from metatf.rules.laws.axiswise import AXISWISE, free_axes
 from metatf.rules.laws.building import (
     Unbuildable,
     applied,
@@ -21,9 +22,10 @@ from metatf.rules.laws.building import (
     joined,
     reshaped,
     sizes,
+    with_units,
 )
 from metatf.rules.laws.elementwise import ELEMENTWISE, TOTAL
-from metatf.rules.laws.lowering import lowered
+from metatf.rules.laws.lowering import lowered, unstretched
 from metatf.rules.laws.notation import Axes, Factor, Product, labels_in
 from metatf.rules.laws.picks import (
     GATHERS,
@@ -35,31 +37,42 @@ from metatf.rules.laws.picks import (
     selection_of,
     source_of,
 )
-from metatf.rules.laws.reading import ARITHMETIC, LAYOUT, PRODUCTS, opened, shallow
+from metatf.rules.laws.reading import ARITHMETIC, DIAGONAL_PARTS, LAYOUT, PRODUCTS, opened, shallow
 from metatf.rules.laws.two_way import Direction, example, law
 
-_REDUCTIONS = frozenset(["All", "Any", "ArgMax", "ArgMin", "Max", "Mean", "Min", "Prod", "Sum"])
-_ALONG_ONE_AXIS = frozenset(["Cumprod", "Cumsum", "LogSoftmax", "Softmax"])
-_CROSSED = ELEMENTWISE | PRODUCTS | _REDUCTIONS | _ALONG_ONE_AXIS | {"ConcatV2", "OneHot"}
+_CROSSED = ELEMENTWISE | PRODUCTS | AXISWISE | SELECTIONS | {"ConcatV2"}
 
 
 def with_pick(product: Product, label: int, pick: Pick) -> Product:
     """The product in which only some positions of a label are left, in every factor that has it."""
     result = product.copy()
-    if label not in product.used_labels() or label in product.averaged:
+    if label not in product.used_labels() or label in {*product.averaged, *product.loose_labels()}:
         raise Unbuildable
     for position, (tensor, axes) in enumerate(product.factors):
         if any(label in axis and len(axis) > 1 for axis in axes):
             axes = tuple((own,) for own in labels_in(axes))
             tensor = reshaped(tensor, list(map(product.size, axes)))
         for at, axis in enumerate(axes):
-            if axis == (label,):
-                if isinstance(pick, PerExample) and axes[0] != product.output[0]:
-                    raise Unbuildable
+            if axis == (label,) and isinstance(pick, PerExample):
+                tensor, axes = _picked_per_example(product, Factor(tensor, axes), at, pick)
+                result.sizes[label] = sizes(pick.indices)[1]
+            elif axis == (label,):
                 tensor = picked(tensor, at, pick)
                 result.sizes[label] = sizes(tensor)[at]
         result.factors[position] = Factor(tensor, axes)
     return result
+
+
+def _picked_per_example(product: Product, factor: Factor, at: int, pick: PerExample) -> Factor:
+    """A factor that is the same for all examples gains their axis."""
+    (tensor, axes), examples = factor, product.output[0]
+    if len(examples) > 1 or len({*factor.labels}) < len(factor.labels) or product.loose_labels():
+        raise Unbuildable
+    if at and axes[0] == examples:
+        return Factor(picked(tensor, at, pick), axes)
+    if {*examples} & {*factor.labels}:
+        raise Unbuildable
+    return Factor(mt.gatherv2(tensor, pick.indices, index(at)), (*axes[:at], examples, *axes[at:]))
 
 
 def _through_product(source: Tensor, axis: int, pick: Pick) -> Tensor:
@@ -85,13 +98,21 @@ def _through_elementwise(source: Tensor, axis: int, pick: Pick) -> Tensor:
         own = axis - len(shape) + len(sizes(operand))
         if own >= 0 and sizes(operand)[own] == shape[axis]:
             if isinstance(pick, PerExample) and (own != axis or sizes(operand)[0] != shape[0]):
-                raise Unbuildable
-            operand = picked(operand, own, pick)
+                spread = Product.of(source)
+                own_axes = spread.operand_axes(sizes(operand), shape, spread.output)
+                spread.factors = [Factor(operand, own_axes)]
+                if len(spread.output[axis]) != 1 or operand.dtype != source.dtype:
+                    raise Unbuildable
+                operand = unstretched(with_pick(spread, spread.output[axis][0], pick))
+            else:
+                operand = picked(operand, own, pick)
         elif own >= 0 and sizes(operand)[own] != 1:
             raise Unbuildable
         operands.append(operand)
     if all(new is old for new, old in zip(operands, source.op.flat, strict=True)):
         raise Unbuildable
+    if source.op.type == "BiasAdd" and len(sizes(operands[1])) > 1:
+        return mt.addv2(*operands)
     return applied(source.op, operands)
 
 
@@ -112,20 +133,21 @@ def _through_concat(source: Tensor, axis: int, pick: Pick) -> Tensor:
     return joined(kept, axis)
 
 
-def _first_operands_axis(source: Tensor, axis: int) -> int:
-    """The axis of an op's first operand whose positions give those of an axis of its result, one by one."""
-    op, rank = source.op, len(sizes(source.op.flat[0]))
-    axes: list[int | None] = list(range(rank))
-    if op.type == "OneHot":
-        axes.insert(op.node_def.attr["axis"] % (rank + 1), None)
-    else:
-        mixed = axes_in(op.flat[1], rank) if len(op.flat) > 1 else [rank - 1]
-        axes = [None if own in mixed else own for own in axes]
-        if len(sizes(source)) < rank:
-            axes = [own for own in axes if own is not None]
-    if (own := axes[axis]) is None:
+def _through_selection(source: Tensor, axis: int, pick: Pick) -> Tensor:
+    """Picks of two axes change places, and two ranges of one axis are one range."""
+    inner, table = selection_of(source), source_of(source)
+    if inner.added or inner.indices is not None or isinstance(pick, PerExample):
         raise Unbuildable
-    return own
+    own = [at for at in range(len(sizes(table))) if at not in inner.dropped][axis]
+    first = inner.picks.get(own, slice(None))
+    if own in inner.picks:
+        if not (isinstance(first, slice) and isinstance(pick, slice)):
+            raise Unbuildable  # an index that is left out would no longer be checked
+        both = range(fixed(sizes(table)[own]))[first][pick]
+        pick = slice(both.start, both.stop if both.stop >= 0 else None, both.step)
+    elif any(isinstance(other, PerExample) for other in inner.picks.values()):
+        raise Unbuildable
+    return inner.finish(picked(table, own, pick), own)
 
 
 def _pushed(source: Tensor, axis: int, pick: Pick) -> Tensor:
@@ -135,11 +157,19 @@ def _pushed(source: Tensor, axis: int, pick: Pick) -> Tensor:
         return _through_elementwise(source, axis, pick)
     if op.type == "ConcatV2":
         return _through_concat(source, axis, pick)
-    if op.type in PRODUCTS - _REDUCTIONS:
+    if op.type in SELECTIONS and selection_of(source).picks:
+        return _through_selection(source, axis, pick)
+    if op.type == "Conv2D" and axis == op.node_def.attr["data_format"].index("C"):
+        image, kernel = op.flat
+        if not isinstance(pick, slice) or sizes(image)[axis] != sizes(kernel)[2]:  # groups would shift
+            raise Unbuildable
+        return applied(op, [image, picked(kernel, 3, pick)])
+    if op.type not in AXISWISE or (op.type == "Conv2D" and axis):
         return _through_product(source, axis, pick)
-    if isinstance(pick, PerExample) and _first_operands_axis(source, 0) != 0:
+    free = free_axes(source)
+    if axis not in free or (isinstance(pick, PerExample) and free.get(0) != 0):
         raise Unbuildable
-    return applied(op, [picked(op.flat[0], _first_operands_axis(source, axis), pick), *op.flat[1:]])
+    return applied(op, [picked(op.flat[0], free[axis], pick), *op.flat[1:]])
 
 
 def _inwards(m: Match) -> Iterator[Tensor]:
@@ -216,4 +246,51 @@ select = law(
 )
 """`f(a, b)[i]` = `f(a[i], b[i])`, for a slice or a gather, along any axis that `f` does not mix."""
 
-LAWS = [select]
+
+def _axis_by_axis(m: Match) -> Iterator[Tensor]:
+    table, indices = m.root.op.flat
+    *points, depth = sizes(indices)
+    if len(points) == 1 and m.root.op.node_def.attr.get("bad_indices_policy") in (None, "", "DEFAULT"):
+        for axis in range(fixed(depth)):
+            column = with_units(picked(indices, 1, slice(axis, axis + 1)), [1], [])
+            table = mt.gatherv2(table, column, index(min(axis, 1)), batch_dims=min(axis, 1))
+        yield table
+
+
+gather_points = law(
+    "gather_points",
+    Direction(
+        _axis_by_axis, ["GatherNd"], [], [example(lambda a: tf.gather_nd(a, [[0, 2], [1, 1]]), (2, 3, 2))]
+    ),
+)
+"""`gather_nd(a, stack([i, j], 1))` = `gather(gather(a, i), j, batch_dims=1)`, which `select` can move."""
+
+
+def _diagonal_first(m: Match) -> Iterator[Tensor]:
+    source = m.root.op.flat[0]
+    if source.op.type in ELEMENTWISE and source.op.node_def.attr.get("data_format", "NHWC") == "NHWC":
+        diagonal = opened(Product.of(m.root))
+        if len(diagonal.factors) != 1 or diagonal.factors[0].tensor.op is not source.op:
+            return
+        operands = []
+        for operand in source.op.flat:
+            part = diagonal.copy()
+            part.factors = [
+                Factor(operand, part.operand_axes(sizes(operand), sizes(source), diagonal.factors[0].axes))
+            ]
+            operands.append(unstretched(part) if sizes(operand) else operand)
+        yield mt.addv2(*operands) if source.op.type == "BiasAdd" else applied(source.op, operands)
+
+
+diagonal = law(
+    "diagonal",
+    Direction(
+        _diagonal_first,
+        DIAGONAL_PARTS,
+        ELEMENTWISE,
+        [example(lambda a, b: tf.linalg.diag_part(tf.maximum(a, b)), (2, 3, 3), (3, 1))],
+    ),
+)
+"""`diag_part(f(a, b))` = `f(diag_part(a), diag_part(b))`, for an elementwise `f`."""
+
+LAWS = [select, gather_points, diagonal]

@@ -13,7 +13,7 @@ from metatf.rewriting import Match
 from metatf.rules.laws.building import Unbuildable, guessed_count, scalar, sizes, stretched
 from metatf.rules.laws.lowering import unstretched
 from metatf.rules.laws.notation import Factor, Product, labels_in
-from metatf.rules.laws.reading import opened, operand_axes
+from metatf.rules.laws.reading import opened
 
 SUMS = frozenset(["Add", "AddV2", "AddN", "Sub", "BiasAdd"])
 MOST_TERMS = 12
@@ -29,7 +29,7 @@ def distributed(product: Product, position: int) -> list[Product] | None:
         terms = []
         for place, operand in enumerate(op.flat):
             term = product.copy()
-            term.factors[position] = Factor(operand, operand_axes(sizes(operand), sizes(tensor), axes))
+            term.factors[position] = Factor(operand, term.operand_axes(sizes(operand), sizes(tensor), axes))
             if op.type == "Sub" and place == 1:
                 term.scale = -term.scale
             term.settle()
@@ -55,7 +55,7 @@ def addends(tensor: Tensor, read: Callable[[Product], Product] = opened) -> list
 
 
 def in_order(product: Product, match: Match) -> Product:
-    """The product with its factors in the order that the search met them in, so that equal ones look alike."""
+    """The product with its factors in the order that the search met them, so that equal ones look alike."""
     result = product.copy()
     result.factors.sort(key=lambda factor: _rank_of(factor.tensor, match))
     return result

@@ -9,10 +9,11 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from metatf.meta import var
+from metatf.meta.facts import sizes_of
 from metatf.meta.terms.core import Tensor
 from metatf.rewriting import Match, Rule
 from metatf.rewriting.law import Law
-from metatf.rules.laws.building import Unbuildable
+from metatf.rules.laws.building import Unbuildable, is_broadcast, sizes
 
 Example = tuple[Callable[..., tf.Tensor] | tf.TensorSpec, ...]
 
@@ -45,7 +46,15 @@ class _DirectedRule(Rule):
     def replacements(self, match: Match) -> Iterator[tuple[Tensor]]:
         with contextlib.suppress(Unbuildable):
             for form in self._forms(match):
-                yield (form,)
+                if _broadcasts_alike(match.root, form):
+                    yield (form,)
+
+
+def _broadcasts_alike(old: Tensor, new: Tensor) -> bool:
+    """Whether a form has kept each operand whose open size may decide the size of an axis."""
+    return all(
+        sizes(new)[axis] == size for axis, size in enumerate(sizes_of(old) or ()) if is_broadcast(size)
+    )
 
 
 def law(name: str, forwards: Direction, backwards: Direction | None = None) -> Law:

@@ -197,6 +197,43 @@ def gather_per_example(p, shape, make):
         return tf.gather(make([shape[0], size, *shape[count:]]), indices, axis=1, batch_dims=1)
 
 
+def gather_points(p, shape, make):
+    if shape:
+        sizes = [p.size() for _ in range(p.random.randint(1, 2))]
+        points = np.stack([p.rng.integers(0, size, shape[0]) for size in sizes], 1)
+        return tf.gather_nd(make([*sizes, *shape[1:]]), p.placeholder(points))
+
+
+def computed_index(p, shape, make):
+    axis, size = p.random.randint(0, len(shape)), p.size()
+    at = p.placeholder(np.asarray(p.rng.integers(-size, size), np.int32))
+    return make([*shape[:axis], size, *shape[axis:]])[(*[slice(None)] * axis, at)]
+
+
+def tile_like(p, shape, make):
+    if shape:
+        rows = tf.shape(leaf(p, shape[:1], None))[0]
+        return tf.tile(make([1, *shape[1:]]), [rows, *[1] * len(shape[1:])])
+
+
+def segment_sum(p, shape, make):
+    if shape:
+        rows = p.size()
+        segments = p.placeholder(p.rng.integers(-1, shape[0], rows))
+        return tf.math.unsorted_segment_sum(make([rows, *shape[1:]]), segments, shape[0])
+
+
+def convolution(p, shape, make):
+    if len(shape) == 3:
+        channels, width = p.size(), p.random.choice([1, 1, 2])
+        kernel = tf.ensure_shape(make([1, width, channels, shape[2]]), [1, width, channels, shape[2]])
+        return tf.nn.conv2d(make([*shape[:2], channels])[:, None], kernel, 1, "SAME")[:, 0]
+
+
+def bias(p, shape, make):
+    return tf.nn.bias_add(make(shape), make(shape[-1:])) if len(shape) > 1 else None
+
+
 def split(p, shape, make):
     axis = p.random.randint(0, len(shape))
     if axis == len(shape) or p.random.random() < 0.3:
@@ -234,6 +271,12 @@ WAYS += [
     concat,
     gather,
     gather_per_example,
+    gather_points,
+    computed_index,
+    tile_like,
+    segment_sum,
+    convolution,
+    bias,
     split,
     stack,
     one_hot,

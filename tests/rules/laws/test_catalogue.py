@@ -1,0 +1,71 @@
+"""Each shipped law holds in both directions, and together they reach the fast forms of whole programs."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from benchmarks.array_programs import PROGRAMS, specs
+from metatf import check_rule, optimize, summary
+from metatf.rules import LAWS
+from tests.support import op_counts
+
+
+@pytest.mark.parametrize("law", LAWS, ids=lambda law: law.name)
+def test_a_law_passes_check_rule_in_both_directions(law):
+    assert law.backwards is not None
+    for rule in law.rules:
+        report = check_rule(rule, values="ordinary", dtypes=[tf.float32])
+        assert report.ok, report
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("law", LAWS, ids=lambda law: law.name)
+def test_a_law_holds_for_every_dtype_and_keeps_gradients(law):
+    report = check_rule(law, values="ordinary", gradients=True)
+    assert report.ok, report
+
+
+SLOW = ["distances", "mahalanobis", "rbf", "matrix_power", "covariance", "after_a_norm"]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.slow] * any(part in name for part in SLOW)) for name in PROGRAMS],
+)
+def test_the_laws_reach_the_flops_of_the_fast_form(name):
+    naive, fast, shapes = PROGRAMS[name]
+    rng = np.random.default_rng(0)
+    args = [tf.constant(rng.normal(size=shape), tf.float32) for shape in shapes]
+    function = tf.function(naive, specs(name, shapes), autograph=False)
+    found = optimize(function, cost="flops", inputs=args, budget=60)
+
+    def flops(function):
+        return summary(
+            tf.function(lambda *args: function(*args), autograph=False).get_concrete_function(*args)
+        ).flops
+
+    assert found is not function
+    assert flops(found) <= 1.3 * flops(fast)
+    wanted = function(*args).numpy()
+    np.testing.assert_allclose(found(*args), wanted, atol=1e-3 * np.abs(wanted).max())
+
+
+def test_an_index_out_of_range_still_gives_zeros():
+    def look_up(ids, table):
+        return tf.one_hot(ids, 50) @ table
+
+    table = tf.random.stateless_normal([50, 40], [0, 0])
+    fast = optimize(look_up, cost="flops", inputs=(tf.constant([1, 2, 3]), table))
+    assert "OneHot" not in op_counts(fast)
+    np.testing.assert_array_equal(
+        fast(tf.constant([-1, 7, 50]), table), [0 * table[0], table[7], 0 * table[0]]
+    )
+
+
+def test_open_batch_sizes_still_broadcast():
+    function = tf.function(lambda a, b, c: a @ b @ c, [tf.TensorSpec([None, 8, n]) for n in (8, 8, 1)])
+    a, c = tf.random.stateless_normal([3, 8, 8], [0, 0]), tf.random.stateless_normal([3, 8, 1], [0, 1])
+    fast = optimize(function, cost="flops", inputs=(a, a, c))
+    assert summary(fast).flops < summary(function).flops
+    for args in (a[:1], a, c), (a, a[:1], c[:1]), (a[:1], a[:1], c):
+        np.testing.assert_allclose(fast(*args), function(*args), atol=1e-4)
