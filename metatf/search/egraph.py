@@ -8,6 +8,8 @@ from collections.abc import Iterator
 
 from metatf.errors import TargetError
 from metatf.graph.program.body import Body
+from metatf.graph.targets.kinds import bodies_of, map_bodies
+from metatf.graph.targets.types import Target
 from metatf.meta.convert.conversion import as_tensor
 from metatf.meta.facts import value_of
 from metatf.meta.terms.core import Tensor
@@ -22,7 +24,6 @@ from metatf.search.choosing import Chooser
 from metatf.search.costs import CostName, cost_named
 from metatf.search.examples import Examples
 from metatf.search.serialized import check_budget
-from metatf.search.shim import Target, bodies_of, map_bodies
 
 
 class EGraph:

@@ -112,7 +112,7 @@ class Problem:
         return choices
 
     def _useful_members(self, finite: Choices, ceiling: float) -> dict[int, list[int]]:
-        """The nodes of each class that the roots may need, less those that another node or a known answer beats."""
+        """The nodes that the roots may need, by class, less those that another or a known answer beats."""
         by_class = defaultdict(list)
         for position, option in enumerate(self.options):
             is_finite = option.eclass not in option.children and all(it in finite for it in option.children)

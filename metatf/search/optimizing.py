@@ -6,38 +6,31 @@ import contextlib
 import functools
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple
 
 import tensorflow as tf
 from rich.console import Console
 from rich.progress import Progress
 
 from metatf import _tf
-from metatf.errors import TargetError, warn
+from metatf.errors import TargetError
 from metatf.graph.targets.keras_models import is_keras_model
+from metatf.graph.targets.kinds import bodies_of, map_bodies
+from metatf.graph.targets.types import Target
 from metatf.meta.facts import facts_of
 from metatf.rewriting import Rule, Trace, rewrite
 from metatf.rewriting.law import Rules, directions
-from metatf.rewriting.trace import Refusal, Step
+from metatf.rewriting.trace import Step
 from metatf.rules import INFERENCE
 from metatf.rules.laws import LAWS
-from metatf.running import ANY_ONE, median_seconds, runner_for
+from metatf.running import ANY_ONE, runner_for
 from metatf.search.costs import CostName, cost_named
 from metatf.search.examples import Examples, Shape
+from metatf.search.judging import Candidate, winner
 from metatf.search.serialized import check_budget
 from metatf.search.sharing import Search
-from metatf.search.shim import Target, bodies_of, map_bodies
-from metatf.verification.verifying import quick_verify
 
 _SEARCHING_SHARE = 0.85
 """The rest of the budget is for checking and timing, which a small target needs no more than."""
-_TIMING_SECONDS = 0.5
-_LEAST_SPEED_UP = 1.02
-
-
-class _Candidate(NamedTuple):
-    target: Target
-    steps: list[Step]
 
 
 def optimize(
@@ -76,25 +69,25 @@ def optimize(
     cost_named(cost, Examples())
     args = _arguments(inputs)
     original = _traced(target, args)
-    candidates = [_Candidate(original, [])]
+    candidates = [Candidate(original, [])]
     with _progress_bar(progress) as show:
         if rules is None and cost == "time":
             show("Applying INFERENCE", 0)
             greedy = Trace()
             simpler = rewrite(original, INFERENCE, trace=greedy)
             if greedy.steps:
-                candidates.append(_Candidate(simpler, greedy.steps))
+                candidates.append(Candidate(simpler, greedy.steps))
         start = candidates[-1]
         shapes = _example_shapes(start.target, args)
         search = Search(start.target, applied, cost, shapes, functools.partial(show, "Searching"))
         found = search.run(deadline)
         if found is not None:
-            candidates.append(_Candidate(found, start.steps + search.trace.steps))
+            candidates.append(Candidate(found, start.steps + search.trace.steps))
         show("Checking the result", 1)
-        winner = _winner(candidates, args, search.trace, is_timed=cost == "time")
+        best = winner(candidates, args, search.trace, is_timed=cost == "time")
     if trace is not None:
-        _fill(trace, winner.steps, search.trace, applied)
-    return winner.target
+        _fill(trace, best.steps, search.trace, applied)
+    return best.target
 
 
 def _arguments(inputs: Sequence[object] | Mapping[object, object] | None) -> tuple[object, ...]:
@@ -134,43 +127,6 @@ def _example_shapes(target: Target, args: tuple[object, ...]) -> dict[str, Shape
         if args:
             raise
         return {}  # the check says why, if there turns out to be anything to check
-
-
-def _winner(
-    candidates: list[_Candidate], args: tuple[object, ...], trace: Trace, is_timed: bool
-) -> _Candidate:
-    """The best candidate that agrees with the first, which is the original. Each should beat the one before."""
-    original = best = candidates[0]
-    for candidate in candidates[1:]:
-        try:
-            problem = _disagreement(original.target, candidate.target, args)
-        except TargetError as error:
-            if args:
-                raise
-            problem = f"the original does not run on generated inputs. Pass inputs= that it accepts. {error}"
-        if problem is not None:
-            warn(f"optimize dropped a form that it found, because {problem}")
-        elif is_timed:
-            old, new = median_seconds([best.target, candidate.target], args, budget=_TIMING_SECONDS)
-            problem = (
-                None if new * _LEAST_SPEED_UP < old else f"it is no faster: {new:.3g} s against {old:.3g} s"
-            )
-        if problem is None:
-            best = candidate
-        elif candidate.steps:
-            last = candidate.steps[-1]
-            trace.refused.append(Refusal(last.rule, tf.nest.flatten(last.before)[0], problem))
-    return best
-
-
-def _disagreement(original: Target, candidate: Target, args: tuple[object, ...]) -> str | None:
-    runs = [args]
-    if args and isinstance(original, _tf.Function) and len(_tf.existing_traces(original)) > 1:
-        runs.append(())  # the other graphs were searched too
-    reports = (quick_verify(original, candidate, *given) for given in runs)
-    return next(
-        (f"it does not agree with the original.\n{report}" for report in reports if not report.ok), None
-    )
 
 
 def _fill(trace: Trace, steps: list[Step], search: Trace, rules: Sequence[Rule]) -> None:

@@ -45,7 +45,7 @@ class Region:
 def regions_of(body: Body) -> list[Region]:
     """The body's rewritable ops, in runs that are cut where the least is passed on."""
     is_rewritable = rewritable(body)
-    ops = [op for op in body.ops if op.flat and is_rewritable(op)]
+    ops = [op for op in _deepest_first(body) if op.flat and is_rewritable(op)]
     places = {id(op): place for place, op in enumerate(ops)}
     last_use = {id(dep): place for place, op in enumerate(ops) for dep in op.deps}
     changes = [0] * (len(ops) + 1)
@@ -64,6 +64,24 @@ def regions_of(body: Body) -> list[Region]:
         found.append(Region(body, ops[start:end], is_rewritable))
         end = start
     return found
+
+
+def _deepest_first(body: Body) -> list[Op]:
+    """The ops, inputs first, each close to its first user: of two operands, the longer chain goes first."""
+    depths: dict[int, int] = {}
+    for op in body.ops:
+        depths[id(op)] = 1 + max((depths.get(id(dep), 0) for dep in op.deps), default=0)
+    order, seen = [], set()
+    pending = [(op, False) for op in sorted(body.ops, key=lambda op: depths[id(op)])]
+    while pending:
+        op, has_inputs = pending.pop()
+        if has_inputs:
+            order.append(op)
+        elif id(op) not in seen:
+            seen.add(id(op))
+            pending.append((op, True))
+            pending += [(dep, False) for dep in sorted(op.deps, key=lambda dep: depths[id(dep)])]
+    return order
 
 
 class Gain(NamedTuple):

@@ -6,13 +6,14 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 
 from metatf.graph.program.body import Body
+from metatf.graph.targets.kinds import bodies_of, map_bodies
+from metatf.graph.targets.types import Target
 from metatf.meta.terms.collector import rare_collections
 from metatf.rewriting import Rule, Trace
 from metatf.rewriting.egraph.bodies import replaced
 from metatf.search.costs import Cost, CostName, cost_named
 from metatf.search.examples import Examples, Shape, input_shapes
 from metatf.search.regions import Region, improved, regions_of
-from metatf.search.shim import Target, bodies_of, map_bodies
 
 _LEAST_SECONDS = 1.0
 """What a region gets, however small its share. So the cheapest ones are left out of a short search."""

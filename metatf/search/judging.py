@@ -1,0 +1,108 @@
+"""Runs what a search found against the original, and keeps it only if it agrees and is faster."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from metatf import _tf
+from metatf.errors import TargetError, warn
+from metatf.graph.program.body import map_ops, tidied
+from metatf.graph.targets.kinds import bodies_of, map_bodies
+from metatf.graph.targets.types import Target
+from metatf.meta import mt
+from metatf.meta.terms.core import Op, make_op
+from metatf.rewriting.trace import Refusal, Step, Trace
+from metatf.running import median_seconds
+from metatf.verification.verifying import quick_verify
+
+_TIMING_SECONDS = 0.5
+_LEAST_SPEED_UP = 1.02
+_CLEAR_SPEED_UP = 1.25
+"""A smaller gain may be noise, so it has to show in a second timing too."""
+
+_STATELESS = {
+    "RandomStandardNormal": "StatelessRandomNormal",
+    "RandomUniform": "StatelessRandomUniform",
+    "RandomUniformInt": "StatelessRandomUniformInt",
+    "TruncatedNormal": "StatelessTruncatedNormal",
+}
+
+
+class Candidate(NamedTuple):
+    """A form of the target, and the uses of rules that led to it."""
+
+    target: Target
+    steps: list[Step]
+
+
+def winner(
+    candidates: Sequence[Candidate], args: tuple[object, ...], trace: Trace, is_timed: bool
+) -> Candidate:
+    """The last candidate that agrees with the first, which is the original, and beats all before it.
+
+    `trace` is told why each later one was dropped.
+    """
+    *others, last = candidates
+    if not others:
+        return last
+    problem = _disagreement(others[0].target, last.target, args)
+    if problem is not None:
+        warn(f"optimize dropped a form that it found, because {problem}")
+    elif is_timed:
+        problem = _lack_of_gain([candidate.target for candidate in candidates], args)
+    if problem is None:
+        return last
+    if last.steps:
+        step = last.steps[-1]
+        trace.refused.append(Refusal(step.rule, tf.nest.flatten(step.before)[0], problem))
+    return winner(others, args, trace, is_timed)
+
+
+def _lack_of_gain(targets: Sequence[Target], args: tuple[object, ...]) -> str | None:
+    for _ in range(2):
+        *others, new = median_seconds(targets, args, budget=_TIMING_SECONDS, lean=True)
+        old = min(others)
+        if old <= new * _LEAST_SPEED_UP:
+            return f"it is no faster: {new:.3g} s against {old:.3g} s"
+        if old > new * _CLEAR_SPEED_UP:
+            break
+    return None
+
+
+def _disagreement(original: Target, candidate: Target, args: tuple[object, ...]) -> str | None:
+    runs = [args]
+    if args and isinstance(original, _tf.Function) and len(_tf.existing_traces(original)) > 1:
+        runs.append(())  # the other graphs were searched too
+    pair = _with_fixed_draws(original), _with_fixed_draws(candidate)
+    for given in runs:
+        try:
+            report = quick_verify(*pair, *given)
+        except TargetError as error:
+            if given:
+                raise
+            return f"the original does not run on generated inputs. Pass inputs= that it accepts. {error}"
+        if not report.ok:
+            return f"it does not agree with the original.\n{report}"
+    return None
+
+
+def _with_fixed_draws(target: Target) -> Target:
+    """A function in which each random op draws the same in every call. A session seeds them by itself."""
+    if callable(target) and any(op.type in _STATELESS for body in bodies_of(target) for op in body.ops):
+        return map_bodies(target, lambda body: tidied(body, map_ops(body, _fixed_draw)))
+    return target
+
+
+def _fixed_draw(op: Op) -> Op:
+    if op.type not in _STATELESS:
+        return op
+    shape, *bounds = op.flat
+    seed = np.array([zlib.crc32(str(op.name).encode()), 0], np.int64)
+    attrs = {} if bounds else {"dtype": op.dtypes[0]}
+    new = getattr(mt, _STATELESS[op.type])(shape, seed, *bounds, **attrs).op
+    return make_op(new.op_def, new.node_def.replace(name=op.node_def.name), new.inputs, op.control_inputs)
