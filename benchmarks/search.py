@@ -1,0 +1,133 @@
+"""What the search gains: on array programs, on published e-graphs, and on large models.
+
+A time is the median of interleaved calls, and a mean of speed-ups is geometric. It fails if a result
+disagrees with the original's. `programs` and `egraphs` read `../shared`, and `models` reads DistilBERT from
+the folder that `METATF_MODELS` names.
+"""
+
+import argparse
+import runpy
+import statistics
+import time
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+
+from benchmarks import array_programs
+from benchmarks.inference import TOLERANCE, disagreement, interleaved_times, runner
+from benchmarks.networks import available, network
+from benchmarks.report import print_table, seconds, verdict
+from metatf import Trace, optimize, rewrite
+from metatf.rules import INFERENCE
+from metatf.search import cheapest
+
+SHARED = Path(__file__).parent.parent.parent / "shared"
+PROGRAM_BUDGET, EGRAPH_BUDGET, MODEL_BUDGET = 15, 10, 30
+LEAST_MEAN = 7
+NOISE = 0.97
+"""A speed-up above this counts as no slower."""
+
+BEST_KNOWN = {
+    "integ_part2": 4,
+    "math_associate_adds": 13,
+    "vector_mac_root_21": 2.312,
+    "resnet50_acyclic": 4.41599,
+    "resnet50": 4.39681,
+    "vgg": 4.85238,
+}
+"""For each e-graph, the better of a bottom-up choice and of a plain integer program in 10 s, to 5 places."""
+
+
+def program_row(name, naive, fast, shapes):
+    """The seconds of the search, and the speed-ups by XLA, by the fast form and by the search."""
+    rng = np.random.default_rng(0)
+    args = [tf.constant(rng.normal(size=shape), tf.float32) for shape in shapes]
+    specs = array_programs.specs(name, shapes)
+    functions = [
+        tf.function(function, specs, autograph=False, jit_compile=jit)
+        for function, jit in [(naive, False), (naive, True), (fast, False)]
+    ]
+    took, found = seconds(lambda: optimize(functions[0], inputs=args, budget=PROGRAM_BUDGET))
+    wanted = functions[0](*args).numpy()
+    np.testing.assert_allclose(found(*args), wanted, atol=1e-3 * np.abs(wanted).max(), err_msg=name)
+    calls = [lambda args, function=function: function(*args).numpy() for function in [*functions, found]]
+    base, *others = np.median(interleaved_times(calls, args, 1.0), axis=0)
+    ratios = [base / other for other in others]
+    return took, *ratios[:2], 1.0 if found is functions[0] else ratios[2]
+
+
+def compare(programs):
+    """Print a table of the programs, and return the search's speed-ups."""
+    rows = []
+
+    def lines():
+        for name, program in programs.items():
+            rows.append(program_row(name, *program))
+            yield name, *(f"{number:.1f}" for number in rows[-1])
+        yield "**mean**", "", *(f"{statistics.geometric_mean(it):.1f}" for it in np.transpose(rows)[1:])
+
+    print_table(["program", "search, s", "XLA", "fast form", "`optimize`"], lines())
+    speed_ups = [row[-1] for row in rows]
+    print(f"\nNo program is slower: {verdict(min(speed_ups) >= NOISE)}.")
+    return speed_ups
+
+
+def programs():
+    if not (SHARED / "programs.py").is_file():
+        return print("Skipped the programs, since ../shared is absent.")
+    mean = statistics.geometric_mean(compare(runpy.run_path(str(SHARED / "programs.py"))["PROGRAMS"]))
+    print(f"The mean is at least {LEAST_MEAN}: {verdict(mean >= LEAST_MEAN)}.")
+
+
+def spellings():
+    compare(array_programs.PROGRAMS)
+
+
+def egraphs():
+    folder = SHARED / "data" / "extraction-gym"
+    if not folder.is_dir():
+        return print("Skipped the e-graphs, since ../shared is absent.")
+
+    def row(name):
+        took, found = seconds(
+            lambda: cheapest((folder / f"{name}.json").read_text(), budget=EGRAPH_BUDGET),
+        )
+        holds = round(found.cost, 5) <= BEST_KNOWN[name] and took <= EGRAPH_BUDGET
+        return name, BEST_KNOWN[name], f"{found.cost:.5f}", f"{took:.1f}", verdict(holds)
+
+    print_table(["e-graph", "best known", "`cheapest`", "s", "no worse, in time"], map(row, BEST_KNOWN))
+
+
+def model_row(name):
+    frozen, rng, trace = network(name), np.random.default_rng(1), Trace()
+    feeds = frozen.sample(rng)
+    start = time.perf_counter()
+    found = optimize(frozen.graph_def, inputs=feeds, budget=MODEL_BUDGET, trace=trace)
+    took = time.perf_counter() - start
+    greedy = rewrite(frozen.graph_def, INFERENCE, outputs=[frozen.logits])
+    runners = [runner(graph_def, frozen.logits) for graph_def in (frozen.graph_def, greedy, found)]
+    error = disagreement(runners[0], runners[2], [frozen.sample(rng) for _ in range(4)])
+    assert error <= TOLERANCE, f"{name}: the logits differ by {error:.1e} of their range."
+    times = interleaved_times(runners, feeds, 15)
+    by_rules, by_search = (np.median(times[:, 0] / times[:, column]) for column in (1, 2))
+    is_no_slower = np.median(times[:, 1] / times[:, 2]) >= NOISE
+    in_time = f"{took:.0f} ({verdict(took <= 1.5 * MODEL_BUDGET)})"
+    return name, in_time, f"{by_rules:.2f}", f"{by_search:.2f} ({verdict(is_no_slower)})"
+
+
+def models():
+    header = ["model", f"s, with checks, for a budget of {MODEL_BUDGET}", "`INFERENCE`", "`optimize`"]
+    print_table(header, map(model_row, available(["ResNet50", "distilbert"])))
+
+
+def main():
+    parts = {part.__name__: part for part in (programs, spellings, egraphs, models)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=list(parts), default=list(parts))
+    for name in parser.parse_args().parts:
+        parts[name]()
+
+
+if __name__ == "__main__":
+    main()
