@@ -13,9 +13,15 @@ def ids(x, count):
     return tf.cast(tf.abs(x) * 1000, tf.int32) % count
 
 
+def rows(table, indices):
+    """As a product with a one-hot matrix gives them: zeros for an index out of range."""
+    inside = tf.clip_by_value(indices, 0, table.shape[0] - 1)
+    return tf.gather(table, inside) * tf.cast(inside == indices, table.dtype)[..., None]
+
+
 def kron(a, b):
-    rows, columns = a.shape[0] * b.shape[0], a.shape[1] * b.shape[1]
-    return tf.reshape(a[:, None, :, None] * b[None, :, None, :], [rows, columns])
+    shape = a.shape[0] * b.shape[0], a.shape[1] * b.shape[1]
+    return tf.reshape(a[:, None, :, None] * b[None, :, None, :], shape)
 
 
 def squares(a):
@@ -86,7 +92,7 @@ PROGRAMS = {
         lambda x: x - mean(x, 0),
         [(1000, 64)],
     ),
-    "centring_matrix_open_batch": (
+    "identity_plus_gram_open_batch": (
         lambda x, w: (tf.eye(tf.shape(x)[0]) + x @ T(x)) @ (x @ w),
         lambda x, w: x @ (w + tf.matmul(x, x @ w, transpose_a=True)),
         [(1000, 64), (64, 4)],
@@ -216,7 +222,7 @@ PROGRAMS = {
     ),
     "bag_of_words": (
         lambda i, w: total(tf.one_hot(ids(i, 3000), 3000), 1) @ w,
-        lambda i, w: total(tf.gather(w, ids(i, 3000)), 1),
+        lambda i, w: total(rows(w, ids(i, 3000)), 1),
         [(64, 16), (3000, 64)],
     ),
     "class_sums": (
@@ -308,7 +314,7 @@ PROGRAMS = {
     ),
     "one_hot_by_comparing": (
         lambda i, w: tf.cast(ids(i, 3000)[:, None] == tf.range(3000), tf.float32) @ w,
-        lambda i, w: tf.gather(w, ids(i, 3000)),
+        lambda i, w: rows(w, ids(i, 3000)),
         [(256,), (3000, 128)],
     ),
     "network_on_a_context_open_batch": (

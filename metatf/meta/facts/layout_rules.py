@@ -219,6 +219,25 @@ def _tile(attr: Attrs, x: Facts, multiples: Facts) -> Shape:
     return tuple(size * each for size, each in zip(ranked(x, len(times)), times, strict=True))
 
 
+@shape_rule("MatrixDiag MatrixDiagV2 MatrixDiagV3")
+def _matrix_diag(attr: Attrs, diagonal: Facts, *settings: Facts) -> Shape:
+    """The square matrix that has `diagonal` as its main one."""
+    sizes = ranked(diagonal, at_least=1)
+    if settings:
+        *offset_and_counts, padding = settings
+        require([numbers(it, 0) for it in offset_and_counts] == [[0], [-1], [-1]] and padding.sizes == ())
+    return (*sizes, sizes[-1])
+
+
+@shape_rule("MatrixDiagPart MatrixDiagPartV2 MatrixDiagPartV3")
+def _matrix_diag_part(attr: Attrs, matrix: Facts, *settings: Facts) -> Shape:
+    """The main diagonal of a square matrix."""
+    sizes = ranked(matrix, at_least=2)
+    require(sizes[-1] == sizes[-2] != 0)
+    require(not settings or (numbers(settings[0], 0) == [0] and settings[1].sizes == ()))
+    return sizes[:-1]
+
+
 @shape_rule("Pad PadV2")
 def _pad(attr: Attrs, x: Facts, paddings: Facts, *padding_value: Facts) -> Shape:
     sizes, amounts = ranked(x), paddings.value()

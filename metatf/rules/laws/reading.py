@@ -10,7 +10,15 @@ import numpy as np
 from metatf.meta import mt
 from metatf.meta.facts import fill_of, value_of
 from metatf.meta.terms.core import Tensor
-from metatf.rules.laws.building import Unbuildable, axes_in, fixed, guessed_count, integers, sizes
+from metatf.rules.laws.building import (
+    Unbuildable,
+    axes_in,
+    fixed,
+    guessed_count,
+    integers,
+    is_broadcast,
+    sizes,
+)
 from metatf.rules.laws.notation import Axes, Axis, Factor, Product, labels_in
 from metatf.rules.laws.picks import selection_of
 
@@ -186,6 +194,7 @@ def _on_the_diagonal(product: Product, vector: Tensor, axes: Axes) -> None:
         or len(columns) != 1
         or both <= {*labels_in(product.output)}
         or both & {*product.averaged}
+        or any(is_broadcast(product.sizes[label]) for label in both)
     ):
         raise Unbuildable
     product.relabel(columns[0], rows)
