@@ -122,6 +122,8 @@ class Engine:
 
     def _settled(self, body: Body, functions: Functions, shares_memory: bool) -> Body:
         rules, steps, is_settled = self.rules, Steps(self.rules, len(body.ops)), False
+        if rules.first is not None:
+            body, _ = self._swept(body, rules.first, steps, shares_memory)
         for _ in range(limits.PASSES):
             start = steps.count
             for rule in rules.planning:
@@ -129,15 +131,22 @@ class Engine:
             is_settled = is_settled and steps.count == start
             if is_settled and not rules.multiple:
                 return body
-            exposed = _ends(body) if shares_memory else []
-            sweep = Sweep(rules, Scope(body, rules.memo, rules.callees, exposed), steps)
-            body, is_settled = sweep.run(is_settled), sweep.is_settled()
-            if self._old_gradients is not None:
-                self._old_gradients.check(sweep.body, steps.gradient_changes)
-                steps.gradient_changes.clear()
+            body, is_settled = self._swept(body, rules, steps, shares_memory, is_settled)
             if rules.once or steps.count == start:
                 return body
         raise steps.runaway(f"{limits.PASSES} passes")
+
+    def _swept(
+        self, body: Body, rules: RuleSet, steps: Steps, shares_memory: bool, is_settled: bool = False
+    ) -> tuple[Body, bool]:
+        """The body after one pass, and whether a further one would find nothing."""
+        exposed = _ends(body) if shares_memory else []
+        sweep = Sweep(rules, Scope(body, rules.memo, rules.callees, exposed), steps)
+        rewritten = sweep.run(is_settled)
+        if self._old_gradients is not None:
+            self._old_gradients.check(body, steps.gradient_changes)
+            steps.gradient_changes.clear()
+        return rewritten, sweep.is_settled()
 
 
 def _ends(body: Body) -> list[Tensor]:

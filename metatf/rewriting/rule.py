@@ -54,6 +54,7 @@ class Rule:
         pays: A guard that says whether a valid replacement is worth making. A search does not ask it.
         examples: What `check_rule` tries the rule on where its pattern suggests no instance: tuples of a
             function and its `tf.TensorSpec`s.
+        first: Gives the rule a pass before all others, so that no time goes into what it would remove.
     """
 
     def __init__(
@@ -66,6 +67,7 @@ class Rule:
         same_gradient: bool = False,
         pays: Condition | None = None,
         examples: Sequence[Sequence[object]] = (),
+        first: bool = False,
     ) -> None:
         for keyword, condition in ("when", when), ("pays", pays):
             if condition is not None and not callable(condition):
@@ -74,6 +76,7 @@ class Rule:
         self.replacement = replacement
         self.when = when
         self.pays = pays
+        self.first = first
         self.examples = tuple(examples)
         self.same_gradient = same_gradient
         self.compiled = Pattern(pattern)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 from collections.abc import Hashable, Iterable
 from typing import Any, Protocol
 
@@ -53,6 +55,16 @@ class RuleSet:
         self._by_operands: dict[tuple[str, ...], list[Rule]] = {}
         self._warned: set[Rule] = set()
         self._refused: set[Hashable] = set()
+
+    @functools.cached_property
+    def first(self) -> RuleSet | None:
+        """The rules that get a pass before the others, with the same record."""
+        rules = [rule for rule in self._single if rule.first]
+        if not rules or self.once:
+            return None
+        subset = copy.copy(self)
+        subset._single, subset.multiple, subset.by_type, subset._by_operands = rules, [], {}, {}
+        return subset
 
     def for_type(self, op_type: str) -> list[Rule]:
         """The rules with one pattern that may match an op of this type."""

@@ -7,6 +7,7 @@ import math
 import tensorflow as tf
 
 from metatf.meta import mt, var
+from metatf.meta.terms.keys import identity_of
 from metatf.meta.terms.rebuilding import retyped
 from metatf.meta.terms.traversal import postorder
 from metatf.meta.terms.types import Tensor, TensorTerm
@@ -36,8 +37,8 @@ def activation(first: TensorTerm, t: TensorTerm) -> TensorTerm:
 @guard
 def is_the_only_use(m: Match) -> bool:
     """Nothing outside the match needs the layer's output before the activation."""
-    inside = set(map(id, m.ops))
-    return all(id(user) in inside for tensor in (m[h], m[dense]) for user in m.users(tensor))
+    reads = [identity_of(operand) for op in m.ops for operand in op.flat]
+    return all(len(m.users(tensor)) <= reads.count(identity_of(tensor)) for tensor in (m[h], m[dense]))
 
 
 def before_the_reshape(m: Match) -> Tensor:

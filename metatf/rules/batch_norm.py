@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import numpy as np
+import tensorflow as tf
 
 from metatf.meta import mt, var
+from metatf.meta.facts import value_of
 from metatf.meta.terms.types import Tensor, TensorTerm
 from metatf.patterns import any_of, bind, const
 from metatf.rewriting import Match
-from metatf.rewriting.guards import is_float
+from metatf.rewriting.guards import is_float, is_unshared
 from metatf.rules.absorption import Affine, absorbed, aligned, along_channels
 from metatf.rules.conditions import equation
 from metatf.rules.layers import linear, x
 
-b, c, output = var("b"), var("c"), var("output")
+b, c, d, output = map(var, ["b", "c", "d", "output"])
 gamma, beta, mean, variance, epsilon = map(var, ["gamma", "beta", "mean", "variance", "epsilon"])
 
 
@@ -41,11 +43,20 @@ def from_statistics(m: Match, norm: Tensor) -> Affine | None:
         return Affine(scale, shift - centre * scale)
 
 
+def from_computed(m: Match) -> Affine | None:
+    """The scale `c` and the shift `d`, if constants give them."""
+    parts = [value_of(m[part]) for part in (c, d)]
+    parts = [None if part is None else aligned(part, m[output]) for part in parts]
+    return None if any(part is None for part in parts) else Affine(*parts)
+
+
 def applied_by_root(m: Match) -> Affine | None:
     """What the root does to `output`."""
     op = m.root.op
     if gamma in m:
         return from_statistics(m, m.root)
+    if d in m:
+        return from_computed(m)
     constant = along_channels(m[c], op) if op.type.startswith("BiasAdd") else aligned(m[c], m[output])
     if constant is None or not np.isfinite(constant).all():
         return None
@@ -87,6 +98,21 @@ merge_biases = equation(
 fold_batch_norm = equation(batch_norm(OUTPUT), folded, when=is_float, name="fold_batch_norm")
 """`fused_batch_norm(conv(x, w), ...)` → `bias_add(conv(x, w * scale), shift)`. With frozen statistics it is
 a scale and a shift."""
+
+
+fold_written_norm = equation(
+    OUTPUT * c + d,
+    as_a_bias,
+    when=is_float,
+    pays=is_unshared,
+    name="fold_written_norm",
+    first=True,
+    examples=[
+        (lambda t: t @ tf.constant([[1.0, 2], [3, 4]]) * tf.sqrt([2.0, 3]) + [4, 5], tf.TensorSpec([3, 2]))
+    ],
+)
+"""`conv(x, w) * c + d` → `bias_add(conv(x, w * c), d)`, where constants give `c` and `d`. Keras writes a batch
+norm so, and one step takes less time than folding each of its ops."""
 
 y = var("y")
 
@@ -132,4 +158,12 @@ fold_distant_scale = equation(
 """`((x @ w) @ k) * c`, `relu(x @ w) * c` → the same with `w * c`. Attention scales its scores, which are many
 more than the weights of its queries."""
 
-RULES = [fold_scale, fold_shift, merge_biases, fold_batch_norm, fold_past_reshape, fold_distant_scale]
+RULES = [
+    fold_scale,
+    fold_shift,
+    merge_biases,
+    fold_batch_norm,
+    fold_written_norm,
+    fold_past_reshape,
+    fold_distant_scale,
+]

@@ -20,7 +20,7 @@ _PER_CHANNEL = frozenset(["BiasAdd", "FusedBatchNorm", "FusedBatchNormV2", "Fuse
 _SUMS = frozenset(["Add", "AddV2"])
 _MAY_BE_IDLE = _SUMS | {
     *("AddN", "Sub", "Neg", "Mul", "RealDiv", "Cast", "Identity", "Snapshot", "StopGradient"),
-    *("Reshape", "ExpandDims", "Squeeze", "Transpose"),
+    *("Reshape", "ExpandDims", "Squeeze", "Transpose", "BroadcastTo", "Tile"),
 }
 """Ops that TensorFlow's optimizer may remove before it fuses."""
 

@@ -71,6 +71,22 @@ same_shape = equation(
 """`reshape(x, x.shape)`, `squeeze(expand_dims(x))` → `x`. Left by layers that accept any rank."""
 
 
+@guard
+def repeats_nothing(m: Match) -> bool:
+    return facts.same_shape(m[x], m.root)
+
+
+same_extent = equation(
+    any_of(mt.broadcast_to(x, shape), mt.tile(x, shape)),
+    x,
+    when=repeats_nothing,
+    pays=exposes_no_layer,
+    name="same_extent",
+    examples=[(lambda t: tf.broadcast_to(t, tf.shape(t)), tf.TensorSpec([None, 3]))],
+)
+"""`broadcast_to(x, shape(x))`, `tile(x, [1, ...])` → `x`. Left by code that allows for any batch shape."""
+
+
 def composed(m: Match) -> Tensor | None:
     first, second = order_of(m[p]), order_of(m[q])
     if first is None or second is None or len(first) != len(second):
@@ -127,4 +143,4 @@ transposed_product = equation(
 """`transpose(a) @ b` → `matmul(a, b, transpose_a=True)`. The product can read either operand transposed,
 without a copy."""
 
-RULES = [same_shape, reshape_chain, same_order, transpose_chain, transposed_product]
+RULES = [same_shape, same_extent, reshape_chain, same_order, transpose_chain, transposed_product]

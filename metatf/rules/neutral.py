@@ -22,7 +22,8 @@ x, y, e = var("x"), var("y"), var("e")
 
 def full_of(number: int, like: Tensor) -> TensorTerm:
     """The ways to write a tensor full of one number. `holds_only` has to look at the elements."""
-    return bind(e, any_of(number, const(), mt.fill(var(), number), like, mt.broadcast_to(number, var())))
+    spread = mt.fill(var(), number), mt.broadcast_to(number, var())
+    return bind(e, any_of(number, const(), *spread, like, mt.cast(like, var())))
 
 
 def holds_only(number: int) -> Guard:
@@ -32,7 +33,7 @@ def holds_only(number: int) -> Guard:
 ZEROS, ONES = full_of(0, mt.zeroslike(y)), full_of(1, mt.oneslike(y))
 
 plus_zero = equation(
-    any_of(x + ZEROS, x - ZEROS),
+    any_of(x + ZEROS, x - ZEROS, mt.addn([x, ZEROS])),
     x,
     when=holds_only(0) & broadcasts_into(e, x),
     pays=exposes_no_layer,

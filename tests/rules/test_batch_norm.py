@@ -61,6 +61,18 @@ def test_the_batch_norm_after_a_plain_layer_becomes_its_bias(kind, norm):
     assert ops["BiasAdd"] == 1 and not {"Mul", "AddV2", "FusedBatchNormV3"} & set(ops)
 
 
+def test_a_written_batch_norm_folds_before_any_of_its_constants():
+    assert inferred(lambda x: spelt_out_norm(conv(x)), IMAGE).fired == {"fold_written_norm": 1}
+
+
+def test_statistics_that_a_caller_may_feed_do_not_fold():
+    def build(x):
+        variance = tf.compat.v1.placeholder_with_default(positive(4), [4])
+        return conv(x) * tf.math.rsqrt(variance) + normal(4)
+
+    assert inferred(build, IMAGE).ops["Mul"] == 1
+
+
 def test_a_dilated_convolution_of_any_size_takes_its_batch_norm():
     image = Loose(IMAGE, [None, None, None, 4])
     ops = inferred(lambda x: fused_norm(nn.convolution(x, normal(3, 3, 4, 4), dilations=2)), image).ops
