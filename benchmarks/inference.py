@@ -1,11 +1,12 @@
 """How much faster `INFERENCE` makes frozen networks: batch 1, CPU, both sides under TensorFlow's optimizer.
 
-The gains depend on oneDNN, so run it with `TF_ENABLE_ONEDNN_OPTS=1` and with `TF_ENABLE_ONEDNN_OPTS=0`.
+The gains depend on oneDNN, so it runs with oneDNN on and then off, unless `TF_ENABLE_ONEDNN_OPTS` is set.
 The speed-up is the median over rounds of the ratio of two calls that are made one after the other.
 """
 
 import argparse
 import os
+import subprocess
 import sys
 import time
 
@@ -21,6 +22,7 @@ TOLERANCE = 1e-3
 """How far the logits may differ, as a share of how much they differ from one input to another."""
 
 WARM_UP_ROUNDS = 3
+ONEDNN = "TF_ENABLE_ONEDNN_OPTS"
 
 
 def runner(graph_def, logits):
@@ -67,7 +69,12 @@ def main():
     parser.add_argument("--seconds", type=float, default=8, help="how long to time each network")
     parser.add_argument("--networks", nargs="+", choices=KERAS + TRANSFORMERS, default=KERAS + TRANSFORMERS)
     arguments = parser.parse_args()
-    print(f"TF_ENABLE_ONEDNN_OPTS is {os.environ.get('TF_ENABLE_ONEDNN_OPTS', 'not set')}.")
+    if ONEDNN not in os.environ:
+        for setting in ("1", "0"):  # TensorFlow reads it once, as it is imported
+            command = [sys.executable, "-m", "benchmarks.inference", *sys.argv[1:]]
+            subprocess.run(command, env=os.environ | {ONEDNN: setting}, check=True)
+        return
+    print(f"\n{ONEDNN}={os.environ[ONEDNN]}")
     names = available(arguments.networks)
     print_table(
         ["network", "ops", "frozen, ms", "rewritten, ms", "speed-up (quartiles)", "logits differ by"],

@@ -15,11 +15,10 @@ import numpy as np
 import onnxslim
 import tensorflow as tf
 import tf2onnx
-from tensorflow.python.grappler import tf_optimizer
 
 from benchmarks.networks import KERAS, TRANSFORMERS, available, network
 from benchmarks.report import print_table
-from metatf import rewrite
+from metatf import _tf, rewrite
 from metatf.rules import INFERENCE, PORTABLE
 
 
@@ -48,7 +47,7 @@ def measured(name, rounds):
     onnx_model = for_onnxslim(frozen)
     tools = [
         (lambda graph_def: rewrite(graph_def, INFERENCE, outputs=[frozen.logits]), frozen.graph_def),
-        (lambda meta: tf_optimizer.OptimizeGraph(tf.compat.v1.ConfigProto(), meta), for_grappler(frozen)),
+        (lambda meta: _tf.OptimizeGraph(tf.compat.v1.ConfigProto(), meta), for_grappler(frozen)),
         (onnxslim.slim, onnx_model),
     ]
     times = np.array(
@@ -61,7 +60,7 @@ def measured(name, rounds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument(
         "--networks",
         nargs="+",

@@ -111,8 +111,8 @@ fold_written_norm = equation(
         (lambda t: t @ tf.constant([[1.0, 2], [3, 4]]) * tf.sqrt([2.0, 3]) + [4, 5], tf.TensorSpec([3, 2]))
     ],
 )
-"""`conv(x, w) * c + d` → `bias_add(conv(x, w * c), d)`, where constants give `c` and `d`. Keras writes a batch
-norm so, and one step takes less time than folding each of its ops."""
+"""`conv(x, w) * c + d` → `bias_add(conv(x, w * c), d)`, where constants give `c` and `d`. Keras writes a
+batch norm so, and one step takes less time than folding each of its ops."""
 
 y = var("y")
 

@@ -8,6 +8,7 @@ from metatf import Rule, check_rule, mt, rewrite, var
 from metatf.rules import ALGEBRA, INFERENCE, PORTABLE, SIMPLIFY, STABILIZE, STRIP
 from metatf.rules.matrix_chains import LONGEST_CHAIN
 from metatf.rules.redundancy import FOLDED_ELEMENTS
+from metatf.verification.rule_check import checking
 from tests.rules.trial import EDGES, normal
 from tests.support import ROOT, op_counts
 
@@ -39,9 +40,17 @@ def promise(rule):
     return {"reference": "float64"} if rule in STABILIZE else {"values": "ordinary"}
 
 
+@pytest.fixture(params=["first instances", pytest.param("all instances", marks=pytest.mark.slow)])
+def instances(request, monkeypatch):
+    if request.param == "first instances":
+        monkeypatch.setattr(checking, "_BATCHES", checking._BATCHES[:1])
+
+
 @pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.name)
-def test_a_rule_keeps_the_promise_of_its_list_and_is_never_refused(rule):
-    report = check_rule(rule, examples=EXAMPLES.get(rule.name, ()), **promise(rule))
+def test_a_rule_keeps_the_promise_of_its_list_and_is_never_refused(rule, instances):
+    # The other lists mend gradients too, so there the original's is no standard.
+    gradients = rule in INFERENCE
+    report = check_rule(rule, examples=EXAMPLES.get(rule.name, ()), gradients=gradients, **promise(rule))
     assert report.ok and not report.refused, report
 
 
