@@ -115,6 +115,9 @@ REPEATABLE = FLOW | _names(
 )
 """Ops with an effect that no later run can see, so that a copy may stand beside the original."""
 
+SCRATCH = _names("StackV2 TensorArrayV3")
+"""Ops that make storage for one run. A copy of an op that uses it needs storage of its own."""
+
 UNDECLARED_STATE = IN_PLACE | _names(
     """Abort FakeParam FractionalAvgPool FractionalMaxPool ImmutableConst MatchingFiles ReadFile
     TPUCompilationResult TPUReplicateMetadata _ParallelConcatStart"""

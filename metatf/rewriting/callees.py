@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from metatf.meta.convert.functions import definitions
 from metatf.meta.terms.core import Op
+from metatf.meta.terms.symbol import TFlowMetaOpDef
 
 
 class Callees:
@@ -20,6 +21,10 @@ class Callees:
             return frozenset()
         library = op.node_def.library
         return frozenset().union(*(self._of_function(name, library) for name in op.node_def.callees()))
+
+    def hides_state(self, op: Op) -> bool:
+        """Whether a function that `op` calls draws or has state, which the type of a call need not show."""
+        return any(TFlowMetaOpDef(name).schema.stateful for name in self.types_inside(op))
 
     def _of_function(self, name: str, library: Mapping[str, object]) -> frozenset[str]:
         entry = library[name]

@@ -77,23 +77,30 @@ class Engine:
 
     def rewritten(self, program: Program) -> Program:
         """The program once no rule fires in any of its bodies."""
-        bodies = program.bodies()
-        shares_memory = len(bodies) > 1 and any(
-            Memory(body.ops, callees=self.rules.callees).reaches_a_call() for body in bodies
-        )
+
+        @functools.cache
+        def shares_memory() -> bool:
+            memories = (Memory(body.ops, callees=self.rules.callees) for body in program.bodies())
+            return any(memory.reaches_a_call() for memory in memories)
 
         def apply(body: Body, library: Library, entered: tuple[str | None, ...] = ()) -> Body:
             if not body.named and body is not program.main:
                 body = self._with_identities_kept(program.main, body)
             entered = (*entered, body.function)
             functions = Functions(library, lambda inner: apply(inner, library, entered), entered)
-            return self.apply(body, functions, shares_memory and body.function is not None)
+            return self.apply(body, functions, body.function is not None and shares_memory())
 
-        return program.map_with_library(apply)
+        new = program.map_with_library(apply)
+        if new.main.named or new.main is program.main:
+            return new
+        return new.with_main(self._identities(new.main).with_own_scratch())
+
+    def _identities(self, body: Body) -> Identities:
+        return Identities(Scope(body, callees=self.rules.callees), self.rules.keeps_gradients)
 
     def _with_identities_kept(self, old: Body, relinked: Body) -> Body:
         """`relinked`, which is `old` calling rewritten functions, less its copies of what has an identity."""
-        identities = Identities(Scope(old, callees=self.rules.callees), self.rules.keeps_gradients)
+        identities = self._identities(old)
         fixed, editor = {*identities.ops, *map(id, identities.before_writes)}, Editor()
         for op, copy in zip(old.ops, relinked.ops, strict=True):
             calls_others = copy.node_def is not op.node_def

@@ -7,9 +7,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+import tensorflow as tf
+
+from metatf.graph.program.body import Body, Editor
 from metatf.meta.convert.building import describe
 from metatf.meta.terms import loops
 from metatf.meta.terms.core import Op, op_of
+from metatf.meta.terms.rebuilding import with_inputs
 from metatf.meta.terms.symbol import TFlowMetaOpDef
 from metatf.meta.terms.traversal import postorder
 from metatf.ops import traits
@@ -55,6 +59,24 @@ class Identities:
         inner = postorder(outputs, lambda op: id(op) in self.ops or id(op) in frozen)
         reached = {id(op_of(value)) for value in outputs} | {id(dep) for op in inner for dep in op.deps}
         return [op for op in self._body.ops if id(op) in reached and id(op) not in frozen]
+
+    def with_own_scratch(self) -> Body:
+        """The body, with a copy of each `TensorArray` or stack that a copied op would share with the old."""
+        body = self._body
+        if body.named or not any(op.type in traits.SCRATCH for op in body.ops):
+            return body
+        copied = [op for op in body.ops if op.source is None]
+        handles = postorder(t for op in copied for t in op.flat if t.dtype == tf.resource)
+        fixed = set(map(id, postorder(self.ops.values())))
+        shared = {id(op) for op in handles if op.type in traits.SCRATCH and op.source is not None} - fixed
+        editor = Editor()
+        for op in body.ops:
+            if id(op) in shared:
+                new = editor.rebuild(op)
+                editor.ops[id(op)] = with_inputs(new, new.flat, new.control_inputs)
+            elif id(op) not in fixed:
+                editor.rebuild(op)
+        return editor.finish(body)
 
     def _writes(self, op: Op) -> bool:
         return op.type in traits.EXITS or any(map(_is_a_write, self._callees.types_inside(op) | {op.type}))

@@ -40,7 +40,9 @@ class MatchOp:
     operands: slice | None
 
     def run(self, registers: Registers, machine: Machine) -> Outcome:
-        forms = machine.subject.forms(registers[self.at]) if self.at else registers[:1]
+        if not self.at:
+            return self._fits(registers[0], registers, machine)
+        forms = machine.subject.forms(registers[self.at])
         if len(forms) == 1:
             return self._fits(forms[0], registers, machine)
         tried = ((form, registers.copy()) for form in forms if op_of(form).type in self.checks)

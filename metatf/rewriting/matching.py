@@ -165,22 +165,22 @@ class Pattern:
             for types, needs in self._outlines
         )
 
-    def matches(self, value: Value, subject: Subject, machine: Machine | None = None) -> Iterator[Match]:
+    def matches(self, value: Value, subject: Subject, machine: Machine | None = None) -> Iterable[Match]:
         """Each way in which the first pattern matches `value`."""
         if type(value) is Op and not self._takes_ops:
-            return iter(())
+            return ()
         registers: Registers = [None] * self.size
         registers[0] = value
         ways = (machine or Machine(subject)).run(self.codes[0].instructions, registers)
         roots: tuple[Tensor] = (value,)  # type: ignore[assignment]
         if type(ways) is tuple:  # a pattern without alternatives needs no generator, which is dear to make
-            return iter([Match(roots, self, registers, subject)] if ways else ())
+            return (Match(roots, self, registers, subject),) if ways else ()
         return (Match(roots, self, found, subject) for found in ways)
 
     def nearest_miss(self, value: Value, subject: Subject) -> Miss | None:
         """How far the first pattern gets at `value`, where it does not match."""
         machine = Machine(subject, explaining=True)
-        return machine.nearest if next(self.matches(value, subject, machine), None) is None else None
+        return machine.nearest if next(iter(self.matches(value, subject, machine)), None) is None else None
 
     def is_part_of_larger_match(self, op: Op, subject: Subject) -> bool:
         """Whether `op` only adds to a longer sum, which the pattern is tried on instead."""

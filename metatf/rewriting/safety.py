@@ -9,6 +9,7 @@ from metatf.meta.convert.building import describe
 from metatf.meta.terms import loops
 from metatf.meta.terms.attrs import CUSTOM_GRADIENT
 from metatf.meta.terms.core import Op, Tensor, Value
+from metatf.meta.terms.keys import value_key
 from metatf.meta.terms.traversal import postorder
 from metatf.ops import traits
 from metatf.rewriting.callees import Callees
@@ -43,7 +44,7 @@ def is_pure_value(op: Op, memory: Memory | None = None, callees: Callees | None 
     schema = op.op_def.schema
     if not schema.pure or op.node_def.attr.custom_gradient:
         return False
-    if schema.may_call and not traits.UNDECLARED_STATE.isdisjoint((callees or Callees()).types_inside(op)):
+    if schema.may_call and (callees or Callees()).hides_state(op):
         return False
     memory = memory or Memory()
     return memory.is_constant or not (memory.is_read_by(op) or memory.is_overwritten(op))
@@ -55,6 +56,7 @@ def moved_state(
     """The stateful ops and inputs that the replacement builds again. Refuses if the old ones also stay."""
     rebuilt = {op.type for op in fresh if not op.op_def.schema.pure}
     moved = [op for op in matched if op.type in rebuilt]
+    _check_not_repeated(moved, fresh)
     root_ids = set(map(id, roots))
     inner = [op for op in matched if id(op) not in root_ids]
     for op in moved:
@@ -67,6 +69,15 @@ def moved_state(
             kind = "an input" if op.type in traits.INPUTS else "stateful"
             raise Refused(f"{describe(op)} is {kind} and has other users, so it would run twice")
     return set(map(id, moved))
+
+
+def _check_not_repeated(moved: Sequence[Op], fresh: Sequence[Op]) -> None:
+    """Refuse a replacement that spells one matched write or draw out twice, as `f(x) * f(x)` does."""
+    for op in moved:
+        if op.type not in traits.READS:
+            copies = Counter(value_key(new) for new in fresh if new.type == op.type)
+            if max(copies.values()) > sum(old.type == op.type for old in moved):
+                raise Refused(f"{describe(op)} is stateful, and the replacement would run it twice")
 
 
 def first_shared(ops: Sequence[Op], matched: Sequence[Op], subject: Subject) -> Op | None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from metatf.graph.program.body import Body
+from metatf.graph.program.body import Body, Editor
 from metatf.meta.terms.core import Op, Tensor, make_tensor
 from metatf.meta.terms.keys import identity_of, value_key
 from metatf.meta.terms.traversal import pair_of
@@ -35,7 +35,9 @@ class Scope:
         self.callees = callees or Callees()
         self.origins: dict[int, Op] = {}
         """For each op rebuilt in this pass, the op that it stands for."""
-        self.uses = Uses(body, self.origins)
+        self.editor = Editor()
+        """What each op has become in this pass."""
+        self.uses = Uses(body, self.origins, self.editor.ops)
         self._exposed = exposed
         self._compared: dict[int, tuple[bool, Op, Op]] = {}
         self._first: dict[Hashable, Op] = {}

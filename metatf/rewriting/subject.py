@@ -15,7 +15,7 @@ class Use(NamedTuple):
     output: int | None
     """Which output is read; `None` where the op is only waited for."""
     op: Op | None
-    """The user; `None` for an output of the graph. During a rewrite, its inputs may be out of date."""
+    """The user; `None` for an output of the graph. One that a pass has yet to reach has its old inputs."""
 
 
 class Subject(Protocol):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from metatf.errors import RewriteError
-from metatf.graph.program.body import Body, Editor, may_be_a_shape, tidied
+from metatf.graph.program.body import Body, may_be_a_shape, tidied
 from metatf.graph.program.feeds import is_fed
 from metatf.meta.terms.core import Op, Tensor, Value, make_tensor, op_of
 from metatf.meta.terms.keys import Identity, identity_of
@@ -47,11 +47,11 @@ class Sweep:
 
     def __init__(self, rules: RuleSet, scope: Scope, steps: Steps) -> None:
         self.rules, self.scope, self.body, self.steps = rules, scope, scope.body, steps
-        self._editor = Editor()
+        self._editor = scope.editor
         self._visited: set[int] = set()
         visited, origins = self._visited, scope.origins
         # A method would tie the splicer back to this pass, and leave its garbage to the collector.
-        self._is_current: Callable[[Op], bool] = lambda op: id(op) in visited or id(op) in origins
+        self._is_current: Callable[[Op], bool] = lambda op: id(op) in origins or id(op) in visited
         self._splicer = Splicer(scope, self._is_current)
         self._identities = Identities(scope, rules.keeps_gradients)
         self._input_ids = set(map(id, self.body.inputs))
@@ -160,7 +160,7 @@ class Sweep:
         trace, uses = self.rules.trace, self.scope.uses
         start = 0.0 if trace is None else time.perf_counter()
         try:
-            matches = rule.compiled.matches(at, self.scope) if isinstance(at, Value) else at
+            matches = rule.compiled.matches(at, self.scope) if type(at) is Tensor or type(at) is Op else at
             accepted = self._first_accepted(rule, matches)
         except TooManyWays as error:
             raise RewriteError(f"rule {rule.name!r} gave up. {error}") from error

@@ -24,9 +24,9 @@ class Uses:
     It does no work until it is first asked.
     """
 
-    def __init__(self, body: Body, origins: Mapping[int, Op]) -> None:
+    def __init__(self, body: Body, origins: Mapping[int, Op], copies: Mapping[int, Op]) -> None:
         self._body = body
-        self._origins = origins
+        self._origins, self._copies = origins, copies
         self.replacements: list[tuple[Op, int | None, Value, Sequence[Op]]] = []
         """What `of` has yet to see: an op, which output, what replaced that, and the new ops behind it."""
         self.asked: list[int] = []
@@ -43,7 +43,8 @@ class Uses:
         self._catch_up()
         key = self._key(op)
         self.asked.append(key)
-        return [Use(edge.output, edge.user) for edge in self._readers.get(key, ())]
+        edges = self._readers.get(key, ())
+        return [Use(edge.output, self._copies.get(id(edge.user), edge.user)) for edge in edges]
 
     def keep_questions(self) -> None:
         """Note that a rule declined after asking, so that it may want another try if an answer changes."""

@@ -13,7 +13,7 @@ from metatf.graph.program.inlining import taken_branch
 from metatf.meta import mt, var
 from metatf.meta.facts import covers, fill_of, same_shape, value_of
 from metatf.meta.terms import loops
-from metatf.meta.terms.core import Op, Tensor
+from metatf.meta.terms.core import Op, Tensor, with_node
 from metatf.meta.terms.keys import is_same
 from metatf.meta.terms.rebuilding import with_inputs
 from metatf.ops import traits
@@ -23,6 +23,10 @@ from metatf.rewriting.functions import Functions
 from metatf.rewriting.rule import Plan
 
 condition, a, b = var("condition"), var("a"), var("b")
+
+_MARK = "_has_manual_control_dependencies"
+_INSTANT = {"Const", "Identity", "IdentityN", "NoOp", "Placeholder"}
+"""Ops that compute nothing and cannot fail, so that a wait for one is only a wait for its inputs."""
 
 
 def choice_of(op: Op) -> np.ndarray | None:
@@ -227,11 +231,20 @@ def drop_idle_waits(body: Body, functions: Functions) -> Iterator[Plan]:
         return
     idle: set[int] = set()
     for op in body.ops:
-        if op.type in ("Const", "Identity", "NoOp") and all(id(dep) in idle for dep in op.deps):
+        if op.type in _INSTANT and all(id(dep) in idle for dep in op.deps):
             idle.add(id(op))
-        waits = tuple(control for control in op.control_inputs if id(control) not in idle)
+        operands = {id(tensor.op) for tensor in op.flat if tensor.op.op_def.schema.pure}
+        waits = tuple(each for each in op.control_inputs if id(each) not in idle and id(each) not in operands)
         if len(waits) < len(op.control_inputs) and op.type not in traits.FLOW:
-            yield [(op, with_inputs(op, op.flat, waits))]
+            yield [(op, with_waits(op, waits))]
+
+
+def with_waits(op: Op, waits: tuple[Op, ...]) -> Op:
+    """Tracing marks an op that has control inputs, and the mark would tell it from its twin."""
+    new, node = with_inputs(op, op.flat, waits), op.node_def
+    if waits or not node.attr.has(_MARK):
+        return new
+    return with_node(new, node.replace(attr=node.attr.updated({_MARK: None})))
 
 
 def wait_example(x: tf.Tensor) -> tf.Tensor:
@@ -242,7 +255,7 @@ def wait_example(x: tf.Tensor) -> tf.Tensor:
 idle_wait = Rule.from_plan(
     drop_idle_waits, name="idle_wait", same_gradient=True, examples=[(wait_example, tf.TensorSpec([3]))]
 )
-"""A control input on a constant → none. Freezing leaves one for each weight, which would keep it in
-the file."""
+"""A control input on a constant, an input or the op's own operand → none. Freezing and inlining leave many,
+which hide constants from other rules and keep weights in the file."""
 
 RULES = [constant_branch, constant_argument, constant_switch, constant_select, idle_wait]

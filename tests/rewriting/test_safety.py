@@ -219,3 +219,80 @@ def test_folding_leaves_a_table_with_its_indices_and_folds_a_scale_into_weights(
     assert after[3].op.node_def.ByteSize() < 200
     for old, new in zip(run(before), run(after), strict=True):
         np.testing.assert_array_equal(old, new)
+
+
+def drawn():
+    return tf.random.uniform([])
+
+
+@either
+def test_calls_that_draw_are_two_values_though_their_type_is_stateless(graph, rules):
+    function = tf.function(drawn).get_concrete_function()
+    function.add_to_graph(graph)
+    first, second = (tf.raw_ops.PartitionedCall(args=[], Tout=[tf.float32], f=function)[0] for _ in "ab")
+    tf.subtract(first * 1.0, second, name="out")
+    ops = op_counts(rewrite(graph.as_graph_def(), rules))
+    assert (ops["PartitionedCall"], ops["Mul"]) == (2, 0)
+
+
+CALLS_WITH_AN_IDENTITY = {
+    "draw": lambda a, v: tf.function(lambda t: drawn() + t * 1.0)(a),
+    "write": lambda a, v: tf.function(lambda t: v.assign_add(t * 1.0))(a),
+    "write in a branch": lambda a, v: tf.cond(a * 1.0 > 0, lambda: v.assign_add(a * 1.0), lambda: a),
+    "draw behind a flag": lambda a, v: tf.function(lambda p: tf.cond(p, drawn, lambda: a))(tf.constant(True)),
+    "write after a call": lambda a, v: v.assign_add(tf.function(lambda t: t * 1.0)(a)),
+}
+
+
+@either
+@pytest.mark.parametrize("name", CALLS_WITH_AN_IDENTITY)
+def test_rewriting_a_function_does_not_copy_what_has_an_identity_around_it(graph, rules, name):
+    a, variable = placeholder([]), tf.Variable(0.0)
+    shared = CALLS_WITH_AN_IDENTITY[name](a, variable)
+    after = quietly(shared + a * 1.0, rules)
+    assert after.op.inputs[1] is a
+    with session(graph) as sess:
+        sess.run(variable.initializer)
+        old, new = sess.run([shared, after], {a: 1.0})
+        assert (new, sess.run(variable)) == (old + np.float32(1), "write" in name)
+
+
+def test_a_call_that_stays_for_its_draw_says_so(graph):
+    noisy = tf.function(lambda t: drawn() + tf.exp(t))(placeholder([]))
+    with pytest.warns(RewriteWarning, match="still calls its old function"):
+        assert rewrite(noisy, Rule(mt.exp(x), x)) is noisy
+
+
+@either
+def test_a_copied_loop_fills_a_tensor_array_of_its_own(graph, rules):
+    a = placeholder([2])
+    v1.disable_control_flow_v2()
+    try:
+        before = tf.map_fn(lambda t: t * 1.0 + 1, a * 1.0)
+    finally:
+        v1.enable_control_flow_v2()
+    after = rewrite(before, rules)
+    assert "Mul" not in op_counts(after)
+    np.testing.assert_array_equal(run([before, after], {a: [1, 2]}), [[2, 3], [2, 3]])
+
+
+def test_a_replacement_that_spells_a_write_or_a_draw_out_twice_is_refused(graph):
+    tf.square(v1.assign_add(v1.Variable(0.0, use_resource=False), 1.0))
+    tf.square(tf.raw_ops.RandomUniform(shape=[2], dtype=tf.float32))
+    y = var("y")
+    for spelt in lambda: mt.AssignAdd(x, y), lambda: mt.RandomUniform(x, dtype=tf.float32):
+        with pytest.warns(RewriteWarning, match="would run it twice"):
+            after = rewrite(graph.as_graph_def(), Rule(mt.square(spelt()), spelt() * spelt()))
+        assert op_counts(after)["Square"] == 2
+
+
+def test_the_result_of_a_conditional_can_still_be_fetched(graph):
+    a = placeholder([])
+    assert run(rewrite(tf.cond(a > 0, lambda: a, lambda: -a), SIMPLIFY), {a: -2}) == 2
+
+
+def test_the_users_of_a_tensor_are_the_ops_of_the_match_in_the_pass_that_rebuilt_them(graph):
+    inside = Rule(mt.sin(x), mt.cos(x), when=lambda m: m.users(x)[0] is m.root.op)
+    assert (
+        rewrite(tf.sin(tf.exp(placeholder([]) * 1.0)), [USERS_RULES[0], inside], once=True).op.type == "Cos"
+    )

@@ -159,3 +159,15 @@ def test_waits_on_constants_go_with_the_constants_and_others_stay(graph):
     assert run("out:0", {"t:0": 2}, after) == 2
     with pytest.raises(tf.errors.InvalidArgumentError):
         run("out:0", {"t:0": -2}, after)
+
+
+def test_waits_that_order_nothing_do_not_hide_constants_or_twins(graph):
+    t = placeholder([], "t")
+    with tf.control_dependencies([tf.group(tf.identity(t))]):
+        two, sine = tf.constant(2.0), tf.sin(t)
+    with tf.control_dependencies([sine]):
+        negated = -sine
+    tf.add(t * (two - 1.0), -tf.sin(t) * negated, name="out")
+    after = rewrite(graph.as_graph_def(), SIMPLIFY)
+    assert sorted(node.op for node in after.node) == ["AddV2", "Mul", "Neg", "Placeholder", "Sin"]
+    assert run("out:0", {"t:0": 2}, after) == run("out:0", {"t:0": 2}, graph)

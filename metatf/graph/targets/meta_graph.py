@@ -187,7 +187,7 @@ class TFlowMetaGraph(TFlowMetaSymbol):
     def library(self) -> StoredLibrary:
         """The functions, ready for an edit. Only a Session runs a saver's, so an edit must not reach them."""
         saver = self.shell.saver_def
-        names = [name for name in (saver.restore_op_name, saver.save_tensor_name) if name in self]
+        names = [name for name in (saver.restore_op_name, saver.save_tensor_name) if name and name in self]
         calls = [self.by_name[parse_input(name)[0]] for name in names if self.shell.object_graph_def.nodes]
         fixed = [name for op in calls for name in op.node_def.callees()]
         return StoredLibrary(self.stored_functions, SavedGradients(self.shell), fixed)

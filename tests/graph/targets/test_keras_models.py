@@ -7,7 +7,6 @@ import tensorflow as tf
 import tf_keras
 
 from metatf import Rule, TargetError, mt, rewrite, var
-from metatf.graph.targets.keras_models import as_keras_model
 from tests.loaders import served
 
 x, y = var("x"), var("y")
@@ -17,7 +16,7 @@ pytestmark = pytest.mark.parametrize("library", [keras, tf_keras], ids=["keras",
 
 
 def rewritten(model, rule, **options):
-    return as_keras_model(model, lambda function: rewrite(function, rule, **options))
+    return rewrite(model, rule, as_model=True, **options)
 
 
 def network(library, activation):

@@ -112,7 +112,7 @@ def _restoring_ops(
     entries: Callable[[], Mapping[str, np.ndarray | StoredTensor]],
 ) -> Iterator[tuple[Op, dict[int, SavedValue]]]:
     """Each op with an effect that the saver gives entries of the checkpoint, and those by input."""
-    restore = main.by_name.get(_node(shell.saver_def.restore_op_name))
+    restore = main.by_name.get(_node(shell.saver_def.restore_op_name)) if shell.HasField("saver_def") else None
     if restore is None:
         return
     for op in Inliner(library, any_call).inlined(Body(kept=(restore,))).ops:
@@ -159,7 +159,7 @@ def declared_init_op(shell: MetaGraphDef) -> str | None:
 def _initializers(main: Body, shell: MetaGraphDef) -> tuple[str, ...]:
     """The declared init op; or else, in a bare graph, the ops that fill the static tables."""
     declared = declared_init_op(shell)
-    if declared in main.by_name:
+    if declared and declared in main.by_name:
         return (declared,)
     fills = {
         id(op): op
