@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from metatf.meta.terms.attrs import LABEL
 from metatf.ops import traits
-from metatf.profiling.places import Place, Program
+from metatf.profiling.places import CallTree, Place
 from metatf.profiling.timing import XLA, Kernel
 
 RUNTIME = "(runtime)"
@@ -53,11 +53,11 @@ class Labels(NamedTuple):
         return label or self.types.get(written or "") or self.types.get(place.op.type) or written
 
 
-def attribute(kernels: Sequence[Kernel], program: Program, labels: Labels) -> list[Credit]:
+def attribute(kernels: Sequence[Kernel], tree: CallTree, labels: Labels) -> list[Credit]:
     """The credit for each kernel. They come in the order of their starts."""
-    located = _locate({(kernel.node, kernel.type): None for kernel in kernels}, program)
+    located = _locate({(kernel.node, kernel.type): None for kernel in kernels}, tree)
     ran = {place.name for places in located.values() for place in places}
-    credits = {key: _credit(*key, places, program, labels, ran) for key, places in located.items()}
+    credits = {key: _credit(*key, places, tree, labels, ran) for key, places in located.items()}
     # What `rename_type` wraps in a function runs as two kernels: the call, and one named as the function.
     calls: defaultdict[str, deque[Credit]] = defaultdict(deque)
     result = []
@@ -70,22 +70,22 @@ def attribute(kernels: Sequence[Kernel], program: Program, labels: Labels) -> li
     return result
 
 
-def _locate(kernels: Iterable[tuple[str, str]], program: Program) -> dict[tuple[str, str], list[Place]]:
+def _locate(kernels: Iterable[tuple[str, str]], tree: CallTree) -> dict[tuple[str, str], list[Place]]:
     """The ops that each node name and type may be. A function that is not inlined reports bare names."""
     located: dict[tuple[str, str], list[Place]] = {key: [] for key in kernels}
     by_own_name = defaultdict(list)
     for node, kernel_type in located:
         by_own_name[node.partition("/")[0]].append((node, kernel_type))
-    frames, entered = [program.main], set()
+    frames, entered = [tree.main], set()
     for frame in frames:
         starts = {name.partition("/")[0] for name in frame.body.by_name} | {"ArithmeticOptimizer"}
         for node, kernel_type in (key for start in sorted(starts) for key in by_own_name.get(start, ())):
-            place = None if _TRANSFER.fullmatch(kernel_type) else program.locate(frame, node)
+            place = None if _TRANSFER.fullmatch(kernel_type) else tree.locate(frame, node)
             if place is None:
                 continue
             located[node, kernel_type].append(place)
             runs_functions = kernel_type == place.op.type and not _is_compiled(kernel_type, place)
-            for callee in program.frames_of(place) if runs_functions else ():
+            for callee in tree.frames_of(place) if runs_functions else ():
                 if callee.body not in entered:
                     entered.add(callee.body)
                     frames.append(callee)
@@ -106,28 +106,28 @@ def _is_compiled(kernel_type: str, place: Place) -> bool:
 
 
 def _credit(
-    node: str, kernel_type: str, places: list[Place], program: Program, labels: Labels, ran: Container[str]
+    node: str, kernel_type: str, places: list[Place], tree: CallTree, labels: Labels, ran: Container[str]
 ) -> Credit:
     if not places:
         if _TRANSFER.fullmatch(kernel_type) or (kernel_type in _PLUMBING and node != kernel_type):
             return Credit(RUNTIME, RUNTIME, f"{RUNTIME}/")
         plain = _ONEDNN.sub("", kernel_type)
         return Credit(node, labels.types.get(plain, plain), node)
-    types = dict.fromkeys(_type_of(kernel_type, place, program, labels, ran) for place in places)
+    types = dict.fromkeys(_type_of(kernel_type, place, tree, labels, ran) for place in places)
     name, path = (places[0].name, places[0].path) if len(places) == 1 else (node, node)
     return Credit(name, "|".join(types), path)
 
 
-def _type_of(kernel_type: str, place: Place, program: Program, labels: Labels, ran: Container[str]) -> str:
+def _type_of(kernel_type: str, place: Place, tree: CallTree, labels: Labels, ran: Container[str]) -> str:
     if _is_compiled(kernel_type, place):
         return labels.of(place) or XLA
     if _is_plain(kernel_type, place):
         return labels.of(place) or place.op.type
-    parts = _parts(kernel_type, place, program, ran, _MADE_OF.get(kernel_type))
+    parts = _parts(kernel_type, place, tree, ran, _MADE_OF.get(kernel_type))
     if (
         len(parts) < 2 and kernel_type in _MADE_OF
     ):  # Grappler made the others, as `Log1p` of a sum and a `Log`
-        parts = _parts(kernel_type, place, program, ran, None)
+        parts = _parts(kernel_type, place, tree, ran, None)
     if len(parts) > 1:
         return "+".join(labels.of(part) or part.op.type for part in parts)
     plain = _ONEDNN.sub("", kernel_type)  # Grappler put another op in its place
@@ -135,7 +135,7 @@ def _type_of(kernel_type: str, place: Place, program: Program, labels: Labels, r
 
 
 def _parts(
-    kernel_type: str, last: Place, program: Program, ran: Container[str], allowed: Container[str] | None
+    kernel_type: str, last: Place, tree: CallTree, ran: Container[str], allowed: Container[str] | None
 ) -> list[Place]:
     """The ops that a kernel does the work of, inputs first. It has the name of the last of them.
 
@@ -153,7 +153,7 @@ def _parts(
         is_head = _names(kernel_type, op_type) and heads.setdefault(op_type, place.name) == place.name
         if is_past_head and not is_head:
             continue
-        producers = [program.producer(place.frame, tensor) for tensor in place.op.flat]
+        producers = [tree.producer(place.frame, tensor) for tensor in place.op.flat]
         inputs[place.name] = [producer.name for producer in producers]
         for producer in producers:
             may_join = allowed is None or producer.op.type in allowed

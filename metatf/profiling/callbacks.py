@@ -5,16 +5,17 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import tensorflow as tf
 
 from metatf import _tf
 from metatf.errors import TargetError
 from metatf.meta.terms.symbol import TFlowMetaOpDef
+from metatf.meta.terms.types import Attr
 from metatf.ops import values
 
-Callback = Callable[[str, tuple[Any, ...], tuple[Any, ...], tuple[Any, ...], str | None], Any]
+Tensors = tuple[tf.Tensor, ...]
+Callback = Callable[[str, Tensors, tuple[Attr, ...], Tensors, str | None], object]
 
 
 class _Hook:
@@ -26,8 +27,14 @@ class _Hook:
         self.added: tuple[Callback, ...] = ()
 
     def __call__(
-        self, op_type: Any, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None
-    ) -> Any:
+        self,
+        op_type: str,
+        inputs: Tensors,
+        attrs: Sequence[object] | None,
+        outputs: Tensors | None,
+        op_name: str | None = None,
+        graph: tf.Graph | None = None,
+    ) -> Tensors | None:
         if graph is not None:
             return outputs  # the next callback gets this, and the last one's result replaces the op's
         if _thread.is_in_callback:
@@ -55,10 +62,10 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def _plain_attrs(op_type: str, attrs: Sequence[Any]) -> tuple[Any, ...]:
+def _plain_attrs(op_type: str, attrs: Sequence[object]) -> tuple[Attr, ...]:
     """Each attr once, with the value that a term would have. TensorFlow's two eager paths differ in both."""
     schema = TFlowMetaOpDef(op_type).schema
-    plain: dict[str, Any] = {}
+    plain: dict[str, Attr] = {}
     for key, value in zip(attrs[::2], attrs[1::2], strict=True):
         key = tf.compat.as_str(key)
         if value is None and key in schema.defaults:
@@ -70,7 +77,7 @@ def _plain_attrs(op_type: str, attrs: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(part for item in plain.items() for part in item)
 
 
-def _plain(value: Any, kind: str) -> Any:
+def _plain(value: Attr, kind: str) -> Attr:
     if kind.startswith("list("):
         return values.AttrList(_plain(item, kind[5:-1]) for item in value)
     if kind == "func" and not isinstance(value, tf.compat.v1.NameAttrList):

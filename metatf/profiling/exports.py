@@ -8,7 +8,6 @@ import re
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from tensorflow.tsl.profiler.protobuf.xplane_pb2 import XSpace
 
@@ -55,7 +54,7 @@ def save_run(space: XSpace, logdir: Path) -> Path:
 
 def save_chrome_trace(space: XSpace, kernels: Kernels, path: Path) -> Path:
     lines = host_of(space).lines
-    events: list[dict[str, Any]] = [
+    events: list[dict[str, object]] = [
         {"ph": "M", "name": "thread_name", "pid": 0, "tid": line, "args": {"name": lines[line].name}}
         for line in sorted({kernel.line for kernel, _ in kernels})
     ]

@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 import re
-from typing import Any
 
 from metatf import _tf
 from metatf.errors import TermError, warn
 from metatf.meta.convert.building import describe
 from metatf.meta.operator import TFlowMetaOperator
 from metatf.meta.terms.attrs import LABEL
-from metatf.meta.terms.core import Op, op_of, with_node
+from metatf.meta.terms.core import Op, Value, op_of, with_node
+from metatf.meta.terms.types import Term
 from metatf.meta.terms.variables import var
 from metatf.profiling import wrappers
 from metatf.rewriting import Match, Rule
 
 
-def checked_label(label: Any) -> str:
+def checked_label(label: object) -> str:
     if not (isinstance(label, str) and label.strip() and label.isprintable()):
         raise TermError(f"A label is a line of text, not {label!r}.")
     return label
 
 
-def rename_type(type_or_pattern: Any, new_type: str, *, as_function: bool = False) -> Rule:
+def rename_type(type_or_pattern: str | Term, new_type: str, *, as_function: bool = False) -> Rule:
     """A rule that gives ops a type name of your own, which stays with the graph.
 
     The name is a label on the node. It costs nothing at run time, is saved with the graph, and shows in
@@ -50,7 +50,7 @@ def rename_type(type_or_pattern: Any, new_type: str, *, as_function: bool = Fals
     if isinstance(pattern, str):
         pattern = Op(TFlowMetaOperator.get_metaopdef(pattern), var(), var())
 
-    def renamed(match: Match) -> Any:
+    def renamed(match: Match) -> Value | None:
         op = op_of(match.root)
         if match.function is not None and match.function == op.name:
             return None  # the op inside a function that `as_function` made

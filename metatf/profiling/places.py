@@ -61,7 +61,7 @@ def _scopes(name: str) -> list[str]:
     return [name[: slash.start()] for slash in re.finditer("/", name)]
 
 
-class Program:
+class CallTree:
     """A main graph and its functions."""
 
     def __init__(self, bodies: Iterable[Body]) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import tensorflow as tf
 
@@ -12,28 +11,31 @@ from metatf import _tf
 from metatf.errors import TargetError, TermError
 from metatf.graph.program.body import Body
 from metatf.graph.targets.kinds import adapter_for
+from metatf.graph.targets.types import Target
 from metatf.meta import TFlowMetaOperator
 from metatf.meta.convert.writing import Names
 from metatf.meta.terms.attrs import LABEL
 from metatf.meta.terms.core import op_of
+from metatf.meta.terms.types import Term
 from metatf.ops import traits
 from metatf.profiling import timing
 from metatf.profiling.attribution import Labels, attribute
 from metatf.profiling.callbacks import own_callback
 from metatf.profiling.labels import checked_label
-from metatf.profiling.places import Program
+from metatf.profiling.places import CallTree
 from metatf.profiling.recording import eager_name, record
 from metatf.profiling.results import Profile
 from metatf.profiling.unfusing import kept_apart, would_fuse
 from metatf.rewriting import find
 from metatf.running import ANY_ONE, runner_for
+from metatf.running.arrays import Argument
 from metatf.running.functions import FunctionRunner, without_grappler
 
 
 def profile(
-    target: Any,
-    *args: Any,
-    labels: Mapping[Any, str] | None = None,
+    target: Target,
+    *args: Argument,
+    labels: Mapping[str | Term, str] | None = None,
     runs: int = 10,
     optimize: bool = True,
     signature: str | None = None,
@@ -81,14 +83,14 @@ def profile(
         return _measure(runner.step, program, bodies, labels, runs, runner.notes)
 
 
-def _is_eager_code(target: Any) -> bool:
+def _is_eager_code(target: Target) -> bool:
     is_traced = isinstance(target, _tf.Function | _tf.ConcreteFunction) or hasattr(
         target, "trainable_weights"
     )
     return callable(target) and not is_traced
 
 
-def _profile_eagerly(call: Callable[[], Any], labels: Mapping[Any, str], runs: int) -> Profile:
+def _profile_eagerly(call: Callable[[], object], labels: Mapping[str | Term, str], runs: int) -> Profile:
     """The second warm-up is recorded, and the timed ops are matched to its terms by name."""
     if not tf.executing_eagerly():
         raise TargetError("A Python function is profiled in eager mode. In a graph, pass its tensors.")
@@ -106,10 +108,10 @@ def _profile_eagerly(call: Callable[[], Any], labels: Mapping[Any, str], runs: i
 
 
 def _measure(
-    step: Callable[[], Any],
-    target: Any,
+    step: Callable[[], object],
+    target: Target,
     bodies: Sequence[Body],
-    labels: Mapping[Any, str],
+    labels: Mapping[str | Term, str],
     runs: int,
     notes: Sequence[str],
 ) -> Profile:
@@ -119,7 +121,7 @@ def _measure(
     if any(plane.name.startswith("/device:") and plane.lines for plane in space.planes):
         notes.append("For ops on an accelerator, these are the times to launch them. `save` has their own.")
     kernels = timing.kernels_in(space)
-    credits = attribute(kernels, Program(bodies), found)
+    credits = attribute(kernels, CallTree(bodies), found)
     if any(credit.type == timing.XLA for credit in credits):
         notes.append(
             f"A function with jit_compile is one kernel, {timing.XLA}. Turn that off to see its ops."
@@ -132,7 +134,9 @@ def _measure(
     return Profile(space, list(zip(kernels, credits, strict=True)), runs, notes)
 
 
-def _labels(labels: Mapping[Any, str], target: Any, bodies: Sequence[Body]) -> tuple[Labels, list[str]]:
+def _labels(
+    labels: Mapping[str | Term, str], target: Target, bodies: Sequence[Body]
+) -> tuple[Labels, list[str]]:
     """The labels by type and by node, and notes on those that cover less than they seem to."""
     ops = [op for body in bodies for op in body.ops]
     present = {op.type for op in ops} | {op.node_def.attr[LABEL] for op in ops if op.node_def.attr.has(LABEL)}

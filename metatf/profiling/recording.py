@@ -8,12 +8,13 @@ import gc
 import re
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
 
 import tensorflow as tf
+from tensorflow.core.framework.function_pb2 import FunctionDef
 
 from metatf import _tf
 from metatf.errors import TargetError
+from metatf.graph.targets.types import Target
 from metatf.meta.convert.conversion import handle_of, metatize
 from metatf.meta.convert.functions import callees_of
 from metatf.meta.convert.writing import Names
@@ -22,6 +23,7 @@ from metatf.meta.terms.attrs import Attrs
 from metatf.meta.terms.core import Op, Tensor, make_op, make_tensor
 from metatf.meta.terms.node_def import make_node_def
 from metatf.meta.terms.symbol import TFlowMetaOpDef
+from metatf.meta.terms.types import Attr
 from metatf.profiling.callbacks import own_callback
 
 _TRACED_NAME = re.compile(r"__(?:inference|forward)_(.+)_\d+")
@@ -34,7 +36,7 @@ class NotRecordedError(TargetError, KeyError):
     __str__ = Exception.__str__
 
 
-def eager_name(op_type: str, op_name: Any) -> str:
+def eager_name(op_type: str, op_name: str | None) -> str:
     """What a graph would call an op that is running now: its scope, and its `name=` or its type."""
     traced = _TRACED_NAME.fullmatch(op_type)
     own = tf.compat.as_str(op_name or (traced[1] if traced else op_type))
@@ -52,20 +54,20 @@ class Recording:
     def __init__(self) -> None:
         self.ops: list[Op] = []
         """The term for each op and function that ran, in order, those without outputs included."""
-        self._terms: dict[int, tuple[Any, Tensor]] = {}
+        self._terms: dict[int, tuple[tf.Tensor, Tensor]] = {}
         self._names = Names()
-        self._library: dict[str, Any] = {}
+        self._library: dict[str, FunctionDef] = {}
 
     def __contains__(self, tensor: object) -> bool:
         return id(tensor) in self._terms
 
-    def __getitem__(self, tensors: Any) -> Any:
+    def __getitem__(self, tensors: Target) -> Target:
         return tf.nest.map_structure(self._term, tensors)
 
     def __repr__(self) -> str:
         return f"<Recording of {len(self.ops)} ops>"
 
-    def _term(self, tensor: Any) -> Tensor:
+    def _term(self, tensor: tf.Tensor) -> Tensor:
         if tensor in self:
             return self._terms[id(tensor)][1]
         if isinstance(tensor, _tf.EagerTensor):
@@ -76,7 +78,12 @@ class Recording:
         raise NotRecordedError(f"A recording holds eager tensors, not a {type(tensor).__name__}.")
 
     def _add(
-        self, op_type: str, inputs: Sequence[Any], attrs: Sequence[Any], outputs: Sequence[Any], op_name: Any
+        self,
+        op_type: str,
+        inputs: Sequence[tf.Tensor],
+        attrs: Sequence[Attr],
+        outputs: Sequence[tf.Tensor],
+        op_name: str | None,
     ) -> None:
         name = self._names.claim(eager_name(op_type, op_name))
         op_def = TFlowMetaOpDef(op_type)
@@ -93,7 +100,7 @@ class Recording:
         for index, tensor in enumerate(outputs):
             self._terms[id(tensor)] = tensor, make_tensor(op, index)
 
-    def _input(self, tensor: Any) -> Tensor:
+    def _input(self, tensor: tf.Tensor) -> Tensor:
         if tensor not in self:
             variable = self._variables.get(id(tensor)) if tensor.dtype == tf.resource else None
             self._terms[id(tensor)] = tensor, metatize(tensor) if variable is None else handle_of(variable)
@@ -108,7 +115,7 @@ class Recording:
         found = (item for item in objects if type(item) in kinds)
         return weakref.WeakValueDictionary({id(vars(item).get("_handle")): item for item in found})
 
-    def _create(self, create: Callable[..., Any], **options: Any) -> Any:
+    def _create(self, create: Callable[..., tf.Variable], **options: object) -> tf.Variable:
         variable = create(**options)
         handle = vars(variable).get("_handle")
         if isinstance(handle, _tf.EagerTensor):
@@ -124,7 +131,7 @@ class Recording:
                 names += callees_of(function)
 
 
-def _call_attrs(function: str, inputs: Sequence[Any], outputs: Sequence[Any]) -> Attrs:
+def _call_attrs(function: str, inputs: Sequence[tf.Tensor], outputs: Sequence[tf.Tensor]) -> Attrs:
     """The attrs of the op that would call `function` in a graph."""
     is_stateful = _tf.eager_function(function).signature.is_stateful
     op_def = TFlowMetaOpDef("StatefulPartitionedCall" if is_stateful else "PartitionedCall")

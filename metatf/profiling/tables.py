@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from html import escape
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 _BAR_PIXELS = 160
 _COLOURS = ("#a7b0ba", "#3b82c4")
@@ -24,6 +24,10 @@ class Table(NamedTuple):
     notes: Sequence[str]
 
 
+class _Printer(Protocol):
+    def text(self, text: str) -> None: ...
+
+
 class Tabular:
     """What prints as a table, in a terminal and in a notebook."""
 
@@ -33,7 +37,7 @@ class Tabular:
     def __repr__(self) -> str:
         return as_text(self._table())
 
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+    def _repr_pretty_(self, printer: _Printer, cycle: bool) -> None:
         printer.text(repr(self))  # or IPython prints a list in its own way
 
     def _repr_html_(self) -> str:

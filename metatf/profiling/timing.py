@@ -9,10 +9,9 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import tensorflow as tf
-from tensorflow.tsl.profiler.protobuf.xplane_pb2 import XSpace
+from tensorflow.tsl.profiler.protobuf.xplane_pb2 import XEvent, XLine, XPlane, XSpace
 
 from metatf.errors import TargetError
 from metatf.meta.terms.symbol import TFlowMetaOpDef
@@ -38,8 +37,8 @@ class Kernel:
     type: str
     line: int
     """Which of the host's threads ran it."""
-    event: Any
-    """Its `XEvent`, in place."""
+    event: XEvent
+    """Its entry in the trace, not a copy."""
     start: int
     end: int
     own_time: int
@@ -57,7 +56,7 @@ class _Level:
         return self.level
 
 
-def traced(step: Callable[[], Any], runs: int) -> XSpace:
+def traced(step: Callable[[], object], runs: int) -> XSpace:
     """The profiler's trace of `runs` calls of `step`."""
     profiler = tf.profiler.experimental
     # Below level 3, a kernel leaves the trace as soon as the executor has learnt that it is quick.
@@ -83,7 +82,7 @@ def traced(step: Callable[[], Any], runs: int) -> XSpace:
     return space
 
 
-def host_of(space: XSpace) -> Any:
+def host_of(space: XSpace) -> XPlane:
     return next(plane for plane in space.planes if plane.name == HOST)
 
 
@@ -121,7 +120,7 @@ def kernels_in(space: XSpace) -> list[Kernel]:
     return found
 
 
-def _read(line: Any, index: int, names: dict[int, str]) -> Iterator[Kernel]:
+def _read(line: XLine, index: int, names: dict[int, str]) -> Iterator[Kernel]:
     """One thread's kernels. An eager op has no event of the usual form, so its launch stands for it."""
     op_type, unnamed = "", []
     for event in sorted(line.events, key=lambda event: (event.offset_ps, -event.duration_ps)):

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
 
 from metatf.graph.program.body import Body, identity, map_ops, tidied
 from metatf.graph.targets.adapters import ValuesAdapter
 from metatf.graph.targets.kinds import adapter_for, map_bodies
+from metatf.graph.targets.types import Target
 from metatf.meta.terms.core import Op, make_op, make_tensor, original_of
 
 _FUSED_WITH_INPUT = {"BiasAdd": ("Conv2D",), "Conv2D": ("Pad", "Transpose"), "Conv3D": ("Transpose",)}
@@ -18,7 +18,7 @@ def would_fuse(bodies: Iterable[Body]) -> bool:
     return any(_fuses(op) for body in bodies for op in body.ops)
 
 
-def kept_apart(target: Any) -> Any:
+def kept_apart(target: Target) -> Target:
     """A copy of `target` with an `Identity` between each two such ops. The others keep their names."""
     adapter = adapter_for(target)
     if isinstance(adapter, ValuesAdapter):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any
 
 import tensorflow as tf
 from tensorflow.core.framework.function_pb2 import FunctionDef
@@ -15,6 +14,7 @@ from metatf.meta.terms.attrs import SHAPE_HINT, Attrs
 from metatf.meta.terms.core import Op, make_op
 from metatf.meta.terms.node_def import make_node_def
 from metatf.meta.terms.symbol import TFlowMetaOpDef
+from metatf.meta.terms.types import Attr
 from metatf.ops import values
 from metatf.rewriting import Match
 
@@ -80,7 +80,7 @@ def _definition(op: Op, name: str) -> FunctionDef:
 
 
 def _same(a: FunctionDef, b: FunctionDef) -> bool:
-    def outline(function: FunctionDef) -> list[Any]:
+    def outline(function: FunctionDef) -> list[object]:
         return [(node.op, node.input, _public_attrs(node)) for node in function.node_def]
 
     return outline(a) == outline(b) and a.ret == b.ret
@@ -102,7 +102,7 @@ def _make_differentiable(name: str) -> bool:
     return True
 
 
-def _gradient(call: tf.Operation, *upstream: Any) -> Any:
+def _gradient(call: tf.Operation, *upstream: tf.Tensor) -> list[tf.Tensor | None]:
     """The gradient of the op inside. TensorFlow's own, `SymbolicGradient`, knows few ops."""
     entry = _tf.graph_functions(call.graph).get(call.type)
     function = _tf.eager_function(call.type) if entry is None else _tf.definition(entry)
@@ -120,17 +120,17 @@ class _Inner:
         self._call = call
         self.type, self.node_def = node.op, node
 
-    def get_attr(self, key: str) -> Any:
+    def get_attr(self, key: str) -> object:
         attr = _public_attrs(self.node_def)
         if key not in attr:
             raise ValueError(f"{self.type} has no attr {key!r}.")
         return _as_get_attr_gives(attr[key])
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._call, name)
 
 
-def _as_get_attr_gives(value: Any) -> Any:
+def _as_get_attr_gives(value: Attr) -> object:
     if isinstance(value, tuple):
         return list(map(_as_get_attr_gives, value))
     if isinstance(value, str):

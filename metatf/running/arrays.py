@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import numpy.typing as npt
@@ -11,8 +11,8 @@ import tensorflow as tf
 
 from metatf.errors import TargetError
 
-Target: TypeAlias = Any
-Argument: TypeAlias = Any
+Argument: TypeAlias = object
+"""Whatever a function may be called with, or a dict of feeds."""
 Arrays = dict[str, np.ndarray]
 Gradients = dict[tuple[str, str], np.ndarray]
 
@@ -51,7 +51,7 @@ def weights_for(output: tf.Tensor) -> tf.Tensor:
     return tf.cast(tf.reshape(0.5 + steps / 8, tf.shape(output)), output.dtype.base_dtype)
 
 
-def named_leaves(nest: Any) -> list[tuple[str, Any]]:
+def named_leaves(nest: object) -> list[tuple[str, object]]:
     """The parts of a result, named for their place in it: `output`, `output[0]`, `output['loss']`."""
     found = []
     pending = [("output", nest)]

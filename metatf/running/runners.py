@@ -12,11 +12,12 @@ from metatf.graph.program.gradients import with_portable_gradients
 from metatf.graph.targets import adapters
 from metatf.graph.targets.kinds import adapter_for
 from metatf.graph.targets.meta_graph import TFlowMetaGraph
+from metatf.graph.targets.types import Target
 from metatf.meta.convert.conversion import metatize
 from metatf.meta.terms.core import Op, Tensor
 from metatf.meta.terms.traversal import postorder
 from metatf.ops import traits
-from metatf.running.arrays import Argument, Target, named_leaves
+from metatf.running.arrays import Argument, named_leaves
 from metatf.running.base import Runner
 from metatf.running.feeds import Feeding, eager_value, feeding_for
 from metatf.running.functions import FunctionRunner

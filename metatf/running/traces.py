@@ -11,7 +11,8 @@ from metatf import _tf
 from metatf.errors import TargetError
 from metatf.graph.targets.adapters import FunctionAdapter
 from metatf.graph.targets.kinds import adapter_for
-from metatf.running.arrays import Argument, Target
+from metatf.graph.targets.types import Target
+from metatf.running.arrays import Argument
 from metatf.running.base import Runner
 from metatf.running.functions import FunctionRunner
 

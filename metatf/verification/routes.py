@@ -11,8 +11,9 @@ import tensorflow as tf
 from metatf.errors import TargetError
 from metatf.graph.targets.keras_models import is_keras_model
 from metatf.graph.targets.meta_graph import TFlowMetaGraph
+from metatf.graph.targets.types import Target
 from metatf.running import ANY_ONE, Runner, runner_for, samples
-from metatf.running.arrays import Argument, Target
+from metatf.running.arrays import Argument
 from metatf.running.notes import Notes
 from metatf.running.outputs import own_signatures, reaches_outside
 from metatf.running.runners import feeding_of_graph, refuse_to_guess_paths

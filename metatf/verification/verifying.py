@@ -8,8 +8,9 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from metatf.errors import RunError, TargetError
+from metatf.graph.targets.types import Target
 from metatf.running import Runner
-from metatf.running.arrays import Argument, Arrays, Gradients, Target
+from metatf.running.arrays import Argument, Arrays, Gradients
 from metatf.running.base import Run
 from metatf.running.notes import Notes
 from metatf.running.outputs import unwatched_effects

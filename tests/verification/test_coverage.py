@@ -180,6 +180,12 @@ def test_what_is_written_to_a_table_is_not_vouched_for():
     assert "skipped the effect of LookupTableInsertV2" in first_line(verify(before, after))
 
 
+def test_a_bias_of_zeros_hides_its_sign_from_all_but_the_gradient():
+    bias = tf.Variable([0.0, 0.0])
+    before, after = traced(lambda t: t + bias, Spec([2])), traced(lambda t: t - bias, Spec([2]))
+    assert not verify(before, after, gradients=True)
+
+
 def test_a_doubt_is_in_the_first_line():
     undefined = traced(lambda t: tf.math.log(-tf.exp(t)), Spec([2]))
     assert first_line(verify(undefined, undefined)).endswith("with 1 doubt")

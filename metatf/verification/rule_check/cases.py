@@ -6,7 +6,6 @@ import dataclasses
 import math
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -14,16 +13,17 @@ import tensorflow as tf
 from metatf.errors import RewriteError
 from metatf.graph.targets import adapters
 from metatf.graph.targets.kinds import adapter_for
+from metatf.graph.targets.types import Target
 from metatf.meta.terms.core import Tensor
 from metatf.meta.terms.traversal import postorder
 from metatf.rewriting import Rule, Trace, rewrite
 from metatf.rewriting.rule import left_side
-from metatf.running.arrays import Argument, Target
+from metatf.running.arrays import Argument
 from metatf.verification.rule_check import variants
 from metatf.verification.rule_check.choices import Shape, Unfit
 from metatf.verification.rule_check.instances import Instantiation
 
-Example = Target | tuple[Any, ...]
+Example = Target | tuple[Argument, ...]
 """A target, or a function followed by its `tf.TensorSpec`s or arguments."""
 
 _DTYPES = (tf.float32, tf.int32, tf.float64, tf.float16, tf.complex64, tf.int64, tf.uint8, tf.bool)

@@ -7,11 +7,11 @@ import math
 import tensorflow as tf
 
 from metatf.graph.targets.kinds import adapter_for
+from metatf.graph.targets.types import Target
 from metatf.meta.terms.core import Op, Value, op_of
 from metatf.meta.terms.dtypes import constant_value
 from metatf.meta.terms.traversal import postorder
 from metatf.ops import values
-from metatf.running.arrays import Target
 from metatf.verification.comparison import elements
 
 _LONGEST = 400

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -33,7 +32,7 @@ class Instantiation(Choices):
     """One attempt at an instance of a pattern."""
 
     @functools.cached_property
-    def bound(self) -> dict[Hashable, Any]:
+    def bound(self) -> dict[Hashable, Tensor | Input | Attr]:
         """What each logic variable stands for: a tensor, a list of patterns, an attr or an op type."""
         return {}
 
