@@ -144,10 +144,11 @@ def can_hold(dtype: tf.DType, value: float | bytes) -> bool:
     return is_number and float(dtype.min) <= value <= float(dtype.max)
 
 
-def inputs_that_set_sizes(ops: Sequence[Op], inputs: Iterable[str]) -> set[str]:
+def inputs_that_set_sizes(ops: Sequence[Op], inputs: Mapping[str, tf.TensorSpec]) -> set[str]:
     """The inputs whose values may decide how much memory or time a run takes, and so must stay small.
 
-    `ops` include those of functions. If any function's argument sets a size, every input counts.
+    `ops` include those of functions. Inputs are not followed into those: if a function's argument sets a
+    size, or there is a loop, each input counts that could.
     """
     operands = [
         entry
@@ -163,7 +164,17 @@ def inputs_that_set_sizes(ops: Sequence[Op], inputs: Iterable[str]) -> set[str]:
     names = {op.name for op in sources}
     has_calls = any(op.op_def.schema.may_call for op in ops)
     has_loops = any(op.type in ("While", "StatelessWhile", "For") for op in ops)
-    return set(inputs) if has_loops or (names and has_calls) or not names <= set(inputs) else names
+    if not (has_loops or (names and has_calls) or not names <= set(inputs)):
+        return names
+    floats_count = any(t.dtype.is_floating for t in tf.nest.flatten(operands)) or any(map(_reads_a_float, ops))
+    return {name for name, spec in inputs.items() if floats_count or not spec.dtype.is_floating}
+
+
+def _reads_a_float(op: Op) -> bool:
+    """Whether an op makes an integer, a truth value or a string of a floating-point value."""
+    converts = op.type in ("Cast", "Bitcast", "AsString", "IsFinite", "IsInf", "IsNan", *_COMPARES)
+    is_opaque = not op.op_def.schema.known or "PyFunc" in op.type
+    return is_opaque or (converts and op.flat[0].dtype.is_floating and not op.outputs[0].dtype.is_floating)
 
 
 def _may_be_a_size(op: Op, arg: Argument) -> bool:

@@ -164,6 +164,16 @@ def test_an_input_that_sets_a_size_stays_small_and_the_report_says_so():
     assert "skipped large values of n" in first_line(verify(function, function))
 
 
+def test_a_loop_limits_only_the_inputs_that_could_prolong_it():
+    def looping(step, goes_on):
+        return traced(lambda t: tf.while_loop(goes_on, lambda i, v: (i + 1, step(v)), (0, t))[1], Spec([]))
+
+    plain, clipped = (looping(step, lambda i, v: i < 3) for step in (tf.abs, lambda v: tf.tanh(tf.abs(v) / 1e5) * 1e5))
+    assert not verify(plain, clipped)
+    counting = looping(lambda v: v - 1, lambda i, v: v > 0)
+    assert "skipped large values of t" in first_line(verify(counting, counting))
+
+
 def test_an_input_with_a_default_is_fed_too(graph):
     t, training = placeholder([3], "t"), v1.placeholder_with_default(False, [], "training")
     tf.identity(tf.where(training, tf.nn.relu(t), t), "y")
