@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import tensorflow as tf
 
@@ -15,7 +15,7 @@ from metatf.meta.terms.types import Attr
 from metatf.ops import values
 
 Tensors = tuple[tf.Tensor, ...]
-Callback = Callable[[str, Tensors, tuple[Attr, ...], Tensors, str | None], object]
+Callback = Callable[[str, Tensors, tuple[object, ...], Tensors, str | None], object]
 
 
 class _Hook:
@@ -62,10 +62,10 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def _plain_attrs(op_type: str, attrs: Sequence[object]) -> tuple[Attr, ...]:
+def _plain_attrs(op_type: str, attrs: Sequence[object]) -> tuple[object, ...]:
     """Each attr once, with the value that a term would have. TensorFlow's two eager paths differ in both."""
     schema = TFlowMetaOpDef(op_type).schema
-    plain: dict[str, Attr] = {}
+    plain: dict[str, object] = {}
     for key, value in zip(attrs[::2], attrs[1::2], strict=True):
         key = tf.compat.as_str(key)
         if value is None and key in schema.defaults:
@@ -77,8 +77,8 @@ def _plain_attrs(op_type: str, attrs: Sequence[object]) -> tuple[Attr, ...]:
     return tuple(part for item in plain.items() for part in item)
 
 
-def _plain(value: Attr, kind: str) -> Attr:
-    if kind.startswith("list("):
+def _plain(value: object, kind: str) -> Attr:
+    if kind.startswith("list(") and isinstance(value, Iterable):
         return values.AttrList(_plain(item, kind[5:-1]) for item in value)
     if kind == "func" and not isinstance(value, tf.compat.v1.NameAttrList):
         value = getattr(value, "name", value)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import re
 from collections.abc import Iterable
+from typing import cast
 
 from metatf import _tf
 from metatf.graph.program.body import Body
@@ -112,7 +113,7 @@ class CallTree:
             if op.type == "Identity":
                 tensor = op.flat[0]
             elif op.type in traits.CALLS and (frames := self.frames_of(Place(frame, op))):
-                frame, tensor = frames[0], frames[0].body.outputs[tensor.value_index]
+                frame, tensor = frames[0], cast(Tensor, frames[0].body.results[tensor.value_index])
             elif op.type in traits.INPUTS and caller is not None and caller.op.type in traits.CALLS:
                 position = next((i for i, given in enumerate(frame.body.inputs) if given is op), None)
                 if position is None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Mapping, Sequence
 
 import tensorflow as tf
@@ -10,7 +11,7 @@ import tensorflow as tf
 from metatf import _tf
 from metatf.errors import TargetError, TermError
 from metatf.graph.program.body import Body
-from metatf.graph.targets.kinds import adapter_for
+from metatf.graph.targets.kinds import bodies_of
 from metatf.graph.targets.types import Target
 from metatf.meta import TFlowMetaOperator
 from metatf.meta.convert.writing import Names
@@ -29,6 +30,7 @@ from metatf.profiling.unfusing import kept_apart, would_fuse
 from metatf.rewriting import find
 from metatf.running import ANY_ONE, runner_for
 from metatf.running.arrays import Argument
+from metatf.running.feeds import feeds_in
 from metatf.running.functions import FunctionRunner, without_grappler
 
 
@@ -62,19 +64,19 @@ def profile(
     if not isinstance(labels, Mapping | None):
         raise TermError(f"labels= maps op types or patterns to names, and is not a {type(labels).__name__}.")
     labels = {key: checked_label(label) for key, label in (labels or {}).items()}
-    if _is_eager_code(target):
+    if callable(target) and not _is_traced(target):
         with contextlib.nullcontext() if optimize else without_grappler():
-            return _profile_eagerly(lambda: target(*args), labels, runs)
+            return _profile_eagerly(functools.partial(target, *args), labels, runs)
     with contextlib.ExitStack() as stack:
         signature = signature or ANY_ONE
         runner = stack.enter_context(runner_for(target, args, optimize=optimize, signature=signature))
-        program = runner.concrete if isinstance(runner, FunctionRunner) else runner.host.graph
-        bodies = adapter_for(program).bodies()
+        program = runner.program
+        bodies = bodies_of(program)
         if not optimize and would_fuse(bodies):
             if isinstance(runner, FunctionRunner):
                 target = program
             else:  # a copy has tensors of its own, so its feeds go by name
-                args = tuple({getattr(k, "name", None) or k: v for k, v in feeds.items()} for feeds in args)
+                args = ({getattr(key, "name", None) or key: value for key, value in feeds_in(args).items()},)
             runner = stack.enter_context(
                 runner_for(kept_apart(target), args, optimize=False, signature=signature)
             )
@@ -83,11 +85,9 @@ def profile(
         return _measure(runner.step, program, bodies, labels, runs, runner.notes)
 
 
-def _is_eager_code(target: Target) -> bool:
-    is_traced = isinstance(target, _tf.Function | _tf.ConcreteFunction) or hasattr(
-        target, "trainable_weights"
-    )
-    return callable(target) and not is_traced
+def _is_traced(target: Target) -> bool:
+    is_function = isinstance(target, _tf.Function | _tf.ConcreteFunction)
+    return is_function or hasattr(target, "trainable_weights")
 
 
 def _profile_eagerly(call: Callable[[], object], labels: Mapping[str | Term, str], runs: int) -> Profile:
@@ -103,7 +103,7 @@ def _profile_eagerly(call: Callable[[], object], labels: Mapping[str | Term, str
         with own_callback(lambda op_type, *others: timing.mark(names.claim(eager_name(op_type, others[-1])))):
             call()
 
-    bodies = adapter_for(recording.ops).bodies() if recording.ops else [Body(())]
+    bodies = bodies_of(recording.ops) if recording.ops else [Body(())]
     return _measure(step, recording.ops, bodies, labels, runs, [])
 
 

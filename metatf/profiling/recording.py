@@ -23,7 +23,6 @@ from metatf.meta.terms.attrs import Attrs
 from metatf.meta.terms.core import Op, Tensor, make_op, make_tensor
 from metatf.meta.terms.node_def import make_node_def
 from metatf.meta.terms.symbol import TFlowMetaOpDef
-from metatf.meta.terms.types import Attr
 from metatf.profiling.callbacks import own_callback
 
 _TRACED_NAME = re.compile(r"__(?:inference|forward)_(.+)_\d+")
@@ -81,14 +80,14 @@ class Recording:
         self,
         op_type: str,
         inputs: Sequence[tf.Tensor],
-        attrs: Sequence[Attr],
+        attrs: Sequence[object],
         outputs: Sequence[tf.Tensor],
         op_name: str | None,
     ) -> None:
         name = self._names.claim(eager_name(op_type, op_name))
         op_def = TFlowMetaOpDef(op_type)
         if op_def.schema.known:
-            attr = Attrs(op_def, dict(zip(attrs[::2], attrs[1::2], strict=True)))
+            attr = Attrs(op_def, dict(zip(map(str, attrs[::2]), attrs[1::2], strict=True)))
         else:
             attr = _call_attrs(op_type, inputs, outputs)
         references = tf.nest.flatten([attr.get(key, ()) for key in attr.schema.function_attrs])

@@ -51,7 +51,7 @@ def weights_for(output: tf.Tensor) -> tf.Tensor:
     return tf.cast(tf.reshape(0.5 + steps / 8, tf.shape(output)), output.dtype.base_dtype)
 
 
-def named_leaves(nest: object) -> list[tuple[str, object]]:
+def named_leaves(nest: object) -> list[tuple[str, tf.Tensor]]:
     """The parts of a result, named for their place in it: `output`, `output[0]`, `output['loss']`."""
     found = []
     pending = [("output", nest)]

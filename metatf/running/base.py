@@ -51,6 +51,11 @@ class Runner(abc.ABC):
         self.variables: Sequence[str] = ()
         self.defaults: dict[str, Op] = {}
 
+    @property
+    @abc.abstractmethod
+    def program(self) -> tf.Graph | tf.types.experimental.ConcreteFunction:
+        """What TensorFlow runs."""
+
     @abc.abstractmethod
     def __call__(self, feeds: Feeds | None = None) -> Arrays:
         """The outputs by name, on `feeds` or else on its own. Variables are left as they were."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Container, Iterable, Mapping, Sequence
+from typing import TypeAlias
 
 import numpy.typing as npt
 import tensorflow as tf
@@ -23,6 +24,8 @@ from metatf.ops.library import suggestion
 from metatf.running.arrays import Argument, has_value
 from metatf.running.notes import Notes, listed
 from metatf.running.outputs import Entry
+
+FeedKey: TypeAlias = str | Value | tf.Tensor | tf.Operation
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,6 +77,14 @@ def eager_value(op: Op) -> tf.Variable | tf.Tensor | None:
     return next((v for v in graph.variables if v.handle is outer), outer)
 
 
+def feeds_in(args: Sequence[Argument]) -> Mapping[FeedKey, npt.ArrayLike]:
+    """The one dict that is all the arguments of a graph, or an empty one."""
+    feeds = args[0] if args else {}
+    if len(args) > 1 or not isinstance(feeds, Mapping):
+        raise TargetError("Tensors and graphs take one dict of feeds, such as `{'x': [1.0, 2.0]}`.")
+    return feeds
+
+
 def feeding_for(
     entries: Sequence[Entry],
     ops: Sequence[Op],
@@ -87,12 +98,10 @@ def feeding_for(
     Unless `is_strict`, a feed may be for an input that the graph does not have. `takes_one` keeps one
     signature of those that the feeds are for.
     """
-    if len(args) > 1 or (args and not isinstance(args[0], Mapping)):
-        raise TargetError("Tensors and graphs take one dict of feeds, such as `{'x': [1.0, 2.0]}`.")
     by_name = {op.name: op for op in ops if isinstance(op.name, str)}
     fed = {
         identity_of(tensor): (tensor, value)
-        for key, value in (args[0].items() if args else ())
+        for key, value in feeds_in(args).items()
         for tensor in _resolve(key, entries, ops, by_name, is_strict)
     }
     entries = _chosen(entries, fed.keys(), notes, takes_one)
@@ -147,7 +156,7 @@ def _spec(name: str, tensor: Tensor) -> tf.TensorSpec:
 
 
 def _resolve(
-    key: str | Value | tf.Tensor | tf.Operation,
+    key: FeedKey,
     entries: Sequence[Entry],
     ops: Sequence[Op],
     by_name: Mapping[str, Op],

@@ -61,7 +61,11 @@ class EagerRunner(Runner):
         }
         sources = {k: v for k, v in (tensors | trainable).items() if arrays.is_differentiable(v.dtype)}
         found = {}
-        with self._restoring(), self._options(), reported("differentiate the function", LookupError):
+        with (
+            self._restoring(),
+            self._options(),
+            reported("differentiate the function", LookupError, ValueError),
+        ):
             with tf.GradientTape(persistent=True) as tape:
                 tape.watch(sources)
                 outputs = self._call(tensors)
@@ -119,7 +123,7 @@ class FunctionRunner(EagerRunner):
     """Runs a `ConcreteFunction`."""
 
     def __init__(self, concrete: _tf.ConcreteFunction, args: Sequence[Argument], optimize: bool) -> None:
-        self.concrete = concrete
+        self._concrete = concrete
         graph = concrete.graph
         parameters = graph.inputs[: len(graph.inputs) - len(concrete.captured_inputs)]
         self._names = [tensor.op.name for tensor in parameters]
@@ -139,12 +143,16 @@ class FunctionRunner(EagerRunner):
         if not takes_keywords:
             self.origins |= {name: ("argument", position) for position, name in enumerate(self._names)}
 
+    @property
+    def program(self) -> _tf.ConcreteFunction:
+        return self._concrete
+
     def _live_variables(self) -> dict[str, tf.Variable]:
         return self._variables
 
     def _call(self, tensors: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
         flat = [tensors[name] if name in tensors else self._handles[name] for name in self._names]
-        return call_flat(self.concrete, flat)
+        return call_flat(self._concrete, flat)
 
 
 def call_flat(concrete: _tf.ConcreteFunction, arguments: Sequence[tf.Tensor]) -> dict[str, tf.Tensor]:
@@ -155,7 +163,7 @@ def call_flat(concrete: _tf.ConcreteFunction, arguments: Sequence[tf.Tensor]) ->
 
 def _arguments(
     concrete: _tf.ConcreteFunction, names: list[str], args: Sequence[Argument]
-) -> dict[str, Argument]:
+) -> dict[str, tf.Tensor]:
     """The flat arguments of a call, by name. One dict may also name them itself."""
     if len(args) == 1 and isinstance(args[0], Mapping) and set(args[0]) <= set(names):
         return dict(args[0])

@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Hashable, Sequence
 
 import tensorflow as tf
+import tensorflow.compat.v1 as v1
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.versions_pb2 import VersionDef
 
@@ -18,7 +19,7 @@ from metatf.graph.targets.meta_graph import TFlowMetaGraph
 from metatf.meta.convert.building import Builder
 from metatf.meta.convert.writing import Names
 from metatf.meta.facts import dims_of
-from metatf.meta.terms.core import Op, Value, make_tensor
+from metatf.meta.terms.core import Op, Value, make_tensor, op_of
 from metatf.ops import traits
 from metatf.running.arrays import Arrays, as_array, has_value
 from metatf.running.base import loading
@@ -26,8 +27,6 @@ from metatf.running.feeds import eager_value
 from metatf.running.outputs import Search
 from metatf.running.samples import generator, sample
 from metatf.running.state import Start
-
-v1 = tf.compat.v1
 
 _LARGE_MODEL_BYTES, _LARGE_CONSTANT_BYTES = 2**27, 2**20
 
@@ -147,7 +146,7 @@ class _Initializing(Host):
         with loading("initialize the graph"):
             for op in variables.values():  # Adding nodes after a run would copy the graph each time.
                 self.access(op)
-            assets = {self.get(tensor): path for tensor, path in start.assets if id(tensor.op) in needed}
+            assets = {self.get(tensor): path for tensor, path in start.assets if id(op_of(tensor)) in needed}
             initializers = self._assign_variables(variables, has_assets=bool(assets))
             reads = Search(lambda op_type, _: op_type in traits.VARIABLES)
             if independent := [self.get(op) for op in initializers if not reads(op.flat[1])]:
@@ -210,7 +209,7 @@ class Copy(_Initializing):
         return builder.graph
 
     def _in_a_variable(self, constant: Op) -> tf.Tensor:
-        dtype, shape = constant.dtypes[0], dims_of(constant.outputs[0])
+        dtype, shape = constant.outputs[0].dtype, dims_of(constant.outputs[0])
         name = f"metatf/weight_{len(self._setters)}"
         handle = tf.raw_ops.VarHandleOp(dtype=dtype, shape=shape, shared_name=name, name=name)
         value = v1.placeholder(dtype, name=f"{name}/value")
@@ -236,9 +235,9 @@ class Copy(_Initializing):
 def _large_constants(ops: Sequence[Op]) -> list[Op]:
     """The weights of a large frozen model. A session copies a constant many times, and a variable once."""
     sizes = {
-        id(op): math.prod(dims_of(op.outputs[0]) or ()) * op.dtypes[0].size
+        id(op): op.outputs[0].dtype.size * math.prod(size or 0 for size in dims_of(op.outputs[0]) or ())
         for op in ops
-        if op.type == "Const" and op.dtypes[0].is_floating and not op.control_inputs
+        if op.type == "Const" and op.outputs[0].dtype.is_floating and not op.control_inputs
     }
     large = [op for op in ops if sizes.get(id(op), 0) >= _LARGE_CONSTANT_BYTES]
     return large if sum(sizes.values()) >= _LARGE_MODEL_BYTES else []

@@ -79,8 +79,7 @@ class Search:
             return op.type
         for name in callees:
             if name not in self._inside:
-                library = op.node_def.library
-                bodies = functions.definitions(library, [name])
+                bodies = functions.definitions(op.node_def.library or {}, [name])
                 nodes = (n for body in bodies.values() for n in body.node_def if n.op not in bodies)
                 self._inside[name] = next((n.op for n in nodes if self._test(n.op, _strings(n))), None)
         return next(filter(None, map(self._inside.get, callees)), None)
@@ -155,7 +154,10 @@ def _signatures(graph: TFlowMetaGraph, left_out: dict[str, list[str]]) -> list[E
         elif outputs:
             prefix = f"{key}/" if len(signatures) > 1 else ""
             named = {prefix + name: value for name, value in outputs.items()}
-            entries.append(Entry(named, signature_tensors(graph, signature.inputs), key, prefix))
+            inputs = signature_tensors(graph, signature.inputs).items()
+            entries.append(
+                Entry(named, {name: t for name, t in inputs if isinstance(t, Tensor)}, key, prefix)
+            )
     return entries
 
 
@@ -175,12 +177,14 @@ def signature_tensors(graph: TFlowMetaGraph, infos: Mapping[str, TensorInfo]) ->
 def _plain_outputs(graph: TFlowMetaGraph, left_out: dict[str, list[str]], also: Iterable[str]) -> list[Entry]:
     outside, state = Search(reaches_outside), Search(changes_state)
     uncertain = _may_not_run(graph.ops)
-    collected = [item for items in graph.collections.values() for item in items if type(item) in (Tensor, Op)]
+    collected = [
+        item for items in graph.collections.values() for item in items if isinstance(item, Tensor | Op)
+    ]
     collected += [graph[name] for name in also if ":" in name and name in graph]
     outputs: dict[str, Value] = {}
     for value in (*sinks(graph.ops, graph.inputs), *collected):
         op = op_of(value)
-        wanted = op.outputs if value is op else [value]
+        wanted = [value] if isinstance(value, Tensor) else op.outputs
         tensors = [tensor for tensor in wanted if has_value(tensor.dtype)]
         if id(op) in uncertain or op.type in traits.VARIABLES:
             continue
@@ -191,7 +195,7 @@ def _plain_outputs(graph: TFlowMetaGraph, left_out: dict[str, list[str]], also: 
         elif not tensors or op.type.endswith(("Summary", "SummaryV2")):
             left_out.setdefault("they give no value to compare", []).append(op.name)
         else:
-            outputs |= {tensor.name: tensor for tensor in tensors}
+            outputs |= {str(tensor.name): tensor for tensor in tensors}
     return [Entry(dict(sorted(outputs.items())))] if outputs else []
 
 

@@ -131,11 +131,9 @@ def _for_values(
     body = with_portable_gradients(Body(tuple(terms.values()), named=False, graph=adapter.body.graph))
     entry = Entry(dict(zip(terms, body.outputs, strict=True)))
     ops, start = postorder(entry.outputs.values()), Start()
-    holds_state = [
-        op for op in ops if op.obj is not None and (op.type in traits.VARIABLES or "Table" in op.type)
-    ]
-    if holds_state:
-        start = start_of(adapters.GraphAdapter(holds_state[0].obj.graph).meta_graph(), Notes())
+    holders = (op.obj for op in ops if op.type in traits.VARIABLES or "Table" in op.type)
+    if (holder := next((each for each in holders if each is not None), None)) is not None:
+        start = start_of(adapters.GraphAdapter(holder.graph).meta_graph(), Notes())
     feeding = feeding_for([entry], ops, args, notes, is_strict)
     refuse_unknown_ops(feeding.outputs)
     versions = getattr(adapter.body.graph, "graph_def_versions", None)

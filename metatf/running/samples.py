@@ -166,7 +166,9 @@ def inputs_that_set_sizes(ops: Sequence[Op], inputs: Mapping[str, tf.TensorSpec]
     has_loops = any(op.type in ("While", "StatelessWhile", "For") for op in ops)
     if not (has_loops or (names and has_calls) or not names <= set(inputs)):
         return names
-    floats_count = any(t.dtype.is_floating for t in tf.nest.flatten(operands)) or any(map(_reads_a_float, ops))
+    floats_count = any(t.dtype.is_floating for t in tf.nest.flatten(operands)) or any(
+        map(_reads_a_float, ops)
+    )
     return {name for name, spec in inputs.items() if floats_count or not spec.dtype.is_floating}
 
 

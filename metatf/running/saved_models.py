@@ -13,6 +13,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 
 import tensorflow as tf
+import tensorflow.compat.v1 as v1
 from tensorflow.core.protobuf.saved_object_graph_pb2 import SavedObjectGraph
 
 from metatf import _tf
@@ -30,8 +31,6 @@ from metatf.running.hosts import Host
 from metatf.running.outputs import Search, reaches_outside, signature_tensors
 from metatf.running.sessions import SessionRunner
 from metatf.running.state import loader_ops
-
-v1 = tf.compat.v1
 
 
 class Folder(contextlib.ExitStack):
@@ -73,6 +72,9 @@ class SessionLoader(Host):
     def runner(self, feeding: Feeding) -> SessionRunner:
         return SessionRunner(feeding, self)
 
+    def load(self) -> v1.Session:
+        return self.session
+
     def _new_graph(self) -> tf.Graph:
         return tf.Graph()
 
@@ -113,8 +115,7 @@ class PythonLoader:
     def runner(self, feeding: Feeding) -> SignatureRunner:
         return SignatureRunner(self, feeding)
 
-    @property
-    def loaded(self) -> tf.__internal__.tracking.Trackable:
+    def load(self) -> tf.__internal__.tracking.Trackable:
         if self._loaded is None:
             path = self._folder.path_for(self.stored)
             with loading("load the model with tf.saved_model.load"), without_grappler():
@@ -182,11 +183,8 @@ class _LoadedRunner(EagerRunner):
         super().__init__(inputs, given, ops, optimize=False)
         self._loader = loader
 
-    def _concrete(self) -> _tf.ConcreteFunction:
-        raise NotImplementedError
-
     def _live_variables(self) -> dict[str, tf.Variable]:
-        return self._named(self._concrete().variables)
+        return self._named(self.program.variables)
 
     def close(self) -> None:
         super().close()
@@ -210,16 +208,17 @@ class SignatureRunner(_LoadedRunner):
             set(self._input_names.values())
         ) == len(names)
 
-    def _concrete(self) -> _tf.ConcreteFunction:
+    @property
+    def program(self) -> _tf.ConcreteFunction:
         if not self._is_plain:
             raise LoadingError("It is fed a sparse or ragged tensor, or one that is not in its signature.")
-        signatures = self._loader.loaded.signatures
+        signatures = self._loader.load().signatures
         if self._key not in signatures:
             raise LoadingError(f"tf.saved_model.load finds no signature {self._key!r}.")
         return signatures[self._key]
 
     def _call(self, tensors: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-        concrete = self._concrete()
+        concrete = self.program
         with reported(f"call the signature {self._key!r}", TypeError, ValueError):
             results = concrete(**{key: tensors[name] for key, name in self._input_names.items()})
         outputs = {}
@@ -241,8 +240,9 @@ class SavedFunctionRunner(_LoadedRunner):
         self._function = function
         self.origins = {name: ("argument", position) for position, name in enumerate(self.inputs)}
 
-    def _concrete(self) -> _tf.ConcreteFunction:
-        found = self._loader.loaded
+    @property
+    def program(self) -> _tf.ConcreteFunction:
+        found = self._loader.load()
         with loading(f"find the function {'.'.join(self._function.path)}"):
             for name in self._function.path:
                 if isinstance(found, Mapping):
@@ -252,6 +252,6 @@ class SavedFunctionRunner(_LoadedRunner):
             return getattr(found, "concrete_functions", [found])[self._function.trace]
 
     def _call(self, tensors: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-        concrete = self._concrete()
+        concrete = self.program
         with reported("call the function", TypeError, ValueError):
             return call_flat(concrete, [tensors[name] for name in self.inputs])

@@ -43,6 +43,10 @@ class SessionRunner(Runner):
         optional = (op for op in postorder(feeding.outputs, lambda op: id(op) in fed) if id(op) not in fed)
         self.defaults = {op.name: op for op in optional if op.type == "PlaceholderWithDefault"}
 
+    @property
+    def program(self) -> tf.Graph:
+        return self.host.graph
+
     def __call__(self, feeds: Feeds | None = None) -> Arrays:
         return self._run(self._fetches, self._checked(feeds))
 

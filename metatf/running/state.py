@@ -29,7 +29,7 @@ class Readable(Protocol):
 
 @dataclasses.dataclass
 class _Entry:
-    value: object
+    value: StoredTensor | np.ndarray
     part: str
 
     def read(self) -> np.ndarray:
@@ -49,7 +49,7 @@ class Start:
     """The assignment that initializes a variable."""
     setup: list[Op] = dataclasses.field(default_factory=list)
     """What to run once the variables are set, such as the ops that fill tables."""
-    assets: list[tuple[Tensor, str]] = dataclasses.field(default_factory=list)
+    assets: list[tuple[Value, str]] = dataclasses.field(default_factory=list)
     """The paths to feed while doing so."""
 
     def with_initializers(self, roots: Sequence[Value]) -> list[Op]:

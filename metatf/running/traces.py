@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import tensorflow as tf
 
@@ -35,14 +35,14 @@ def traces_for_both(before: Target, after: Target) -> list[_tf.ConcreteFunction]
     return list({id(trace): trace for trace in traces}.values())
 
 
-def in_training(model: Callable[..., object], runner: FunctionRunner) -> _tf.ConcreteFunction:
+def in_training(model: tf.Module, runner: Runner) -> _tf.ConcreteFunction:
     """A Keras model's graph with `training=True`, for the inputs that its `runner` takes."""
 
     def call(*args: object) -> object:
         return model(*args, training=True)
 
     try:
-        return tf.function(call).get_concrete_function(*runner.concrete.structured_input_signature[0])
+        return tf.function(call).get_concrete_function(*runner.program.structured_input_signature[0])
     except (TypeError, ValueError) as error:
         raise TargetError("the model cannot be traced in that way") from error
 
@@ -52,7 +52,7 @@ def trace_for(
 ) -> _tf.ConcreteFunction:
     """The graph for `args`; without them, for the inputs of `like`, or else any."""
     function = adapter.target
-    signature = like.concrete.structured_input_signature if isinstance(like, FunctionRunner) else None
+    signature = like.program.structured_input_signature if isinstance(like, FunctionRunner) else None
     try:
         if args or function.input_signature is not None:
             return function.get_concrete_function(*args)

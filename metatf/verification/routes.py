@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
@@ -14,6 +14,7 @@ from metatf.graph.targets.meta_graph import TFlowMetaGraph
 from metatf.graph.targets.types import Target
 from metatf.running import ANY_ONE, Runner, runner_for, samples
 from metatf.running.arrays import Argument
+from metatf.running.feeds import feeds_in
 from metatf.running.notes import Notes
 from metatf.running.outputs import own_signatures, reaches_outside
 from metatf.running.runners import feeding_of_graph, refuse_to_guess_paths
@@ -55,16 +56,18 @@ class Routes(contextlib.ExitStack):
     def __init__(self, before: Target, after: Target, args: Sequence[Argument], notes: Notes) -> None:
         super().__init__()
         self._before, self._after, self._args, self._notes = before, after, args, notes
-        self.missing: list[str] = []
-        """The signatures that only the first target has."""
+        self.problems: dict[str, str] = {}
+        """The differences that show without running, such as a lost signature, by what they concern."""
 
     def through_tensorflow(self) -> Iterator[Route]:
         """Through the loaders for a SavedModel, and through the importer for another stored graph."""
         before, after = _saved_model(self._before), _saved_model(self._after)
         if before is not None and after is not None:
             yield from self._of_saved_models(before, after)
-        elif before is not None or after is not None:
-            yield from self._of_one_saved_model()
+        elif before is not None:
+            yield from self._of_one_saved_model(before, self._after, is_first=True)
+        elif after is not None:
+            yield from self._of_one_saved_model(after, self._before, is_first=False)
         else:
             parts = self._traces(imports=True)
             yield Route(parts)
@@ -74,9 +77,11 @@ class Routes(contextlib.ExitStack):
     @property
     def has_fallback(self) -> bool:
         """Whether TensorFlow may refuse the first target for something beside its nodes."""
-        is_stored = isinstance(self._before, TFlowMetaGraph | tf.compat.v1.MetaGraphDef)
-        has_collections = is_stored and getattr(self._before, "shell", self._before).collection_def
-        return bool(has_collections) or any(_saved_model(t) is not None for t in (self._before, self._after))
+        shell = self._before.shell if isinstance(self._before, TFlowMetaGraph) else self._before
+        if isinstance(shell, tf.compat.v1.MetaGraphDef) and _has_only_functions(shell):
+            return False
+        has_collections = isinstance(shell, tf.compat.v1.MetaGraphDef) and bool(shell.collection_def)
+        return has_collections or any(_saved_model(t) is not None for t in (self._before, self._after))
 
     def as_copies(self) -> Route:
         """A copy of just the ops that run, with its random ops seeded."""
@@ -91,7 +96,8 @@ class Routes(contextlib.ExitStack):
         traces = traces_for_both(before, after)
         if len(traces) < 2:
             return [Part(Pair.of(before, after, (), imports), "the graph")]
-        parts, errors = [], []
+        parts: list[Part] = []
+        errors = []
         has_one_graph = not isinstance(after, tf.types.experimental.PolymorphicFunction)
         for number, trace in enumerate(traces, 1):
             name = f"trace {number}"
@@ -107,12 +113,11 @@ class Routes(contextlib.ExitStack):
         return parts
 
     def _skip_other_traces(self, function: Target, runner: Runner, reason: str) -> None:
-        ran, traces = getattr(runner, "concrete", None), enumerate(traces_of(function), 1)
-        self._notes.skip((f"trace {number}" for number, trace in traces if trace is not ran), reason)
+        traces = enumerate(traces_of(function), 1)
+        self._notes.skip((f"trace {n}" for n, trace in traces if trace is not runner.program), reason)
 
     def _with_defaults_fed(self, pair: Pair) -> Iterator[Route]:
         """The graph again for each input that has a default, such as a flag for training, fed."""
-        feeds = self._args[0] if self._args else {}
         for position, (name, op) in enumerate(pair.before.defaults.items()):
             label = f"other values of {name}"
             try:
@@ -120,7 +125,8 @@ class Routes(contextlib.ExitStack):
                     raise TargetError("the second target has no such input")
                 if position >= _MOST_DEFAULTS:
                     raise TargetError("too many inputs have defaults")
-                fed = Pair.of(self._before, self._after, [{**feeds, name: samples.other_than_default(op)}])
+                feeds = {**feeds_in(self._args), name: samples.other_than_default(op)}
+                fed = Pair.of(self._before, self._after, [feeds])
             except TargetError as error:
                 self._notes.skip([label], str(error))
             else:
@@ -142,6 +148,7 @@ class Routes(contextlib.ExitStack):
             yield Route([Part(trained, "training=True", "in training: ", is_extra=True)])
 
     def _of_saved_models(self, before: TFlowMetaGraph, after: TFlowMetaGraph) -> Iterator[Route]:
+        assert before.bundle is not None and after.bundle is not None
         folders = [self.enter_context(Folder(model)) for model in (before, after)]
         graphs = [(before, after, "")]
         theirs = {graph.tags: graph for graph in after.bundle.others}
@@ -158,6 +165,24 @@ class Routes(contextlib.ExitStack):
                 if isinstance(first, PythonLoader) and isinstance(second, PythonLoader):
                     parts += self._functions(first, second, prefix)
                 yield Route(parts, kind.name, is_loader=True)
+                if not own_signatures(old):
+                    self._only_load(first, second)
+
+    def _only_load(self, first: Loader, second: Loader) -> None:
+        """A model without signatures gives a loader nothing to run, but it must still load."""
+        with contextlib.closing(first):
+            try:
+                first.load()
+            except TargetError as error:
+                self._notes.skip(
+                    [f"loading {first.name}"], f"the first target fails ({str(error).rstrip('.')})"
+                )
+                return
+        with contextlib.closing(second):
+            try:
+                second.load()
+            except TargetError as error:
+                self.problems[f"loading {second.name}"] = f"only the second target fails. {error}"
 
     def _signatures(self, first: Loader, second: Loader, prefix: str) -> Iterator[Part]:
         try:
@@ -172,7 +197,7 @@ class Routes(contextlib.ExitStack):
         for key, feeding in ours.items():
             name = f"the signature {prefix}{key}"
             if renamed.get(key, key) not in theirs:
-                self.missing.append(name)
+                self.problems[name] = "the second target lacks it"
                 continue
             runner = first.runner(feeding)
             refuse_to_guess_paths(runner)
@@ -180,7 +205,7 @@ class Routes(contextlib.ExitStack):
 
     def _functions(self, first: PythonLoader, second: PythonLoader, prefix: str) -> Iterator[Part]:
         theirs = second.functions()
-        feeds = self._args[0] if self._args and isinstance(self._args[0], Mapping) else {}
+        feeds = feeds_in(self._args)
         for label, function in first.functions().items():
             name = f"the function {prefix}{label}"
             given = {key: feeds[key] for key in function.specs or () if key in feeds}
@@ -203,11 +228,10 @@ class Routes(contextlib.ExitStack):
             else:
                 yield Part(pair, name, f"{prefix}{label}: ", is_extra=True)
 
-    def _of_one_saved_model(self) -> Iterator[Route]:
+    def _of_one_saved_model(self, model: TFlowMetaGraph, other: Target, is_first: bool) -> Iterator[Route]:
         """One signature, against a target of another kind."""
-        is_first = _saved_model(self._before) is not None
-        model, other = (self._before, self._after) if is_first else (self._after, self._before)
         if not own_signatures(model) or (is_first and not callable(other) and len(own_signatures(model)) > 1):
+            self._notes.skip(["TensorFlow's loaders"], "no one signature stands for the other target")
             return
         folder = self.enter_context(Folder(model))
         model_args = self._args if is_first or not callable(other) else ()
@@ -221,6 +245,11 @@ class Routes(contextlib.ExitStack):
             yield Route([Part(pair, f"the signature {feeding.entries[0].name}")], kind.name, is_loader=True)
         if not is_first:
             self._skip_other_traces(other, runner, "only one signature ran")
+
+
+def _has_only_functions(shell: tf.compat.v1.MetaGraphDef) -> bool:
+    """Whether it is an object saved without signatures, whose main graph computes nothing."""
+    return bool(shell.object_graph_def.nodes) and all(key.startswith("__") for key in shell.signature_def)
 
 
 def _saved_model(target: Target) -> TFlowMetaGraph | None:

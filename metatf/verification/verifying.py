@@ -62,8 +62,8 @@ def verify(
             findings.examine(route)
         if findings.needs_seeds or (not findings.has_run and routes.has_fallback):
             findings.examine(routes.as_copies())
-        for name in routes.missing:
-            findings.keep(failure(name, "the second target lacks it"), {}, "")
+        for name, problem in routes.problems.items():
+            findings.keep(failure(name, problem), {}, "")
     return findings.report()
 
 

@@ -168,7 +168,9 @@ def test_a_loop_limits_only_the_inputs_that_could_prolong_it():
     def looping(step, goes_on):
         return traced(lambda t: tf.while_loop(goes_on, lambda i, v: (i + 1, step(v)), (0, t))[1], Spec([]))
 
-    plain, clipped = (looping(step, lambda i, v: i < 3) for step in (tf.abs, lambda v: tf.tanh(tf.abs(v) / 1e5) * 1e5))
+    plain, clipped = (
+        looping(step, lambda i, v: i < 3) for step in (tf.abs, lambda v: tf.tanh(tf.abs(v) / 1e5) * 1e5)
+    )
     assert not verify(plain, clipped)
     counting = looping(lambda v: v - 1, lambda i, v: v > 0)
     assert "skipped large values of t" in first_line(verify(counting, counting))
@@ -292,6 +294,27 @@ def test_a_model_that_only_python_cannot_load_is_caught(tmp_path):
     report = verify(before, broken)
     assert not report.ok and report.route == "in tf.saved_model.load"
     assert "the signature serving_default in tf.saved_model.load" in first_line(verify(broken, before))
+
+
+def test_a_model_with_functions_alone_is_compared_and_must_load(tmp_path):
+    root = tf.Module()
+    root.weight = tf.Variable(2.0)
+    root.inner = tf.Module()
+    root.inner.f = traced(lambda t: tf.nn.relu(t) * root.weight, Spec([3]))
+    root.noise = traced(lambda t: t + tf.random.normal([3]), Spec([3]))
+    for name in ("old", "new"):
+        tf.saved_model.save(root, str(tmp_path / name))
+    model = load(tmp_path / "old")
+    assert verify(model, rewrite(model, SIMPLIFY)).ok
+    assert verify(model, rewrite(model, SPOIL_RELU)).worst.name == "inner.f: output"
+
+    def lose_the_restorer(meta_graph):
+        meta_graph.saver_def.restore_op_name = "gone"
+
+    assert (
+        verify(model, edited_on_disk(tmp_path / "new", lose_the_restorer)).worst.name
+        == "loading in a Session"
+    )
 
 
 def test_a_model_is_compared_with_a_form_of_fixed_shape(tmp_path):

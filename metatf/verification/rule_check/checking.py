@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import numpy as np
 import tensorflow as tf
@@ -146,7 +146,7 @@ def check_rule(
         warnings.simplefilter("ignore", RewriteWarning)
         for check in checks:
             check.judge(check.own_cases(examples))
-        if len(checks) == 1:
+        if isinstance(rule, Rule) or len(checks) == 1:
             return dataclasses.replace(checks[0].report(), rule=rule)
         # One side of a law may suggest no instance, but the other side's results are instances of it.
         for check, other in zip(checks, reversed(checks), strict=True):
@@ -230,9 +230,10 @@ def _both_directions(law: Law, reports: Sequence[RuleCheck]) -> RuleCheck:
     )
 
 
-def _as_list(items: Iterable[T] | T) -> list[T]:
+def _as_list(items: Iterable[T]) -> list[T]:
+    """The items as a list. One given bare is taken as a list of one."""
     is_one = not isinstance(items, Iterable) or tf.is_tensor(items) or isinstance(items, Mapping | str)
-    return [items] if is_one else list(items)  # type: ignore[list-item, arg-type]
+    return [cast(T, items)] if is_one else list(items)
 
 
 def _dtypes(dtypes: Iterable[tf.DType | str]) -> list[tf.DType]:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-
+import numpy as np
 import tensorflow as tf
 
 from metatf.graph.targets.kinds import adapter_for
@@ -34,12 +33,8 @@ def formula(target: Target) -> str:
 
 def _leaf(op: Op) -> str | None:
     if op.type == "Const":
-        dims = op.outputs[0].shape.dims or ()
-        return (
-            f"Const<{', '.join(map(str, dims))}>"
-            if math.prod(dims) > 8
-            else elements(constant_value(op.outputs[0]))
-        )
+        value = np.asarray(constant_value(op.outputs[0]))
+        return f"Const<{', '.join(map(str, value.shape))}>" if value.size > 8 else elements(value)
     if op.type != "Placeholder":
         return None
     dims = op.outputs[0].shape.dims

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import numpy.typing as npt
@@ -25,6 +26,8 @@ from metatf.verification.rule_check import trial_values
 from metatf.verification.rule_check.choices import Choices, Shape, Unfit, Want
 from metatf.verification.rule_check.op_plans import plan_for
 
+T = TypeVar("T")
+
 _STAND_IN_OPS = {1: ("Neg", "Exp", "Relu", "Identity"), 2: ("AddV2", "Mul", "Sub", "Maximum")}
 
 
@@ -32,7 +35,7 @@ class Instantiation(Choices):
     """One attempt at an instance of a pattern."""
 
     @functools.cached_property
-    def bound(self) -> dict[Hashable, Tensor | Input | Attr]:
+    def bound(self) -> dict[Hashable, Any]:
         """What each logic variable stands for: a tensor, a list of patterns, an attr or an op type."""
         return {}
 
@@ -72,10 +75,10 @@ class Instantiation(Choices):
 
     def tensors(self, patterns: Input, want: Want, like: Callable[[list[Shape]], Shape]) -> list[Tensor]:
         """The tensors of a list, a sum or a product. `like` gives a shape that suits those before it."""
-        if is_var(patterns):
-            patterns = self.bound.setdefault(patterns, (var(), var()))
-        parts = []
-        for pattern in patterns:
+        parts: list[Term] = []
+        for pattern in (
+            patterns if isinstance(patterns, tuple) else self.bound.setdefault(patterns, (var(), var()))
+        ):
             if type(pattern) is Rest:
                 extra = tuple(var() for _ in range(self.random.choice([0, 1, 1, 2])))
                 parts += self.bound.setdefault(pattern.variable, extra)
@@ -159,8 +162,9 @@ class Instantiation(Choices):
         if is_var(written):
             return self.bound.setdefault(written, proposal)
         if isinstance(written, tuple):
-            fits = isinstance(proposal, list | tuple) and len(proposal) == len(written)
-            return list(map(self.attr_value, written, proposal if fits else [1] * len(written)))
+            if not (isinstance(proposal, list | tuple) and len(proposal) == len(written)):
+                proposal = (1,) * len(written)
+            return list(map(self.attr_value, written, proposal))
         return written if getattr(written, "ground", True) else proposal
 
 
@@ -173,7 +177,7 @@ class Site:
         if not isinstance(op_type, str):
             choices = _STAND_IN_OPS.get(len(pattern.flat), _STAND_IN_OPS[2])
             op_type = instance.bound.setdefault(pattern.op_def, self.random.choice(choices))
-        attr = getattr(pattern.node_def, "attr", pattern.node_def)
+        attr = pattern.node_def if is_var(pattern.node_def) else pattern.node_def.attr
         self._rest = attr if is_var(attr) else attr.rest
         self._written = {} if is_var(attr) else {key: attr[key] for key in attr.given if key not in attr.free}
         version = TFlowMetaOpDef(self.random.choice(sorted(traits.versions_of(op_type))))
@@ -192,10 +196,10 @@ class Site:
         self._attrs: dict[str, Attr] = {}
         self._types: dict[str, tf.DType] = {}
 
-    def attr(self, key: str, *proposals: Attr) -> Attr:
+    def attr(self, key: str, *proposals: T) -> T:
         """What the pattern says of an attr, else one of the proposals. `None` if the op has no such attr."""
         if key in self.schema.attrs and key not in self._attrs:
-            proposal = self.random.choice(proposals or self._plain_values(key))
+            proposal = self.random.choice(cast(Sequence[Attr], proposals) or self._plain_values(key))
             if key in self._written:
                 proposal = self.instance.attr_value(self._written[key], proposal)
             elif self._rest is not None:
@@ -203,7 +207,7 @@ class Site:
             elif key in self.schema.defaults:
                 proposal = self.schema.defaults[key]
             self._attrs[key] = proposal
-        return self._attrs.get(key)
+        return cast(T, self._attrs.get(key))
 
     def _plain_values(self, key: str) -> Sequence[Attr]:
         kind, definition = self.schema.kinds[key], self.schema.attrs[key]
@@ -308,7 +312,9 @@ class Site:
             self.operands(position) if arg.is_list else self.operand(position)
             for position, arg in enumerate(self.schema.inputs)
         ]
-        attrs = {key: self.attr(key) for key in self.schema.attrs if key not in self.schema.inferred}
+        attrs: dict[str, Attr] = {
+            key: self.attr(key) for key in self.schema.attrs if key not in self.schema.inferred
+        }
         attrs |= {key: self.instance.attr_value(v, "") for key, v in self._written.items() if key[0] == "_"}
         name, device = (getattr(self._pattern.node_def, field, None) for field in ("name", "device"))
         node_def = TFlowMetaNodeDef(

@@ -35,7 +35,8 @@ def _unknown(site: Site) -> None:
         is_index |= bool(arg.type_attr) and not site.schema.allows(arg.type_attr, site.instance.dtypes[0])
         if position and is_index and not arg.is_list:
             sizes = [site.random.randint(0, 2) for _ in shape or ()]
-            site.operand(position, value=site.random.choice([0, 1, -1, 2, 3, sizes, sizes, sizes]))
+            choices: list[int | list[int]] = [0, 1, -1, 2, 3, sizes, sizes, sizes]
+            site.operand(position, value=site.random.choice(choices))
         elif arg.is_list:
             site.operands(position)
         else:
@@ -82,7 +83,7 @@ def _einsum(site: Site) -> None:
 def _matmul(site: Site) -> None:
     is_plain = site.type == "MatMul"
     flags = ("transpose_a", "transpose_b") if is_plain else ("adj_x", "adj_y")
-    first, second = (-1 if site.attr(flag) else 1 for flag in flags)
+    first, second = (-1 if site.attr(flag, False, True) else 1 for flag in flags)
     *batch, rows, columns = ranked(site, 2, 2 if is_plain else 4)
     inner, dtype = site.instance.size(), site.want.dtype
     if site.freedom(1) < site.freedom(0):
@@ -91,10 +92,10 @@ def _matmul(site: Site) -> None:
     dtype = site.operand(0, (*batch, *(rows, inner)[::first]), dtype=dtype).dtype
     found = site.dims(0)
     site.attr("Tout", dtype)
-    batch = site.random.choice(
+    other_batch = site.random.choice(
         [found[:-2], found[:-2], (), () if is_plain else site.instance.broadcast_partner([found[:-2]])]
     )
-    site.operand(1, (*batch, *(found[-2:][::first][1], columns)[::second]), dtype=dtype)
+    site.operand(1, (*other_batch, *(found[-2:][::first][1], columns)[::second]), dtype=dtype)
 
 
 @_plans(" ".join(SQUARE_MATRIX_OPS))
@@ -116,9 +117,10 @@ def _reduction(site: Site) -> None:
     some = [
         axis - rank * random.randint(0, 1) for axis in random.sample(range(rank), random.randint(0, rank))
     ]
-    site.operand(
-        1, value=random.choice([some, list(range(rank)), *([[-1], _axis(site, rank)] if rank else [])])
-    )
+    choices: list[int | list[int]] = [some, list(range(rank))]
+    if rank:
+        choices += [[-1], _axis(site, rank)]
+    site.operand(1, value=random.choice(choices))
 
 
 @_plans("ArgMax ArgMin Cumsum Cumprod CumulativeLogsumexp")

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from random import Random
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import numpy.typing as npt
 import tensorflow as tf
 
 from metatf.meta.terms.core import Tensor
-from metatf.meta.terms.types import Attr
 from metatf.ops.schema import Schema
 from metatf.verification.rule_check.choices import Choices, Shape, Want
+
+T = TypeVar("T")
 
 
 class Site(Protocol):
@@ -26,7 +27,7 @@ class Site(Protocol):
     @property
     def instance(self) -> Choices: ...
 
-    def attr(self, key: str, *proposals: Attr) -> Attr: ...
+    def attr(self, key: str, *proposals: T) -> T: ...
 
     def freedom(self, position: int) -> int: ...
 

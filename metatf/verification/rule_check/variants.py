@@ -31,7 +31,8 @@ def in_float64(outputs: Sequence[Tensor]) -> list[Tensor] | None:
 
     def widened(value: Attr) -> Attr:
         if isinstance(value, np.ndarray):
-            return value.astype(widened(tf.as_dtype(value.dtype)).as_numpy_dtype)
+            dtype = tf.as_dtype(value.dtype)
+            return value.astype(wider.get(dtype, dtype).as_numpy_dtype)
         if isinstance(value, tuple):
             return type(value)(map(widened, value))
         return wider.get(value, value) if isinstance(value, tf.DType) else value
