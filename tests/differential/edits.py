@@ -1,9 +1,12 @@
 """The edits to try, each with what the program should compute afterwards."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable
 
-from metatf import Rule, mt, rewrite, var
+from metatf.search import optimize
+
+from metatf import RewriteWarning, Rule, mt, rewrite, var
 from metatf.rules import ALGEBRA, INFERENCE, SIMPLIFY, STABILIZE
 
 x, y = var("x"), var("y")
@@ -32,6 +35,13 @@ def rewriting(name, rules, **options):
     return Edit(name, lambda form, _: rewrite(form.target, rules, **options))
 
 
+def optimized(form, feeds):
+    with warnings.catch_warnings():
+        # `optimize` checks its own result. With the shipped laws, that check should never be needed.
+        warnings.filterwarnings("error", ".*does not agree", RewriteWarning)
+        return optimize(form.target, cost="flops", budget=2)
+
+
 UNEDITED = Edit("no edit", lambda form, _: form.original)
 EDITS = [
     rewriting("SIMPLIFY", SIMPLIFY),
@@ -39,4 +49,5 @@ EDITS = [
     rewriting("STABILIZE", [*STABILIZE, *ALGEBRA, *SIMPLIFY]),
     rewriting("a user's rules", USERS_RULES, once=True),
     rewriting("SIMPLIFY", SIMPLIFY),
+    Edit("optimize", optimized),
 ]

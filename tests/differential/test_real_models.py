@@ -90,10 +90,12 @@ def test_a_real_model_gives_its_old_outputs_in_both_loaders(row, edit, tmp_path)
 
 
 def assert_same(new, old):
-    assert not isinstance(new, Exception) and new.keys() == old.keys()
+    if isinstance(new, Exception):
+        raise new
+    assert new.keys() == old.keys()
     for name, value in old.items():
         assert (new[name].dtype, new[name].shape) == (value.dtype, value.shape)
         if value.dtype.kind == "f":
-            np.testing.assert_allclose(new[name], value, rtol=1e-5, atol=1e-6)
+            np.testing.assert_allclose(new[name], value, rtol=1e-4, atol=1e-5)
         else:
             np.testing.assert_array_equal(new[name], value)

@@ -168,7 +168,7 @@ def _incoming(new: str, folder: str, obsolete: Sequence[str]) -> Iterator[str]:
         is_free = name in obsolete or not paths.exists(theirs)
         if is_free and (paths.is_local(theirs) or not gfile.isdir(ours)):
             yield name
-        elif gfile.isdir(ours) and (is_free or paths.is_real_folder(theirs)):
+        elif gfile.isdir(ours) and (is_free or gfile.isdir(theirs)):
             pending += [f"{name}/{inner}" for inner in paths.names_in(ours)]
-        elif gfile.isdir(ours) or gfile.isdir(theirs) or paths.read(ours) != paths.read(theirs):
+        elif not paths.have_same_content(ours, theirs):
             raise OSError(errno.EEXIST, f"{theirs} would be overwritten. Remove it, or choose another path.")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator
 
 from google.protobuf.message import DecodeError
 from tensorflow.core.protobuf.meta_graph_pb2 import AssetFileDef
@@ -29,9 +28,26 @@ def graph_file(folder: str) -> str | None:
 
 
 def side_files(folder: str) -> dict[str, SourceFile]:
-    """What a SavedModel holds beside its graph and its fingerprint, such as variables and assets."""
-    names = [name for name in (*_SIDE_FILES, *_in_side_folders(folder)) if _is_file(join(folder, name))]
-    return {name: SourceFile.at(join(folder, name), folder) for name in names}
+    """What goes with a SavedModel's graph: variables, assets, and whatever else lies in its folder.
+
+    Hidden folders are left out, and so are other SavedModels. Links are followed, but not round in a circle.
+    """
+    files = {}
+    pending = [(name, {folder}) for name in paths.names_in(folder) if name not in (*GRAPH_FILES, FINGERPRINT)]
+    for name, above in pending:
+        path = join(folder, name)
+        if _is_file(path):
+            files[name] = SourceFile.at(path, folder)
+        if not gfile.isdir(path) or (real := paths.resolved(path)) in above:
+            continue
+        if is_needed(name) or not (name.startswith(".") or graph_file(path)):
+            pending += [(f"{name}/{inner}", above | {real}) for inner in paths.names_in(path)]
+    return files
+
+
+def is_needed(name: str) -> bool:
+    """Whether the model depends on this file of its folder, as it does not on a log or a licence."""
+    return name.partition("/")[0] in ("variables", "assets", *_SIDE_FILES)
 
 
 def own_files(folder: str) -> list[str]:
@@ -50,17 +66,6 @@ def own_files(folder: str) -> list[str]:
 
 def _is_file(path: str) -> bool:
     return os.path.isfile(path) if paths.is_local(path) else gfile.exists(path) and not gfile.isdir(path)
-
-
-def _in_side_folders(folder: str) -> Iterator[str]:
-    """The names in the model's subfolders. Links are followed, but not round in a circle."""
-    pending = [(name, frozenset([folder])) for name in _SIDE_FOLDERS]
-    for name, above in pending:
-        path = paths.resolved(join(folder, name))
-        if not gfile.isdir(path):
-            yield name
-        elif path not in above:
-            pending += [(f"{name}/{inner}", above | {path}) for inner in paths.names_in(path)]
 
 
 def _named_assets(folder: str) -> set[str]:

@@ -89,7 +89,7 @@ def _type_with_field(name: str) -> type[GraphMessage] | None:
 def _parse_as(message_type: type[GraphMessage], text: str) -> GraphMessage:
     try:
         return text_format.Parse(text, message_type())
-    except (text_format.ParseError, RecursionError, ValueError) as error:
+    except (text_format.ParseError, RecursionError, SystemError, ValueError) as error:
         reason = " ".join(str(error).split())[:200].encode(errors="replace").decode().rstrip(".")
         if "utf-8" in str(error).lower():
             raise LoadError(f"its text is not UTF-8, at {reason}. Save it as UTF-8.") from error

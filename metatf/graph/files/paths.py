@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import filecmp
 import os
 import re
 import shutil
@@ -81,6 +82,14 @@ def read(path: str, size: int = -1) -> bytes:
     # A `GFile` holds two copies of what it reads, which counts for a graph with weights.
     with open(path, "rb") if is_local(path) else gfile.GFile(path, "rb") as file:
         return file.read(size)
+
+
+def have_same_content(first: str, second: str) -> bool:
+    if gfile.isdir(first) or gfile.isdir(second):
+        return False
+    if is_local(first):
+        return os.path.samefile(first, second) or filecmp.cmp(first, second, shallow=False)
+    return read(first) == read(second)
 
 
 def copy_file(source: str, copy: str) -> None:

@@ -24,7 +24,7 @@ from metatf.graph.files.exporting import TOO_LARGE, export
 from metatf.graph.files.paths import gfile, join
 from metatf.graph.files.serving import graph_of_tensors, servable
 from metatf.graph.targets.adapters import ConcreteAdapter, ValuesAdapter
-from metatf.graph.targets.bundle import CHECKPOINT_PREFIX, Bundle, SourceFile
+from metatf.graph.targets.bundle import CHECKPOINT_PREFIX, Bundle
 from metatf.graph.targets.kinds import adapter_for, meta_graph_of
 from metatf.graph.targets.meta_graph import TFlowMetaGraph
 from metatf.graph.targets.protos import Chunk, field, serialized
@@ -122,7 +122,10 @@ def _write_model(graph: TFlowMetaGraph, outputs: dict[str, str], new: Path, dest
         graph = servable(graph, outputs)
     bundle = graph.bundle or Bundle()
     for name, file in bundle.files.items():
-        _carry_over(file, new / name, is_replaced=file.path == join(destination, name))
+        if layout.is_needed(name):
+            file.check()
+        if gfile.exists(file.path):
+            _carry_over(file.path, new / name, is_in_place=file.path == join(destination, name))
     if bundle.checkpoint is not None:
         write_checkpoint(bundle.checkpoint, new / CHECKPOINT_PREFIX)
     graphs = [*bundle.others[: bundle.position], graph, *bundle.others[bundle.position :]]
@@ -131,13 +134,12 @@ def _write_model(graph: TFlowMetaGraph, outputs: dict[str, str], new: Path, dest
         warn(note)
 
 
-def _carry_over(file: SourceFile, copy: Path, is_replaced: bool) -> None:
-    file.check()
+def _carry_over(source: str, copy: Path, is_in_place: bool) -> None:
     copy.parent.mkdir(parents=True, exist_ok=True)
-    if is_replaced and paths.is_local(file.path) and paths.resolved(file.path) == file.path:
+    if is_in_place and paths.is_local(source) and paths.resolved(source) == source:
         with contextlib.suppress(OSError):
-            return os.link(file.path, copy)  # The old name is about to go, so nothing need be copied.
-    paths.copy_file(file.path, str(copy))
+            return os.link(source, copy)  # Only one of the two names will stay, so nothing need be copied.
+    paths.copy_file(source, str(copy))
 
 
 def _write_graphs(graphs: Sequence[TFlowMetaGraph], schema_version: int, folder: Path) -> None:

@@ -40,6 +40,9 @@ def _check(attr: Attrs) -> None:
             _check_tensor(value, attr["dtype"] if attr.schema.name == "Const" and "dtype" in attr else None)
         if not is_large(value):
             values.decode(value)
+    for key in attr.schema.function_attrs:
+        if key not in attr:
+            raise LoadError(f"It lacks the attr {key!r}, which names the function to call.")
     attr.output_dtypes()
 
 

@@ -86,17 +86,22 @@ def test_a_file_that_is_not_the_old_models_is_not_overwritten(edited):
     assert contents(".") == before
 
 
-def test_only_the_models_own_files_are_copied(edited):
-    Path("source/train.csv").write_text("private")
-    os.mkdir("source/assets.extra")
-    Path("source/assets.extra/warmup").write_text("requests")
+def test_what_lies_beside_a_model_goes_with_it_but_no_other_model(edited):
+    for name in "LICENSE", "train.log", "assets.extra/warmup", ".git/HEAD":
+        Path("source", name).parent.mkdir(exist_ok=True)
+        Path("source", name).write_text("text")
     os.symlink("..", "source/assets.extra/circle")
-    save(load("source"), "source/inner")
+    save(edited, "source/earlier")
+    model = load("source")
+    os.remove("source/train.log")
+    save(model, "source/inner")
     assert sorted(os.listdir("source/inner")) == [
-        "assets", "assets.extra", "fingerprint.pb", "saved_model.pb", "variables"
+        "LICENSE", "assets", "assets.extra", "fingerprint.pb", "saved_model.pb", "variables"
     ]  # fmt: skip
     assert os.listdir("source/inner/assets.extra") == ["warmup"]
+    save(model, "source")
     assert served("source", t=3.0) == served("source/inner", t=3.0) == {"y": 6}
+    assert Path("source/LICENSE").exists() and served("source/earlier", t=3.0) == {"y": -6}
 
 
 def test_no_part_of_the_old_model_stays(edited):
