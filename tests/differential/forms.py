@@ -18,7 +18,7 @@ ZERO = tf.UnconnectedGradients.ZERO
 
 def loss(outputs):
     """A number to differentiate, to which each element counts differently."""
-    flat = tf.concat([tf.reshape(outputs[key], [-1]) for key in sorted(outputs)], 0)
+    flat = tf.concat([tf.reshape(outputs[key], [-1]) for key in sorted(outputs) if key != "extra"], 0)
     return tf.reduce_sum(flat * tf.cast(tf.cos(tf.range(tf.size(flat), dtype=tf.float32)), flat.dtype))
 
 
@@ -118,9 +118,10 @@ class GraphForm:
     def observations(self, edited, runs):
         nodes = {op.name: op for op in edited.get_operations()}
         with edited.as_default(), v1.Session() as session:
-            fetches = {key: nodes[key].outputs[0] for key in self.outputs}
+            fetches = {key: nodes[key].outputs[0] for key in ("y", "z", "part", "extra") if key in nodes}
             if self.is_version_1:
-                fetches |= {key: nodes[tensor.op.name].outputs[0] for key, tensor in self.gradients.items()}
+                names = {key: tensor.op.name for key, tensor in self.gradients.items()}
+                fetches |= {key: nodes[name].outputs[0] for key, name in names.items() if name in nodes}
             else:
                 fetches |= self.differentiate(fetches)
             session.run([v1.global_variables_initializer(), v1.tables_initializer()])
@@ -129,7 +130,7 @@ class GraphForm:
                 values = session.run(
                     fetches, {f"{key}:0": value for key, value in taken(feeds, nodes).items()}
                 )
-                return values | {"total": session.run(self.total.name)}
+                return values | session.run({"total": self.total.name} if self.total.op.name in nodes else {})
 
             yield "a session", observe(runs, run_once)
 

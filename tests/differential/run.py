@@ -46,10 +46,10 @@ def expected(program, edit):
     state = State(program)
 
     def function(inputs):
-        return edit.outputs(*program(state, inputs, edit.at_probe))
+        return edit.outputs(*program(state, edit.inputs(inputs), edit.at_probe))
 
     found = observe_eagerly(
-        edit.runs(program), function, state.weight, lambda: {"total": state.total.numpy()}
+        list(map(program.feeds, edit.runs)), function, state.weight, lambda: {"total": state.total.numpy()}
     )
     return {name: value for name, value in found.items() if not any(part in name for part in edit.drops)}
 
@@ -70,7 +70,7 @@ def differences(program, wanted, observations):
 
 def judge(program, form, edit, wanted):
     """The verdict on one edit of one form, and the reason for it."""
-    runs = edit.runs(program)
+    runs = list(map(program.feeds, edit.runs))
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", RewriteWarning)

@@ -25,11 +25,6 @@ _LOAD_IT_YOURSELF = (
 class TemporaryFolder(str):
     """The path of a folder that is deleted once no model refers to it."""
 
-    def __truediv__(self, name: str) -> os.PathLike[str]:
-        import pathlib
-
-        return pathlib.Path(self, name)
-
 
 def keras_ending(path: str) -> str | None:
     """The ending that Keras expects of this file, if it starts as Keras's files do."""

@@ -11,7 +11,7 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from metatf.graph.files import paths
 from metatf.graph.files.paths import gfile, join
-from metatf.graph.targets.bundle import CHECKPOINT_FILE, SourceFile
+from metatf.graph.targets.bundle import CHECKPOINT_FILE, CHECKPOINT_PREFIX, SourceFile
 
 GRAPH_FILES = ("saved_model.pb", "saved_model.pbtxt")
 FINGERPRINT = "fingerprint.pb"
@@ -43,6 +43,17 @@ def side_files(folder: str) -> dict[str, SourceFile]:
         if is_needed(name) or not (name.startswith(".") or graph_file(path)):
             pending += [(f"{name}/{inner}", above | {real}) for inner in paths.names_in(path)]
     return files
+
+
+def checkpoint_beside(meta_file: str) -> dict[str, SourceFile]:
+    """The checkpoint that a saver wrote with a `.meta` file, by the names that it has in a SavedModel."""
+    folder, stem = os.path.split(os.path.splitext(meta_file)[0])
+    endings = [name.removeprefix(stem) for name in paths.names_in(folder) if name.startswith(f"{stem}.")]
+    return {
+        CHECKPOINT_PREFIX + ending: SourceFile.at(join(folder, stem + ending))
+        for ending in endings
+        if ".index" in endings and CHECKPOINT_FILE.fullmatch(CHECKPOINT_PREFIX + ending)
+    }
 
 
 def is_needed(name: str) -> bool:

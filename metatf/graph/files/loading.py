@@ -99,9 +99,8 @@ def _load(file: str, folder: str, tags: set[str] | None) -> TFlowMetaGraph:
     position = _position_of(tags, graphs)
     graph = graphs.pop(position)
     if not isinstance(message, SavedModel):
-        return graph
-    if not isinstance(folder, keras_files.TemporaryFolder):
-        folder = keras_files.TemporaryFolder(folder)
+        files = layout.checkpoint_beside(file) if graph.shell.HasField("saver_def") else {}
+        return graph.with_bundle(Bundle(files=files)) if files else graph
     is_in_its_folder = os.path.basename(file) in layout.GRAPH_FILES
     bundle = Bundle(
         folder=folder,

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from metatf import LoadError, RewriteWarning, SaveError, load, save
+from metatf import LoadError, RewriteWarning, SaveError, freeze, load, save
 from metatf.graph.files import checkpoints
 from tests.loaders import served
 from tests.support import placeholder, v1
@@ -56,3 +56,17 @@ def test_a_damaged_checkpoint_is_named(model, tmp_path):
     damaged = load(tmp_path / "old")
     with pytest.raises(SaveError, match="Cannot read the variables in .*[Cc]hecksum"):
         save(with_checkpoint(damaged, damaged.bundle.stored_tensors()), tmp_path / "new")
+
+
+@pytest.mark.parametrize("use_resource", [False, True])
+def test_a_meta_file_loads_with_the_checkpoint_beside_it(use_resource, tmp_path):
+    with v1.Session(graph=tf.Graph()) as session:
+        weight = v1.Variable(2.0, use_resource=use_resource, name="weight")
+        tf.multiply(placeholder([], "t"), weight, "y")
+        session.run(weight.initializer)
+        session.run(weight.assign(3.0))
+        prefix = v1.train.Saver().save(session, str(tmp_path / "model.ckpt"), global_step=7)
+    model = load(f"{prefix}.meta")
+    for name, target in {"served": model, "frozen": freeze(model)}.items():
+        save(target, tmp_path / name)
+        assert served(tmp_path / name, t=2.0) == {"y": 6}
