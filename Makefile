@@ -5,15 +5,31 @@ OLDEST := $(VENV)-oldest
 BIN := $(VENV)/bin
 export TF_CPP_MIN_LOG_LEVEL ?= 3
 
-.PHONY: demo test test-oldest test-install lint docs bench clean
+.PHONY: demo test test-onednn test-slow differential test-oldest test-install lint docs bench clean
 
 demo: $(VENV)/.has-base
 	$(BIN)/python examples/resnet_relu.py
 	$(BIN)/python examples/likelihood.py
+	$(BIN)/python examples/search.py
 	$(BIN)/python examples/profile_alexnet.py
 
-test: $(VENV)/.has-test $(VENV)/.has-xprof
+TESTING := $(VENV)/.has-test $(VENV)/.has-onnx $(VENV)/.has-xprof
+
+test: $(TESTING)
 	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+# oneDNN is on by default on some processors and off on others, and its fused kernels differ.
+REAL_GRAPHS = $(shell grep -rl --include='test_*.py' real_graphs tests)
+test-onednn: $(TESTING)
+	TF_ENABLE_ONEDNN_OPTS=0 $(BIN)/python -m pytest -n 2 $(REAL_GRAPHS)
+	TF_ENABLE_ONEDNN_OPTS=1 $(BIN)/python -m pytest -n 2 $(REAL_GRAPHS)
+
+test-slow: $(TESTING)
+	$(BIN)/python -m pytest -n 2 -m slow $(ARGS)
+
+PROGRAMS ?= 2000
+differential: $(VENV)/.has-test
+	$(BIN)/python -m tests.differential.run $(PROGRAMS)
 
 test-oldest: $(OLDEST)/.ready
 	$(OLDEST)/bin/python -m pytest -n 2 $(ARGS)
@@ -30,7 +46,8 @@ lint: $(VENV)/.has-lint
 docs: $(VENV)/.has-docs
 	$(BIN)/mkdocs build --strict
 
-BENCH ?= rewriters scaling overheads inference eight_schools
+# METATF_MODELS names a folder of pretrained models. See docs/figures.md.
+BENCH ?= rewriters scaling overheads inference inference_cost freezing command converters search eight_schools posteriors
 bench: $(VENV)/.has-bench
 	set -e; for name in $(BENCH); do $(BIN)/python -m benchmarks.$$name; done
 
@@ -48,5 +65,6 @@ $(VENV)/.has-%: $(VENV)/.has-base
 
 $(OLDEST)/.ready: setup.cfg
 	$(PYTHON) -m venv $(OLDEST)
-	$(OLDEST)/bin/python -m pip install --quiet --editable '.[test]' 'tensorflow==2.18.*' 'tf-keras==2.18.*'
+	$(OLDEST)/bin/python -m pip install --quiet uv
+	$(OLDEST)/bin/uv pip install --quiet --python $(OLDEST)/bin/python --resolution lowest-direct --editable '.[test]'
 	touch $@

@@ -40,10 +40,14 @@ _SUBMODULES = (*_EXPORTS, "extend", "guards", "limits", "patterns", "probability
 
 __all__ = sorted(_MODULE_OF)
 
-# `mt(graph)` is the way in to whole programs, which are a higher layer's job.
-hooks.read_program = lambda target: importlib.import_module("metatf.graph.targets.kinds").meta_graph_of(
-    target
-)
+
+def _read_program(target: object) -> object:
+    from metatf.graph.targets.kinds import meta_graph_of
+
+    return meta_graph_of(target)
+
+
+hooks.read_program = _read_program
 
 
 def __getattr__(name: str) -> object:

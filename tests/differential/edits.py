@@ -4,8 +4,8 @@ import dataclasses
 import warnings
 from collections.abc import Callable
 
-
 import tensorflow as tf
+
 import metatf
 from metatf import RewriteWarning, Rule, mt, rewrite, var
 from metatf.rules import ALGEBRA, INFERENCE, SIMPLIFY, STABILIZE

@@ -12,7 +12,6 @@ from tests.differential.run import RIGHT, WRONG, outcomes
 x = var("x")
 
 
-@pytest.mark.xfail(reason="an edited graph lists the variables of the old one")
 @pytest.mark.parametrize("position", range(len(EDITS)), ids=[edit.name for edit in EDITS])
 def test_no_edit_is_wrong(position):
     found = [
@@ -38,7 +37,6 @@ def test_the_programs_give_the_rules_work():
         (Rule(mt.tanh(x), mt.stop_gradient(mt.tanh(x)), same_gradient=True), 0, "gradient"),
     ],
 )
-@pytest.mark.xfail(reason="an edited graph lists the variables of the old one")
 def test_a_wrong_rule_is_caught_in_every_form(rule, seed, what):
     for outcome in outcomes(seed, rewriting("a wrong rule", [rule], once=True)):
         assert outcome.verdict == WRONG and what in outcome.detail

@@ -20,7 +20,7 @@ from metatf.graph.targets.kinds import meta_graph_of
 from metatf.graph.targets.meta_graph import TFlowMetaGraph
 from metatf.graph.targets.protos import copy_without
 from metatf.meta import mt
-from metatf.meta.facts.shapes import dims_of
+from metatf.meta.facts import dims_of
 from metatf.meta.terms.core import Op, Tensor, op_of
 from metatf.meta.terms.dtypes import constant_value
 from metatf.meta.terms.traversal import postorder

@@ -15,7 +15,7 @@ from metatf.graph.program.body import Body, sinks
 from metatf.graph.program.calls import rename_calls
 from metatf.graph.program.library import Library
 from metatf.graph.targets.protos import copy_without, serialized
-from metatf.graph.targets.saved_model.gradients import SavedGradients
+from metatf.graph.targets.saved_gradients import SavedGradients
 from metatf.meta.convert.building import describe, is_external
 from metatf.meta.convert.function_defs import read_function
 from metatf.meta.convert.functions import callees_of, definitions_for

@@ -25,7 +25,7 @@ from metatf.graph.targets import references
 from metatf.graph.targets.bundle import Bundle
 from metatf.graph.targets.function_defs import StoredFunction, StoredLibrary
 from metatf.graph.targets.protos import Chunk, copy_without, field, serialized, tensor_attr_chunks
-from metatf.graph.targets.saved_model.gradients import SavedGradients
+from metatf.graph.targets.saved_gradients import SavedGradients
 from metatf.graph.targets.saved_model.objects import Objects
 from metatf.graph.targets.saved_model.signatures import read_signatures
 from metatf.graph.targets.saved_model.state_reading import read_state

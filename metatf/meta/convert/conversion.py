@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -51,8 +50,6 @@ def _other(obj: object) -> Tensor:
 @metatize.register((tf.Graph, GraphDef, MetaGraphDef, _tf.ConcreteFunction))
 def _program(program: tf.Graph | GraphDef | MetaGraphDef | _tf.ConcreteFunction) -> object:
     # Whole programs are the next layer's job, but `mt` is the one way in.
-    if not hasattr(hooks, "read_program"):
-        return importlib.import_module("metatf.graph.targets.kinds").meta_graph_of(program)
     return hooks.read_program(program)
 
 

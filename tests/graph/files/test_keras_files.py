@@ -18,7 +18,6 @@ def saved(path, *layers):
 
 
 @pytest.mark.parametrize("name", ["model.keras", "model.h5"])
-@pytest.mark.xfail(reason="input specs have no names yet")
 def test_a_keras_file_can_be_edited_and_saved(name, tmp_path):
     layers = keras.layers.Dense(1, "relu", kernel_initializer="ones"), keras.layers.Dropout(0.5)
     edited = rewrite(load(saved(tmp_path / name, *layers)), Rule(mt.relu(x), mt.abs(x)))

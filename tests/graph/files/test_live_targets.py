@@ -113,7 +113,6 @@ def test_a_meta_graph_without_its_checkpoint_serves_or_is_refused(tmp_path):
 
 @pytest.mark.parametrize("library", [keras, tf_keras], ids=["keras", "tf_keras"])
 @pytest.mark.parametrize("is_rewritten", [False, True])
-@pytest.mark.xfail(reason="input specs have no names yet")
 def test_a_keras_model_keeps_the_names_of_its_inputs_and_outputs(library, is_rewritten, tmp_path):
     pixels, shift = library.Input([2], name="pixels"), library.Input([1], name="shift")
     hidden = library.layers.Dropout(0.5)(library.layers.Dense(1, "relu", kernel_initializer="ones")(pixels))

@@ -23,9 +23,9 @@ from metatf.graph.program.state import makes_a_resource
 from metatf.graph.targets import references
 from metatf.graph.targets.protos import copy_without
 from metatf.graph.targets.references import DERIVED
+from metatf.graph.targets.saved_gradients import SavedGradients
 from metatf.graph.targets.saved_model import derived
 from metatf.graph.targets.saved_model.forwarding import forwarding, serves
-from metatf.graph.targets.saved_model.gradients import SavedGradients
 from metatf.graph.targets.saved_model.object_table import ObjectTable, user_object
 from metatf.graph.targets.saved_model.objects import SIGNATURES, Alias, Objects, function_names
 from metatf.graph.targets.saved_model.signatures import components
