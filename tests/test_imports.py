@@ -27,4 +27,4 @@ def test_no_modules_import_each_other_in_a_circle():
     order = list(
         graphlib.TopologicalSorter({name: imports_of(p) for name, p in MODULES.items()}).static_order()
     )
-    assert order.index("metatf.meta") < order.index("metatf.graph") < order.index("metatf.extend")
+    assert order.index("metatf.meta.terms.core") < order.index("metatf.extend")
