@@ -1,5 +1,7 @@
 """The commands' arguments and help. Each imports the module that does its work only when it runs."""
 
+import contextlib
+from collections.abc import Iterator
 from enum import Enum
 from importlib import metadata
 from typing import Annotated
@@ -8,7 +10,7 @@ import typer
 from typer import Argument, Option
 
 from metatf.cli import options
-from metatf.cli.terminal import working
+from metatf.cli.terminal import Terminal, working
 
 app = typer.Typer(
     add_completion=False,
@@ -28,6 +30,17 @@ def _print_version(is_asked: bool) -> None:
     if is_asked:
         print(f"metatf {metadata.version('symbolic-metatf')}")
         raise typer.Exit
+
+
+@contextlib.contextmanager
+def _writing(output: str, force: bool, as_json: bool) -> Iterator[Terminal]:
+    """`working`, for a command that writes a model. A bad destination is refused before the work starts."""
+    options.check_free(output, force)
+    with working(as_json) as terminal:
+        from metatf.graph.files.saving import check_destination
+
+        check_destination(output)
+        yield terminal
 
 
 @app.callback()
@@ -234,8 +247,7 @@ def rewrite(
         raise typer.BadParameter("give --rule 'PATTERN -> NEW', or --rules")
     if not verify and (inputs, rtol, atol) != (None, None, None):
         raise typer.BadParameter("--inputs, --rtol and --atol need --verify")
-    options.check_free(output, force)
-    with working(as_json) as terminal:
+    with _writing(output, force, as_json) as terminal:
         from metatf.cli import editing, sources
 
         graph = sources.model(terminal, model, tags, shapes)
@@ -258,8 +270,7 @@ def optimize(
     as_json: options.AsJson = False,
 ) -> None:
     """Freeze a model, search for its fastest form, verify that and time it."""
-    options.check_free(output, force)
-    with working(as_json) as terminal:
+    with _writing(output, force, as_json) as terminal:
         from metatf.cli import editing, sources
 
         check = editing.Check(sources.feeds(inputs), rtol, atol)
@@ -277,8 +288,7 @@ def freeze(
     as_json: options.AsJson = False,
 ) -> None:
     """Turn a model's variables into constants."""
-    options.check_free(output, force)
-    with working(as_json) as terminal:
+    with _writing(output, force, as_json) as terminal:
         from metatf.cli import editing, sources
 
         editing.frozen(terminal, sources.model(terminal, model, tags, shapes), signature, output)
@@ -296,8 +306,7 @@ def extract(
     as_json: options.AsJson = False,
 ) -> None:
     """Cut out the part of a model between some places."""
-    options.check_free(path, force)
-    with working(as_json) as terminal:
+    with _writing(path, force, as_json) as terminal:
         from metatf.cli import editing, sources
 
         ends = [options.pairs(texts or [], "KEY=PLACE") for texts in (outputs, inputs)]
@@ -322,8 +331,7 @@ def normalize(
     as_json: options.AsJson = False,
 ) -> None:
     """Write Grappler's version of a model. It may round differently."""
-    options.check_free(output, force)
-    with working(as_json) as terminal:
+    with _writing(output, force, as_json) as terminal:
         from metatf.cli import editing, sources
 
         editing.normalized(terminal, sources.model(terminal, model, tags, shapes), optimizers, output)
@@ -342,8 +350,7 @@ def rename(
     as_json: options.AsJson = False,
 ) -> None:
     """Rename nodes or scopes, and every reference to them."""
-    options.check_free(output, force)
-    with working(as_json) as terminal:
+    with _writing(output, force, as_json) as terminal:
         from metatf.cli import editing, sources
 
         renames = options.pairs(names, "OLD=NEW")

@@ -118,6 +118,13 @@ def test_a_bad_value_is_one_line_and_writes_nothing(metatf, expected, options, c
     assert not Path("fast").exists()
 
 
+@pytest.mark.parametrize(
+    ("output", "cause"), [("fast.onnx", "ending"), ("graph.pb/ -f", "file is in the way"), (". -f", "holds")]
+)
+def test_a_bad_destination_is_refused_before_the_model_is_read(metatf, output, cause):
+    assert cause in metatf(f"optimize absent -o {output}").error
+
+
 @pytest.mark.parametrize("options", ["", "--output y", "--output y=y --input =x"])
 def test_extract_needs_keys_and_places(metatf, options):
     result = metatf(f"extract model -o part {options}")

@@ -47,24 +47,49 @@ def save(graph: Any, path: str | os.PathLike[str]) -> None:
     Raises:
         SaveError: with the path and the cause.
     """
+    check_destination(path)
     given = os.fspath(path)
-    ending = os.path.splitext(given)[1].lower()
+    with _saving_to(given):
+        destination = paths.resolved(given)
+        if ending := _file_ending(given):
+            _save_file(meta_graph_of(graph), destination, ending)
+        else:
+            _save_folder(graph, destination)
+
+
+def check_destination(path: str | os.PathLike[str]) -> None:
+    """Raise the `SaveError` that `save` would for this path, whatever the graph. Nothing is written."""
+    given = os.fspath(path)
+    with _saving_to(given):
+        destination, ending = paths.resolved(given), _file_ending(given)
+        if os.path.basename(given) in layout.GRAPH_FILES:
+            raise SaveError("that name is for the graph inside a SavedModel. Pass the folder.")
+        if ending and ending not in _ENDINGS:
+            known = ", ".join(_ENDINGS)
+            raise SaveError(f"the ending is not {known}. For a SavedModel, end the path with '/'.")
+        if ending or not paths.exists(destination):
+            return
+        if not gfile.isdir(destination):
+            raise SaveError("a file is in the way of the SavedModel folder. Choose another path.")
+        if layout.graph_file(destination) is None and paths.names_in(destination):
+            raise SaveError("that folder holds something other than a SavedModel. Choose a new or empty one.")
+
+
+@contextlib.contextmanager
+def _saving_to(path: str) -> Iterator[None]:
     try:
         with paths.os_errors():
-            destination = paths.resolved(given)
-            if os.path.basename(given) in layout.GRAPH_FILES:
-                raise SaveError("that name is for the graph inside a SavedModel. Pass the folder.")
-            if not ending or gfile.isdir(destination):
-                _save_folder(graph, destination)
-            else:
-                _save_file(meta_graph_of(graph), destination, ending)
+            yield
     except (OSError, LoadError, SaveError) as error:
-        raise SaveError(f"Cannot save to {given}: {getattr(error, 'strerror', None) or error}") from error
+        raise SaveError(f"Cannot save to {path}: {getattr(error, 'strerror', None) or error}") from error
+
+
+def _file_ending(path: str) -> str:
+    """Empty for a SavedModel's folder."""
+    return "" if gfile.isdir(paths.resolved(path)) else os.path.splitext(path)[1].lower()
 
 
 def _save_file(graph: TFlowMetaGraph, path: str, ending: str) -> None:
-    if ending not in _ENDINGS:
-        raise SaveError(f"the ending is not {', '.join(_ENDINGS)}. For a SavedModel, end the path with '/'.")
     _check_self_contained(graph)
     message_type = _ENDINGS[ending]
     chunks = _within_limit(
@@ -78,11 +103,7 @@ def _save_file(graph: TFlowMetaGraph, path: str, ending: str) -> None:
 
 
 def _save_folder(target: Any, folder: str) -> None:
-    if paths.exists(folder) and not gfile.isdir(folder):
-        raise SaveError("a file is in the way of the SavedModel folder. Choose another path.")
     has_model = layout.graph_file(folder) is not None
-    if not has_model and paths.exists(folder) and paths.names_in(folder):
-        raise SaveError("that folder holds something other than a SavedModel. Choose a new or empty one.")
     adapter = adapter_for(target)
     with replacing(folder, layout.own_files(folder) if has_model else [], last=layout.GRAPH_FILES[0]) as new:
         new.mkdir()
