@@ -79,7 +79,8 @@ def optimized(terminal: Terminal, graph: TFlowMetaGraph, budget: float, check: C
     )
     _verify(terminal, graph, new, check, findings, failure)
     terminal.doing("Timing")
-    before, after = median_seconds([graph, new], check.feeds, budget=_TIMING_SECONDS)
+    # Lean, because Grappler makes a dozen copies of a frozen model's weights.
+    before, after = median_seconds([graph, new], check.feeds, budget=_TIMING_SECONDS, lean=True)
     findings.data |= {"seconds_before": before, "seconds_after": after, "speedup": before / after}
     findings.parts.append(
         f"Speed-up: {before / after:.2f}x, from {before * 1e3:,.3f} ms to {after * 1e3:,.3f} ms"
