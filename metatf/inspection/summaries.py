@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterable
 import tensorflow as tf
 
 from metatf.errors import TargetError
+from metatf.graph.program.program import DEFAULT_SIGNATURE
 from metatf.graph.targets.kinds import adapter_for
+from metatf.graph.targets.types import Target
 from metatf.inspection.counting import Count, Weight, Work, holds_weights
 from metatf.meta.terms.collector import rare_collections
-from metatf.meta.terms.core import Value
 from metatf.meta.terms.symbol import dims_in
-from metatf.ops.library import suggestion
 
 _UNITS = ("", "k", "M", "G", "T", "P")
 
@@ -121,19 +121,12 @@ def summary(target: Target, signature: str | None = None) -> Summary:
         signature: Which signature of a model to count, in place of its default.
     """
     adapter = adapter_for(target)
-    results = _results(adapter, signature)
-    return Summary(Count(results, _captured(adapter.mains()[0].graph)))
-
-
-def _results(adapter, key: str | None) -> list[Value]:
-    signatures = getattr(getattr(adapter, "graph", None), "signatures", {})
-    signatures = {name: each for name, each in signatures.items() if not name.startswith("__")}
-    if key is not None and key not in signatures:
-        raise TargetError(f"The model has no signature {key!r}.{suggestion(key, signatures)}")
-    if not signatures:
-        return list(adapter.results())
-    chosen = signatures[key or ("serving_default" if "serving_default" in signatures else min(signatures))]
-    return [adapter.graph[info.name] for info in chosen.outputs.values() if info.name]
+    program = adapter.programs()[0]
+    if signature is None and DEFAULT_SIGNATURE not in program.signatures:
+        signature = min(program.signatures, default=None)
+    key = program.signature_key(signature)
+    results = program.outputs_of(program.signatures[key]) if program.signatures else adapter.results()
+    return Summary(Count(list(results), _captured(program.main.graph)))
 
 
 def _captured(graph: tf.Graph | None) -> dict[str, Weight]:
