@@ -4,27 +4,39 @@ theme:
   highlightjs: false
 nav:
   - index.md
-  - tutorial.md
-  - Tasks:
-      - terms.md
-      - patterns.md
-      - rewriting.md
-      - relations.md
-      - files.md
-      - command-line.md
-      - rule-library.md
-      - checking.md
-      - pictures.md
-      - profiling.md
-      - callbacks.md
-      - variables.md
-      - probability.md
-      - symbolic-pymc.md
+  - Tutorials:
+      - A first rule: tutorial.md
+      - Searching from laws: search-tutorial.md
+      - Sampling a model better: radon.md
+  - Recipes:
+      - Recipes: recipes.md
+      - Whole models: whole-models.md
+      - Layers: layers.md
+      - Model files: files.md
+      - Checking: checking.md
+      - Summary: summary.md
+      - Pictures: pictures.md
+      - Profiling: profiling.md
+      - Callbacks: callbacks.md
+      - Variables: variables.md
+      - Writing a pass: extending.md
+  - Explanation:
+      - Terms: terms.md
+      - Rewriting: rewriting.md
+      - Facts: facts.md
+      - Relations: relations.md
+      - Architecture: architecture.md
+      - Beside other tools: comparison.md
+      - From symbolic-pymc: symbolic-pymc.md
   - Reference:
-      - api.md
-      - limits.md
-      - figures.md
-      - architecture.md
+      - Patterns: patterns.md
+      - The rule library: rule-library.md
+      - Search: search.md
+      - Probability: probability.md
+      - The command: command-line.md
+      - API: api.md
+      - Limits: limits.md
+      - Figures: figures.md
 exclude_docs: |
   *.py
   __pycache__/

@@ -49,6 +49,8 @@ def test_a_page_runs_and_prints_what_it_shows(page, tmp_path, monkeypatch, capsy
         if language == "console":
             run_commands(code)
         elif not INCLUDE.fullmatch(code):  # an included example has its own test below
+            if "import onnxruntime" in code:  # a page's last block, so the others run without it
+                pytest.importorskip("onnxruntime")
             source = tmp_path / f"block_{number}.py"  # AutoGraph reads a function's source from its file
             source.write_text(code)
             exec(compile(code, str(source), "exec"), namespace)
