@@ -121,10 +121,12 @@ def compare(
     )
 
 
-def on_nudged_inputs(run: Callable[[Arrays], np.ndarray], feeds: Arrays) -> Iterator[np.ndarray]:
+def on_nudged_inputs(
+    run: Callable[[Arrays], np.ndarray], feeds: Arrays, count: int = 4
+) -> Iterator[np.ndarray]:
     """A result on inputs that have moved by their last few bits."""
     rng = np.random.default_rng(0)
-    for _ in range(4 if any(map(is_inexact, feeds.values())) else 0):
+    for _ in range(count if any(map(is_inexact, feeds.values())) else 0):
         with np.errstate(all="ignore"):
             nudged = {name: _nudged(value, rng) for name, value in feeds.items()}
         with contextlib.suppress(RunError):

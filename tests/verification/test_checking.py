@@ -59,6 +59,10 @@ RIGHT = {
     "log sigmoid": (Rule(mt.log(1 - mt.sigmoid(x)), -mt.softplus(x)), FLOAT64),
     "log softmax": (Rule(mt.log(mt.softmax(x)), mt.log_softmax(x)), FLOAT64),
     "logsumexp": (Rule(mt.log(mt.reduce_sum(mt.exp(x))), mt.reduce_logsumexp(x), is_real), FLOAT64),
+    "a difference at a tie": (
+        Rule(mt.log(mt.exp(x) - mt.exp(y)), x + mt.log(-mt.expm1(y - x)), is_real),
+        FLOAT64 | ORDINARY,
+    ),
     "solve": (Rule(mt.matmul(mt.matrix_inverse(a), b), mt.matrix_solve(a, b), is_real), FLOAT64),
 }
 WRONG = {

@@ -301,7 +301,7 @@ def test_a_model_with_functions_alone_is_compared_and_must_load(tmp_path):
     root.weight = tf.Variable(2.0)
     root.inner = tf.Module()
     root.inner.f = traced(lambda t: tf.nn.relu(t) * root.weight, Spec([3]))
-    root.noise = traced(lambda t: t + tf.random.normal([3]), Spec([3]))
+    root.inner.noise = traced(lambda t: t + tf.random.normal([3]), Spec([3]))
     for name in ("old", "new"):
         tf.saved_model.save(root, str(tmp_path / name))
     model = load(tmp_path / "old")

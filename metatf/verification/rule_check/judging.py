@@ -184,9 +184,8 @@ class Judge(contextlib.ExitStack):
             rounded = truth.astype(np.float32)
             # On ordinary inputs a `nan` marks the domain. On extreme ones, float64 has given way too.
             where = np.isfinite(rounded) | (style != EXTREME and self.standard.values == "edge")
-            if after.shape == truth.shape and style in (TIES, THRESHOLDS):
-                # On the edge of a domain, as in `log(exp(x) - exp(x))`, the last bit picks `nan` or `-inf`.
-                where &= ~(np.isnan(truth) & np.isinf(after))
+            if after.shape == truth.shape and style not in ORDINARY and np.isinf(after).any():
+                where &= ~(np.isinf(after) & _on_the_edge(exact, feeds, truth))
             rtol, flat_atol = self._tolerances(rounded, style)
             atol = np.asarray(flat_atol)
             if self.standard.atol is None and after.shape == truth.shape:
@@ -255,6 +254,13 @@ class Judge(contextlib.ExitStack):
 
 def _outputs(runner: Runner, feeds: Arrays) -> list[np.ndarray]:
     return list(runner({name: feeds[name] for name in runner.inputs}).values())
+
+
+def _on_the_edge(exact: Callable[[Arrays], np.ndarray], feeds: Arrays, truth: np.ndarray) -> np.ndarray:
+    """Where the last bit decides the result, as in `log(exp(x) - exp(x))`: `nan`, `-inf` or -35."""
+    nearby = comparison.on_nudged_inputs(exact, feeds, count=24)
+    is_near = np.any([np.isnan(value) for value in nearby if value.shape == truth.shape], axis=0)
+    return np.isnan(truth) | (np.isfinite(truth) & is_near)
 
 
 def _not_nan(result: Result) -> Comparison:
