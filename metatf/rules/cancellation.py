@@ -12,12 +12,9 @@ from metatf.meta.facts import covers
 from metatf.meta.terms.types import Tensor, TensorTerm
 from metatf.patterns import any_of
 from metatf.rewriting import Match
-from metatf.rewriting.guards import (
-    guard,
-    is_float,
-    is_unshared,
-)
+from metatf.rewriting.guards import guard, is_float, is_unshared
 from metatf.rules.conditions import equation, is_wide_float
+from metatf.rules.fusion import rearrangement
 
 x, y = var("x"), var("y")
 
@@ -59,7 +56,7 @@ is_no_more_work = leaves_one | is_unshared
 minus_itself = equation(any_of(x - x, x + -x), mt.zeroslike(x), when=is_float, name="minus_itself")
 """`x - x` → `0`. Whatever computes `x` may go too."""
 
-cancel_term = equation(
+cancel_term = rearrangement(
     any_of(SUM - y, SUM + -y),
     lambda m: joined(m, operator.add),
     when=can_cancel,
@@ -68,7 +65,7 @@ cancel_term = equation(
 )
 """`(x + y + ...) - y` → `x + ...`. A large `y` rounds `x` away."""
 
-cancel_minuend = equation(
+cancel_minuend = rearrangement(
     y - SUM,
     lambda m: -joined(m, operator.add),
     when=can_cancel,
@@ -77,7 +74,7 @@ cancel_minuend = equation(
 )
 """`y - (x + y + ...)` → `-(x + ...)`. A large `y` rounds `x` away."""
 
-add_back = equation(
+add_back = rearrangement(
     any_of((x - y) + y, y - (y - x)), lambda m: stretched(m[x], m[y]), when=is_float, name="add_back"
 )
 """`(x - y) + y`, `y - (y - x)` → `x`. Left by a shift and its inverse."""
@@ -85,7 +82,7 @@ add_back = equation(
 over_itself = equation(x / x, mt.oneslike(x), when=is_float, name="over_itself")
 """`x / x` → `1`. Whatever computes `x` may go too."""
 
-cancel_factor = equation(
+cancel_factor = rearrangement(
     PRODUCT / y,
     lambda m: joined(m, operator.mul),
     when=can_cancel,
@@ -103,7 +100,7 @@ cancel_numerator = equation(
 )
 """`y / (x * y * ...)` → `1 / (x * ...)`. The product may overflow, and `y` may be 0."""
 
-multiply_back = equation(
+multiply_back = rearrangement(
     any_of((x / y) * y, y / (y / x)), lambda m: stretched(m[x], m[y]), when=is_float, name="multiply_back"
 )
 """`(x / y) * y`, `y / (y / x)` → `x`. Left by a scaling and its inverse."""
@@ -111,7 +108,7 @@ multiply_back = equation(
 over_reciprocal = equation(x / any_of(mt.reciprocal(y), 1 / y), x * y, when=is_float, name="over_reciprocal")
 """`x / (1 / y)` → `x * y`. One product replaces two divisions."""
 
-double_reciprocal = equation(
+double_reciprocal = rearrangement(
     mt.reciprocal(any_of(mt.reciprocal(x), 1 / x)), x, when=is_float, name="double_reciprocal"
 )
 """`reciprocal(reciprocal(x))` → `x`. Left where a precision becomes a variance and back."""

@@ -6,11 +6,7 @@ import tensorflow as tf
 
 from metatf.meta import mt, var
 from metatf.rewriting import Match
-from metatf.rewriting.guards import (
-    FLOATS,
-    INTEGERS,
-    guard,
-)
+from metatf.rewriting.guards import FLOATS, INTEGERS, guard
 from metatf.rules.conditions import equation
 from metatf.rules.fusion import exposes_no_layer
 

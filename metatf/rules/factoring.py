@@ -6,10 +6,9 @@ from metatf.meta import mt, var
 from metatf.meta.terms.types import Tensor, TensorTerm
 from metatf.patterns import any_of
 from metatf.rewriting import Match
-from metatf.rewriting.guards import (
-    is_unshared,
-)
+from metatf.rewriting.guards import is_unshared
 from metatf.rules.conditions import equation, is_wide_float
+from metatf.rules.fusion import rearrangement
 
 x, a, b = var("x"), var("a"), var("b")
 
@@ -23,7 +22,7 @@ def a_and_b(m: Match) -> Tensor:
     return a - b if m.root.op.type == "Sub" else a + b
 
 
-common_factor = equation(
+common_factor = rearrangement(
     plus_or_minus(x * a, x * b),
     lambda m: x * a_and_b(m),
     when=is_wide_float,
@@ -32,7 +31,7 @@ common_factor = equation(
 )
 """`x*a ± x*b` → `x * (a ± b)`. It saves a product."""
 
-common_divisor = equation(
+common_divisor = rearrangement(
     plus_or_minus(a / x, b / x),
     lambda m: a_and_b(m) / x,
     when=is_wide_float,

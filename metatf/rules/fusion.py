@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from metatf.meta import mt, var
-from metatf.meta.terms.types import Op, Tensor
+from metatf.meta.terms.types import Op, Tensor, TensorTerm
 from metatf.patterns import bind
-from metatf.rewriting import Match
-from metatf.rewriting.guards import No, guard, has_shape, is_float
+from metatf.rewriting import Match, Rule
+from metatf.rewriting.guards import Guard, No, guard, has_shape, is_float
 from metatf.rules.conditions import equation
 
-x, a, b, product, row = map(var, ["x", "a", "b", "product", "row"])
+a, b, product, row = map(var, ["a", "b", "product", "row"])
 
 CONVOLUTIONS = frozenset(["Conv2D", "Conv3D", "DepthwiseConv2dNative"])
 _PER_CHANNEL = frozenset(["BiasAdd", "FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"])
@@ -59,22 +59,47 @@ def next_ops(m: Match, tensor: Tensor) -> Iterator[Op]:
                     pending += user.outputs
 
 
+def convolutions_read(m: Match) -> list[Tensor]:
+    return [operand for op in m.ops for operand in op.flat if operand.op.type in CONVOLUTIONS]
+
+
 @guard
 def exposes_no_layer(m: Match) -> bool | No:
-    """The matched ops over `x` are not all that keeps a layer from a bias that it must not be fused with.
+    """The matched ops are not all that keeps a layer from a bias that it must not be fused with.
 
     TensorFlow also fuses a bias of another data format, and then adds it along the layer's channels.
     """
-    layer = m[x].op
-    if layer.type not in CONVOLUTIONS:
-        return True
-    # A layer with a second use is not fused, even if that use reads only its shape.
-    for op in next_ops(m, m[x] if m.root.op.type == "Shape" else m.root):
-        if op.type in _PER_CHANNEL and has_channels_first(op) != has_channels_first(layer):
-            return No(f"TensorFlow would fuse the {layer.type} with a {op.type} along another axis")
-        if op.type in _PER_CHANNEL | _SUMS and fails_when_fused(layer):
-            return No(f"TensorFlow would fuse the {layer.type} with its bias, and then fail")
+    for output in convolutions_read(m):
+        layer = output.op
+        # A layer with a second use is not fused, even if that use reads only its shape.
+        for op in next_ops(m, output if m.root.op.type == "Shape" else m.root):
+            if op.type in _PER_CHANNEL and has_channels_first(op) != has_channels_first(layer):
+                return No(f"TensorFlow would fuse the {layer.type} with a {op.type} along another axis")
+            if op.type in _PER_CHANNEL | _SUMS and fails_when_fused(layer):
+                return No(f"TensorFlow would fuse the {layer.type} with its bias, and then fail")
     return True
+
+
+@guard
+def may_add_to_operands(m: Match) -> bool | No:
+    """The replacement may add to any tensor that the match reads, which TensorFlow could take for a bias."""
+    is_safe = not any(fails_when_fused(output.op) for output in convolutions_read(m))
+    return is_safe or No("it reads a convolution that TensorFlow would fail to fuse with a sum")
+
+
+def rearrangement(
+    pattern: TensorTerm,
+    replacement: TensorTerm | Callable[[Match], Tensor | None],
+    *,
+    when: Guard,
+    name: str,
+    pays: Guard | None = None,
+) -> Rule:
+    """An equation that may give one of its operands as it is, or add two of them."""
+    is_safe = may_add_to_operands & exposes_no_layer
+    return equation(
+        pattern, replacement, when=when, name=name, pays=is_safe if pays is None else pays & is_safe
+    )
 
 
 @guard

@@ -132,6 +132,16 @@ class Layer:
             return True  # only a run at the end is ever left out of a file
         return bool(stored.op.node_def.attr.encoded("value").ByteSize() * 2 > self.weights.nbytes)
 
+    def offset(self, values: np.ndarray) -> np.ndarray | None:
+        """`values` as a constant to add, if the dtype holds them and they are few beside the weights.
+
+        A shift times a scale along another axis is larger than both.
+        """
+        dtype = self.weights.dtype
+        is_vector = values.size == max(values.shape, default=1)
+        is_small = values.size * dtype.itemsize <= max(COPIED_BYTES, self.weights.nbytes // 16)
+        return as_offset(values, dtype) if is_vector or is_small else None
+
     def over(self, source: Tensor, weights: TensorLike | None = None, **changes: Attr) -> Tensor:
         """The same kind of layer over another input, with other weights or attrs."""
         operands = [source, self.op.flat[1] if weights is None else weights]
@@ -144,7 +154,7 @@ class Layer:
 
     def plus(self, output: Tensor, shift: np.ndarray) -> Tensor | None:
         """`output` plus a constant that broadcasts into it: a `BiasAdd`, if there is one per channel."""
-        rounded, dims = as_offset(shift, self.weights.dtype), self.op.outputs[0].shape.dims
+        rounded, dims = self.offset(shift), self.op.outputs[0].shape.dims
         if rounded is None or not self.takes_a_bias or dims is None:
             return None
         vector, channels = self.per_channel(rounded), dims[1 if self.channels_first else -1] if dims else None

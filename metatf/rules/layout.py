@@ -10,10 +10,7 @@ from metatf.meta.facts import element_count, elements_of
 from metatf.meta.terms.types import Tensor
 from metatf.patterns import any_of, const
 from metatf.rewriting import Match
-from metatf.rewriting.guards import (
-    guard,
-    is_real,
-)
+from metatf.rewriting.guards import guard, is_real
 from metatf.rules.axes import order_of
 from metatf.rules.conditions import equation
 from metatf.rules.fusion import exposes_no_layer

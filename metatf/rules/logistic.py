@@ -6,9 +6,7 @@ from metatf.meta import mt, var
 from metatf.meta.terms.types import Tensor, TensorTerm
 from metatf.patterns import any_of
 from metatf.rewriting import Rule
-from metatf.rewriting.guards import (
-    is_float,
-)
+from metatf.rewriting.guards import is_float
 
 x = var("x")
 exp, log, sigmoid = mt.exp, mt.log, mt.sigmoid

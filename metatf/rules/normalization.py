@@ -13,8 +13,9 @@ from metatf.rewriting.guards import is_float, is_unshared
 from metatf.rules.absorption import Affine, aligned
 from metatf.rules.batch_norm import batch_norm, from_statistics
 from metatf.rules.conditions import equation
+from metatf.rules.fusion import fails_when_fused
 from metatf.rules.layers import Layer, linear, x
-from metatf.rules.rounding import as_offset, rescaled
+from metatf.rules.rounding import rescaled
 
 factor, divisor, plus, minus, norm = map(var, ["factor", "divisor", "plus", "minus", "norm"])
 
@@ -43,7 +44,7 @@ def unscaled_shift(layer: Layer, affine: Affine) -> np.ndarray | None:
         shift, scale = np.broadcast_arrays(affine.shift, affine.scale)
         if rescaled(shift.ravel().astype(layer.weights.dtype), 1 / scale.ravel()) is None:
             return None
-        return as_offset(np.asarray(shift / scale), layer.weights.dtype)
+        return layer.offset(np.asarray(shift / scale))
 
 
 def after(op: Op, scale: np.ndarray) -> np.ndarray | None:
@@ -69,7 +70,7 @@ def with_scale_in_weights(m: Match) -> Tensor | None:
         return None
     if affine.shift is not None:
         shift = unscaled_shift(layer, affine)
-        if shift is None:
+        if shift is None or fails_when_fused(source.op):  # the shift would become that layer's bias
             return None
         source = shifted(source, shift, subtracts=minus in m)
     if not is_direct:

@@ -10,10 +10,7 @@ from metatf.meta.terms.keys import is_same
 from metatf.meta.terms.types import Tensor
 from metatf.patterns import any_of, bind, const
 from metatf.rewriting import Match, Rule
-from metatf.rewriting.guards import (
-    guard,
-    is_float,
-)
+from metatf.rewriting.guards import guard, is_float
 from metatf.rules.log_sums import finite_or_zero
 
 x, total, perm, every = var("x"), var("total"), var("perm"), var("every")

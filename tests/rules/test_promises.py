@@ -90,6 +90,11 @@ def packed(dtype):
         lambda x: x @ (packed(np.int8) * positive(64)) * 2.0 + 1.0,
         lambda x: x @ packed(half) * positive(64),
         lambda x: (x @ packed(np.int8))[:, :32],
+        lambda x: (tf.tile(x, [64, 1]) * positive(64) + normal(128, 1)) @ normal(64, 4),
+        lambda x: (
+            tf.transpose(tf.einsum("ab,bc->ac", tf.tile(x, [64, 1]), normal(64, 64)) + normal(128, 1))
+            * positive(64, 1)
+        ),
         lambda x: x @ (normal(64, 1) @ tf.constant(normal(1, 64))) * 2.0,
     ],
 )
@@ -164,6 +169,24 @@ def test_no_chain_of_idle_ops_lets_tensorflow_fuse_what_it_gets_wrong(apart, cha
         return tf.nn.bias_add(apart(conv(x)), normal(4), data_format)
 
     assert_runs_as_before(build, SIMPLIFY, normal(1, 4, 4, channels))
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda y: conv(y * positive(4) + normal(4)),
+        lambda y: conv(tf.nn.relu(spelt_out_norm(y))),
+        lambda y: tf.nn.bias_add((y + 2.0) - 2.0, normal(4)),
+        lambda y: tf.nn.bias_add(tf.math.log(tf.exp(y)), normal(4)),
+        lambda y: tf.nn.bias_add(tf.square(tf.sqrt(y + 99.0)) - 99.0, normal(4)),
+        lambda y: y / 3.0 + tf.constant(normal(4)) / 3.0,
+    ],
+)
+@pytest.mark.parametrize(
+    ("layer", "image"), [(conv, normal(1, 5, 5, 8)), (lambda x: depthwise(x, padding=RING), IMAGE)]
+)
+def test_no_list_gives_a_bias_to_a_layer_that_cannot_be_fused(layer, image, build):
+    assert_runs_as_before(lambda x: build(layer(x / 4)), ALGEBRA + INFERENCE, image)
 
 
 def test_a_layer_in_groups_keeps_the_use_that_reads_its_shape():
