@@ -55,6 +55,13 @@ def function(nodes):
     return traced.get_concrete_function(tf.TensorSpec([4]))
 
 
+def calling(nodes):
+    """A stored graph that is one call to the chain."""
+    with tf.Graph().as_default() as graph:
+        function(nodes)(tf.compat.v1.placeholder(tf.float32, [4]))
+    return mt(graph.as_graph_def())
+
+
 def printed(target):
     with contextlib.redirect_stdout(io.StringIO()):
         metatf.tf_dprint(target, depth_upper=sys.maxsize)
@@ -72,6 +79,17 @@ def cases(folder):
         metatf.save(chain(nodes), folder / "in.pb")
         return folder / "in.pb"
 
+    def saved(nodes):
+        """A loaded SavedModel of the chain and one variable."""
+        path = folder / f"model_{nodes}"
+        if not path.exists():
+            root, inner = tf.Module(), function(nodes)
+            root.scale = tf.Variable(2.0, name="scale")
+            serve = tf.function(lambda t: inner(t) * root.scale, input_signature=[tf.TensorSpec([4])])
+            options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
+            tf.saved_model.save(root, str(path), signatures=serve, options=options)
+        return metatf.load(path)
+
     return {
         "mt(GraphDef)": (mt, chain),
         "mt(tf.Graph)": (mt, live),
@@ -86,10 +104,19 @@ def cases(folder):
         "rewrite(GraphDef)": (lambda g: metatf.rewrite(g, RULE), chain),
         "rewrite(ConcreteFunction)": (lambda f: metatf.rewrite(f, RULE), function),
         "rewrite(SIMPLIFY)": (lambda g: metatf.rewrite(g, SIMPLIFY), program),
+        "rewrite(SavedModel)": (lambda m: metatf.rewrite(m, RULE), saved),
         "find": (lambda g: metatf.find(g, RULE.pattern), program),
         "explain": (lambda g: metatf.explain(mt.log(mt.sin(x)), g), program),
         "substitute": (lambda g: metatf.substitute(g, {"b0/exp": [1.0] * 4}), program),
         "rename": (lambda g: metatf.rename(g, {"x": "input"}), program),
+        "inline": (metatf.inline, calling),
+        "extract": (lambda g: metatf.extract(g, {"y": g.outputs[0]}, {"t": "b1/tanh"}), program),
+        "add_outputs": (lambda g: metatf.add_outputs(g, {"hidden": "b1/tanh"}), program),
+        "compose": (metatf.compose, program, program),
+        "set_shapes": (lambda g: metatf.set_shapes(g, {"x": [None]}), program),
+        "rename_signature": (lambda m: metatf.rename_signature(m, "serving_default", "run"), saved),
+        "with_weights": (lambda m: metatf.with_weights(m, {"scale": 3.0}), saved),
+        "summary": (lambda g: str(metatf.summary(g)), program),
         "subtermo": (lambda t: run(0, q, subtermo(q, t)), term),
         "rewriteo": (lambda t: run(1, q, rewriteo(log_exp, t, q)), term),
         "fixpointo": (lambda t: run(1, q, fixpointo(log_exp, t, q)), term),

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import itertools
-import operator
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
@@ -31,7 +29,6 @@ from metatf.ops import traits
 from metatf.ops.library import suggestion
 from metatf.ops.values import AttrList
 
-_DEPS, _ATTR = operator.attrgetter("deps"), operator.attrgetter("node_def.attr")
 _INT32, _INT64 = tf.int32, tf.int64
 _BLANK = {name: Attrs(TFlowMetaOpDef(name), {}) for name in ("Identity", "IdentityN", "NoOp", "Snapshot")}
 
@@ -152,7 +149,7 @@ def has_same_ops(old: Body, new: Body) -> bool:
 
 
 def sinks(ops: Sequence[Op], inputs: Iterable[Op]) -> list[Op]:
-    consumed = set(map(id, itertools.chain(inputs, *map(_DEPS, ops))))
+    consumed = {id(dep) for op in ops for dep in op.deps}.union(map(id, inputs))
     return [op for op in ops if id(op) not in consumed]
 
 
@@ -285,7 +282,8 @@ def tidied(old: Body, new: Body) -> Body:
     """`new`, with one distinct name for each op, and no colocation with a node that has gone."""
     if new is old or not new.named:
         return new
-    names = {op.node_def.name for op in new.ops}
+    nodes = [op.node_def for op in new.ops]
+    names = {node.name for node in nodes}
     if None in names or len(names) < len(new.ops):
         known = {id(op.node_def) for op in old.ops}
         unchanged = [op for op in new.ops if id(op.node_def) in known]
@@ -297,8 +295,7 @@ def tidied(old: Body, new: Body) -> Body:
 
         new = map_ops(new, named)
         names = set(assigned.values())
-    attrs = list(map(_ATTR, new.ops))
-    if not any(attr.has(COLOCATION) for attr in dict(zip(map(id, attrs), attrs, strict=True)).values()):
+    if not any(attr.has(COLOCATION) for attr in {id(node.attr): node.attr for node in nodes}.values()):
         return new
     gone = {op.node_def.name for op in old.ops} - names
     return map_ops(new, lambda op: recolocated(op, lambda name: None if name in gone else name))

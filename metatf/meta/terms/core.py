@@ -307,7 +307,13 @@ def make_op(
             guarded = True
         if not tensor.ground:
             ground = False
-    deps = (flat[0].op,) if len(flat) == 1 else tuple(map(_OP, flat))
+    deps: tuple[Op, ...]
+    if len(flat) == 1:  # spelling out the usual cases is several times as fast
+        deps = (flat[0].op,)
+    elif len(flat) == 2:
+        deps = (flat[0].op, flat[1].op)
+    else:
+        deps = tuple(map(_OP, flat))
     if controls:
         guarded = True
         ground = ground and all(dep.ground for dep in controls)
