@@ -5,7 +5,9 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator
 
+from metatf.errors import TermError
 from metatf.graph.program.body import Body
+from metatf.meta.terms.core import Tensor, Value
 from metatf.meta.terms.types import TensorLike
 from metatf.relations.goals import Goal, State, if_unified, known, unknown_in
 from metatf.rewriting.egraph.bodies import rewritable
@@ -13,6 +15,12 @@ from metatf.rewriting.egraph.classes import Classes
 from metatf.rewriting.egraph.enumeration import forms
 from metatf.rewriting.egraph.saturation import Saturation
 from metatf.rewriting.law import Rules, directions
+
+
+def _tensor(term: Value) -> Tensor:
+    if not isinstance(term, Tensor):
+        raise TermError(f"equivo relates tensors, and {term!r} is an op. Pass one of its outputs.")
+    return term
 
 
 def equivo(
@@ -31,7 +39,7 @@ def equivo(
         if not unknown_in(other, state):
             terms.append(known(other, state, "equivo", "second term"))
         body = Body(tuple(terms), named=False)
-        classes = Classes(body, rewritable(body), terms)
+        classes = Classes(body, rewritable(body), map(_tensor, terms))
         pair = (classes.roots[0], classes.roots[1]) if len(terms) == 2 else None
         stop = Saturation(classes, applied).run(time.monotonic() + budget, max_nodes, pair)
         if pair is None:

@@ -34,6 +34,8 @@ _FOLDED_BYTES = 10 * 2**20
 _LONGEST_SECONDS, _MOST_BYTES = 0.1, 2**29
 """An op that is estimated to take more than this is not run."""
 _RUNS, _SECONDS_PER_OP = 7, 0.02
+_SUSPECT_FACTOR, _SECONDS_PER_SUSPECT_OP = 10, 0.25
+"""An op that takes this many times its estimate may have been interrupted, so it gets more time."""
 
 _measured: dict[Hashable, float] = {}
 """The seconds that each op has taken in this process, by its attrs and its operands."""
@@ -143,20 +145,20 @@ class Time(Cost):
         with _tf.eager_mode():
             operands = list(map(self._sample, op.flat))
             try:
-                seconds = _least_seconds(lambda: eager.execute(op.node_def.attr, operands))
+                seconds = _least_seconds(lambda: eager.execute(op.node_def.attr, operands), estimate)
             except (tf.errors.OpError, ValueError, TypeError):  # made-up operands need not suit it
                 return estimate
             # A graph does not pay for the call from Python.
-            call = _least_seconds(lambda: tf.raw_ops.Identity(input=operands[0]))
+            call = _least_seconds(lambda: tf.raw_ops.Identity(input=operands[0]), _DISPATCH_SECONDS)
         return max(seconds - call, estimate / 4, _DISPATCH_SECONDS)
 
     def _sample(self, tensor: Tensor) -> tf.Tensor:
         facts, shape = self.examples.facts(tensor), self.examples.shape(tensor)
-        value = None if facts.dtype.is_floating else facts.value()
+        value = None if tensor.dtype.is_floating else facts.value()
         if value is not None:
             return tf.constant(value)
         if facts.elements is not None and all(isinstance(element, int) for element in facts.elements):
-            return tf.constant(np.reshape(facts.elements, shape), facts.dtype)
+            return tf.constant(np.array(facts.elements).reshape(shape), facts.dtype)
         return tf.fill(shape, tf.cast(0.5, facts.dtype))  # as an index, 0
 
 
@@ -167,13 +169,16 @@ def _is_fused(op: Op) -> bool:
     return op.type == "BiasAdd" and op.flat[0].op.type in _FUSING_LAYERS
 
 
-def _least_seconds(run: Callable[[], object]) -> float:
+def _least_seconds(run: Callable[[], object], estimate: float) -> float:
     """The shortest of a few runs, which is the one that other work on the machine disturbed least."""
     times: list[float] = []
-    while len(times) < 2 or (len(times) < _RUNS and sum(times) < _SECONDS_PER_OP):
+    for _ in range(_RUNS):
         start = time.perf_counter()
         run()
         times.append(time.perf_counter() - start)
+        is_suspect = min(times) > estimate * _SUSPECT_FACTOR
+        if len(times) > 1 and sum(times) > (_SECONDS_PER_SUSPECT_OP if is_suspect else _SECONDS_PER_OP):
+            break
     return min(times)
 
 

@@ -15,7 +15,7 @@ from metatf.meta.facts import value_of
 from metatf.meta.terms.core import Tensor
 from metatf.meta.terms.keys import identity_of
 from metatf.meta.terms.types import TensorLike
-from metatf.rewriting.egraph.bodies import Writer, exits, replaced, rewritable
+from metatf.rewriting.egraph.bodies import exits, replaced, rewritable
 from metatf.rewriting.egraph.classes import Classes, Node
 from metatf.rewriting.egraph.enumeration import forms
 from metatf.rewriting.egraph.saturation import Saturation, Stop
@@ -24,6 +24,7 @@ from metatf.search.choosing import Chooser
 from metatf.search.costs import CostName, cost_named
 from metatf.search.examples import Examples
 from metatf.search.serialized import check_budget
+from metatf.search.signs import SignKeepingWriter
 
 
 class EGraph:
@@ -83,7 +84,7 @@ class EGraph:
         check_budget(budget)
         classes = self._classes
         choices = Chooser(classes, cost_named(cost, Examples())).choose(time.monotonic() + budget)
-        terms = Writer(classes).chosen(choices)
+        terms = SignKeepingWriter(classes).chosen(choices)
         pairs = [(old, terms[classes.find(root)]) for old, root in zip(self._old, classes.roots, strict=True)]
         own = list(map(identity_of, self._body.outputs))
 

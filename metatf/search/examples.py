@@ -43,7 +43,7 @@ class Examples:
 
     def facts(self, tensor: Tensor) -> Facts:
         own = facts_of(tensor)
-        is_settled = _is_fixed(own) and (own.length is None or own.constant is not None)
+        is_settled = own.fixed_sizes is not None and (own.length is None or own.constant is not None)
         if is_settled or not self._outputs:
             return own
         for op in postorder([tensor], lambda op: id(op) in self._outputs):
@@ -57,10 +57,6 @@ class Examples:
     def shape(self, tensor: Tensor) -> Shape:
         dims = self.facts(tensor).dims
         return (OPEN_SIZE,) if dims is None else tuple(OPEN_SIZE if size is None else size for size in dims)
-
-
-def _is_fixed(facts: Facts) -> bool:
-    return facts.dims is not None and None not in facts.dims
 
 
 def input_shapes(bodies: Sequence[Body], fed: Mapping[str, Shape]) -> dict[str | None, dict[str, Shape]]:
@@ -77,7 +73,8 @@ def input_shapes(bodies: Sequence[Body], fed: Mapping[str, Shape]) -> dict[str |
                     inputs = by_name[name].inputs
                     # A conditional's first operand chooses the branch.
                     arguments = zip(reversed(inputs), map(examples.facts, reversed(op.flat)), strict=False)
-                    found[name] = {it.name: facts.dims for it, facts in arguments if _is_fixed(facts)}
+                    shapes = ((it.name, facts.fixed_sizes) for it, facts in arguments)
+                    found[name] = {key: shape for key, shape in shapes if shape is not None}
                     pending.append(by_name[name])
     return found
 

@@ -57,7 +57,7 @@ def _infix(op: Op, operands: list[str]) -> str:
     for flag, side in _FLIPS.items():
         if op.node_def.attr.get(flag):
             sides[side] += (
-                ".H" if flag.startswith("adj") and getattr(op.dtypes[0], "is_complex", False) else ".T"
+                ".H" if flag.startswith("adj") and getattr(op.outputs[0].dtype, "is_complex", False) else ".T"
             )
     return f" {_INFIX[op.type]} ".join(sides)
 

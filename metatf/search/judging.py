@@ -20,10 +20,7 @@ from metatf.rewriting.trace import Refusal, Step, Trace
 from metatf.running import median_seconds
 from metatf.verification.verifying import quick_verify
 
-_TIMING_SECONDS = 0.5
-_LEAST_SPEED_UP = 1.02
-_CLEAR_SPEED_UP = 1.25
-"""A smaller gain may be noise, so it has to show in a second timing too."""
+_LEAST_SPEED_UP = 1.03
 
 _STATELESS = {
     "RandomStandardNormal": "StatelessRandomNormal",
@@ -41,40 +38,44 @@ class Candidate(NamedTuple):
 
 
 def winner(
-    candidates: Sequence[Candidate], args: tuple[object, ...], trace: Trace, is_timed: bool
+    candidates: Sequence[Candidate], args: tuple[object, ...], trace: Trace, seconds: float | None
 ) -> Candidate:
-    """The last candidate that agrees with the first, which is the original, and beats all before it.
+    """The last candidate that agrees with the first, which is the original, and is faster than all before it.
 
-    `trace` is told why each later one was dropped.
+    They are timed once, for about `seconds`, or not at all if that is `None`. `trace` is told why each later
+    candidate was dropped.
     """
-    *others, last = candidates
-    if not others:
-        return last
-    problem = _disagreement(others[0].target, last.target, args)
-    if problem is not None:
-        warn(f"optimize dropped a form that it found, because {problem}")
-    elif is_timed:
-        problem = _lack_of_gain([candidate.target for candidate in candidates], args)
-    if problem is None:
-        return last
-    if last.steps:
-        step = last.steps[-1]
-        trace.refused.append(Refusal(step.rule, tf.nest.flatten(step.before)[0], problem))
-    return winner(others, args, trace, is_timed)
+    original, *others = candidates
+    times: list[float] = []
+    while others:
+        last = others[-1]
+        problem = _lack_of_gain(times[: len(others) + 1]) or _disagreement(original.target, last.target, args)
+        if problem is None and seconds is not None and not times:
+            times = median_seconds([it.target for it in (original, *others)], args, budget=seconds, lean=True)
+            problem = _lack_of_gain(times)
+        if problem is None:
+            return last
+        if last.steps:
+            step = last.steps[-1]
+            trace.refused.append(Refusal(step.rule, tf.nest.flatten(step.before)[0], problem))
+        others.pop()
+    return original
 
 
-def _lack_of_gain(targets: Sequence[Target], args: tuple[object, ...]) -> str | None:
-    for _ in range(2):
-        *others, new = median_seconds(targets, args, budget=_TIMING_SECONDS, lean=True)
-        old = min(others)
-        if old <= new * _LEAST_SPEED_UP:
-            return f"it is no faster: {new:.3g} s against {old:.3g} s"
-        if old > new * _CLEAR_SPEED_UP:
-            break
-    return None
+def _lack_of_gain(times: Sequence[float]) -> str | None:
+    if not times or min(times[:-1]) > times[-1] * _LEAST_SPEED_UP:
+        return None
+    return f"it is no faster: {times[-1]:.3g} s against {min(times[:-1]):.3g} s"
 
 
 def _disagreement(original: Target, candidate: Target, args: tuple[object, ...]) -> str | None:
+    problem = _difference(original, candidate, args)
+    if problem is not None:
+        warn(f"optimize dropped a form that it found, because {problem}")
+    return problem
+
+
+def _difference(original: Target, candidate: Target, args: tuple[object, ...]) -> str | None:
     runs = [args]
     if args and isinstance(original, _tf.Function) and len(_tf.existing_traces(original)) > 1:
         runs.append(())  # the other graphs were searched too
@@ -103,6 +104,6 @@ def _fixed_draw(op: Op) -> Op:
         return op
     shape, *bounds = op.flat
     seed = np.array([zlib.crc32(str(op.name).encode()), 0], np.int64)
-    attrs = {} if bounds else {"dtype": op.dtypes[0]}
+    attrs = {} if bounds else {"dtype": op.outputs[0].dtype}
     new = getattr(mt, _STATELESS[op.type])(shape, seed, *bounds, **attrs).op
     return make_op(new.op_def, new.node_def.replace(name=op.node_def.name), new.inputs, op.control_inputs)

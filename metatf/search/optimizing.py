@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import textwrap
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
 import tensorflow as tf
 from rich.console import Console
@@ -31,6 +32,7 @@ from metatf.search.sharing import Search
 
 _SEARCHING_SHARE = 0.85
 """The rest of the budget is for checking and timing, which a small target needs no more than."""
+_TIMING_SHARE, _MOST_TIMING_SECONDS = 0.1, 5.0
 
 
 def optimize(
@@ -84,7 +86,8 @@ def optimize(
         if found is not None:
             candidates.append(Candidate(found, start.steps + search.trace.steps))
         show("Checking the result", 1)
-        best = winner(candidates, args, search.trace, is_timed=cost == "time")
+        timing = min(budget * _TIMING_SHARE, _MOST_TIMING_SECONDS) if cost == "time" else None
+        best = winner(candidates, args, search.trace, timing)
     if trace is not None:
         _fill(trace, best.steps, search.trace, applied)
     return best.target
@@ -106,18 +109,21 @@ def _traced(target: Target, args: tuple[object, ...]) -> Target:
         try:
             target.get_concrete_function(*args)
         except TypeError as error:
-            hint = "these inputs" if args else "no inputs. Pass example arguments as inputs=(...)"
-            raise TargetError(f"Cannot trace the function with {hint}: {error}") from error
+            raise TargetError(
+                f"Cannot trace the function with {'these' if args else 'no'} inputs. Pass example arguments, "
+                f"in their order, as inputs=(...). {textwrap.shorten(str(error), 200)}"
+            ) from error
     return target
 
 
 def _example_shapes(target: Target, args: tuple[object, ...]) -> dict[str, Shape]:
     """The shape of each input of the main graph in the example run, if any has an open size."""
     inputs = [op for body in bodies_of(target) if body.function is None for op in body.inputs]
-    dims = [facts_of(op.outputs[0]).dims for op in inputs if op.dtypes[0] not in (tf.resource, tf.string)]
+    known = [facts_of(op.outputs[0]) for op in inputs]
+    dims = [facts.dims for facts in known if facts.dtype not in (tf.resource, tf.string)]
     if all(sizes is not None and None not in sizes for sizes in dims):
         return {}
-    names = {(id(op), 0): op.name for op in inputs}
+    names: dict[Hashable, str] = {(id(op), 0): op.name for op in inputs}
     try:
         with runner_for(target, args, signature=ANY_ONE) as runner:
             return {

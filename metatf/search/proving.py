@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import time
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from metatf.errors import TargetError
 from metatf.graph.program.body import Body
 from metatf.meta.convert.conversion import as_tensor
 from metatf.meta.logic.stand_ins import StandIns
+from metatf.meta.terms.core import Tensor
 from metatf.meta.terms.types import TensorLike, TensorTerm
 from metatf.rewriting import Rule
 from metatf.rewriting.egraph.bodies import Writer, rewritable
@@ -73,7 +74,7 @@ def prove(a: TensorLike, b: TensorLike, rules: Rules | None = None, *, budget: f
     deadline = time.monotonic() + budget
     owners = directions(LAWS if rules is None else rules)
     written, stand_ins = [as_tensor(a), as_tensor(b)], StandIns()
-    terms = stand_ins.hide(written)
+    terms = cast(tuple[Tensor, ...], stand_ins.hide(written))
     body = Body(terms, named=False)
     if len({op.obj.graph for op in body.ops if op.obj is not None and op.type != "Const"}) > 1:
         raise TargetError(
@@ -90,10 +91,10 @@ def prove(a: TensorLike, b: TensorLike, rules: Rules | None = None, *, budget: f
     shown = [written[0], *stand_ins.restore(chain[1:-1]), written[1]]
     first, *texts = formulas(chain)
     steps, lines, width = [], [f"  {first}"], min(max(map(len, texts)), 80)
-    for position, (link, is_reversed, _) in enumerate(derivation):
-        owner = owners.get(link.rule, link.rule)
+    for position, (rule, is_reversed, _) in enumerate(derivation):
+        owner = owners.get(rule, rule)
         steps.append(ProofStep(owner, shown[position], shown[position + 1]))
-        is_backwards = is_reversed != (isinstance(owner, Law) and link.rule is not owner.forwards)
+        is_backwards = is_reversed != (isinstance(owner, Law) and rule is not owner.forwards)
         has_directions = not isinstance(owner, Law) or owner.forwards is not owner.backwards
         note = ", backwards" if is_backwards and has_directions else ""
         lines.append(f"= {texts[position]:{width}}   by {owner.name}{note}")

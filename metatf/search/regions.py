@@ -19,6 +19,7 @@ from metatf.rewriting.rule import Rule
 from metatf.rewriting.trace import Step, Trace
 from metatf.search.choosing import Chooser
 from metatf.search.costs import Cost
+from metatf.search.signs import SignKeepingWriter
 
 _LARGEST = 96
 """The most ops in a region, apart from constants."""
@@ -105,9 +106,10 @@ def improved(region: Region, rules: Sequence[Rule], cost: Cost, deadline: float,
         stop = saturation.run(now + (deadline - now) * _SATURATING_SHARE, classes.given + max_nodes)
         saturation.report(trace)
         choices = Chooser(classes, cost).choose(deadline)
-        terms = Writer(classes).chosen(choices)
+        terms = SignKeepingWriter(classes).chosen(choices)
         found = [terms[classes.find(root)] for root in classes.roots]
-        saving = _saving(*(postorder(it, lambda op: not is_node(op)) for it in (best, found)), cost)
+        before, after = (postorder(it, lambda op: not is_node(op)) for it in (best, found))
+        saving = _saving(before, after, cost)
         if saving is not None:
             best, saved = found, saved + saving
             steps += steps_to(classes, choices)
@@ -139,5 +141,5 @@ def steps_to(classes: Classes, choices: dict[int, int]) -> list[Step]:
     return [
         Step(it.rule, writer.spelt(it.before), writer.spelt(it.after))
         for it in links
-        if it.rule is not FOLDING
+        if it.rule is not None and it.rule is not FOLDING
     ]

@@ -28,7 +28,7 @@ class Node:
     Attributes:
         term: The term that rules see.
         original: The term that it was first added as. For a leaf, that is the real tensor.
-        head: What it computes from its operands: an op's type, its attrs and an output's index; `None` for a leaf.
+        head: An op's type, its attrs and an output's index; `None` for a leaf.
         operands: The numbers of the nodes that it is written over.
         leaves: A bit for each leaf that it depends on.
     """
@@ -68,7 +68,7 @@ class Classes:
         self.size = 0
         """How many members the classes have in all."""
         self.fixed = 0
-        """The bits of the leaves that all forms of a value depend on, or none. One that has an effect behind it
+        """The bits of the leaves that all forms of a value depend on, or none. One with an effect behind it
         must not be dropped, and one that is computed from nodes must not be gained, lest it feed itself."""
         self._parents: list[int] = []
         self._numbers: dict[Identity, int] = {}

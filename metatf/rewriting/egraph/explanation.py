@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from metatf.meta.terms.core import Tensor, make_tensor
 from metatf.meta.terms.rebuilding import with_inputs
 from metatf.rewriting.egraph.classes import Classes, Link
+from metatf.rewriting.rule import Rule
 
 Path = tuple[int, ...]
 """The positions of the operands that lead from a term down to one of its parts."""
@@ -50,7 +51,7 @@ class Explanation:
         return zip(self.classes.nodes[start].operands, self.classes.nodes[end].operands, strict=True)
 
     def links(self, pairs: Iterable[tuple[int, int]]) -> list[Link]:
-        """The uses of rules that make each pair of nodes equal, each once, in the order that they were made."""
+        """The uses of rules that make each pair of nodes equal, each once, the oldest first."""
         pending, used = list(pairs), set()
         for pair in pending:
             for start, end, link in self._hops(*pair):
@@ -59,10 +60,10 @@ class Explanation:
                     pending += self._operand_pairs(start, end) if link.rule is None else ()
         return [link for link in self.classes.links if link in used and link.rule is not None]
 
-    def derivation(self, start: int, end: int) -> list[tuple[Link, bool, int]]:
-        """Each step from one node to an equal one: its link, whether it runs backwards, and the whole term
+    def derivation(self, start: int, end: int) -> list[tuple[Rule, bool, int]]:
+        """Each step from one node to an equal one: its rule, whether it runs backwards, and the whole term
         that it gives. No term comes twice."""
-        steps: list[tuple[Link, bool, int]] = []
+        steps: list[tuple[Rule, bool, int]] = []
         reached = {start: 0}
         current = start
         pending: list[tuple[Path, tuple[int, int, Link]]] = [
@@ -75,7 +76,7 @@ class Explanation:
                 pending += [((*path, at), hop) for at, pair in pairs for hop in self._hops(*pair)][::-1]
                 continue
             current = self._replaced(current, path, after)
-            steps.append((link, link.before != before, current))
+            steps.append((link.rule, link.before != before, current))
             for _, _, detour in steps[reached.get(current, len(steps)) : -1]:
                 del reached[detour]
             del steps[reached.setdefault(current, len(steps)) :]

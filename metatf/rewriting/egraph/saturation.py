@@ -6,7 +6,7 @@ import contextlib
 import time
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Literal
+from typing import Literal, cast
 
 from metatf.errors import RewriteError
 from metatf.meta.facts import Facts, facts_of, value_of
@@ -72,7 +72,7 @@ class Saturation:
                 return "saturated"
 
     def report(self, trace: Trace) -> None:
-        """Add to a trace the time that the rules have taken since the last report, and their first refusals."""
+        """Add to a trace the rules' time since the last report, and their first refusals."""
         for name, seconds in self.times.items():
             trace.times[name] += seconds
         self.times.clear()
@@ -142,7 +142,7 @@ class Saturation:
             if reason is not None:
                 self.refused.setdefault(rule, Refusal(rule, classes.nodes[root].original, reason))
                 continue
-            after = classes.add(new)
+            after = classes.add(cast(Tensor, new))
             if classes.find(after) != classes.find(root):
                 classes.union(classes.add(_instance(match, classes)), after, rule)
                 classes.repair()

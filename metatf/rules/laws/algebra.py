@@ -13,12 +13,14 @@ from metatf.meta.terms.keys import is_same
 from metatf.rewriting import Match
 from metatf.rules.laws.building import Unbuildable, guessed_count, sizes
 from metatf.rules.laws.lowering import as_einsum, lowered
-from metatf.rules.laws.notation import Factor, Product, labels_in
+from metatf.rules.laws.notation import Axis, Factor, Product, labels_in
 from metatf.rules.laws.reading import ARITHMETIC, PRODUCTS, deep, opened, opened_at, readings, shallow
 from metatf.rules.laws.sums import MOST_TERMS, SUMS, added_up, addends, collected, distributed, in_order
 from metatf.rules.laws.two_way import Direction, example, law
 
 _SMALL, _LARGE = 2, 2**16
+_LAYERS = frozenset(["Conv2D"])
+"""These are read only as part of another product. Alone, their own kernels are the fastest."""
 
 
 def _guesses(product: Product) -> list[dict[int, int]]:
@@ -47,7 +49,7 @@ regroup = law(
     "regroup",
     Direction(
         _regrouped,
-        PRODUCTS,
+        PRODUCTS - _LAYERS,
         PRODUCTS,
         [
             example(lambda a, b, c: tf.transpose(a) @ b @ c, (4, 3), (4, 5), (5, 1)),
@@ -149,7 +151,7 @@ def _factored_out(group: Sequence[tuple[Product, int]]) -> Product:
         labels.index(it) for rest, labels in rests for f in rest.factors for it in f.labels if it in labels
     ]
     places = sorted(set(found))
-    layout = [(place,) for place in places]
+    layout: list[Axis] = [(place,) for place in places]
     for rest, labels in rests:
         for factor in rest.factors:  # one that has just these labels need not be reshaped
             if sorted(factor.labels) == sorted(labels[place] for place in places):
@@ -191,7 +193,7 @@ distribute = law(
     "distribute",
     Direction(
         _distributed,
-        ARITHMETIC,
+        ARITHMETIC - _LAYERS,
         SUMS | PRODUCTS,
         [
             example(lambda a, b, c: a @ (b - c), (2, 3), (3, 4), (1, 4)),

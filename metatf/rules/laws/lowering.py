@@ -146,7 +146,7 @@ class _Lowering:
             raise Unbuildable  # a named axis of an einsum does not broadcast
         letters = dict(
             zip(
-                _among(labels_in(f.labels for f in factors), self.product.sizes),
+                _among((label for f in factors for label in f.labels), self.product.sizes),
                 string.ascii_letters,
                 strict=False,
             )

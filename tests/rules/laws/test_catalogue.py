@@ -1,5 +1,7 @@
 """Each shipped law holds in both directions, and together they reach the fast forms of whole programs."""
 
+import math
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -69,3 +71,15 @@ def test_open_batch_sizes_still_broadcast():
     assert summary(fast).flops < summary(function).flops
     for args in (a[:1], a, c), (a, a[:1], c[:1]), (a[:1], a[:1], c):
         np.testing.assert_allclose(fast(*args), function(*args), atol=1e-4)
+
+
+def elements(op):
+    return sum(math.prod(tensor.shape.dims) for tensor in op.outputs)
+
+
+def test_a_distance_that_is_multiplied_out_has_a_root_where_two_points_meet():
+    a, b = (tf.random.stateless_normal([40, 30], [0, seed]) for seed in range(2))
+    function = tf.function(lambda a, b: tf.sqrt(tf.reduce_sum(tf.square(a[:, None] - b), -1)))
+    fast = optimize(function, cost=elements, inputs=(a, b), budget=60)
+    assert op_counts(fast)["MatMul"] and op_counts(fast)["Maximum"]
+    np.testing.assert_allclose(fast(a, a), function(a, a), atol=0.01)
