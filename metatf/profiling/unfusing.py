@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+import tensorflow as tf
+import tensorflow.compat.v1 as v1
+
+from metatf.graph import TFlowMetaGraph
 from metatf.graph.program.body import Body, identity, map_ops, tidied
-from metatf.graph.targets.adapters import ValuesAdapter
-from metatf.graph.targets.kinds import adapter_for, map_bodies
+from metatf.graph.targets.kinds import map_bodies
 from metatf.graph.targets.types import Target
 from metatf.meta.terms.core import Op, make_op, make_tensor, original_of
+from metatf.running.traces import results_of
 
 _FUSED_WITH_INPUT = {"BiasAdd": ("Conv2D",), "Conv2D": ("Pad", "Transpose"), "Conv3D": ("Transpose",)}
 _FUSED_WITH_SIBLING = "BiasAddGrad"
@@ -20,9 +24,9 @@ def would_fuse(bodies: Iterable[Body]) -> bool:
 
 def kept_apart(target: Target) -> Target:
     """A copy of `target` with an `Identity` between each two such ops. The others keep their names."""
-    adapter = adapter_for(target)
-    if isinstance(adapter, ValuesAdapter):
-        target = adapter.terms  # edited tensors would be added to the user's graph
+    is_whole = isinstance(target, TFlowMetaGraph | tf.Graph | v1.GraphDef | v1.MetaGraphDef)
+    if not (is_whole or callable(target)):
+        target = results_of(target)  # edited tensors would be added to the user's graph
     return map_bodies(target, lambda body: tidied(body, map_ops(body, _separated)))
 
 

@@ -51,6 +51,11 @@ def weights_for(output: tf.Tensor) -> tf.Tensor:
     return tf.cast(tf.reshape(0.5 + steps / 8, tf.shape(output)), output.dtype.base_dtype)
 
 
+def exported_keys(table: tf.Tensor, key_dtype: tf.DType, value_dtype: tf.DType) -> tf.Tensor:
+    """A lookup table's keys. TensorFlow aborts if the dtypes are not the table's."""
+    return tf.raw_ops.LookupTableExportV2(table_handle=table, Tkeys=key_dtype, Tvalues=value_dtype).keys
+
+
 def named_leaves(nest: object) -> list[tuple[str, tf.Tensor]]:
     """The parts of a result, named for their place in it: `output`, `output[0]`, `output['loss']`."""
     found = []

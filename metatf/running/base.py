@@ -72,6 +72,10 @@ class Runner(abc.ABC):
         """
 
     @abc.abstractmethod
+    def table_keys(self) -> list[np.ndarray]:
+        """The keys of each lookup table that it reads, as far as they can be had."""
+
+    @abc.abstractmethod
     def close(self) -> None:
         """Free what it holds, and leave variables as it found them."""
 

@@ -7,13 +7,16 @@ import contextlib
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+import numpy as np
 import tensorflow as tf
 
 from metatf import _tf
 from metatf.errors import TargetError
-from metatf.graph.targets.adapters import ConcreteAdapter
+from metatf.graph.targets.kinds import bodies_of
 from metatf.meta.convert.writing import Names
+from metatf.meta.terms.attrs import Attrs
 from metatf.meta.terms.core import Op
+from metatf.ops import traits
 from metatf.running import arrays
 from metatf.running.arrays import Argument, Arrays, Gradients, as_array
 from metatf.running.base import Feeds, Runner, changed, reported
@@ -76,6 +79,14 @@ class EagerRunner(Runner):
                             found[name, source] = as_array(tf.convert_to_tensor(value))
         return found
 
+    def table_keys(self) -> list[np.ndarray]:
+        keys = []
+        if any(op.type == "LookupTableFindV2" for op in self.ops):
+            for handle, attr in _lookups(self.program):
+                with contextlib.suppress(tf.errors.OpError):  # a table that cannot export
+                    keys.append(as_array(arrays.exported_keys(handle, attr["Tin"], attr["Tout"])))
+        return keys
+
     def close(self) -> None:
         if self._before_steps:
             self._restore(self._before_steps)
@@ -134,7 +145,7 @@ class FunctionRunner(EagerRunner):
             raise TargetError(
                 f"Cannot generate a variable or dataset for {missing[0]!r}. Pass the arguments."
             )
-        ops = [op for body in ConcreteAdapter(concrete).bodies() for op in body.ops]
+        ops = [op for body in bodies_of(concrete) for op in body.ops]
         super().__init__(specs, given, ops, optimize)
         passed = [leaf for leaf in tf.nest.flatten(args) if isinstance(leaf, tf.Variable)]
         self._variables = self._named([*concrete.variables, *passed])
@@ -159,6 +170,21 @@ def call_flat(concrete: _tf.ConcreteFunction, arguments: Sequence[tf.Tensor]) ->
     """The results of a call that have values, named for their place."""
     leaves = arrays.named_leaves(_tf.call_flat(concrete, arguments, concrete.captured_inputs))
     return {name: leaf for name, leaf in leaves if tf.is_tensor(leaf) and arrays.has_value(leaf.dtype)}
+
+
+def _lookups(concrete: _tf.ConcreteFunction) -> Iterator[tuple[tf.Tensor, Attrs]]:
+    """Each captured table that a function or its callees read, with the attrs of the op that reads it."""
+    main, *callees = bodies_of(concrete)
+    functions = {body.function: body for body in callees}
+    captures = zip(reversed(concrete.inputs), reversed(concrete.captured_inputs), strict=False)
+    pending = [(main, {inner.op.name: outer for inner, outer in captures})]
+    for body, handles in pending:
+        for op in body.ops:
+            if op.type == "LookupTableFindV2" and op.flat[0].op.name in handles:
+                yield handles[op.flat[0].op.name], op.node_def.attr
+            elif op.type in traits.CALLS and (callee := functions.get(op.node_def.attr["f"].name)):
+                passed = zip(callee.inputs, (tensor.op.name for tensor in op.flat), strict=False)
+                pending.append((callee, {own.name: handles[name] for own, name in passed if name in handles}))
 
 
 def _arguments(

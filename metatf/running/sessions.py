@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping
 from typing import TypeVar
@@ -13,7 +14,7 @@ from metatf.errors import RunError
 from metatf.meta.terms.keys import identity_of
 from metatf.meta.terms.traversal import postorder
 from metatf.ops import traits
-from metatf.running.arrays import Arrays, Gradients, as_array, is_differentiable, weights_for
+from metatf.running.arrays import Arrays, Gradients, as_array, exported_keys, is_differentiable, weights_for
 from metatf.running.base import Feeds, Runner, changed, reported
 from metatf.running.feeds import Feeding, eager_value
 from metatf.running.hosts import Host, variables_among
@@ -58,6 +59,15 @@ class SessionRunner(Runner):
 
     def gradients(self, feeds: Feeds | None = None) -> Gradients:
         return self._run(self._gradient_fetches, self._checked(feeds))
+
+    def table_keys(self) -> list[np.ndarray]:
+        keys = []
+        for op in postorder([value for entry in self._entries for value in entry.outputs.values()]):
+            if op.type in ("HashTableV2", "MutableHashTableV2", "MutableHashTableOfTensorsV2"):
+                session, attr, table = self.host.session, op.node_def.attr, self.host.get(op.outputs[0])
+                with session.graph.as_default(), contextlib.suppress(tf.errors.OpError):
+                    keys.append(session.run(exported_keys(table, attr["key_dtype"], attr["value_dtype"])))
+        return keys
 
     def close(self) -> None:
         self.host.close()

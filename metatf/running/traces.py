@@ -12,6 +12,7 @@ from metatf.errors import TargetError
 from metatf.graph.targets.adapters import FunctionAdapter
 from metatf.graph.targets.kinds import adapter_for
 from metatf.graph.targets.types import Target
+from metatf.meta.terms.core import Value
 from metatf.running.arrays import Argument
 from metatf.running.base import Runner
 from metatf.running.functions import FunctionRunner
@@ -75,3 +76,14 @@ def _some_trace(adapter: FunctionAdapter, like: Runner | None) -> _tf.ConcreteFu
             raise TargetError(
                 "This function has no signature to make inputs from. Pass its arguments, or call it first."
             ) from None
+
+
+def graphs_of(target: Target) -> Sequence[Target]:
+    """Each trace of a `tf.function` or Keras model, or else the target itself."""
+    adapter = adapter_for(target)
+    return adapter.traces() if isinstance(adapter, FunctionAdapter) else [target]
+
+
+def results_of(target: Target) -> Sequence[Value]:
+    """The terms that a target computes."""
+    return adapter_for(target).results()

@@ -24,6 +24,7 @@ _PROBED_BYTES = 2**26
 """Each run's results are kept until the second target has run, so large ones get no probes."""
 _INDEX_LIMITS = (2**16, 2**14, 2**12, 2**10, 2**8)
 _MOST_THRESHOLDS = 12
+_MOST_KEYS = 16
 _LARGEST_EXACT = 1000
 _MAGNITUDES = (1e-5, 1e2, 1e5, 1e12)
 _FLOAT16_MAGNITUDES = (1e-2, 1e2, 2e3, 2e4)
@@ -104,6 +105,7 @@ class Probes:
         yield from self._of_flags(self._inputs(lambda dtype: dtype.is_bool))
         yield from self._of_strings(self._inputs(lambda dtype: dtype == tf.string))
         yield from self._of_thresholds(bounded)
+        yield from self._of_table_keys(bounded)
         if scales_floats:
             yield from self._of_magnitudes([name for name in floats if name not in bounded])
         yield from self._of_integers([name for name in integers if name not in bounded])
@@ -155,6 +157,20 @@ class Probes:
             if run := self._evidence({name: self._holding(name, value)}):
                 is_exact = _size(value) <= _LARGEST_EXACT or inputs[name].dtype.is_integer
                 yield Trial(Kind.EXACT, run) if is_exact else Trial(Kind.RANGE, run, _size(value))
+
+    def _of_table_keys(self, bounded: set[str]) -> Iterator[Trial]:
+        """Runs on a vocabulary's own words. Generated ones would all get its default value."""
+        for keys in self._runner.table_keys()[:_INPUTS_IN_TURN]:
+            if keys.dtype == object:
+                names = self._inputs(lambda dtype: dtype == tf.string)
+            else:
+                names = [name for name in self._inputs(lambda dtype: dtype.is_integer) if name not in bounded]
+            chosen = self._rng.permutation(np.sort(keys, axis=None))[:_MOST_KEYS]
+            for name in names[:_INPUTS_IN_TURN] if keys.size else ():
+                ordinary = self._first.feeds[name]
+                for start in range(0, len(chosen), max(ordinary.size, 1)):
+                    if run := self._evidence({name: np.resize(np.roll(chosen, -start), ordinary.shape)}):
+                        yield Trial(Kind.EXACT, run)
 
     def _holding(self, name: str, value: float | bytes) -> np.ndarray:
         """An input's ordinary values, with `value` in every third place."""

@@ -132,6 +132,7 @@ def test_no_verdict_hangs_on_the_seed(seed):
     assert passing(RIGHT | NEARLY_THE_SAME) == list(RIGHT | NEARLY_THE_SAME)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NEARLY_THE_SAME)
 def test_the_right_rule_beside_a_subtly_wrong_one_passes(name):
     rule, options = NEARLY_THE_SAME[name]

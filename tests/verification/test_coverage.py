@@ -192,6 +192,20 @@ def test_what_is_written_to_a_table_is_not_vouched_for():
     assert "skipped the effect of LookupTableInsertV2" in first_line(verify(before, after))
 
 
+@pytest.mark.parametrize("keys", [["cat", "dog", "owl"], np.int64([7001, 7002, 7003])])
+def test_a_table_is_probed_with_its_own_keys(tmp_path, keys):
+    def both_forms(name, values):
+        table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(keys, values), 0.0)
+        other = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer([1], ["one"]), "")
+        look_up = tf.function(table.lookup)
+        function = traced(lambda t: (look_up(t), other.size()), Spec([], table.key_dtype))
+        return function, exported(tmp_path / name, function, tables=[table, other])
+
+    for before, after in zip(both_forms("old", [1.0, 2, 3]), both_forms("new", [1.0, 2, 4]), strict=True):
+        assert verify(before, before).ok
+        assert verify(before, after).inputs["t"] == tf.constant(keys).numpy()[2]
+
+
 def test_a_bias_of_zeros_hides_its_sign_from_all_but_the_gradient():
     bias = tf.Variable([0.0, 0.0])
     before, after = traced(lambda t: t + bias, Spec([2])), traced(lambda t: t - bias, Spec([2]))

@@ -11,14 +11,14 @@ import numpy as np
 import tensorflow as tf
 
 from metatf.errors import RewriteError
-from metatf.graph.targets import adapters
-from metatf.graph.targets.kinds import adapter_for
+from metatf.graph import TFlowMetaGraph
 from metatf.graph.targets.types import Target
 from metatf.meta.terms.core import Tensor
 from metatf.meta.terms.traversal import postorder
 from metatf.rewriting import Rule, Trace, rewrite
 from metatf.rewriting.rule import left_side
 from metatf.running.arrays import Argument
+from metatf.running.traces import graphs_of, results_of
 from metatf.verification.rule_check import variants
 from metatf.verification.rule_check.choices import Shape, Unfit
 from metatf.verification.rule_check.instances import Instantiation
@@ -29,6 +29,7 @@ Example = Target | tuple[Argument, ...]
 _DTYPES = (tf.float32, tf.int32, tf.float64, tf.float16, tf.complex64, tf.int64, tf.uint8, tf.bool)
 _DTYPES += (tf.bfloat16, tf.int8, tf.int16)  # type: ignore[assignment]
 _ATTEMPTS = 800
+_WHOLE_GRAPHS = (TFlowMetaGraph, tf.Graph, tf.compat.v1.GraphDef, tf.compat.v1.MetaGraphDef)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -137,13 +138,11 @@ class Cases:
             args = [tf.constant(arg) if isinstance(arg, np.ndarray) else arg for arg in args]
             example = function.get_concrete_function(*args)
             args = () if any(isinstance(arg, tf.TypeSpec) for arg in tf.nest.flatten(args)) else args
-        adapter = adapter_for(example)
-        for target in adapter.traces() if isinstance(adapter, adapters.FunctionAdapter) else [example]:
+        for target in graphs_of(example):
             if (after := self._rewritten(target)) is None:
                 self.missed_an_example = True
                 continue
-            is_whole = isinstance(adapter, adapters.StoredAdapter | adapters.GraphAdapter)
-            terms = [] if is_whole else adapter_for(target).results()
+            terms = [] if isinstance(target, _WHOLE_GRAPHS) else results_of(target)
             tensors = [term for term in terms if type(term) is Tensor]
             yield Case(target, after, tensors if len(tensors) == len(terms) else None, args=args)
 

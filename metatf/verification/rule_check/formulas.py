@@ -5,12 +5,12 @@ from __future__ import annotations
 import numpy as np
 import tensorflow as tf
 
-from metatf.graph.targets.kinds import adapter_for
 from metatf.graph.targets.types import Target
 from metatf.meta.terms.core import Op, Value, op_of
 from metatf.meta.terms.dtypes import constant_value
 from metatf.meta.terms.traversal import postorder
 from metatf.ops import values
+from metatf.running.traces import results_of
 from metatf.verification.comparison import elements
 
 _LONGEST = 400
@@ -18,7 +18,7 @@ _LONGEST = 400
 
 def formula(target: Target) -> str:
     """What a target computes, as nested calls. It is cut short if it is long."""
-    results = adapter_for(target).results()
+    results = results_of(target)
     texts: dict[int, str] = {}
 
     def text(value: Value) -> str:
