@@ -11,8 +11,12 @@ from metatf import limits
 from metatf.errors import TermError
 from metatf.meta.convert.conversion import as_tensor, metatize
 from metatf.meta.convert.gradients import wraps_a_gradient, written_inputs
+from metatf.meta.logic.folded_sizes import depends_only_on_shapes
+from metatf.meta.logic.substitution import variables_in
+from metatf.meta.notation.tracing import may_be_matmul
 from metatf.meta.terms.core import Op, Tensor, op_of
 from metatf.meta.terms.dtypes import constant_value
+from metatf.meta.terms.node_def import TFlowMetaNodeDef
 from metatf.meta.terms.traversal import postorder
 from metatf.meta.terms.types import TensorLike, Term, Var
 from metatf.meta.terms.variables import is_form, is_var
@@ -69,7 +73,7 @@ def root_types(pattern: Term) -> frozenset[str] | None:
         elif op.type == "Const" or _ranged_tensor(op) is not None:
             found |= _NUMBERS | {op.type}
         else:
-            found |= traits.versions_of(op.type)
+            found |= traits.versions_of(op.type) | ({"MatMul"} if may_be_matmul(op) else set())
     return frozenset(found)
 
 
@@ -138,11 +142,17 @@ class Compiler:
             elif user is not None and (ranged := _ranged_tensor(op)) is not None:
                 slot = self.slot_of(ranged) if is_var(ranged) and not is_form(ranged) else None
                 last.append(instructions.AllAxes(at, self.compile(part, at), slot, user))
+            elif user is not None and depends_only_on_shapes(part):
+                last.append(self._folded(part, at))
             else:
                 seen[id(op)] = at
                 pending += reversed(self._op(part, op, at, code))
         self._nesting -= 1
         return Code(root, (*code, *last), root_types(pattern))
+
+    def _folded(self, part: Tensor, at: int) -> Instruction:
+        slots = {variable: self.slot_of(variable) for variable in variables_in(part)}
+        return instructions.Folded(at, self.compile(part, at), part, slots)
 
     def _measure(self, pattern: Term) -> None:
         """Note each op's size as a tree. An op with an identity counts as large: it is never two ops."""
@@ -160,6 +170,8 @@ class Compiler:
         schema = op.op_def.schema
         versions = sorted(traits.versions_of(op.type))
         checks = {version: node_checks(op.node_def, version, self.slot_of) for version in versions}
+        if may_be_matmul(op):
+            checks["MatMul"] = node_checks(_as_matmul(op.node_def), "MatMul", self.slot_of)
         output = part.value_index if type(part) is Tensor else None
         first = self.register(0 if schema.has_list_input else len(op.flat))
         operands = None if schema.has_list_input or op.type == "Const" else slice(first, self.size)
@@ -256,3 +268,10 @@ def _ranged_tensor(op: Op) -> Term | None:
     if getattr(op_of(limit), "type", None) != "Rank":
         return None
     return limit.op.flat[0] if constant_value(start) == 0 and constant_value(step) == 1 else None
+
+
+def _as_matmul(batched: TFlowMetaNodeDef) -> TFlowMetaNodeDef:
+    attr = {"transpose_a": batched.attr["adj_x"], "transpose_b": batched.attr["adj_y"]}
+    if any(attr.values()):  # an adjoint is a transpose only for real numbers
+        attr["T"] = forms.AnyOf((tf.float16, tf.bfloat16, tf.float32, tf.float64, tf.int32, tf.int64))
+    return TFlowMetaNodeDef("MatMul", batched.name, attr, batched.device)

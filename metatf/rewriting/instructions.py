@@ -13,6 +13,8 @@ import tensorflow as tf
 
 from metatf.meta.convert.gradients import written_inputs
 from metatf.meta.facts import dims_of
+from metatf.meta.logic.folded_sizes import FOLDED, are_one_constant
+from metatf.meta.logic.substitution import Substitution
 from metatf.meta.logic.unifier import is_literal_value
 from metatf.meta.terms.attrs import Attrs
 from metatf.meta.terms.core import Op, Tensor, Value, make_tensor, op_of
@@ -20,7 +22,7 @@ from metatf.meta.terms.dtypes import cast_number, constant_value
 from metatf.meta.terms.types import Var
 from metatf.rewriting.attr_checks import Check, Test
 from metatf.rewriting.forms import Approx, Recognized
-from metatf.rewriting.machine import Code, Constant, Machine, Outcome, Registers
+from metatf.rewriting.machine import Code, Constant, Machine, Outcome, Registers, bound_term
 
 instruction = dataclasses.dataclass(frozen=True, slots=True)
 
@@ -265,6 +267,34 @@ class AllAxes:
         if dims is not None and sorted(axes.ravel() % max(len(dims), 1)) == list(range(len(dims))):
             return True
         return machine.miss(registers, registers[self.at], "value", "all axes", axes)
+
+
+@instruction
+class Folded:
+    """The term is `part`, as `spelt` has it, or the constant that static shapes make of that.
+
+    `slots` has the register of each variable in `part`. The rest of the pattern must have bound them.
+    """
+
+    at: int
+    spelt: Code
+    part: Tensor
+    slots: Mapping[Var, int]
+
+    def run(self, registers: Registers, machine: Machine) -> Iterator[Registers]:
+        is_spelt_out = False
+        for found in machine.run(self.spelt.instructions, registers.copy()):
+            is_spelt_out = True
+            yield found
+        if not is_spelt_out and self._is_folded(registers, machine):
+            yield registers
+
+    def _is_folded(self, registers: Registers, machine: Machine) -> bool:
+        constants = [form for form in machine.forms(registers, self.at) if op_of(form).type in FOLDED]
+        if not constants or any(registers[slot] is None for slot in self.slots.values()):
+            return False
+        wanted = Substitution(lambda variable: bound_term(registers[self.slots[variable]]))(self.part)
+        return any(are_one_constant(wanted, make_tensor(op_of(form), 0)) for form in constants)
 
 
 @instruction

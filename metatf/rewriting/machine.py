@@ -44,6 +44,13 @@ class Open:
     """What a variable binds where the graph has `None`, such as an open name."""
 
 
+def bound_term(held: object) -> object:
+    """What a variable stands for in a term, given what its register holds."""
+    if type(held) is Constant:
+        return held.tensor
+    return None if held is Open else held
+
+
 class Miss(NamedTuple):
     """Where a pattern stopped matching. `progress` counts the parts of it that had found a place."""
 

@@ -12,6 +12,7 @@ from metatf import _tf
 from metatf.errors import TermError
 from metatf.graph.targets.kinds import bodies_of
 from metatf.graph.targets.types import Target
+from metatf.meta.logic.folded_sizes import FOLDED, depends_only_on_shapes
 from metatf.meta.terms.collector import rare_collections
 from metatf.meta.terms.core import Op, Tensor, Value, op_of
 from metatf.meta.terms.dtypes import constant_value
@@ -20,7 +21,7 @@ from metatf.meta.terms.types import Term, Var
 from metatf.meta.terms.variables import is_default_var, is_var, var
 from metatf.rewriting import forms
 from metatf.rewriting.compiler import Compiler, Written, alternatives, as_pattern, root_types
-from metatf.rewriting.machine import Constant, Machine, Miss, Open, Registers
+from metatf.rewriting.machine import Constant, Machine, Miss, Registers, bound_term
 from metatf.rewriting.scope import Scope
 from metatf.rewriting.subject import Subject
 
@@ -89,9 +90,7 @@ class Match(Mapping[Var, Any]):
         value = self._registers[self._pattern.slots[variable]]
         if value is None:
             raise KeyError(variable)
-        if type(value) is Constant:
-            return value.tensor
-        return None if value is Open else value
+        return bound_term(value)
 
     def is_shared(self, tensor: Term) -> bool:
         """Whether the op of a tensor or variable has more than one use, counting the graph's outputs."""
@@ -243,8 +242,11 @@ def _checked(pattern: Written) -> Term:
 def _operand_types(root: Term) -> list[frozenset[str]]:
     """For each operand that the root of a pattern spells out, the types that it can have."""
     op = op_of(root)
-    needs = [] if op is None else [root_types(operand) for operand in op.flat]
-    return [types for types in needs if types is not None]
+    needs = []
+    for operand in () if op is None else op.flat:
+        if (types := root_types(operand)) is not None:
+            needs.append(types | FOLDED if depends_only_on_shapes(operand) else types)
+    return needs
 
 
 def _key(registers: Registers, slot: int | None) -> Hashable:

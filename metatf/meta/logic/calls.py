@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from metatf.meta.convert.function_defs import called_function
-from metatf.meta.terms.core import Op, Tensor
+from metatf.meta.logic.folded_sizes import FOLDED, are_one_constant
+from metatf.meta.terms.core import Op, Tensor, op_of
 from metatf.meta.terms.node_def import TFlowMetaNodeDef
+from metatf.meta.terms.rebuilding import rebuilt
 from metatf.meta.terms.traversal import pair_of
 from metatf.ops import values
 
@@ -22,6 +24,8 @@ def calls_the_same(written: TFlowMetaNodeDef, node: TFlowMetaNodeDef, key: str) 
         if pair_of(a, b) in seen:
             continue
         seen.add(pair_of(a, b))
+        if a.type != b.type and b.type in FOLDED and _folds_to(a, b, pending):
+            continue
         if a.type != b.type or len(a.deps) != len(b.deps) or _indices(a.flat) != _indices(b.flat):
             return False
         # An argument or a draw on one side stands for exactly one on the other.
@@ -37,6 +41,15 @@ def calls_the_same(written: TFlowMetaNodeDef, node: TFlowMetaNodeDef, key: str) 
             pending += called
         pending += zip(a.deps, b.deps, strict=True)
     return True
+
+
+def _folds_to(written: Op, constant: Op, pairs: _Pairs) -> bool:
+    """Whether `written`, over the other function's arguments and their static shapes, gives `constant`."""
+    arguments = [(a.output(0), b.output(0)) for a, b in pairs if a.type == b.type == "Placeholder"]
+    if not written.has_one_output or written.guarded or constant.guarded:
+        return False
+    (retraced,) = rebuilt([written], arguments, keep_shapes=False)
+    return are_one_constant(op_of(retraced).output(0), constant.output(0))
 
 
 def _bodies(written: TFlowMetaNodeDef, node: TFlowMetaNodeDef, key: str) -> _Pairs | None:

@@ -1,35 +1,36 @@
-"""The parts of a pattern that compute only with sizes. Where those are static, a trace has a constant."""
+"""The parts of a pattern that depend only on shapes. Where those are static, a trace has a constant."""
 
 from __future__ import annotations
 
-import tensorflow as tf
-
-from metatf.meta.facts import value_of
-from metatf.meta.facts.element_rules import ELEMENT_RULES
-from metatf.meta.logic.substitution import Substitution, variables_in
-from metatf.meta.terms.core import Tensor
-from metatf.meta.terms.dtypes import constant_value
+from metatf.meta.facts import facts_of, problem_of, value_of
+from metatf.meta.logic.substitution import variables_in
+from metatf.meta.terms.core import Tensor, op_of
 from metatf.meta.terms.traversal import postorder
-from metatf.meta.terms.types import Bindings, Term
+from metatf.meta.terms.types import Term
 from metatf.meta.terms.variables import is_form, is_var
 from metatf.ops import values
 
-_MEASURES = frozenset(["Shape", "Size", "Rank"])
+FOLDED = frozenset(["Const", "Fill", "Identity"])
+"""The ops that such a part may have become. TensorFlow writes many zeros or ones as a `Fill`."""
+
+_READS_ONLY_A_SHAPE = frozenset(["Shape", "Size", "Rank", "ZerosLike", "OnesLike"])
 
 
-def is_size_arithmetic(part: Term) -> bool:
-    """Whether `part` depends on its variables only through shapes, as `rank(x) - 1` does."""
-    if not isinstance(part, Tensor) or part.ground or part.dtype not in (tf.int32, tf.int64):
+def depends_only_on_shapes(part: Term) -> bool:
+    """Whether `part` reads nothing of its variables but shapes, as `rank(x) - 1` and `zeros_like(x)` do."""
+    if type(part) is not Tensor or part.ground or op_of(part) is None:
         return False
-    arithmetic = postorder([part], lambda op: op.ground or op.type in _MEASURES)
-    if is_var(part.op) or any(op.type not in ELEMENT_RULES or any(map(is_var, op.flat)) for op in arithmetic):
+    above = postorder([part], lambda op: op.ground or op.type in _READS_ONLY_A_SHAPE)
+    if any(is_var(tensor) for op in above for tensor in op.flat):
         return False
     return not any(map(is_form, variables_in(part)))
 
 
-def folds_to(part: Tensor, bindings: Bindings, constant: Tensor) -> bool:
-    """Whether `part`, over the tensors that its variables stand for, has the value of a stored constant."""
-    if not all(isinstance(bindings.get(variable), Tensor) for variable in variables_in(part)):
+def are_one_constant(a: Tensor, b: Tensor) -> bool:
+    """Whether two tensors are known to have one and the same value on every run."""
+    mine, theirs = facts_of(a), facts_of(b)
+    if problem_of(a) or mine.dtype != theirs.dtype or mine.shape != theirs.shape:
         return False
-    value = value_of(Substitution(bindings.__getitem__)(part))
-    return value is not None and values.same(value, constant_value(constant))
+    # Large tensors of zeros are compared without being written out.
+    first, second = (mine.fill, theirs.fill) if mine.repeats else (value_of(a), value_of(b))
+    return first is not None and second is not None and values.same(first, second)

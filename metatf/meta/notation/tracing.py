@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from metatf.meta.convert.gradients import Gradient, portable, wraps_a_gradient
 from metatf.meta.facts import dims_of
 from metatf.meta.notation.operator import TFlowMetaOperator, token_for
 from metatf.meta.terms.attrs import COLOCATION, Attrs
-from metatf.meta.terms.core import Op, Tensor, make_tensor, op_of
+from metatf.meta.terms.core import Op, Tensor, assemble_op, make_tensor, op_of
 from metatf.meta.terms.dtypes import cast_number, constant_value, literal, typed_op
 from metatf.meta.terms.node_def import make_node_def
 from metatf.meta.terms.traversal import postorder
@@ -31,6 +31,12 @@ Recipe = Callable[[Callable[[Any], Any]], Any]
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, np.ndarray, np.generic, tf.DType, tf.TensorShape)
 _GUESSES = 32
+_OPEN_INPUT_HINT = (
+    "\nA logic variable is traced with an unknown shape. If the function needs to know more, "
+    "call it on the matched tensor, as in lambda m: mt(function)(m[x])."
+)
+_OPEN_RANK = "rank"
+"""Among the free attrs of a batched product: tracing chose that op only because it knew no rank."""
 
 
 def traced(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -215,7 +221,8 @@ def _first_that_works(recipe: Recipe) -> _Trace:
         for guesses in itertools.islice(_guesses(first.open_inputs), _GUESSES):
             with contextlib.suppress(TypeError, ValueError):
                 return _Trace(tf.float32, guesses).run(recipe)
-        raise TermError(f"TensorFlow rejects this call: {error}") from error
+        hint = _OPEN_INPUT_HINT if first.open_inputs else ""
+        raise TermError(f"TensorFlow rejects this call: {error}{hint}") from error
 
 
 def _guesses(inputs: int) -> Iterator[dict[int, tf.DType]]:
@@ -234,15 +241,31 @@ def _unnamed(op: Op, twin: Op | None, inputs: tuple[Any, ...], controls: tuple[O
             return literal(exact, value).op
     given = {k: v for k, v in attr.given.items() if k not in schema.inferred and k != COLOCATION}
     types = [key for key in given if schema.kinds.get(key) == "type"]
-    weak = frozenset(key for key in types if twin is not None and twin.node_def.attr.get(key) != attr[key])
+    weak = _differing(op, twin, types)
     name = default_var() if "names" in LVAR_DEFAULTS.get() and op.type != "Const" else None
-    node = op.node_def
-    node = make_node_def(
-        op.type,
-        name,
-        Attrs(op.op_def, given, weak.union(attr.accidents())),
-        node.device,
-        token_for(schema),
-        node.library,
-    )
-    return typed_op(op.op_def, node, inputs, controls)
+    free = weak.union(attr.accidents())
+    if op.type == "BatchMatMulV2" and None in map(dims_of, op.flat):
+        free |= {_OPEN_RANK}
+    attr, node = Attrs(op.op_def, given, free), op.node_def
+    node = make_node_def(op.type, name, attr, node.device, token_for(schema), node.library)
+    typed = typed_op(op.op_def, node, inputs, controls)
+    # A draw is never retyped, so its users infer a firm dtype from it, though that followed the inputs too.
+    attr = typed.node_def.attr
+    followers = _differing(op, twin, schema.inferred) - attr.free
+    if not followers:
+        return typed
+    node = typed.node_def.replace(attr=attr.updated({}, attr.free | followers))
+    return assemble_op(op.op_def, node, typed.inputs, controls)
+
+
+def _differing(op: Op, twin: Op | None, keys: Iterable[str]) -> frozenset[str]:
+    """The attrs among `keys` that have other values in the float64 trace."""
+    if twin is None:
+        return frozenset()
+    return frozenset(key for key in keys if twin.node_def.attr.get(key) != op.node_def.attr.get(key))
+
+
+def may_be_matmul(op: Op) -> bool:
+    """Whether `op` is a `tf.matmul` that was traced with no ranks, and is a `MatMul` for two matrices."""
+    attr = getattr(op.node_def, "attr", None)
+    return type(attr) is Attrs and _OPEN_RANK in attr.free
