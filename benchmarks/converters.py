@@ -1,4 +1,4 @@
-"""The layers that are found in the pretrained transformers, and whether the converters take them.
+"""The layers that are found in the pretrained transformers, and whether the converters take each network.
 
 `METATF_MODELS` names a folder with the SavedModels `distilbert`, `distilgpt2` and `vit`, and an `.npz` file
 of inputs for each. A figure is the largest difference from the original's logits.
@@ -15,12 +15,13 @@ import onnxruntime
 import tensorflow as tf
 from tf2onnx import convert, tf_loader
 
+from benchmarks.networks import KERAS, TRANSFORMERS, available, network
 from benchmarks.report import print_table
-from metatf import find, freeze, load, rewrite, save
+from metatf import extract, find, freeze, load, mt, rewrite, save
 from metatf.patterns import attention, gelu, layer_norm
 from metatf.rules import INFERENCE, PORTABLE, SIMPLIFY, STRIP
 
-MODELS = ("distilbert", "distilgpt2", "vit")
+ROOT = Path(os.environ.get("METATF_MODELS", "models"))
 EDITS = {
     "PORTABLE": lambda model: rewrite(model, PORTABLE),
     "SIMPLIFY": lambda model: rewrite(model, SIMPLIFY),
@@ -56,38 +57,42 @@ def difference(converter, folder, feeds, expected):
         return f"fails: {str(error).strip().splitlines()[0][:60]}"
 
 
+def saved(name, scratch):
+    """A network's SavedModel folder, and inputs for it."""
+    if name in TRANSFORMERS:
+        return str(ROOT / name), dict(np.load(ROOT / f"{name}.npz"))
+    frozen = network(name)
+    ((place, image),) = frozen.sample(np.random.default_rng(0)).items()
+    save(extract(mt(frozen.graph_def), {"logits": frozen.logits}, {"image": place}), scratch)
+    return scratch, {"image": image}
+
+
+def rows_for(name, edits, converters):
+    with tempfile.TemporaryDirectory() as scratch:
+        original, feeds = saved(name, scratch)
+        expected = tf.saved_model.load(original).signatures["serving_default"](**feeds)["logits"].numpy()
+        for edit in edits:
+            with tempfile.TemporaryDirectory() as folder:
+                save(EDITS[edit](load(original)), folder)
+                cells = [difference(CONVERTERS[each], folder, feeds, expected) for each in converters]
+            yield name, edit, *cells
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--models", nargs="*", choices=MODELS, default=["distilbert"], help="which to convert"
-    )
+    parser.add_argument("--models", nargs="*", choices=KERAS + TRANSFORMERS, default=["distilbert"])
     parser.add_argument("--edits", nargs="+", choices=EDITS, default=["PORTABLE", "all"])
     parser.add_argument("--converters", nargs="+", choices=CONVERTERS, default=list(CONVERTERS))
     chosen = parser.parse_args()
     logging.disable(logging.WARNING)
-    root = Path(os.environ.get("METATF_MODELS", ""))
-    models = {name: load(root / name) for name in MODELS if (root / name).is_dir()}
-    if not models:
-        print("Skipped: set METATF_MODELS to a folder with the pretrained SavedModels.")
-        return
     layers = gelu(), layer_norm(), attention()
-    counts = ([name, *(len(find(model, layer)) for layer in layers)] for name, model in models.items())
+    models = ((name, load(ROOT / name)) for name in available(TRANSFORMERS))
+    counts = ([name, *(len(find(model, layer)) for layer in layers)] for name, model in models)
     print_table(["model", "GELUs", "layer norms", "attentions"], counts)
-
-    def rows():
-        for name in chosen.models:
-            feeds = dict(np.load(root / f"{name}.npz"))
-            serve = tf.saved_model.load(str(root / name)).signatures["serving_default"]
-            expected = serve(**feeds)["logits"].numpy()
-            for edit in chosen.edits:
-                with tempfile.TemporaryDirectory() as folder:
-                    save(EDITS[edit](models[name]), folder)
-                    cells = [
-                        difference(CONVERTERS[each], folder, feeds, expected) for each in chosen.converters
-                    ]
-                yield name, edit, *cells
-
-    print_table(["model", "after", *chosen.converters], rows())
+    rows = (
+        row for name in available(chosen.models) for row in rows_for(name, chosen.edits, chosen.converters)
+    )
+    print_table(["model", "after", *chosen.converters], rows)
 
 
 if __name__ == "__main__":
