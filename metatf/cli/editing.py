@@ -6,6 +6,7 @@ import dataclasses
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 import tensorflow as tf
 
@@ -53,7 +54,7 @@ def rewritten(
     new, trace = graph, Trace()
     if freezes:
         terminal.doing("Freezing")
-        new = freeze(graph)
+        new = _frozen(graph)
     terminal.doing(lambda: f"Rewriting: {counted(len(trace.steps), 'step')}")
     new = rewrite(new, rules, outputs=list(keep), trace=trace, once=once)
     findings = _rules_used(trace)
@@ -68,10 +69,10 @@ def rewritten(
 
 def optimized(terminal: Terminal, graph: TFlowMetaGraph, budget: float, check: Check, output: str) -> None:
     terminal.doing("Freezing")
-    new, trace = freeze(graph), Trace()
+    new, trace = _frozen(graph), Trace()
     terminal.doing(lambda: f"Searching for up to {budget:g} s: {counted(len(trace.steps), 'step')}")
-    inputs = check.feeds[0] if check.feeds else None
-    new = metatf.optimize(new, inputs=inputs, budget=budget, trace=trace, progress=False)
+    found = metatf.optimize(new, inputs=check.feeds or None, budget=budget, trace=trace, progress=False)
+    new = cast(TFlowMetaGraph, found)
     findings = _rules_used(trace)
     failure = (
         f"The optimized model could not be verified, so {output} was not written. "
@@ -90,7 +91,7 @@ def optimized(terminal: Terminal, graph: TFlowMetaGraph, budget: float, check: C
 
 def frozen(terminal: Terminal, graph: TFlowMetaGraph, signature: str | None, output: str) -> None:
     terminal.doing("Freezing")
-    _write(terminal, graph, freeze(graph, signature=signature), output, _Findings())
+    _write(terminal, graph, _frozen(graph, signature), output, _Findings())
 
 
 def extracted(
@@ -116,6 +117,10 @@ def renamed(terminal: Terminal, graph: TFlowMetaGraph, names: Mapping[str, str],
     terminal.doing("Renaming")
     findings = _Findings({"renamed": dict(names)}, [Table(["old", "new"], list(names.items()))])
     _write(terminal, graph, rename(graph, names), output, findings)
+
+
+def _frozen(graph: TFlowMetaGraph, signature: str | None = None) -> TFlowMetaGraph:
+    return cast(TFlowMetaGraph, freeze(graph, signature=signature))
 
 
 def _rules_used(trace: Trace) -> _Findings:
@@ -155,8 +160,8 @@ def _write(
     if lost := _left_out(new, output):
         holder = "a SavedModel folder (a path with no ending)" if new.bundle else "a .meta file"
         terminal.warn(f"{output} leaves out the model's {', '.join(lost)}. To keep them, write {holder}.")
-    data = findings.data | {"ops_before": before, "ops_after": after, "output": output}
-    terminal.show(data, *findings.parts, f"Wrote {output}: {counted(after, 'op')}, from {before:,}")
+    findings.data |= {"ops_before": before, "ops_after": after, "output": output}
+    terminal.show(findings.data, *findings.parts, f"Wrote {output}: {counted(after, 'op')}, from {before:,}")
 
 
 def _left_out(graph: TFlowMetaGraph, written: str) -> list[str]:

@@ -98,7 +98,8 @@ def interface(graph: TFlowMetaGraph) -> tuple[dict[str, Json], Table]:
     for name, signature in graph.signatures.items():
         if name.startswith("__"):  # TensorFlow's own, which only name the ops that initialise
             continue
-        signatures[name] = sides = {"inputs": {}, "outputs": {}}
+        sides: dict[str, dict[str, Json]] = {"inputs": {}, "outputs": {}}
+        signatures[name] = sides
         for side, infos in ("input", signature.inputs), ("output", signature.outputs):
             for key, info in sorted(infos.items()):
                 dtype = tf.as_dtype(info.dtype) if info.dtype else None
@@ -164,9 +165,9 @@ def matches(terminal: Terminal, graph: TFlowMetaGraph, text: str) -> None:
     pattern = parse_pattern(text, sources.op_types(graph))
     terminal.doing("Searching")
     found = find(graph, pattern)
-    nodes = [[root.name for root in match.roots] for match in found]
+    nodes = [[str(root.name) for root in match.roots] for match in found]
     bindings = list(map(_bindings, found))
-    columns = {
+    columns: dict[str, Sequence[str | None]] = {
         "node": [", ".join(names) for names in nodes],
         "op": [shown_type(op_of(match.root)) for match in found],
         "variables": [", ".join(f"{name}={text}" for name, text in bound.items()) for bound in bindings],

@@ -85,11 +85,11 @@ def _rules_in(path: Path) -> list[Rule]:
     else:
         # Importing one of the library's lists is not asking for it.
         own = [value for value in names.values() if all(value is not shipped for shipped in _LISTS.values())]
-        items = (item for value in own for item in (value if isinstance(value, list | tuple) else [value]))
-        chosen = [item for item in items if isinstance(item, Rule)]
-    if not chosen:
+        chosen = [item for value in own for item in (value if isinstance(value, list | tuple) else [value])]
+    found = [item for item in chosen if isinstance(item, Rule)]
+    if not found:
         raise CommandError(f"{path} defines no rule. Put `RULES = [Rule(pattern, replacement)]` in it.")
-    return list(chosen)
+    return found
 
 
 def _run(path: Path) -> dict[str, object]:

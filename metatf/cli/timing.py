@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from metatf.cli import options, sources
 from metatf.cli.pattern_text import parse_pattern
-from metatf.cli.terminal import Terminal
+from metatf.cli.terminal import Json, Terminal
 from metatf.graph import TFlowMetaGraph
 from metatf.profiling import Profile, profile
 
@@ -35,7 +35,7 @@ def measure(
 def report(terminal: Terminal, result: Profile, view: str, depth: int, logdir: str | None) -> None:
     rows = result.by_scope(depth) if view == "scope" else getattr(result, f"by_{view}")()
     saved = None if logdir is None else str(result.save(logdir))
-    data = {
+    data: dict[str, Json] = {
         "rows": [dataclasses.asdict(row) for row in rows],
         "runs": result.runs,
         "time_us": result.time_us,

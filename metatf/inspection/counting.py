@@ -12,7 +12,7 @@ from metatf.meta.facts import Dims, Facts, Symbolic, infer
 from metatf.meta.facts.flops import Shape, op_flops
 from metatf.meta.facts.inference import output_of
 from metatf.meta.terms import loops
-from metatf.meta.terms.core import Op, Value
+from metatf.meta.terms.core import Op, Tensor, Value
 from metatf.meta.terms.symbol import dims_in
 from metatf.meta.terms.traversal import postorder
 from metatf.ops import traits
@@ -78,7 +78,7 @@ class Count:
     ) -> list[_Known]:
         """Count the ops behind `roots`, and return what is known of the roots that are tensors."""
 
-        def of(tensor: Value) -> _Known:
+        def of(tensor: Tensor) -> _Known:
             outputs, index = known[id(tensor.op)], tensor.value_index
             facts = output_of(tuple(each.facts for each in outputs), tensor)
             return _Known(facts, outputs[index].weight if index < len(outputs) else None)

@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterator
 
 from metatf.graph.targets.kinds import adapter_for
+from metatf.graph.targets.types import Target
 from metatf.meta.terms import loops
 from metatf.meta.terms.attrs import CUSTOM_GRADIENT, LABEL
 from metatf.meta.terms.collector import rare_collections

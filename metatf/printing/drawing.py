@@ -9,6 +9,7 @@ from metatf.errors import TargetError
 from metatf.graph.program.body import Body, lookup
 from metatf.graph.targets.adapters import Adapter
 from metatf.graph.targets.kinds import adapter_for
+from metatf.graph.targets.types import Target
 from metatf.meta.terms import loops
 from metatf.meta.terms.collector import rare_collections
 from metatf.meta.terms.core import Op, Value, op_of
@@ -70,7 +71,7 @@ def _addresses(target: Target, bodies: dict[str | None, Body], highlight: Highli
         elif isinstance(item, str):
             yield from _named(bodies, item)
         elif isinstance(item, Rule | tuple):
-            pending += find(target, getattr(item, "pattern", item))
+            pending += find(target, item.pattern if isinstance(item, Rule) else item)
         else:
             op = op_of(as_pattern(item))
             if op is not None and op.ground and (id(op) in members or op.name in main.by_name):
@@ -89,8 +90,8 @@ def _named(bodies: dict[str | None, Body], text: str) -> list[_Address]:
     node = text.partition(":")[0]
     scope = node.rstrip("/") + "/"
     everything = [(function, name) for function, body in bodies.items() for name in body.by_name]
-    found = [place for place in everything if place[1] == node]
-    found = found or [place for place in everything if place[1].startswith(scope)]
+    found: list[_Address] = [(function, name) for function, name in everything if name == node]
+    found = found or [(function, name) for function, name in everything if name.startswith(scope)]
     typed = (
         _address(function, op) for function, body in bodies.items() for op in body.ops if op.type == text
     )

@@ -30,7 +30,8 @@ def picture_of_egraph(text: str, highlighted: Collection[str], max_nodes: int) -
 
     # Classes take turns, so that one with many forms leaves room for its operands.
     queue = [(eclass, 0) for eclass in dict.fromkeys(egraph.get("root_eclasses") or forms)]
-    reached, shown = {eclass for eclass, _ in queue}, []
+    reached = {eclass for eclass, _ in queue}
+    shown: list[str] = []
     for eclass, position in queue:
         if len(shown) >= max_nodes:
             break

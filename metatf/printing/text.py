@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TextIO
 
 import numpy as np
 
 from metatf.errors import MetaTFError
 from metatf.graph.targets.kinds import adapter_for
+from metatf.graph.targets.types import Target
 from metatf.meta.convert.conversion import metatize
 from metatf.meta.terms import loops
 from metatf.meta.terms.attrs import LABEL, Attrs
@@ -108,7 +109,7 @@ def tf_dprint(
     the upper levels are left out. A `printer` brings its own depths and buffer.
     """
     printer = printer or TFlowPrinter(str, sys.stdout, depth_lower, depth_upper)
-    if type(obj) in (Tensor, Op) and not obj.ground:
+    if isinstance(obj, Tensor | Op) and not obj.ground:
         _print_tree([obj], printer)
         return
     adapter = adapter_for(obj)
@@ -141,7 +142,7 @@ def _print_tree(roots: Sequence[Term], printer: TFlowPrinter) -> None:
         if value is None:
             printer._ascend()
             continue
-        if getattr(op_of(value), "op_def", None) is loops.BACK_EDGE:
+        if isinstance(value, Tensor) and getattr(value.op, "op_def", None) is loops.BACK_EDGE:
             by_name = by_name or {op.node_def.name: op for op in postorder(roots)}
             source = by_name.get(value.op.node_def.attr["source"])
             value = value if source is None else make_tensor(source, 0)
@@ -163,10 +164,10 @@ def _print_tree(roots: Sequence[Term], printer: TFlowPrinter) -> None:
 
 def _line(value: Term | str) -> str:
     op = op_of(value)
-    if op is None and type(value) is not Tensor:
+    if not isinstance(value, Tensor | Op) or (op is None and type(value) is not Tensor):
         return str(value)
     name = f'"{value.name}"' if isinstance(getattr(op, "name", None), str) else str(value.name or None)
-    if type(value) is Op:
+    if isinstance(value, Op):
         return f"Op({shown_type(value)}),\t{name}"
     dtype = getattr(value.dtype, "name", "Unknown" if value.dtype is None else value.dtype)
     op_type = value.op if op is None else shown_type(op)
@@ -180,5 +181,5 @@ def _below(op: Op | None) -> Sequence[Term | str]:
     if op.type != "Const":
         return list(op.flat) or ([] if op.dtypes != () else loops.real(op.control_inputs))
     attr = getattr(op.node_def, "attr", op.node_def)
-    value = attr if is_var(attr) else attr.get("value")
+    value = attr.get("value") if isinstance(attr, Mapping) else attr
     return [np.array2string(value, threshold=20) if isinstance(value, np.ndarray) else str(value)]

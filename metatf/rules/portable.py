@@ -36,7 +36,8 @@ def _erfc_exponent(t: np.ndarray) -> np.ndarray:
 
 
 # Below this range of t, erfc underflows in float32.
-_ERFC_EXPONENT = Chebyshev.interpolate(_erfc_exponent, 9, [0.15, 1]).convert(kind=Polynomial).coef.tolist()
+_ERFC_FIT = Chebyshev.interpolate(_erfc_exponent, 9, [0.15, 1]).convert(kind=Polynomial)
+_ERFC_EXPONENT = list(map(float, _ERFC_FIT.coef))
 _ERF_SERIES = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(7)]
 _OPS_AFTER_ERF = 4
 """How far the end of a GELU is from its `erf`, at most."""

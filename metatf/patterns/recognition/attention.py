@@ -60,7 +60,7 @@ def recognize(root: Node) -> Layer | None:
                 _followed(softmax[-1].inputs[0], -1, _SCORING) if softmax else ()
             ):
                 scoring = _product(scores)
-                key = scoring and scoring.owner(key_axis)
+                key = None if scoring is None else scoring.owner(key_axis)
                 if scoring is None or key is None or softmax is None:
                     continue
                 q, k = (_unwrapped(scores.inputs[at], scoring.summed_axis(at)) for at in (1 - key, key))

@@ -17,7 +17,7 @@ erfc = np.vectorize(math.erfc, otypes=[float])
 
 _FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "Add": np.add,
-    "AddN": lambda *terms: sum(terms),
+    "AddN": lambda *terms: np.asarray(sum(terms)),
     "AddV2": np.add,
     "BiasAdd": np.add,
     "Cast": np.asarray,
