@@ -56,7 +56,13 @@ def taken(feeds, keys):
     return {key: value for key, value in feeds.items() if key in keys}
 
 
-class FunctionForm:
+class Form:
+    def editing(self):
+        """The context in which a user would edit the target."""
+        return contextlib.nullcontext()
+
+
+class FunctionForm(Form):
     name = "function"
 
     def __init__(self, program, folder):
@@ -67,7 +73,7 @@ class FunctionForm:
 
     def observations(self, edited, runs):
         self.state.total.assign(self.first_total)
-        keys = edited.structured_input_signature[1]
+        keys = edited.function_type.parameters
         yield (
             "a call",
             observe_eagerly(
@@ -89,7 +95,7 @@ def control_flow(version):
         v1.enable_control_flow_v2()
 
 
-class GraphForm:
+class GraphForm(Form):
     """Half of these have version 1 control flow, and are differentiated before the edit, as for training."""
 
     name = "graph"
@@ -105,6 +111,13 @@ class GraphForm:
                 v1.add_to_collection("fetches", tensor)
             self.total = tf.identity(self.state.total, "total_now")
         self.original = self.target
+
+    @contextlib.contextmanager
+    def editing(self):
+        """A graph's variables have their values in a session, where `freeze` finds them."""
+        with v1.Session(graph=self.target).as_default() as session, contextlib.closing(session):
+            session.run([self.state.weight.initializer, self.state.total.initializer])
+            yield
 
     def differentiate(self, outputs):
         graph = v1.get_default_graph()
@@ -135,7 +148,7 @@ class GraphForm:
             yield "a session", observe(runs, run_once)
 
 
-class SavedModelForm:
+class SavedModelForm(Form):
     """Written by `tf.saved_model.save`, or for one program in four by version 1's builder."""
 
     name = "SavedModel"

@@ -44,6 +44,7 @@ class Outcome:
 
 def expected(program, edit):
     state = State(program)
+    state.weight.assign(edit.weight(state.weight))
 
     def function(inputs):
         return edit.outputs(*program(state, edit.inputs(inputs), edit.at_probe))
@@ -74,7 +75,9 @@ def judge(program, form, edit, wanted):
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", RewriteWarning)
-            observations = list(form.observations(edit.apply(form, runs[0]), runs))
+            with form.editing():
+                edited = edit.apply(form, runs[0])
+            observations = list(form.observations(edited, runs))
     except MetaTFError as error:
         return REFUSED, str(error)
     except Exception:
@@ -85,9 +88,11 @@ def judge(program, form, edit, wanted):
 
 def outcomes(seed, edit=None, forms=FORMS):
     program = Program(seed)
-    edit = edit or random.Random(f"edit {seed}").choice(EDITS)
+    edit = edit or random.Random(f"edit {seed}").choice([each for each in EDITS if each.suits(program)])
+    if not edit.suits(program):
+        return
     wanted = expected(program, edit)
-    for kind in forms:
+    for kind in (kind for kind in forms if edit.forms is None or kind.name in edit.forms):
         with tempfile.TemporaryDirectory() as folder:
             try:
                 form = kind(program, folder)
@@ -134,7 +139,7 @@ def main():
             if outcome.verdict == WRONG or (options.verbose and outcome.verdict != RIGHT):
                 print(outcome, flush=True)
     verdicts = RIGHT, REFUSED, WRONG, UNFIT
-    print(f"{options.count:,} programs, each in {len(FORMS)} forms\n{'':16}", *(f"{v:>8}" for v in verdicts))
+    print(f"{options.count:,} programs\n{'':16}", *(f"{v:>8}" for v in verdicts))
     for row in sorted(counts, key=lambda row: (row == "all", row)):
         print(f"{row:16}", *(f"{counts[row][verdict]:8,}" for verdict in verdicts))
     return 1 if counts["all"][WRONG] else 0
