@@ -67,6 +67,13 @@ class Schema:
         self.inferred = frozenset(
             key for arg in self.inputs for key in (arg.type_attr, arg.number_attr, arg.type_list_attr) if key
         )
+        self.choices = {
+            attr.name: values.decode(attr.allowed_values)
+            for attr in proto.attr
+            if attr.type in ("type", "string") and attr.HasField("allowed_values")
+            if attr.name not in self.inferred
+        }
+        """The values that each written attr may have, where the op lists them."""
         self.function_attrs = tuple(key for key, kind in self.kinds.items() if "func" in kind)
         self.may_call = bool(self.function_attrs) or is_function or not self.known
         self.traits = traits.of(name, self.proto)

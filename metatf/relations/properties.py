@@ -16,6 +16,7 @@ from metatf.meta.terms.dtypes import constant_value
 from metatf.meta.terms.types import Attr, Tensor, TensorLike, Value, Var
 from metatf.meta.terms.variables import is_var
 from metatf.ops import numbers
+from metatf.ops.values import AttrList
 from metatf.relations.goals import Goal, State, bindings_of, if_unified, known
 from metatf.relations.waiting import when_known
 
@@ -38,10 +39,9 @@ def dtypeo(t: TensorLike, dtype: tf.DType | str | Var) -> Goal:
     """The tensor `t` is well formed, and has this dtype."""
 
     def resume(term: Value, state: State) -> Iterator[State]:
-        wanted = reify(dtype, bindings_of(state))
         if _has_a_type(term) and term.dtype is not None:
             yield from if_unified(
-                wanted if is_var(wanted) else tf.as_dtype(wanted), term.dtype.base_dtype, state
+                dtype if is_var(dtype) else tf.as_dtype(dtype), term.dtype.base_dtype, state
             )
 
     return when_known("dtypeo", t, (dtype,), resume)
@@ -52,7 +52,8 @@ def shapeo(t: TensorLike, dims: Sequence[int | Var | None] | tf.TensorShape | Va
 
     def resume(term: Value, state: State) -> Iterator[State]:
         if _has_a_type(term):
-            yield from if_unified(dims, dims_of(term), state)
+            found = dims_of(term)
+            yield from if_unified(dims, None if found is None else AttrList(found), state)
 
     return when_known("shapeo", t, (dims,), resume)
 
@@ -98,11 +99,11 @@ def attro(t: TensorLike, key: str | Var, value: Attr | Var) -> Goal:
 
 
 def nameo(t: TensorLike, name: str | Var) -> Goal:
-    """The op of `t` has this name. A known name may also be the tensor's, as `"op:0"`."""
+    """The op of `t` has this name. A name that is written out may also be the tensor's, as `"op:0"`."""
 
     def resume(term: Value, state: State) -> Iterator[State]:
         if term.name is not None:
-            is_tensor_name = reify(name, bindings_of(state)) == term.name
+            is_tensor_name = name == term.name
             yield from if_unified(name, term.name if is_tensor_name else op_of(term).name, state)
 
     return when_known("nameo", t, (name,), resume)

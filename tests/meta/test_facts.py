@@ -150,3 +150,11 @@ def test_depth_does_not_matter():
     for _ in range(3000):
         size, value = mt.pad(size, [[1, 0]]), value + 1.0
     assert size.shape == [None] and value_of(value) == 3000
+
+
+def test_a_table_of_scalars_gives_the_shape_of_its_keys():
+    keys = mt.placeholder(tf.string, shape=[None, 3])
+    table = mt.HashTableV2(key_dtype=tf.string, value_dtype=tf.int64)
+    assert same_shape(mt.LookupTableFindV2(table, keys, np.int64(-1)), keys)
+    of_vectors = mt.MutableHashTableOfTensorsV2(key_dtype=tf.string, value_dtype=tf.int64, value_shape=[2])
+    assert not same_shape(mt.LookupTableFindV2(of_vectors, keys, np.int64([0, 0])), keys)

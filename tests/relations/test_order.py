@@ -133,3 +133,25 @@ def test_open_terms_leave_their_fields_open():
     assert reify(operator, unify(operator, mt.add)) == mt.add and unify(operator, mt.add)[y] is None
     assert TFlowMetaOp(x, y, q, var("outputs")).outputs == var("outputs")
     assert TFlowMetaTensorShape(x).as_list() == x
+
+
+def test_an_attr_and_its_python_spelling_are_one_answer():
+    assert answers(x, shapeo(a, x), eq(x, [2, 3])) == ((2, 3),)
+    assert answers(y, shapeo(a, x), eq(x, [2, y])) == (3,)
+    assert len(answers(q, eq(mt.Cast(a, x), mt.Cast(a, tf.int32)), eq(x, "int32"))) == 1
+    assert len(answers(q, dtypeo(a, x), eq(x, np.float32))) == 1
+    assert answers(x, dtypeo(a, x), eq(x, "int32")) == answers(x, nameo(a, x), eq(x, "a:0")) == ()
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        mt.Shape(a, out_type=tf.float32),
+        mt.RandomUniform([2], dtype=tf.int32),
+        mt.BiasAdd(a, [1.0, 2.0, 3.0], data_format="CHWN"),
+        mt.PlaceholderWithDefault(a, [7]),
+        mt.Identity(a, control_inputs=[a @ a]),
+    ],
+)
+def test_a_wrong_attr_or_control_input_leaves_no_type(term):
+    assert run(0, x, dtypeo(term, x)) == run(0, x, well_formedo(term)) == ()

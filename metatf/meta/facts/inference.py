@@ -54,6 +54,8 @@ def infer(op: Op, inputs: Sequence[Facts], allowance: _Allowance | None = None) 
     problem = None
     for facts in inputs:
         problem = problem or facts.problem
+    for control in op.control_inputs:
+        problem = problem or _problem_in(getattr(control, "facts", None))
     try:
         outputs = _from_inputs(op, inputs, recorded, allowance)
     except LoadError as error:
@@ -65,6 +67,12 @@ def infer(op: Op, inputs: Sequence[Facts], allowance: _Allowance | None = None) 
     if problem and outputs:
         outputs = tuple(dataclasses.replace(facts, problem=problem) for facts in outputs)
     return outputs
+
+
+def _problem_in(outputs: Outputs | None) -> str | None:
+    if isinstance(outputs, Rejected):
+        return outputs.reason
+    return outputs[0].problem if outputs else None
 
 
 def recorded_shapes(op: Op) -> tuple[Dims, ...] | None:
@@ -113,6 +121,13 @@ def _from_inputs(
         return _copied(attr, inputs)
     if op.type in _DECLARED:
         dims = dims_in(attr.get("shape"))
+        if (
+            inputs
+            and recorded is None
+            and dims
+            and not tf.TensorShape(dims).is_compatible_with(inputs[0].dims)
+        ):
+            return Rejected.because(f"A default of shape {inputs[0].dims} does not fit the shape {dims}")
         # Old producers wrote a scalar shape for an unknown one.
         return (Facts(dtypes[0], shape_from(None if dims == () and recorded else dims)),)
     try:
@@ -154,6 +169,8 @@ def _by_rule(op_type: str, attr: Attrs, dtypes: Sequence[tf.DType], inputs: Sequ
     outputs = list(map(Facts, dtypes, shapes)) if isinstance(shapes, list) else [Facts(dtypes[0], shapes)]
     if op_type == "VarHandleOp":
         outputs[0].variable = dims_in(attr["shape"])
+    elif op_type in ("HashTableV2", "MutableHashTableV2"):
+        outputs[0].variable = ()
     elif op_type in traits.FLOW:
         for facts in outputs if op_type not in traits.MERGES else ():
             facts.variable = inputs[0].variable

@@ -32,7 +32,7 @@ def _shape(attr: Attrs, *tensors: Facts) -> list[Shape]:
     return [(derived("rank", repr(x.shape)) if x.sizes is None else len(x.sizes),) for x in tensors]
 
 
-@shape_rule("Size Rank L2Loss VarHandleOp")
+@shape_rule("Size Rank L2Loss VarHandleOp HashTableV2 MutableHashTableV2")
 def _scalar(attr: Attrs, *inputs: Facts) -> Shape:
     return ()
 
@@ -45,6 +45,12 @@ def _nothing(attr: Attrs, *inputs: Facts) -> list[Shape]:
 @shape_rule("ReadVariableOp")
 def _read(attr: Attrs, handle: Facts) -> Shape:
     return shape_from(handle.variable)
+
+
+@shape_rule("LookupTableFindV2")
+def _look_up(attr: Attrs, table: Facts, keys: Facts, default: Facts) -> Shape:
+    require(table.variable == () and default.sizes == ())
+    return keys.shape
 
 
 @shape_rule("Enter Exit NextIteration")

@@ -44,7 +44,7 @@ class Facts:
     repeats: Constant | None = None
     """The scalar that each element is."""
     variable: Dims = None
-    """For a resource handle, the static shape of its variable."""
+    """For a resource handle, the static shape of its variable; `()` for a table from scalars to scalars."""
     problem: str | None = None
     """Why TensorFlow rejects the tensor's op, or one that it depends on."""
 

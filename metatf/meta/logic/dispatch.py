@@ -32,6 +32,7 @@ from metatf.meta.terms.types import Bindings, Input, TensorTerm
 from metatf.meta.terms.variables import is_var
 from metatf.ops import traits
 from metatf.ops.library import MetaOpDefLibrary
+from metatf.ops.values import AttrList
 
 _TENSORS = (Tensor, _tf.SymbolicTensor)
 _NUMBERS = (int, float, complex, np.generic, list)
@@ -123,6 +124,7 @@ def register() -> None:
         (_TENSORS, (np.ndarray,)),
         ((np.ndarray,), (np.ndarray,)),
         ((Attrs,), (Attrs, Mapping)),
+        ((AttrList,), (list,)),
     ]:
         _register(_unify, _unify_terms, left, right, [Mapping])
         _register(_unify, _unify_terms, right, left, [Mapping])

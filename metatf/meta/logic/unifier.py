@@ -104,6 +104,8 @@ class _Unifier:
                 return self._later((TFlowMetaTensorShape(term), other))
             if type(term) is Attrs and isinstance(other, Mapping):
                 return self._later((term, Attrs.of(term.op_def, other)))
+            if isinstance(term, tf.DType) and isinstance(other, str | type | np.dtype):
+                return bool(term == other)
         if isinstance(a, tuple | list) and isinstance(b, tuple | list):
             return len(a) == len(b) and self._later(*zip(a, b, strict=True))
         return values.same(a, b)
@@ -210,7 +212,7 @@ def _is_python_number(value: object) -> bool:
 
 def _specificity(value: object) -> tuple[int, ...]:
     """Orders values that unify by how much they leave open."""
-    if isinstance(value, np.ndarray | np.generic):
+    if isinstance(value, np.ndarray | np.generic | tf.DType | tf.TensorShape | values.AttrList):
         return (1,)
     op = op_of(value)
     if op is None or not op.ground:

@@ -201,5 +201,9 @@ def type_problem(op: Op) -> str | None:
             return f"{op.type} needs {wanted.name} for {arg.name!r}, but it is {dtype.name}"
         if arg.type_attr and not schema.allows(arg.type_attr, wanted):
             return f"{op.type} does not take {wanted.name} for {arg.name!r}"
+    for key, choices in schema.choices.items():
+        if key in attr.given and attr[key] not in choices:
+            listed = ", ".join(getattr(choice, "name", choice) for choice in choices)
+            return f"{op.type} takes one of {listed} for {key!r}, not {getattr(attr[key], 'name', attr[key])}"
     missing = [key for key in schema.attrs if key not in attr]
     return f"{op.type} has no value for its attr {missing[0]!r}" if missing else None
