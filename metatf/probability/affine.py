@@ -12,7 +12,7 @@ from metatf.meta import TFlowMetaTensor
 from metatf.meta.terms.traversal import postorder
 from metatf.ops import traits
 from metatf.probability.elements import Focus
-from metatf.probability.models import Dims, Key, Refusal, dims_of, key_of
+from metatf.probability.models import Dims, Key, Refusal, dims_of, key_of, place_of
 from metatf.probability.replay import with_inputs
 from metatf.probability.vectors import Vector, flat, joined, numbered, spread, sum_by, take, times
 
@@ -139,7 +139,7 @@ class Affine:
             factors = (flat(self._read(op.flat[1 - at])), indices[1 - at]) if len(indices) == 2 else ()
             yield op.flat[at], Jump(targets, indices[at], *factors)
         else:
-            raise NotAffine(f"it passes through {op.type} at {op.name!r}, which is not linear in it")
+            raise NotAffine(f"it passes through {place_of(term)}, which is not linear in it")
 
 
 def _broadcast(source: TFlowMetaTensor, dims: Dims, factors: Vector) -> Jump:

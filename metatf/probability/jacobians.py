@@ -10,47 +10,15 @@ import tensorflow as tf
 from metatf.meta import TFlowMetaTensor
 from metatf.probability.elements import Focus
 from metatf.probability.links import Link, stabilized
-from metatf.probability.models import Refusal, key_of
+from metatf.probability.models import Refusal, key_of, place_of
 from metatf.probability.replay import sources_of
 from metatf.probability.runtime import eagerly
 from metatf.probability.sites import Site
 from metatf.probability.weights import addends
 
-_SMOOTH = frozenset(
-    [
-        "Abs",
-        "Add",
-        "AddN",
-        "AddV2",
-        "Cosh",
-        "Exp",
-        "Expm1",
-        "Log",
-        "Log1p",
-        "LogSoftmax",
-        "Mul",
-        "Neg",
-        "Pow",
-        "Prod",
-        "RealDiv",
-        "Reciprocal",
-        "Rsqrt",
-        "Sigmoid",
-        "Softmax",
-        "Softplus",
-        "Sqrt",
-        "Square",
-        "Sub",
-        "Sum",
-        "Tanh",
-        "Xlog1py",
-        "Xlogy",
-        "IsFinite",
-        "Max",
-        "Select",
-        "SelectV2",
-    ]
-)
+_SMOOTH_OPS = """Abs Add AddN AddV2 Cosh Exp Expm1 Log Log1p LogSoftmax Mul Neg Pow Prod RealDiv Reciprocal
+    Rsqrt Sigmoid Softmax Softplus Sqrt Square Sub Sum Tanh Xlog1py Xlogy IsFinite Max Select SelectV2"""
+_SMOOTH = frozenset(_SMOOTH_OPS.split())
 """Ops without a threshold, so that agreement at a few points says something about all others.
 
 The last four are for `reduce_logsumexp`. No comparison is here to give a `Select` any other condition.
@@ -65,7 +33,7 @@ def other_uses(focus: Focus, sites: Sequence[Site]) -> list[tuple[TFlowMetaTenso
 
 
 def second_use(term: TFlowMetaTensor) -> Refusal:
-    where = "it is added to the total" if not term.op.flat else f"by {term.op.type} at {term.op.name!r}"
+    where = "it is added to the total" if not term.op.flat else f"by {place_of(term)}"
     return Refusal(f"it has a further use that is not conjugate ({where})")
 
 

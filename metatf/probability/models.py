@@ -89,6 +89,11 @@ def key_of(term: TFlowMetaTensor) -> Key:
     return id(term.op), term.value_index
 
 
+def place_of(term: TFlowMetaTensor) -> str:
+    """An op for a message: its type, and the end of its name, since TFP's scopes run to whole lines."""
+    return f"{term.op.type} at {'/'.join(term.op.name.split('/')[-3:])!r}"
+
+
 def size_of(term: TFlowMetaTensor) -> int | None:
     """The number of elements, if it is static."""
     dims = term.shape.dims

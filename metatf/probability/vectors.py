@@ -28,7 +28,7 @@ def spread(dims: Dims, target: Dims) -> np.ndarray:
 
 def flat(value: Vector, dims: Dims | None = None) -> Vector:
     """The elements in one row, after broadcasting to `dims`."""
-    if isinstance(value, np.ndarray):
+    if isinstance(value, np.ndarray | np.generic):  # arithmetic makes a scalar of an array of rank 0
         return (value if dims is None else np.broadcast_to(value, dims)).ravel()
     return tf.reshape(value if dims is None or value.shape == dims else tf.broadcast_to(value, dims), [-1])
 
