@@ -41,7 +41,8 @@ def example(model):
     bijectors = model.default_event_space_bijector
 
     def part(bijector, shape, dtype):
-        return bijector(tf.random.stateless_normal(bijector.inverse_event_shape(shape), [0, 1], 0, 0.1, dtype))
+        free = bijector.inverse_event_shape(shape)
+        return bijector(tf.random.stateless_normal(free, [0, 1], stddev=0.1, dtype=dtype))
 
     return tf.nest.map_structure(part, bijectors, model.event_shape, model.dtype)
 

@@ -1,4 +1,4 @@
-"""Finds the densities in a TensorFlow Probability model, and turns it into an equal one that samples better."""
+"""Finds the densities in a TensorFlow Probability model, and derives an equal model that samples better."""
 
 from metatf.probability.conjugacy import Observations, conjugateo
 from metatf.probability.densities import Density, densityo, find_densities

@@ -55,7 +55,7 @@ class Linear:
         is_distinct = len(places) == len(rows)
         slopes = take(slopes, np.argsort(groups)) if is_distinct else sum_by(slopes, groups, len(places))
         total = cls(places // width, places % width, slopes)
-        return total.where(slopes != 0) if isinstance(slopes, np.ndarray) else total
+        return total.where(np.not_equal(slopes, 0)) if isinstance(slopes, np.ndarray) else total
 
     def where(self, kept: np.ndarray) -> Linear:
         return Linear(self.rows[kept], self.columns[kept], take(self.slopes, np.flatnonzero(kept)))

@@ -21,7 +21,7 @@ conjugateo = Relation("conjugateo")
 """`conjugateo(prior, likelihood, marginal, posterior)`. Add a pair with `kanren.fact(conjugateo, ...)`.
 
 - `prior` is the name of a family. Call its value `v`.
-- `likelihood` is `(family, parameter, power)`: that parameter is `v ** power`, times a factor if `v` is positive.
+- `likelihood` is `(family, parameter, power)`: that parameter is `v ** power`, times a factor if `v > 0`.
 - `marginal(prior, data)` is the log-probability of the `Observations` that go with each `v`.
 - `posterior(prior, data)` is the distribution of each `v` given them.
 
@@ -37,7 +37,7 @@ class Observations:
 
     value: tf.Tensor
     parameters: Mapping[str, tf.Tensor]
-    """The likelihood's parameters. For the one that holds the prior's value, its factor, such as an exposure."""
+    """The likelihood's parameters. For the one that holds the prior's value: its factor, or exposure."""
     groups: np.ndarray
     """Which element of the prior each row goes with, as a flat index into `shape`."""
     shape: tuple[int, ...]

@@ -11,12 +11,12 @@ from kanren import eq, lall
 from unification import Var, isvar, reify
 
 from metatf.errors import TermError
-from metatf.graph.targets.kinds import adapter_for
+from metatf.graph.targets.kinds import bodies_of
 from metatf.meta import TFlowMetaTensor, mt
 from metatf.probability.elements import Graph
 from metatf.probability.families import FAMILIES, NORMAL, pattern_of
 from metatf.probability.formulas import Formulas
-from metatf.probability.models import Model, dims_of, key_of, size_of
+from metatf.probability.models import Model, count_of, dims_of, key_of, size_of
 from metatf.probability.multivariate import (
     CATEGORICALS,
     DIAGONAL,
@@ -63,7 +63,10 @@ def find_densities(log_prob: LogProb, *example_args: State) -> list[Density]:
     model = signature.trace(signature.specs)
     positions = {key_of(argument): position for position, argument in enumerate(model.arguments)}
     found = []
-    for part in [model, *(Model(tuple(body.outputs)) for body in adapter_for(model.total).bodies()[1:])]:
+    inner = [
+        [t for t in body.outputs if isinstance(t, TFlowMetaTensor)] for body in bodies_of(model.total)[1:]
+    ]
+    for part in [model, *(Model(tuple(outputs)) for outputs in inner)]:
         graph = Graph(part)
         for site in sites_in(graph):
             position = positions.get(key_of(source_of(graph, site.value)))
@@ -157,7 +160,7 @@ def _in_own_layout(graph: Graph, site: Site) -> Site:
     source = source_of(graph, site.value)
     if site.family.vectors or size_of(source) is None or size_of(source) != size_of(site.log_prob):
         return site
-    tensor, origins = site.value, np.arange(size_of(source))
+    tensor, origins = site.value, np.arange(count_of(source))
     while key_of(tensor) != key_of(source):
         moves = graph.moves(tensor)
         if moves is None:
@@ -175,6 +178,6 @@ def _in_own_layout(graph: Graph, site: Site) -> Site:
                 indices = indices.take([0], axis)
         if np.array_equal(indices, numbered(indices.shape)):
             return mt.reshape(parameter, np.array(indices.shape, np.int32))
-        return mt.GatherV2(mt.reshape(parameter, np.int32([-1])), indices, np.int32(0))
+        return mt.GatherV2(mt.reshape(parameter, np.array([-1], np.int32)), indices, np.int32(0))
 
     return Site(site.family, source, {k: laid_out(p) for k, p in site.parameters.items()}, site.log_prob)

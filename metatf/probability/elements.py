@@ -12,7 +12,7 @@ import tensorflow as tf
 from metatf.meta import TFlowMetaOp, TFlowMetaTensor
 from metatf.meta.terms.traversal import postorder
 from metatf.ops import traits
-from metatf.probability.models import Dims, Key, Model, key_of, size_of
+from metatf.probability.models import Dims, Key, Model, count_of, key_of, size_of
 from metatf.probability.replay import Evaluation, Replay, operands_of, sources_of, with_inputs
 from metatf.probability.vectors import Vector, numbered, updated
 
@@ -150,7 +150,7 @@ class Graph:
             if position in moved and size_of(tensor) is not None:
                 inputs.append(np.asarray(count + numbered(tensor.shape.dims), np.float64))
                 starts.append((tensor, count))
-                count += size_of(tensor)
+                count += count_of(tensor)
             elif position not in moved and (value := self.constant(tensor)) is not None:
                 inputs.append(value)
             else:
@@ -158,7 +158,7 @@ class Graph:
         numbers = with_inputs(op, inputs).outputs[term.value_index].evaluate().astype(np.int64).ravel()
         moves = []
         for tensor, start in starts:
-            targets = np.flatnonzero((numbers >= start) & (numbers < start + size_of(tensor)))
+            targets = np.flatnonzero((numbers >= start) & (numbers < start + count_of(tensor)))
             moves.append(Move(tensor, targets, numbers[targets] - start))
         return moves
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 from metatf.probability.densities import read_model
 from metatf.probability.elements import Block, Focus, Graph, Reach
 from metatf.probability.gaussian import integrate_gaussian, is_gaussian
-from metatf.probability.models import Model, Refusal, size_of
+from metatf.probability.models import Model, Refusal, count_of
 from metatf.probability.sites import Site
 from metatf.probability.steps import Step, check_step, probes
 from metatf.probability.updates import integrate_conjugate
@@ -34,7 +34,7 @@ def eliminate(model: Model, wanted: Collection[int], examples: Examples) -> tupl
             steps.append(integrate(graph, sites, block, examples))
         except Refusal as refusal:
             # What was wrong at first is in the user's own terms. A slice says more than the whole.
-            if len(block.elements) < size_of(model.arguments[block.position]):
+            if len(block.elements) < count_of(model.arguments[block.position]):
                 reasons[block.position] = f"{_label(model, block)}: {refusal}"
             reasons.setdefault(block.position, str(refusal))
             continue
@@ -85,7 +85,8 @@ def integrate(graph: Graph, sites: Sequence[Site], block: Block, examples: Examp
         )
     if graph.is_random([graph.model.total]):
         raise Refusal("the model holds a random or stateful op")
-    step = (integrate_gaussian if all(map(is_gaussian, sites)) else integrate_conjugate)(focus, sites)
+    is_normal = all(is_gaussian(site, focus) for site in sites)
+    step = (integrate_gaussian if is_normal else integrate_conjugate)(focus, sites)
     if len(sites) == 1:
         raise Refusal("no other density depends on it")
     check_step(graph.model, step, probes(graph.model, examples))

@@ -50,13 +50,12 @@ class Family:
 
 _PLACED = ("loc", "scale")
 NORMAL = Family("Normal", _PLACED, location_scale=True)
-GAMMA = Family("Gamma", ("concentration", "rate"), "positive")
-BETA = Family("Beta", ("concentration1", "concentration0"), "unit")
+LOG_NORMAL = Family("LogNormal", _PLACED, "positive")
 
 FAMILIES = [
     NORMAL,
     Family("HalfNormal", ("scale",), "positive", location_scale=True),
-    Family("LogNormal", _PLACED, "positive"),
+    LOG_NORMAL,
     Family("Cauchy", _PLACED, location_scale=True),
     Family("HalfCauchy", _PLACED, "positive", location_scale=True),
     Family("Laplace", _PLACED, location_scale=True),
@@ -65,10 +64,13 @@ FAMILIES = [
     Family("StudentT", ("df", *_PLACED), location_scale=True),
     Family("Uniform", ("low", "high")),
     Family("Exponential", ("rate",), "positive"),
-    GAMMA,
+    Family("Gamma", ("concentration", "rate"), "positive"),
     Family("Gamma", ("concentration", "log_rate"), "positive"),
     Family("InverseGamma", ("concentration", "scale"), "positive"),
-    BETA,
+    Family("ExpGamma", ("concentration", "rate")),
+    Family("ExpGamma", ("concentration", "log_rate")),
+    Family("Beta", ("concentration1", "concentration0"), "unit"),
+    Family("SigmoidBeta", ("concentration1", "concentration0")),
     Family("Dirichlet", ("concentration",), "simplex", vectors=("value", "concentration")),
     Family("Poisson", ("rate",)),
     Family("Poisson", ("log_rate",)),
@@ -143,7 +145,7 @@ def _is_location_scale(family: Family) -> bool:
     if "scale" not in family.parameters or family.vectors:
         return False
     with eagerly():
-        z, loc = np.float32([0.3, 1.1, 2.6]), 0.5 * ("loc" in family.parameters)
+        z, loc = np.array([0.3, 1.1, 2.6], np.float32), 0.5 * ("loc" in family.parameters)
         moved = _example(family, loc=loc, scale=2.0).log_prob(loc + 2 * z) + np.log(2)
         return np.allclose(moved, _example(family, loc=0.0, scale=1.0).log_prob(z), atol=1e-4)
 
@@ -156,7 +158,7 @@ def _support_of(family: Family) -> str:
             bijector = _example(family).experimental_default_event_space_bijector()
         except NotImplementedError:
             return "real"
-        low, high = (-1, 1) if bijector is None else bijector(np.float32([-40, 40])).numpy()
+        low, high = (-1, 1) if bijector is None else bijector([-40.0, 40.0]).numpy()
     if not 0 <= low < 1e-6:
         return "real"
     return "unit" if high == 1 else "positive"

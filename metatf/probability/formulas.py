@@ -67,7 +67,7 @@ class Formulas:
         elif op.type == "Sum" and self._sums_vectors(tensor):
             inputs, axes = [op.flat[0]], tuple(following + 1 for following in axes)
         elif op.type in _ELEMENTWISE or (op.type in _ALONG_VECTORS and 0 not in axes):
-            inputs = op.flat
+            inputs = list(op.flat)
         else:
             inputs = []
         return [(operand, _own(operand, axes)) for operand in inputs]

@@ -18,7 +18,7 @@ from metatf.probability import models
 from metatf.probability.affine import Affine, Jump, Linear, contraction
 from metatf.probability.conjugacy import HALF_LOG_TAU
 from metatf.probability.elements import Focus, Reader
-from metatf.probability.families import NORMAL
+from metatf.probability.families import LOG_NORMAL, NORMAL
 from metatf.probability.jacobians import other_uses, second_use
 from metatf.probability.models import Refusal, dims_of
 from metatf.probability.multivariate import TRIANGULAR
@@ -40,7 +40,7 @@ class Residuals:
     scales: Vector
     which: np.ndarray
     finish: Callable[[tf.Tensor, tf.Tensor], tuple[tf.Tensor, tf.Tensor | None]]
-    """From the standardized rows and the logs of `scales` to what replaces the site, and any more for each chain."""
+    """From standardized rows and the logs of `scales` to the site's new density, and any more by chain."""
 
     def has_a_row_for_each(self, size: int) -> bool:
         """Whether the rows and the elements of the block go one to one, with constant slopes."""
@@ -49,8 +49,11 @@ class Residuals:
         return isinstance(self.matrix.slopes, np.ndarray) and set(counts) == {size}
 
 
-def is_gaussian(site: Site) -> bool:
-    return site.family is NORMAL or site.family is TRIANGULAR
+def is_gaussian(site: Site, focus: Focus) -> bool:
+    """Whether a site is normal, as far as the block goes."""
+    return site.family in (NORMAL, TRIANGULAR) or (
+        site.family is LOG_NORMAL and site.value not in focus.inside
+    )
 
 
 def integrate_gaussian(focus: Focus, sites: Sequence[Site]) -> Step:
@@ -83,6 +86,8 @@ def integrate_gaussian(focus: Focus, sites: Sequence[Site]) -> Step:
                 log_scales = tf.where(scales < 0, tf.constant(np.nan, scales.dtype), 0)
                 total -= layout.total(np.log(abs(part.matrix.slopes)), dtype, part.matrix.columns)
             replacement, added = part.finish(as_tensor(standardized, scales.dtype), log_scales)
+            if site.family is LOG_NORMAL:
+                replacement -= tf.math.log(read.replay(site.value))
             read.replay.bind(site.log_prob, replacement)
             total = total if added is None else total + tf.cast(added, dtype)
         builders.append(solution.distribution)
@@ -134,7 +139,10 @@ def _residuals(site: Site, affine: Affine, read: Reader, layout: Layout) -> Resi
     dims, dtype = site.dims_for("value"), site.log_prob.dtype
     value, loc, scale = site.operands.values()
     matrix = affine.difference(value, loc, dims)
-    offsets, scales = flat(read(value) - read(loc), dims), read(scale)
+    observed = read(value)
+    if site.family is LOG_NORMAL:
+        observed = tf.math.log(observed) if tf.is_tensor(observed) else np.log(observed)
+    offsets, scales = flat(observed - read(loc), dims), read(scale)
     if site.family is TRIANGULAR:
         return _whitened(site, matrix, offsets, as_tensor(scales, dtype))
     which = spread(dims_of(scale), dims)

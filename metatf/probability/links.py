@@ -15,7 +15,7 @@ from metatf.meta import TFlowMetaTensor, mt, var
 from metatf.ops import traits
 from metatf.patterns import any_of
 from metatf.probability.elements import Focus, Graph
-from metatf.probability.models import Dims, Key, key_of, size_of
+from metatf.probability.models import Dims, Key, dims_of, key_of, size_of
 from metatf.probability.runtime import tfp
 from metatf.relations import matcho
 
@@ -85,7 +85,7 @@ def _softmax(zero_first: bool) -> Bijector:
 
 
 def stabilized(graph: Graph, term: TFlowMetaTensor) -> TFlowMetaTensor | None:
-    """The plain sigmoid or softplus in the form that TFP's bijectors give it, with a branch for the far tail."""
+    """The sigmoid or softplus inside the form that TFP's bijectors give it, with a branch for the tail."""
     if term.op.type != "SelectV2":
         return None
     x, cutoff, plain = var(), var(), term.op.flat[2]
@@ -95,6 +95,18 @@ def stabilized(graph: Graph, term: TFlowMetaTensor) -> TFlowMetaTensor | None:
     )
     number = graph.number(cutoffs[0]) if cutoffs else None
     return plain if number is not None and number <= -9 else None
+
+
+def _written_out(link: Link, term: TFlowMetaTensor) -> TFlowMetaTensor | None:
+    """The argument of the link's op, if `term` is that op's formula."""
+    x = var()
+    if (link.op, term.op.type) == ("Sigmoid", "RealDiv"):
+        formula = any_of(1 / (1 + mt.exp(-x)), mt.exp(x) / (1 + mt.exp(x)))
+    elif link.op == "Softplus" and term.op.type in ("Log", "Log1p"):
+        formula = any_of(mt.log(1 + mt.exp(x)), mt.log1p(mt.exp(x)))
+    else:
+        return None
+    return next(iter(run(1, x, matcho(formula, term))), None)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -141,6 +153,8 @@ class Forms:
         op = term.op
         if (plain := stabilized(self._graph, term)) is not None:
             return self._forms.get(key_of(plain))
+        if (x := _written_out(self._link, term)) is not None and key_of(x) in self._forms:
+            return self._unary(self._link.op, self._forms[key_of(x)]) if dims_of(x) == dims_of(term) else None
         if self._graph.moves(term) is not None:
             return self._moved(term)
         forms = [self._forms.get(key_of(tensor)) for tensor in op.flat]
@@ -148,20 +162,21 @@ class Forms:
             return None
         if self._support == "real":
             return None  # the laws of powers do not hold for negative numbers
+        known = [form for form in forms if form is not None]
         if len(forms) == 1:
-            return self._unary(op.type, forms[0])
+            return self._unary(op.type, known[0])
         if len(forms) != 2 or op.type not in traits.BROADCASTING:
             return None
-        if all(forms):
-            form = _of_two(op.type, *forms)
+        if len(known) == 2:
+            form = _of_two(op.type, *known)
         else:
-            at = 0 if forms[0] else 1
-            form = _with_other(op.type, forms[at], self._graph.number(op.flat[1 - at]), is_second=at == 1)
+            other = op.flat[0] if forms[0] is None else op.flat[1]
+            form = _with_other(op.type, known[0], self._graph.number(other), is_second=forms[0] is None)
         return form and dataclasses.replace(form, indices=np.broadcast_to(form.indices, term.shape.dims))
 
     def _moved(self, term: TFlowMetaTensor) -> Form | None:
         indices, forms = np.full(term.shape.dims, ZERO), []
-        for move in self._graph.moves(term):
+        for move in self._graph.moves(term) or ():
             if move.source not in self._focus.inside:
                 indices.flat[move.targets] = ZERO if self._graph.number(move.source) == 0 else OTHER
             elif (form := self._forms.get(key_of(move.source))) is not None:

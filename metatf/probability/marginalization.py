@@ -6,7 +6,7 @@ import functools
 import operator
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -26,7 +26,7 @@ from metatf.probability.vectors import numbered
 if TYPE_CHECKING:
     from tensorflow_probability.python.distributions import Distribution
 
-Seed = int | Sequence[int] | tf.Tensor
+Seed: TypeAlias = int | Sequence[int] | tf.Tensor
 
 
 def marginalize(
@@ -34,8 +34,8 @@ def marginalize(
 ) -> Marginalized:
     """Integrate the conjugate arguments out of a model, and give the model of the rest.
 
-    An argument with any use that is not conjugate is left, with the reason in `skipped`. There is a warning if
-    all are left. Each integral is checked against the model's own density before it is returned.
+    An argument with any use that is not conjugate is left, with the reason in `skipped`. There is a warning
+    if all are left. Each integral is checked against the model's own density before it is returned.
 
     Args:
         model: A Python function or `tf.function` of the state, or a joint distribution. Observed data belongs
@@ -62,7 +62,7 @@ def marginalize(
 
 
 class Marginalized(Transformed):
-    """What `marginalize` returns. Its state, `rest`, is the original's without the arguments that were removed.
+    """What `marginalize` returns. Its state, `rest`, is the original's without the removed arguments.
 
     A packed vector that lost a slice stays in its place, and is that much shorter.
     """
@@ -95,7 +95,7 @@ class Marginalized(Transformed):
         return _ByArgument(self._signature, self.changed, functools.partial(self._conditional, state))
 
     def recover(self, *rest: State, seed: Seed | None = None, **named: State) -> State:
-        """The original model's state: `rest`, and an exact draw of the removed arguments at each state of it."""
+        """The original model's state: `rest`, and an exact draw of the removed arguments given it."""
         state = self._state(rest, named)
         # TFP takes a plain number for a stateful seed, which gives other draws at each call.
         seed = tfp().random.sanitize_seed([0, seed] if isinstance(seed, int | np.integer) else seed)
@@ -208,7 +208,7 @@ class _ByArgument(Mapping[int | str, "Distribution"]):
     def __getitem__(self, key: int | str) -> Distribution:
         if key not in self:
             raise KeyError(f"{key!r} was not removed. These were: {', '.join(self._names) or 'none'}.")
-        return self._make(self._names.get(key, key))
+        return self._make(self._names[key] if isinstance(key, str) else key)
 
     def __contains__(self, key: object) -> bool:
         return key in self._names or key in self._names.values()

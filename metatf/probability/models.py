@@ -100,6 +100,11 @@ def size_of(term: TFlowMetaTensor) -> int | None:
     return None if dims is None or None in dims else math.prod(dims)
 
 
+def count_of(term: TFlowMetaTensor) -> int:
+    """The number of elements of a tensor that needs a static shape."""
+    return math.prod(dims_of(term))
+
+
 def dims_of(term: TFlowMetaTensor) -> Dims:
     """The static shape of a tensor that needs one."""
     if size_of(term) is None:

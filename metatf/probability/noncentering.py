@@ -35,12 +35,12 @@ def noncenter(
     """Write each centred argument `x` of a model as `loc + scale * z`, and give the model of `z`.
 
     An argument, or a slice of one, is centred if it has a location-scale density whose location or scale
-    depends on other elements of the state. One that cannot be changed exactly is left alone, with a warning that
-    says why. There is a warning too if no argument is centred.
+    depends on other elements of the state. One that cannot be changed exactly is left alone, with a warning
+    that says why. There is a warning too if no argument is centred.
 
     Args:
-        log_prob: A Python function or `tf.function` of the state, or a joint distribution. Observed data belongs
-            in the function's closure, or in the distribution's pins: every argument counts as a parameter.
+        log_prob: A Python function or `tf.function` of the state, or a joint distribution. Every argument
+            counts as a parameter, so observed data belongs in the closure, or in the distribution's pins.
         *example_args: A tensor, array, number or `tf.TensorSpec` for each argument, or a structure of them.
             They may have leading dimensions for chains, if the result has them too. A joint distribution
             needs none.
@@ -135,7 +135,8 @@ class NonCentered(Transformed):
         )
 
     def _own_bijectors(self) -> dict[str, Bijector]:
-        bijectors, own = tfp().bijectors, {}
+        bijectors = tfp().bijectors
+        own: dict[str, Bijector] = {}
         for position in {change.position for change in self._changes}:
             changes = [change for change in self._changes if change.position == position]
             name = self._signature.names[position]
@@ -198,11 +199,11 @@ def _learned(signature: Signature, model: Model, selection: Selection) -> dict[i
 
         def log_prob(parts: list[tf.Tensor]) -> tf.Tensor:
             state = dict(enumerate(start)) | dict(zip(free, parts, strict=True))
-            return trial.log_prob(*signature.structured(state))
+            return trial._run("log_prob", list(state.values()))[0]
 
         learning.learn(log_prob, list(shares.values()), [start[p] for p in free], dims)
     else:
-        bijector = trial.experimental_default_event_space_bijector()
+        bijector = trial.experimental_pin().experimental_default_event_space_bijector()
         origin = bijector.inverse_event_shape(trial.event_shape)
         ranks = tf.nest.map_structure(lambda shape: shape.rank, origin)
 

@@ -1,7 +1,7 @@
 """Carries out a selection: the new log-probability, and the maps between the two states.
 
-An element `x = loc + scale * e`, where `e` is standard, becomes `z = c * loc + scale ** c * e`. The centering `c`
-runs from 0, where `z` is `e`, to 1, where it is `x` (Gorinova, Moore and Hoffman, 2020).
+An element `x = loc + scale * e`, where `e` is standard, becomes `z = c * loc + scale ** c * e`. The
+centering `c` runs from 0, where `z` is `e`, to 1, where it is `x` (Gorinova, Moore and Hoffman, 2020).
 """
 
 from __future__ import annotations
@@ -74,7 +74,7 @@ def reparameterize(model: Model, changes: Sequence[Change], centering: Centering
 
 
 def check(model: Model, result: Reparameterization, examples: Sequence[tf.Tensor | tf.TensorSpec]) -> None:
-    """Refuse the result unless, at some states, its maps undo each other and its density has their Jacobian."""
+    """Refuse the result unless, at some states, its maps are inverses and its density has their Jacobian."""
     if not model.can_run_now or Graph(model).is_random([model.total]):
         return
     checked = 0
@@ -92,7 +92,7 @@ def check(model: Model, result: Reparameterization, examples: Sequence[tf.Tensor
 
 
 def _move(change: Change, state: list[tf.Tensor], centering: Centering, to_original: bool) -> _Moved:
-    """The block's other form. `state` holds the original values of all that the block's density depends on."""
+    """The block's other form. `state` holds the original values of all that its density depends on."""
     site, block, dtype = change.site, change.focus.block, change.focus.argument.dtype
     read, dims = Reader(change.focus, 0.0, state), site.dims_for("value")
     given = take(flat(state[block.position]), block.elements)
@@ -180,7 +180,7 @@ def _move_vectors(
     share: tf.Tensor | None,
     to_original: bool,
 ) -> _Moved:
-    """The same for `x = loc + tril @ e`. Partly centred, `z = c * loc + stretch @ e` for a triangle in between."""
+    """The same for `x = loc + tril @ e`. Partly centred, `z = c * loc + stretch @ e` for another triangle."""
     dims, order = change.site.dims_for("value"), np.argsort(change.rows)
 
     def vectors(values: tf.Tensor) -> tf.Tensor:
@@ -210,7 +210,7 @@ def _move_vectors(
 
 
 def _density(change: Change, moved: _Moved, replay: Replay) -> tf.Tensor:
-    """What takes the place of the site. The Jacobian has cancelled, so it stays exact however small the scale."""
+    """What replaces the site. The Jacobian has cancelled, so it stays exact however small the scale."""
     site, dtype = change.site, change.site.log_prob.dtype
     family, dims = NORMAL if site.family is TRIANGULAR else site.family, site.dims_for("value")
     zeros = tf.zeros(dims, dtype)

@@ -6,12 +6,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
 from metatf.meta import TFlowMetaOp, TFlowMetaTensor, mt
-from metatf.probability.models import Key, Model, key_of, size_of
+from metatf.probability.models import Dims, Key, Model, key_of, size_of
 from metatf.probability.runtime import eagerly
 
-_FROM_SHAPE = {
+_FROM_SHAPE: dict[str, Callable[[Dims], ArrayLike]] = {
     "OnesLike": np.ones,
     "Rank": len,
     "Shape": np.array,
@@ -138,14 +139,11 @@ class Evaluation(Replay):
         with eagerly():
             return np.asarray(super().__call__(term))
 
-    def _needs(self, item: TFlowMetaTensor) -> Sequence[TFlowMetaTensor]:
-        return sources_of(item)
+    def _needs(self, item: TFlowMetaTensor | TFlowMetaOp) -> Sequence[TFlowMetaTensor]:
+        return sources_of(item) if isinstance(item, TFlowMetaTensor) else operands_of(item)
 
-    def _compute(self, item: TFlowMetaTensor) -> None:
-        is_float_cast = (
-            item.op.type == "Cast" and item.dtype.is_floating and item.op.flat[0].dtype.is_floating
-        )
-        if item.op.type == "IdentityN" or is_float_cast:
+    def _compute(self, item: TFlowMetaTensor | TFlowMetaOp) -> None:
+        if isinstance(item, TFlowMetaTensor) and (item.op.type == "IdentityN" or _casts_a_float(item)):
             self._values[key_of(item)] = self._values[key_of(sources_of(item)[0])]
         else:
             super()._compute(item)
@@ -164,6 +162,10 @@ class Evaluation(Replay):
 
 _OWN_PRECISION = frozenset(["Bitcast", "Cast", "Complex", "IRFFT", "NextAfter", "RFFT"])
 """Ops with an attr that fixes the precision of their input."""
+
+
+def _casts_a_float(term: TFlowMetaTensor) -> bool:
+    return term.op.type == "Cast" and term.dtype.is_floating and term.op.flat[0].dtype.is_floating
 
 
 def _widened(tensor: tf.Tensor) -> tf.Tensor:

@@ -195,9 +195,8 @@ def _is_triangular(change: Change) -> bool:
         return False
     is_diagonal = matrix.rows == matrix.columns
     if is_diagonal.sum() != focus.size or is_diagonal.all():
-        return is_diagonal.sum() == focus.size and (
-            site.family is not TRIANGULAR or np.all(matrix.slopes == 1)
-        )
+        is_scaled = site.family is TRIANGULAR and not np.all(matrix.slopes == 1)
+        return bool(is_diagonal.sum() == focus.size) and not is_scaled
     sorter: graphlib.TopologicalSorter[int] = graphlib.TopologicalSorter()
     for row, column in zip(
         matrix.rows[~is_diagonal].tolist(), matrix.columns[~is_diagonal].tolist(), strict=True
@@ -218,7 +217,7 @@ def _ordered(changes: list[Change]) -> tuple[list[Change], list[list[Change]]]:
             term in other.focus.inside for term in change.site.operands.values()
         )
 
-    cycles = []
+    cycles: list[list[Change]] = []
     while True:
         sorter = graphlib.TopologicalSorter({c: [o for o in changes if needs(c, o)] for c in changes})
         try:

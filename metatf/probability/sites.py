@@ -11,7 +11,7 @@ import tensorflow as tf
 from metatf.meta import TFlowMetaTensor
 from metatf.probability.elements import RESHAPES, Graph
 from metatf.probability.families import Family
-from metatf.probability.models import Dims, dims_of, size_of
+from metatf.probability.models import Dims, count_of, dims_of
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -60,5 +60,5 @@ def _rearranges(graph: Graph, tensor: TFlowMetaTensor) -> bool:
     op = tensor.op
     if op.type in ("BroadcastTo", "StridedSlice"):  # `x[..., None]`, but not `x[::-1]`
         moves = graph.moves(tensor)
-        return moves is not None and np.array_equal(moves[0].origins, np.arange(size_of(op.flat[0])))
+        return moves is not None and np.array_equal(moves[0].origins, np.arange(count_of(op.flat[0])))
     return op.type in RESHAPES or op.type in ("CheckNumerics", "EnsureShape", "Transpose")

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Solution:
-    """The normal distribution of `x = centre + unit * z`, given that `matrix @ z - target` is standard normal."""
+    """The distribution of `x = centre + unit * z`, given that `matrix @ z - target` is standard normal."""
 
     mean: tf.Tensor
     """The mean of `z`."""
@@ -132,7 +132,7 @@ def placed(values: tf.Tensor, indices: np.ndarray, dims: tuple[int, ...]) -> tf.
 def _independent_sets(matrix: Linear, layout: Layout) -> np.ndarray:
     """The columns in sets of one size that share no row: the smallest such sets, or else the chains."""
     chains = np.arange(layout.count * layout.width).reshape(layout.count, layout.width)
-    labels, before = chains.ravel().copy(), None
+    labels, before = chains.ravel().copy(), np.arange(0)
     while not np.array_equal(labels, before):
         before, lowest = labels.copy(), np.full(matrix.rows.max() + 1, len(labels))
         np.minimum.at(lowest, matrix.rows, labels[matrix.columns])

@@ -9,22 +9,24 @@ import inspect
 import operator
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Union
+from typing import TYPE_CHECKING, TypeAlias, TypeVar, Union, cast
 
 import numpy as np
 import tensorflow as tf
 
 from metatf.errors import TargetError
 from metatf.probability import models
+from metatf.probability.shapes import with_static_shapes
 
 if TYPE_CHECKING:
     from tensorflow_probability.python.distributions import JointDistribution
 
-Part = tf.Tensor | tf.TensorSpec | np.ndarray | float
+Part: TypeAlias = tf.Tensor | tf.TensorSpec | np.ndarray | float
 State = Union[Part, Sequence["State"], Mapping[str, "State"]]  # noqa: UP007 (it refers to itself)
 LogProb = Union[Callable[..., tf.Tensor], "JointDistribution"]
 Outline = Union[int, Sequence["Outline"], Mapping[str, "Outline"]]  # noqa: UP007
 """A structure with the position of each part in that part's place."""
+_Key = TypeVar("_Key", bound=str | int)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -40,7 +42,7 @@ class Signature:
 
     @classmethod
     def of(cls, model: LogProb, examples: Sequence[State]) -> Signature:
-        joint = model if _is_joint(model) else None
+        joint = cast("JointDistribution", model) if _is_joint(model) else None
         if joint is not None:
             names = joint._flat_resolve_names()  # TFP has no public way to the names of a sequential model
             arguments = _by_name(examples or [draw_from(joint, 0)], names)
@@ -72,7 +74,8 @@ class Signature:
         for position, spec in enumerate(self.specs):
             if spec.shape.rank is None or None in spec.shape[1:].as_list():
                 raise TargetError(
-                    f"Example argument {position} has the shape {spec.shape}. Only its first size may be unknown."
+                    f"Example argument {position} has the shape {spec.shape}. "
+                    "Only its first size may be unknown."
                 )
         return [tf.TensorSpec([1 if n is None else n for n in spec.shape], spec.dtype) for spec in self.specs]
 
@@ -83,9 +86,8 @@ class Signature:
             return function(*arguments.values()) if self.joint is None else function(**arguments)
 
         labels = [name if re.fullmatch("[A-Za-z][A-Za-z0-9_.]*", name) else "argument" for name in self.names]
-        return models.trace(
-            log_prob, [tf.TensorSpec(s.shape, s.dtype, n) for s, n in zip(specs, labels, strict=True)]
-        )
+        named = [tf.TensorSpec(s.shape, s.dtype, label) for s, label in zip(specs, labels, strict=True)]
+        return with_static_shapes(models.trace(log_prob, named))
 
     def position(self, argument: int | str) -> int:
         if argument in self.names:
@@ -98,7 +100,7 @@ class Signature:
         return sorted(set(map(self.position, [arguments] if isinstance(arguments, str | int) else arguments)))
 
     def structured(self, parts: Mapping[int, Part]) -> State:
-        """Some parts in the model's own structure: a list of arguments, or what a joint distribution draws."""
+        """Some parts in the model's own structure: a list of arguments, or a joint distribution's draw."""
         arguments = self._arguments(parts)
         return list(arguments.values()) if self.joint is None else _like(self.joint.dtype, arguments)
 
@@ -117,11 +119,11 @@ class Signature:
             raise _wrong_count(list(outlines), len(given) + len(named))
         found: dict[int, State] = {}
         for name, outline in outlines.items():
-            _collect(outline, arguments[name], name, found)
+            _collect(cast(Outline, outline), arguments[name], name, found)
         return [self._tensor(position, found[position]) for position in kept]
 
     def _arguments(self, parts: Mapping[int, Part]) -> dict[str, State]:
-        return _filled(dict(self.outlines), parts) or {}
+        return cast(dict[str, State], _filled(dict(self.outlines), parts) or {})
 
     def _tensor(self, position: int, part: State) -> tf.Tensor:
         name, dtype = self.names[position], self.examples[position].dtype
@@ -164,22 +166,21 @@ def _items(state: State) -> list[tuple[str | int, State]]:
     """The entries of a structure. A part has none, and a list of plain numbers is a part."""
     if isinstance(state, Mapping):
         return list(state.items())
-    if hasattr(state, "_fields"):
+    if isinstance(state, Sequence) and hasattr(state, "_fields"):
         return list(zip(state._fields, state, strict=True))
     if isinstance(state, list | tuple) and not all(map(np.isscalar, tf.nest.flatten(state))):
         return list(enumerate(state))
     return []
 
 
-def _like(structure: State, entries: Mapping[str | int, State]) -> State:
+def _like(structure: State, entries: Mapping[_Key, State]) -> State:
     """A structure of the same kind, perhaps with fewer entries."""
+    kind: type = type(structure)
     if isinstance(structure, Mapping):
-        return type(structure)(entries)
-    if not hasattr(structure, "_fields"):
-        return type(structure)(entries.values())
-    if len(entries) == len(structure):
-        return type(structure)(**entries)
-    return _named_tuple(type(structure).__name__, tuple(entries))(**entries)
+        return kind(entries)
+    if hasattr(structure, "_fields") and tuple(entries) != structure._fields:
+        kind = _named_tuple(kind.__name__, tuple(entries))
+    return kind(*entries.values()) if hasattr(structure, "_fields") else kind(entries.values())
 
 
 _named_tuple = functools.cache(collections.namedtuple)
@@ -189,11 +190,14 @@ def _outline(state: State, path: list[str], parts: list[tuple[list[str], State]]
     if not (items := _items(state)):
         parts.append((path, state))
         return len(parts) - 1
-    return _like(state, {key: _outline(entry, [*path, str(key)], parts) for key, entry in items})
+    entries = {key: _outline(entry, [*path, str(key)], parts) for key, entry in items}
+    return cast(Outline, _like(state, entries))
 
 
-def _entries(outline: Outline) -> Iterable[tuple[str | int, Outline]]:
-    return outline.items() if isinstance(outline, Mapping) else _items(outline) or enumerate(outline)
+def _entries(outline: Sequence[Outline] | Mapping[str, Outline]) -> list[tuple[str | int, Outline]]:
+    if isinstance(outline, Mapping):
+        return list(outline.items())
+    return list(zip(getattr(outline, "_fields", range(len(outline))), outline, strict=True))
 
 
 def _filled(outline: Outline, parts: Mapping[int, Part]) -> State | None:
@@ -209,13 +213,15 @@ def _collect(outline: Outline, state: State, name: str, found: dict[int, State])
     if isinstance(outline, int):
         found[outline] = state
         return
-    keys = list(outline) if isinstance(outline, Mapping) else range(len(outline))
-    fits = isinstance(state, Mapping) == isinstance(outline, Mapping) and hasattr(state, "__len__")
-    if not fits or len(state) != len(keys) or (isinstance(state, Mapping) and set(state) != set(keys)):
+    if isinstance(outline, Mapping) and isinstance(state, Mapping) and set(state) == set(outline):
+        pairs = [(outline[key], state[key]) for key in outline]
+    elif isinstance(outline, Sequence) and isinstance(state, Sequence) and len(state) == len(outline):
+        pairs = list(zip(outline, state, strict=True))
+    else:
         wanted = ", ".join(str(key) for key, _ in _entries(outline))
         raise TargetError(f"{name!r} has to be a {type(outline).__name__} with the entries {wanted}.")
-    for key in keys:
-        _collect(outline[key], state[key], name, found)
+    for inner, entry in pairs:
+        _collect(inner, entry, name, found)
 
 
 def _example(name: str, part: State) -> tf.Tensor | tf.TensorSpec:

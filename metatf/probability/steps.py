@@ -100,7 +100,7 @@ def agree(found: np.ndarray, expected: np.ndarray, model: Model) -> bool:
 
 
 def check_step(before: Model, step: Step, states: Iterator[list[np.ndarray]]) -> None:
-    """Refuse a step unless `log p(x, rest) = log marginal(rest) + log conditional(x | rest)` at some states."""
+    """Refuse a step unless `p(x, rest) = marginal(rest) * conditional(x | rest)` at some states."""
     if not before.can_run_now:
         raise Refusal("the model closes over a symbolic tensor, so the result cannot be checked")
     checked, block = 0, step.block

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from metatf.errors import TargetError
-from metatf.graph.targets.kinds import adapter_for
+from metatf.graph.targets.kinds import bodies_of
 from metatf.probability.batching import Chains, OfState, ends_in, over_samples
 from metatf.probability.models import Model, Refusal
 from metatf.probability.runtime import eagerly, tfp
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 Functions = Mapping[str, OfState]
-"""The functions of a transformed model, by name, at the shapes of one trace. Each result starts with the chains."""
+"""A transformed model's functions, by name, at the shapes of one trace. Results start with the chains."""
 
 
 class Transformed:
@@ -44,7 +44,7 @@ class Transformed:
         self._sliced: list[int] = []
         self._traced = tf.function(self._apply, autograph=False)
         # `vectorized_map` drops custom gradients without a word. An auto-batched model does that by itself.
-        ops = (op for body in adapter_for(model.total).bodies() for op in body.ops)
+        ops = (op for body in bodies_of(model.total) for op in body.ops)
         has_custom_gradient = any(op.node_def.attr.custom_gradient for op in ops)
         self._vectorize = not has_custom_gradient or getattr(signature.joint, "use_vectorized_map", False)
 

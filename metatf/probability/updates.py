@@ -16,7 +16,7 @@ from metatf.meta import var
 from metatf.probability import models
 from metatf.probability.conjugacy import Observations, conjugateo
 from metatf.probability.elements import Focus, Reader
-from metatf.probability.jacobians import check_jacobian, log_jacobian
+from metatf.probability.jacobians import check_jacobian, log_jacobian, other_uses, second_use
 from metatf.probability.links import LINKS, Form, Forms, Link, vector_groups
 from metatf.probability.models import Dims, Refusal
 from metatf.probability.runtime import tfp
@@ -33,6 +33,8 @@ _UNCONSTRAINED = {
     ("InverseGamma", "Exp"): "ExpInverseGamma",
 }
 """Distributions that draw the argument itself, where the constrained value would underflow."""
+_WITH_A_LINK = {"ExpGamma": ("Gamma", "positive", "Exp"), "SigmoidBeta": ("Beta", "unit", "Sigmoid")}
+"""The priors that bring their own link and Jacobian: the family, its support, and the link's op."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -41,6 +43,7 @@ class Prior:
 
     site: Site
     family: str
+    support: str
     link: Link
     power: float
     order: np.ndarray
@@ -66,19 +69,24 @@ class Likelihood:
 
 
 def integrate_conjugate(focus: Focus, sites: Sequence[Site]) -> Step:
-    """The step for a block whose densities are `sites`: one prior, and likelihoods that are conjugate to it."""
+    """The step for a block whose densities are `sites`: one prior, and likelihoods conjugate to it."""
     priors = [site for site in sites if site.value in focus.inside]
     if len(priors) > 1:
         raise Refusal(f"it is the value of {len(priors)} densities")
     prior = _prior(focus, priors[0])
     likelihoods = [_likelihood(focus, prior, site) for site in sites if site is not prior.site]
     width = focus.size // len(prior.order)
-    check_jacobian(focus, sites, prior.link, prior.power, width)
+    if prior.site.family.name not in _WITH_A_LINK:
+        check_jacobian(focus, sites, prior.link, prior.power, width)
+        jacobian = log_jacobian(prior.link, prior.power, np.full(focus.size, prior.link.reference), width)
+    elif uses := other_uses(focus, sites):
+        raise second_use(uses[0][0])
+    else:
+        jacobian = np.zeros(focus.size)
     layout = Layout.of(focus)
     if len(prior.order) % layout.count:
         raise Refusal("its prior's vectors run across the chains")
     draws = layout.event if width == 1 and not prior.site.family.vectors else _vectors_in(layout, width)
-    jacobian = log_jacobian(prior.link, prior.power, np.full(focus.size, prior.link.reference), width)
     kinds: list[tuple[type[Distribution], list[str]]] = []
 
     def outputs(state: list[tf.Tensor]) -> list[tf.Tensor]:
@@ -112,7 +120,9 @@ def _vectors_in(layout: Layout, width: int) -> tuple[int, ...]:
 
 
 def _prior(focus: Focus, site: Site) -> Prior:
-    family, support = site.family.name, site.family.support
+    family, support, own_link = _WITH_A_LINK.get(
+        site.family.name, (site.family.name, site.family.support, None)
+    )
     if family == "Uniform" and [focus.graph.number(p) for p in site.parameters.values()] == [0, 1]:
         family, support = "Beta", "unit"
     family = "Gamma" if family == "Exponential" else family
@@ -121,17 +131,19 @@ def _prior(focus: Focus, site: Site) -> Prior:
     if any(parameter in focus.inside for parameter in site.parameters.values()):
         raise Refusal("the parameters of its prior depend on it")
     dims = site.dims_for("value")
-    for link in LINKS[support]:
+    for link in (link for link in LINKS[support] if own_link in (None, link.op)):
         forms = Forms(focus, link, support)
-        form = forms.power(site.value, dims)
+        form = forms.power(site.value, dims, own_link)
         if form is None or form.has_factor or (form.power != 1 and support != "positive"):
+            continue
+        if own_link and abs(form.power) != 1:
             continue
         rows, width = _groups(form, site, "value"), dims[-1] if site.family.vectors else 1
         count = focus.size // (width - (link.op == "Softmax"))
         if rows is None or not np.array_equal(np.sort(rows), np.arange(count)):
             raise Refusal("its prior does not hold each of its elements exactly once")
         link = dataclasses.replace(link, reference=1 / width) if math.isnan(link.reference) else link
-        return Prior(site, family, link, form.power, np.argsort(rows), forms)
+        return Prior(site, family, support, link, form.power, np.argsort(rows), forms)
     raise Refusal(f"its {family} prior is taken of a function of it that is no known constraint")
 
 
@@ -155,7 +167,7 @@ def _likelihood(focus: Focus, prior: Prior, site: Site) -> Likelihood:
     plain, op_type = _plain(site, name)
     refusal = Refusal(f"its use in `{name}` of a {family} is not conjugate to its {prior.family} prior")
     form = prior.forms.power(site.parameters[name], site.dims_for(name), op_type)
-    if form is None or (form.has_factor and prior.site.family.support != "positive"):
+    if form is None or (form.has_factor and prior.support != "positive"):
         raise refusal
     if site.family.vectors and site.dims_for(name)[-1:] != prior.site.dims_for("value")[-1:]:
         raise refusal
@@ -191,6 +203,8 @@ def _prior_distribution(prior: Prior, read: Reader) -> Distribution:
         return tfp().distributions.Beta(ones, ones)
     if prior.site.family.name == "Exponential":
         return tfp().distributions.Gamma(ones, **parameters)
+    if prior.site.family.name in _WITH_A_LINK:
+        return getattr(tfp().distributions, prior.family)(**parameters)
     return prior.site.family(**parameters)
 
 

@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
 from metatf.probability.models import Dims
 
-Vector = np.ndarray | tf.Tensor
+Vector: TypeAlias = np.ndarray | tf.Tensor
 
 
 def numbered(dims: Sequence[int]) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Integrals of a model that owe nothing to the code under test: by quadrature, and by the normal's closed form."""
+"""Integrals that owe nothing to the code under test: by quadrature, and by the normal's closed form."""
 
 import numpy as np
 import tensorflow as tf
@@ -39,7 +39,7 @@ def assert_moments(draws, mean, deviation):
 
 
 def gaussian_integral(old, rest, shapes):
-    """The log of the integral of `old(*rest, *x)`, which is quadratic in `x`, and the mean and covariance of `x`."""
+    """The log-integral of `old(*rest, *x)`, which is quadratic in `x`, and `x`'s mean and covariance."""
     sizes = [int(np.prod(shape)) for shape in shapes]
     basis = np.eye(sum(sizes))
 

@@ -42,6 +42,7 @@ LINKS = {
     "unit": (lambda x: (x, 0 * H), 0, 1),
     "logit": (lambda x: (p := tf.sigmoid(x), rows(log(p * (1 - p)))), -12, 12),
     "Sigmoid": (lambda x: (tfb.Sigmoid()(x), tfb.Sigmoid().forward_log_det_jacobian(x, 1)), -12, 12),
+    "by hand": (lambda x: (1 / (1 + exp(-x)), rows(x - 2 * log(1 + exp(x)))), -12, 12),
     "positive": (lambda x: (x, 0 * H), 0, 40),
     "log": (lambda x: (exp(x), rows(x)), -9, 7),
     "log of the root": (lambda x: (exp(2 * x), rows(2 * x + np.log(2))), -5, 4),
@@ -64,6 +65,7 @@ def inverse_gamma(h):
 PAIRS = [
     ("unit", beta, lambda h, v, x: tfd.Bernoulli(probs=v).log_prob(FLIPS)),
     ("logit", beta, lambda h, v, x: tfd.Binomial(6 * ONE, logits=x).log_prob(COUNTS)),
+    ("by hand", beta, lambda h, v, x: tfd.Bernoulli(probs=v).log_prob(FLIPS)),
     ("Sigmoid", beta, lambda h, v, x: tfd.NegativeBinomial(2 + h, probs=v).log_prob(COUNTS)),
     (
         "unit",
@@ -103,6 +105,23 @@ def test_a_transformed_distribution_brings_its_own_jacobian():
         return prior.log_prob(x) + rows(tfd.Poisson(by_group(exp(x))).log_prob(COUNTS))
 
     assert_matches_quadrature(old, marginalize(old, *state_of((), 2)), H, *grid(-9, 7, 2))
+
+
+@pytest.mark.parametrize(
+    ("prior", "likelihood"),
+    [
+        (lambda h: tfd.ExpGamma(3 + exp(h), 2), lambda x: tfd.Poisson(exp(x) * TIMES).log_prob(COUNTS)),
+        (lambda h: tfd.ExpInverseGamma(6 + h, 4), lambda x: tfd.Normal(H, exp(x / 2)).log_prob(TIMES)),
+        (lambda h: tfd.SigmoidBeta(2 + exp(h), 3), lambda x: tfd.Bernoulli(logits=x).log_prob(FLIPS)),
+    ],
+)
+def test_an_unconstrained_family_brings_its_own_jacobian(prior, likelihood):
+    def old(h, x):
+        return rows(prior(h).log_prob(x)) + rows(likelihood(by_group(x)))
+
+    assert_matches_quadrature(old, marginalize(old, *state_of((), 2)), H, *grid(-10, 10, 2))
+    with pytest.raises(TargetError, match="further use"):
+        marginalize(lambda h, x: old(h, x) + rows(x), *state_of((), 2), arguments=[1])
 
 
 SHARES = [

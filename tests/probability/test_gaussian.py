@@ -53,6 +53,12 @@ MODELS = {
         prior(h, x) + fit(h, h * FLOOR - tf.gather(x, GROUP) * DESIGN[:, 0] / h)
     ),
     "with zero slopes": lambda h, x: prior(h, x) + fit(h, tf.gather(x, GROUP) * FLOOR),
+    "log-normal": lambda h, x: (
+        prior(h, x) + total(tfd.LogNormal(tf.gather(x, GROUP), h).log_prob(np.exp(DATA)))
+    ),
+    "residuals first": lambda h, x: normal(ZERO, h, DATA - tf.gather(x, GROUP)) + prior(h, x),
+    "repeated": lambda h, x: prior(h, x) + fit(h, tf.repeat(x, [1, 3, 2, 2])),
+    "some observed": lambda h, x: prior(h, x) + normal(tf.boolean_mask(x, FLOOR[:4] > 0), h, DATA[:2]),
     "one-hot": lambda h, x: prior(h, x) + fit(h, tf.linalg.matvec(np.eye(4)[GROUP], x)),
     "design matrix": lambda h, x: prior(h, x) + fit(h, tf.einsum("...k,nk->...n", x, DESIGN) + h),
     "pairs": lambda h, x: (
