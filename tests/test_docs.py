@@ -9,6 +9,7 @@ import doctest
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 
@@ -19,6 +20,8 @@ from tests.support import ROOT
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^```(python|console)\n(.*?)^```\n(?:\n*```text\n(.*?)^```$)?", re.DOTALL | re.MULTILINE)
 INCLUDE = re.compile(r'^--8<-- "(.*)"\n', re.MULTILINE)
+RADON = ROOT.parent / "shared/data/posteriordb/radon_mn.json"
+MARKS = {"radon.md": [pytest.mark.slow, pytest.mark.skipif(not RADON.exists(), reason=f"{RADON} is absent")]}
 
 
 def assert_shows(expected, printed):
@@ -41,9 +44,14 @@ def run_commands(block):
 
 
 @pytest.mark.filterwarnings("ignore::metatf.errors.RewriteWarning")
-@pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(p, id=p.name, marks=MARKS.get(p.name, ())) for p in PAGES if BLOCK.search(p.read_text())],
+)
 def test_a_page_runs_and_prints_what_it_shows(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
+    if page.name == "radon.md":
+        shutil.copy(RADON, tmp_path)
     namespace = {"__name__": "docs"}
     for number, (language, code, output) in enumerate(BLOCK.findall(page.read_text())):
         if language == "console":

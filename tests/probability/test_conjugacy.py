@@ -242,8 +242,11 @@ def test_a_user_adds_a_family_and_a_pair_and_a_wrong_one_is_caught(own_tables, e
     def old(h, x):
         return rows(beta(h).log_prob(x)) + rows(tfd.Geometric(probs=by_group(x)).log_prob(COUNTS))
 
-    register_family(tfd.Geometric, ["probs"])
-    fact(conjugateo, "Beta", ("Geometric", "probs", 1), marginal, posterior)
+    class Waiting(tfd.Geometric):
+        pass
+
+    register_family(Waiting, ["probs"])
+    fact(conjugateo, "Beta", ("Waiting", "probs", 1), marginal, posterior)
     if error:
         with pytest.raises(TargetError, match="did not add up"):
             marginalize(old, *state_of((), 2), arguments=[1])
