@@ -1,40 +1,35 @@
 """Prints what `noncenter` and `marginalize` do to each model of the Inference Gym that needs no download."""
 
 import argparse
+import functools
 import warnings
 
 import tensorflow as tf
+from inference_gym.internal import data
 from inference_gym.using_tensorflow import targets
 
 from benchmarks.report import print_table
 from metatf.probability import marginalize, noncenter
 
-WALKS = [
-    "BrownianMotionMissingMiddleObservations",
-    "BrownianMotionUnknownScalesMissingMiddleObservations",
-    "ConvectionLorenzBridge",
-    "ConvectionLorenzBridgeUnknownScales",
-    "StochasticVolatilitySP500Small",
-]
+PLAIN = """Banana EightSchools IllConditionedGaussian NealsFunnel NonIdentifiableQuarticMeasurementModel
+    SyntheticItemResponseTheory SyntheticLogGaussianCoxProcess SyntheticPlasmaSpectroscopy
+    SyntheticPlasmaSpectroscopyWithBump VectorizedStochasticVolatilitySP500Small
+    VectorizedStochasticVolatilityLogSP500Small VectorizedStochasticVolatilitySP500
+    VectorizedStochasticVolatilityLogSP500"""
+WALKS = """BrownianMotionMissingMiddleObservations BrownianMotionUnknownScalesMissingMiddleObservations
+    ConvectionLorenzBridge ConvectionLorenzBridgeUnknownScales StochasticVolatilitySP500Small"""
 """These have an argument for each step, or else one `MarkovChain`."""
-MODELS = [
-    *(
-        (name, {})
-        for name in (
-            "Banana",
-            "EightSchools",
-            "IllConditionedGaussian",
-            "NealsFunnel",
-            "NonIdentifiableQuarticMeasurementModel",
-            "SyntheticItemResponseTheory",
-            "SyntheticLogGaussianCoxProcess",
-            "SyntheticPlasmaSpectroscopy",
-            "SyntheticPlasmaSpectroscopyWithBump",
-        )
+MODELS = {
+    **{name: getattr(targets, name) for name in (*PLAIN.split(), *WALKS.split())},
+    **{
+        f"{name}(use_markov_chain=True)": functools.partial(getattr(targets, name), use_markov_chain=True)
+        for name in (*WALKS.split(), "StochasticVolatilitySP500")
+    },
+    # The ready-made classes ignore `centered`.
+    "VectorizedStochasticVolatility(centered=True)": lambda: targets.VectorizedStochasticVolatility(
+        centered=True, **data.sp500_returns(num_points=100)
     ),
-    *((name, {"use_markov_chain": as_chain}) for name in WALKS for as_chain in (False, True)),
-    *(("VectorizedStochasticVolatilitySP500Small", {"centered": centered}) for centered in (False, True)),
-]
+}
 
 
 def example(model):
@@ -51,7 +46,10 @@ def outcome(transform, model, state):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         result = transform(model.unnormalized_log_prob, state)
-    return repr(result) if result.changed else "none: " + "; ".join(dict.fromkeys(result.skipped.values()))
+    if not result.changed:
+        return f"nothing. The last argument: {result.skipped[max(result.skipped)]}"
+    names = repr(result).removesuffix(")").partition("(")[2].split(", ")
+    return ", ".join(names) if len(names) < 4 else f"{names[0]} to {names[-1]}"
 
 
 def main():
@@ -60,11 +58,10 @@ def main():
     chosen = parser.parse_args().model
 
     def rows():
-        for name, options in MODELS:
+        for name, make in MODELS.items():
             if chosen in name:
-                model = getattr(targets, name)(**options)
-                label = f"`{name}({', '.join(f'{key}={value}' for key, value in options.items())})`"
-                yield label, *(outcome(t, model, example(model)) for t in (noncenter, marginalize))
+                model = make()
+                yield f"`{name}`", *(outcome(t, model, example(model)) for t in (noncenter, marginalize))
 
     print_table(["model", "`noncenter`", "`marginalize`"], rows())
 

@@ -134,23 +134,18 @@ class NonCentered(Transformed):
             dict(enumerate(state)) | dict(zip(changed, self._run(name, state), strict=True))
         )
 
-    def _own_bijectors(self) -> dict[str, Bijector]:
-        bijectors = tfp().bijectors
-        own: dict[str, Bijector] = {}
-        for position in {change.position for change in self._changes}:
+    def _own_bijectors(self) -> dict[str, Bijector | None]:
+        own: dict[str, Bijector | None] = {}
+        for position in self.changed:
             changes = [change for change in self._changes if change.position == position]
-            name = self._signature.names[position]
+            name, size = self._signature.names[position], self._specs[position].shape.num_elements()
             if all(change.site.family.support == "real" for change in changes):
-                is_whole = (
-                    sum(change.focus.size for change in changes) == self._specs[position].shape.num_elements()
-                )
-                own |= {name: bijectors.Identity()} if is_whole else {}
-                continue
-            if len(changes) > 1 or changes[0].focus.size < self._specs[position].shape.num_elements():
-                raise TargetError(
-                    f"The elements of {name!r} now differ in their supports. Sample `log_prob`."
-                )
-            own[name] = bijectors.Softplus()
+                is_whole = sum(change.focus.size for change in changes) == size
+                own[name] = tfp().bijectors.Identity() if is_whole else None
+            elif changes[0].focus.size == size:
+                own[name] = tfp().bijectors.Softplus()
+            else:
+                raise TargetError(f"The elements of {name!r} now differ in support. Sample `log_prob`.")
         return own
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -118,8 +118,8 @@ class Transformed:
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         return getattr(Pinned(self, {}), name)
 
-    def _own_bijectors(self) -> dict[str, Bijector]:
-        """The default bijector of each argument whose support the transform changed."""
+    def _own_bijectors(self) -> dict[str, Bijector | None]:
+        """The default bijector of each argument that now means something else: `None` for its old one."""
         return {}
 
 
@@ -170,38 +170,53 @@ class Pinned:
 
     def experimental_default_event_space_bijector(self) -> Bijector:
         own = self._model._own_bijectors()
-        if not own:
-            return self._joint.experimental_default_event_space_bijector()
-        return _with_bijectors(self._joint, own)
+        _check_supports(self._joint, list(own))
+        return _with_bijectors(self._joint, {name: b for name, b in own.items() if b is not None})
+
+
+def _held(joint: JointDistribution, names: Collection[str], seed: int) -> JointDistribution:
+    """A joint distribution with some variables pinned at a draw."""
+    with eagerly():
+        draw = dict(
+            zip(joint._flat_resolve_names(), joint._model_flatten(draw_from(joint, seed)), strict=True)
+        )
+    return joint.experimental_pin(**{name: draw[name] for name in names})
+
+
+def _check_supports(joint: JointDistribution, changed: Collection[str]) -> None:
+    """Raise if another variable's support follows a changed one: its bijector would get `z` in place of `x`."""
+    others = [name for name in joint._flat_resolve_names() if name not in changed]
+    if not (changed and others):
+        return
+
+    def origin(model: JointDistribution) -> list[tf.Tensor]:
+        bijector = model.experimental_default_event_space_bijector()
+        zeros = tf.nest.map_structure(tf.zeros, bijector.inverse_event_shape(model.event_shape), model.dtype)
+        return model._model_flatten(bijector(zeros))
+
+    with eagerly():
+        for name, a, b in zip(others, *(origin(_held(joint, changed, seed)) for seed in (1, 2)), strict=True):
+            if not np.array_equal(a, b):
+                raise TargetError(f"The support of {name!r} depends on an argument that was non-centred.")
 
 
 def _with_bijectors(joint: JointDistribution, own: Mapping[str, Bijector]) -> Bijector:
     """A joint distribution's default bijector, with others for some of its variables."""
+    if not own:
+        return joint.experimental_default_event_space_bijector()
     bijectors, names = tfp().bijectors, list(joint._flat_resolve_names())
-    others = [name for name in names if name not in own]
-    if not others:
-        return bijectors.JointMap(joint._model_unflatten([own[name] for name in names]))
-    with eagerly():
-        held = [
-            dict(zip(names, joint._model_flatten(draw_from(joint, seed)), strict=True)) for seed in (1, 2)
-        ]
-        pinned = [joint.experimental_pin(**{name: values[name] for name in own}) for values in held]
-        bijector, again = (model.experimental_default_event_space_bijector() for model in pinned)
-        shapes = bijector.inverse_event_shape(pinned[0].event_shape)
-        point = tf.nest.map_structure(tf.zeros, shapes, pinned[0].dtype)
-        for name, a, b in zip(
-            others, *(pinned[0]._model_flatten(f(point)) for f in (bijector, again)), strict=True
-        ):
-            if not np.array_equal(a, b):
-                raise TargetError(f"The support of {name!r} depends on an argument that was non-centred.")
-    parts = [
-        pinned[0]._model_unflatten([names.index(name) for name in others]),
-        [names.index(n) for n in own],
-    ]
-    split = bijectors.Restructure(parts, joint._model_unflatten(list(range(len(names)))))
-    return bijectors.Chain(
-        [bijectors.Invert(split), bijectors.JointMap([bijector, list(own.values())]), split]
+    events = dict(zip(names, joint._model_flatten(joint.event_shape), strict=True))
+    # The parts of a joint bijector have to take whole events. An idle reshape makes an elementwise one do so.
+    whole = {name: own[name](bijectors.Reshape(events[name], events[name])) for name in own}
+    if len(own) == len(names):
+        return bijectors.JointMap(joint._model_unflatten([whole[name] for name in names]))
+    rest = _held(joint, own, 1)
+    places = rest._model_unflatten([place for place, name in enumerate(names) if name not in own])
+    split = bijectors.Restructure(
+        [places, [names.index(name) for name in own]], joint._model_unflatten(list(range(len(names))))
     )
+    parts = bijectors.JointMap([rest.experimental_default_event_space_bijector(), list(whole.values())])
+    return bijectors.Chain([bijectors.Invert(split), parts, split])
 
 
 def reasons(names: Sequence[str], skipped: Mapping[int, str], positions: Iterable[int]) -> str:

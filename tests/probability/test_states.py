@@ -154,6 +154,25 @@ def test_a_support_that_depends_on_a_non_centred_argument_is_refused():
         noncenter(tfd.JointDistributionNamed(parts)).experimental_default_event_space_bijector()
 
 
+def test_the_support_may_not_follow_a_walk_that_changed_only_in_part():
+    def walk():
+        steps = yield tfd.MarkovChain(STANDARD, lambda _, x: tfd.Normal(x, 2), 3, name="steps")
+        yield tfd.Uniform(steps[-1], steps[-1] + 1, name="last")
+
+    with pytest.raises(TargetError, match="support of 'last'"):
+        noncenter(tfd.JointDistributionCoroutineAutoBatched(walk)).experimental_default_event_space_bijector()
+
+
+@pytest.mark.parametrize("transform", [marginalize, noncenter])
+def test_the_default_bijector_takes_events_of_different_ranks(transform):
+    new = transform(JOINTS[1]().experimental_pin(y=Y), arguments=["theta"])
+    bijector = tfp.bijectors.Chain([new.experimental_default_event_space_bijector()])
+    ranks = tf.nest.map_structure(lambda shape: shape.rank, new.event_shape)
+    state = {name: tf.zeros([2, *shape], tf.float64) for name, shape in new.event_shape.items()}
+    assert bijector.forward_event_ndims(ranks) == ranks
+    assert_all_close([bijector(state)["tau"]], [np.ones(2)])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("joint", JOINTS[:2])
 @pytest.mark.parametrize("transform", [marginalize, noncenter])
