@@ -47,7 +47,7 @@ docs: $(VENV)/.has-docs
 	$(BIN)/mkdocs build --strict
 
 # METATF_MODELS names a folder of pretrained models. See docs/figures.md.
-BENCH ?= rewriters scaling overheads inference inference_cost freezing command converters search eight_schools posteriors
+BENCH ?= rewriters scaling overheads inference inference_cost freezing command converters search eight_schools posteriors gym
 bench: $(VENV)/.has-bench
 	set -e; for name in $(BENCH); do $(BIN)/python -m benchmarks.$$name; done
 

@@ -33,6 +33,7 @@ nav:
       - The rule library: rule-library.md
       - Search: search.md
       - Probability: probability.md
+      - The Inference Gym: inference-gym.md
       - The command: command-line.md
       - API: api.md
       - Limits: limits.md

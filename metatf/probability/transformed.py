@@ -152,10 +152,9 @@ class Pinned:
             raise TargetError("A joint distribution cannot lose a slice of a variable. Sample `log_prob`.")
         self._model, self._pins = model, dict(pins)
         # No support depends on a removed argument, since that is no conjugate use. So any value will do.
-        removed = {n: signature.examples[p] for p, n in enumerate(signature.names) if p not in model._kept}
-        self._joint = (
-            signature.joint.experimental_pin(**removed, **pins) if removed or pins else signature.joint
-        )
+        removed = [name for position, name in enumerate(signature.names) if position not in model._kept]
+        joint = _held(signature.joint, removed, 0) if removed else signature.joint
+        self._joint = joint.experimental_pin(**pins) if pins else joint
 
     def __getattr__(self, name: str) -> object:
         if name not in _OF_A_JOINT:
@@ -184,7 +183,7 @@ def _held(joint: JointDistribution, names: Collection[str], seed: int) -> JointD
 
 
 def _check_supports(joint: JointDistribution, changed: Collection[str]) -> None:
-    """Raise if another variable's support follows a changed one: its bijector would get `z` in place of `x`."""
+    """Raise if another variable's support follows a changed one: its bijector would get `z`, not `x`."""
     others = [name for name in joint._flat_resolve_names() if name not in changed]
     if not (changed and others):
         return

@@ -18,6 +18,7 @@ from tests.probability.models import (
     schools_state,
     state_of,
     total,
+    value_and_gradients,
 )
 
 tfd, tfb = tfp.distributions, tfp.bijectors
@@ -123,3 +124,11 @@ def test_a_walk_whose_steps_are_not_affine_is_left():
 def test_a_bad_centering_is_named(centering, message):
     with pytest.raises(TargetError, match=message):
         noncenter(schools, *schools_state(), centering=centering)
+
+
+def test_the_funnel_of_the_inference_gym_becomes_independent_normals():
+    funnel = pytest.importorskip("inference_gym.using_tensorflow").targets.NealsFunnel()
+    z = tf.random.stateless_normal([5, 10], [0, 1], stddev=2)
+    expected = tfd.MultivariateNormalDiag(scale_diag=[3.0] + [1.0] * 9).log_prob
+    new = noncenter(funnel.unnormalized_log_prob, z)
+    assert_all_close(value_and_gradients(new.log_prob, [z]), value_and_gradients(expected, [z]), 1e-4)

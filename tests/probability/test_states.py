@@ -142,6 +142,13 @@ def test_the_data_of_a_joint_distribution_may_be_pinned_afterwards():
         new.experimental_pin(theta=Y)
 
 
+def test_the_chains_of_the_examples_are_no_part_of_the_new_joint_distribution():
+    pinned = JOINTS[0]().experimental_pin(y=Y)
+    new = marginalize(pinned, pinned.sample_unpinned(3, seed=(0, 1)), arguments=["theta"])
+    assert new.batch_shape == []
+    assert new.log_prob(*state_of(2, 2)).shape == [2]
+
+
 def test_a_half_family_gets_the_support_of_its_standard_variable():
     joint = tfd.JointDistributionNamed({"low": STANDARD, "x": lambda low: tfd.HalfCauchy(low, 2)})
     bijector = noncenter(joint).experimental_default_event_space_bijector()
