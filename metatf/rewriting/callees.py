@@ -19,7 +19,7 @@ class Callees:
         """The types of op in the functions that `op` calls, however indirectly."""
         if not op.op_def.schema.may_call:
             return frozenset()
-        library = op.node_def.library
+        library = op.node_def.library or {}
         return frozenset().union(*(self._of_function(name, library) for name in op.node_def.callees()))
 
     def hides_state(self, op: Op) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import tensorflow as tf
 
@@ -25,7 +25,7 @@ from metatf.rewriting import forms, instructions, unordered
 from metatf.rewriting.attr_checks import Binds, Unifies, node_checks
 from metatf.rewriting.machine import Code, Instruction
 
-Written = TensorLike | Op | tf.Operation
+Written: TypeAlias = TensorLike | Op | tf.Operation
 """A pattern or a replacement, as a user may write it."""
 
 _CONSTANTS = frozenset(["Const", "Identity"])
@@ -142,7 +142,7 @@ class Compiler:
             elif user is not None and (ranged := _ranged_tensor(op)) is not None:
                 slot = self.slot_of(ranged) if is_var(ranged) and not is_form(ranged) else None
                 last.append(instructions.AllAxes(at, self.compile(part, at), slot, user))
-            elif user is not None and depends_only_on_shapes(part):
+            elif user is not None and type(part) is Tensor and depends_only_on_shapes(part):
                 last.append(self._folded(part, at))
             else:
                 seen[id(op)] = at

@@ -8,18 +8,15 @@ from collections.abc import Iterable
 import tensorflow as tf
 
 from metatf import limits
-from metatf.errors import warn
 from metatf.graph.program.body import Body, Editor, may_be_a_shape, tidied
 from metatf.graph.program.feeds import behind_feeds
 from metatf.graph.program.library import Library
 from metatf.graph.program.program import Program
 from metatf.graph.targets.keras_models import as_keras_model
 from metatf.graph.targets.kinds import SomeTarget, edit, names_of
-from metatf.meta.convert.building import describe
 from metatf.meta.terms.collector import rare_collections
 from metatf.meta.terms.core import Tensor, Value, op_of
 from metatf.meta.terms.keys import identity_of
-from metatf.meta.terms.rebuilding import with_inputs
 from metatf.rewriting.functions import Functions
 from metatf.rewriting.identities import Identities
 from metatf.rewriting.matching import Match
@@ -85,7 +82,7 @@ class Engine:
 
         def apply(body: Body, library: Library, entered: tuple[str | None, ...] = ()) -> Body:
             if not body.named and body is not program.main:
-                body = self._with_identities_kept(program.main, body)
+                body = self._identities(program.main).restored_in(body)
             entered = (*entered, body.function)
             functions = Functions(library, lambda inner: apply(inner, library, entered), entered)
             return self.apply(body, functions, body.function is not None and shares_memory())
@@ -97,23 +94,6 @@ class Engine:
 
     def _identities(self, body: Body) -> Identities:
         return Identities(Scope(body, callees=self.rules.callees), self.rules.keeps_gradients)
-
-    def _with_identities_kept(self, old: Body, relinked: Body) -> Body:
-        """`relinked`, which is `old` calling rewritten functions, less its copies of what has an identity."""
-        identities = self._identities(old)
-        fixed, editor = {*identities.ops, *map(id, identities.before_writes)}, Editor()
-        for op, copy in zip(old.ops, relinked.ops, strict=True):
-            calls_others = copy.node_def is not op.node_def
-            if id(op) not in fixed:
-                new = editor.rebuild(op)
-                if calls_others:
-                    editor.ops[id(op)] = with_inputs(copy, new.flat, new.control_inputs)
-            elif calls_others and not self.rules.keeps_gradients:
-                warn(
-                    f"{describe(op)} still calls its old function, as a copy of the call would repeat a "
-                    "write or a draw. Rewrite the whole tf.Graph instead of its tensors."
-                )
-        return editor.finish(old)
 
     @rare_collections()
     def apply(self, body: Body, functions: Functions | None = None, shares_memory: bool = False) -> Body:

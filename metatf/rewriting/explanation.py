@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import tensorflow as tf
+
 from metatf.graph.program.body import Body
-from metatf.graph.targets.kinds import bodies_of
+from metatf.graph.targets.kinds import bodies_of, programs_of
 from metatf.graph.targets.types import Target
 from metatf.meta.terms.collector import rare_collections
 from metatf.meta.terms.core import Value, op_of
 from metatf.rewriting.compiler import Written
+from metatf.rewriting.engine import Engine
 from metatf.rewriting.guards import guard
 from metatf.rewriting.machine import Miss
 from metatf.rewriting.matching import Match, Pattern, find
@@ -16,6 +19,7 @@ from metatf.rewriting.rule_set import Directed, place, raised_by
 from metatf.rewriting.safety import Refused
 from metatf.rewriting.scope import Scope
 from metatf.rewriting.splicing import Splicer
+from metatf.rewriting.trace import Trace
 
 _SHOWN = 3
 _NO_ANSWER = "its relation has no answer"
@@ -36,14 +40,11 @@ def explain(pattern_or_rule: Written | tuple[Written, ...] | Rule | Directed, te
     rule = given if isinstance(given, Rule) else None
     if rule is not None and rule.relation is not None:
         return _explain_relation(rule, rule.relation, tensor)
-    bodies = bodies_of(tensor)
     if rule is not None and rule.plan is not None:
-        places = [_where(plan[0][0], body) for body in bodies for plan in rule.plan(body)]
-        lines = _first_few([f"Rule {rule.name!r} fires at {where}." for where in places])
-        return "\n".join(lines) or f"Rule {rule.name!r} finds nothing to change."
-    pattern = Pattern(given) if rule is None else rule.compiled  # type: ignore[arg-type]
+        return _explain_plan(rule, tensor)
+    pattern = Pattern(given) if rule is None else rule.compiled
     opening = "The pattern" if rule is None else f"Rule {rule.name!r}"
-    return "\n".join(dict.fromkeys(_findings(pattern, rule, bodies, opening)))
+    return "\n".join(dict.fromkeys(_findings(pattern, rule, bodies_of(tensor), opening)))
 
 
 def _findings(pattern: Pattern, rule: Rule | None, bodies: list[Body], opening: str) -> list[str]:
@@ -83,6 +84,17 @@ def _explain_relation(rule: Rule, relation: Relation, target: Target) -> str:
         if find(target, pattern):
             lines.append(_SYNTACTIC)
     return "\n".join(lines)
+
+
+def _explain_plan(rule: Rule, target: Target) -> str:
+    """A rule without a pattern has no near misses, so it is tried."""
+    trace = Trace()
+    for program in programs_of(target):
+        Engine(rule, trace, once=True).rewritten(program)
+    places = [place(tf.nest.flatten(step.before)[0]) for step in trace.steps]
+    lines = _first_few([f"Rule {rule.name!r} fires at {where}." for where in places])
+    lines += [f"Rule {rule.name!r} is refused at {place(at)}: {reason}." for _, at, reason in trace.refused]
+    return "\n".join(lines) or f"Rule {rule.name!r} finds nothing to change."
 
 
 def _first_few(verdicts: list[str]) -> list[str]:

@@ -22,7 +22,7 @@ _REACH = 64
 
 def check_fit(old: Value, new: Value, fresh: Sequence[Op], kept: Container[int]) -> None:
     """Refuse a replacement that TensorFlow would reject, or whose dtype or shape is not the old one."""
-    root = old.op if type(old) is Tensor else old
+    root = op_of(old)
     if root.type in traits.FLOW:
         raise Refused(f"{root.type} is part of version 1 control flow")
     for op in fresh:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
 from metatf.meta.terms.types import Op, Tensor, TensorLike, Var
@@ -23,9 +23,9 @@ _form = dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Form(PatternForm):
     """The base of the forms. Two are equal if their classes and fields are."""
 
-    kind: ClassVar[str]  # type: ignore[misc]
+    kind: ClassVar[str]
     """The name of the function that writes it."""
-    splices: ClassVar[bool] = False  # type: ignore[misc]
+    splices: ClassVar[bool] = False
 
     def __new__(cls, *fields: object, **named: object) -> Form:
         return object.__new__(cls)
@@ -36,14 +36,14 @@ class Form(PatternForm):
         return self._fields()
 
     def _fields(self) -> tuple[object, ...]:
-        return tuple(getattr(self, field.name) for field in dataclasses.fields(self))  # type: ignore[arg-type]
+        return tuple(getattr(self, field.name) for field in dataclasses.fields(self))
 
     @functools.cached_property
-    def token(self) -> Hashable:
+    def token(self) -> tuple[type, tuple[object, ...]]:
         return type(self), self._fields()
 
     @functools.cached_property
-    def _hash(self) -> int:  # type: ignore[override]
+    def _hash(self) -> int:
         return hash(self.token)
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:

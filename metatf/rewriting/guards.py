@@ -211,7 +211,7 @@ def has_shape(variable: Var, shape: Sequence[Axis]) -> Guard:
     A name stands for one size in all the shapes of a guard, be that size fixed or open. `None` is any size.
     One entry may be `...` for any run of axes, or a name such as `"*batch"` for the same run each time.
     """
-    if isinstance(shape, str) or not all(isinstance(axis, Axis) for axis in shape):  # type: ignore[arg-type]
+    if isinstance(shape, str) or not all(isinstance(axis, Axis) for axis in shape):
         raise TermError(
             f"A shape is a list of numbers, names, None and ..., such as ['B', 3], not {shape!r}."
         )

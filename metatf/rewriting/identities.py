@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
+from metatf.errors import warn
 from metatf.graph.program.body import Body, Editor
 from metatf.meta.convert.building import describe
 from metatf.meta.terms import loops
@@ -33,7 +34,7 @@ class Identities:
         """The ops that stay on their old inputs, by identity. A rule may still replace one."""
         self.before_writes: list[Op] = []
         """What a write waits for. A copy of that would not come before the write, so it stays entirely."""
-        self._body, self._callees = scope.body, scope.callees
+        self._body, self._callees, self._keeps_values = scope.body, scope.callees, keeps_values
         body = scope.body
         if body.named:
             return
@@ -59,6 +60,22 @@ class Identities:
         inner = postorder(outputs, lambda op: id(op) in self.ops or id(op) in frozen)
         reached = {id(op_of(value)) for value in outputs} | {id(dep) for op in inner for dep in op.deps}
         return [op for op in self._body.ops if id(op) in reached and id(op) not in frozen]
+
+    def restored_in(self, relinked: Body) -> Body:
+        """`relinked`, which is the body calling rewritten functions, less its copies of the ops that stay."""
+        fixed, editor = {*self.ops, *map(id, self.before_writes)}, Editor()
+        for op, copy in zip(self._body.ops, relinked.ops, strict=True):
+            calls_others = copy.node_def is not op.node_def
+            if id(op) not in fixed:
+                new = editor.rebuild(op)
+                if calls_others:
+                    editor.ops[id(op)] = with_inputs(copy, new.flat, new.control_inputs)
+            elif calls_others and not self._keeps_values:
+                warn(
+                    f"{describe(op)} still calls its old function, as a copy of the call would repeat a "
+                    "write or a draw. Rewrite the whole tf.Graph instead of its tensors."
+                )
+        return editor.finish(self._body)
 
     def with_own_scratch(self) -> Body:
         """The body, with a copy of each `TensorArray` or stack that a copied op would share with the old."""

@@ -24,10 +24,8 @@ from metatf.rewriting.attr_checks import Check, Test
 from metatf.rewriting.forms import Approx, Recognized
 from metatf.rewriting.machine import Code, Constant, Machine, Outcome, Registers, bound_term
 
-instruction = dataclasses.dataclass(frozen=True, slots=True)
 
-
-@instruction
+@dataclasses.dataclass(frozen=True, slots=True)
 class MatchOp:
     """The term is an output of an op of one of the types in `checks`, whose checks its node passes.
 
@@ -52,7 +50,7 @@ class MatchOp:
 
     def _fits(self, form: Value, registers: Registers, machine: Machine) -> bool:
         registers[self.at] = form
-        op, output = (form.op, form.value_index) if type(form) is Tensor else (form, None)
+        op, output = (form.op, form.value_index) if isinstance(form, Tensor) else (form, None)
         if self.wanted == "Const" and self.at:
             op = _behind_identities(op)
         checks = self.checks.get(op.type)
@@ -73,7 +71,7 @@ class MatchOp:
         return True
 
 
-@instruction
+@dataclasses.dataclass(frozen=True, slots=True)
 class Commute:
     """Tries the op's two operands, in the registers from `first` on, both ways round."""
 
@@ -92,7 +90,7 @@ class Commute:
         return registers, swapped
 
 
-@instruction
+@dataclasses.dataclass(frozen=True, slots=True)
 class Arguments:
     """Puts each argument of an op that takes lists in a register: a tensor, or a tuple of them."""
 
@@ -105,7 +103,7 @@ class Arguments:
         return True
 
 
-@instruction
+@dataclasses.dataclass(frozen=True, slots=True)
 class Spread:
     """Spreads the list in `source` over registers. The variable `remainder` takes the extra ones at `gap`."""
 
@@ -125,7 +123,7 @@ class Spread:
         return self.remainder is None or machine.bind(registers, self.remainder, found[gap : gap + extra])
 
 
-@instruction
+@dataclasses.dataclass(frozen=True, slots=True)
 class BindVariable:
     """Binds the variable in the register `slot` to the term, or checks the term against it."""
 
@@ -143,7 +141,7 @@ class BindVariable:
         )
 
 
-@instruction
+@dataclasses.dataclass(frozen=True, slots=True)
 class TestField:
     """Tests the term's `"dtype"`, its `"op"`, that op's `"control_inputs"`, or the whole `"term"`."""
 
@@ -165,7 +163,7 @@ class TestField:
         )
 
 
-@instruction
+@dataclasses.dataclass(frozen=True, slots=True)
 class Repeat:
     """The term is an output of the op in the register `first`, which the pattern has matched before."""
 
@@ -178,7 +176,7 @@ class Repeat:
         return machine.same(value, wanted) or machine.miss(registers, value, "value", wanted, value)
 
 
-@instruction
+@dataclasses.dataclass(frozen=True, slots=True)
 class Choose:
     """Tries each of the options in turn."""
 
@@ -215,7 +213,7 @@ class _ConstantInstruction:
         return None
 
 
-@instruction
+@dataclasses.dataclass(frozen=True, slots=True)
 class BindConstant(_ConstantInstruction):
     """The term is a constant, and the variable in the register `slot` stands for it."""
 
@@ -227,7 +225,7 @@ class BindConstant(_ConstantInstruction):
         return tensor is not None and machine.bind(registers, self.slot, Constant(tensor))
 
 
-@instruction
+@dataclasses.dataclass(frozen=True, slots=True)
 class MatchNumber(_ConstantInstruction):
     """The term is a constant of the value of a Python number's attrs, or close to that of an `Approx`."""
 
@@ -245,7 +243,7 @@ class MatchNumber(_ConstantInstruction):
         return fits or machine.miss(registers, tensor, "value", wanted, value)
 
 
-@instruction
+@dataclasses.dataclass(frozen=True, slots=True)
 class AllAxes:
     """The term is `range(rank(x))`, as `spelt` has it, or the constant that a known rank makes of that.
 
@@ -269,7 +267,7 @@ class AllAxes:
         return machine.miss(registers, registers[self.at], "value", "all axes", axes)
 
 
-@instruction
+@dataclasses.dataclass(frozen=True, slots=True)
 class Folded:
     """The term is `part`, as `spelt` has it, or the constant that static shapes make of that.
 
@@ -297,7 +295,7 @@ class Folded:
         return any(are_one_constant(wanted, make_tensor(op_of(form), 0)) for form in constants)
 
 
-@instruction
+@dataclasses.dataclass(frozen=True, slots=True)
 class Recognize:
     """Puts the operands of each reading in the registers from `first` on, and its ops in `ops`."""
 

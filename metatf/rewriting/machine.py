@@ -121,7 +121,7 @@ class Machine:
         if code.types is None or self.explaining:
             return True
         for form in forms:  # noqa: SIM110 (`any` takes three times as long)
-            if (form.op if type(form) is Tensor else form).type in code.types:
+            if (form.op if isinstance(form, Tensor) else form).type in code.types:
                 return True
         return False
 

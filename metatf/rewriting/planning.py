@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
 
-from metatf.graph.program.body import Body, Editor, tidied
+from metatf.graph.program.body import Body, tidied
 from metatf.graph.program.feeds import is_fed
-from metatf.meta.terms.core import Value, op_of
-from metatf.meta.terms.keys import identity_of
+from metatf.graph.program.replacing import Plan, carried_out
+from metatf.meta.terms.core import op_of
 from metatf.meta.terms.traversal import postorder
 from metatf.rewriting.functions import Functions
 from metatf.rewriting.identities import Identities, has_identity, not_copied
-from metatf.rewriting.rule import Plan, Rule
+from metatf.rewriting.rule import Rule
 from metatf.rewriting.rule_set import RuleSet
 from metatf.rewriting.scope import Scope
 from metatf.rewriting.steps import Steps
@@ -28,7 +27,7 @@ def planned(body: Body, rule: Rule, rules: RuleSet, functions: Functions, steps:
         return body
     identities = Identities(Scope(body, callees=rules.callees), rules.keeps_gradients)
     free = set(map(id, identities.free_ops()))
-    accepted: list[tuple[Value, Value]] = []
+    accepted: list[Plan] = []
     for plan in plans:
         old, new = [pair[0] for pair in plan], [pair[1] for pair in plan]
         ops = list(map(op_of, old))
@@ -42,28 +41,7 @@ def planned(body: Body, rule: Rule, rules: RuleSet, functions: Functions, steps:
             continue
         steps.site = ops[0]
         steps.add(rule, old, new)
-        accepted += plan
-    return _replaced(body, accepted, identities) if accepted else body
-
-
-def _replaced(body: Body, pairs: Plan, identities: Identities) -> Body:
-    """Each new value is over the body's own ops, and so is rebuilt as they are."""
-    by_op: dict[int, list[tuple[int | None, Value]]] = {}
-    for old, new in pairs:
-        key, output = identity_of(old)
-        by_op.setdefault(key, []).append((output, new))
-    editor, members = Editor(), set(map(id, body.ops))
-    for op in identities.free_ops():
-        if id(op) not in identities.ops:
-            editor.rebuild(op)
-        replacements: Sequence[tuple[int | None, Value]] = by_op.get(id(op), ())
-        if replacements:
-            for fresh in postorder([new for _, new in replacements], lambda op: id(op) in members):
-                members.add(id(fresh))
-                editor.rebuild(fresh)
-            values = {output: editor.value(new) for output, new in replacements}
-            if values.keys() == {None}:
-                editor.ops[id(op)] = op_of(values.pop(None))
-            for output, value in values.items():
-                editor.replace(op, output, value)
-    return tidied(body, editor.finish(body))
+        accepted.append(plan)
+    if not accepted:
+        return body
+    return tidied(body, carried_out(body, accepted, identities.free_ops(), identities.ops))

@@ -6,11 +6,13 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from typing import TypeAlias
 
 from unification import reify
 
 from metatf.errors import TermError
 from metatf.graph.program.body import Body
+from metatf.graph.program.replacing import Plan
 from metatf.meta.convert.conversion import as_tensor
 from metatf.meta.logic.stand_ins import unwritten_fields
 from metatf.meta.logic.substitution import Substitution, open_ops, variables_in
@@ -27,15 +29,9 @@ from metatf.rewriting.matching import Match, Pattern
 Relation = Callable[[Term, Term], Callable[[Bindings], Iterable[Bindings]]]
 """A miniKanren goal of a tensor and what may replace it."""
 
-Plan = Sequence[tuple[Value, Value]]
-"""Tensors or ops of one body, each with what replaces it, that change together or not at all.
-
-An op that is listed without its outputs is replaced whole, by an op with the same outputs.
-"""
-
 Planner = Callable[[Body, Functions], Iterable[Plan]]
 
-Replacement = Written | tuple[Written, ...]
+Replacement: TypeAlias = Written | tuple[Written, ...]
 
 _LEFT_SIDES = 8
 
@@ -142,6 +138,7 @@ class Rule:
             return (self._fill(match, self._template, self._order, self._unwritten),)
         if self.relation is not None:
             return ((answer,) for answer in answers(self.relation, match.root))
+        assert callable(self.replacement)
         result = self.replacement(match)
         if result is None:
             return ()
@@ -186,7 +183,7 @@ def _built(form: Var, fill: Substitution) -> object:
     """What a form stands for in a replacement."""
     if type(form) not in forms.CHAINS:
         return fill(form.variable)
-    parts = []
+    parts: list[Term] = []
     for term in form.terms:
         parts += fill(term) if type(term) is forms.Rest else [fill(as_tensor(term))]
     return functools.reduce(type(form).join, parts) if parts else as_tensor(form.neutral)

@@ -119,22 +119,29 @@ class Splicer:
     def _standing_in(self, old: Value, value: Tensor, waits: tuple[Op, ...], site: Op) -> Tensor:
         """An existing tensor, or an `Identity` or copy of it where an op must take the place of `old`."""
         root, memory = op_of(old), self.scope.memory
-        key = id(self.scope.origins.get(id(root), root))
         copies = not memory.is_constant and safety.needs_a_copy(old, value, memory)
-        if not (
-            waits
-            or copies
-            or (key in self.pinned and root.has_one_output)
-            or (_is_awaited_by_output(value.op) and (key in self._awaited or key not in self._members))
-            or value.op.op_def.schema.gives_reference
-            or (not self.body.named and key in self._results and not _is_fetchable(value.op))
-        ):
+        if not (waits or copies or self._needs_an_op(root, value.op)):
             return value
         op_type = "Snapshot" if copies else "Identity"
         if root.type == op_type and is_same(root.flat[0], value):
             return make_tensor(root, 0)
         name = self._name_for(root, op_type, is_root=True, site=site)
         return make_tensor(identity([value], name, waits, root.node_def.device, op_type), 0)
+
+    def _needs_an_op(self, root: Op, source: Op) -> bool:
+        """Whether the users of `root` cannot simply read from `source`."""
+        key, schema = id(self.scope.origins.get(id(root), root)), source.op_def.schema
+        if key in self.pinned and root.has_one_output:
+            return True  # its name must stay
+        if schema.gives_reference:
+            return True  # they read a value, not a variable
+        if (
+            not schema.pure
+            and _is_awaited_by_output(source)
+            and (key in self._awaited or key not in self._members)
+        ):
+            return True
+        return not self.body.named and key in self._results and not _is_fetchable(source)
 
     def _relabelled(self, old: Value, new: Op) -> tuple[Value] | None:
         """The same node with another label, device or wrapping function, which any op may be given."""
@@ -170,10 +177,11 @@ class Splicer:
                 safety.check_memory(before, after, memory, may_copy)
             safety.check_reading_order(roots, matched, fresh, memory, self.scope)
         moved: set[int] = set()
+        gone = [root for root in roots if id(root) not in kept]
         if has_state:
-            dropped = safety.dropped_ops(roots, kept, lambda op: True)[0] if not match.ops else matched
+            dropped = matched if match.ops else safety.dropped_ops(gone, kept, lambda op: True)[0]
             moved = safety.moved_state(roots, dropped, fresh, self.scope)
-        waits = safety.obligations([root for root in roots if id(root) not in kept], kept, moved)
+        waits = safety.obligations(gone, kept, moved)
         return tuple({id(op): op for op in map(self._to_wait_on, waits)}.values())
 
     def _to_wait_on(self, value: Value) -> Op:

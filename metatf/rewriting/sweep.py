@@ -23,6 +23,7 @@ from metatf.rewriting.scope import Scope
 from metatf.rewriting.splicing import Splicer, is_same_node
 from metatf.rewriting.steps import Steps
 
+_VALUES = (Tensor, Op)
 _Accepted = tuple[Sequence[Value], Sequence[Value]]
 """The values that a rule replaces, and what it replaces them by."""
 
@@ -71,9 +72,8 @@ class Sweep:
         stack += reversed(self._ops_to_visit())
         while stack:
             op = stack.pop()
-            if type(op) is not Op:
-                resume = self._record if type(op) is _Replacement else self._visit
-                resume(*op)
+            if not isinstance(op, Op):
+                self._resume(op)
                 continue
             key = id(op)
             if key in visited:
@@ -94,6 +94,12 @@ class Sweep:
                     continue
                 self._visit(op, current)
         return tidied(self.body, self._editor.finish(self.body))
+
+    def _resume(self, task: _Replacement | _Relabelled) -> None:
+        if isinstance(task, _Replacement):
+            self._record(*task)
+        else:
+            self._visit(*task)
 
     def is_settled(self) -> bool:
         """Whether no rule with one pattern would fire again. Only who uses what changes behind a pass."""
@@ -127,7 +133,7 @@ class Sweep:
                 if accepted is None:
                     continue
                 (new,) = accepted[1]
-                new_op = new.op if type(new) is Tensor else new
+                new_op = new.op if isinstance(new, Tensor) else new
                 if new_op.flat is current.flat and is_same_node(current, new_op):
                     self._relabel(op, current, new_op)
                     return
@@ -160,7 +166,7 @@ class Sweep:
         trace, uses = self.rules.trace, self.scope.uses
         start = 0.0 if trace is None else time.perf_counter()
         try:
-            matches = rule.compiled.matches(at, self.scope) if type(at) is Tensor or type(at) is Op else at
+            matches = rule.compiled.matches(at, self.scope) if isinstance(at, _VALUES) else at
             accepted = self._first_accepted(rule, matches)
         except TooManyWays as error:
             raise RewriteError(f"rule {rule.name!r} gave up. {error}") from error

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
 from metatf.meta.terms.core import Op, Tensor, op_of
-from metatf.rewriting.instructions import instruction
 from metatf.rewriting.machine import Code, Machine, Outcome, Registers
 
 
-@instruction
+@dataclasses.dataclass(frozen=True, slots=True)
 class Flatten:
     """Puts the terms of a sum or product in the register `terms`, and the ops that join them in `joints`.
 
@@ -58,7 +58,7 @@ class Flatten:
             yield terms + pending, list(joints.values())
 
 
-@instruction
+@dataclasses.dataclass(frozen=True, slots=True)
 class InAnyOrder:
     """Gives each item its own term from the register `terms`. The variable `remainder` takes the others."""
 

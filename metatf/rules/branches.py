@@ -7,9 +7,11 @@ from collections.abc import Iterator
 import numpy as np
 import tensorflow as tf
 
-from metatf.graph.program.body import Body, Editor, identity, tidied
+from metatf.graph.program.body import Body, Editor, tidied
+from metatf.graph.program.branches import bypasses, taken_output
 from metatf.graph.program.calls import CALLERS, arguments_of, functions_of
 from metatf.graph.program.inlining import taken_branch
+from metatf.graph.program.replacing import Plan
 from metatf.meta import mt, var
 from metatf.meta.facts import covers, fill_of, same_shape, value_of
 from metatf.meta.terms import loops
@@ -20,7 +22,6 @@ from metatf.ops import traits
 from metatf.patterns import any_of
 from metatf.rewriting import Match, Rule
 from metatf.rewriting.functions import Functions
-from metatf.rewriting.rule import Plan
 
 condition, a, b = var("condition"), var("a"), var("b")
 
@@ -29,19 +30,11 @@ _INSTANT = {"Const", "Identity", "IdentityN", "NoOp", "Placeholder"}
 """Ops that compute nothing and cannot fail, so that a wait for one is only a wait for its inputs."""
 
 
-def choice_of(op: Op) -> np.ndarray | None:
-    """The constant that decides a conditional, a `Switch` or a `Select`."""
+def is_decided(op: Op) -> bool:
+    """Whether `op` is a conditional, a `Switch` or a `Select` on a constant."""
     if op.type in ("Select", "SelectV2"):
-        return fill_of(op.flat[0])
-    if op.type in traits.CONDITIONALS:
-        return value_of(op.flat[0])
-    if op.type not in ("Switch", "RefSwitch"):
-        return None
-    predicate = op.flat[1]
-    while predicate.op.type in ("Enter", "Identity", "Switch"):  # how it gets into a loop or another branch
-        predicate = predicate.op.flat[0]
-    choice = value_of(predicate)
-    return choice if choice is not None and choice.shape == () else None
+        return fill_of(op.flat[0]) is not None
+    return taken_branch(op) is not None or taken_output(op) is not None
 
 
 # Version 2: a conditional is one op, which calls one of its functions.
@@ -111,8 +104,8 @@ def specialized(op: Op, functions: Functions, entered: tuple[str, ...] = ()) -> 
         for old in body.ops:
             new = editor.rebuild(old)
             if new is not old and not decides:
-                is_decided = choice_of(new) is not None and choice_of(old) is None
-                decides = is_decided or passes_more(old, new, functions, (*entered, name))
+                is_newly_decided = is_decided(new) and not is_decided(old)
+                decides = is_newly_decided or passes_more(old, new, functions, (*entered, name))
         if decides:
             found[name] = tidied(body, editor.finish(body))
     return found
@@ -146,46 +139,7 @@ constant_argument = Rule.from_plan(
 `training` is passed down through calls, branches and loops."""
 
 
-# Version 1: a `Switch` sends its input down one branch, and a `Merge` takes the branch that is alive.
-
-
-def bypass_switches(body: Body, functions: Functions) -> Iterator[Plan]:
-    if not any(op.type in traits.SWITCHES for op in body.ops):
-        return
-    used = {(id(tensor.op), tensor.value_index) for op in body.ops for tensor in op.flat}
-    dead_ops: set[int] = set()
-    dead_outputs: set[tuple[int, int]] = set()
-
-    def is_dead(tensor: Tensor) -> bool:
-        return id(tensor.op) in dead_ops or (id(tensor.op), tensor.value_index) in dead_outputs
-
-    for op in body.ops:
-        if op.type in traits.MERGES:
-            alive = [at for at, tensor in enumerate(op.flat) if not is_dead(tensor)]
-            if all(op.flat[at].op.type in loops.MARKERS for at in alive):
-                dead_ops.add(id(op))
-            elif len(alive) == 1 < len(op.flat) and op.type == "Merge" and not op.control_inputs:
-                yield merged(op, alive[0])
-        elif any(map(is_dead, op.flat)) or any(id(control) in dead_ops for control in op.control_inputs):
-            if op.type != "ControlTrigger" and op.type not in loops.MARKERS:
-                dead_ops.add(id(op))
-        elif op.type in traits.SWITCHES and (choice := choice_of(op)) is not None:
-            dead_outputs.add((id(op), 1 - int(choice)))
-            if (id(op), int(choice)) in used and op.type == "Switch":
-                yield [(op.output(int(choice)), passed_on(op))]
-
-
-def passed_on(switch: Op) -> Tensor:
-    """A `Switch`'s input, which is alive only where its predicate is, as in a branch of another."""
-    data, predicate = switch.flat
-    waits = (identity([predicate], None),) if predicate.op.guarded else ()
-    return identity([data], None, (*switch.control_inputs, *waits), switch.node_def.device).output(0)
-
-
-def merged(merge: Op, alive: int) -> Plan:
-    value = identity([merge.flat[alive]], merge.node_def.name, device=merge.node_def.device)
-    index = with_inputs(mt(np.int32(alive)).op, (), (value,))
-    return [(merge.output(0), value.output(0)), (merge.output(1), index.output(0)), (merge, value)]
+# Version 1: a conditional is a `Switch` for each input, and a `Merge` for each result.
 
 
 def switch_example(x: tf.Tensor) -> tf.Tensor:
@@ -194,7 +148,7 @@ def switch_example(x: tf.Tensor) -> tf.Tensor:
 
 
 constant_switch = Rule.from_plan(
-    bypass_switches,
+    lambda body, functions: bypasses(body)[0],
     name="constant_switch",
     same_gradient=True,
     examples=[(switch_example, tf.TensorSpec([3]))],
@@ -203,7 +157,7 @@ constant_switch = Rule.from_plan(
 
 
 def selected(m: Match) -> Tensor | None:
-    choice = choice_of(m.root.op)
+    choice = fill_of(m[condition])
     if choice is None:
         return None
     chosen, other = (m[a], m[b]) if choice else (m[b], m[a])

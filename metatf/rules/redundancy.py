@@ -42,8 +42,8 @@ def keeps_the_file_small(m: Match) -> bool | No:
     if value is None or stored_bytes(value) <= FOLDED_GROWTH:
         return True
     operands = {id(tensor.op): tensor for tensor in m.root.op.flat}
-    freed = sum(stored_bytes(constant_value(tensor)) for tensor in operands.values() if goes_too(m, tensor))
-    growth = stored_bytes(value) - freed
+    freed = [constant_value(tensor) for tensor in operands.values() if goes_too(m, tensor)]
+    growth = stored_bytes(value) - sum(stored_bytes(each) for each in freed if each is not None)
     return growth <= FOLDED_GROWTH or No(f"its value would take {growth:,} more bytes than its inputs")
 
 

@@ -296,3 +296,10 @@ def test_the_users_of_a_tensor_are_the_ops_of_the_match_in_the_pass_that_rebuilt
     assert (
         rewrite(tf.sin(tf.exp(placeholder([]) * 1.0)), [USERS_RULES[0], inside], once=True).op.type == "Cos"
     )
+
+
+def test_wrapping_each_tensor_in_a_stateful_op_copies_none_of_those(graph):
+    a = placeholder([])
+    check = Rule(x, lambda m: mt.check_numerics(m.root, message="bad"))
+    sine = tf.sin(a)
+    assert op_counts(rewrite(tf.exp(sine) + sine, check, once=True))["CheckNumerics"] == 4

@@ -4,8 +4,9 @@ import pytest
 import tensorflow as tf
 import tf_keras
 
-from metatf import find, load, mt, rewrite, save, substitute, var
+from metatf import explain, find, load, mt, rewrite, save, substitute, var
 from metatf.rules import SIMPLIFY
+from metatf.rules.branches import constant_branch
 from tests.loaders import served
 from tests.support import placeholder, run, v1
 
@@ -171,3 +172,38 @@ def test_waits_that_order_nothing_do_not_hide_constants_or_twins(graph):
     after = rewrite(graph.as_graph_def(), SIMPLIFY)
     assert sorted(node.op for node in after.node) == ["AddV2", "Mul", "Neg", "Placeholder", "Sin"]
     assert run("out:0", {"t:0": 2}, after) == run("out:0", {"t:0": 2}, graph)
+
+
+def test_explain_tells_where_a_rule_without_a_pattern_fires(graph):
+    t = placeholder([3])
+    assert "fires at 'cond'" in explain(constant_branch, chosen(flag(True), t))
+    assert "finds nothing" in explain(constant_branch, chosen(t[0] > 0, t))
+
+
+def dropped_out(t, training):
+    return tf.cond(training, lambda: tf.nn.dropout(t, 0.5), lambda: t) * 2
+
+
+def test_a_function_has_no_dropout_once_training_is_false():
+    specs = tf.TensorSpec([3], name="t"), tf.TensorSpec([], tf.bool, name="training")
+    old = tf.function(lambda t, training: tf.function(dropped_out)(t, training)).get_concrete_function(*specs)
+    new = rewrite(substitute(old, {"training": False}), SIMPLIFY)
+    assert "RandomUniform" in types_run(old) - types_run(new)
+    np.testing.assert_array_equal(new(X, tf.constant(True)), X * 2)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("stored", [False, True])
+def test_a_graph_has_no_dropout_once_training_is_false(graph, version, stored):
+    t, training = placeholder([3], "t"), v1.placeholder_with_default(True, [], name="training")
+    if version == 1:
+        v1.disable_control_flow_v2()
+    try:
+        tf.identity(dropped_out(dropped_out(t, training), training), name="out")
+    finally:
+        v1.enable_control_flow_v2()
+    old = graph.as_graph_def() if stored else graph
+    new = rewrite(substitute(old, {"training": False}), SIMPLIFY)
+    assert "RandomUniform" not in types_run(new)
+    assert not types_run(mt(new)["out:0"]) & CONDITIONALS
+    np.testing.assert_array_equal(run("out:0", {"t:0": X}, new), X * 4)

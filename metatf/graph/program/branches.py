@@ -1,4 +1,7 @@
-"""Removes what a version 1 `Switch` on a constant never runs."""
+"""Finds what a version 1 `Switch` on a constant never runs.
+
+A `Switch` sends its input down one branch. The other is dead, and a `Merge` takes the one that is alive.
+"""
 
 from __future__ import annotations
 
@@ -6,50 +9,75 @@ import dataclasses
 
 import numpy as np
 
-from metatf.graph.program.body import Body, Editor, identity
+from metatf.graph.program.body import Body, identity
+from metatf.graph.program.replacing import Plan, carried_out
 from metatf.meta.facts import value_of
 from metatf.meta.terms import loops
-from metatf.meta.terms.core import Op, op_of
+from metatf.meta.terms.core import Op, Tensor
 from metatf.meta.terms.dtypes import constant
 from metatf.meta.terms.keys import Identity, identity_of
+from metatf.meta.terms.rebuilding import with_inputs
 from metatf.ops import traits
 
 
 def without_dead_switches(body: Body) -> Body:
     """`body`, in which each `Merge` that has one live input takes that. A dead output stays as it is."""
-    if not any(op.type in traits.SWITCHES for op in body.ops):
+    plans, dead = bypasses(body)
+    if not plans:
         return body
-    editor = Editor()
+    alive = dataclasses.replace(body, effects=tuple(op for op in body.effects if id(op) not in dead))
+    return carried_out(alive, plans, body.ops)
+
+
+def bypasses(body: Body) -> tuple[list[Plan], set[int]]:
+    """How to go round each `Switch` and `Merge` that a constant decides; and the ops that never run."""
+    plans: list[Plan] = []
     dead_ops: set[int] = set()
-    dead: set[Identity] = set()
+    dead_outputs: set[Identity] = set()
+    if not any(op.type in traits.SWITCHES for op in body.ops):
+        return plans, dead_ops
+    used = {identity_of(tensor) for op in body.ops for tensor in op.flat}
+
+    def is_dead(tensor: Tensor) -> bool:
+        return id(tensor.op) in dead_ops or identity_of(tensor) in dead_outputs
+
     for op in body.ops:
-        inputs = [t for t in op.flat if t.op.op_def is not loops.BACK_EDGE]
-        live = [t for t in inputs if identity_of(t) not in dead and id(t.op) not in dead_ops]
+        waits = tuple(control for control in op.control_inputs if id(control) not in dead_ops)
         if op.type in traits.MERGES:
-            is_dead = not live
-        else:
-            is_dead = len(live) < len(inputs) or any(id(each) in dead_ops for each in op.control_inputs)
-        if is_dead:
-            dead_ops.add(id(op))
-            continue
-        new = editor.rebuild(op)
-        if op.type == "Merge" and len(live) == 1 < len(inputs):
-            controls = tuple(editor.op(each) for each in op.control_inputs if id(each) not in dead_ops)
-            chosen = identity([editor.tensor(live[0])], op.name, controls)
-            position = next(at for at, tensor in enumerate(op.flat) if tensor is live[0])
-            index = identity([constant(np.int32(position))], None, (chosen,))
-            editor.replace(op, 0, chosen.output(0))
-            editor.replace(op, 1, index.output(0))
-        elif op.type in ("Switch", "RefSwitch") and (choice := _choice(new)) is not None:
-            dead.add(identity_of(op.output(int(not choice))))
-            if op.type == "Switch":
-                editor.replace(op, int(choice), identity(new.flat[:1], None, new.control_inputs).output(0))
-    effects = tuple(op for op in body.effects if id(op) not in dead_ops)
-    return editor.finish(dataclasses.replace(body, effects=effects)) if editor.ops else body
+            alive = [at for at, tensor in enumerate(op.flat) if not is_dead(tensor)]
+            if all(op.flat[at].op.type in loops.MARKERS for at in alive):
+                dead_ops.add(id(op))
+            elif op.type == "Merge" and len(alive) == 1 < len(op.flat):
+                plans.append(_merged(op, alive[0], waits))
+        elif any(map(is_dead, op.flat)) or len(waits) < len(op.control_inputs):
+            if op.type != "ControlTrigger" and op.type not in loops.MARKERS:
+                dead_ops.add(id(op))
+        elif (taken := taken_output(op)) is not None:
+            dead_outputs.add((id(op), 1 - taken))
+            if op.type == "Switch" and (id(op), taken) in used:
+                plans.append([(op.output(taken), _passed_on(op))])
+    return plans, dead_ops
 
 
-def _choice(switch: Op) -> bool | None:
-    """Which output a `Switch` always takes. One that another governs may take neither."""
-    predicate = switch.flat[1]
-    value = None if op_of(predicate).guarded else value_of(predicate)
-    return None if value is None else bool(value)
+def taken_output(op: Op) -> int | None:
+    """The output that `op` always takes, if it is a `Switch` on a constant."""
+    if op.type not in ("Switch", "RefSwitch"):
+        return None
+    predicate = op.flat[1]
+    while predicate.op.type in ("Enter", "Identity", "Switch") and not predicate.op.node_def.fed:
+        predicate = predicate.op.flat[0]  # that is how it gets into a loop or another branch
+    value = value_of(predicate)
+    return int(value) if value is not None and value.shape == () else None
+
+
+def _passed_on(switch: Op) -> Tensor:
+    """A `Switch`'s input, which is alive only where its predicate is, as in a branch of another."""
+    data, predicate = switch.flat
+    waits = (identity([predicate], None),) if predicate.op.guarded else ()
+    return identity([data], None, (*switch.control_inputs, *waits), switch.node_def.device).output(0)
+
+
+def _merged(merge: Op, alive: int, waits: tuple[Op, ...]) -> Plan:
+    value = identity([merge.flat[alive]], merge.node_def.name, waits, merge.node_def.device)
+    index = with_inputs(constant(np.int32(alive)).op, (), (value,))
+    return [(merge.output(0), value.output(0)), (merge.output(1), index.output(0)), (merge, value)]

@@ -1,0 +1,40 @@
+"""Puts terms that were written over a body's own ops in the place of some of those."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable, Sequence
+
+from metatf.graph.program.body import Body, Editor
+from metatf.meta.terms.core import Op, Value, op_of
+from metatf.meta.terms.keys import identity_of
+from metatf.meta.terms.traversal import postorder
+
+Plan = Sequence[tuple[Value, Value]]
+"""Tensors or ops of one body, each with what replaces it, that change together or not at all.
+
+An op that is listed without its outputs is replaced whole, by an op with the same outputs.
+"""
+
+
+def carried_out(body: Body, plans: Iterable[Plan], ops: Iterable[Op], fixed: Container[int] = ()) -> Body:
+    """The body with the replacements made. Its `ops` are rebuilt over them, but for the `fixed` ones."""
+    by_op: dict[int, dict[int | None, Value]] = {}
+    for plan in plans:
+        for old, new in plan:
+            key, output = identity_of(old)
+            by_op.setdefault(key, {})[output] = new
+    editor, known = Editor(), set(map(id, body.ops))
+    for op in ops:
+        if id(op) not in fixed:
+            editor.rebuild(op)
+        if id(op) not in by_op:
+            continue
+        for fresh in postorder(by_op[id(op)].values(), lambda op: id(op) in known):
+            known.add(id(fresh))
+            editor.rebuild(fresh)
+        values = {output: editor.value(new) for output, new in by_op[id(op)].items()}
+        if values.keys() == {None}:
+            editor.ops[id(op)] = op_of(values.pop(None))
+        for output, value in values.items():
+            editor.replace(op, output, value)
+    return editor.finish(body)
