@@ -1,6 +1,6 @@
 """Edits generated programs as functions, graphs and SavedModels, and holds each to the program run eagerly.
 
-    python -m tests.differential.run [COUNT] [--first SEED]
+    python -m tests.differential.run [COUNT] [--first SEED] [--jobs PROCESSES]
 
 Values, gradients and state come from TensorFlow's own loaders. An edit may be refused; it may not be wrong.
 """
@@ -8,12 +8,15 @@ Values, gradients and state come from TensorFlow's own loaders. An edit may be r
 import argparse
 import collections
 import dataclasses
+import functools
 import logging
+import multiprocessing
 import random
 import sys
 import tempfile
 import traceback
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import tensorflow as tf
@@ -25,6 +28,7 @@ from tests.differential.forms import FORMS, SavedModelForm, SavedModelWithoutGra
 from tests.differential.programs import Program, State
 
 RIGHT, REFUSED, WRONG = "right", "refused", "wrong"
+PROGRAMS_PER_PROCESS = 250
 UNFIT = "TensorFlow fails unedited"
 # Programs in float64 pass through float32 in their casts, and gradients pass through smaller dtypes still.
 TOLERANCES = {tf.float16: 5e-2, tf.float32: 1e-4, tf.float64: 1e-5}
@@ -120,20 +124,32 @@ def _fails_unedited(program, kind, folder):
     return detail if verdict == WRONG else ""
 
 
+def try_program(edit_name, seed):
+    tf.get_logger().setLevel(logging.ERROR)
+    logging.getLogger("absl").setLevel(logging.ERROR)
+    return list(outcomes(seed, next((edit for edit in EDITS if edit.name == edit_name), None)))
+
+
+def in_parallel(function, seeds, jobs):
+    """TensorFlow never frees some of what it traces, so each batch of seeds gets new processes."""
+    for start in range(0, len(seeds), jobs * PROGRAMS_PER_PROCESS):
+        with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
+            yield from pool.map(function, seeds[start : start + jobs * PROGRAMS_PER_PROCESS])
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("count", nargs="?", type=int, default=2000, help="how many programs")
     parser.add_argument("--first", type=int, default=0, help="the first program's seed")
     parser.add_argument("--edit", choices=sorted({edit.name for edit in EDITS}), help="apply only this edit")
     parser.add_argument("--verbose", action="store_true", help="give the reason for every refusal too")
+    parser.add_argument("--jobs", type=int, default=2, help="how many processes")
     options = parser.parse_args()
-    tf.get_logger().setLevel(logging.ERROR)
-    logging.getLogger("absl").setLevel(logging.ERROR)
-    edit = next((edit for edit in EDITS if edit.name == options.edit), None)
     counts = collections.defaultdict(collections.Counter)
     seeds = range(options.first, options.first + options.count)
-    for seed in track(seeds, "Programs", transient=True, disable=not sys.stdout.isatty()):
-        for outcome in outcomes(seed, edit):
+    tried = in_parallel(functools.partial(try_program, options.edit), seeds, options.jobs)
+    for found in track(tried, "Programs", len(seeds), transient=True, disable=not sys.stdout.isatty()):
+        for outcome in found:
             for row in outcome.edit, "all":
                 counts[row][outcome.verdict] += 1
             if outcome.verdict == WRONG or (options.verbose and outcome.verdict != RIGHT):

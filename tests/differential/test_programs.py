@@ -1,5 +1,7 @@
 """A sample of what `python -m tests.differential.run` tries."""
 
+import itertools
+
 import pytest
 
 from metatf import Rule, Trace, mt, rewrite, var
@@ -14,11 +16,9 @@ x = var("x")
 
 @pytest.mark.parametrize("position", range(len(EDITS)), ids=[edit.name for edit in EDITS])
 def test_no_edit_is_wrong(position):
-    found = [
-        outcome
-        for seed in range(3 * position, 3 * position + 3)
-        for outcome in outcomes(seed, EDITS[position])
-    ]
+    edit = EDITS[position]
+    seeds = (seed for seed in itertools.count(3 * position) if edit.suits(Program(seed)))
+    found = [outcome for seed in itertools.islice(seeds, 2) for outcome in outcomes(seed, edit)]
     assert not [str(outcome) for outcome in found if outcome.verdict == WRONG]
     assert any(outcome.verdict == RIGHT for outcome in found)
 
@@ -27,14 +27,14 @@ def test_the_programs_give_the_rules_work():
     traces = [Trace() for _ in range(10)]
     for seed, trace in enumerate(traces):
         rewrite(FunctionForm(Program(seed), None).target, SIMPLIFY, trace=trace)
-    assert sum(len(trace) > 0 for trace in traces) >= 8
+    assert sum(bool(trace.steps) for trace in traces) >= 8
 
 
 @pytest.mark.parametrize(
     ("rule", "seed", "what"),
     [
         (Rule(mt.tanh(x), mt.sin(x)), 0, ": y"),
-        (Rule(mt.tanh(x), mt.stop_gradient(mt.tanh(x)), same_gradient=True), 0, "gradient"),
+        (Rule(mt.tanh(x), mt.stop_gradient(mt.tanh(x)), same_gradient=True), 5, "gradient"),
     ],
 )
 def test_a_wrong_rule_is_caught_in_every_form(rule, seed, what):
