@@ -39,8 +39,9 @@ def operand_axes(op: Op, axis: int, length: Size) -> Axes | None:
     An axis may be several in one, as after a reshape of `[B, S, D]` to `[B * S, D]`. What is sliced is then
     the innermost of them, of size `length`.
     """
-    result, operands = sizes_of(op.outputs[0]), [sizes_of(tensor) for tensor in op.flat]
-    if result is None or None in operands:
+    result = sizes_of(op.outputs[0])
+    operands = [sizes for sizes in map(sizes_of, op.flat) if sizes is not None]
+    if result is None or len(operands) < len(op.flat):
         return None
     if op.type in RESHAPES:
         found = axis_before_reshape(operands[0], result, axis, length)

@@ -106,7 +106,7 @@ def rearrangement(
 def is_a_row(m: Match) -> bool:
     """`row` has several axes, all of size 1 but the last."""
     dims = m[row].shape.dims or ()
-    return len(dims) > 1 and set(dims[:-1]) == {1} and dims[-1] is not None
+    return set(dims[:-1]) == {1} and None not in dims
 
 
 @guard

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
 
 import numpy as np
 
 from metatf.meta import mt, var
+from metatf.meta.terms.attrs import Attrs
 from metatf.meta.terms.dtypes import constant_value
 from metatf.meta.terms.types import Attr, Op, Tensor, TensorLike, TensorTerm
 from metatf.patterns import any_of, const
@@ -58,7 +58,7 @@ class Layer:
         return cls(op, weights)
 
     @property
-    def attr(self) -> Mapping[str, Attr]:
+    def attr(self) -> Attrs:
         return self.op.node_def.attr
 
     @property

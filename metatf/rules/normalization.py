@@ -24,12 +24,11 @@ SHIFTED = any_of(SCALED + const(plus), SCALED - const(minus))
 
 
 def applied_to_x(m: Match) -> Affine | None:
-    """The matched scale and shift of `x`, if the scale can be divided by."""
+    """The matched scale and shift of `x`."""
     if norm in m:
-        found = from_statistics(m, m[norm])
-        return found if found is not None and np.isfinite(found.scale).all() and found.scale.all() else None
+        return from_statistics(m, m[norm])
     scale = aligned(m[factor] if factor in m else m[divisor], m[x])
-    if scale is None or not (np.isfinite(scale).all() and scale.all()):
+    if scale is None or not scale.all():
         return None
     scale = scale if factor in m else 1 / scale
     if plus not in m and minus not in m:
@@ -38,13 +37,13 @@ def applied_to_x(m: Match) -> Affine | None:
     return None if shift is None else Affine(scale, shift)
 
 
-def unscaled_shift(layer: Layer, affine: Affine) -> np.ndarray | None:
+@np.errstate(all="ignore")
+def unscaled_shift(layer: Layer, shift: np.ndarray, scale: np.ndarray) -> np.ndarray | None:
     """The shift to add before the scale. The weights may magnify it, so it must not underflow either."""
-    with np.errstate(all="ignore"):
-        shift, scale = np.broadcast_arrays(affine.shift, affine.scale)
-        if rescaled(shift.ravel().astype(layer.weights.dtype), 1 / scale.ravel()) is None:
-            return None
-        return layer.offset(np.asarray(shift / scale))
+    shift, scale = np.broadcast_arrays(shift, scale)
+    if rescaled(shift.ravel().astype(layer.weights.dtype), 1 / scale.ravel()) is None:
+        return None
+    return layer.offset(np.asarray(shift / scale))
 
 
 def after(op: Op, scale: np.ndarray) -> np.ndarray | None:
@@ -60,7 +59,9 @@ def after(op: Op, scale: np.ndarray) -> np.ndarray | None:
 
 def with_scale_in_weights(m: Match) -> Tensor | None:
     layer, affine = Layer.at(m.root), applied_to_x(m)
-    if layer is None or affine is None or not layer.may_get_new_weights(m):
+    if layer is None or affine is None or affine.scale is None or not layer.may_get_new_weights(m):
+        return None
+    if not (np.isfinite(affine.scale).all() and affine.scale.all()):
         return None
     source, between = m[x], layer.source.op
     is_direct = between.type not in ("Relu", "Reshape", "ExpandDims")
@@ -69,7 +70,7 @@ def with_scale_in_weights(m: Match) -> Tensor | None:
     if weights is None:
         return None
     if affine.shift is not None:
-        shift = unscaled_shift(layer, affine)
+        shift = unscaled_shift(layer, affine.shift, affine.scale)
         if shift is None or fails_when_fused(source.op):  # the shift would become that layer's bias
             return None
         source = shifted(source, shift, subtracts=minus in m)

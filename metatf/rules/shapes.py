@@ -72,11 +72,10 @@ def shape_tensor(m: Match, sizes: Sequence[Size], start: Tensor, dtype: tf.DType
 
 def as_a_constant(m: Match) -> Tensor | None:
     elements = elements_of(m.root)
-    if elements is None or not all(isinstance(element, int) for element in elements):
+    numbers = [element for element in elements or () if isinstance(element, int)]
+    if elements is None or len(numbers) < len(elements) or max(numbers, default=0) > m.root.dtype.max:
         return None
-    if max(elements, default=0) > m.root.dtype.max:
-        return None
-    return mt(np.array(elements, m.root.dtype.as_numpy_dtype).reshape(sizes_of(m.root)))
+    return mt(np.array(numbers, m.root.dtype.as_numpy_dtype).reshape(-1 if sizes_of(m.root) else ()))
 
 
 fixed_sizes = equation(

@@ -58,7 +58,8 @@ def index_of(m: Match, sizes: Sizes) -> Index | None:
 
 
 def _strided_index(m: Match, rank: int) -> Index | None:
-    attr, index = m.root.op.node_def.attr, []
+    attr = m.root.op.node_def.attr
+    index: Index = []
     bounds = [m[part].ravel().tolist() for part in (begin, end, strides)]
     if attr["new_axis_mask"] or len(set(map(len, bounds))) > 1:
         return None
@@ -74,7 +75,7 @@ def _strided_index(m: Match, rank: int) -> Index | None:
             index.append(
                 slice(None if attr["begin_mask"] & bit else start, None if attr["end_mask"] & bit else stop)
             )
-    return index + [ALL] * (rank - len(index)) if len(index) <= rank else None
+    return [*index, *[ALL] * (rank - len(index))] if len(index) <= rank else None
 
 
 def indexed(tensor: Tensor, index: Index) -> Tensor:
@@ -129,7 +130,7 @@ def reshaped(m: Match, tensor: Tensor, sizes: Sizes) -> Tensor:
 
 def sliced(m: Match, tensor: Tensor, axis: int, cut: Cut) -> Tensor:
     """The part of a tensor, of the same rank. The cut axis may be the innermost of several in one."""
-    sizes = sizes_of(tensor)
+    sizes = sizes_of(tensor) or ()
     if sizes[axis] != cut.length:
         apart = (*sizes[:axis], quotient(sizes[axis], cut.length), cut.length, *sizes[axis + 1 :])
         part = indexed(reshaped(m, tensor, apart), [*[ALL] * (axis + 1), cut.entry])
@@ -152,7 +153,7 @@ def region_of(m: Match, axis: int, cut: Cut) -> list[tuple[Op, int, Axes]]:
         axes = operand_axes(op, at, cut.length) if is_pure_value(op) and not op.control_inputs else None
         if axes is not None:
             region.append((op, at, axes))
-            pending += [pair for pair in zip(op.flat, axes, strict=True) if pair[1] is not None]
+            pending += [(operand, own) for operand, own in zip(op.flat, axes, strict=True) if own is not None]
     return region
 
 
@@ -171,7 +172,7 @@ def on_slices(m: Match, region: list[tuple[Op, int, Axes]], cut: Cut) -> Tensor:
     for op, axis, axes in reversed(region):
         old, operands = op.outputs[0], tuple(map(part_of, op.flat, axes))
         if op.type in RESHAPES:
-            new = reshaped(m, operands[0], cut.shortened(sizes_of(old), axis))
+            new = reshaped(m, operands[0], cut.shortened(sizes_of(old) or (), axis))
         else:
             new = retyped(op, operands, ()).outputs[0]
         parts[identity_of(old), axis] = new
@@ -181,7 +182,9 @@ def on_slices(m: Match, region: list[tuple[Op, int, Axes]], cut: Cut) -> Tensor:
 def moved_earlier(m: Match) -> Tensor | None:
     sizes = sizes_of(m[x])
     index = None if sizes is None or m.is_shared(m[x]) else index_of(m, sizes)
-    cuts = {axis: cut for axis, entry in enumerate(index or ()) if (cut := Cut.of(entry, sizes[axis]))}
+    if sizes is None or index is None:
+        return None
+    cuts = {axis: cut for axis, entry in enumerate(index) if (cut := Cut.of(entry, sizes[axis]))}
     if not cuts:
         return None
     regions = {axis: region_of(m, axis, cut) for axis, cut in cuts.items()}

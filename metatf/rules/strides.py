@@ -28,8 +28,8 @@ def is_pointwise(layer: Layer) -> bool:
 
 
 def after_sampling(m: Match) -> tuple[Tensor, ...] | None:
-    layers = [Layer.at(root) for root in m.roots]
-    if not all(layer is not None and is_pointwise(layer) and not layer.channels_first for layer in layers):
+    layers = [layer for layer in map(Layer.at, m.roots) if layer is not None]
+    if len(layers) < 2 or not all(is_pointwise(layer) and not layer.channels_first for layer in layers):
         return None
     first, second = (tuple(layer.attr["strides"]) for layer in layers)
     if first != second or first == ONES:
