@@ -15,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from benchmarks import array_programs
-from benchmarks.inference import TOLERANCE, disagreement, interleaved_times, runner
+from benchmarks.inference import TOLERANCE, WARM_UP_ROUNDS, disagreement, interleaved_times, runner
 from benchmarks.networks import available, network
 from benchmarks.report import print_table, seconds, verdict
 from metatf import Trace, optimize, rewrite
@@ -25,6 +25,7 @@ from metatf.search import cheapest
 SHARED = Path(__file__).parent.parent.parent / "shared"
 PROGRAM_BUDGET, EGRAPH_BUDGET, MODEL_BUDGET = 15, 10, 30
 LEAST_MEAN = 7
+ROUNDS = 31
 NOISE = 0.97
 """A speed-up above this counts as no slower."""
 
@@ -39,6 +40,17 @@ BEST_KNOWN = {
 """For each e-graph, the better of a bottom-up choice and of a plain integer program in 10 s, to 5 places."""
 
 
+def median_times(functions, args, rng):
+    """Each round has its own order, since a call finds in the cache what the one before it read."""
+    times = np.zeros((WARM_UP_ROUNDS + ROUNDS, len(functions)))
+    for row in times:
+        for column in rng.permutation(len(functions)):
+            start = time.perf_counter()
+            functions[column](*args).numpy()
+            row[column] = time.perf_counter() - start
+    return np.median(times[WARM_UP_ROUNDS:], axis=0)
+
+
 def program_row(name, naive, fast, shapes):
     """The seconds of the search, and the speed-ups by XLA, by the fast form and by the search."""
     rng = np.random.default_rng(0)
@@ -51,8 +63,7 @@ def program_row(name, naive, fast, shapes):
     took, found = seconds(lambda: optimize(functions[0], inputs=args, budget=PROGRAM_BUDGET))
     wanted = functions[0](*args).numpy()
     np.testing.assert_allclose(found(*args), wanted, atol=1e-3 * np.abs(wanted).max(), err_msg=name)
-    calls = [lambda args, function=function: function(*args).numpy() for function in [*functions, found]]
-    base, *others = np.median(interleaved_times(calls, args, 1.0), axis=0)
+    base, *others = median_times([*functions, found], args, rng)
     ratios = [base / other for other in others]
     return took, *ratios[:2], 1.0 if found is functions[0] else ratios[2]
 

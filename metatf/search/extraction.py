@@ -184,6 +184,7 @@ class _IntegerProgram:
         count, columns = len(costs), np.arange(len(costs), dtype=np.int32)
         self.solver = highspy.Highs()
         self.solver.setOptionValue("output_flag", False)
+        self.solver.setOptionValue("presolve", "off")  # it takes seconds here, and ignores the time limit
         self.solver.setOptionValue("mip_rel_gap", 1e-7)
         self.solver.addVars(count, np.zeros(count), np.ones(count))
         self.solver.changeColsCost(count, columns, costs)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import math
+import time
 
 from metatf.errors import LoadError, TargetError
 from metatf.search.extraction import Option, Problem
@@ -44,6 +45,7 @@ def cheapest(json_text: str | bytes, *, budget: float = 10.0) -> Extraction:
         TargetError: if a root has no form without a cycle.
     """
     check_budget(budget)
+    deadline = time.monotonic() + budget * _SOLVER_SHARE
     try:
         data = json.loads(json_text)
         nodes = data["nodes"]
@@ -67,5 +69,5 @@ def cheapest(json_text: str | bytes, *, budget: float = 10.0) -> Extraction:
         if not 0 <= option.cost < math.inf:
             raise LoadError(f"The node {node_id!r} costs {option.cost}. A cost is finite, and 0 or more.")
     problem = Problem(options, roots)
-    choices = problem.solve(budget * _SOLVER_SHARE)
+    choices = problem.solve(deadline - time.monotonic())
     return Extraction(problem.cost(choices), {names[c]: ids[position] for c, position in choices.items()})
