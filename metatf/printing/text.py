@@ -14,9 +14,9 @@ from metatf.graph.targets.kinds import adapter_for
 from metatf.graph.targets.types import Target
 from metatf.meta.convert.conversion import metatize
 from metatf.meta.terms import loops
-from metatf.meta.terms.attrs import LABEL, Attrs
+from metatf.meta.terms.attrs import LABEL
 from metatf.meta.terms.collector import rare_collections
-from metatf.meta.terms.core import Op, Tensor, Value, make_tensor, op_of
+from metatf.meta.terms.core import Op, Tensor, Value, attrs_of, make_tensor, op_of
 from metatf.meta.terms.traversal import postorder
 from metatf.meta.terms.types import Term
 from metatf.meta.terms.variables import is_var
@@ -32,8 +32,8 @@ class DepthExceededException(MetaTFError):
 
 def shown_type(op: Op) -> str:
     """An op's type, or the one that `rename_type` gave it."""
-    attr = getattr(op.node_def, "attr", None)
-    return str(attr[LABEL] if type(attr) is Attrs and attr.has(LABEL) else op.type)
+    attr = attrs_of(op)
+    return str(attr[LABEL] if attr is not None and attr.has(LABEL) else op.type)
 
 
 class TFlowPrinter:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from metatf.meta import TFlowMetaOp, TFlowMetaTensor, mt, var
+from metatf.meta.terms.traversal import behind_identities
 from metatf.probability.elements import Graph
 from metatf.probability.families import NORMAL, Family
 from metatf.probability.models import size_of
@@ -32,8 +33,7 @@ def categoricals(graph: Graph) -> Iterator[Site]:
         if logits.shape.dims is None or logits.shape.dims[:-1] != dims or labels.shape.dims != dims:
             continue
         logits, labels = (_unbroadcast(graph, tensor) for tensor in (logits, labels))
-        while logits.op.type == "Identity":
-            logits = logits.op.flat[0]
+        logits = behind_identities(logits)
         if logits.op.type == "Log":
             yield Site(CATEGORICALS[0], labels, {"probs": logits.op.flat[0]}, op.outputs[0])
         else:

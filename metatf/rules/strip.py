@@ -5,6 +5,7 @@ from __future__ import annotations
 from metatf.meta import TFlowMetaOp, TFlowMetaOpDef, TFlowMetaTensor, mt, var
 from metatf.meta.convert.function_defs import called_function
 from metatf.meta.terms.keys import is_same
+from metatf.meta.terms.traversal import behind_identities
 from metatf.patterns import any_of, dropout
 from metatf.rewriting import Match, Rule
 
@@ -35,9 +36,7 @@ def only_asserts(m: Match) -> bool:
         branch = called_function(op.node_def, name)
         if branch is None or not branch.arguments:
             return False
-        result = branch.results[0].op
-        while result.type == "Identity":
-            result = result.flat[0].op
+        result = behind_identities(branch.results[0]).op
         passed = [
             given for argument, given in zip(branch.arguments, op.flat[1:], strict=True) if argument is result
         ]

@@ -14,7 +14,7 @@ from metatf.graph.targets.bundle import StoredTensor
 from metatf.graph.targets.meta_graph import TFlowMetaGraph
 from metatf.meta.terms.core import Op, Tensor, Value, op_of
 from metatf.meta.terms.dtypes import constant_value
-from metatf.meta.terms.traversal import postorder
+from metatf.meta.terms.traversal import behind_identities, postorder
 from metatf.ops import traits
 from metatf.running.notes import Notes
 from metatf.running.outputs import INIT_SIGNATURE, Search, reaches_outside
@@ -147,8 +147,7 @@ def _restored(
 
 
 def _key_of(tensor: Tensor) -> tuple[str, str] | None:
-    while tensor.op.type == "Identity":
-        tensor = tensor.op.flat[0]
+    tensor = behind_identities(tensor)
     op = tensor.op
     names = [value for value in map(constant_value, op.flat[1:]) if value is not None]
     if not op.type.startswith("Restore") or len(names) < len(op.flat) - 1:

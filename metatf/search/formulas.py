@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
-import tensorflow as tf
 
 from metatf.meta.facts import value_of
 from metatf.meta.terms.core import Op, Tensor
+from metatf.meta.terms.describing import as_keywords
 from metatf.meta.terms.traversal import postorder
-from metatf.ops import traits, values
 
 _INFIX = {
     "Add": "+", "AddV2": "+", "Sub": "-", "Mul": "*", "RealDiv": "/", "Pow": "**",
@@ -38,7 +37,7 @@ def formulas(terms: Sequence[Tensor]) -> list[str]:
         elif op.type in _INFIX:
             text = _infix(op, operands)
         else:
-            text = f"{op.type}({', '.join([*operands, *_attrs(op)])})"
+            text = f"{op.type}({', '.join([*operands, *as_keywords(op)])})"
         texts[id(op)] = text if len(text) <= _LONGEST else f"{op.type}(...)"
     return list(map(text_of, terms))
 
@@ -60,11 +59,3 @@ def _infix(op: Op, operands: list[str]) -> str:
                 ".H" if flag.startswith("adj") and getattr(op.outputs[0].dtype, "is_complex", False) else ".T"
             )
     return f" {_INFIX[op.type]} ".join(sides)
-
-
-def _attrs(op: Op) -> list[str]:
-    """The attrs that say what an op computes, and are not their defaults."""
-    attr, schema = op.node_def.attr, op.op_def.schema
-    keys = [key for key in attr if key[0] != "_" and key not in schema.inferred | traits.HINT_ATTRS]
-    shown = {key: attr[key] for key in keys if not values.same(attr[key], schema.defaults.get(key))}
-    return [f"{key}={value.name if isinstance(value, tf.DType) else value}" for key, value in shown.items()]

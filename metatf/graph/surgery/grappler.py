@@ -23,6 +23,7 @@ from metatf.meta.terms import loops
 from metatf.meta.terms.attrs import LABEL
 from metatf.meta.terms.collector import rare_collections
 from metatf.meta.terms.core import Op, Tensor, Value, make_op, make_tensor, op_of, original_of
+from metatf.meta.terms.keys import identity_of
 from metatf.meta.terms.node_def import TFlowMetaNodeDef
 from metatf.meta.terms.symbol import TFlowMetaOpDef
 from metatf.ops import traits
@@ -144,7 +145,7 @@ def _is_unchanged(
     if not (old.deps or old.op_def.schema.pure or controls):
         return True  # an input or a variable
     return (
-        [(id(t.op), t.value_index) for t in old.flat] == [(id(t.op), t.value_index) for t in flat]
+        list(map(identity_of, old.flat)) == list(map(identity_of, flat))
         and set(map(id, old.control_inputs)) == set(map(id, controls))
         and old.node_def.attr == node_def.attr
     )

@@ -21,7 +21,7 @@ from metatf.meta.facts.record import Elements, Facts, Rejected, either
 from metatf.meta.facts.rule_table import SHAPE_RULES
 from metatf.meta.facts.sizes import Dims, Undecided, Unranked, agreed_shape, shape_from
 from metatf.meta.terms.attrs import Attrs
-from metatf.meta.terms.core import Op, Tensor
+from metatf.meta.terms.core import Op, Tensor, attrs_of
 from metatf.meta.terms.dtypes import type_problem
 from metatf.meta.terms.symbol import dims_in
 from metatf.meta.terms.traversal import postorder
@@ -82,8 +82,8 @@ def recorded_shapes(op: Op) -> tuple[Dims, ...] | None:
     made = op.source or op.origin
     if made is not None:
         return tuple([dims_in(tensor.shape) for tensor in getattr(made, "outputs", made)])
-    attr = getattr(op.node_def, "attr", None)
-    return attr.shape_hints() if type(attr) is Attrs else None
+    attr = attrs_of(op)
+    return None if attr is None else attr.shape_hints()
 
 
 def are_fixed(shapes: Sequence[Dims] | None) -> bool:
@@ -103,9 +103,9 @@ def output_of(outputs: Outputs, tensor: Tensor) -> Facts:
 def _from_inputs(
     op: Op, inputs: Sequence[Facts], recorded: tuple[Dims, ...] | None, allowance: _Allowance | None
 ) -> Outputs:
-    attr, dtypes = getattr(op.node_def, "attr", None), op.dtypes
+    attr, dtypes = attrs_of(op), op.dtypes
     given = [facts.dtype for facts in inputs]
-    if type(attr) is not Attrs or not attr.ground or dtypes is None or not _are_dtypes(given):
+    if attr is None or not attr.ground or dtypes is None or not _are_dtypes(given):
         if op.type in traits.SHAPE_PRESERVING and len(inputs) == 1:
             return (Facts(dtypes[0] if dtypes else None, inputs[0].shape),)
         return ()

@@ -247,11 +247,8 @@ class TFlowMetaOperator(TFlowMetaSymbol):
         node = self.node_def
         if type(node) is not TFlowMetaNodeDef or not node.ground:
             return self.op_def, self.value_index, node
-        attr, defaults = node.attr, node.attr.schema.defaults
-        ignored = attr.schema.inferred | traits.HINT_ATTRS
-        same = [k for k in attr if k[0] == "_" or k in ignored or values.same(attr[k], defaults.get(k))]
-        written = {key: attr.given[key] for key in attr if key not in same}
-        return self.op_def, self.value_index, Attrs(attr.op_def, written) if written else None
+        written = {key: node.attr.given[key] for key in node.attr.settings()}
+        return self.op_def, self.value_index, Attrs(node.attr.op_def, written) if written else None
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, TFlowMetaOperator) and self._key() == other._key()

@@ -19,8 +19,9 @@ from metatf.meta.convert.gradients import Gradient, portable, wraps_a_gradient
 from metatf.meta.facts import dims_of
 from metatf.meta.notation.operator import TFlowMetaOperator, token_for
 from metatf.meta.terms.attrs import COLOCATION, Attrs
-from metatf.meta.terms.core import Op, Tensor, assemble_op, make_tensor, op_of
+from metatf.meta.terms.core import Op, Tensor, assemble_op, attrs_of, make_tensor, op_of
 from metatf.meta.terms.dtypes import cast_number, constant_value, literal, typed_op
+from metatf.meta.terms.keys import identity_of
 from metatf.meta.terms.node_def import make_node_def
 from metatf.meta.terms.traversal import postorder
 from metatf.meta.terms.types import Input, TensorTerm
@@ -124,7 +125,7 @@ class _Trace:
             value = metatize(value)
         if not (type(value) is Tensor or is_var(value)):
             return value
-        key = value if is_var(value) else (id(value.op), value.value_index)
+        key = value if is_var(value) else identity_of(value)
         if key not in self.stand_ins:
             self.stand_ins[key] = self._stand_in(value)
             self.terms[self.stand_ins[key].op.name] = value
@@ -267,5 +268,5 @@ def _differing(op: Op, twin: Op | None, keys: Iterable[str]) -> frozenset[str]:
 
 def may_be_matmul(op: Op) -> bool:
     """Whether `op` is a `tf.matmul` that was traced with no ranks, and is a `MatMul` for two matrices."""
-    attr = getattr(op.node_def, "attr", None)
-    return type(attr) is Attrs and _OPEN_RANK in attr.free
+    attr = attrs_of(op)
+    return attr is not None and _OPEN_RANK in attr.free

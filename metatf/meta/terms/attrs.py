@@ -15,7 +15,7 @@ from unification import Var
 from metatf.errors import TermError
 from metatf.meta.terms.symbol import Dims, TFlowMetaOpDef, TFlowMetaTensorShape, dims_in
 from metatf.meta.terms.variables import is_var
-from metatf.ops import values
+from metatf.ops import traits, values
 from metatf.ops.library import suggestion
 from metatf.ops.schema import Schema
 from metatf.ops.values import Attr, FunctionRef
@@ -212,6 +212,12 @@ class Attrs(Mapping[str, Any]):
     def compared(self) -> list[str]:
         """The attrs that make a node what it is. Shapes follow from the others."""
         return [key for key in self if key != SHAPE_HINT]
+
+    def settings(self) -> list[str]:
+        """The attrs that say what the op computes, less defaults and those that its inputs decide."""
+        ignored = self.schema.inferred | traits.HINT_ATTRS
+        keys = [key for key in self if not key.startswith("_") and key not in ignored]
+        return [key for key in keys if not values.same(self[key], self.schema.defaults.get(key))]
 
     def _raw(self, key: str) -> Attr | AttrValue:
         return self.given[key] if key in self.given else self[key]

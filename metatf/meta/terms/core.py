@@ -369,6 +369,12 @@ def op_of(value: Value | Var) -> Any:
     return value if type(value) is TFlowMetaOp else None
 
 
+def attrs_of(op: Op | None) -> Attrs | None:
+    """An op's attrs; `None` if a logic variable stands for all of them, or for its node."""
+    attr = getattr(op.node_def, "attr", None) if op is not None else None
+    return attr if type(attr) is Attrs else None
+
+
 def original_of(op: Op) -> tf.Operation | None:
     """The operation that `op` was read from, or that it is a rebuilt copy of."""
     return op.origin if op.source is None or type(op.source) is tuple else op.source

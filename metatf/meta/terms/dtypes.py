@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from metatf.meta.terms.attrs import SHAPE_HINT, Attrs
-from metatf.meta.terms.core import Op, Tensor, assemble_op, make_op, make_tensor
+from metatf.meta.terms.core import Op, Tensor, assemble_op, attrs_of, make_op, make_tensor, op_of
 from metatf.meta.terms.node_def import TFlowMetaNodeDef, make_node_def
 from metatf.meta.terms.symbol import TFlowMetaOpDef
 from metatf.meta.terms.traversal import postorder
@@ -21,6 +21,8 @@ from metatf.ops.schema import Argument, Schema
 CONST = TFlowMetaOpDef("Const")
 _WEAK_CONST = frozenset(["dtype"])
 _INTEGER_DIVISIONS = frozenset(["Div", "Mean", "Pow", "Reciprocal", "TruncateDiv"])
+_IDENTITIES = 8
+"""How many a stored constant may stand behind. Without a bound, a long chain would take quadratic time."""
 _WIDENING = (tf.int32, tf.int64, tf.float32, tf.float64, tf.complex128)
 
 
@@ -42,7 +44,7 @@ def literal(number: np.ndarray, default: np.ndarray | None = None) -> Tensor:
 
 def constant_value(tensor: Term) -> np.ndarray | None:
     """The value of a stored constant, also behind the `Identity` ops that freezing leaves; else `None`."""
-    for _ in range(8):
+    for _ in range(_IDENTITIES):
         if type(tensor) is not Tensor or is_var(tensor.op) or tensor.op.type != "Identity":
             break
         tensor = tensor.op.flat[0]
@@ -50,8 +52,8 @@ def constant_value(tensor: Term) -> np.ndarray | None:
         return None
     if getattr(tensor.op.node_def, "fed", False):
         return None
-    attr = getattr(tensor.op.node_def, "attr", None)
-    value = attr.get("value") if type(attr) is Attrs else None
+    attr = attrs_of(tensor.op)
+    value = None if attr is None else attr.get("value")
     return value if isinstance(value, np.ndarray) else None
 
 
@@ -66,8 +68,8 @@ def cast_number(op: Op) -> np.ndarray | None:
 
 def weak_attr(tensor: TensorTerm) -> str | None:
     """The attr that gives a tensor its dtype, if an operand beside it may still change that."""
-    attr = getattr(getattr(getattr(tensor, "op", None), "node_def", None), "attr", None)
-    if type(attr) is not Attrs or not attr.free or not attr.schema.pure or not attr.schema.outputs:
+    attr = attrs_of(op_of(tensor))
+    if attr is None or not attr.free or not attr.schema.pure or not attr.schema.outputs:
         return None
     outputs = attr.schema.outputs
     key = outputs[tensor.value_index if 0 <= tensor.value_index < len(outputs) else 0].type_attr
@@ -81,7 +83,7 @@ def with_dtype(tensor: TensorTerm, dtype: tf.DType) -> TensorTerm:
         return tensor
     changes_kind = tensor.dtype.is_integer != dtype.is_integer
     wanted = {id(tensor.op): key}
-    order = postorder([tensor], lambda op: not getattr(getattr(op.node_def, "attr", None), "free", None))
+    order = postorder([tensor], lambda op: not getattr(attrs_of(op), "free", None))
     for op in reversed(order):
         for arg, item in _arguments(op) if id(op) in wanted else ():
             if arg.type_attr == wanted[id(op)] and (inner := weak_attr(item)):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 from unification import Var
@@ -35,6 +35,13 @@ def postorder(roots: Iterable[Value | Var], stop: Callable[[Op], bool] | None = 
                 return order
             order.append(path.pop())
             remaining = pending.pop()
+
+
+def behind_identities(tensor: Tensor, types: Container[str] = ("Identity",)) -> Tensor:
+    """The tensor that a chain of ops of these types only hands on."""
+    while tensor.op.type in types:
+        tensor = tensor.op.flat[tensor.value_index]
+    return tensor
 
 
 @rare_collections()

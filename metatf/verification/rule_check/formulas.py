@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import numpy as np
-import tensorflow as tf
 
 from metatf.graph.targets.types import Target
 from metatf.meta.terms.core import Op, Value, op_of
+from metatf.meta.terms.describing import as_keywords
 from metatf.meta.terms.dtypes import constant_value
 from metatf.meta.terms.traversal import postorder
-from metatf.ops import values
 from metatf.running.traces import results_of
 from metatf.verification.comparison import elements
 
@@ -26,7 +25,7 @@ def formula(target: Target) -> str:
         return texts[id(op_of(value))] + (f"[{index}]" if index else "")
 
     for op in postorder(results):
-        call = _leaf(op) or f"{op.type}({', '.join([*map(text, op.flat), *_attrs(op)])})"
+        call = _leaf(op) or f"{op.type}({', '.join([*map(text, op.flat), *as_keywords(op)])})"
         texts[id(op)] = call if len(call) <= _LONGEST else f"{op.type}(...)"
     return ", ".join(map(text, results[:8]))
 
@@ -42,10 +41,3 @@ def _leaf(op: Op) -> str | None:
     if dims is None:
         return f"{name}<unknown rank>"
     return f"{name}<{', '.join(map(str, dims))}>" if None in dims else name
-
-
-def _attrs(op: Op) -> list[str]:
-    attr, schema = op.node_def.attr, op.op_def.schema
-    keys = [key for key in attr if key[0] != "_" and key not in schema.inferred]
-    shown = {key: attr[key] for key in keys if not values.same(attr[key], schema.defaults.get(key))}
-    return [f"{key}={value.name if isinstance(value, tf.DType) else value}" for key, value in shown.items()]

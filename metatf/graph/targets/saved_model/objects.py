@@ -16,6 +16,7 @@ from metatf.graph.program.library import Library
 from metatf.graph.program.program import DEFAULT_SIGNATURE, Export, Signature
 from metatf.graph.targets.references import DERIVED
 from metatf.meta.terms.core import Op, Tensor
+from metatf.meta.terms.traversal import behind_identities
 from metatf.ops import traits
 
 SIGNATURES = "signatures"
@@ -148,7 +149,7 @@ class Objects:
         while call := _only_call(list(results.values())):
             (name,) = functions_of(call)
             body = self.library.body(name, call) if name in self.functions else None
-            by_position = {_behind_identities(tensor).value_index: key for key, tensor in results.items()}
+            by_position = {behind_identities(tensor).value_index: key for key, tensor in results.items()}
             if body is None or len(by_position) != len(body.results) or len(by_position) != len(results):
                 return
             inputs = [names.get(id(tensor.op)) for tensor in call.flat]
@@ -169,15 +170,9 @@ class Objects:
 _WRAPPING = frozenset(["Identity", "NoOp", "Placeholder"])
 
 
-def _behind_identities(tensor: Tensor) -> Tensor:
-    while tensor.op.type == "Identity":
-        tensor = tensor.op.flat[0]
-    return tensor
-
-
 def _only_call(tensors: list[Tensor]) -> Op | None:
     """The call that all of `tensors` come from, if there is one."""
-    ops = {id(op): op for op in (_behind_identities(tensor).op for tensor in tensors)}
+    ops = {id(op): op for op in (behind_identities(tensor).op for tensor in tensors)}
     call = ops.popitem()[1] if len(ops) == 1 else None
     return call if call is not None and call.type in traits.CALLS else None
 

@@ -20,10 +20,12 @@ from metatf.graph.targets.bundle import CHECKPOINT_FILE, Bundle, StoredTensor
 from metatf.graph.targets.saved_model.signatures import INIT_OP
 from metatf.meta.convert.reading import parse_input
 from metatf.meta.facts import value_of
-from metatf.meta.terms.core import Op, Tensor
+from metatf.meta.terms.core import Op
+from metatf.meta.terms.traversal import behind_identities
 from metatf.ops import traits
 
 INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op")
+_COPIES = ("Identity", "IdentityN")
 _RESTORES = ("Restore", "RestoreSlice", "RestoreV2")
 _FILLS_A_TABLE = ("InitializeTable", "LookupTableImport")
 
@@ -66,7 +68,7 @@ def read_state(
     entries = functools.cache(bundle.stored_tensors)
     saved, restorers = {}, []
     for op, values in _restoring_ops(main, library, shell, entries):
-        target = _behind_identities(op.flat[0]).op
+        target = behind_identities(op.flat[0], _COPIES).op
         if op.type in ("Assign", "AssignVariableOp") and target.type in traits.VARIABLES:
             saved[resource_of(target)] = values[1]
         elif has_values:
@@ -99,12 +101,6 @@ def _node(name: str) -> str:
     return parse_input(name)[0]
 
 
-def _behind_identities(tensor: Tensor) -> Tensor:
-    while tensor.op.type in ("Identity", "IdentityN"):
-        tensor = tensor.op.flat[tensor.value_index]
-    return tensor
-
-
 def _restoring_ops(
     main: Body,
     library: Library,
@@ -112,14 +108,15 @@ def _restoring_ops(
     entries: Callable[[], Mapping[str, np.ndarray | StoredTensor]],
 ) -> Iterator[tuple[Op, dict[int, SavedValue]]]:
     """Each op with an effect that the saver gives entries of the checkpoint, and those by input."""
-    restore = main.by_name.get(_node(shell.saver_def.restore_op_name)) if shell.HasField("saver_def") else None
+    restore = (
+        main.by_name.get(_node(shell.saver_def.restore_op_name)) if shell.HasField("saver_def") else None
+    )
     if restore is None:
         return
     for op in Inliner(library, any_call).inlined(Body(kept=(restore,))).ops:
         values = {}
-        for position, tensor in enumerate(
-            map(_behind_identities, op.flat) if op.op_def.schema.has_effect else ()
-        ):
+        for position, given in enumerate(op.flat if op.op_def.schema.has_effect else ()):
+            tensor = behind_identities(given, _COPIES)
             if tensor.op.type in _RESTORES:
                 lists = [each for each in map(value_of, tensor.op.flat[1:]) if each is not None]
                 if len(lists) == len(tensor.op.flat) - 1:
