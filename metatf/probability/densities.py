@@ -11,7 +11,7 @@ from kanren import eq, lall
 from unification import Var, isvar, reify
 
 from metatf.errors import TermError
-from metatf.graph.targets.kinds import bodies_of
+from metatf.extend import bodies_of
 from metatf.meta import TFlowMetaTensor, mt
 from metatf.probability.elements import Graph
 from metatf.probability.families import FAMILIES, NORMAL, pattern_of

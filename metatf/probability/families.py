@@ -14,8 +14,8 @@ import tensorflow as tf
 from unification import Var
 
 from metatf.errors import TargetError
+from metatf.extend import postorder
 from metatf.meta import TFlowMetaTensor, mt, var
-from metatf.meta.terms.traversal import postorder
 from metatf.probability import models
 from metatf.probability.elements import Graph
 from metatf.probability.formulas import Formulas

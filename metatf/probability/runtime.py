@@ -8,7 +8,7 @@ from types import ModuleType
 
 import tensorflow as tf
 
-from metatf import _tf
+from metatf.extend import eager_mode
 
 
 def tfp() -> ModuleType:
@@ -21,5 +21,5 @@ def tfp() -> ModuleType:
 @contextlib.contextmanager
 def eagerly() -> Iterator[None]:
     """Leaves any function being traced, and a version 1 graph too, which `init_scope` alone stays in."""
-    with tf.init_scope(), _tf.eager_mode():
+    with tf.init_scope(), eager_mode():
         yield

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from metatf.errors import TargetError
-from metatf.graph.targets.kinds import bodies_of
+from metatf.extend import bodies_of
 from metatf.probability.batching import Chains, OfState, ends_in, over_samples
 from metatf.probability.models import Model, Refusal
 from metatf.probability.runtime import eagerly, tfp

@@ -8,11 +8,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import tensorflow as tf
 
-from metatf import _tf
 from metatf.errors import TargetError
-from metatf.meta.terms.symbol import TFlowMetaOpDef
-from metatf.meta.terms.types import Attr
-from metatf.ops import values
+from metatf.extend import Attr, add_op_callback, remove_op_callback, values
+from metatf.meta import TFlowMetaOpDef
 
 Tensors = tuple[tf.Tensor, ...]
 Callback = Callable[[str, Tensors, tuple[object, ...], Tensors, str | None], object]
@@ -50,7 +48,7 @@ class _Hook:
         return None
 
     def sync(self) -> None:
-        (_tf.add_op_callback if self.own or self.added else _tf.remove_op_callback)(self)
+        (add_op_callback if self.own or self.added else remove_op_callback)(self)
 
 
 class _Thread(threading.local):

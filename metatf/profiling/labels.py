@@ -4,14 +4,9 @@ from __future__ import annotations
 
 import re
 
-from metatf import _tf
 from metatf.errors import TermError, warn
-from metatf.meta.convert.building import describe
-from metatf.meta.operator import TFlowMetaOperator
-from metatf.meta.terms.attrs import LABEL
-from metatf.meta.terms.core import Op, Value, op_of, with_node
-from metatf.meta.terms.types import Term
-from metatf.meta.terms.variables import var
+from metatf.extend import LABEL, Op, Term, Value, describe, op_of, registered_op_def, with_node
+from metatf.meta import TFlowMetaOperator, var
 from metatf.profiling import wrappers
 from metatf.rewriting import Match, Rule
 
@@ -42,7 +37,7 @@ def rename_type(type_or_pattern: str | Term, new_type: str, *, as_function: bool
     checked_label(new_type)
     if as_function and not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", new_type):
         raise TermError(f"A function's name is a letter and then letters, digits or '_', not {new_type!r}.")
-    if as_function and _tf.registered_op_def(new_type):
+    if as_function and registered_op_def(new_type):
         raise TermError(f"TensorFlow has an op named {new_type!r}, so no function can have that name.")
     if isinstance(type_or_pattern, tuple):
         raise TermError("rename_type takes one type or pattern. Join several with `patterns.any_of`.")

@@ -7,10 +7,7 @@ import re
 from collections.abc import Iterable
 from typing import cast
 
-from metatf import _tf
-from metatf.graph.program.body import Body
-from metatf.meta.terms.core import Op, Tensor
-from metatf.ops import traits
+from metatf.extend import Body, Op, Tensor, registered_op_def, traits
 
 _INLINED = re.compile(r"(then|else|cond|body|branch(\d+))/_\d+/")
 _FUNCTION_ATTRS = {"then": "then_branch", "else": "else_branch", "cond": "cond", "body": "body"}
@@ -55,7 +52,7 @@ class Place:
 
     def _is_an_op(self, name: str) -> bool:
         op_type = re.sub(r"^.*/|_\d+$", "", name)
-        return name in self.frame.body.by_name or _tf.registered_op_def(op_type) is not None
+        return name in self.frame.body.by_name or registered_op_def(op_type) is not None
 
 
 def _scopes(name: str) -> list[str]:

@@ -8,17 +8,26 @@ from collections.abc import Callable, Mapping, Sequence
 
 import tensorflow as tf
 
-from metatf import _tf
 from metatf.errors import TargetError, TermError
-from metatf.graph.program.body import Body
-from metatf.graph.targets.kinds import bodies_of
-from metatf.graph.targets.types import Target
+from metatf.extend import (
+    ANY_ONE,
+    LABEL,
+    Argument,
+    Body,
+    ConcreteFunction,
+    Function,
+    FunctionRunner,
+    Names,
+    Target,
+    Term,
+    bodies_of,
+    feeds_in,
+    op_of,
+    runner_for,
+    traits,
+    without_grappler,
+)
 from metatf.meta import TFlowMetaOperator
-from metatf.meta.convert.writing import Names
-from metatf.meta.terms.attrs import LABEL
-from metatf.meta.terms.core import op_of
-from metatf.meta.terms.types import Term
-from metatf.ops import traits
 from metatf.profiling import timing
 from metatf.profiling.attribution import Labels, attribute
 from metatf.profiling.callbacks import own_callback
@@ -28,10 +37,6 @@ from metatf.profiling.recording import eager_name, record
 from metatf.profiling.results import Profile
 from metatf.profiling.unfusing import kept_apart, would_fuse
 from metatf.rewriting import find
-from metatf.running import ANY_ONE, runner_for
-from metatf.running.arrays import Argument
-from metatf.running.feeds import feeds_in
-from metatf.running.functions import FunctionRunner, without_grappler
 
 
 def profile(
@@ -86,7 +91,7 @@ def profile(
 
 
 def _is_traced(target: Target) -> bool:
-    is_function = isinstance(target, _tf.Function | _tf.ConcreteFunction)
+    is_function = isinstance(target, Function | ConcreteFunction)
     return is_function or hasattr(target, "trainable_weights")
 
 

@@ -12,17 +12,24 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import tensorflow as tf
 from tensorflow.core.framework.function_pb2 import FunctionDef
 
-from metatf import _tf
 from metatf.errors import TargetError
-from metatf.graph.targets.types import Target
-from metatf.meta.convert.conversion import handle_of, metatize
-from metatf.meta.convert.functions import callees_of
-from metatf.meta.convert.writing import Names
-from metatf.meta.operator import new_token
-from metatf.meta.terms.attrs import Attrs
-from metatf.meta.terms.core import Op, Tensor, make_op, make_tensor
-from metatf.meta.terms.node_def import make_node_def
-from metatf.meta.terms.symbol import TFlowMetaOpDef
+from metatf.extend import (
+    Attrs,
+    EagerTensor,
+    Names,
+    Op,
+    Target,
+    Tensor,
+    callees_of,
+    eager_function,
+    handle_of,
+    make_node_def,
+    make_op,
+    make_tensor,
+    metatize,
+    token_for,
+)
+from metatf.meta import TFlowMetaOpDef
 from metatf.profiling.callbacks import own_callback
 
 _TRACED_NAME = re.compile(r"__(?:inference|forward)_(.+)_\d+")
@@ -69,7 +76,7 @@ class Recording:
     def _term(self, tensor: tf.Tensor) -> Tensor:
         if tensor in self:
             return self._terms[id(tensor)][1]
-        if isinstance(tensor, _tf.EagerTensor):
+        if isinstance(tensor, EagerTensor):
             raise NotRecordedError(
                 "No recorded op made or used this tensor. Compute it inside the `with record()` block, "
                 "in the same thread."
@@ -93,7 +100,7 @@ class Recording:
         references = tf.nest.flatten([attr.get(key, ()) for key in attr.schema.function_attrs])
         self._keep_functions([reference.name for reference in references])
         library = self._library if references else None
-        node_def = make_node_def(attr.op_def.name, name, attr, "", new_token(attr.schema), library)
+        node_def = make_node_def(attr.op_def.name, name, attr, "", token_for(attr.schema), library)
         op = make_op(attr.op_def, node_def, tuple(map(self._input, inputs)), source=tuple(outputs))
         self.ops.append(op)
         for index, tensor in enumerate(outputs):
@@ -117,14 +124,14 @@ class Recording:
     def _create(self, create: Callable[..., tf.Variable], **options: object) -> tf.Variable:
         variable = create(**options)
         handle = vars(variable).get("_handle")
-        if isinstance(handle, _tf.EagerTensor):
+        if isinstance(handle, EagerTensor):
             self._terms[id(handle)] = handle, handle_of(variable)
         return variable
 
     def _keep_functions(self, names: list[str]) -> None:
         """Copy definitions now: the eager context drops one with its `tf.function`."""
         for name in names:
-            function = None if name in self._library else _tf.eager_function(name)
+            function = None if name in self._library else eager_function(name)
             if function is not None:
                 self._library[name] = function
                 names += callees_of(function)
@@ -132,7 +139,7 @@ class Recording:
 
 def _call_attrs(function: str, inputs: Sequence[tf.Tensor], outputs: Sequence[tf.Tensor]) -> Attrs:
     """The attrs of the op that would call `function` in a graph."""
-    is_stateful = _tf.eager_function(function).signature.is_stateful
+    is_stateful = eager_function(function).signature.is_stateful
     op_def = TFlowMetaOpDef("StatefulPartitionedCall" if is_stateful else "PartitionedCall")
     dtypes = {"Tin": [tensor.dtype for tensor in inputs], "Tout": [tensor.dtype for tensor in outputs]}
     return Attrs.of(op_def, {"f": function, **dtypes})

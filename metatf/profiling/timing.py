@@ -14,7 +14,7 @@ import tensorflow as tf
 from tensorflow.tsl.profiler.protobuf.xplane_pb2 import XEvent, XLine, XPlane, XSpace
 
 from metatf.errors import TargetError
-from metatf.meta.terms.symbol import TFlowMetaOpDef
+from metatf.meta import TFlowMetaOpDef
 from metatf.profiling.recording import eager_name
 
 HOST = "/host:CPU"

@@ -8,14 +8,22 @@ import tensorflow as tf
 from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
-from metatf import _tf
-from metatf.meta.facts.shapes import shapes_of
-from metatf.meta.terms.attrs import SHAPE_HINT, Attrs
-from metatf.meta.terms.core import Op, make_op
-from metatf.meta.terms.node_def import make_node_def
-from metatf.meta.terms.symbol import TFlowMetaOpDef
-from metatf.meta.terms.types import Attr
-from metatf.ops import values
+from metatf.extend import (
+    SHAPE_HINT,
+    Attr,
+    Attrs,
+    Op,
+    definition,
+    eager_function,
+    gradient_function,
+    graph_functions,
+    make_node_def,
+    make_op,
+    registered_op_def,
+    shapes_of,
+    values,
+)
+from metatf.meta import TFlowMetaOpDef
 from metatf.rewriting import Match
 
 _differentiable: set[str] = set()
@@ -46,10 +54,10 @@ def wrapped(op: Op, wanted: str, match: Match) -> Op:
         taken = [
             defined.get(name),
             match.functions.get(name),
-            _tf.eager_function(name) if runs_eagerly else None,
+            eager_function(name) if runs_eagerly else None,
         ]
-        is_free = all(other is None or _same(_tf.definition(other), function) for other in taken)
-        if is_free and not _tf.registered_op_def(name) and _make_differentiable(name):
+        is_free = all(other is None or _same(definition(other), function) for other in taken)
+        if is_free and not registered_op_def(name) and _make_differentiable(name):
             break
     defined[name] = function
     op_def, old = TFlowMetaOpDef(function.signature), op.node_def
@@ -104,12 +112,12 @@ def _make_differentiable(name: str) -> bool:
 
 def _gradient(call: tf.Operation, *upstream: tf.Tensor) -> list[tf.Tensor | None]:
     """The gradient of the op inside. TensorFlow's own, `SymbolicGradient`, knows few ops."""
-    entry = _tf.graph_functions(call.graph).get(call.type)
-    function = _tf.eager_function(call.type) if entry is None else _tf.definition(entry)
+    entry = graph_functions(call.graph).get(call.type)
+    function = eager_function(call.type) if entry is None else definition(entry)
     if function is None or [node.name for node in function.node_def] != [call.type]:
         raise LookupError(f"rename_type has used the name {call.type!r}, but this function is not its own.")
     inner = _Inner(call, function.node_def[0])
-    differentiate = _tf.gradient_function(inner)
+    differentiate = gradient_function(inner)
     return [None] * len(call.inputs) if differentiate is None else differentiate(inner, *upstream)
 
 

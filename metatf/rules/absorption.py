@@ -7,12 +7,8 @@ import dataclasses
 import numpy as np
 import tensorflow as tf
 
-from metatf.meta.facts import dims_of, sizes_of, value_of
-from metatf.meta.terms.dtypes import constant_value
-from metatf.meta.terms.rebuilding import retyped
-from metatf.meta.terms.types import Op, Tensor
+from metatf.extend import Op, Tensor, constant_value, dims_of, is_pure_value, retyped, sizes_of, value_of
 from metatf.rewriting import Match
-from metatf.rewriting.safety import is_pure_value
 from metatf.rules.axes import RESHAPES, axis_before_reshape, order_of
 from metatf.rules.fusion import has_channels_first
 from metatf.rules.layers import PRODUCTS, Layer

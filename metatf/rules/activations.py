@@ -6,14 +6,11 @@ import math
 
 import tensorflow as tf
 
+from metatf.extend import Tensor, TensorTerm, identity_of, postorder, retyped
+from metatf.guards import guard, has_dtype, is_float
 from metatf.meta import mt, var
-from metatf.meta.terms.keys import identity_of
-from metatf.meta.terms.rebuilding import retyped
-from metatf.meta.terms.traversal import postorder
-from metatf.meta.terms.types import Tensor, TensorTerm
 from metatf.patterns import any_of, approx, bind, const
 from metatf.rewriting import Match
-from metatf.rewriting.guards import guard, has_dtype, is_float
 from metatf.rules.conditions import equation
 
 x, h, dense, w, attrs = map(var, ["x", "h", "dense", "w", "attrs"])

@@ -6,9 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from metatf.meta.facts import Size, Sizes, element_count, product, quotient, sizes_of, value_of
-from metatf.meta.terms.types import Op
-from metatf.ops import traits
+from metatf.extend import Op, Size, Sizes, element_count, product, quotient, sizes_of, traits, value_of
 
 Axes = list[int | None]
 """An axis for each operand, or `None` where the whole operand bears on every index of the result's axis."""

@@ -5,12 +5,11 @@ from __future__ import annotations
 import numpy as np
 import tensorflow as tf
 
+from metatf.extend import Tensor, TensorTerm, value_of
+from metatf.guards import is_float, is_unshared
 from metatf.meta import mt, var
-from metatf.meta.facts import value_of
-from metatf.meta.terms.types import Tensor, TensorTerm
 from metatf.patterns import any_of, bind, const
 from metatf.rewriting import Match
-from metatf.rewriting.guards import is_float, is_unshared
 from metatf.rules.absorption import Affine, absorbed, aligned, along_channels
 from metatf.rules.conditions import equation
 from metatf.rules.layers import linear, x

@@ -7,12 +7,11 @@ import itertools
 import operator
 from collections.abc import Callable
 
+from metatf.extend import Tensor, TensorTerm, covers
+from metatf.guards import guard, is_float, is_unshared
 from metatf.meta import mt, var
-from metatf.meta.facts import covers
-from metatf.meta.terms.types import Tensor, TensorTerm
 from metatf.patterns import any_of
 from metatf.rewriting import Match
-from metatf.rewriting.guards import guard, is_float, is_unshared
 from metatf.rules.conditions import equation, is_wide_float
 from metatf.rules.fusion import rearrangement
 

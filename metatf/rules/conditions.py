@@ -6,8 +6,8 @@ import functools
 
 import tensorflow as tf
 
+from metatf.guards import No, guard
 from metatf.rewriting import Match, Rule
-from metatf.rewriting.guards import No, guard
 
 equation = functools.partial(Rule, same_gradient=True)
 """A rule whose two sides have one derivative, so that a gradient that was traced before stays right."""

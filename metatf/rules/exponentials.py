@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from metatf.guards import is_float, is_unshared
 from metatf.meta import mt, var
 from metatf.patterns import any_of
 from metatf.rewriting import Rule
-from metatf.rewriting.guards import is_float, is_unshared
 from metatf.rules.conditions import equation, is_wide_float
 from metatf.rules.fusion import exposes_no_layer, rearrangement
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from metatf.extend import Tensor, TensorTerm
+from metatf.guards import is_unshared
 from metatf.meta import mt, var
-from metatf.meta.terms.types import Tensor, TensorTerm
 from metatf.patterns import any_of
 from metatf.rewriting import Match
-from metatf.rewriting.guards import is_unshared
 from metatf.rules.conditions import equation, is_wide_float
 from metatf.rules.fusion import rearrangement
 

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from metatf.extend import Op, Tensor, TensorTerm
+from metatf.guards import Guard, No, guard, has_shape, is_float
 from metatf.meta import mt, var
-from metatf.meta.terms.types import Op, Tensor, TensorTerm
 from metatf.patterns import bind
 from metatf.rewriting import Match, Rule
-from metatf.rewriting.guards import Guard, No, guard, has_shape, is_float
 from metatf.rules.conditions import equation
 
 a, b, product, row = map(var, ["a", "b", "product", "row"])

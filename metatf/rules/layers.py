@@ -6,13 +6,10 @@ import dataclasses
 
 import numpy as np
 
+from metatf.extend import FLOATS, Attr, Attrs, Op, Tensor, TensorLike, TensorTerm, constant_value
 from metatf.meta import mt, var
-from metatf.meta.terms.attrs import Attrs
-from metatf.meta.terms.dtypes import constant_value
-from metatf.meta.terms.types import Attr, Op, Tensor, TensorLike, TensorTerm
 from metatf.patterns import any_of, const
 from metatf.rewriting import Match
-from metatf.rewriting.guards import FLOATS
 from metatf.rules.fusion import CONVOLUTIONS, fails_when_fused, has_channels_first, input_channels
 from metatf.rules.rounding import as_offset, rescaled
 

@@ -5,12 +5,11 @@ from __future__ import annotations
 import numpy as np
 import tensorflow as tf
 
-from metatf.meta import facts, mt, var
-from metatf.meta.facts import element_count, elements_of
-from metatf.meta.terms.types import Tensor
+from metatf.extend import Tensor, element_count, elements_of, facts
+from metatf.guards import guard, is_real
+from metatf.meta import mt, var
 from metatf.patterns import any_of, const
 from metatf.rewriting import Match
-from metatf.rewriting.guards import guard, is_real
 from metatf.rules.axes import order_of
 from metatf.rules.conditions import equation
 from metatf.rules.fusion import exposes_no_layer

@@ -5,11 +5,11 @@ from __future__ import annotations
 import numpy as np
 import tensorflow as tf
 
+from metatf.extend import Tensor, TensorTerm, Var
+from metatf.guards import guard, has_dtype, has_shape
 from metatf.meta import mt, var
-from metatf.meta.terms.types import Tensor, TensorTerm, Var
 from metatf.patterns import any_of
 from metatf.rewriting import Match, Rule
-from metatf.rewriting.guards import guard, has_dtype, has_shape
 from metatf.rules.conditions import is_wide_float
 
 a, b, adjoint, flip_a, flip_b = map(var, ["a", "b", "adjoint", "flip_a", "flip_b"])

@@ -6,12 +6,11 @@ import functools
 
 import numpy as np
 
+from metatf.extend import Op, Tensor, fill_of, value_of
+from metatf.guards import guard, is_float
 from metatf.meta import mt, var
-from metatf.meta.facts import fill_of, value_of
-from metatf.meta.terms.types import Op, Tensor
 from metatf.patterns import any_of, rest
 from metatf.rewriting import Match, Rule
-from metatf.rewriting.guards import guard, is_float
 
 x, y = var("x"), var("y")
 exp, log, where = mt.exp, mt.log, mt.selectv2

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from metatf.extend import Tensor, TensorTerm
+from metatf.guards import is_float
 from metatf.meta import mt, var
-from metatf.meta.terms.types import Tensor, TensorTerm
 from metatf.patterns import any_of
 from metatf.rewriting import Rule
-from metatf.rewriting.guards import is_float
 
 x = var("x")
 exp, log, sigmoid = mt.exp, mt.log, mt.sigmoid

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from metatf.extend import Tensor, TensorTerm, is_pure_value
 from metatf.meta import mt, var
-from metatf.meta.terms.types import Tensor, TensorTerm
 from metatf.patterns import any_of
 from metatf.rewriting import Match
-from metatf.rewriting.safety import is_pure_value
 from metatf.rules.conditions import equation, is_wide_float
 
 LONGEST_CHAIN = 16

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
+from metatf.extend import Tensor, TensorTerm, element_count, fill_of
+from metatf.guards import Guard, broadcasts_into, guard, is_float, is_real
 from metatf.meta import mt, var
-from metatf.meta.facts import element_count, fill_of
-from metatf.meta.terms.types import Tensor, TensorTerm
 from metatf.patterns import any_of, bind, const
 from metatf.rewriting import Match
-from metatf.rewriting.guards import Guard, broadcasts_into, guard, is_float, is_real
 from metatf.rules.conditions import equation
 from metatf.rules.fusion import exposes_no_layer
 

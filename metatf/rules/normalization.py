@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
+from metatf.extend import Op, Tensor, retyped
+from metatf.guards import is_float, is_unshared
 from metatf.meta import mt, var
-from metatf.meta.terms.rebuilding import retyped
-from metatf.meta.terms.types import Op, Tensor
 from metatf.patterns import any_of, bind, const
 from metatf.rewriting import Match
-from metatf.rewriting.guards import is_float, is_unshared
 from metatf.rules.absorption import Affine, aligned
 from metatf.rules.batch_norm import batch_norm, from_statistics
 from metatf.rules.conditions import equation

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
+from metatf.extend import Tensor
+from metatf.guards import is_float
 from metatf.meta import mt, var
-from metatf.meta.terms.types import Tensor
 from metatf.patterns import any_of, const
 from metatf.rewriting import Match
-from metatf.rewriting.guards import is_float
 from metatf.rules.conditions import equation
 from metatf.rules.layers import Layer, convolution, x
 

@@ -14,15 +14,13 @@ import tensorflow as tf
 from kanren import run
 from numpy.polynomial import Chebyshev, Polynomial
 
+from metatf.extend import called_function, rebuilt, value_of
+from metatf.guards import has_dtype, is_float, is_real
 from metatf.meta import TFlowMetaTensor as Tensor
 from metatf.meta import mt, var
-from metatf.meta.convert.function_defs import called_function
-from metatf.meta.facts import value_of
-from metatf.meta.terms.rebuilding import rebuilt
 from metatf.patterns import any_of, gelu
 from metatf.relations import matcho
 from metatf.rewriting import Match, Rule
-from metatf.rewriting.guards import has_dtype, is_float, is_real
 from metatf.rules.strip import every
 
 x, y, z, attrs = var("x"), var("y"), var("z"), var("attrs")

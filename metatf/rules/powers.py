@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
+from metatf.guards import guard, is_float, is_unshared
 from metatf.meta import mt, var
 from metatf.patterns import any_of, const
 from metatf.rewriting import Match
-from metatf.rewriting.guards import guard, is_float, is_unshared
 from metatf.rules.conditions import equation, is_wide_float
 from metatf.rules.fusion import rearrangement
 

@@ -5,14 +5,10 @@ from __future__ import annotations
 import numpy as np
 import tensorflow as tf
 
+from metatf.extend import COMPUTABLE, Tensor, compact, constant_value, value_of
+from metatf.guards import No, guard
 from metatf.meta import mt, var
-from metatf.meta.facts import value_of
-from metatf.meta.facts.constants import COMPUTABLE
-from metatf.meta.terms.core import Tensor
-from metatf.meta.terms.dtypes import constant_value
-from metatf.ops.values import compact
 from metatf.rewriting import Match, Rule
-from metatf.rewriting.guards import No, guard
 
 FOLDED_ELEMENTS = 2**16
 """The most elements that an op may read from one input, or give, and still be folded into a constant."""

@@ -9,14 +9,11 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
+from metatf.extend import Size, Symbolic, Tensor, elements_of, is_same, sizes_of, traits
+from metatf.guards import No, guard
 from metatf.meta import mt, var
-from metatf.meta.facts import Size, Symbolic, elements_of, sizes_of
-from metatf.meta.terms.keys import is_same
-from metatf.meta.terms.types import Tensor
-from metatf.ops import traits
 from metatf.patterns import any_of
 from metatf.rewriting import Match
-from metatf.rewriting.guards import No, guard
 from metatf.rules.conditions import equation
 from metatf.rules.fusion import exposes_no_layer
 

@@ -12,15 +12,22 @@ from collections import defaultdict
 import numpy as np
 import tensorflow as tf
 
+from metatf.extend import (
+    Identity,
+    Op,
+    Size,
+    Sizes,
+    Tensor,
+    identity_of,
+    is_pure_value,
+    quotient,
+    retyped,
+    sizes_of,
+)
+from metatf.guards import is_float
 from metatf.meta import mt, var
-from metatf.meta.facts import Size, Sizes, quotient, sizes_of
-from metatf.meta.terms.keys import Identity, identity_of
-from metatf.meta.terms.rebuilding import retyped
-from metatf.meta.terms.types import Op, Tensor
 from metatf.patterns import any_of, const
 from metatf.rewriting import Match
-from metatf.rewriting.guards import is_float
-from metatf.rewriting.safety import is_pure_value
 from metatf.rules.axes import RESHAPES, Axes, operand_axes
 from metatf.rules.conditions import equation
 from metatf.rules.shapes import shape_tensor

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
+from metatf.extend import Tensor, is_same, value_of
+from metatf.guards import guard, is_float
 from metatf.meta import mt, var
-from metatf.meta.facts import value_of
-from metatf.meta.terms.keys import is_same
-from metatf.meta.terms.types import Tensor
 from metatf.patterns import any_of, bind, const
 from metatf.rewriting import Match, Rule
-from metatf.rewriting.guards import guard, is_float
 from metatf.rules.log_sums import finite_or_zero
 
 x, total, perm, every = var("x"), var("total"), var("perm"), var("every")

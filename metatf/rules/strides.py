@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from metatf.extend import Tensor, TensorTerm, Var
+from metatf.guards import guard, has_shape, is_float, is_unshared
 from metatf.meta import mt, var
-from metatf.meta.terms.types import Tensor, TensorTerm, Var
 from metatf.patterns import any_of, bind, const
 from metatf.rewriting import Match
-from metatf.rewriting.guards import guard, has_shape, is_float, is_unshared
 from metatf.rules.conditions import equation
 from metatf.rules.layers import Layer, x
 from metatf.rules.padding import takes_explicit_padding

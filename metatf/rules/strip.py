@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
+from metatf.extend import behind_identities, called_function, is_same
 from metatf.meta import TFlowMetaOp, TFlowMetaOpDef, TFlowMetaTensor, mt, var
-from metatf.meta.convert.function_defs import called_function
-from metatf.meta.terms.keys import is_same
-from metatf.meta.terms.traversal import behind_identities
 from metatf.patterns import any_of, dropout
 from metatf.rewriting import Match, Rule
 

@@ -10,12 +10,8 @@ from collections.abc import Callable, Hashable, Iterable
 import numpy as np
 import tensorflow as tf
 
-from metatf import _tf
 from metatf.errors import TargetError
-from metatf.meta.convert import eager
-from metatf.meta.facts import facts_of
-from metatf.meta.facts.flops import op_flops
-from metatf.meta.terms.core import Op, Tensor
+from metatf.extend import Op, Tensor, eager, eager_mode, facts_of, op_flops
 from metatf.search.examples import Examples
 
 CostName = str | Callable[[Op], float]
@@ -142,7 +138,7 @@ class Time(Cost):
         )
         if not is_plain or estimate > _LONGEST_SECONDS or self._bytes([*op.flat, *op.outputs]) > _MOST_BYTES:
             return estimate
-        with _tf.eager_mode():
+        with eager_mode():
             operands = list(map(self._sample, op.flat))
             try:
                 seconds = _least_seconds(lambda: eager.execute(op.node_def.attr, operands), estimate)

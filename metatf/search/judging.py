@@ -9,15 +9,23 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from metatf import _tf
 from metatf.errors import TargetError, warn
-from metatf.graph.program.body import map_ops, tidied
-from metatf.graph.targets.kinds import bodies_of, map_bodies
-from metatf.graph.targets.types import Target
+from metatf.extend import (
+    Function,
+    Op,
+    Refusal,
+    Step,
+    Target,
+    bodies_of,
+    existing_traces,
+    make_op,
+    map_bodies,
+    map_ops,
+    median_seconds,
+    tidied,
+)
 from metatf.meta import mt
-from metatf.meta.terms.core import Op, make_op
-from metatf.rewriting.trace import Refusal, Step, Trace
-from metatf.running import median_seconds
+from metatf.rewriting import Trace
 from metatf.verification.verifying import quick_verify
 
 _LEAST_SPEED_UP = 1.03
@@ -77,7 +85,7 @@ def _disagreement(original: Target, candidate: Target, args: tuple[object, ...])
 
 def _difference(original: Target, candidate: Target, args: tuple[object, ...]) -> str | None:
     runs = [args]
-    if args and isinstance(original, _tf.Function) and len(_tf.existing_traces(original)) > 1:
+    if args and isinstance(original, Function) and len(existing_traces(original)) > 1:
         runs.append(())  # the other graphs were searched too
     pair = _with_fixed_draws(original), _with_fixed_draws(candidate)
     for given in runs:

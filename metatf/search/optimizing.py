@@ -12,18 +12,24 @@ import tensorflow as tf
 from rich.console import Console
 from rich.progress import Progress
 
-from metatf import _tf
 from metatf.errors import TargetError
-from metatf.graph.targets.keras_models import is_keras_model
-from metatf.graph.targets.kinds import bodies_of, map_bodies
-from metatf.graph.targets.types import Target
-from metatf.meta.facts import facts_of
+from metatf.extend import (
+    ANY_ONE,
+    ConcreteFunction,
+    Function,
+    Step,
+    Target,
+    bodies_of,
+    existing_traces,
+    facts_of,
+    is_keras_model,
+    map_bodies,
+    runner_for,
+)
 from metatf.rewriting import Rule, Trace, rewrite
 from metatf.rewriting.law import Rules, directions
-from metatf.rewriting.trace import Step
 from metatf.rules import INFERENCE
 from metatf.rules.laws import LAWS
-from metatf.running import ANY_ONE, runner_for
 from metatf.search.costs import CostName, cost_named
 from metatf.search.examples import Examples, Shape
 from metatf.search.judging import Candidate, winner
@@ -103,9 +109,9 @@ def _traced(target: Target, args: tuple[object, ...]) -> Target:
     """The target, with a graph for the example arguments if it is a function."""
     if is_keras_model(target):
         target = map_bodies(target, lambda body: body)
-    elif callable(target) and not isinstance(target, _tf.Function | _tf.ConcreteFunction):
+    elif callable(target) and not isinstance(target, Function | ConcreteFunction):
         target = tf.function(target)
-    if isinstance(target, _tf.Function) and (args or not _tf.existing_traces(target)):
+    if isinstance(target, Function) and (args or not existing_traces(target)):
         try:
             target.get_concrete_function(*args)
         except TypeError as error:

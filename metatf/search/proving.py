@@ -7,11 +7,7 @@ import time
 from typing import NamedTuple, cast
 
 from metatf.errors import TargetError
-from metatf.graph.program.body import Body
-from metatf.meta.convert.conversion import as_tensor
-from metatf.meta.logic.stand_ins import StandIns
-from metatf.meta.terms.core import Tensor
-from metatf.meta.terms.types import TensorLike, TensorTerm
+from metatf.extend import Body, StandIns, Tensor, TensorLike, TensorTerm, as_tensor
 from metatf.rewriting import Rule
 from metatf.rewriting.egraph.bodies import Writer, rewritable
 from metatf.rewriting.egraph.classes import Classes

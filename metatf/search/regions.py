@@ -8,15 +8,12 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from metatf.graph.program.body import Body
-from metatf.meta.terms.core import Op, Tensor
-from metatf.meta.terms.traversal import postorder
+from metatf.extend import Body, Op, Step, Tensor, postorder
+from metatf.rewriting import Rule, Trace
 from metatf.rewriting.egraph.bodies import Writer, exits, rewritable
 from metatf.rewriting.egraph.classes import Classes
 from metatf.rewriting.egraph.explanation import Explanation
 from metatf.rewriting.egraph.saturation import FOLDING, Saturation
-from metatf.rewriting.rule import Rule
-from metatf.rewriting.trace import Step, Trace
 from metatf.search.choosing import Chooser
 from metatf.search.costs import Cost
 from metatf.search.signs import SignKeepingWriter

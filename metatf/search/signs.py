@@ -6,10 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
+from metatf.extend import Tensor, fill_of, is_same
 from metatf.meta import mt
-from metatf.meta.facts import fill_of
-from metatf.meta.terms.core import Tensor
-from metatf.meta.terms.keys import is_same
 from metatf.rewriting.egraph.bodies import Writer
 from metatf.rewriting.egraph.classes import Classes
 

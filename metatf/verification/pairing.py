@@ -10,11 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from metatf.errors import TargetError
-from metatf.graph.targets.types import Target
-from metatf.running import ANY_ONE, Runner, runner_for
-from metatf.running.arrays import Argument, Arrays, Gradients
-from metatf.running.base import Run
-from metatf.running.notes import Notes, listed
+from metatf.extend import ANY_ONE, Argument, Arrays, Gradients, Notes, Run, Runner, Target, listed, runner_for
 
 _REMEMBERED_RUNS = 8
 

@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from metatf.running.notes import listed
+from metatf.extend import listed
 from metatf.verification import comparison
 from metatf.verification.comparison import Comparison
 

@@ -9,17 +9,29 @@ from collections.abc import Iterator, Sequence
 import tensorflow as tf
 
 from metatf.errors import TargetError
-from metatf.graph.targets.keras_models import is_keras_model
-from metatf.graph.targets.meta_graph import TFlowMetaGraph
-from metatf.graph.targets.types import Target
-from metatf.running import ANY_ONE, Runner, runner_for, samples
-from metatf.running.arrays import Argument
-from metatf.running.feeds import feeds_in
-from metatf.running.notes import Notes
-from metatf.running.outputs import own_signatures, reaches_outside
-from metatf.running.runners import feeding_of_graph, refuse_to_guess_paths
-from metatf.running.saved_models import Folder, PythonLoader, SavedFunctionRunner, SessionLoader
-from metatf.running.traces import in_training, traces_for_both, traces_of
+from metatf.extend import (
+    ANY_ONE,
+    Argument,
+    Folder,
+    Notes,
+    PythonLoader,
+    Runner,
+    SavedFunctionRunner,
+    SessionLoader,
+    Target,
+    feeding_of_graph,
+    feeds_in,
+    in_training,
+    is_keras_model,
+    own_signatures,
+    reaches_outside,
+    refuse_to_guess_paths,
+    runner_for,
+    samples,
+    traces_for_both,
+    traces_of,
+)
+from metatf.graph import TFlowMetaGraph
 from metatf.verification.pairing import Pair
 
 Loader = SessionLoader | PythonLoader

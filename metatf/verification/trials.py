@@ -12,10 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from metatf.errors import RunError
-from metatf.running import Runner, samples, sizes
-from metatf.running.arrays import Arrays
-from metatf.running.base import LoadingError, Run
-from metatf.running.notes import Notes
+from metatf.extend import Arrays, LoadingError, Notes, Run, Runner, samples, sizes
 from metatf.verification.comparison import is_inexact, wide
 from metatf.verification.pairing import Pair
 

@@ -8,12 +8,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from metatf.errors import RunError, TargetError
-from metatf.graph.targets.types import Target
-from metatf.running import Runner
-from metatf.running.arrays import Argument, Arrays, Gradients
-from metatf.running.base import Run
-from metatf.running.notes import Notes
-from metatf.running.outputs import unwatched_effects
+from metatf.extend import Argument, Arrays, Gradients, Notes, Run, Runner, Target, unwatched_effects
 from metatf.verification import comparison
 from metatf.verification.comparison import Comparison, failure
 from metatf.verification.doubts import doubts_about, unsteady_outputs

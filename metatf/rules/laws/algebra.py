@@ -8,8 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
-from metatf.meta.terms.core import Tensor
-from metatf.meta.terms.keys import is_same
+from metatf.extend import Tensor, is_same
 from metatf.rewriting import Match
 from metatf.rules.laws.building import Unbuildable, guessed_count, sizes
 from metatf.rules.laws.lowering import as_einsum, lowered

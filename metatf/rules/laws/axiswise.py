@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from metatf.meta.terms.core import Tensor
+from metatf.extend import Tensor
 from metatf.rules.laws.building import Unbuildable, axes_in, sizes
 
 REDUCTIONS = frozenset(["All", "Any", "ArgMax", "ArgMin", "Max", "Mean", "Min", "Prod", "Sum"])

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
-from metatf.meta.terms.core import Tensor
+from metatf.extend import Tensor
 from metatf.rewriting import Match
 from metatf.rules.laws.axiswise import free_axes
 from metatf.rules.laws.building import Unbuildable, applied, sizes

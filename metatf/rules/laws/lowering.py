@@ -8,9 +8,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import opt_einsum
 
+from metatf.extend import Tensor, is_same
 from metatf.meta import mt
-from metatf.meta.terms.core import Tensor
-from metatf.meta.terms.keys import is_same
 from metatf.rules.laws.building import (
     GUESSED_SIZE,
     Unbuildable,

@@ -13,9 +13,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from metatf.meta.facts import Size
-from metatf.meta.terms.core import Tensor
-from metatf.meta.terms.keys import identity_of
+from metatf.extend import Size, Tensor, identity_of
 from metatf.rules.laws.building import Unbuildable, fixed, is_broadcast, sizes
 
 Axis = tuple[int, ...]

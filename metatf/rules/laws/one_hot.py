@@ -8,9 +8,8 @@ from collections.abc import Iterator
 import numpy as np
 import tensorflow as tf
 
+from metatf.extend import Tensor, fill_of, value_of
 from metatf.meta import mt
-from metatf.meta.facts import fill_of, value_of
-from metatf.meta.terms.core import Tensor
 from metatf.rewriting import Match
 from metatf.rules.laws.building import (
     Unbuildable,

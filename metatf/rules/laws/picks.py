@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from metatf.extend import Op, Size, Tensor, value_of
 from metatf.meta import mt
-from metatf.meta.facts import Size, value_of
-from metatf.meta.terms.core import Op, Tensor
 from metatf.rules.laws.building import (
     Unbuildable,
     axes_in,

@@ -7,9 +7,8 @@ from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
+from metatf.extend import Tensor, fill_of, value_of
 from metatf.meta import mt
-from metatf.meta.facts import fill_of, value_of
-from metatf.meta.terms.core import Tensor
 from metatf.rules.laws.building import (
     Unbuildable,
     axes_in,

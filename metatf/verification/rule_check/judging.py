@@ -10,12 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from metatf.errors import RunError, TargetError
-from metatf.meta.terms.core import Tensor
-from metatf.meta.terms.traversal import postorder
-from metatf.ops import traits
-from metatf.running import Runner, runner_for
-from metatf.running.arrays import Arrays
-from metatf.running.base import Run
+from metatf.extend import Arrays, Run, Runner, Tensor, postorder, runner_for, traits
 from metatf.verification import comparison
 from metatf.verification.comparison import Comparison, compare, failure, is_inexact, wide
 from metatf.verification.pairing import Pair, Result
