@@ -18,7 +18,7 @@ from metatf.rewriting.machine import TooManyWays
 from metatf.rewriting.matching import Match
 from metatf.rewriting.rule import Rule
 from metatf.rewriting.rule_set import RuleSet, raised_by
-from metatf.rewriting.safety import Refused
+from metatf.rewriting.safety import Refused, SharedMemory
 from metatf.rewriting.scope import Scope
 from metatf.rewriting.splicing import Splicer, is_same_node
 from metatf.rewriting.steps import Steps
@@ -106,18 +106,22 @@ class Sweep:
         return not (self._may_fire_again or self.scope.uses.has_new_answers())
 
     def _ops_to_visit(self) -> list[Op]:
-        # The user is told where a rule that may change values does not reach.
         for op, holder in () if self.steps.count else self._identities.hidden():
             for rule in self.rules.for_op(op):
-                if not rule.same_gradient and self._would_fire(rule, op):
-                    self.rules.refuse(rule, op, not_copied(holder), self.body.function)
+                if not rule.same_gradient:
+                    self._report_if_it_would_fire(rule, op, holder)
         self._visited.update(map(id, self._identities.before_writes))
         return self._identities.free_ops()
 
-    def _would_fire(self, rule: Rule, op: Op) -> bool:
+    def _report_if_it_would_fire(self, rule: Rule, op: Op, holder: Op) -> None:
+        """Tell the user of a place that a rule does not reach, because `holder` stays on its old inputs."""
         self.steps.site = op
         matches = (match for value in op.outputs for match in rule.compiled.matches(value, self.scope))
-        return self._first_accepted(rule, matches) is not None
+        if accepted := self._first_accepted(rule, matches):
+            reason = not_copied(holder)
+            if self.scope.memory.is_read_by(op_of(accepted[1][0])):
+                reason = SharedMemory(*reason.args)
+            self.rules.refuse(rule, op, reason, self.body.function)
 
     def _visit(self, op: Op, current: Op) -> None:
         """Try the rules on `current`, which is `op` over its new inputs, and schedule their replacements."""
