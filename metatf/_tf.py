@@ -28,7 +28,7 @@ from tensorflow.python.framework.function_def_to_graph import function_def_to_gr
 from tensorflow.python.framework.meta_graph import add_collection_def, import_scoped_meta_graph
 from tensorflow.python.framework.ops import EagerTensor, get_collection_proto_type
 from tensorflow.python.grappler.tf_optimizer import OptimizeGraph
-from tensorflow.python.ops import resource_variable_ops
+from tensorflow.python.ops import resource_variable_ops, while_v2
 from tensorflow.python.ops.handle_data_util import copy_handle_data
 from tensorflow.python.saved_model.pywrap_saved_model.fingerprinting import CreateFingerprintDef
 
@@ -175,6 +175,12 @@ def watched_variables(graph: FuncGraph) -> list[tf.Variable]:
     return list(graph._watched_variables)
 
 
+def variables_of(graph: FuncGraph) -> list[tf.Variable]:
+    """The variables that a function uses, less those that were deleted. Its handles keep their values."""
+    variables = [reference() for reference in graph._weak_variables]
+    return [variable for variable in variables if variable is not None]
+
+
 def variable_type(handle: tf.Tensor) -> tuple[tf.DType, tf.TensorShape] | None:
     """The dtype and shape of the variable behind an eager handle; `None` for a table or another resource."""
     data = getattr(handle, "_handle_data", None)
@@ -191,11 +197,24 @@ def make_differentiable(call: tf.Operation, callee: Any) -> None:
         )
 
 
+def keep_loop_body(loop: tf.Operation) -> None:
+    """Have a loop hold its body's graph, as a traced one does.
+
+    Otherwise it forgets the shapes of its variables once it is differentiated, and a second time fails.
+    """
+    loop._body_graph = while_v2._get_graph(loop, "body", "_body_graph")
+
+
 def make_function(graph: FuncGraph, attrs: Mapping[str, Any], function_type: Any = None) -> Any:
     """Register a function graph under a name that is new to the process."""
     name = f"{graph.name}_rewritten_{unique_id()}"
     attrs = {key: value for key, value in attrs.items() if key != "_input_shapes"}  # they may have changed
-    return atomic_function.from_func_graph(name, graph, attrs, function_type)
+    made = atomic_function.from_func_graph(name, graph, attrs, function_type)
+    # To differentiate a loop, TensorFlow reads its body from this, and needs the shapes of the variables.
+    for tensor, argument in zip(graph.inputs, made.cached_definition.signature.input_arg, strict=True):
+        if tensor.dtype == tf.resource:
+            ops._copy_handle_data_to_arg_def(tensor, argument)
+    return made
 
 
 def copy_interface(old: FuncGraph, new: FuncGraph, tensors: Mapping[int, tf.Tensor]) -> None:
@@ -211,7 +230,7 @@ def copy_interface(old: FuncGraph, new: FuncGraph, tensors: Mapping[int, tf.Tens
         internal = tf.nest.map_structure(moved, source.by_ref_internal.get(key), expand_composites=True)
         copy.add_or_replace(key, external, internal, source.by_ref_tracetype[key], is_by_ref=True)
     copy.control.update(source.control)
-    new.variables = {id(v): v for v in (*old.variables, *watched_variables(new))}.values()
+    new.variables = {id(v): v for v in (*variables_of(old), *watched_variables(new))}.values()
     new.structured_outputs = tf.nest.map_structure(moved, old.structured_outputs, expand_composites=True)
     new.structured_input_signature = old.structured_input_signature
     new.collective_manager_ids_used = getattr(old, "collective_manager_ids_used", [])

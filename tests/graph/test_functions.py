@@ -344,3 +344,19 @@ def test_repeated_rewrites_keep_no_graph_alive():
     del graph, tensor, graphs
     gc.collect()
     assert [reference() for reference in references] == [None] * 3
+
+
+def test_a_loop_whose_branch_leaves_a_variable_unread_can_still_be_differentiated():
+    weight = tf.Variable([2.0, 3.0])
+
+    def step(i, total):
+        negated = tf.negative(-total)
+        return i + 1, tf.cond(i > 0, lambda: negated * tf.reduce_sum(weight), lambda: negated)
+
+    function = tf.function(lambda t: tf.while_loop(lambda i, _: i < 2, step, (0, t))[1])
+    trace = Trace()
+    rewritten = rewrite(function.get_concrete_function(tf.TensorSpec([])), Rule(mt.neg(-x), x), trace=trace)
+    with tf.GradientTape(persistent=True) as tape:  # this prepares for higher orders too
+        result = rewritten(tf.constant(4.0))
+    assert len(trace.steps) == 1
+    assert (float(result), tape.gradient(result, weight).numpy().tolist()) == (20, [4, 4])

@@ -111,12 +111,6 @@ class Body:
         return found
 
 
-@dataclasses.dataclass(frozen=True)
-class Edit:
-    apply: Callable[[Body], Body]
-    outputs: Sequence[str] = ()
-
-
 def lookup(ops: Mapping[str, Op], name: str) -> Value:
     node, index = parse_input(name)
     if node not in ops:

@@ -15,7 +15,7 @@ from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
 
 from metatf import _tf
 from metatf.errors import TargetError
-from metatf.graph.program.body import Body, Edit, tidied, whole_graph
+from metatf.graph.program.body import Body, tidied, whole_graph
 from metatf.graph.program.gradients import with_portable_gradients
 from metatf.graph.program.program import DEFAULT_SIGNATURE, Program, Signature
 from metatf.graph.targets import concrete_functions, references
@@ -62,12 +62,6 @@ class Adapter(abc.ABC, Generic[Kind]):
     def detached(self, change: Change) -> Kind:
         """`edited`, with tensors in a graph of their own. Every other kind has one anyway."""
         return self.edited(change)
-
-    def transform(self, edit: Edit) -> Kind:
-        return self.edited(lambda program: program.keeping(edit.outputs).map(edit.apply))
-
-    def mains(self) -> list[Body]:
-        return [program.main for program in self.programs()]
 
     def bodies(self) -> list[Body]:
         """The main graphs, and then the functions' bodies."""

@@ -32,7 +32,7 @@ def program_of(concrete: _tf.ConcreteFunction, for_editing: bool = False) -> Pro
         keyed = [f"output_{position}" for position in range(len(main.results))]
     outputs = {key: str(result.name) for key, result in zip(keyed, main.results, strict=True)}
     signature = Signature(inputs, outputs)
-    state = captured_state(_captures(concrete, main), concrete.variables)
+    state = captured_state(_captures(concrete, main), _tf.variables_of(concrete.graph))
     return Program(main, LiveLibrary(for_editing), {DEFAULT_SIGNATURE: signature}, state)
 
 
@@ -121,7 +121,7 @@ def _graph_of(
     graph.inputs = [*built.inputs, *graph.internal_captures]
     graph.outputs, graph.control_outputs = built.results, built.effects
     captured = set(map(id, graph.external_captures))
-    variables = [variable for variable in concrete.variables if id(handle_of(variable)) in captured]
+    variables = [variable for variable in _tf.variables_of(concrete.graph) if id(handle_of(variable)) in captured]
     graph.variables = [*variables, *_tf.watched_variables(graph)]
     graph.seed = concrete.graph.seed
     return graph
@@ -136,7 +136,7 @@ def traced(
     builder = Builder(graph, concrete.graph.graph_def_versions)
     for op, tensor in zip(program.main.inputs, [*arguments, *concrete.captured_inputs], strict=True):
         builder.made[id(op)] = [tensor]
-    for variable in concrete.variables:
+    for variable in _tf.variables_of(concrete.graph):
         _tf.watch_variable(variable)
     if not concrete.graph.saveable:
         graph.mark_as_unsaveable(concrete.graph.saving_errors)

@@ -164,6 +164,8 @@ def _restore_python_state(op: Op, operation: tf.Operation) -> None:
                 _tf.copy_handle_data(old, new)
     if gradients.is_portable(op):
         gradients.bind(operation)
+    if op.type == "While" and original is not None and any(t.dtype == tf.resource for t in op.flat):
+        _tf.keep_loop_body(operation)
     if op.type in traits.CALLS:
         callee = _tf.graph_functions(operation.graph).get(op.node_def.attr["f"].name)
         _tf.make_differentiable(operation, callee)
