@@ -39,7 +39,9 @@ from metatf.rules.laws.picks import (
 from metatf.rules.laws.reading import ARITHMETIC, DIAGONAL_PARTS, LAYOUT, PRODUCTS, opened, shallow
 from metatf.rules.laws.two_way import Direction, example, law
 
-_CROSSED = ELEMENTWISE | PRODUCTS | AXISWISE | SELECTIONS | {"ConcatV2"}
+_OF_ONE_SHAPE = frozenset(["OnesLike", "Select", "ZerosLike"])
+"""Elementwise where all operands have the result's shape. `Select` may also choose whole rows."""
+_CROSSED = ELEMENTWISE | _OF_ONE_SHAPE | PRODUCTS | AXISWISE | SELECTIONS | {"ConcatV2"}
 
 
 def with_pick(product: Product, label: int, pick: Pick) -> Product:
@@ -152,7 +154,9 @@ def _through_selection(source: Tensor, axis: int, pick: Pick) -> Tensor:
 def _pushed(source: Tensor, axis: int, pick: Pick) -> Tensor:
     """What a pick keeps of an op's result, computed from what it keeps of the operands."""
     op = source.op
-    if op.type in ELEMENTWISE:
+    if op.type in _OF_ONE_SHAPE and any(sizes(operand) != sizes(source) for operand in op.flat):
+        raise Unbuildable
+    if op.type in ELEMENTWISE | _OF_ONE_SHAPE:
         return _through_elementwise(source, axis, pick)
     if op.type == "ConcatV2":
         return _through_concat(source, axis, pick)
@@ -228,6 +232,7 @@ select = law(
             example(lambda a, b: (a @ b)[:, -1], (2, None, 3), (3, 4)),
             example(lambda a, b: tf.gather(a + b, [[2, 0], [0, 0]], axis=1), (2, 3), (2, 1)),
             example(lambda a: tf.nn.softmax(a)[None, ::-2, 1:], (5, 3)),
+            example(lambda a: tf.compat.v1.where(a > 0, a, tf.zeros_like(a))[1:], (None, 3)),
             example(lambda a, b: tf.concat([a, b], 0)[1:3], (2, 3), (4, 3)),
             example(lambda a, b: tf.split(a @ b, 2, 1)[1], (2, 3), (3, 4)),
             example(lambda a, b: tf.gather(a @ b, [2, 0], batch_dims=1), (2, 3, 4), (4, 2)),

@@ -23,7 +23,8 @@ def test_a_law_passes_check_rule_in_both_directions(law):
 @pytest.mark.slow
 @pytest.mark.parametrize("law", LAWS, ids=lambda law: law.name)
 def test_a_law_holds_for_every_dtype_and_keeps_gradients(law):
-    report = check_rule(law, values="ordinary", gradients=True)
+    has_a_pole = law.name == "inverse_root"  # at 0, its value is not finite and its gradient means nothing
+    report = check_rule(law, values="ordinary", gradients=not has_a_pole)
     assert report.ok, report
 
 
