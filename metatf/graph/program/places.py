@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from collections.abc import Iterable, Sequence
-from typing import Protocol, TypeAlias, TypeVar, runtime_checkable
+from typing import Literal, Protocol, TypeAlias, TypeVar, runtime_checkable
 
 import tensorflow as tf
 
@@ -18,6 +18,8 @@ from metatf.meta.terms.core import Op, Tensor, Value, op_of
 from metatf.ops.library import suggestion
 
 _LISTED = 8
+
+Side: TypeAlias = Literal["inputs", "outputs"]
 
 
 class _Missing(TargetError):
@@ -80,11 +82,13 @@ def locate(program: Program, place: Place) -> Location:
     return locate_all(program, place)[0]
 
 
-def locate_all(program: Program, place: Place, must_exist: bool = True) -> list[Location]:
+def locate_all(
+    program: Program, place: Place, must_exist: bool = True, side: Side | None = None
+) -> list[Location]:
     """Where `place` is: one location, or for a key, one in each signature that has it.
 
     A name is looked for in the main graph, among the keys, in the functions that the signatures run, and
-    last in the other functions.
+    last in the other functions. `side` says which is meant by a key of both an input and an output.
     """
     if not must_exist:
         with contextlib.suppress(_Missing):
@@ -93,7 +97,7 @@ def locate_all(program: Program, place: Place, must_exist: bool = True) -> list[
     if isinstance(place, str):
         name, _, inside = place.partition("@")
         if not inside and parse_input(name)[0] not in program.main.by_name:
-            return _by_key(program, name) or [_by_name(program, name)]
+            return _by_key(program, name, side) or [_by_name(program, name)]
         return [_by_name(program, name, inside or None)]
     function = place.function if isinstance(place, Found) else None
     value = _term_for(place)
@@ -122,11 +126,13 @@ def _main_first(program: Program) -> Iterable[Body]:
     yield from program.bodies()[1:]
 
 
-def _by_key(program: Program, key: str) -> list[Location]:
+def _by_key(program: Program, key: str, side: Side | None) -> list[Location]:
     found = []
     for signature_key in sorted(program.signatures, key=lambda each: each != DEFAULT_SIGNATURE):
         signature = program.signatures[signature_key]
-        names = sorted({side[key] for side in (signature.inputs, signature.outputs) if key in side})
+        sides = {"inputs": signature.inputs, "outputs": signature.outputs}
+        found_in = {each: tensors[key] for each, tensors in sides.items() if key in tensors}
+        names = [found_in[side]] if side in found_in else sorted(set(found_in.values()))
         here = [Location(program.main, program.main.tensor(name), signature_key) for name in names]
         if len(here) > 1:
             raise ambiguous(key, here)

@@ -293,9 +293,13 @@ def _stored_program(target: Target, keeps_state: bool) -> Program:
     graph = adapter.graph if isinstance(adapter, StoredAdapter) else _exported(target)
     program = graph.program()
     # Only a SavedModel holds values, and one of version 2 cannot hold the variables of version 1.
-    has_references = any(program.main.by_name[name].type != "VarHandleOp" for name in program.state.variables)
-    if has_references or not keeps_state:
+    if _reference_variables(program) or not keeps_state:
         program = frozen(program, program.signature_key())
+    for name in _reference_variables(program):
+        raise TargetError(
+            f"The first model's init op needs the reference variable {name!r}, which the second cannot hold. "
+            "Export the first model with resource variables."
+        )
     program = pruned(program, {DEFAULT_SIGNATURE: program.signature()})
     if program.state.assets and not keeps_state:
         raise TargetError(
@@ -303,3 +307,7 @@ def _stored_program(target: Target, keeps_state: bool) -> Program:
             "Save the second as a SavedModel, and load it."
         )
     return program
+
+
+def _reference_variables(program: Program) -> list[str]:
+    return [name for name in program.state.variables if program.main.by_name[name].type != "VarHandleOp"]

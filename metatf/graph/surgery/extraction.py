@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import tensorflow as tf
 
@@ -66,11 +66,14 @@ def _check_keys(places: Mapping[str, Place], argument: str) -> None:
 class _Opened:
     """A program whose main graph has a copy of the tensor at each of some places."""
 
-    def __init__(self, program: Program, places: Sequence[Place], opens_all: bool) -> None:
+    def __init__(
+        self, program: Program, outputs: Iterable[Place], inputs: Iterable[Place], opens_all: bool
+    ) -> None:
         self.original = program
         self.signatures = dict(program.signatures) or {DEFAULT_SIGNATURE: program.signature()}
         self.keys = sorted(self.signatures, key=lambda key: key != DEFAULT_SIGNATURE)
-        self.locations = [locate_all(program, place) for place in places]
+        self.locations = [locate_all(program, place, side="outputs") for place in outputs]
+        self.locations += [locate_all(program, place, side="inputs") for place in inputs]
         wanted = {each.body.function for found in self.locations for each in found}
 
         def chosen(op: Op) -> str | None:
@@ -136,7 +139,7 @@ def _unfed(tensors: Sequence[Value], signature: Signature) -> list[Op]:
 
 
 def _with_more_outputs(program: Program, outputs: Mapping[str, Place]) -> Program:
-    opened = _Opened(program, list(outputs.values()), opens_all=False)
+    opened = _Opened(program, outputs.values(), (), opens_all=False)
     main, signatures = opened.program.main, dict(opened.signatures)
     names, added = Names(main.by_name), []
     for position, new_key in enumerate(outputs):
@@ -165,7 +168,7 @@ def _with_more_outputs(program: Program, outputs: Mapping[str, Place]) -> Progra
 
 
 def _extracted(program: Program, outputs: Mapping[str, Place], inputs: Mapping[str, Place]) -> Program:
-    opened = _Opened(program, [*outputs.values(), *inputs.values()], opens_all=True)
+    opened = _Opened(program, outputs.values(), inputs.values(), opens_all=True)
     positions = range(len(outputs) + len(inputs))
     for key in opened.keys:
         found = [opened.name_for(position, key) for position in positions]

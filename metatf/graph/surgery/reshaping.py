@@ -60,7 +60,8 @@ def _dims(place: Place, shape: Shape) -> Dims:
 
 def _reshaped(program: Program, shapes: Sequence[tuple[Place, Dims]]) -> Program:
     inputs: dict[str, Dims] = {}
-    for location, dims in [(each, dims) for place, dims in shapes for each in locate_all(program, place)]:
+    located = [(each, dims) for place, dims in shapes for each in locate_all(program, place, side="inputs")]
+    for location, dims in located:
         if location.body.function is None and location.op.type in traits.INPUTS:
             inputs[location.op.name] = dims
             continue

@@ -121,7 +121,9 @@ def _graph_of(
     graph.inputs = [*built.inputs, *graph.internal_captures]
     graph.outputs, graph.control_outputs = built.results, built.effects
     captured = set(map(id, graph.external_captures))
-    variables = [variable for variable in _tf.variables_of(concrete.graph) if id(handle_of(variable)) in captured]
+    variables = [
+        variable for variable in _tf.variables_of(concrete.graph) if id(handle_of(variable)) in captured
+    ]
     graph.variables = [*variables, *_tf.watched_variables(graph)]
     graph.seed = concrete.graph.seed
     return graph

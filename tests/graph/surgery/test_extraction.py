@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from metatf import TargetError, add_outputs, extract, find, freeze, load, mt, save, var
+from metatf import TargetError, add_outputs, extract, find, freeze, load, mt, save, set_shapes, var
 from tests.graph.surgery.models import ROWS, assert_serves, checkpoint_shapes, exported
 from tests.support import op_counts, placeholder, run
 
@@ -165,3 +165,9 @@ def test_a_part_keeps_its_custom_gradient(tmp_path):
         tape.watch(x)
         y = loaded.signatures["serving_default"](x=x)["y"]
     assert tape.gradient(y, x) == 4.5
+
+
+def test_a_key_of_an_input_and_an_output_means_the_side_that_is_asked_for(tmp_path):
+    model = exported(tmp_path / "m", lambda x: {"x": x * 2}, tf.TensorSpec([None], name="x"))
+    part = extract(set_shapes(model, {"x": [1]}), {"y": "x"}, {"z": "x"})
+    assert_serves(part, tmp_path / "part", {"z": [3.0]}, {"y": [6]})
