@@ -7,7 +7,7 @@ import dataclasses
 import numpy as np
 import tensorflow as tf
 
-from metatf.extend import Op, Tensor, constant_value, dims_of, is_pure_value, retyped, sizes_of, value_of
+from metatf.extend import Op, Tensor, dims_of, is_pure_value, retyped, sizes_of, value_of
 from metatf.rewriting import Match
 from metatf.rules.axes import RESHAPES, axis_before_reshape, order_of
 from metatf.rules.fusion import has_channels_first
@@ -103,7 +103,7 @@ def _before_reshape(op: Op, constant: np.ndarray) -> np.ndarray | None:
 
 def _bias_of(op: Op) -> np.ndarray | None:
     """The constant that `op` adds to its first operand, if that is what it does."""
-    bias = constant_value(op.flat[1]) if op.type in ("BiasAdd", "Add", "AddV2") else None
+    bias = value_of(op.flat[1]) if op.type in ("BiasAdd", "Add", "AddV2") else None
     if bias is None:
         return None
     return along_channels(bias, op) if op.type == "BiasAdd" else aligned(bias, op.flat[0])

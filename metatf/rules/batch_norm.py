@@ -100,7 +100,7 @@ a scale and a shift."""
 
 
 fold_written_norm = equation(
-    OUTPUT * c + d,
+    bind(output, any_of(LAYER, biased(LAYER, b), LAYER + b)) * c + d,
     as_a_bias,
     when=is_float,
     pays=is_unshared,

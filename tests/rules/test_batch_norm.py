@@ -61,8 +61,16 @@ def test_the_batch_norm_after_a_plain_layer_becomes_its_bias(kind, norm):
     assert ops["BiasAdd"] == 1 and not {"Mul", "AddV2", "FusedBatchNormV3"} & set(ops)
 
 
-def test_a_written_batch_norm_folds_before_any_of_its_constants():
-    assert inferred(lambda x: spelt_out_norm(conv(x)), IMAGE).fired == {"fold_written_norm": 1}
+@pytest.mark.parametrize(
+    "layer",
+    [
+        conv,
+        lambda x: conv(x) + tf.reshape(normal(4), [1, 1, 1, 4]),
+        lambda x: nn.bias_add(conv(x), tf.squeeze(normal(1, 1, 1, 4))),
+    ],
+)
+def test_a_written_batch_norm_folds_before_any_of_its_constants(layer):
+    assert inferred(lambda x: spelt_out_norm(layer(x)), IMAGE).fired == {"fold_written_norm": 1}
 
 
 def test_statistics_that_a_caller_may_feed_do_not_fold():
