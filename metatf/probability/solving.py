@@ -92,7 +92,11 @@ def _in_batches(
     )
     b = placed(take(target, rows), slot, (count, height, 1))
 
-    root = tf.linalg.cholesky(tf.matmul(a, a, transpose_a=True))
+    precision = tf.matmul(a, a, transpose_a=True)
+    root = tf.linalg.cholesky(precision)
+    # Rounding can leave a singular matrix a tiny pivot, and the infinite integral would then look finite.
+    is_regular = tf.linalg.diag_part(root) ** 2 > 1e-13 * tf.linalg.diag_part(precision)
+    root = tf.where(is_regular[..., None], root, tf.constant(np.nan, tf.float64))
     inverse = tf.linalg.triangular_solve(root, tf.eye(width, dtype=tf.float64))
     covariance = tf.matmul(inverse, inverse, transpose_a=True)
     mean = tf.cast(take(flat(covariance @ tf.matmul(a, b, transpose_a=True)), place), dtype)

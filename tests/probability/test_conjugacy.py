@@ -9,6 +9,7 @@ from kanren import fact, run
 from metatf import var
 from metatf.errors import TargetError
 from metatf.probability import conjugateo, families, marginalize, register_family
+from metatf.probability.conjugacy import _log_gamma
 from tests.probability.models import (
     ONE,
     STANDARD,
@@ -252,3 +253,8 @@ def test_a_user_adds_a_family_and_a_pair_and_a_wrong_one_is_caught(own_tables, e
             marginalize(old, *state_of((), 2), arguments=[1])
     else:
         assert_matches_quadrature(old, marginalize(old, *state_of((), 2)), H, *grid(0, 1, 2))
+
+
+def test_stirlings_series_is_the_log_gamma_function():
+    x = tf.constant(np.logspace(-12, 12, 200))
+    assert_all_close(value_and_gradients(_log_gamma, [x]), value_and_gradients(tf.math.lgamma, [x]), 1e-11)

@@ -106,7 +106,7 @@ def crossed(h, slope, a, b):
     )
 
 
-@pytest.mark.parametrize("old", [nested, crossed])
+@pytest.mark.parametrize("old", [nested, pytest.param(crossed, marks=pytest.mark.slow)])
 def test_it_goes_on_through_the_levels(old):
     new = marginalize(old, *state_of((), (), 2, 4))
     mean, covariance = assert_matches_closed_form(old, new, H, [[], [2], [4]])
@@ -158,6 +158,7 @@ def test_the_marginal_of_constant_data_does_not_grow_with_the_observations():
             lambda h, x: total(tfd.TruncatedNormal(h, 1, -50, 50).log_prob(x)) + fit(h, x[0]),
             "no known density",
         ),
+        (lambda h, x: prior(h, (x[1:] - x[:-1]) * DATA[:3]) + fit(h, x[1] - x[0]), "improper"),
         (lambda h, x: normal(h + np.zeros((2, 1)), 1, x) + fit(h, x[0]), "exactly once"),
         (lambda h, x: total(prior(h, x) + tfd.Normal(x[0], 1).log_prob(DATA)), "weight 8"),
         (lambda h, x: prior(h, x) + fit(h + tf.random.normal([], dtype=tf.float64), x[0]), "random"),
