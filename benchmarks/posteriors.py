@@ -94,10 +94,13 @@ def marginal(name, as_written, expert, start):
     new, rest = marginalize(as_written, *start, arguments=[GROUP_EFFECTS]), start[:GROUP_EFFECTS]
     runs = sample(as_written, start), sample(expert, rest), sample(new.log_prob, rest)
     old, best, ours = map(per_gradient, runs)
+    worst = [min(per_gradient([run]) for run in seeds) for seeds in runs]
     cost = gradient_cost(new.log_prob, expert, rest)
     return [
         ("effective samples per gradient", f"{old:.4f}", f"{best:.4f}", f"{ours:.4f}",
          f"{ours / best:.2f}", "at least 0.75", verdict(ours >= 0.75 * best)),
+        ("the same in the worst seed", *(f"{figure:.4f}" for figure in worst),
+         f"{worst[2] / worst[1]:.2f}", "", ""),
         ("effective samples per second", *(f"{per_second(r):,.0f}" for r in runs),
          f"{per_second(runs[2]) / per_second(runs[1]):.2f}", "", ""),
         ("time of a gradient", "", "", "", f"{cost:.2f}", "at most 2", verdict(cost <= 2)),
@@ -125,8 +128,8 @@ def means(name, as_written, expert, start):
         ours, theirs = (np.mean(draws, (0, 1), np.float64) for draws in pair)
         variance = sum(np.var(draws, (0, 1), np.float64) / effective_size(draws) for draws in pair)
         errors += np.ravel(abs(ours - theirs) / np.sqrt(variance)).tolist()
-    typical = np.sqrt(np.mean(np.square(errors)))
-    return [(len(errors), f"{typical:.2f}", f"{max(errors):.2f}", "at most 4", verdict(max(errors) <= 4))]
+    typical, largest = np.sqrt(np.mean(np.square(errors))), np.max(errors)
+    return [(len(errors), f"{typical:.2f}", f"{largest:.2f}", "at most 4", verdict(largest <= 4))]
 
 
 def centering(name, as_written, expert, start):

@@ -59,10 +59,13 @@ def _add_pair(
     prior: str,
     likelihood: tuple[str, str, float],
     names: tuple[str, ...],
-    log_normalizer: Callable[..., tf.Tensor],
+    log_ratio: Callable[..., tf.Tensor],
     statistics: Statistics,
 ) -> None:
-    """Add a pair in which the observations are added to the prior's parameters, which are `names`."""
+    """Add a pair in which the observations are added to the prior's parameters, which are `names`.
+
+    `log_ratio(*parameters, *added)` is the log of the posterior's normalizer over the prior's.
+    """
 
     def posterior(before: Distribution, data: Observations) -> Distribution:
         *added, _ = statistics(data.value, **data.parameters)
@@ -71,39 +74,41 @@ def _add_pair(
         )
 
     def marginal(before: Distribution, data: Observations) -> tf.Tensor:
-        old, new = (
-            log_normalizer(*(getattr(d, n) for n in names)) for d in (before, posterior(before, data))
-        )
-        return new - old + data.sum(statistics(data.value, **data.parameters)[-1])
+        *added, constant = map(data.sum, statistics(data.value, **data.parameters))
+        return log_ratio(*(getattr(before, name) for name in names), *added) + constant
 
     fact(conjugateo, prior, likelihood, marginal, posterior)
 
 
-def _log_gamma(x: tf.Tensor) -> tf.Tensor:
-    """`lgamma` of a positive number to 1e-12, by Stirling's series at `x + 8`.
+def _log_rising(x: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
+    """`lgamma(x + count) - lgamma(x)` for a positive `x`, by Stirling's series at `x + 8`.
 
-    XLA's own also reflects negative numbers, and that more than doubles the time of a model's gradient.
+    The plain difference is all rounding where `x` is huge, and a sampler that strays there gets stuck on it.
     """
-    z, ends = x + 8, x * (x + 7)
-    rising = ends * (ends + 6) * (ends + 10) * (ends + 12)  # x * (x + 1) * ... * (x + 7)
-    inverse = 1 / z
-    square = inverse * inverse
-    series = inverse * (
-        1 / 12 - square * (1 / 360 - square * (1 / 1260 - square * (1 / 1680 - square / 1188)))
-    )
-    return (z - 0.5) * log(z) - z + HALF_LOG_TAU + series - log(rising)
+    leading = (x - 0.5) * tf.math.log1p(count / (x + 8)) + count * (log(x + count + 8) - 1)
+    return leading + _stirling_remainder(x + count) - _stirling_remainder(x)
 
 
-def _log_beta(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
-    return _log_gamma(a) + _log_gamma(b) - _log_gamma(a + b)
+def _stirling_remainder(x: tf.Tensor) -> tf.Tensor:
+    """`lgamma(x) - (x - 0.5) * log(x + 8) + x`, but for a constant, to 1e-12."""
+    r = 1 / (x + 8)
+    r2, ends = r * r, (x * r) * ((x + 7) * r)
+    series = r * (1 / 12 - r2 * (1 / 360 - r2 * (1 / 1260 - r2 * (1 / 1680 - r2 / 1188))))
+    # The product of `(x + i) * r` for `i` from 0 to 7, in pairs from both ends.
+    return series - log(ends * (ends + 6 * r2) * (ends + 10 * r2) * (ends + 12 * r2))
 
 
-def _gamma_normalizer(concentration: tf.Tensor, rate: tf.Tensor) -> tf.Tensor:
-    return _log_gamma(concentration) - concentration * log(rate)
+def _beta_ratio(a: tf.Tensor, b: tf.Tensor, successes: tf.Tensor, failures: tf.Tensor) -> tf.Tensor:
+    return _log_rising(a, successes) + _log_rising(b, failures) - _log_rising(a + b, successes + failures)
 
 
-def _dirichlet_normalizer(concentration: tf.Tensor) -> tf.Tensor:
-    return tf.reduce_sum(_log_gamma(concentration), -1) - _log_gamma(tf.reduce_sum(concentration, -1))
+def _gamma_ratio(a: tf.Tensor, rate: tf.Tensor, count: tf.Tensor, exposure: tf.Tensor) -> tf.Tensor:
+    return _log_rising(a, count) - a * tf.math.log1p(exposure / rate) - count * log(rate + exposure)
+
+
+def _dirichlet_ratio(a: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:
+    whole = _log_rising(tf.reduce_sum(a, -1), tf.reduce_sum(counts, -1))
+    return tf.reduce_sum(_log_rising(a, counts), -1) - whole
 
 
 def _log_choices(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
@@ -168,13 +173,13 @@ def _add_pairs() -> None:
     # Where all the densities of an argument are normal, `gaussian` takes over, and allows any affine map.
     fact(conjugateo, "Normal", ("Normal", "loc", 1), _normal_marginal, _normal_posterior)
     for family, statistics in _OF_A_CHANCE.items():
-        _add_pair("Beta", (family, "probs", 1), ("concentration1", "concentration0"), _log_beta, statistics)
+        _add_pair("Beta", (family, "probs", 1), ("concentration1", "concentration0"), _beta_ratio, statistics)
     for (family, parameter, power), statistics in _OF_A_RATE.items():
         for prior, sign, name in (("Gamma", 1, "rate"), ("InverseGamma", -1, "scale")):
             likelihood = family, parameter, sign * power
-            _add_pair(prior, likelihood, ("concentration", name), _gamma_normalizer, statistics)
+            _add_pair(prior, likelihood, ("concentration", name), _gamma_ratio, statistics)
     for family, statistics in (("Categorical", _categorical), ("Multinomial", _multinomial)):
-        _add_pair("Dirichlet", (family, "probs", 1), ("concentration",), _dirichlet_normalizer, statistics)
+        _add_pair("Dirichlet", (family, "probs", 1), ("concentration",), _dirichlet_ratio, statistics)
 
 
 _add_pairs()

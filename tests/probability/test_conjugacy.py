@@ -9,7 +9,7 @@ from kanren import fact, run
 from metatf import var
 from metatf.errors import TargetError
 from metatf.probability import conjugateo, families, marginalize, register_family
-from metatf.probability.conjugacy import _log_gamma
+from metatf.probability.conjugacy import _log_rising
 from tests.probability.models import (
     ONE,
     STANDARD,
@@ -255,6 +255,26 @@ def test_a_user_adds_a_family_and_a_pair_and_a_wrong_one_is_caught(own_tables, e
         assert_matches_quadrature(old, marginalize(old, *state_of((), 2)), H, *grid(0, 1, 2))
 
 
-def test_stirlings_series_is_the_log_gamma_function():
-    x = tf.constant(np.logspace(-12, 12, 200))
-    assert_all_close(value_and_gradients(_log_gamma, [x]), value_and_gradients(tf.math.lgamma, [x]), 1e-11)
+def test_stirlings_series_gives_the_rising_factorial():
+    def exact(x):
+        return rows(log(x[:, None] + np.arange(5.0)))
+
+    x = tf.constant(np.logspace(-12, 100, 200))
+    found = value_and_gradients(lambda x: _log_rising(x, 5 * ONE), [x])
+    assert_all_close(found, value_and_gradients(exact, [x]), 1e-11)
+
+
+@pytest.mark.parametrize(
+    ("prior", "likelihood"),
+    [
+        (lambda size: tfd.Beta(size, size), lambda v: tfd.Binomial(6 * ONE, probs=v)),
+        (lambda size: tfd.Gamma(size, 2 * size), tfd.Poisson),
+    ],
+)
+def test_a_prior_that_is_nearly_a_point_gives_the_likelihood_there(prior, likelihood):
+    def old(h, x):
+        return rows(prior(exp(h)).log_prob(x)) + rows(likelihood(by_group(x)).log_prob(COUNTS))
+
+    new = marginalize(old, H, np.full(2, 0.5))
+    for h in (25, 45, 80):
+        assert_all_close([new.log_prob(h * ONE)], [rows(likelihood(ONE / 2).log_prob(COUNTS))], 1e-8)
