@@ -149,6 +149,30 @@ def shared_functions(path):
     return [*calls, Call({"x": numbers(3, 2)}, "second"), Call({"x": numbers(1, 2)}, "alias")]
 
 
+@model
+def unusual_variables(path):
+    """Variables that are tied, open in shape, empty or not numbers, and each op that reads a part of one."""
+    root = tf.Module()
+    root.a, root.b = tf.Variable(numbers(3, 4)), tf.Variable(numbers(3, 4) * 2)
+    root.tied, root.flag, root.words = root.a, tf.Variable(True), tf.Variable(["a", "bc"])
+    root.open, root.empty = tf.Variable([1.0], shape=[None]), tf.Variable(tf.zeros([0, 4]))
+    root.open.assign([1.0, 2.0, 3.0])
+
+    @tf.function(input_signature=[Spec([None, 3]), Spec([None], tf.int32)])
+    def serve(x, ids):
+        return {
+            "y": tf.cond(root.flag, lambda: x @ root.tied, lambda: x @ root.b) * 1.0,
+            "columns": tf.gather(root.a, ids, axis=1),
+            "rows": tf.gather_nd(root.b, ids[:, None]) - tf.gather(root.a, ids),
+            "words": tf.strings.join([root.words, "x"]),
+            "open": x * root.open,
+            "joined": tf.concat([root.empty, root.a], 0),
+        }
+
+    tf.saved_model.save(root, path, serve)
+    return [Call({"x": numbers(2, 3), "ids": np.int32([2, 0, 1])})]
+
+
 def signature(inputs, outputs):
     infos = ({key: v1.saved_model.build_tensor_info(each[key]) for key in each} for each in (inputs, outputs))
     return v1.saved_model.build_signature_def(*infos, "tensorflow/serving/predict")

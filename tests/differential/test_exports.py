@@ -7,7 +7,7 @@ import warnings
 import numpy as np
 import pytest
 
-from metatf import RewriteWarning, load, rewrite, save
+from metatf import RewriteWarning, inline, load, rewrite, save
 from metatf.rules import INFERENCE, SIMPLIFY
 from tests.differential.edits import USERS_RULES
 from tests.differential.models import MODELS
@@ -17,8 +17,15 @@ EDITS = {
     "SIMPLIFY": lambda model: rewrite(model, SIMPLIFY),
     "INFERENCE": lambda model: rewrite(model, INFERENCE),
     "a user's rules": lambda model: rewrite(model, USERS_RULES, once=True),
+    "inline": inline,
 }
-QUICK = ("training_signatures", "shared_functions", "estimator_with_resource_variables", "version_1_loops")
+QUICK = (
+    "training_signatures",
+    "shared_functions",
+    "unusual_variables",
+    "estimator_with_resource_variables",
+    "version_1_loops",
+)
 
 
 def outputs(loader, path, calls):

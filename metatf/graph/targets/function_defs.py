@@ -184,7 +184,8 @@ def _describe_arguments(proto: FunctionDef, inputs: Sequence[Op], names: Mapping
         shape = tf.TensorShape(dims_of(op.output(0)))
         if position < len(listed):
             listed[position].CopyFrom(shape.as_proto())
-        if shape.rank is not None or position in proto.arg_attr:
+        # Told that a handle is a scalar, the Python loader takes its variable for one in `gather_nd`.
+        if op.output(0).dtype != tf.resource and (shape.rank is not None or position in proto.arg_attr):
             hint = tf.compat.v1.AttrValue(list={"shape": [shape.as_proto()]})
             proto.arg_attr[position].attr[SHAPE_HINT].CopyFrom(hint)
 
