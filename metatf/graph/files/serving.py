@@ -48,6 +48,10 @@ def servable(graph: TFlowMetaGraph, outputs: Mapping[str, str]) -> TFlowMetaGrap
     if not shell.signature_def:
         paths = {asset.tensor_info.name for asset in shell.asset_file_def}
         results = _by_name(op for op in graph.outputs if f"{op.name}:0" not in paths)
+        if bundle.stored_tensors():  # The saver, the initializers and the variables are no results.
+            results = {
+                key: name for key, name in graph.program().signature().outputs.items() if name not in paths
+            }
         signature = shell.signature_def["serving_default"]
         signature.method_name = "tensorflow/serving/predict"
         for key, name in _by_name(op for op in graph.inputs if not op.flat).items():

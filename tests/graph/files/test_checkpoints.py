@@ -64,7 +64,7 @@ def test_a_meta_file_loads_with_the_checkpoint_beside_it(use_resource, tmp_path)
         weight = v1.Variable(2.0, use_resource=use_resource, name="weight")
         tf.multiply(placeholder([], "t"), weight, "y")
         session.run(weight.initializer)
-        session.run(weight.assign(3.0))
+        session.run(weight.assign(3.0, read_value=False))
         prefix = v1.train.Saver().save(session, str(tmp_path / "model.ckpt"), global_step=7)
     model = load(f"{prefix}.meta")
     for name, target in {"served": model, "frozen": freeze(model)}.items():
