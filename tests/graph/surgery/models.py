@@ -67,7 +67,7 @@ def assert_serves(model, path, feeds, expected, signature="serving_default"):
         outputs = run(path, signature, **feeds)
         assert outputs.keys() == expected.keys()
         for key, value in expected.items():
-            np.testing.assert_allclose(outputs[key], value, rtol=1e-5, atol=1e-6, strict=False)
+            np.testing.assert_allclose(outputs[key], value, rtol=1e-5, atol=1e-6)
             assert np.shape(outputs[key]) == np.shape(value)
 
 
