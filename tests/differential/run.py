@@ -7,6 +7,7 @@ Values, gradients and state come from TensorFlow's own loaders. An edit may be r
 
 import argparse
 import collections
+import contextlib
 import dataclasses
 import functools
 import logging
@@ -17,6 +18,7 @@ import tempfile
 import traceback
 import warnings
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 
 import numpy as np
 import tensorflow as tf
@@ -130,11 +132,25 @@ def try_program(edit_name, seed):
     return list(outcomes(seed, next((edit for edit in EDITS if edit.name == edit_name), None)))
 
 
+def in_new_processes(function, seeds, jobs):
+    """The results in order, up to where a process dies."""
+    pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"))
+    with pool, contextlib.suppress(BrokenProcessPool):
+        yield from pool.map(function, seeds)
+
+
 def in_parallel(function, seeds, jobs):
     """TensorFlow never frees some of what it traces, so each batch of seeds gets new processes."""
-    for start in range(0, len(seeds), jobs * PROGRAMS_PER_PROCESS):
-        with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
-            yield from pool.map(function, seeds[start : start + jobs * PROGRAMS_PER_PROCESS])
+    while seeds:
+        batch, done = seeds[: jobs * PROGRAMS_PER_PROCESS], 0
+        for found in in_new_processes(function, batch, jobs):
+            done += 1
+            yield found
+        if done < len(batch):  # The next seed is the first suspect.
+            died = [Outcome(seeds[done], "program", "an edit", WRONG, "The process died.")]
+            yield from list(in_new_processes(function, [seeds[done]], 1)) or [died]
+            done += 1
+        seeds = seeds[done:]
 
 
 def main():
