@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Container, Sequence
 
 from metatf.graph.program.body import identity
+from metatf.graph.program.calls import scope_beside
 from metatf.meta.convert.building import describe, is_external
 from metatf.meta.convert.writing import Names
 from metatf.meta.terms import loops
@@ -186,8 +187,8 @@ class Splicer:
 
     def _to_wait_on(self, value: Value) -> Op:
         if type(value) is Tensor and _is_awaited_by_output(value.op):
-            name = value.op.node_def.name and self._names.claim(f"{value.op.node_def.name}/Identity")
-            return identity([value], name)
+            name = value.op.node_def.name
+            return identity([value], name and self._names.claim(f"{scope_beside(value.op, name)}/Identity"))
         return op_of(value)
 
     def _name_for(self, root: Op, op_type: str, is_root: bool, site: Op) -> str | None:
@@ -198,7 +199,7 @@ class Splicer:
         is_input = root.type in traits.INPUTS or self._is_argument(root)
         if is_root and not is_input and not _has_several_outputs(root):
             return name
-        return self._names.claim(f"{site.node_def.name or name}/{op_type}")
+        return self._names.claim(f"{scope_beside(site, site.node_def.name or name)}/{op_type}")
 
     def _is_argument(self, op: Op) -> bool:
         return self.body.has_arguments and not op.deps and any(op is given for given in self.body.inputs)

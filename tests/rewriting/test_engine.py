@@ -284,6 +284,18 @@ def test_a_new_node_does_not_take_the_name_of_an_old_one(graph):
     assert run(["t:0", "t/Sigmoid:0"], {"a:0": 1.0}, after) == pytest.approx([np.tanh(1), -np.tanh(1)])
 
 
+def test_a_new_node_takes_no_name_that_tensorflow_gives_when_it_inlines_a_call(graph):
+    count = tf.Variable(0.0)
+    called = tf.function(lambda: count.assign_add(1.0), autograph=False)()
+    tf.multiply(tf.tanh(called), tf.constant(2.0), name="y")
+    new = rewrite(graph, Rule(mt.tanh(var()) * x, -x))
+    assert not [op.name for op in new.get_operations() if op.name.startswith(f"{called.op.name}/")]
+    with tf.compat.v1.Session(graph=new) as session:
+        session.run(count.initializer.name)
+        assert session.run("y:0") == -2
+        assert session.run(called.name) == 2
+
+
 def test_one_output_of_several_is_replaced_and_all_keep_their_names(graph):
     tf.math.top_k(placeholder([3], "a"), name="top")
     after = rewrite(graph, Rule(mt.topkv2(x, 1)[0], mt.max(x, 0, keep_dims=True)), once=True)

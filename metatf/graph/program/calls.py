@@ -105,3 +105,11 @@ def with_types(op: Op, results: Sequence[tuple[tf.DType, Dims]], is_stateless: b
     attr = Attrs(op_def, node.attr.given | changes)
     new = make_node_def(op_def.name, node.name, attr, node.device, node.token, node.library, node.extra)
     return make_op(op_def, new, op.flat, op.control_inputs)
+
+
+def scope_beside(op: Op, name: str) -> str:
+    """The scope for new ops that stem from `op`, whose name is `name`.
+
+    TensorFlow inlines a call under the call's own name, and aborts if another op has a name that it gives.
+    """
+    return f"{name}_new" if op.op_def.schema.may_call else name

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from metatf.graph.program.body import Body, Editor, tidied
+from metatf.graph.program.calls import scope_beside
 from metatf.meta.terms import loops
 from metatf.meta.terms.attrs import Attrs
 from metatf.meta.terms.core import Op, Tensor, make_op, make_tensor, op_of, with_node
@@ -126,5 +127,5 @@ def _placed(new: Op, old: Op, is_root: bool) -> Op:
     """A new op, under the name and on the device of the one that it helps to replace."""
     name = old.node_def.name
     if name is not None and not (is_root and old.has_one_output and new.has_one_output):
-        name = f"{name}/{new.type}"
+        name = f"{scope_beside(old, name)}/{new.type}"
     return with_node(new, new.node_def.replace(name=name, device=new.node_def.device or old.node_def.device))
