@@ -1,4 +1,4 @@
-"""Frozen networks at batch size 1: Keras's with random weights, and pretrained transformers if they are there.
+"""Frozen networks at batch size 1: Keras's with random weights, and any pretrained transformers.
 
 `METATF_MODELS` names a folder with the SavedModels `distilbert`, `distilgpt2` and `vit`.
 """

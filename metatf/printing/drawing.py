@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from metatf.errors import TargetError
 from metatf.graph.program.body import Body, lookup
-from metatf.graph.targets.adapters import Adapter
+from metatf.graph.targets.adapter import Adapter
 from metatf.graph.targets.kinds import adapter_for
 from metatf.graph.targets.types import Target
 from metatf.meta.terms import loops

@@ -9,10 +9,12 @@ import tensorflow as tf
 from metatf.errors import TargetError
 from metatf.graph.program.body import Body
 from metatf.graph.program.gradients import with_portable_gradients
-from metatf.graph.targets import adapters
+from metatf.graph.targets.function_adapters import ConcreteAdapter, FunctionAdapter
+from metatf.graph.targets.graph_adapters import GraphAdapter, StoredAdapter
 from metatf.graph.targets.kinds import adapter_for
 from metatf.graph.targets.meta_graph import TFlowMetaGraph
 from metatf.graph.targets.types import Target
+from metatf.graph.targets.value_adapter import ValuesAdapter
 from metatf.meta.convert.conversion import metatize
 from metatf.meta.terms.core import Op, Tensor
 from metatf.meta.terms.traversal import postorder
@@ -61,19 +63,19 @@ def runner_for(
             That takes a fraction of the memory, but nothing that is computed from them is folded.
     """
     adapter = adapter_for(target)
-    is_function = isinstance(adapter, adapters.ConcreteAdapter)
-    is_stored = isinstance(adapter, adapters.StoredAdapter)
+    is_function = isinstance(adapter, ConcreteAdapter)
+    is_stored = isinstance(adapter, StoredAdapter)
     if signature and not is_stored:
         raise TargetError(f"Only a loaded file has signatures, so there is no {signature!r} to run.")
     if like is not None and isinstance(like, FunctionRunner) != is_function:
         args = ()  # Arguments are no feeds, and feeds no arguments.
     notes = Notes()
     runner: Runner
-    if isinstance(adapter, adapters.FunctionAdapter):
+    if isinstance(adapter, FunctionAdapter):
         runner = FunctionRunner(trace_for(adapter, args, like), args, optimize)
     elif is_function:
         runner = FunctionRunner(adapter.target, args, optimize)
-    elif isinstance(adapter, adapters.ValuesAdapter):
+    elif isinstance(adapter, ValuesAdapter):
         runner = _for_values(adapter, args, optimize, like is None, notes)
     else:
         graph = adapter.meta_graph()
@@ -122,7 +124,7 @@ def feeding_of_graph(
 
 
 def _for_values(
-    adapter: adapters.ValuesAdapter, args: Sequence[Argument], optimize: bool, is_strict: bool, notes: Notes
+    adapter: ValuesAdapter, args: Sequence[Argument], optimize: bool, is_strict: bool, notes: Notes
 ) -> Runner:
     if not all(getattr(term, "ground", False) for term in adapter.terms):
         raise TargetError("A term with logic variables cannot run. Put `mt.placeholder(...)` in their place.")
@@ -133,7 +135,7 @@ def _for_values(
     ops, start = postorder(entry.outputs.values()), Start()
     holders = (op.obj for op in ops if op.type in traits.VARIABLES or "Table" in op.type)
     if (holder := next((each for each in holders if each is not None), None)) is not None:
-        start = start_of(adapters.GraphAdapter(holder.graph).meta_graph(), Notes())
+        start = start_of(GraphAdapter(holder.graph).meta_graph(), Notes())
     feeding = feeding_for([entry], ops, args, notes, is_strict)
     refuse_unknown_ops(feeding.outputs)
     versions = getattr(adapter.body.graph, "graph_def_versions", None)

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from metatf import _tf
 from metatf.errors import TargetError
-from metatf.graph.targets.adapters import FunctionAdapter
+from metatf.graph.targets.function_adapters import FunctionAdapter
 from metatf.graph.targets.kinds import adapter_for
 from metatf.graph.targets.types import Target
 from metatf.meta.terms.core import Value

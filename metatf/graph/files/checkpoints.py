@@ -15,7 +15,7 @@ _SHARD_BYTES = 2**27
 
 def write_checkpoint(entries: Mapping[str, np.ndarray | StoredTensor], prefix: Path) -> None:
     """Only one shard is in memory at a time. Without entries, nothing is written."""
-    parts = []
+    parts: list[str] = []
     with tf.__internal__.eager_context.eager_mode(), tf.device("CPU:0"):
         for shard in _shards(entries):
             (prefix.parent / "parts").mkdir(parents=True, exist_ok=True)

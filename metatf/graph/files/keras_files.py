@@ -14,6 +14,7 @@ import tensorflow as tf
 from metatf.errors import LoadError, MetaTFError
 from metatf.graph.files import paths
 from metatf.graph.files.exporting import export
+from metatf.graph.targets.function_adapters import FunctionAdapter
 from metatf.graph.targets.kinds import adapter_for
 
 _ENDINGS = {b"PK\x03\x04": ".keras", b"\x89HDF": ".h5"}
@@ -40,7 +41,9 @@ def as_saved_model(path: str, ending: str) -> str:
         folder = TemporaryFolder(os.path.realpath(tempfile.mkdtemp(prefix="metatf-")))
         weakref.finalize(folder, _delete, str(folder), os.getpid())
         try:
-            export(adapter_for(_read(path)).traces(), folder)
+            adapter = adapter_for(_read(path))
+            assert isinstance(adapter, FunctionAdapter)
+            export(adapter.traces(), folder)
         except MetaTFError:
             raise
         except Exception as error:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import json
 import re
+from typing import TypeAlias
 
 from google.protobuf import text_format
 from google.protobuf.message import DecodeError
@@ -15,7 +16,7 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 from metatf import limits
 from metatf.errors import LoadError
 
-GraphMessage = GraphDef | MetaGraphDef | SavedModel
+GraphMessage: TypeAlias = GraphDef | MetaGraphDef | SavedModel
 
 _MESSAGE_TYPES = (GraphDef, MetaGraphDef, SavedModel)
 _SAVED_MODEL_START = b"\x08\x01\x12"

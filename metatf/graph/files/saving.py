@@ -23,11 +23,12 @@ from metatf.graph.files.checkpoints import write_checkpoint
 from metatf.graph.files.exporting import TOO_LARGE, export
 from metatf.graph.files.paths import gfile, join
 from metatf.graph.files.serving import graph_of_tensors, servable
-from metatf.graph.targets.adapters import ConcreteAdapter, ValuesAdapter
 from metatf.graph.targets.bundle import CHECKPOINT_PREFIX, Bundle
+from metatf.graph.targets.function_adapters import ConcreteAdapter
 from metatf.graph.targets.kinds import adapter_for, meta_graph_of
 from metatf.graph.targets.meta_graph import TFlowMetaGraph
 from metatf.graph.targets.protos import Chunk, field, serialized
+from metatf.graph.targets.value_adapter import ValuesAdapter
 from metatf.meta.convert.building import is_external
 from metatf.meta.terms.collector import rare_collections
 

@@ -8,7 +8,7 @@ import os
 from collections.abc import Collection, Iterable, Mapping
 
 import tensorflow as tf
-from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef, TensorInfo
+from tensorflow.core.protobuf.meta_graph_pb2 import AssetFileDef, MetaGraphDef, TensorInfo
 
 from metatf import _tf
 from metatf.errors import SaveError
@@ -21,7 +21,7 @@ from metatf.graph.targets.meta_graph import TFlowMetaGraph
 from metatf.graph.targets.protos import copy_without
 from metatf.meta import mt
 from metatf.meta.facts import dims_of
-from metatf.meta.terms.core import Op, Tensor, op_of
+from metatf.meta.terms.core import Op, Tensor, Value, op_of
 from metatf.meta.terms.dtypes import constant_value
 from metatf.meta.terms.traversal import postorder
 from metatf.ops import traits
@@ -64,7 +64,8 @@ def servable(graph: TFlowMetaGraph, outputs: Mapping[str, str]) -> TFlowMetaGrap
 
 def graph_of_tensors(tensors: tf.types.experimental.TensorLike) -> tuple[TFlowMetaGraph, dict[str, str]]:
     """The graph of a nest of tensors or terms, with its tables' initializers; and their names, by key."""
-    roots, outputs = [], {}
+    roots = []
+    outputs: dict[str, str] = {}
     for path, leaf in flatten_with_paths(tensors, expand_composites=True):
         if isinstance(leaf, Tensor | _tf.SymbolicTensor):
             has_key = any(isinstance(step, str) for step in path)
@@ -100,7 +101,7 @@ def _key_for(node: str, index: int) -> str:
 def _by_name(ops: Iterable[Op]) -> dict[str, str]:
     """The names of the tensors of `ops` that a caller can feed or fetch, by a key made from each."""
     tensors = [tensor for op in ops for tensor in op.outputs if tensor.dtype not in (None, tf.resource)]
-    return {_key_for(tensor.op.name, tensor.value_index): tensor.name for tensor in tensors}
+    return {_key_for(tensor.op.name, tensor.value_index): str(tensor.name) for tensor in tensors}
 
 
 def _unused(name: str, taken: Collection[str]) -> str:
@@ -108,7 +109,8 @@ def _unused(name: str, taken: Collection[str]) -> str:
     return next(each for each in names if each not in taken)
 
 
-def _describe(tensor: Tensor, info: TensorInfo) -> None:
+def _describe(tensor: Value, info: TensorInfo) -> None:
+    assert isinstance(tensor, Tensor)
     info.name = tensor.name
     info.dtype = tensor.dtype.as_datatype_enum
     info.tensor_shape.CopyFrom(tf.TensorShape(dims_of(tensor)).as_proto())
@@ -140,9 +142,9 @@ def _declare_init_op(graph: TFlowMetaGraph, shell: MetaGraphDef) -> list[Op]:
 def _declare_assets(graph: TFlowMetaGraph, shell: MetaGraphDef, bundle: Bundle) -> dict[str, SourceFile]:
     """List in `shell` the files that the graph reads, so that the loaders feed it the paths of the copies."""
     collections = graph.collections
-    declared = [*shell.asset_file_def, *collections.get(layout.ASSETS_COLLECTION, [])]
+    declared: list[AssetFileDef] = [*shell.asset_file_def, *collections.get(layout.ASSETS_COLLECTION, [])]
     held = {a.tensor_info.name: a.filename for a in declared if f"assets/{a.filename}" in bundle.files}
-    tensors = [graph[asset.tensor_info.name] for asset in declared]
+    tensors: list[object] = [graph[asset.tensor_info.name] for asset in declared]
     tensors += collections.get(tf.compat.v1.GraphKeys.ASSET_FILEPATHS, [])
     tensors += [op.flat[1] for op in graph.ops if op.type.startswith("InitializeTableFromTextFile")]
     del shell.asset_file_def[:]

@@ -25,7 +25,8 @@ from metatf.graph.surgery.extraction import named_by_keys
 from metatf.graph.surgery.freezing import frozen
 from metatf.graph.surgery.namespaces import in_a_namespace
 from metatf.graph.targets import concrete_functions
-from metatf.graph.targets.adapters import ConcreteAdapter, ConcreteViewAdapter, FunctionAdapter, StoredAdapter
+from metatf.graph.targets.function_adapters import ConcreteAdapter, ConcreteViewAdapter, FunctionAdapter
+from metatf.graph.targets.graph_adapters import StoredAdapter
 from metatf.graph.targets.keras_models import is_keras_model
 from metatf.graph.targets.kinds import SomeTarget, adapter_for, meta_graph_of, programs_of
 from metatf.graph.targets.meta_graph import TFlowMetaGraph

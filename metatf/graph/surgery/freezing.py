@@ -19,7 +19,7 @@ from metatf.graph.program.pruning import pruned
 from metatf.graph.program.state import Readable, Variable, resource_of
 from metatf.graph.surgery.inlining import without_calls
 from metatf.graph.surgery.variable_reads import is_read, with_values
-from metatf.graph.targets.adapters import FunctionAdapter
+from metatf.graph.targets.function_adapters import FunctionAdapter
 from metatf.graph.targets.kinds import adapter_for
 from metatf.graph.targets.types import Target
 from metatf.meta.terms.attrs import Attrs

@@ -14,7 +14,9 @@ from tensorflow.core.framework.variable_pb2 import VariableDef
 from metatf import _tf
 from metatf.errors import TargetError
 from metatf.graph.program.state import resource_of
-from metatf.graph.targets.adapters import Adapter, ConcreteAdapter, StoredAdapter
+from metatf.graph.targets.adapter import Adapter
+from metatf.graph.targets.function_adapters import ConcreteAdapter
+from metatf.graph.targets.graph_adapters import StoredAdapter
 from metatf.graph.targets.kinds import adapter_for
 from metatf.graph.targets.live_state import handle_of
 from metatf.graph.targets.meta_graph import TFlowMetaGraph

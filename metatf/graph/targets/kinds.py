@@ -13,35 +13,38 @@ from metatf import _tf
 from metatf.errors import TargetError
 from metatf.graph.program.body import Body
 from metatf.graph.program.program import Program
-from metatf.graph.targets import adapters
+from metatf.graph.targets.adapter import Adapter
+from metatf.graph.targets.function_adapters import ConcreteAdapter, ConcreteViewAdapter, FunctionAdapter
+from metatf.graph.targets.graph_adapters import GraphAdapter, StoredAdapter
 from metatf.graph.targets.keras_models import input_specs, is_keras_model
 from metatf.graph.targets.meta_graph import TFlowMetaGraph
 from metatf.graph.targets.types import Target
+from metatf.graph.targets.value_adapter import ValuesAdapter
 from metatf.meta.terms.collector import rare_collections
 from metatf.meta.terms.core import Value
 
 SomeTarget = TypeVar("SomeTarget", bound=Target)
 
 
-def adapter_for(target: Target) -> adapters.Adapter:
+def adapter_for(target: Target) -> Adapter:
     """The adapter for a term, tensor, nest, graph, function or Keras model."""
     if isinstance(target, TFlowMetaGraph) and isinstance(target.source, _tf.ConcreteFunction):
-        return adapters.ConcreteViewAdapter(target)
+        return ConcreteViewAdapter(target)
     if isinstance(target, TFlowMetaGraph | GraphDef | MetaGraphDef):
-        return adapters.StoredAdapter(target)
+        return StoredAdapter(target)
     if isinstance(target, tf.Graph):
-        return adapters.GraphAdapter(target)
+        return GraphAdapter(target)
     if isinstance(target, _tf.ConcreteFunction):
-        return adapters.ConcreteAdapter(target)
+        return ConcreteAdapter(target)
     if isinstance(target, _tf.Function):
-        return adapters.FunctionAdapter(target)
+        return FunctionAdapter(target)
     if callable(target) and is_keras_model(target):
 
         def call(*args: object, **kwargs: object) -> object:
             return target(*args, **kwargs)
 
-        return adapters.FunctionAdapter(tf.function(call), input_specs(target))
-    return adapters.ValuesAdapter(target)
+        return FunctionAdapter(tf.function(call), input_specs(target))
+    return ValuesAdapter(target)
 
 
 @rare_collections()

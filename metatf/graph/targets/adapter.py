@@ -1,0 +1,75 @@
+"""What each kind of target needs: an adapter that reads it as programs, and writes them back."""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Generic, TypeVar
+
+import tensorflow as tf
+from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
+
+from metatf import _tf
+from metatf.graph.program.body import Body, tidied
+from metatf.graph.program.program import Program
+from metatf.graph.targets.meta_graph import TFlowMetaGraph
+from metatf.meta.convert.functions import definitions_for
+from metatf.meta.terms.core import Tensor, Value
+
+Change = Callable[[Program], Program]
+Kind = TypeVar("Kind")
+
+LIVE_VALUES = (_tf.SymbolicTensor, tf.Operation)
+
+
+class Adapter(abc.ABC, Generic[Kind]):
+    """A target, seen as programs."""
+
+    def __init__(self, target: Kind) -> None:
+        self.target = target
+
+    @abc.abstractmethod
+    def programs(self) -> list[Program]:
+        """One program; or one for each meta graph of a SavedModel, or each trace of a function."""
+
+    @abc.abstractmethod
+    def edited(self, change: Change) -> Kind:
+        """A target of the same kind, with `change` made to each program. It keeps their signatures' keys."""
+
+    def remade(self, change: Change) -> Kind:
+        """The same for the one program that the target stands for. `change` may give it other signatures."""
+        return self.edited(change)
+
+    def detached(self, change: Change) -> Kind:
+        """`edited`, with tensors in a graph of their own. Every other kind has one anyway."""
+        return self.edited(change)
+
+    def bodies(self) -> list[Body]:
+        """The main graphs, and then the functions' bodies."""
+        lists = [program.bodies() for program in self.programs()]
+        functions = {body.function: body for bodies in lists for body in bodies[1:]}
+        return [*(bodies[0] for bodies in lists), *functions.values()]
+
+    def results(self) -> Sequence[Value]:
+        """What the target computes, for showing it."""
+        program = self.programs()[0]
+        main = program.main
+        if main.has_arguments:
+            return main.results or main.effects
+        tensors = [
+            value for value in program.outputs_of(*program.signatures.values()) if isinstance(value, Tensor)
+        ]
+        return tensors or main.outputs
+
+    def meta_graph(self) -> TFlowMetaGraph:
+        """The target as a graph of its own."""
+        main = self.programs()[0].main
+        body = with_names(main)
+        versions = main.graph.graph_def_versions if main.graph else {"producer": tf.version.GRAPH_DEF_VERSION}
+        shell = MetaGraphDef(graph_def={"versions": versions})
+        return TFlowMetaGraph(body.ops, definitions_for(body.ops, {}), shell)
+
+
+def with_names(body: Body) -> Body:
+    return tidied(body, dataclasses.replace(body, named=True))

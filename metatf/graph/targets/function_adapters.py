@@ -1,0 +1,132 @@
+"""The adapters for traced functions."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from metatf import _tf
+from metatf.errors import TargetError
+from metatf.graph.program.program import Program
+from metatf.graph.targets import concrete_functions
+from metatf.graph.targets.adapter import Adapter, Change
+from metatf.graph.targets.meta_graph import TFlowMetaGraph
+
+
+class ConcreteAdapter(Adapter[_tf.ConcreteFunction]):
+    """A `ConcreteFunction`."""
+
+    def traces(self) -> list[_tf.ConcreteFunction]:
+        return [self.target]
+
+    def programs(self) -> list[Program]:
+        return list(map(concrete_functions.program_of, self.traces()))
+
+    def meta_graph(self) -> TFlowMetaGraph:
+        graph = super().meta_graph()
+        return TFlowMetaGraph(graph.ops, graph.functions, graph.shell, source=self.traces()[0])
+
+    def edited(self, change: Change) -> _tf.ConcreteFunction:
+        return _edited_concrete(self.target, change)
+
+
+def _edited_concrete(concrete: _tf.ConcreteFunction, change: Change) -> _tf.ConcreteFunction:
+    old = concrete_functions.program_of(concrete, for_editing=True)
+    return concrete_functions.written(concrete, old, change(old))
+
+
+class ConcreteViewAdapter(ConcreteAdapter):
+    """The `TFlowMetaGraph` of a `ConcreteFunction`, whose variables only that function can carry."""
+
+    def __init__(self, target: TFlowMetaGraph) -> None:
+        super().__init__(target.source)
+
+    def edited(self, change: Change) -> TFlowMetaGraph:
+        return ConcreteAdapter(super().edited(change)).meta_graph()
+
+
+class FunctionAdapter(ConcreteAdapter):
+    """A `tf.function`. The graphs that it has are edited at once, and each later one as it is traced."""
+
+    def __init__(self, target: _tf.Function, specs: object = None) -> None:
+        super().__init__(target)
+        self.specs = specs
+        """What a Keras model takes."""
+
+    def traces(self) -> list[_tf.ConcreteFunction]:
+        traces = _tf.existing_traces(self.target)
+        if not traces and self.specs is not None:
+            traces = [self.target.get_concrete_function(self.specs)]
+        if not traces:
+            raise TargetError(
+                "This function has no graph yet. Call it first, or pass `f.get_concrete_function(*inputs)`."
+            )
+        return traces
+
+    def only_trace(self) -> _tf.ConcreteFunction:
+        traces = self.traces()
+        # Exporting a function traces it again for the same arguments.
+        if any(each.structured_input_signature != traces[0].structured_input_signature for each in traces):
+            raise TargetError(
+                f"This takes one ConcreteFunction, and the function has {len(traces)}. "
+                "Pass `f.get_concrete_function(*inputs)`."
+            )
+        return traces[0]
+
+    def edited(self, change: Change) -> _tf.Function:
+        original = self.target
+        options = _tf.function_options(original)
+        result = _function(
+            original, original.get_concrete_function, change, _tf.python_signature(original), options
+        )
+        if result.input_signature is not None:
+            result.get_concrete_function()
+            return result
+        if self.specs is not None:
+            with contextlib.suppress(TypeError, ValueError):  # the model needs more than its inputs
+                self.traces()
+        for args, kwargs in _tf.traced_signatures(original):
+            result.get_concrete_function(*args, **kwargs)
+        return result
+
+    def remade(self, change: Change) -> _tf.Function:
+        concrete = _edited_concrete(self.only_trace(), change)
+        args, kwargs = concrete.structured_input_signature
+        only_tensors = not kwargs and all(isinstance(leaf, tf.TypeSpec) for leaf in tf.nest.flatten(args))
+        options = _tf.function_options(self.target) | {"input_signature": args if only_tensors else None}
+        parameters = [inspect.Parameter(p.name, p.kind) for p in concrete.function_type.parameters.values()]
+        result = _function(
+            self.target,
+            lambda *_, **__: concrete,
+            lambda program: program,
+            inspect.Signature(parameters),
+            options,
+        )
+        result.get_concrete_function(*args, **kwargs)
+        return result
+
+
+def _function(
+    original: _tf.Function,
+    trace_for: Callable[..., _tf.ConcreteFunction],
+    change: Change,
+    signature: inspect.Signature,
+    options: dict[str, object],
+) -> _tf.Function:
+    """A `tf.function` whose graph for some arguments is `trace_for` those, changed."""
+
+    def edited(*args: object, **kwargs: object) -> object:
+        concrete = trace_for(*args, **kwargs)
+        if tf.executing_eagerly():  # under tf.config.run_functions_eagerly
+            return _edited_concrete(concrete, change)(*args, **kwargs)
+        program = change(concrete_functions.program_of(concrete, for_editing=True))
+        results = concrete_functions.traced(concrete, program, _tf.flat_arguments(concrete, args, kwargs))
+        return concrete.function_type.pack_output(results)
+
+    edited.__name__ = edited.__qualname__ = getattr(original, "__name__", "edited")
+    edited.__doc__ = original.__doc__
+    edited.__signature__ = signature  # type: ignore[attr-defined]
+    return tf.function(edited, autograph=False, **options)
