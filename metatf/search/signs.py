@@ -1,4 +1,4 @@
-"""Keeps a sum of squares from falling below 0 by rounding, where a root or a logarithm is taken of it."""
+"""Keeps a sum of squares from falling below 0 by rounding, before a root, a logarithm or an epsilon."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from metatf.extend import Tensor, fill_of, is_same
 from metatf.meta import mt
 from metatf.rewriting.egraph.bodies import Writer
 from metatf.rewriting.egraph.classes import Classes
+from metatf.rules.laws.rounding import is_epsilon
 
 _UNDEFINED_BELOW_ZERO = frozenset(["Log", "Pow", "Rsqrt", "Sqrt"])
 _NEVER_NEGATIVE = frozenset(["Abs", "Exp", "L2Loss", "Relu", "Sigmoid", "Square", "SquaredDifference"])
@@ -27,7 +28,7 @@ class SignKeepingWriter(Writer):
         self._at_risk: set[int] = set()
 
     def chosen(self, choices: Mapping[int, int]) -> dict[int, Tensor]:
-        if any(self.classes.nodes[it].term.op.type in _UNDEFINED_BELOW_ZERO for it in choices.values()):
+        if any(self._sensitive_operand(it) is not None for it in choices.values()):
             self._at_risk = self._non_negative(self.classes.all_members()) - self._non_negative(
                 choices.values()
             )
@@ -35,12 +36,22 @@ class SignKeepingWriter(Writer):
 
     def over(self, number: int, operands: Sequence[Tensor]) -> Tensor:
         node = self.classes.nodes[number]
-        if node.operands and node.term.op.type in _UNDEFINED_BELOW_ZERO:
-            first, *rest = operands
-            is_new = number >= self.classes.given or not is_same(first, node.original.op.flat[0])
-            if is_new and first.dtype.is_floating and self.classes.find(node.operands[0]) in self._at_risk:
-                operands = [mt.maximum(first, np.zeros((), first.dtype.as_numpy_dtype)), *rest]
+        at = self._sensitive_operand(number)
+        if at is not None and self.classes.find(node.operands[at]) in self._at_risk:
+            operand = operands[at]
+            is_new = number >= self.classes.given or not is_same(operand, node.original.op.flat[at])
+            if is_new and operand.dtype.is_floating:
+                clipped = mt.maximum(operand, np.zeros((), operand.dtype.as_numpy_dtype))
+                operands = [*operands[:at], clipped, *operands[at + 1 :]]
         return super().over(number, operands)
+
+    def _sensitive_operand(self, number: int) -> int | None:
+        """The position of the operand that must not be rounded to below 0, if the node has one."""
+        node = self.classes.nodes[number]
+        op = node.term.op
+        if node.operands and op.type in ("Add", "AddV2"):
+            return next((1 - at for at, operand in enumerate(op.flat) if is_epsilon(operand)), None)
+        return 0 if node.operands and op.type in _UNDEFINED_BELOW_ZERO else None
 
     def _non_negative(self, numbers: Iterable[int]) -> set[int]:
         """The classes that these nodes show to be 0 or more, whatever the rounding."""

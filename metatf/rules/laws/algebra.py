@@ -10,10 +10,11 @@ import tensorflow as tf
 
 from metatf.extend import Tensor, is_same
 from metatf.rewriting import Match
-from metatf.rules.laws.building import Unbuildable, guessed_count, sizes
+from metatf.rules.laws.building import Unbuildable
 from metatf.rules.laws.lowering import as_einsum, lowered
 from metatf.rules.laws.notation import Axis, Factor, Product, labels_in
 from metatf.rules.laws.reading import ARITHMETIC, PRODUCTS, deep, opened, opened_at, readings, shallow
+from metatf.rules.laws.rounding import may_cancel
 from metatf.rules.laws.sums import MOST_TERMS, SUMS, added_up, addends, collected, distributed, in_order
 from metatf.rules.laws.two_way import Direction, example, law
 
@@ -85,16 +86,9 @@ einsum = law(
 """`sum(a * b, axes)` = `einsum(a, b)`. One op needs no memory for the product, and two may be vectorized."""
 
 
-def _may_cancel(product: Product, position: int) -> bool:
-    """Whether a factor is a difference that is squared, as in a variance, whose expansion loses all digits.
-
-    The differences of all pairs of two sets are let through: without them, a distance costs far less.
-    """
-    tensor = product.factors[position].tensor
-    if sum(is_same(tensor, factor.tensor) for factor in product.factors) < 2:
-        return False
-    count = guessed_count(sizes(tensor))
-    return any(guessed_count(sizes(operand)) == count for operand in tensor.op.flat)
+def _safely_distributed(product: Product, position: int) -> list[Product] | None:
+    terms = distributed(product, position)
+    return None if terms is None or may_cancel(product, position) else terms
 
 
 def _multiplied_out(product: Product) -> list[Product]:
@@ -104,9 +98,7 @@ def _multiplied_out(product: Product) -> list[Product]:
     while pending:
         term = pending.pop()
         positions = range(len(term.factors)) if len(done) + len(pending) + 1 < MOST_TERMS else ()
-        parts = next(
-            filter(None, (distributed(term, at) for at in positions if not _may_cancel(term, at))), None
-        )
+        parts = next(filter(None, (_safely_distributed(term, at) for at in positions)), None)
         if parts is None:
             done.append(term)
         else:
@@ -116,7 +108,7 @@ def _multiplied_out(product: Product) -> list[Product]:
 
 def _distributed(m: Match) -> Iterator[Tensor]:
     first = shallow(m.root)
-    sums = [distributed(first, at) for at in range(len(first.factors)) if not _may_cancel(first, at)]
+    sums = [_safely_distributed(first, at) for at in range(len(first.factors))]
     for terms in filter(None, [_multiplied_out(deep(first)), *sums]):
         if len(terms) > 1:
             with contextlib.suppress(Unbuildable):

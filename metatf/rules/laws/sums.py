@@ -12,6 +12,7 @@ from metatf.rules.laws.building import Unbuildable, guessed_count, scalar, sizes
 from metatf.rules.laws.lowering import unstretched
 from metatf.rules.laws.notation import Factor, Product, labels_in
 from metatf.rules.laws.reading import opened
+from metatf.rules.laws.rounding import has_extreme_constant
 
 SUMS = frozenset(["Add", "AddV2", "AddN", "Sub", "BiasAdd"])
 MOST_TERMS = 12
@@ -22,6 +23,8 @@ def distributed(product: Product, position: int) -> list[Product] | None:
     tensor, axes = product.factors[position]
     op = tensor.op
     if op.type not in SUMS or op.node_def.attr.get("data_format", "NHWC") != "NHWC":
+        return None
+    if has_extreme_constant(product, position):
         return None
     with contextlib.suppress(Unbuildable):
         terms = []
