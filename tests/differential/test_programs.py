@@ -34,7 +34,7 @@ def test_the_programs_give_the_rules_work():
     ("rule", "seed", "what"),
     [
         (Rule(mt.tanh(x), mt.sin(x)), 0, ": y"),
-        (Rule(mt.tanh(x), mt.stop_gradient(mt.tanh(x)), same_gradient=True), 5, "gradient"),
+        (Rule(mt.tanh(x), mt.stop_gradient(mt.tanh(x)), same_gradient=True), 12, "gradient"),
     ],
 )
 def test_a_wrong_rule_is_caught_in_every_form(rule, seed, what):

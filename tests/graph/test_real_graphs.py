@@ -1,5 +1,7 @@
 """The real model files in ../shared/graphs."""
 
+import shutil
+
 import numpy as np
 import pytest
 from google.protobuf import text_format
@@ -77,6 +79,12 @@ FEEDS = {
 }
 
 
+def copy_checkpoint(old_graph, new_graph):
+    """A .meta file holds no values, and the checkpoint beside the old one must fit the new one."""
+    for file in old_graph.parent.glob(f"{old_graph.stem}.[id]*"):
+        shutil.copy(file, new_graph.with_suffix(file.suffix))
+
+
 def outputs(model, feeds):
     """What a model gives on generated inputs, with its random ops seeded."""
     if any(op.type == "_Retval" for op in model.ops):
@@ -85,6 +93,7 @@ def outputs(model, feeds):
         return runner(runner.feeds)
 
 
+@pytest.mark.filterwarnings("ignore:The model's Keras metadata is left out")
 @pytest.mark.parametrize(
     "row", real_graphs(lambda row: "unknown_ops" not in row["features"] and "vd_cnn" not in row["path"])
 )
@@ -93,6 +102,8 @@ def test_a_rule_that_fires_on_every_number_keeps_the_outputs(row, tmp_path):
     before, trace = load(GRAPHS / row["path"]), Trace()
     path = tmp_path / FORMATS[row["kind"]][0]
     save(rewrite(before, EVERYWHERE, once=True, trace=trace), path)
+    if row["kind"] == "metagraph":
+        copy_checkpoint(GRAPHS / row["path"], path)
     after = load(path)
     assert trace.steps
     if row["path"] in CANNOT_RUN:
