@@ -21,6 +21,8 @@ def total(log_prob):
 
 
 def value_and_gradients(function, state):
+    """The tape watches copies, since the function may also hold a tensor of the state as a constant."""
+    state = tf.nest.map_structure(tf.identity, state)
     with tf.GradientTape() as tape:
         tape.watch(state)
         value = function(*state)

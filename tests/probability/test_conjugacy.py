@@ -112,7 +112,7 @@ def test_a_transformed_distribution_brings_its_own_jacobian():
     ("prior", "likelihood"),
     [
         (lambda h: tfd.ExpGamma(3 + exp(h), 2), lambda x: tfd.Poisson(exp(x) * TIMES).log_prob(COUNTS)),
-        (lambda h: tfd.ExpInverseGamma(6, 4 + h), lambda x: tfd.Normal(H, exp(x / 2)).log_prob(TIMES)),
+        (lambda h: tfd.ExpInverseGamma(6 + h, 4 + h), lambda x: tfd.Normal(H, exp(x / 2)).log_prob(TIMES)),
         (lambda h: tfd.SigmoidBeta(2 + exp(h), 3), lambda x: tfd.Bernoulli(logits=x).log_prob(FLIPS)),
     ],
 )
