@@ -57,7 +57,7 @@ class Scope:
         return a.value_index == b.value_index and (a.op is b.op or self._compute_the_same(a.op, b.op))
 
     def twin(self, tensor: Tensor) -> Tensor | None:
-        """The first op that was asked about in this pass and computes just what this tensor's does."""
+        """The first op asked about in this pass that computes the same, and that no rule has replaced."""
         op = tensor.op
         if not is_pure_value(op, self.memory, self.callees) or op.node_def.attr.holds_weights():
             return None
@@ -65,6 +65,8 @@ class Scope:
         if _commutes_exactly(op):
             key = value_key(op, lambda _: None), frozenset(map(identity_of, op.flat))
         first = self._first.setdefault((key, op.node_def.device), op)
+        if id(self.origins.get(id(first), first)) in self.editor.replaced:
+            first = self._first[key, op.node_def.device] = op
         return None if first is op else make_tensor(first, tensor.value_index)
 
     def _compute_the_same(self, a: Op, b: Op) -> bool:

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from metatf import mt, rewrite
+from metatf import Rule, mt, rewrite, var
 from metatf.rules import SIMPLIFY
 from metatf.rules.casts import holds
 from metatf.rules.redundancy import FOLDED_ELEMENTS
@@ -228,3 +228,13 @@ def test_a_function_keeps_its_gradients():
     assert "Exp" not in op_counts(simple.get_concrete_function(x))
     np.testing.assert_array_equal(after, before)
     np.testing.assert_allclose(tape.gradient(after, x), tape.gradient(before, x), rtol=1e-6)
+
+
+def test_an_op_is_not_merged_with_a_twin_that_a_rule_has_replaced():
+    def both(t):
+        return tf.sin(t, name="first"), tf.sin(t, name="second")
+
+    x = var("x")
+    only_the_first = Rule(mt.sin(x), mt.cos(x), when=lambda m: m.root.op.name == "first")
+    new = rewrite(tf.function(both), [*SIMPLIFY, only_the_first])
+    np.testing.assert_allclose(new(CUBE), [np.cos(CUBE), np.sin(CUBE)], atol=1e-6)
