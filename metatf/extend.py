@@ -4,7 +4,8 @@ The names in `__all__` are supported, like those of `metatf` itself. The library
 profiling, verification and search use nothing below them but what this module imports.
 """
 
-from metatf.graph.program.body import Body, Editor, map_ops, tidied
+from metatf.graph.program.body import Body, tidied
+from metatf.graph.program.passes import Editor, map_ops
 from metatf.graph.program.places import Place
 from metatf.graph.program.program import Program, Signature
 from metatf.graph.targets.kinds import bodies_of, edit, map_bodies, programs_of

@@ -16,7 +16,7 @@ from metatf.cli.looking import all_ops, counted, interface
 from metatf.cli.sources import Feeds
 from metatf.cli.terminal import CommandError, Json, Table, Terminal
 from metatf.graph import TFlowMetaGraph, find_variables, freeze, normalize_tf_graph, rename, save
-from metatf.rewriting import Rule, Trace, rewrite
+from metatf.rewriting import Rule, Trace, explain, rewrite
 from metatf.running import median_seconds
 from metatf.verification import verify
 
@@ -60,7 +60,7 @@ def rewritten(
     findings = _rules_used(trace)
     if not findings.data["fired"]:
         outcome = "only frozen" if freezes else "as it was"
-        terminal.warn(f"No rule fired, so the graph is {outcome}. `metatf find` tries a pattern out.")
+        terminal.warn(f"No rule fired, so the graph is {outcome}. {_why_none_fired(trace, rules, new)}")
     if check is not None:
         failure = f"The rewritten model did not pass --verify, so {output} was not written."
         _verify(terminal, graph, new, check, findings, failure)
@@ -121,6 +121,13 @@ def renamed(terminal: Terminal, graph: TFlowMetaGraph, names: Mapping[str, str],
 
 def _frozen(graph: TFlowMetaGraph, signature: str | None = None) -> TFlowMetaGraph:
     return cast(TFlowMetaGraph, freeze(graph, signature=signature))
+
+
+def _why_none_fired(trace: Trace, rules: Sequence[Rule], graph: TFlowMetaGraph) -> str:
+    for rule in rules:
+        if isinstance(rule, Rule) and trace.declined[rule.name]:
+            return explain(rule, graph).splitlines()[0]
+    return "`metatf find` tries a pattern out."
 
 
 def _rules_used(trace: Trace) -> _Findings:

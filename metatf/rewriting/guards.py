@@ -74,6 +74,8 @@ class Guard:
     objection: Callable[[Match, NamedSizes], Objection | None]
 
     def __call__(self, m: Match) -> bool:
+        if isinstance(m, Var):
+            raise TermError(f"The guard {self.name} tests the match, and takes no variable. Write it bare.")
         return self.objection(m, {}) is None
 
     def __and__(self, other: Condition) -> Guard:

@@ -88,6 +88,17 @@ def test_a_refused_match_and_an_idle_rule_are_warnings(metatf):
     assert load("new.pb") == load("graph.pb")
 
 
+def test_a_guard_that_always_says_no_is_named(metatf, tmp_path):
+    rules = """
+from metatf import Rule, mt, var
+from metatf.guards import has_rank
+x = var("x")
+RULES = [Rule(mt.relu(x), x, when=has_rank(x, 7))]
+"""
+    (tmp_path / "picky.py").write_text(rules)
+    assert "has_rank" in metatf(f"rewrite graph.pb -o new.pb --rules {tmp_path / 'picky.py'}").err
+
+
 def test_a_rule_that_never_settles_needs_once(metatf):
     assert (
         "relu(x) -> relu(x + 1)" in metatf("rewrite graph.pb -o new.pb --rule 'relu(x) -> relu(x + 1)'").error

@@ -146,6 +146,9 @@ def _traced(target: Target, inputs: Specs, links: Mapping[str, str] | None, whic
     if None in keys and len(parameters) == len(linked) == 1:
         keys = list(linked)
     advice = "Wrap it as `tf.function(f, input_signature=[tf.TensorSpec(...)])`."
+    if None in keys and which == "second":
+        unknown = parameters[keys.index(None)].name
+        raise TargetError(f"The second function takes {unknown!r}, but the first gives {list(inputs)}.")
     if None in keys:
         raise TargetError(f"The {which} function does not say what it takes. {advice}")
     specs = [

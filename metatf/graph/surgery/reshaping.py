@@ -60,7 +60,7 @@ def _dims(place: Place, shape: Shape) -> Dims:
 
 def _reshaped(program: Program, shapes: Sequence[tuple[Place, Dims]]) -> Program:
     inputs: dict[str, Dims] = {}
-    located = [(each, dims) for place, dims in shapes for each in locate_all(program, place, side="inputs")]
+    located = [(each, dims) for place, dims in shapes for each in _inputs_at(program, place)]
     for location, dims in located:
         if location.body.function is None and location.op.type in traits.INPUTS:
             inputs[location.op.name] = dims
@@ -75,8 +75,21 @@ def _reshaped(program: Program, shapes: Sequence[tuple[Place, Dims]]) -> Program
     narrows = all(tf.TensorShape(inputs[name]).is_subtype_of(tf.TensorShape(old[name])) for name in inputs)
     trial = {name: _doubled_where_opened(old[name], inputs[name]) for name in inputs}
     if trial != inputs:  # inference accepts an open size, whichever sizes the model can really take
-        _Refitter(program.library, narrows=False).refitted(program.main, trial)
+        try:
+            _Refitter(program.library, narrows=False).refitted(program.main, trial)
+        except TargetError as error:
+            raise TargetError(f"{error} (A size to be opened is tried at twice its value.)") from error
     return program.with_main(_Refitter(program.library, narrows).refitted(program.main, inputs))
+
+
+def _inputs_at(program: Program, place: Place) -> list[Location]:
+    try:
+        return locate_all(program, place, side="inputs")
+    except TargetError as error:
+        keys = sorted({key for signature in program.signatures.values() for key in signature.inputs})
+        if not keys:
+            raise
+        raise TargetError(f"{error} The model's inputs are {', '.join(map(repr, keys))}.") from error
 
 
 def _keys_that_feed(program: Program, location: Location) -> list[tuple[str, str]]:

@@ -68,7 +68,14 @@ def edit(target: SomeTarget, change: Callable[[Program], Program]) -> SomeTarget
 def map_bodies(target: SomeTarget, change: Callable[[Body], Body], keep: Iterable[str] = ()) -> SomeTarget:
     """A new target of the same kind, with `change` made to each body. The nodes named in `keep` stay."""
     names = list(keep)
-    return edit(target, lambda program: program.keeping(names).map(change))
+
+    def changed(body: Body) -> Body:
+        new = change(body)
+        if not isinstance(new, Body):
+            raise TargetError(f"A pass must return a body, such as `editor.finish(body)`, but gave {new!r}.")
+        return new
+
+    return edit(target, lambda program: program.keeping(names).map(changed))
 
 
 @rare_collections()
