@@ -23,16 +23,16 @@ from metatf.graph.program.pruning import pruned
 from metatf.graph.program.state import State
 from metatf.graph.surgery.extraction import named_by_keys
 from metatf.graph.surgery.freezing import frozen
-from metatf.graph.surgery.namespaces import in_a_namespace
+from metatf.graph.surgery.namespaces import free_namespace, in_a_namespace
 from metatf.graph.targets import concrete_functions
 from metatf.graph.targets.function_adapters import ConcreteAdapter, ConcreteViewAdapter, FunctionAdapter
 from metatf.graph.targets.graph_adapters import StoredAdapter
 from metatf.graph.targets.keras_models import is_keras_model
 from metatf.graph.targets.kinds import SomeTarget, adapter_for, meta_graph_of, programs_of
 from metatf.graph.targets.meta_graph import TFlowMetaGraph
+from metatf.graph.targets.saved_model.signatures import with_composites
 from metatf.graph.targets.types import Target
 from metatf.meta import mt
-from metatf.meta.convert.writing import Names
 from metatf.meta.facts import dims_of
 from metatf.meta.terms.collector import rare_collections
 from metatf.meta.terms.core import Tensor
@@ -254,9 +254,7 @@ def _joined(
     second = pruned(dataclasses.replace(second, exports={}), {DEFAULT_SIGNATURE: taken})
     inputs = _input_specs(second)
     first = _stored_program(_traced(target, inputs, links), is_saved_model)
-    first = in_a_namespace(
-        first, Names(name.partition("/")[0] for name in second.main.by_name).claim("first")
-    )
+    first = in_a_namespace(first, free_namespace(second, "first"))
     given = first.signature()
     outputs = {key: first.main.tensor(name) for key, name in given.outputs.items()}
     feeds = _linked({key: _spec_of(tensor) for key, tensor in outputs.items()}, inputs, links)
@@ -288,7 +286,9 @@ def _joined(
         assets={**first.state.assets, **second.state.assets},
     )
     joined = pruned(dataclasses.replace(second, main=main, state=state), {DEFAULT_SIGNATURE: signature})
-    return named_by_keys(joined, Signature(given.inputs, {}))
+    joined = named_by_keys(joined, Signature(given.inputs, {}))
+    signature = with_composites(joined.signature(), inputs_of=(taken, given), outputs_of=taken)
+    return dataclasses.replace(joined, signatures={DEFAULT_SIGNATURE: signature})
 
 
 def _stored_program(target: Target, keeps_state: bool) -> Program:

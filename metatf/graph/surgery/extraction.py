@@ -19,6 +19,7 @@ from metatf.graph.program.pruning import pruned
 from metatf.graph.surgery.renaming import renamed_body
 from metatf.graph.targets.kinds import SomeTarget, adapter_for
 from metatf.graph.targets.references import renamed
+from metatf.graph.targets.saved_model.signatures import with_composites
 from metatf.meta.convert.writing import Names
 from metatf.meta.facts import dims_of
 from metatf.meta.terms import loops
@@ -193,7 +194,9 @@ def _extracted(program: Program, outputs: Mapping[str, Place], inputs: Mapping[s
     part = dataclasses.replace(opened.program, main=main, exports={})
     further = _further_inputs(part, signature, [opened.signatures[key], *opened.signatures.values()])
     complete = Signature({**signature.inputs, **further}, signature.outputs)
-    return named_by_keys(pruned(part, {DEFAULT_SIGNATURE: complete}), signature)
+    part = named_by_keys(pruned(part, {DEFAULT_SIGNATURE: complete}), signature)
+    complete = with_composites(part.signature(), inputs_of=[opened.signatures[key]], outputs_of=signature)
+    return dataclasses.replace(part, signatures={DEFAULT_SIGNATURE: complete})
 
 
 def _cut(body: Body, pairs: Sequence[tuple[Tensor, Op]]) -> Body:

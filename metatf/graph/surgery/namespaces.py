@@ -10,14 +10,27 @@ from tensorflow.core.framework.function_pb2 import FunctionDef
 from metatf.graph.program.body import map_ops
 from metatf.graph.program.calls import relinked
 from metatf.graph.program.program import Program
-from metatf.graph.program.state import State, makes_a_resource
+from metatf.graph.program.state import State, makes_a_resource, resource_of
 from metatf.graph.surgery.renaming import with_new_names
 from metatf.graph.targets.function_defs import names_by_content, renamed_function
 from metatf.meta.convert.functions import definitions_for
+from metatf.meta.convert.writing import Names
 from metatf.meta.terms.attrs import CUSTOM_GRADIENT
 from metatf.meta.terms.core import Op, with_node
 
 _SAVED_GRADIENT = "CustomGradient"
+
+
+def free_namespace(program: Program, wanted: str) -> str:
+    """A prefix that `program` uses for nothing. Resources and checkpoint keys outlast their nodes' names."""
+    ops = program.main.ops
+    used = [
+        *program.main.by_name,
+        *(resource_of(op)[1] for op in ops if makes_a_resource(op)),
+        *(op.node_def.attr.get("frame_name") for op in ops),
+        *(variable.key for variable in program.state.variables.values()),
+    ]
+    return Names(str(name).partition("/")[0] for name in used).claim(wanted)
 
 
 def in_a_namespace(program: Program, prefix: str) -> Program:

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from metatf import TargetError, compose, extract, freeze, load, mt
-from tests.graph.surgery.models import ROWS, assert_serves, checkpoint_shapes, exported
+from metatf import TargetError, compose, extract, freeze, load, mt, rename, save
+from tests.graph.surgery.models import ROWS, assert_serves, checkpoint_shapes, exported, version1_export
 from tests.support import placeholder, run
 
 
@@ -100,3 +100,34 @@ def test_links_that_do_not_fit_are_named(model, tmp_path):
     specs = tf.TensorSpec([None, 2], name="a"), tf.TensorSpec([None, 2], name="b")
     with pytest.raises(TargetError, match="Say which feeds which"):
         compose(model, exported(tmp_path / "two", lambda a, b: {"y": a - b}, *specs))
+
+
+def test_a_renamed_part_keeps_its_own_variables(tmp_path):
+    def scaled(value):
+        weight, spec = tf.Variable(value, name="weight"), tf.TensorSpec([], name="x")
+        return exported(tmp_path / str(value), lambda x: {"y": x * weight}, spec, w=weight)
+
+    tail = rename(compose(scaled(3.0), scaled(5.0)), {"first/": "middle/"})
+    assert_serves(compose(scaled(2.0), tail), tmp_path / "joined", {"x": 1.0}, {"y": 30.0})
+
+
+def test_sparse_and_ragged_outputs_stay_whole(tmp_path):
+    def positive(x):
+        return {"ragged": tf.ragged.boolean_mask(x, x > 0), "sparse": tf.sparse.from_dense(tf.nn.relu(x))}
+
+    second = exported(tmp_path / "second", positive, tf.TensorSpec([None, 2], name="x"))
+    save(compose(lambda x: -x, second), tmp_path / "joined")
+    loaded = tf.saved_model.load(str(tmp_path / "joined"))
+    outputs = loaded.signatures["serving_default"](x=tf.constant([[1.0, -2.0]]))
+    assert outputs["ragged"].to_list() == [[2]]
+    assert tf.sparse.to_dense(outputs["sparse"]).numpy().tolist() == [[0, 2]]
+
+
+def test_a_sparse_input_stays_whole(model, tmp_path):
+    def build():
+        sparse = tf.compat.v1.sparse_placeholder(tf.float32, [None, 3])
+        return {"sparse": sparse}, {"y": tf.sparse.to_dense(sparse)}
+
+    first = version1_export(tmp_path / "first", build)
+    for new in compose(first, model), extract(first, {"y": "y"}):
+        assert list(new.shell.signature_def["serving_default"].inputs) == ["sparse"]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, MutableMapping
+import dataclasses
+from collections.abc import Iterable, Mapping, MutableMapping
 
 import tensorflow as tf
 from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef, SignatureDef, TensorInfo
@@ -18,6 +19,7 @@ from metatf.meta.terms.keys import is_same
 
 INIT_OP = "__saved_model_init_op"
 _NOT_FOR_CALLERS = (INIT_OP, "__saved_model_train_op")
+_PREDICT = "tensorflow/serving/predict"
 
 
 def components(info: TensorInfo) -> list[str]:
@@ -49,12 +51,33 @@ def read_signatures(shell: MetaGraphDef, main: Body) -> dict[str, Signature]:
     }
 
 
+def with_composites(signature: Signature, inputs_of: Iterable[Signature], outputs_of: Signature) -> Signature:
+    """`signature`, in which the parts of the others' sparse and ragged tensors belong together again."""
+    definition = SignatureDef(method_name=_PREDICT)
+    for side, source in (*(("inputs", each) for each in inputs_of), ("outputs", outputs_of)):
+        for key, info in getattr(source.definition, side, {}).items():
+            names = [getattr(signature, side).get(f"{key}/{i}") for i in range(len(components(info)))]
+            if not info.name and None not in names:
+                getattr(definition, side)[key].CopyFrom(_made_of(info, names))
+    return dataclasses.replace(signature, definition=definition)
+
+
+def _made_of(composite: TensorInfo, names: list[str]) -> TensorInfo:
+    info = copy_without(composite)
+    if info.HasField("coo_sparse"):
+        sparse = info.coo_sparse
+        sparse.indices_tensor_name, sparse.values_tensor_name, sparse.dense_shape_tensor_name = names
+    for part, name in zip(info.composite_tensor.components, names, strict=False):
+        part.name = name
+    return info
+
+
 def write_signatures(shell: MetaGraphDef, old: Program, new: Program) -> None:
     """Make the signatures in `shell` those of `new`, with the dtypes and shapes that its tensors have."""
     for key in old.signatures.keys() - new.signatures.keys():
         del shell.signature_def[key]
     for key, signature in new.signatures.items():
-        template = signature.definition or SignatureDef(method_name="tensorflow/serving/predict")
+        template = signature.definition or SignatureDef(method_name=_PREDICT)
         definition = copy_without(template, "inputs", "outputs", "defaults")
         writer = _InfoWriter(old, new)
         writer.write(definition.inputs, signature.inputs, template.inputs)
@@ -123,10 +146,9 @@ class _InfoWriter:
         return self.old.tensor(template.name)
 
     def _composite(self, template: TensorInfo, names: list[str]) -> TensorInfo:
-        info = copy_without(template)
-        if info.HasField("coo_sparse"):
-            sparse = info.coo_sparse
-            sparse.indices_tensor_name, sparse.values_tensor_name, sparse.dense_shape_tensor_name = names
-        for part, name in zip(info.composite_tensor.components, names, strict=False):
-            part.CopyFrom(self._dense(name, part))
+        info = _made_of(template, names)
+        for part, old in zip(
+            info.composite_tensor.components, template.composite_tensor.components, strict=True
+        ):
+            part.CopyFrom(self._dense(part.name, old))
         return info
