@@ -231,10 +231,10 @@ def _over_edited(
 
 def _adopted(new: Tensor, body: Body, members: set[int]) -> Tensor:
     """`new`, over the body's own ops where it uses those of another reading of the same graph."""
+    twins = _twins(new, body, members)
 
     def own(op: Op) -> Op | None:
-        twin = op if id(op) in members else body.by_name.get(op.name)
-        return twin if twin is not None and twin.node_def == op.node_def else None
+        return op if id(op) in members else twins.get(id(op))
 
     editor = Editor()
     for op in postorder([new], lambda op: own(op) is not None):
@@ -251,6 +251,27 @@ def _adopted(new: Tensor, body: Body, members: set[int]) -> Tensor:
         editor.rebuild(op)
     twin = own(new.op)
     return editor.tensor(new) if twin is None else make_tensor(twin, new.value_index)
+
+
+def _twins(new: Tensor, body: Body, members: set[int]) -> dict[int, Op]:
+    """The body's op for each op behind `new` that has its name and attrs, and computes from the same."""
+    twins: dict[int, Op] = {}
+    for op in loops.real(postorder([new], lambda op: id(op) in members)):
+        twin = body.by_name.get(op.name)
+        if twin is None or twin.node_def != op.node_def:
+            continue
+        operands = [
+            [(id(twins.get(id(t.op), t.op)), t.value_index) for t in each.flat if loops.real([t.op])]
+            for each in (op, twin)
+        ]
+        if operands[0] == operands[1]:
+            twins[id(op)] = twin
+        elif not op.op_def.schema.pure:
+            raise TargetError(
+                f"The replacement uses {describe(op)}, which has other inputs in the target. "
+                "Take the term from the target itself."
+            )
+    return twins
 
 
 def _in_place_of(old: Tensor, new: Tensor, members: set[int]) -> Tensor:
