@@ -9,10 +9,20 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 
+from metatf.graph.program.calls import CALLERS
 from metatf.meta.facts import dims_of, value_of
-from metatf.meta.terms.core import Op
+from metatf.meta.terms.core import Op, Tensor
+from metatf.ops import traits
 
 _MADE_OF_A_SHAPE = re.compile(r"(?:.*/)?(Shape|Size|shape_as_tensor|zeros_like|ones_like)(?:_\d+)*")
+_VECTORIZED = re.compile(r"(?:.*/)?(?:loop_body|pfor)(?:_\d+)?/.*")
+_RANK = re.compile(r"(?:.*/)?Rank(?:_\d+)*")
+_OF_ANY_RANK = (
+    traits.SHAPE_PRESERVING
+    | traits.BROADCASTING
+    | traits.versions_of("BatchMatMul")
+    | {*CALLERS, "AddN", "BiasAdd", "IdentityN", "LogSoftmax", "Softmax"}
+)
 _COUNTS_STEPS = ("While", "StatelessWhile", "TensorListReserve", "TensorArrayV3")
 _UNSTACKS = {"TensorListFromTensor": 0, "TensorArrayScatterV3": 2}
 """The ops that split a tensor into the steps of a loop, and the position of that tensor."""
@@ -23,13 +33,30 @@ def traced_sizes(pairs: Sequence[tuple[Op, Op]]) -> Iterator[tuple[Op, str]]:
     outputs = [each for old, new in pairs for each in zip(old.outputs, new.outputs, strict=False)]
     shapes = {dims_of(old) for old, new in outputs if dims_of(old) != dims_of(new)}
     lengths = {_old_length(old, new) for old, new in pairs if old.type in _UNSTACKS} - {None}
+    changes_rank = any(_has_another_rank(old, new) for old, new in outputs)
     for old, new in pairs:
-        if new.type == "Reshape" and _holds_the_batch(old, new):
+        if new.type not in _OF_ANY_RANK and any(map(_has_another_rank, old.flat, new.flat)):
+            yield new, "its axes were chosen for the old rank"
+        elif changes_rank and new.type == "Const" and _RANK.fullmatch(str(new.name)):
+            yield new, "tracing made that constant from the old rank"
+        elif _VECTORIZED.fullmatch(str(new.name)) and any(map(_has_another_length, old.flat, new.flat)):
+            yield new, "it was vectorized for the old size"
+        elif new.type == "Reshape" and _holds_the_batch(old, new):
             yield new, f"its shape is the constant {value_of(new.flat[1])}"
         elif new.type == "Const" and any(_is_made_of(new, dims) for dims in shapes if dims is not None):
             yield new, "tracing made that constant from the old shape"
         elif new.type in _COUNTS_STEPS and (counts := lengths & _whole_numbers(new)):
             yield new, f"the loop was traced for {counts.pop()} steps"
+
+
+def _has_another_rank(old: Tensor, new: Tensor) -> bool:
+    before, after = dims_of(old), dims_of(new)
+    return before is not None and after is not None and len(before) != len(after)
+
+
+def _has_another_length(old: Tensor, new: Tensor) -> bool:
+    before, after = (dims_of(tensor) or (None,) for tensor in (old, new))
+    return before[0] not in (None, after[0])
 
 
 def _old_length(old: Op, new: Op) -> int | None:

@@ -89,6 +89,7 @@ HOLD_THE_BATCH = {
     "zeros_like": lambda x: tf.concat([x, tf.zeros_like(x)], 0),
     "ones_like": lambda x: tf.reduce_sum(tf.ones_like(x)),
     "map": lambda x: tf.map_fn(tf.exp, x),
+    "vectorized": lambda x: tf.vectorized_map(lambda row: row * tf.reduce_sum(row), x),
     "scan": lambda x: tf.scan(tf.add, x),
 }
 
@@ -108,3 +109,14 @@ def test_a_recurrent_layer_keeps_the_length_that_it_was_traced_for():
         set_shapes(function.get_concrete_function(tf.TensorSpec([None, 3, 2])), {"x": [None, 5, 2]})
     short = set_shapes(function.get_concrete_function(tf.TensorSpec([None, None, 2])), {"x": [1, 3, 2]})
     np.testing.assert_allclose(set_shapes(short, {"x": [1, 5, 2]})(tf.constant(steps)), expected, rtol=1e-5)
+
+
+def test_a_rank_changes_only_where_no_axis_was_traced():
+    def of_rank_2(function):
+        traced = tf.function(lambda x: function(x)).get_concrete_function(tf.TensorSpec([None]))
+        return set_shapes(traced, {"x": [None, 2]})
+
+    assert of_rank_2(lambda x: tf.nn.relu(x) + 1)(tf.ones([1, 2])).numpy().tolist() == [[2, 2]]
+    for function in tf.reduce_sum, tf.rank:
+        with pytest.raises(TargetError, match="old rank"):
+            of_rank_2(function)
