@@ -7,7 +7,7 @@ what it has, and its library is the one that defines it.
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, TypeVar
 
@@ -85,25 +85,34 @@ class _EditedCalls:
         self.added: list[tf.Variable] = []
         """The variables that the edited graphs use beside the model's."""
         if self.specs is not None:
-            self._graph(self.specs, training=True)
-            self._graph(self.specs, training=False)
+            self._graph(self.specs, {}, training=True)
+            self._graph(self.specs, {}, training=False)
 
-    def __call__(self, inputs: Tensors, training: bool) -> Tensors:
-        outputs, masks, losses = self._graph(inputs if self.specs is None else self.specs, training)(inputs)
-        for output, mask in zip(tf.nest.flatten(outputs), masks, strict=True):
-            if mask is not None:
-                output._keras_mask = mask
+    def __call__(self, inputs: Tensors, training: bool, mask: Tensors | None) -> Tensors:
+        given = {
+            at: tf.convert_to_tensor(each)
+            for at, each in enumerate(tf.nest.flatten(mask))
+            if each is not None
+        }
+        specs = {at: tf.TensorSpec([None] * len(each.shape), each.dtype) for at, each in given.items()}
+        graph = self._graph(inputs if self.specs is None else self.specs, specs, training)
+        outputs, masks, losses = graph(inputs, given)
+        for output, its_mask in zip(tf.nest.flatten(outputs), masks, strict=True):
+            if its_mask is not None:
+                output._keras_mask = its_mask
         for layer, its_losses in zip(self.model._flatten_layers(), losses, strict=True):
             for loss in its_losses:
                 layer.add_loss(loss)
         return outputs
 
-    def _graph(self, inputs: object, training: bool) -> _tf.ConcreteFunction:
+    def _graph(
+        self, inputs: object, masks: Mapping[int, tf.TensorSpec], training: bool
+    ) -> _tf.ConcreteFunction:
         # Batch norm asks whether it is trainable, so another choice needs another trace.
         key = (training, *(layer.trainable for layer in self.model._flatten_layers()))
         if key not in self.functions:
-            self.functions[key] = tf.function(lambda inputs: _run(self.model, inputs, training))
-        trace = self.functions[key].get_concrete_function(inputs)
+            self.functions[key] = tf.function(lambda inputs, masks: _run(self.model, inputs, masks, training))
+        trace = self.functions[key].get_concrete_function(inputs, masks)
         if id(trace) not in self.edited:
             with tf.init_scope():
                 self.edited[id(trace)] = self._edit_again(trace) if self.edited else self._edit_first(trace)
@@ -150,10 +159,12 @@ class _EditedCalls:
 
 
 def _run(
-    model: keras.Model, inputs: Tensors, training: bool
+    model: keras.Model, inputs: Tensors, given: Mapping[int, tf.Tensor], training: bool
 ) -> tuple[Tensors, list[tf.Tensor | None], list[list[tf.Tensor]]]:
     """The outputs; and the masks and losses, which Keras passes on by ways that do not leave a function."""
     model._clear_losses()
+    for position, mask in given.items():
+        tf.nest.flatten(inputs)[position]._keras_mask = mask
     outputs = model(inputs, training=training)
     masks = [getattr(output, "_keras_mask", None) for output in tf.nest.flatten(outputs)]
     losses = [list(_added_losses(layer)) for layer in model._flatten_layers()]
@@ -174,8 +185,8 @@ def _wrapper(library: ModuleType, calls: _EditedCalls) -> keras.Model:
             self.added = [_as_weight(library, variable) for variable in calls.added]
             self.built = calls.model.built
 
-        def call(self, inputs: Tensors, training: bool | None = None) -> Tensors:
-            return calls(inputs, bool(training))
+        def call(self, inputs: Tensors, training: bool | None = None, mask: Tensors | None = None) -> Tensors:
+            return calls(inputs, bool(training), mask)
 
         def get_config(self) -> dict[str, str]:
             raise NotImplementedError("A rewritten model's edits are in no configuration. `export` it.")

@@ -108,3 +108,16 @@ def test_a_subclass_is_rewritten_when_it_is_called(library):
     assert last < first
     kernel, bias = original.get_weights()
     np.testing.assert_allclose(new(DATA), np.tanh(DATA @ kernel + bias), atol=1e-5)
+
+
+def test_the_mask_of_an_input_is_used(library):
+    layers, tokens = library.layers, np.int32([[1, 2, 0, 0], [2, 0, 0, 0]])
+    embed, pool = layers.Embedding(3, 2, mask_zero=True), layers.GlobalAveragePooling1D()
+    for parts, after in ([pool], layers.Dense(1)), ([layers.Dense(2)], pool):
+        original = library.Sequential([library.Input([None, 2]), *parts])
+        new = rewritten(original, TO_TANH)
+        expected, symbol = after(original(embed(tokens))), library.Input([None], dtype="int32")
+        nested = library.Model(symbol, after(new(embed(symbol))))
+        np.testing.assert_allclose(nested.predict(tokens, verbose=0), expected, atol=1e-6)
+        by_hand = new(tf.constant(embed(tokens).numpy()), mask=tf.constant(tokens > 0))
+        np.testing.assert_allclose(after(by_hand), expected, atol=1e-6)
