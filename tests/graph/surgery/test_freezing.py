@@ -195,3 +195,15 @@ def test_inlining_keeps_the_order_of_reads_and_writes():
     flat = inline(function.get_concrete_function())
     assert "StatefulPartitionedCall" not in op_counts(flat)
     assert [[float(each) for each in flat()] for _ in range(2)] == [[1, 2], [2, 4]]
+
+
+def test_a_mutable_table_of_version_1_loads_without_a_saver(tmp_path):
+    def build():
+        table, key = (
+            tf.lookup.experimental.MutableHashTable(tf.string, tf.float32, 7.0),
+            v1.placeholder(tf.string, []),
+        )
+        return {"x": key}, {"y": table.lookup(key)}
+
+    frozen = freeze(version1_export(tmp_path / "old", build))
+    assert_serves(frozen, tmp_path / "new", {"x": b"a"}, {"y": 7.0})

@@ -49,7 +49,8 @@ def write_state(shell: MetaGraphDef, old: Program, new: Program, is_saved_model:
     shell.ClearField("saver_def")
     for key in (INIT_OP, "__saved_model_train_op"):
         shell.signature_def.pop(key, None)
-    for key in (*INIT_COLLECTIONS, "savers"):
+    # A loader that finds no saver builds one for the `saveable_objects`, and fails on them.
+    for key in (*INIT_COLLECTIONS, "savers", "saveable_objects"):
         shell.collection_def.pop(key, None)
     references.drop_dangling(shell, gone)
     staying = [asset for asset in shell.asset_file_def if parse_input(asset.tensor_info.name)[0] not in gone]
