@@ -111,12 +111,21 @@ def _dirichlet_ratio(a: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:
     return tf.reduce_sum(_log_rising(a, counts), -1) - whole
 
 
-def _log_choices(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
-    return lgamma(a + b + 1) - lgamma(a + 1) - lgamma(b + 1)
+def _where(is_outside: tf.Tensor, log_prob: float) -> tf.Tensor:
+    """What a density is outside its support, which may be all that keeps a sampler from there; else 0."""
+    return tf.where(is_outside, tf.constant(log_prob, tf.float64), 0)
 
 
-def _categorical(y: tf.Tensor, probs: tf.Tensor) -> tuple[tf.Tensor, float]:
-    return tf.one_hot(tf.cast(y, tf.int32), probs.shape[-1], dtype=tf.float64), 0.0
+def _trials(successes: tf.Tensor, failures: tf.Tensor, free_failures: tf.Tensor) -> tuple[tf.Tensor, ...]:
+    """The statistics of trials in any order of the successes and `free_failures`. None count if none fits."""
+    orders = lgamma(successes + free_failures + 1) - lgamma(successes + 1) - lgamma(free_failures + 1)
+    is_impossible = orders == -math.inf
+    return *(tf.where(is_impossible, tf.zeros_like(n), n) for n in (successes, failures)), orders
+
+
+def _categorical(y: tf.Tensor, probs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    labels, count = tf.cast(y, tf.int32), probs.shape[-1]
+    return tf.one_hot(labels, count, dtype=tf.float64), _where((labels < 0) | (labels >= count), math.nan)
 
 
 def _multinomial(y: tf.Tensor, total_count: tf.Tensor, probs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -128,8 +137,15 @@ def _spread(y: tf.Tensor, loc: tf.Tensor, scale: tf.Tensor) -> tuple[float, tf.T
 
 
 def _spread_of_logs(y: tf.Tensor, loc: tf.Tensor, scale: tf.Tensor) -> tuple[float, tf.Tensor, tf.Tensor]:
-    shape, rate, constant = _spread(log(y), loc, scale)
-    return shape, rate, constant - log(y)
+    logs = log(tf.where(y == 0, tf.ones_like(y), y))
+    shape, rate, constant = _spread(logs, loc, scale)
+    return shape, rate, constant - logs + _where(y == 0, -math.inf)
+
+
+def _poisson(y: tf.Tensor, rate: tf.Tensor) -> tuple[tf.Tensor, ...]:
+    count = tf.maximum(y, 0)
+    outside = _where(y < 0, -math.inf) + _where(rate < 0, math.nan)
+    return count, rate, tf.math.xlogy(count, rate) - lgamma(count + 1) + outside
 
 
 def _gamma(y: tf.Tensor, concentration: tf.Tensor, rate: tf.Tensor) -> tuple[tf.Tensor, ...]:
@@ -139,13 +155,13 @@ def _gamma(y: tf.Tensor, concentration: tf.Tensor, rate: tf.Tensor) -> tuple[tf.
 
 _OF_A_CHANCE: dict[str, Statistics] = {
     "Bernoulli": lambda y, probs: (y, 1 - y, 0.0),
-    "Binomial": lambda y, total_count, probs: (y, total_count - y, _log_choices(y, total_count - y)),
-    "NegativeBinomial": lambda y, total_count, probs: (y, total_count, _log_choices(y, total_count - 1)),
+    "Binomial": lambda y, total_count, probs: _trials(y, total_count - y, total_count - y),
+    "NegativeBinomial": lambda y, total_count, probs: _trials(y, total_count, total_count - 1),
 }
 """Each row is `v ** successes * (1 - v) ** failures * exp(constant)`."""
 
 _OF_A_RATE: dict[tuple[str, str, float], Statistics] = {
-    ("Poisson", "rate", 1): lambda y, rate: (y, rate, tf.math.xlogy(y, rate) - lgamma(y + 1)),
+    ("Poisson", "rate", 1): _poisson,
     ("Exponential", "rate", 1): lambda y, rate: (1.0, rate * y, log(rate)),
     ("Gamma", "rate", 1): _gamma,
     ("Normal", "scale", -0.5): _spread,

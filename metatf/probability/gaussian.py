@@ -87,7 +87,8 @@ def integrate_gaussian(focus: Focus, sites: Sequence[Site]) -> Step:
                 total -= layout.total(np.log(abs(part.matrix.slopes)), dtype, part.matrix.columns)
             replacement, added = part.finish(as_tensor(standardized, scales.dtype), log_scales)
             if site.family is LOG_NORMAL:
-                replacement -= tf.math.log(read.replay(site.value))
+                value = read.replay(site.value)
+                replacement -= _log_or_zero(value) + tf.where(value == 0, tf.constant(np.inf, value.dtype), 0)
             read.replay.bind(site.log_prob, replacement)
             total = total if added is None else total + tf.cast(added, dtype)
         builders.append(solution.distribution)
@@ -141,7 +142,7 @@ def _residuals(site: Site, affine: Affine, read: Reader, layout: Layout) -> Resi
     matrix = affine.difference(value, loc, dims)
     observed = read(value)
     if site.family is LOG_NORMAL:
-        observed = tf.math.log(observed) if tf.is_tensor(observed) else np.log(observed)
+        observed = _log_or_zero(observed)
     offsets, scales = flat(observed - read(loc), dims), read(scale)
     if site.family is TRIANGULAR:
         return _whitened(site, matrix, offsets, as_tensor(scales, dtype))
@@ -153,6 +154,13 @@ def _residuals(site: Site, affine: Affine, read: Reader, layout: Layout) -> Resi
         return site.result(_standard(tf.reshape(rows, dims)) - tf.reshape(log_scales, dims_of(scale))), None
 
     return Residuals(matrix, offsets, flat(scales), which, finish)
+
+
+def _log_or_zero(values: Vector) -> Vector:
+    """A log-normal value of 0 makes the total -inf. Its logarithm would make that NaN."""
+    if tf.is_tensor(values):
+        return tf.math.log(tf.where(values == 0, tf.ones_like(values), values))
+    return np.log(np.where(values == 0, 1, values))
 
 
 def _standard(residuals: tf.Tensor) -> tf.Tensor:

@@ -76,6 +76,8 @@ def integrate_conjugate(focus: Focus, sites: Sequence[Site]) -> Step:
     prior = _prior(focus, priors[0])
     likelihoods = [_likelihood(focus, prior, site) for site in sites if site is not prior.site]
     width = focus.size // len(prior.order)
+    if prior.link.op == "Identity" and prior.power == 1 and prior.support != "real":
+        _check_sign(focus, prior.site)
     if prior.site.family.name not in _WITH_A_LINK:
         check_jacobian(focus, sites, prior.link, prior.power, width)
         jacobian = log_jacobian(prior.link, prior.power, np.full(focus.size, prior.link.reference), width)
@@ -113,6 +115,12 @@ def integrate_conjugate(focus: Focus, sites: Sequence[Site]) -> Step:
         return _of_the_argument(kind, dict(zip(names, parameters, strict=True)), prior, len(draws), layout)
 
     return Step(focus.block, models.derive(outputs, focus.graph.model), conditional, prior.link.reference)
+
+
+def _check_sign(focus: Focus, site: Site) -> None:
+    """Refuse a prior of `abs(x)` or `sqrt(x * x)`, which has as much mass again below zero."""
+    if not np.all(focus.evaluation(-0.5)(site.value) < 0):
+        raise Refusal("its prior is taken of its absolute value, which leaves its sign open")
 
 
 def _vectors_in(layout: Layout, width: int) -> tuple[int, ...]:
@@ -219,11 +227,11 @@ def _of_the_argument(
         bijector = None if prior.power == 1 else bijectors.Scale(tf.constant(prior.power, dtype))
     else:
         result, bijector = kind(**parameters), prior.link.bijector(prior.power, dtype)
-    if bijector is not None:
-        transformed = (
-            _on_plain_coordinates() if prior.link.op == "Softmax" else distributions.TransformedDistribution
-        )
-        result = transformed(result, bijectors.Invert(bijector))
+    if prior.link.op == "Softmax":
+        logits = _dirichlet_logits(prior.link) if kind is distributions.Dirichlet else _on_plain_coordinates()
+        result = logits(result, bijectors.Invert(bijector))
+    elif bijector is not None:
+        result = distributions.TransformedDistribution(result, bijectors.Invert(bijector))
     if rank:
         result = distributions.Independent(result, rank)
     if result.event_shape != layout.event:
@@ -242,4 +250,32 @@ def _on_plain_coordinates() -> type[Distribution]:
             shares = self.bijector.inverse(x)
             return self.distribution.log_prob(shares) + self.bijector.inverse_log_det_jacobian(x, 1)
 
+        def _prob(self, x: tf.Tensor) -> tf.Tensor:
+            return tf.exp(self._log_prob(x))
+
     return Logits
+
+
+@functools.cache
+def _dirichlet_logits(link: Link) -> type[Distribution]:
+    """It works with the logs of the shares, since those of a small concentration underflow."""
+
+    class DirichletLogits(tfp().distributions.TransformedDistribution):  # type: ignore[misc]
+        def _call_sample_n(self, sample_shape: tf.Tensor, seed: tf.Tensor | None) -> tf.Tensor:
+            gammas = tfp().distributions.ExpGamma(self.distribution.concentration, 1)
+            logs = gammas.sample(sample_shape, seed)
+            return logs[..., 1:] - logs[..., :1] if link.zero_first else logs[..., :-1] - logs[..., -1:]
+
+        def _sample_and_log_prob(self, sample_shape: tf.Tensor, seed: tf.Tensor) -> tuple[tf.Tensor, ...]:
+            x = self.sample(sample_shape, seed)
+            return x, self.log_prob(x)
+
+        def _log_prob(self, x: tf.Tensor) -> tf.Tensor:
+            zero, concentration = tf.zeros_like(x[..., :1]), self.distribution.concentration
+            logs = tf.nn.log_softmax(tf.concat([zero, x] if link.zero_first else [x, zero], -1))
+            return tf.reduce_sum(concentration * logs, -1) - tf.math.lbeta(concentration)
+
+        def _prob(self, x: tf.Tensor) -> tf.Tensor:
+            return tf.exp(self._log_prob(x))
+
+    return DirichletLogits
