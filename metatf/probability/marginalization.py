@@ -219,6 +219,9 @@ class _ByArgument(Mapping[int | str, "Distribution"]):
     def __len__(self) -> int:
         return len(self._names)
 
+    def __repr__(self) -> str:
+        return f"<the conditional distributions of {', '.join(self._names) or 'nothing'}>"
+
 
 def _functions(model: Model, steps: Sequence[Step]) -> Functions:
     last = steps[-1].model if steps else model
