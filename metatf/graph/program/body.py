@@ -157,7 +157,7 @@ def identity(
     """An op that passes `tensors` on."""
     attr = _BLANK[op_type if len(tensors) == 1 else "IdentityN"]
     node_def = make_node_def(attr.op_def.name, name, attr, device)
-    inputs = tensors[0] if len(tensors) == 1 else tuple(tensors)
+    inputs = tuple(tensors) if attr.op_def.name == "IdentityN" else tensors[0]
     return typed_op(attr.op_def, node_def, (inputs,), controls)
 
 

@@ -10,6 +10,7 @@ from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
 
 from metatf.errors import TargetError
 from metatf.graph.program.body import Body, distinct
+from metatf.graph.program.conditionals import with_distinct_arguments
 from metatf.graph.program.library import Library
 from metatf.graph.program.state import State
 from metatf.meta.terms.core import Op, Value, op_of
@@ -80,6 +81,11 @@ class Program:
         """`map`, for an edit that reads or defines functions."""
         main, library = self.library.edited(self.main, edit, () if only_called else self.library.uncalled())
         return dataclasses.replace(self, main=main, library=library)
+
+    def changed(self, change: Callable[[Program], Program]) -> Program:
+        """What `change` makes of the program, fit to be written."""
+        new = change(self)
+        return new if new.main is self.main else new.with_main(with_distinct_arguments(new.main))
 
     def with_main(self, main: Body) -> Program:
         return dataclasses.replace(self, main=main)

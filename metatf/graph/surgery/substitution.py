@@ -18,6 +18,7 @@ from metatf.graph.targets.saved_model.object_writing import warn_of_lost
 from metatf.meta.convert.building import describe
 from metatf.meta.convert.conversion import as_tensor
 from metatf.meta.convert.writing import Names
+from metatf.meta.convert.gradients import wraps_a_gradient
 from metatf.meta.facts import Rejected, dims_of, shapes_of
 from metatf.meta.logic.substitution import variables_in
 from metatf.meta.terms import loops
@@ -258,11 +259,11 @@ def _twins(new: Tensor, body: Body, members: set[int]) -> dict[int, Op]:
     twins: dict[int, Op] = {}
     for op in loops.real(postorder([new], lambda op: id(op) in members)):
         twin = body.by_name.get(op.name)
-        if twin is None or twin.node_def != op.node_def:
+        if twin is None or not _is_the_same_node(op, twin):
             continue
         operands = [
-            [(id(twins.get(id(t.op), t.op)), t.value_index) for t in each.flat if loops.real([t.op])]
-            for each in (op, twin)
+            [(id(twins.get(id(t.op), t.op)), t.value_index) for t in flat if loops.real([t.op])]
+            for flat in (op.flat, twin.flat[: len(op.flat)])
         ]
         if operands[0] == operands[1]:
             twins[id(op)] = twin
@@ -272,6 +273,11 @@ def _twins(new: Tensor, body: Body, members: set[int]) -> dict[int, Op]:
                 "Take the term from the target itself."
             )
     return twins
+
+
+def _is_the_same_node(op: Op, twin: Op) -> bool:
+    """In a body that is being edited, a custom gradient has another name, and may have further inputs."""
+    return op.node_def == twin.node_def or (wraps_a_gradient(op) and wraps_a_gradient(twin))
 
 
 def _in_place_of(old: Tensor, new: Tensor, members: set[int]) -> Tensor:

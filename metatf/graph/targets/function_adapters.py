@@ -35,7 +35,7 @@ class ConcreteAdapter(Adapter[_tf.ConcreteFunction]):
 
 def _edited_concrete(concrete: _tf.ConcreteFunction, change: Change) -> _tf.ConcreteFunction:
     old = concrete_functions.program_of(concrete, for_editing=True)
-    return concrete_functions.written(concrete, old, change(old))
+    return concrete_functions.written(concrete, old, old.changed(change))
 
 
 class ConcreteViewAdapter(ConcreteAdapter):
@@ -122,7 +122,7 @@ def _function(
         concrete = trace_for(*args, **kwargs)
         if tf.executing_eagerly():  # under tf.config.run_functions_eagerly
             return _edited_concrete(concrete, change)(*args, **kwargs)
-        program = change(concrete_functions.program_of(concrete, for_editing=True))
+        program = concrete_functions.program_of(concrete, for_editing=True).changed(change)
         results = concrete_functions.traced(concrete, program, _tf.flat_arguments(concrete, args, kwargs))
         return concrete.function_type.pack_output(results)
 

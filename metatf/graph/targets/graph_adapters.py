@@ -87,7 +87,7 @@ class GraphAdapter(Adapter[tf.Graph]):
 
     def edited(self, change: Change) -> tf.Graph:
         old = self._program(for_editing=True)
-        new, shell = change(old), copy_without(self.shell)
+        new, shell = old.changed(change), copy_without(self.shell)
         assert isinstance(new.library, LiveLibrary)
         graph = tf.Graph()
         graph.seed = self.target.seed

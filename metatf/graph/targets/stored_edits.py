@@ -38,7 +38,7 @@ def edit_meta_graph(
 ) -> TFlowMetaGraph:
     """A new graph, which shares with `graph` all that the edit leaves alone."""
     old = graph.program()
-    new = change(old)
+    new = old.changed(change)
     result = _written(graph, old, new)
     bundle = result.bundle
     if bundle is None or not bundle.others:
@@ -50,7 +50,7 @@ def edit_meta_graph(
     if not (edits_others and bundle.edits_others):
         return result
     programs = [dataclasses.replace(other.program(), is_primary=False) for other in bundle.others]
-    others = tuple(map(_written, bundle.others, programs, map(change, programs)))
+    others = tuple(map(_written, bundle.others, programs, (each.changed(change) for each in programs)))
     return result.with_bundle(dataclasses.replace(bundle, others=others))
 
 

@@ -57,7 +57,7 @@ class ValuesAdapter(Adapter[Target]):
         return self.terms
 
     def edited(self, change: Change) -> Target:
-        new = change(Program(self.body, LiveLibrary(for_editing=True)))
+        new = Program(self.body, LiveLibrary(for_editing=True)).changed(change)
         return self._packed(self._in_their_graph(new, new.main.results, self._stay_terms()))
 
     def remade(self, change: Change) -> Target:
@@ -69,7 +69,7 @@ class ValuesAdapter(Adapter[Target]):
         outputs = {key: str(value.name) for key, value in zip(keys, main.results, strict=True)}
         signature = Signature({op.name: f"{op.name}:0" for op in inputs}, outputs)
         state = with_live_values(read_state(main, library, MetaGraphDef(), None, {}), main)
-        new = change(Program(main, library, {DEFAULT_SIGNATURE: signature}, state))
+        new = Program(main, library, {DEFAULT_SIGNATURE: signature}, state).changed(change)
         results = new.outputs_of(new.signature())
         if list(new.signature().outputs) == keys:
             return self._packed(self._in_their_graph(new, results, self._stay_terms()))
@@ -77,7 +77,7 @@ class ValuesAdapter(Adapter[Target]):
         return dict(zip(new.signature().outputs, values, strict=True))
 
     def detached(self, change: Change) -> Target:
-        new = change(Program(with_portable_gradients(self.body), LiveLibrary(for_editing=True)))
+        new = Program(with_portable_gradients(self.body), LiveLibrary(for_editing=True)).changed(change)
         terms, stay = list(self.stand_ins.restore(new.main.results)), self._stay_terms()
         builder = Builder(tf.Graph(), getattr(self.body.graph, "graph_def_versions", None))
         builder.build(Body(tuple(term for term, stays in zip(terms, stay, strict=True) if not stays)).ops)

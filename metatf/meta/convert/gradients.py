@@ -46,7 +46,7 @@ class Gradient:
             function = traced.get_concrete_function(*specs)
         except Exception:
             return None
-        captures = function.captured_inputs
+        captures = [_as_seen_in(operation.graph, tensor) for tensor in function.captured_inputs]
         local = [t for t in captures if isinstance(t, _tf.SymbolicTensor) and t.graph is operation.graph]
         closure = [t for t in local if not any(t is given for given in operation.inputs)]
         position = {id(tensor): at for at, tensor in enumerate([*operation.inputs, *closure])}
@@ -67,6 +67,15 @@ class Gradient:
         given = list(map(_in_precision_of, given, self.function.inputs))
         results = _tf.call_flat(self.function, given[:count], given[count:])
         return [*map(_in_precision_of, results, op.inputs), *[None] * len(self.closure)]
+
+
+def _as_seen_in(graph: tf.Graph, tensor: tf.Tensor) -> tf.Tensor:
+    """The argument by which a branch or a loop's body takes a tensor of an outer graph, if it does."""
+    if isinstance(tensor, _tf.SymbolicTensor) and tensor.graph is not graph:
+        for external, internal in getattr(graph, "captures", ()):
+            if isinstance(external, _tf.SymbolicTensor) and _as_seen_in(external.graph, tensor) is external:
+                return internal
+    return tensor
 
 
 def _in_precision_of(tensor: tf.Tensor, other: tf.Tensor) -> tf.Tensor:
