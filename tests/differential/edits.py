@@ -39,6 +39,7 @@ class Edit:
     suits: Callable = lambda program: True
     forms: tuple[str, ...] | None = None
     """The forms that it is for, if not all."""
+    freezes: bool = False
 
 
 def rewriting(name, rules, **options):
@@ -120,10 +121,10 @@ EDITS = [
     rewriting("ALGEBRA", [*STABILIZE, *ALGEBRA, *SIMPLIFY]),
     rewriting("user's rules", USERS_RULES, once=True),
     Edit("optimize", optimized),
-    Edit("freeze", lambda form, _: metatf.freeze(form.target), drops=("gradient weight",)),
+    Edit("freeze", lambda form, _: metatf.freeze(form.target), drops=("gradient weight",), freezes=True),
     Edit("inline", lambda form, _: rewrite(metatf.inline(form.target), SIMPLIFY)),
     Edit("set_shapes", lambda *given: rewrite(with_fixed_sizes(*given), INFERENCE), runs=(0, 0)),
-    Edit("deploy", deployed, runs=(0, 0), drops=("gradient weight",)),
+    Edit("deploy", deployed, runs=(0, 0), drops=("gradient weight",), freezes=True),
     Edit(
         "extract",
         lambda form, _: metatf.extract(form.target, {"part": "probe"}),

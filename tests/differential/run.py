@@ -88,6 +88,9 @@ def judge(program, form, edit, wanted):
         return REFUSED, str(error)
     except Exception:
         return WRONG, traceback.format_exc(limit=-2, chain=False)
+    if edit.freezes and form.name == "function":
+        # It has no variables, and may lack an assignment that no result needs. The second run tests that.
+        wanted = {name: value for name, value in wanted.items() if "total" not in name}
     difference = next(differences(program, wanted, observations), None)
     return (RIGHT, "") if difference is None else (WRONG, difference)
 

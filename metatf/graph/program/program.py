@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 
 import tensorflow as tf
-from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
+from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef, SignatureDef
 
 from metatf.errors import TargetError
 from metatf.graph.program.body import Body, distinct
@@ -56,6 +56,8 @@ class Program:
     """The new names of the nodes that an edit renamed, by function. `None` is the main graph."""
     is_primary: bool = True
     """False for a SavedModel's further meta graphs, which may lack the places that an edit names."""
+    brought_gradients: MetaGraphDef | None = None
+    """The saved custom gradients of the ops that came from another model."""
 
     def bodies(self) -> list[Body]:
         """The main graph, the functions that the signatures run, and then the others."""

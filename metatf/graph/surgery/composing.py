@@ -253,8 +253,8 @@ def _joined(
     taken = second.signature()
     second = pruned(dataclasses.replace(second, exports={}), {DEFAULT_SIGNATURE: taken})
     inputs = _input_specs(second)
-    first = _stored_program(_traced(target, inputs, links), is_saved_model)
-    first = in_a_namespace(first, free_namespace(second, "first"))
+    origin = _stored(_traced(target, inputs, links))
+    first = in_a_namespace(_to_take_in(origin, is_saved_model), free_namespace(second, "first"), origin)
     given = first.signature()
     outputs = {key: first.main.tensor(name) for key, name in given.outputs.items()}
     feeds = _linked({key: _spec_of(tensor) for key, tensor in outputs.items()}, inputs, links)
@@ -285,16 +285,20 @@ def _joined(
         initializers=(*first.state.initializers, *second.state.initializers),
         assets={**first.state.assets, **second.state.assets},
     )
-    joined = pruned(dataclasses.replace(second, main=main, state=state), {DEFAULT_SIGNATURE: signature})
+    joined = dataclasses.replace(second, main=main, state=state, brought_gradients=first.brought_gradients)
+    joined = pruned(joined, {DEFAULT_SIGNATURE: signature})
     joined = named_by_keys(joined, Signature(given.inputs, {}))
     signature = with_composites(joined.signature(), inputs_of=(taken, given), outputs_of=taken)
     return dataclasses.replace(joined, signatures={DEFAULT_SIGNATURE: signature})
 
 
-def _stored_program(target: Target, keeps_state: bool) -> Program:
-    """The default signature of `target`, with its state in a form that a stored model can take in."""
+def _stored(target: Target) -> TFlowMetaGraph:
     adapter = adapter_for(target)
-    graph = adapter.graph if isinstance(adapter, StoredAdapter) else _exported(target)
+    return adapter.graph if isinstance(adapter, StoredAdapter) else _exported(target)
+
+
+def _to_take_in(graph: TFlowMetaGraph, keeps_state: bool) -> Program:
+    """The default signature of `graph`, with its state in a form that a stored model can take in."""
     program = graph.program()
     # Only a SavedModel holds values, and one of version 2 cannot hold the variables of version 1.
     if _reference_variables(program) or not keeps_state:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from tensorflow.core.framework.function_pb2 import FunctionDef
 
@@ -13,7 +13,9 @@ from metatf.graph.program.program import Program
 from metatf.graph.program.state import State, makes_a_resource, resource_of
 from metatf.graph.surgery.renaming import with_new_names
 from metatf.graph.targets.function_defs import names_by_content, renamed_function
-from metatf.meta.convert.functions import definitions_for
+from metatf.graph.targets.meta_graph import TFlowMetaGraph
+from metatf.graph.targets.saved_gradients import SavedGradients
+from metatf.meta.convert.functions import definitions, definitions_for
 from metatf.meta.convert.writing import Names
 from metatf.meta.terms.attrs import CUSTOM_GRADIENT
 from metatf.meta.terms.core import Op, with_node
@@ -33,11 +35,22 @@ def free_namespace(program: Program, wanted: str) -> str:
     return Names(str(name).partition("/")[0] for name in used).claim(wanted)
 
 
-def in_a_namespace(program: Program, prefix: str) -> Program:
-    """Nodes, resources, checkpoint keys, loop frames, functions and saved gradients all get new names."""
-    old = definitions_for(program.main.ops, {})
+def in_a_namespace(program: Program, prefix: str, origin: TFlowMetaGraph) -> Program:
+    """Nodes, resources, checkpoint keys, loop frames, functions and saved gradients all get new names.
+
+    The program takes its saved gradients along from `origin`, the graph that it was read from.
+    """
+    gradients = SavedGradients(origin.shell).functions
+    old = definitions(origin.functions, gradients.values()) | definitions_for(program.main.ops, {})
     function_names = names_by_content(old, list(old))
-    functions = {function_names[name]: _function(old[name], function_names, prefix) for name in old}
+    # TensorFlow's fingerprint wants a number at the end of the name of each function that has an object.
+    function_names |= {name: f"{function_names[name]}_0" for name in set(gradients.values())}
+    gradient_names = {name: f"{name}_{function_names[gradients[name]]}" for name in gradients}
+
+    def gradient_name(name: str) -> str:
+        return gradient_names.get(name, f"{prefix}_{name}" if name.startswith(_SAVED_GRADIENT) else name)
+
+    functions = {function_names[name]: _function(old[name], function_names, gradient_name) for name in old}
 
     def prefixed(op: Op) -> Op:
         attr, changes = op.node_def.attr, {}
@@ -45,8 +58,8 @@ def in_a_namespace(program: Program, prefix: str) -> Program:
             changes["shared_name"] = f"{prefix}/{attr['shared_name']}"
         if "frame_name" in attr:
             changes["frame_name"] = f"{prefix}/{attr['frame_name']}"
-        if attr.custom_gradient and attr[CUSTOM_GRADIENT].startswith(_SAVED_GRADIENT):
-            changes[CUSTOM_GRADIENT] = f"{prefix}_{attr[CUSTOM_GRADIENT]}"
+        if attr.custom_gradient:
+            changes[CUSTOM_GRADIENT] = gradient_name(attr[CUSTOM_GRADIENT])
         op = with_node(op, op.node_def.replace(attr=attr.updated(changes))) if changes else op
         return relinked(op, function_names, functions)
 
@@ -62,13 +75,17 @@ def in_a_namespace(program: Program, prefix: str) -> Program:
     }
     assets = {node(name): file for name, file in state.assets.items()}
     state = State(variables, initializers=tuple(map(node, state.initializers)), assets=assets)
-    program = dataclasses.replace(program, main=map_ops(program.main, prefixed), state=state)
+    brought = SavedGradients(origin.shell).packed(gradient_names, function_names, functions)
+    program = dataclasses.replace(
+        program, main=map_ops(program.main, prefixed), state=state, brought_gradients=brought
+    )
     return with_new_names(program, {None: {name: node(name) for name in program.main.by_name}})
 
 
-def _function(function: FunctionDef, names: Mapping[str, str], prefix: str) -> FunctionDef:
+def _function(
+    function: FunctionDef, names: Mapping[str, str], gradient_name: Callable[[str], str]
+) -> FunctionDef:
     copy = renamed_function(function, names)
     for gradient in (node.attr[CUSTOM_GRADIENT] for node in copy.node_def if CUSTOM_GRADIENT in node.attr):
-        if gradient.s.decode().startswith(_SAVED_GRADIENT):
-            gradient.s = f"{prefix}_".encode() + gradient.s
+        gradient.s = gradient_name(gradient.s.decode()).encode()
     return copy

@@ -17,8 +17,8 @@ from metatf.graph.targets.kinds import SomeTarget, edit
 from metatf.graph.targets.saved_model.object_writing import warn_of_lost
 from metatf.meta.convert.building import describe
 from metatf.meta.convert.conversion import as_tensor
-from metatf.meta.convert.writing import Names
 from metatf.meta.convert.gradients import wraps_a_gradient
+from metatf.meta.convert.writing import Names
 from metatf.meta.facts import Rejected, dims_of, shapes_of
 from metatf.meta.logic.substitution import variables_in
 from metatf.meta.terms import loops

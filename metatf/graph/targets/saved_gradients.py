@@ -6,7 +6,7 @@ tensors become inputs of the gradient's `IdentityN`; once the copy has its place
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from tensorflow.core.framework.function_pb2 import FunctionDef, RegisteredGradient
 from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
@@ -15,6 +15,7 @@ from tensorflow.core.protobuf.saved_object_graph_pb2 import SavedObject
 from metatf.graph.program.body import Body, Editor
 from metatf.graph.targets.protos import copy_without
 from metatf.meta.convert.function_defs import read_function
+from metatf.meta.convert.functions import definitions
 from metatf.meta.convert.gradients import wraps_a_gradient
 from metatf.meta.convert.writing import Names
 from metatf.meta.terms.attrs import CLOSURE, CUSTOM_GRADIENT, SHAPE_HINT
@@ -26,6 +27,8 @@ from metatf.ops.values import AttrList
 
 CAPTURES = "_metatf_captures"
 """For each tensor that the gradient of an `IdentityN` reads, its position among the op's inputs."""
+
+_NO_FUNCTION = "(left behind)"
 
 
 class SavedGradients:
@@ -93,6 +96,48 @@ class SavedGradients:
                 captured = {"name": op.flat[position].name, "concrete_function": function.signature.name}
                 entries[name].bound_inputs.append(add(SavedObject(captured_tensor=captured)))
         return function
+
+    def packed(
+        self,
+        gradient_names: Mapping[str, str],
+        function_names: Mapping[str, str],
+        library: Mapping[str, FunctionDef],
+    ) -> MetaGraphDef:
+        """The gradients alone, under new names, for another model. `library` has the renamed functions."""
+        pack, objects = MetaGraphDef(), self.shell.object_graph_def
+        for gradient, function in self.functions.items():
+            if function not in objects.concrete_functions:
+                continue
+            entry, name = objects.concrete_functions[function], function_names[function]
+            captures = [objects.nodes[at] for at in entry.bound_inputs]
+            if not all(node.HasField("captured_tensor") for node in captures):
+                continue  # It reads a variable. TensorFlow says that it is missing if it is asked for.
+            pack.graph_def.library.registered_gradients.add(
+                gradient_func=name, registered_op_type=gradient_names[gradient]
+            )
+            new_entry = pack.object_graph_def.concrete_functions[name]
+            new_entry.CopyFrom(copy_without(entry, "bound_inputs"))
+            for tensor in (node.captured_tensor for node in captures):
+                owner = function_names.get(tensor.concrete_function, _NO_FUNCTION)
+                new_entry.bound_inputs.append(len(pack.object_graph_def.nodes))
+                pack.object_graph_def.nodes.add(
+                    captured_tensor={"name": tensor.name, "concrete_function": owner}
+                )
+        names = list(pack.object_graph_def.concrete_functions)
+        pack.graph_def.library.function.extend(definitions(library, sorted(names)).values())
+        return pack
+
+    def adopt(self, pack: MetaGraphDef, library: dict[str, FunctionDef]) -> None:
+        """Add gradients that were `packed` to the shell, and their functions to `library`."""
+        objects, first = self.shell.object_graph_def, len(self.shell.object_graph_def.nodes)
+        objects.nodes.extend(pack.object_graph_def.nodes)
+        library |= {function.signature.name: function for function in pack.graph_def.library.function}
+        for registered in pack.graph_def.library.registered_gradients:
+            if registered.registered_op_type not in self.functions:
+                self.shell.graph_def.library.registered_gradients.append(registered)
+                entry = objects.concrete_functions[registered.gradient_func]
+                entry.CopyFrom(pack.object_graph_def.concrete_functions[registered.gradient_func])
+                entry.bound_inputs[:] = [first + at for at in entry.bound_inputs]
 
 
 def _with_captures(op: Op, captures: list[Tensor]) -> Op:

@@ -17,6 +17,7 @@ from metatf.graph.targets import function_defs, references
 from metatf.graph.targets.bundle import Bundle
 from metatf.graph.targets.meta_graph import TFlowMetaGraph
 from metatf.graph.targets.protos import copy_without
+from metatf.graph.targets.saved_gradients import SavedGradients
 from metatf.graph.targets.saved_model.object_table import CHECKPOINT_KEY
 from metatf.graph.targets.saved_model.object_writing import ObjectWriter, with_constants_restored
 from metatf.graph.targets.saved_model.objects import function_names
@@ -72,6 +73,8 @@ def _written(graph: TFlowMetaGraph, old: Program, new: Program) -> TFlowMetaGrap
     functions |= {} if same_ops else function_defs.needed_functions(new.main, functions)
     shell, bundle = copy_without(graph.shell), graph.bundle
     has_objects = bool(shell.object_graph_def.nodes)
+    if has_objects and new.brought_gradients is not None:
+        SavedGradients(shell).adopt(new.brought_gradients, functions)
     if has_objects:
         new = new.with_main(with_constants_restored(new.main, shell))
         if (
@@ -89,7 +92,7 @@ def _written(graph: TFlowMetaGraph, old: Program, new: Program) -> TFlowMetaGrap
         keys = None if new.state is old.state else writer.start_anew()
         if keys is None:
             writer.update()
-        writer.bind_gradients(changed)
+        writer.bind_gradients([*changed, *functions.keys() - graph.functions.keys()])
     # A function that never had a use may be the user's, and stays unless the program was cut down.
     unused = graph.functions.keys() - _reachable(graph.shell, graph.functions, old.main.ops)
     _drop_unreachable(shell, functions, main.ops, unused if new.state is old.state else ())

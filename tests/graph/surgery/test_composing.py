@@ -131,3 +131,30 @@ def test_a_sparse_input_stays_whole(model, tmp_path):
     first = version1_export(tmp_path / "first", build)
     for new in compose(first, model), extract(first, {"y": "y"}):
         assert list(new.shell.signature_def["serving_default"].inputs) == ["sparse"]
+
+
+@pytest.mark.parametrize("cuts", [False, True], ids=["whole", "extracted"])
+def test_the_custom_gradients_of_every_part_are_kept(cuts, tmp_path):
+    def part(name, factor):
+        @tf.custom_gradient
+        def steep(t):
+            y = tf.sin(t)
+            return y, lambda upstream: factor * upstream * y
+
+        root = tf.Module()
+        root.f = tf.function(lambda x: {"y": steep(x)}, input_signature=[tf.TensorSpec([2], name="x")])
+        tf.saved_model.save(root, str(tmp_path / name), root.f)
+        model = load(tmp_path / name)
+        return extract(model, {"y": "y"}) if cuts else model
+
+    a, b = part("a", 3.0), part("b", 5.0)
+    save(compose(compose(a, b), compose(a, a)), tmp_path / "joined")
+    x = tf.constant([0.5, 1.0])
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = tf.saved_model.load(str(tmp_path / "joined")).signatures["serving_default"](x=x)["y"]
+    value, slope = x.numpy(), 1
+    for factor in 3, 5, 3, 3:
+        value = np.sin(value)
+        slope *= factor * value
+    np.testing.assert_allclose([y, tape.gradient(y, x)], [value, slope], rtol=1e-5)

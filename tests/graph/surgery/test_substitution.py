@@ -1,3 +1,4 @@
+import numpy as np
 import tensorflow as tf
 
 from metatf import freeze, mt, substitute
@@ -23,3 +24,10 @@ def test_a_function_and_its_caller_change_at_once(tmp_path):
     model = exported(tmp_path / "old", lambda x: {"y": tf.add(inner(x), 1.0, name="outer")}, SPEC, c=count)
     new = substitute(model, {name: model[f"{name}:0"] * 10.0 for name in ("inner", "outer")})
     assert_serves(new, tmp_path / "new", {"x": 1.0}, {"y": 110.0})
+
+
+def test_a_replacement_may_use_a_tensor_behind_a_custom_gradient():
+    function = tf.function(lambda t: tf.identity(tf.nn.silu(t * 2), "gate") + 1)
+    trace = function.get_concrete_function(tf.TensorSpec([2]))
+    new, t = substitute(trace, {"gate": mt(trace)["gate:0"] * 3}), tf.constant([0.5, -1.0])
+    np.testing.assert_allclose(new(t), 3 * tf.nn.silu(t * 2) + 1, rtol=1e-6)
