@@ -22,6 +22,7 @@ from metatf.patterns import any_of, gelu
 from metatf.relations import matcho
 from metatf.rewriting import Match, Rule
 from metatf.rules.strip import every
+from metatf.rules.whole_layers import keeps_shape, passes_gradient
 
 x, y, z, attrs = var("x"), var("y"), var("z"), var("attrs")
 where = mt.selectv2
@@ -99,6 +100,7 @@ is_single_or_half = has_dtype(x, tf.float32, tf.float16, tf.bfloat16)
 plain_gelu = Rule(
     gelu(x, approximate=False),
     0.5 * x * (1 + mt.erf(x * math.sqrt(0.5))),
+    when=keeps_shape & passes_gradient,
     name="plain_gelu",
     examples=[(lambda a: 0.5 * a * tf.math.erfc(-a / math.sqrt(2)), tf.TensorSpec([None, 3]))],
 )

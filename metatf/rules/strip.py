@@ -6,6 +6,7 @@ from metatf.extend import behind_identities, called_function, is_same
 from metatf.meta import TFlowMetaOp, TFlowMetaOpDef, TFlowMetaTensor, mt, var
 from metatf.patterns import any_of, dropout
 from metatf.rewriting import Match, Rule
+from metatf.rules.whole_layers import keeps_shape, passes_gradient
 
 x = var("x")
 
@@ -70,7 +71,7 @@ global_numeric_check = Rule(
 )
 """`CheckNumericsV2(x)` → `x`. `enable_check_numerics` puts one after each op."""
 
-no_dropout = Rule(dropout(x), x, name="no_dropout")
+no_dropout = Rule(dropout(x), x, when=keeps_shape & passes_gradient, name="no_dropout")
 """`dropout(x)` → `x`. That is its mean, and what the layer gives at inference."""
 
 RULES = [

@@ -81,7 +81,8 @@ def _followed(start: Node, axis: int, elementwise: frozenset[str]) -> Iterator[t
             continue
         passed = [*between, node]
         if node.type in elementwise:
-            pending += [(each, axis, passed) for each in node.inputs]
+            operands = node.inputs[:1] if node.type == "RealDiv" else node.inputs
+            pending += [(each, axis, passed) for each in operands]
         elif (order := _permutation(node)) and -axis <= len(order):
             pending.append((node.inputs[0], order[axis] - len(order), passed))
         elif node.type == "Reshape" and axis == -1 and _keeps_last_axis(node):

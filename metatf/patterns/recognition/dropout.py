@@ -34,7 +34,7 @@ def recognize(root: Node) -> Layer | None:
             expected = np.where((draws > edge) == keeps_above, _X / (1 - rate), 0)
             for x in around[1:]:
                 given = {x: _X, draw: draws} | ({threshold: np.asarray(level)} if fixed is None else {})
-                if x.type != "Const" and formulas.computes(root, given, expected):
+                if x.type != "Const" and formulas.computes(root, given, expected, (draw, threshold)):
                     found = threshold if rate == level else _complement(threshold) if fixed is None else rate
                     return Layer(root, (x, found), [*formulas.formula_of(root, given), draw])
     return None

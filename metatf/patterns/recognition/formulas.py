@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import numpy as np
 import tensorflow as tf
@@ -46,6 +46,7 @@ _FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
 ARITHMETIC = frozenset(
     ["Add", "AddN", "AddV2", "BiasAdd", "Div", "Mul", "Neg", "Pow", "RealDiv", "Reciprocal", "Square", "Sub"]
 )
+_STEPS = frozenset(["Floor", "Greater", "GreaterEqual", "Less", "LessEqual"])
 _REARRANGING = frozenset(["BroadcastTo", "ExpandDims", "Reshape", "Squeeze", "Transpose"])
 _STORED = traits.VARIABLES | {"Const", "Fill", "ReadVariableOp"}
 _TOLERANCE = 2e-5
@@ -98,11 +99,23 @@ def number(node: Node) -> float | None:
     return None if value is None else float(value)
 
 
-def computes(root: Node, given: Mapping[Node, ArrayLike], expected: np.ndarray) -> bool:
-    """Whether `root` gives `expected`, to within the rounding of its constants."""
+def computes(
+    root: Node, given: Mapping[Node, ArrayLike], expected: np.ndarray, compared: Collection[Node] = ()
+) -> bool:
+    """Whether `root` gives `expected`, to within the rounding of its constants.
+
+    Only the `compared` operands may decide a step, since the samples of the others could all lie on one side.
+    """
     value = evaluate(root, given)
     rounding = {tf.float16: 2e-3, tf.bfloat16: 1e-2}.get(root.tensor.dtype, _TOLERANCE)
-    return value is not None and np.allclose(value, expected, rtol=rounding, atol=rounding)
+    # No rounding moves a 0, and an epsilon that is added to the layer shows only there.
+    slack = np.where(expected == 0, 1e-50, rounding) + rounding * np.abs(expected)
+    if value is None or not (np.abs(value - expected) <= slack).all():
+        return False
+    deciding = {node: sample for node, sample in given.items() if node in compared}
+    return all(
+        evaluate(node, deciding) is not None for node in formula_of(root, given) if node.type in _STEPS
+    )
 
 
 def formula_of(root: Node, operands: Mapping[Node, ArrayLike]) -> list[Node]:

@@ -19,6 +19,7 @@ _MAGNITUDES = np.logspace(-15, 6, 8)
 """The smallest show up an epsilon that is added in the wrong place."""
 _X, _MEAN, _DEVIATION = np.random.default_rng(0).uniform(0.5, 2, (3, 8)) * _MAGNITUDES
 _SCALE, _OFFSET = np.random.default_rng(1).uniform(0.5, 2, (2, 8))
+_X[4] = _MEAN[4] = _OFFSET[4] = 0  # a result of 0 shows up an epsilon that is added to the whole layer
 
 
 @dataclasses.dataclass(frozen=True)
