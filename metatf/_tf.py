@@ -202,7 +202,14 @@ def keep_loop_body(loop: tf.Operation) -> None:
 
     Otherwise it forgets the shapes of its variables once it is differentiated, and a second time fails.
     """
-    loop._body_graph = while_v2._get_graph(loop, "body", "_body_graph")
+    try:
+        loop._body_graph = while_v2._get_graph(loop, "body", "_body_graph")
+    except ValueError:
+        # Told that a handle is a scalar, the importer takes its variable for one in `gather_nd`.
+        pairs = zip(loop.outputs, loop.get_attr("output_shapes"), strict=True)
+        shapes = [None if tensor.dtype == tf.resource else tf.TensorShape(shape) for tensor, shape in pairs]
+        loop._body_graph = while_v2.util.get_func_graph(loop, shapes, loop.get_attr("body").name)
+        loop._body_graph._while = loop
 
 
 def make_function(graph: FuncGraph, attrs: Mapping[str, Any], function_type: Any = None) -> Any:

@@ -61,7 +61,7 @@ class Builder:
 
     @rare_collections()
     def build(self, ops: Sequence[Op], new_frames: bool = False) -> None:
-        """Add `ops`, which are in order and whose other inputs are in `made`. It adds all or none."""
+        """Add `ops`, in order, whose other inputs are in `made`. Placeholders aside, it adds all or none."""
         todo = []
         for op in loops.real(ops):
             if id(op) in self.made:
@@ -76,8 +76,17 @@ class Builder:
             if problem:
                 raise MetaReificationError(f"Cannot build {describe(op)}: {problem}.")
             todo.append(op)
-        if todo:
+        if not todo:
+            return
+        try:
             self._import(todo, new_frames)
+        except MetaReificationError as error:
+            inputs = [op for op in todo if op.type == "Placeholder" and op.name and not op.deps]
+            if not inputs or "ResourceGatherNd" not in str(error):
+                raise
+            # That op, in a callee too, needs its variable's shape, which a handle only gets after an import.
+            self._import(inputs, new_frames)
+            self._import([op for op in todo if id(op) not in self.made], new_frames)
 
     def _import(self, todo: list[Op], new_frames: bool) -> None:
         names = assign_names(todo)
