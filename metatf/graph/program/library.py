@@ -11,7 +11,7 @@ from typing import Generic, TypeVar
 from metatf.errors import warn
 from metatf.graph.program.body import Body, map_ops
 from metatf.graph.program.calls import relinked
-from metatf.graph.program.conditionals import with_distinct_arguments
+from metatf.graph.program.differentiable import with_distinct_arguments
 from metatf.meta.terms.core import Op
 
 Entry = TypeVar("Entry")

@@ -10,7 +10,7 @@ from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef, SignatureDef
 
 from metatf.errors import TargetError
 from metatf.graph.program.body import Body, distinct
-from metatf.graph.program.conditionals import with_distinct_arguments
+from metatf.graph.program.differentiable import with_distinct_arguments
 from metatf.graph.program.library import Library
 from metatf.graph.program.state import State
 from metatf.meta.terms.core import Op, Value, op_of

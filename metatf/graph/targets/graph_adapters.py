@@ -11,6 +11,7 @@ from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
 
 from metatf import _tf
 from metatf.graph.program.body import Body, whole_graph
+from metatf.graph.program.differentiable import with_loops_waiting_through_inputs
 from metatf.graph.program.gradients import with_portable_gradients
 from metatf.graph.program.program import Program
 from metatf.graph.targets import references
@@ -88,6 +89,7 @@ class GraphAdapter(Adapter[tf.Graph]):
     def edited(self, change: Change) -> tf.Graph:
         old = self._program(for_editing=True)
         new, shell = old.changed(change), copy_without(self.shell)
+        new = new.with_main(with_loops_waiting_through_inputs(new.main, old.main))
         assert isinstance(new.library, LiveLibrary)
         graph = tf.Graph()
         graph.seed = self.target.seed

@@ -1,4 +1,4 @@
-"""An edited conditional can still be differentiated."""
+"""An edited conditional or loop can still be differentiated."""
 
 import numpy as np
 import pytest
@@ -57,3 +57,25 @@ def test_a_custom_gradient_in_a_branch_may_read_a_tensor_from_outside():
     new = rewrite(function.get_concrete_function(), SIMPLIFY)
     assert op_counts(new)["Mul"] == 1
     np.testing.assert_allclose(slope(new), np.exp(T) ** 2)
+
+
+def test_an_inlined_loop_that_waits_for_an_assignment():
+    v1 = tf.compat.v1
+    with tf.Graph().as_default() as graph:
+        t, scale = v1.placeholder(tf.float64, [2], "t"), tf.Variable(np.float64(1))
+
+        @tf.function
+        def squared_and_scaled(t):
+            scale.assign(3)
+            return tf.while_loop(lambda i, y: i < 1, lambda i, y: (i + 1, y * y * scale), [0, t])[1]
+
+        tf.identity(squared_and_scaled(t), "y")
+    new = inline(graph)
+    assert "While" in [op.type for op in new.get_operations()]
+    with new.as_default(), v1.Session() as session:
+        sources = [new.get_tensor_by_name("t:0"), *v1.trainable_variables()]
+        gradients = tf.gradients(new.get_tensor_by_name("y:0"), sources)
+        session.run(v1.global_variables_initializer())
+        y, (by_t, by_scale) = session.run(["y:0", gradients], {"t:0": T})
+    np.testing.assert_allclose([y, by_t], [3 * T**2, 6 * T])
+    np.testing.assert_allclose(by_scale, np.sum(T**2))

@@ -1,0 +1,55 @@
+"""Keeps edited conditionals and loops in the forms that TensorFlow can differentiate."""
+
+from __future__ import annotations
+
+from metatf.graph.program.body import Body, identity, map_ops, tidied
+from metatf.graph.program.calls import CALLERS
+from metatf.meta.terms.core import Op, Tensor
+from metatf.meta.terms.keys import Identity, identity_of
+from metatf.meta.terms.rebuilding import with_inputs
+from metatf.ops import traits
+
+
+def with_distinct_arguments(body: Body) -> Body:
+    """`body`, with an `IdentityN` before each argument that a conditional takes again.
+
+    TensorFlow cannot differentiate one that takes a tensor twice. `SIMPLIFY` would remove an `Identity`.
+    """
+    return tidied(body, map_ops(body, _separated)) if any(map(_repeats_an_argument, body.ops)) else body
+
+
+def _repeats_an_argument(op: Op) -> bool:
+    return op.type in traits.CONDITIONALS and len(set(map(identity_of, op.flat[1:]))) < len(op.flat) - 1
+
+
+def _separated(op: Op) -> Op:
+    if not _repeats_an_argument(op):
+        return op
+    choice, *arguments = op.flat
+    latest: dict[Identity, Tensor] = {}
+    for position, tensor in enumerate(arguments):
+        key = identity_of(tensor)
+        if key in latest:
+            arguments[position] = identity([latest[key]], None, op_type="IdentityN").output(0)
+        latest[key] = arguments[position]
+    return with_inputs(op, (choice, *arguments), op.control_inputs)
+
+
+def with_loops_waiting_through_inputs(body: Body, old: Body) -> Body:
+    """`body`, in which a loop's inputs wait in its place, unless it had control edges in `old` too.
+
+    Differentiating a loop appends inputs to its node. A session rejects those if they follow a control edge.
+    """
+    waited = {op.name for op in old.ops if _is_waiting_loop(op)}
+
+    def moved(op: Op) -> Op:
+        if not _is_waiting_loop(op) or op.name in waited:
+            return op
+        inputs = [identity([tensor], None, op.control_inputs).output(0) for tensor in op.flat]
+        return with_inputs(op, tuple(inputs), ())
+
+    return tidied(body, map_ops(body, moved)) if any(map(_is_waiting_loop, body.ops)) else body
+
+
+def _is_waiting_loop(op: Op) -> bool:
+    return bool(op.control_inputs and op.flat) and op.type in CALLERS and CALLERS[op.type].is_loop
