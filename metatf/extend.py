@@ -104,7 +104,7 @@ from metatf.rewriting.trace import Refusal, Step
 
 # isort: split
 # Running a target.
-from metatf.running import ANY_ONE, Runner, median_seconds, runner_for, samples, sizes
+from metatf.running import ANY_ONE, Runner, runner_for, samples, seconds_by_round, sizes
 from metatf.running.arrays import Argument, Arrays, Gradients
 from metatf.running.base import LoadingError, Run, identical
 from metatf.running.feeds import feeds_in

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import cast
 
+import numpy as np
 import tensorflow as tf
 
 import metatf
@@ -17,7 +18,7 @@ from metatf.cli.sources import Feeds
 from metatf.cli.terminal import CommandError, Json, Table, Terminal
 from metatf.graph import TFlowMetaGraph, find_variables, freeze, normalize_tf_graph, rename, save
 from metatf.rewriting import Rule, Trace, explain, rewrite
-from metatf.running import median_seconds
+from metatf.running import seconds_by_round
 from metatf.verification import verify
 
 _TIMING_SECONDS = 3.0
@@ -81,7 +82,8 @@ def optimized(terminal: Terminal, graph: TFlowMetaGraph, budget: float, check: C
     _verify(terminal, graph, new, check, findings, failure)
     terminal.doing("Timing")
     # Lean, because Grappler makes a dozen copies of a frozen model's weights.
-    before, after = median_seconds([graph, new], check.feeds, budget=_TIMING_SECONDS, lean=True)
+    times = seconds_by_round([graph, new], check.feeds, budget=_TIMING_SECONDS, lean=True)
+    before, after = np.median(times, axis=0).tolist()
     findings.data |= {"seconds_before": before, "seconds_after": after, "speedup": before / after}
     findings.parts.append(
         f"Speed-up: {before / after:.2f}x, from {before * 1e3:,.3f} ms to {after * 1e3:,.3f} ms"

@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-import statistics
 import time
 from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from metatf.running.base import Runner
 from metatf.running.runners import ANY_ONE, runner_for
 
 _WARM_UP_RUNS = 2
-_FEWEST_ROUNDS = 5
+_FEWEST_ROUNDS = 9
 _MOST_ROUNDS = 200
 
 
-def median_seconds(
+def seconds_by_round(
     targets: Sequence[Any], args: Sequence[Any] = (), *, budget: float = 1.0, lean: bool = False
-) -> list[float]:
-    """The median time of one run of each target, as TensorFlow runs it by default.
+) -> np.ndarray:
+    """The time of each run, under TensorFlow's defaults: a row for each round, a column for each target.
 
     The targets take turns, so that a busy machine slows them alike, for about `budget` seconds in all.
     `args` are a function's arguments or one dict of feeds. Variables are left as they were. `lean` is
@@ -37,7 +38,7 @@ def median_seconds(
         deadline = time.perf_counter() + budget
         while len(rounds) < _FEWEST_ROUNDS or (time.perf_counter() < deadline and len(rounds) < _MOST_ROUNDS):
             rounds.append([_seconds(runner) for runner in runners])
-    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+    return np.array(rounds)
 
 
 def _seconds(runner: Runner) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -21,7 +22,7 @@ from metatf.extend import (
     make_op,
     map_bodies,
     map_ops,
-    median_seconds,
+    seconds_by_round,
     tidied,
 )
 from metatf.meta import mt
@@ -29,6 +30,8 @@ from metatf.rewriting import Trace
 from metatf.verification.verifying import quick_verify
 
 _LEAST_SPEED_UP = 1.03
+_STANDARD_DEVIATIONS = 2
+"""How far a searched form's wins must exceed what chance gives, by the sign test."""
 
 _STATELESS = {
     "RandomStandardNormal": "StatelessRandomNormal",
@@ -43,6 +46,8 @@ class Candidate(NamedTuple):
 
     target: Target
     steps: list[Step]
+    is_searched: bool = False
+    """Whether it was chosen by the costs of single ops, which know nothing of fused kernels."""
 
 
 def winner(
@@ -54,13 +59,15 @@ def winner(
     candidate was dropped.
     """
     original, *others = candidates
-    times: list[float] = []
+    times: np.ndarray | None = None
     while others:
         last = others[-1]
-        problem = _lack_of_gain(times[: len(others) + 1]) or _disagreement(original.target, last.target, args)
-        if problem is None and seconds is not None and not times:
-            times = median_seconds([it.target for it in (original, *others)], args, budget=seconds, lean=True)
-            problem = _lack_of_gain(times)
+        problem = None if times is None else _lack_of_gain(last, times[:, : len(others) + 1])
+        problem = problem or _disagreement(original.target, last.target, args)
+        if problem is None and seconds is not None and times is None:
+            targets = [it.target for it in (original, *others)]
+            times = seconds_by_round(targets, args, budget=seconds, lean=True)
+            problem = _lack_of_gain(last, times)
         if problem is None:
             return last
         if last.steps:
@@ -70,10 +77,16 @@ def winner(
     return original
 
 
-def _lack_of_gain(times: Sequence[float]) -> str | None:
-    if not times or min(times[:-1]) > times[-1] * _LEAST_SPEED_UP:
-        return None
-    return f"it is no faster: {times[-1]:.3g} s against {min(times[:-1]):.3g} s"
+def _lack_of_gain(candidate: Candidate, times: np.ndarray) -> str | None:
+    """Why the candidate, whose times are the last column, is no faster than one of the others, if so."""
+    own, rounds = times[:, -1], len(times)
+    for other in times.T[:-1]:
+        if np.median(other / own) <= _LEAST_SPEED_UP:
+            return f"it is no faster: {np.median(own):.3g} s against {np.median(other):.3g} s"
+        wins = np.count_nonzero(own < other)
+        if candidate.is_searched and wins - rounds / 2 < _STANDARD_DEVIATIONS * math.sqrt(rounds) / 2:
+            return f"it is no faster than chance would make it: it won {wins} of {rounds} rounds"
+    return None
 
 
 def _disagreement(original: Target, candidate: Target, args: tuple[object, ...]) -> str | None:

@@ -90,7 +90,7 @@ def optimize(
         search = Search(start.target, applied, cost, shapes, functools.partial(show, "Searching"))
         found = search.run(deadline)
         if found is not None:
-            candidates.append(Candidate(found, start.steps + search.trace.steps))
+            candidates.append(Candidate(found, start.steps + search.trace.steps, is_searched=True))
         show("Checking the result", 1)
         timing = min(budget * _TIMING_SHARE, _MOST_TIMING_SECONDS) if cost == "time" else None
         best = winner(candidates, args, search.trace, timing)

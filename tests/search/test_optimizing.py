@@ -75,9 +75,19 @@ def test_a_false_law_warns_and_the_original_comes_back():
     assert "does not agree" in trace.refused[-1].reason
 
 
-@pytest.mark.parametrize(("seconds", "is_kept"), [((1.0, 0.5), True), ((1.0, 1.0), False)])
+@pytest.mark.parametrize(
+    ("seconds", "is_kept"),
+    [
+        pytest.param([0.5] * 9, True, id="faster"),
+        pytest.param([0.5] * 8 + [2.0], True, id="faster, but for one disturbed round"),
+        pytest.param([1.0] * 9, False, id="the same"),
+        pytest.param([0.99] * 9, False, id="hardly faster"),
+        pytest.param([0.8] * 6 + [1.3] * 3, False, id="faster by chance"),
+    ],
+)
 def test_by_time_the_winner_has_to_be_faster(monkeypatch, seconds, is_kept):
-    monkeypatch.setattr(judging, "median_seconds", lambda *_, **__: seconds)
+    times = np.transpose([np.ones(9), seconds])
+    monkeypatch.setattr(judging, "seconds_by_round", lambda *_, **__: times)
     function, trace = tf.function(lambda m, n, x: m @ n @ x), Trace()
     args = normal((600, 600), (600, 600), (600, 1))
     result = optimize(function, [ASSOCIATE], inputs=args, trace=trace)
