@@ -22,7 +22,10 @@ from benchmarks.report import print_table, seconds
 from benchmarks.workloads import chain
 from metatf import Rule, mt, rewrite, var
 
-NODES, RUNS = 10_000, 12
+NODES = 10_000
+RUNS = {1: 40, 101: 4}
+"""The runs for each number of rules. Short runs need more repeats to meet the same swings in speed."""
+
 UNARY = [
     "Abs",
     "Neg",
@@ -130,10 +133,12 @@ def main():
     cases = {
         (name, count): tool([*NEVER[: count - 1], ("Log", "Exp")])
         for name, tool in TOOLS.items()
-        for count in (1, 101)
+        for count in RUNS
     }
     times = {case: [] for case in cases}
-    for _, (case, (build, run, op_types)) in itertools.product(range(RUNS), cases.items()):
+    turns = [(name, count) for count, runs in RUNS.items() for _ in range(runs) for name in TOOLS]
+    for case in turns:
+        build, run, op_types = cases[case]
         elapsed, result = seconds(run, build)
         found = Counter(op_type.removesuffix("V2") for op_type in op_types(result))
         assert found == {"Add": NODES // 4, "Tanh": NODES // 4}, (case, found)

@@ -24,6 +24,7 @@ from metatf.search import cheapest
 
 SHARED = Path(__file__).parent.parent.parent / "shared"
 PROGRAM_BUDGET, EGRAPH_BUDGET, MODEL_BUDGET = 15, 10, 30
+MODEL_TIMING_SECONDS = 40
 LEAST_MEAN = 7
 ROUNDS = 31
 NOISE = 0.97
@@ -120,9 +121,9 @@ def model_row(name):
     runners = [runner(graph_def, frozen.logits) for graph_def in (frozen.graph_def, greedy, found)]
     error = disagreement(runners[0], runners[2], [frozen.sample(rng) for _ in range(4)])
     assert error <= TOLERANCE, f"{name}: the logits differ by {error:.1e} of their range."
-    times = interleaved_times(runners, feeds, 15)
+    times = interleaved_times(runners, feeds, MODEL_TIMING_SECONDS)
     by_rules, by_search = (np.median(times[:, 0] / times[:, column]) for column in (1, 2))
-    is_no_slower = np.median(times[:, 1] / times[:, 2]) >= NOISE
+    is_no_slower = found == greedy or np.median(times[:, 1] / times[:, 2]) >= NOISE
     in_time = f"{took:.0f} ({verdict(took <= 1.5 * MODEL_BUDGET)})"
     return name, in_time, f"{by_rules:.2f}", f"{by_search:.2f} ({verdict(is_no_slower)})"
 
