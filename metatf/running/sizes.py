@@ -31,17 +31,24 @@ def candidates(
 ) -> Iterator[Shapes]:
     """Full shapes that fit `specs`, the likeliest first. `lengths` are sizes of other inputs."""
     seen: list[Shapes] = []
-    unranked = [name for name, spec in specs.items() if spec.shape.rank is None]
-    # Of several inputs of unknown rank, one is often the data, and the others scalars such as a rate.
-    choices = [unranked, *([name] for name in unranked[:3])]
+    ranks = _rank_choices([name for name, spec in specs.items() if spec.shape.rank is None])
     lengths = list(lengths)
     first = _IMAGE_SIDE if has_windows(ops) else _BATCH
     likely = (first, *lengths, *_widths(ops), _BATCH, *_SIZES)
-    for batch, size, rank, ranked in itertools.product((_BATCH, 1, *lengths), likely, _RANKS, choices):
-        shapes = {name: _filled(s.shape, batch, size, rank * (name in ranked)) for name, s in specs.items()}
+    for batch, size, rank_of in itertools.product((_BATCH, 1, *lengths), likely, ranks):
+        shapes = {name: _filled(s.shape, batch, size, rank_of.get(name, 0)) for name, s in specs.items()}
         if shapes not in seen and (not seen or _is_small(shapes)):
             seen.append(shapes)
             yield shapes
+
+
+def _rank_choices(unranked: Sequence[str]) -> list[dict[str, int]]:
+    """Ranks to try for the inputs that have none. One that a choice leaves out is a scalar."""
+    # Of several such inputs, one is often the data, and the others scalars such as a rate.
+    groups = [unranked, *([name] for name in unranked[:3])]
+    choices = [dict.fromkeys(group, rank) for rank in _RANKS for group in groups]
+    # Or one is a vector, such as a bias, beside matrices or images.
+    return choices + [dict.fromkeys(unranked, rank) | {name: 1} for rank in (2, 4) for name in unranked[:3]]
 
 
 def _filled(shape: tf.TensorShape, batch: int, size: int, rank: int) -> Shape:

@@ -285,3 +285,12 @@ def test_real_saved_models_are_restored_and_parse_generated_examples(name):
 )
 def test_each_real_saved_model_runs_on_generated_inputs(row):
     assert outputs(load(GRAPHS / row["path"]))
+
+
+def test_one_of_several_inputs_of_unknown_rank_may_be_a_vector():
+    def dense(x, weights, bias):
+        return tf.nn.bias_add(tf.raw_ops.MatMul(a=x, b=weights), tf.ensure_shape(bias, [None]))
+
+    function = tf.function(dense).get_concrete_function(*[tf.TensorSpec(None)] * 3)
+    with runner_for(function) as runner:
+        assert [value.ndim for value in runner.feeds.values()] == [2, 2, 1]
