@@ -36,7 +36,7 @@ def without_idle_edges(body: Body) -> Body:
             controls += [control] if must_stay else nearest[id(control)]
         if list(map(id, controls)) != list(map(id, op.control_inputs)):
             editor.ops[id(op)] = with_inputs(new, new.flat, distinct(map(editor.op, controls)))
-        if op.op_def.schema.has_effect:
+        if op.op_def.schema.has_effect or _takes_a_result_with_effects(op):
             nearest[id(op)] = (op,)
         else:
             nearest[id(op)] = distinct([*(each for t in op.flat for each in nearest[id(t.op)]), *controls])
@@ -44,6 +44,11 @@ def without_idle_edges(body: Body) -> Body:
     return editor.finish(
         body if len(effects) == len(body.effects) else dataclasses.replace(body, effects=effects)
     )
+
+
+def _takes_a_result_with_effects(op: Op) -> bool:
+    """Waiting on a call, branch or loop runs only its control outputs. Its results may need other effects."""
+    return any(tensor.op.type in CALLERS and tensor.op.op_def.schema.has_effect for tensor in op.flat)
 
 
 def _is_idle(op: Op) -> bool:
