@@ -1,4 +1,4 @@
-"""Waiting on a result of a branch or loop runs the assignments behind it. Waiting on the op itself may not."""
+"""Waiting on a result of a branch or loop runs the assignments behind it. Waiting on the op may not."""
 
 import pytest
 import tensorflow as tf
