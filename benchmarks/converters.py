@@ -54,7 +54,7 @@ def difference(converter, folder, feeds, expected):
     try:
         return f"{np.abs(converter(folder, feeds) - expected).max():.1e}"
     except Exception as error:
-        return f"fails: {str(error).strip().splitlines()[0][:60]}"
+        return f"fails: {error!r:.70}"
 
 
 def saved(name, scratch):

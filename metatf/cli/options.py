@@ -49,20 +49,20 @@ def shapes(texts: Sequence[str] | None) -> Shapes:
     return found
 
 
-def _valid_shapes(texts: list[str] | None) -> list[str] | None:
+def _valid_shapes(texts: list[str] | None) -> list[str]:
     try:
         shapes(texts)
     except CommandError as error:
         raise BadParameter(str(error)) from None
-    return texts
+    return texts or []  # Typer 0.17 fails on None
 
 
-def _valid_places(texts: list[str] | None) -> list[str] | None:
+def _valid_places(texts: list[str] | None) -> list[str]:
     try:
         pairs(texts or [], "KEY=PLACE")
     except CommandError as error:
         raise BadParameter(str(error)) from None
-    return texts
+    return texts or []
 
 
 def _valid_budget(seconds: float) -> float:
