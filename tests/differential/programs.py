@@ -149,7 +149,8 @@ class Block:
         def body(tensor):
             start = x.like(tensor, INEXACT)
             block = Block(self.program, self.state, self.inputs, [*values, start], seed, self.depth + 1)
-            block.effects = [tensor] if self.program.assigns else []
+            # TensorFlow loses a control edge from a tensor of an outer graph, so the body waits on its own.
+            block.effects = [tf.identity(tensor)] if self.program.assigns else []
             block.grow(block.rng.randint(1, 2))
             result = block.values[-1]
             fits = broadcast(x.shape, result.shape) == x.shape and result.shape != x.shape
@@ -164,7 +165,8 @@ class Block:
         if self.depth == 2:
             return elementwise(self, x)
         result = run(self.after_effects(x.tensor) if self.effects else x.tensor)
-        self.effects = [result] if self.program.assigns else []
+        # TensorFlow drops a control edge from a call that has no effects, but keeps one from its result.
+        self.effects = [tf.identity(result)] if self.program.assigns else []
         return x.like(result, INEXACT)
 
 
