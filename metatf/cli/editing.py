@@ -84,10 +84,9 @@ def optimized(terminal: Terminal, graph: TFlowMetaGraph, budget: float, check: C
     # Lean, because Grappler makes a dozen copies of a frozen model's weights.
     times = seconds_by_round([graph, new], check.feeds, budget=_TIMING_SECONDS, lean=True)
     before, after = np.median(times, axis=0).tolist()
-    findings.data |= {"seconds_before": before, "seconds_after": after, "speedup": before / after}
-    findings.parts.append(
-        f"Speed-up: {before / after:.2f}x, from {before * 1e3:,.3f} ms to {after * 1e3:,.3f} ms"
-    )
+    speedup = float(np.median(times[:, 0] / times[:, 1]))  # by round, as `optimize` judges its forms
+    findings.data |= {"seconds_before": before, "seconds_after": after, "speedup": speedup}
+    findings.parts.append(f"Speed-up: {speedup:.2f}x, from {before * 1e3:,.3f} ms to {after * 1e3:,.3f} ms")
     _write(terminal, graph, new, output, findings)
 
 

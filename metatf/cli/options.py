@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -49,20 +49,22 @@ def shapes(texts: Sequence[str] | None) -> Shapes:
     return found
 
 
-def _valid_shapes(texts: list[str] | None) -> list[str]:
-    try:
-        shapes(texts)
-    except CommandError as error:
-        raise BadParameter(str(error)) from None
-    return texts or []  # Typer 0.17 fails on None
+def _valid_for(parse: Callable[[list[str]], object]) -> Callable[[list[str] | None], list[str]]:
+    """The check of a repeatable option: it refuses the values that `parse` refuses."""
+
+    def check(texts: list[str] | None) -> list[str]:
+        texts = texts or []  # Typer 0.17 fails if a check gives None
+        try:
+            parse(texts)
+        except CommandError as error:
+            raise BadParameter(str(error)) from None
+        return texts
+
+    return check
 
 
-def _valid_places(texts: list[str] | None) -> list[str]:
-    try:
-        pairs(texts or [], "KEY=PLACE")
-    except CommandError as error:
-        raise BadParameter(str(error)) from None
-    return texts or []
+_valid_shapes = _valid_for(shapes)
+_valid_places = _valid_for(lambda texts: pairs(texts, "KEY=PLACE"))
 
 
 def _valid_budget(seconds: float) -> float:
