@@ -220,12 +220,10 @@ def estimator(path, use_resource):
                 builder.add_meta_graph([tag], signatures, strip_default_attrs=True, **options)
     builder.save()
     Path(words).unlink()
-    rows = [{"word": {"bytes_list": {"value": row}}} for row in ([b"b", b"z"], [], [b"a"])]
-    feeds = {
-        "inputs": np.array(
-            [tf.train.Example(features={"feature": row}).SerializeToString() for row in rows], object
-        )
-    }
+    examples = [tf.train.Example() for _ in range(3)]
+    for example, row in zip(examples, ([b"b", b"z"], [], [b"a"]), strict=True):
+        example.features.feature["word"].bytes_list.value.extend(row)
+    feeds = {"inputs": np.array([example.SerializeToString() for example in examples], object)}
     training = [Call(feeds, key, ("train",)) for key in ("train", "train", "serving_default")]
     return [Call(feeds), Call({"logits": numbers(2, 3)}, "from_logits"), *training]
 

@@ -16,7 +16,8 @@ EDITS = {
     "SIMPLIFY": lambda model: rewrite(model, SIMPLIFY),
     "INFERENCE": pytest.param(lambda model: rewrite(model, INFERENCE), marks=pytest.mark.slow),
 }
-EXAMPLE = tf.train.Example(features={"feature": {key: {"float_list": {"value": [3]}} for key in ("x", "x2")}})
+THREE = tf.train.Feature(float_list=tf.train.FloatList(value=[3]))
+EXAMPLE = tf.train.Example(features=tf.train.Features(feature={"x": THREE, "x2": THREE}))
 
 
 def is_runnable(row):

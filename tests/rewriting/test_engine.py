@@ -83,7 +83,9 @@ def test_functions_guards_and_constants(graph):
     a = placeholder([])
     before = [a / 4.0, a / 3.0, a / 0.5]
     is_exact = Rule(
-        x / const(v), lambda m: x * (1 / m[v]) if m[v] > 1 else None, when=lambda m: np.log2(m[v]) % 1 == 0
+        x / const(v),
+        lambda m: x * np.reciprocal(m[v]) if m[v] > 1 else None,
+        when=lambda m: np.log2(m[v]) % 1 == 0,
     )
     after = rewrite(before, is_exact)
     assert [t.op.type for t in after] == ["Mul", "RealDiv", "RealDiv"]

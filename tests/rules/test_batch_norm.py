@@ -9,7 +9,7 @@ import tf_keras
 from metatf import freeze
 from metatf.rules import INFERENCE
 from tests.rules.test_inference import IMAGE, conv, fused_norm, inferred, spelt_out_norm
-from tests.rules.trial import Loose, normal, positive, settled
+from tests.rules.trial import Loose, erfc_gelu, normal, positive, settled
 
 nn = tf.nn
 
@@ -132,5 +132,5 @@ def test_an_activation_comes_straight_after_its_dense_layer(activation):
 
 
 def test_a_gelu_that_is_a_result_keeps_its_small_values():
-    result = inferred(lambda x: nn.gelu(nn.bias_add(x @ normal(4, 6), normal(6))), IMAGE[0, 0])
+    result = inferred(lambda x: erfc_gelu(nn.bias_add(x @ normal(4, 6), normal(6))), IMAGE[0, 0])
     assert result.ops["Erfc"] == 1

@@ -6,7 +6,7 @@ import tf_keras
 
 from metatf import freeze
 from metatf.rules import INFERENCE
-from tests.rules.trial import Loose, normal, positive, settled, trial
+from tests.rules.trial import Loose, erfc_gelu, normal, positive, settled, trial
 from tests.support import op_counts, placeholder
 
 BATCH, TOKENS, WIDTH, HEADS = 2, 6, 8, 2
@@ -34,7 +34,7 @@ def encoder_layer(x, seed):
     context = tf.nn.softmax(tf.matmul(q, k, transpose_b=True) / 2.0) @ v
     joined = tf.reshape(tf.transpose(context, [0, 2, 1, 3]), [batch, -1, WIDTH])
     x = layer_norm(x + dense(joined, WIDTH, seed + 3))
-    return layer_norm(x + dense(tf.nn.gelu(dense(x, 16, seed + 4)), WIDTH, seed + 5))
+    return layer_norm(x + dense(erfc_gelu(dense(x, 16, seed + 4)), WIDTH, seed + 5))
 
 
 def rows_of_products(result):

@@ -54,6 +54,11 @@ def positive(*shape, dtype=np.float32, seed=0):
     return np.asarray(np.random.default_rng([seed, *shape]).uniform(0.5, 2, shape)).astype(dtype)
 
 
+def erfc_gelu(x):
+    """`tf.nn.gelu` as TensorFlow 2.22 spells it. In 2.18 it uses `erf` and a division."""
+    return 0.5 * x * tf.math.erfc(-x * 0.7071067811865476)
+
+
 def settled(program, rules, **options):
     """The rewritten program and the rules that fired, after checking that a second run changes nothing."""
     first, second = Trace(), Trace()
