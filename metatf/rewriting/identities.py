@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from metatf.errors import warn
 from metatf.graph.program.body import Body, Editor
+from metatf.graph.program.callees import Callees
 from metatf.meta.convert.building import describe
 from metatf.meta.terms import loops
 from metatf.meta.terms.core import Op, op_of
@@ -18,7 +19,6 @@ from metatf.meta.terms.rebuilding import with_inputs
 from metatf.meta.terms.symbol import TFlowMetaOpDef
 from metatf.meta.terms.traversal import postorder
 from metatf.ops import traits
-from metatf.rewriting.callees import Callees
 from metatf.rewriting.safety import Protected
 from metatf.rewriting.scope import Scope
 

@@ -8,10 +8,10 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping, Sequence
 
+from metatf.graph.program.callees import Callees
 from metatf.meta.terms.core import Op, Tensor
 from metatf.meta.terms.traversal import postorder
 from metatf.ops import traits
-from metatf.rewriting.callees import Callees
 
 
 class Memory:

@@ -10,10 +10,10 @@ from typing import Any, Protocol
 import tensorflow as tf
 
 from metatf.errors import RewriteError, TermError, warn
+from metatf.graph.program.callees import Callees
 from metatf.meta.terms import loops
 from metatf.meta.terms.core import Op, Value, op_of
 from metatf.meta.terms.keys import identity_of
-from metatf.rewriting.callees import Callees
 from metatf.rewriting.rule import Rule
 from metatf.rewriting.safety import Protected, Refused, SharedMemory
 from metatf.rewriting.trace import Refusal, Trace

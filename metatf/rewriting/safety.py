@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Container, Sequence
 
+from metatf.graph.program.callees import Callees
 from metatf.meta.convert.building import describe
 from metatf.meta.terms import loops
 from metatf.meta.terms.attrs import CUSTOM_GRADIENT
@@ -12,7 +13,6 @@ from metatf.meta.terms.core import Op, Tensor, Value
 from metatf.meta.terms.keys import value_key
 from metatf.meta.terms.traversal import postorder
 from metatf.ops import traits
-from metatf.rewriting.callees import Callees
 from metatf.rewriting.memory import Memory
 from metatf.rewriting.subject import Subject
 

@@ -9,11 +9,11 @@ from typing import Any
 import tensorflow as tf
 
 from metatf.graph.program.body import Body, Editor
+from metatf.graph.program.callees import Callees
 from metatf.meta.terms.core import Op, Tensor, make_tensor
 from metatf.meta.terms.keys import identity_of, value_key
 from metatf.meta.terms.traversal import pair_of
 from metatf.ops import traits
-from metatf.rewriting.callees import Callees
 from metatf.rewriting.memory import Memory
 from metatf.rewriting.safety import is_pure_value
 from metatf.rewriting.subject import Use
