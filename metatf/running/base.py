@@ -19,6 +19,8 @@ from metatf.running.arrays import Arrays, Gradients, as_input
 from metatf.running.notes import Notes
 
 Feeds = Mapping[str, npt.ArrayLike]
+Keys = dict[tuple[str, str], str]
+"""The name that a runner has for each key of each signature."""
 R = TypeVar("R", bound="Runner")
 
 
@@ -32,6 +34,7 @@ class Runner(abc.ABC):
         updates: The variables that the last call changed, with their new values. The call put them back.
         initial: The values that those variables had before.
         ops: The ops that may run, those in functions included.
+        input_keys, output_keys: By `(signature, key)`, the names of what its callers know by a key.
         origins: For some inputs and variables, what tells them apart in another runner better than a name.
         variables: The names of the variables that it uses, by the end of the first call.
         defaults: The inputs that are left at their default values, by name.
@@ -47,6 +50,8 @@ class Runner(abc.ABC):
         self.notes = Notes()
         self.updates: Arrays = {}
         self.initial: Arrays = {}
+        self.input_keys: Keys = {}
+        self.output_keys: Keys = {}
         self.origins: dict[str, Hashable] = {}
         self.variables: Sequence[str] = ()
         self.defaults: dict[str, Op] = {}
@@ -84,6 +89,11 @@ class Runner(abc.ABC):
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+    @property
+    def signatures(self) -> list[str]:
+        """The keys of the signatures that it runs."""
+        return list(dict.fromkeys(signature for signature, _ in self.output_keys))
 
     @property
     def generated(self) -> dict[str, tf.TensorSpec]:

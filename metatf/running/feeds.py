@@ -22,6 +22,7 @@ from metatf.meta.terms.keys import Identity, identity_of
 from metatf.meta.terms.traversal import postorder
 from metatf.ops.library import suggestion
 from metatf.running.arrays import Argument, has_value
+from metatf.running.base import Keys
 from metatf.running.notes import Notes, listed
 from metatf.running.outputs import Entry
 
@@ -39,6 +40,14 @@ class Feeding:
     @property
     def outputs(self) -> list[Value]:
         return [value for entry in self.entries for value in entry.outputs.values()]
+
+    @property
+    def input_keys(self) -> Keys:
+        return {(e.name, key): name for e in self.entries if e.name for key, name in e.keys.items()}
+
+    @property
+    def output_keys(self) -> Keys:
+        return {(e.name, n.removeprefix(e.prefix)): n for e in self.entries if e.name for n in e.outputs}
 
     def ops_with_functions(self) -> list[Op]:
         """The ops that the outputs need, and those of the functions that they call."""
@@ -117,7 +126,8 @@ def feeding_for(
                 )
                 specs[name] = _spec(name, tensor)
             inputs[name_of[identity_of(tensor)]] = tensor
-        completed.append(dataclasses.replace(entry, inputs=inputs))
+        keys = {key: name_of[identity_of(tensor)] for key, tensor in entry.inputs.items()}
+        completed.append(dataclasses.replace(entry, inputs=inputs, keys=keys))
     return Feeding(completed, specs, {name_of[key]: fed[key][1] for key in fed if key in name_of})
 
 

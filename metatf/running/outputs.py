@@ -51,6 +51,8 @@ class Entry:
     name: str = ""
     prefix: str = ""
     """What the names of the outputs start with, to tell them from another signature's."""
+    keys: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """Once the inputs have names that hold across entries, the name for each key of the signature."""
 
 
 class Search:

@@ -81,7 +81,9 @@ def runner_for(
         graph = adapter.meta_graph()
         # A rewrite that merges twins gives a consumer to what was an output.
         also = like.output_names if isinstance(like, SessionRunner) else ()
-        feeding = feeding_of_graph(graph, args, notes, signature, is_strict=like is None, also=also)
+        feeding = feeding_of_graph(
+            graph, args, notes, signature, is_strict=like is None, also=also, like=like
+        )
         start = start_of(graph, notes)
         ops = _needed_ops(feeding, start, notes)
         if imports and is_stored and graph.source is None:
@@ -110,9 +112,15 @@ def feeding_of_graph(
     *,
     is_strict: bool,
     also: Sequence[str] = (),
+    like: Runner | None = None,
 ) -> Feeding:
-    """What to fetch and feed in a whole graph. The options are those of `entries_of` and `feeding_for`."""
+    """What to fetch and feed in a whole graph. The options are those of `entries_of` and `feeding_for`.
+
+    Where there is a choice of signatures, it falls on those that `like` runs, whatever the feeds fit.
+    """
     entries = entries_of(graph, notes, also)
+    if like is not None and (args or signature == ANY_ONE):
+        entries = [entry for entry in entries if entry.name in like.signatures] or entries
     if signature:
         known = [entry.name for entry in entries if entry.name]
         if signature not in known:

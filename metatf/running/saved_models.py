@@ -198,6 +198,7 @@ class SignatureRunner(_LoadedRunner):
         super().__init__(loader, feeding.specs, feeding.given, feeding.ops_with_functions())
         (entry,) = feeding.entries
         self._key = entry.name
+        self.input_keys, self.output_keys = feeding.input_keys, feeding.output_keys
         signature = loader.stored.signatures[entry.name]
         names = {identity_of(tensor): name for name, tensor in entry.inputs.items()}
         self.origins = {name: identity for identity, name in names.items()}

@@ -29,6 +29,7 @@ class SessionRunner(Runner):
     def __init__(self, feeding: Feeding, host: Host) -> None:
         super().__init__(feeding.specs, feeding.given, feeding.ops_with_functions())
         self.host, self._entries = host, feeding.entries
+        self.input_keys, self.output_keys = feeding.input_keys, feeding.output_keys
         self.output_names = [name for entry in self._entries for name in entry.outputs]
         ops = postorder(feeding.outputs)
         self._variables = variables_among(ops, list(self.inputs))

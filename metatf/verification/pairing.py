@@ -10,7 +10,21 @@ import numpy as np
 import tensorflow as tf
 
 from metatf.errors import TargetError
-from metatf.extend import ANY_ONE, Argument, Arrays, Gradients, Notes, Run, Runner, Target, listed, runner_for
+from metatf.extend import (
+    ANY_ONE,
+    Argument,
+    Arrays,
+    FunctionRunner,
+    Gradients,
+    Notes,
+    Run,
+    Runner,
+    Target,
+    listed,
+    runner_for,
+)
+
+_Keys = dict[tuple[str, str], str]
 
 _REMEMBERED_RUNS = 8
 
@@ -31,17 +45,20 @@ class Result(NamedTuple):
 class Pair:
     """Runs two targets. The first one's names are used for both."""
 
-    def __init__(self, before: Runner, after: Runner) -> None:
+    def __init__(self, before: Runner, after: Runner, by_keyword: bool = False) -> None:
         self.before, self.after = before, after
         self.notes = Notes()
-        inputs = self._paired(before.inputs, after.inputs)
-        self._sources = {theirs: ours for ours, theirs in inputs.items()}
+        keyed = self._by_key(before.input_keys, after.input_keys)
+        inputs = self._paired(before.inputs, after.inputs, keyed, by_origin=not by_keyword)
+        self._sources = {theirs: ours for ours, theirs in (*inputs.items(), *keyed)}
+        self._merged = [theirs for ours, theirs in keyed if self._sources[theirs] != ours]
+        """The second target's inputs whose keys, in several signatures, stand for two of the first's."""
         if unfed := [name for name in after.generated if name not in self._sources]:
             raise TargetError(
                 f"The second target needs {listed(unfed)}, but the first one's inputs are: "
                 f"{listed(before.inputs) or 'none'}. Pass a dict that feeds each by name."
             )
-        for ours, theirs in inputs.items():
+        for theirs, ours in self._sources.items():
             self._narrow(ours, after.inputs[theirs].shape)
         self._outputs: dict[str, str] = {}
         self._reruns: list[Run] = []
@@ -67,6 +84,13 @@ class Pair:
         )
         return ours <= theirs
 
+    @property
+    def reorders_arguments(self) -> bool:
+        """Whether two functions give the same names to other positions, so that a call by keyword differs."""
+        are_functions = isinstance(self.before, FunctionRunner) and isinstance(self.after, FunctionRunner)
+        have_same_names = self.before.inputs.keys() == self.after.inputs.keys()
+        return are_functions and have_same_names and any(a != b for a, b in self._sources.items())
+
     def _narrow(self, name: str, shape: tf.TensorShape) -> None:
         """Generate for an input only the shapes that both targets take."""
         spec = self.before.inputs[name]
@@ -76,9 +100,24 @@ class Pair:
                 self.before.inputs[name] = tf.TensorSpec(both, spec.dtype)
                 self.notes.skip([f"other shapes of {name} than {both}"], "the second target fixes them")
 
-    def _paired(self, ours: Iterable[str], theirs: Iterable[str], by_origin: bool = True) -> dict[str, str]:
-        """Each of our names with one of theirs: for the same thing, else the same name, else in order."""
-        left, right = list(ours), dict.fromkeys(theirs)
+    def _by_key(self, ours: _Keys, theirs: _Keys) -> list[tuple[str, str]]:
+        """Our name and theirs for each key that both have. A lone signature may itself be renamed."""
+        signatures = self.before.signatures, self.after.signatures
+        if len(signatures[0]) == len(signatures[1]) == 1:
+            theirs = {(signatures[0][0], key): name for (_, key), name in theirs.items()}
+        return [(name, theirs[key]) for key, name in ours.items() if key in theirs]
+
+    def _paired(
+        self,
+        ours: Iterable[str],
+        theirs: Iterable[str],
+        keyed: Sequence[tuple[str, str]] = (),
+        by_origin: bool = True,
+    ) -> dict[str, str]:
+        """Each of our names with one of theirs: by key, else for the same thing, by name, or in order."""
+        by_key, has_key = dict(keyed), {name for _, name in keyed}
+        left = [name for name in ours if name not in by_key]
+        right = dict.fromkeys(name for name in theirs if name not in has_key)
         origins = {self.after.origins.get(name): name for name in right} if by_origin else {}
         origins.pop(None, None)
         pairs = {name: origins[key] for name in left if (key := self.before.origins.get(name)) in origins}
@@ -91,7 +130,7 @@ class Pair:
             guessed = dict(zip(our_rest, their_rest, strict=True))
             self.notes.append(f"Paired in order: {listed(f'{a} with {b}' for a, b in guessed.items())}.")
             pairs |= guessed
-        return pairs
+        return by_key | pairs
 
     @functools.cached_property
     def _variables(self) -> dict[str, str]:
@@ -102,6 +141,10 @@ class Pair:
 
     def run_after(self, feeds: Arrays) -> Run | str:
         """What the second target gives on the first one's inputs, or why it fails."""
+        if self._merged:
+            return (
+                f"the second target's signatures feed {listed(self._merged)} by other keys than the first's"
+            )
         try:
             return Run.of(self.after, self._feeds_after(feeds))
         except TargetError as error:
@@ -118,7 +161,9 @@ class Pair:
         if isinstance(new, str):
             outputs = old.outputs or {"output": np.zeros(())}
             return [Result(name, value, new, self._output(name)) for name, value in outputs.items()]
-        self._outputs = self._paired(old.outputs, new.outputs, by_origin=False)
+        keyed = self._by_key(self.before.output_keys, self.after.output_keys)
+        keyed = [(ours, theirs) for ours, theirs in keyed if ours in old.outputs and theirs in new.outputs]
+        self._outputs = self._paired(old.outputs, new.outputs, keyed, by_origin=False)
         if len(new.outputs) > len(old.outputs):
             added = [name for name in new.outputs if name not in self._outputs.values()]
             self.notes.append(f"Only the second target has {listed(added)}.")

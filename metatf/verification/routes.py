@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
@@ -83,6 +84,7 @@ class Routes(contextlib.ExitStack):
         else:
             parts = self._traces(imports=True)
             yield Route(parts)
+            yield Route([_by_keyword(part) for part in parts if part.pair.reorders_arguments])
             yield from self._with_defaults_fed(parts[0].pair)
             yield from self._in_training(parts[0].pair)
 
@@ -205,7 +207,11 @@ class Routes(contextlib.ExitStack):
             self._notes.skip([f"the meta graph {prefix.strip()}"], str(error))
             return
         theirs = feeding_of_graph(second.stored, self._args, Notes(), None, is_strict=False).by_entry()
-        renamed = dict(zip(ours, theirs, strict=True)) if len(ours) == len(theirs) == 1 else {}
+        for key in ours.keys() & own_signatures(second.stored).keys() - theirs.keys():
+            with contextlib.suppress(TargetError):  # The feeds fit another, but callers go by the key.
+                theirs[key] = feeding_of_graph(second.stored, self._args, Notes(), key, is_strict=False)
+        is_one_renamed = len(ours) == len(theirs) == 1 and theirs.keys().isdisjoint(first.stored.signatures)
+        renamed = dict(zip(ours, theirs, strict=True)) if is_one_renamed else {}
         for key, feeding in ours.items():
             name = f"the signature {prefix}{key}"
             if renamed.get(key, key) not in theirs:
@@ -247,16 +253,26 @@ class Routes(contextlib.ExitStack):
             return
         folder = self.enter_context(Folder(model))
         model_args = self._args if is_first or not callable(other) else ()
+        runner_of_other = functools.partial(
+            runner_for, other, self._args, optimize=False, signature=ANY_ONE, imports=True
+        )
         for kind in (SessionLoader, PythonLoader):
-            feeding = feeding_of_graph(model, model_args, self._notes, ANY_ONE, is_strict=is_first)
+            runner = None if is_first else runner_of_other()
+            feeding = feeding_of_graph(
+                model, model_args, self._notes, ANY_ONE, is_strict=is_first, like=runner
+            )
             loaded = kind(folder, model).runner(feeding)
-            like = loaded if is_first else None
-            runner = runner_for(other, self._args, optimize=False, like=like, signature=ANY_ONE, imports=True)
+            runner = runner or runner_of_other(like=loaded)
             pair = Pair(loaded, runner) if is_first else Pair(runner, loaded)
             refuse_to_guess_paths(pair.before)
             yield Route([Part(pair, f"the signature {feeding.entries[0].name}")], kind.name, is_loader=True)
         if not is_first:
-            self._skip_other_traces(other, runner, "only one signature ran")
+            self._skip_other_traces(other, pair.before, "only one signature ran")
+
+
+def _by_keyword(part: Part) -> Part:
+    pair = Pair(part.pair.before, part.pair.after, by_keyword=True)
+    return Part(pair, f"{part.name} by keyword", f"{part.prefix}by keyword: ", is_extra=True)
 
 
 def _has_only_functions(shell: tf.compat.v1.MetaGraphDef) -> bool:
