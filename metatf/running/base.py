@@ -80,6 +80,10 @@ class Runner(abc.ABC):
     def table_keys(self) -> list[np.ndarray]:
         """The keys of each lookup table that it reads, as far as they can be had."""
 
+    def lasting_effects(self) -> list[str]:
+        """The types of the ops that change what cannot be put back, such as a live queue."""
+        return []
+
     @abc.abstractmethod
     def close(self) -> None:
         """Free what it holds, and leave variables as it found them."""

@@ -1,4 +1,4 @@
-"""Runs a traced function eagerly, on its own variables, and puts their values back."""
+"""Runs a traced function eagerly, on its own variables, and puts them and its tables back."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import abc
 import contextlib
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -14,13 +15,16 @@ from metatf import _tf
 from metatf.errors import TargetError
 from metatf.graph.targets.kinds import bodies_of
 from metatf.meta.convert.writing import Names
-from metatf.meta.terms.attrs import Attrs
 from metatf.meta.terms.core import Op
-from metatf.ops import traits
-from metatf.running import arrays
+from metatf.running import arrays, resources
 from metatf.running.arrays import Argument, Arrays, Gradients, as_array
 from metatf.running.base import Feeds, Runner, changed, reported
-from metatf.running.outputs import changes_state
+from metatf.running.outputs import changes_state, unwatched_effects
+
+
+class _Snapshot(NamedTuple):
+    variables: Arrays
+    tables: dict[resources.Table, resources.Contents]
 
 
 class EagerRunner(Runner):
@@ -36,7 +40,12 @@ class EagerRunner(Runner):
         self._writes = any(
             changes_state(op.type, op.node_def.attr.get) or not op.op_def.schema.known for op in ops
         )
-        self._before_steps: Arrays | None = None
+        self._has_other_effects = bool(unwatched_effects(ops))
+        self._before_steps: _Snapshot | None = None
+        self._uses: list[resources.Use] | None = None
+        self._written: tuple[list[resources.Table], list[str]] | None = None
+        self._handles: dict[str, tf.Tensor] = {}
+        """The arguments that are resources, by name."""
 
     @abc.abstractmethod
     def _call(self, tensors: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
@@ -81,16 +90,34 @@ class EagerRunner(Runner):
 
     def table_keys(self) -> list[np.ndarray]:
         keys = []
-        if any(op.type == "LookupTableFindV2" for op in self.ops):
-            for handle, attr in _lookups(self.program):
+        for use in self._resource_uses() if any(op.type == "LookupTableFindV2" for op in self.ops) else ():
+            if use.op.type == "LookupTableFindV2" and use.handle is not None:
+                attr = use.op.node_def.attr
                 with contextlib.suppress(tf.errors.OpError):  # a table that cannot export
-                    keys.append(as_array(arrays.exported_keys(handle, attr["Tin"], attr["Tout"])))
+                    keys.append(as_array(arrays.exported_keys(use.handle, attr["Tin"], attr["Tout"])))
         return keys
+
+    def lasting_effects(self) -> list[str]:
+        return self._writes_to_resources()[1]
 
     def close(self) -> None:
         if self._before_steps:
             self._restore(self._before_steps)
-        self._before_steps = None
+        self._before_steps = self._uses = self._written = None
+
+    def _resource_uses(self) -> list[resources.Use]:
+        if self._uses is None:
+            concrete = self.program
+            captures = zip(reversed(concrete.inputs), reversed(concrete.captured_inputs), strict=False)
+            handles = self._handles | {inner.op.name: outer for inner, outer in captures}
+            handles = {name: handle for name, handle in handles.items() if handle.dtype == tf.resource}
+            self._uses = list(resources.uses_of_resources(bodies_of(concrete), handles))
+        return self._uses
+
+    def _writes_to_resources(self) -> tuple[list[resources.Table], list[str]]:
+        if self._written is None:
+            self._written = resources.written(self._resource_uses() if self._has_other_effects else [])
+        return self._written
 
     def _named(self, variables: Iterable[tf.Variable]) -> dict[str, tf.Variable]:
         names, distinct = Names(self.inputs), {id(variable): variable for variable in variables}
@@ -108,13 +135,16 @@ class EagerRunner(Runner):
     def _options(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext() if self._optimize else without_grappler()
 
-    def _snapshot(self) -> Arrays:
-        variables = self._live_variables()
-        return {name: as_array(variable) for name, variable in variables.items()} if self._writes else {}
+    def _snapshot(self) -> _Snapshot:
+        variables, (tables, _) = self._live_variables(), self._writes_to_resources()
+        values = {name: as_array(variable) for name, variable in variables.items()} if self._writes else {}
+        return _Snapshot(values, {table: table.read() for table in tables})
 
-    def _restore(self, saved: Arrays) -> Arrays:
-        """Put back the variables that have changed, and return what they had become."""
-        variables = self._live_variables()
+    def _restore(self, snapshot: _Snapshot) -> Arrays:
+        """Put back the tables and variables that have changed, and return what the variables had become."""
+        for table, contents in snapshot.tables.items():
+            table.restore(contents)
+        variables, saved = self._live_variables(), snapshot.variables
         updates = changed({name: as_array(variables[name]) for name in saved}, saved)
         for name in updates:
             variables[name].assign(saved[name])
@@ -127,7 +157,7 @@ class EagerRunner(Runner):
             yield
         finally:
             self.updates = self._restore(saved)
-            self.initial = {name: saved[name] for name in self.updates}
+            self.initial = {name: saved.variables[name] for name in self.updates}
 
 
 class FunctionRunner(EagerRunner):
@@ -140,13 +170,14 @@ class FunctionRunner(EagerRunner):
         self._names = [tensor.op.name for tensor in parameters]
         specs = {t.op.name: tf.TensorSpec(t.shape, t.dtype) for t in parameters if arrays.has_value(t.dtype)}
         given = _arguments(concrete, self._names, args) if args else {}
-        self._handles = {name: given.pop(name, None) for name in self._names if name not in specs}
-        if missing := [name for name, handle in self._handles.items() if handle is None]:
+        handles = {name: given.pop(name, None) for name in self._names if name not in specs}
+        if missing := [name for name, handle in handles.items() if handle is None]:
             raise TargetError(
                 f"Cannot generate a variable or dataset for {missing[0]!r}. Pass the arguments."
             )
         ops = [op for body in bodies_of(concrete) for op in body.ops]
         super().__init__(specs, given, ops, optimize)
+        self._handles = handles
         passed = [leaf for leaf in tf.nest.flatten(args) if isinstance(leaf, tf.Variable)]
         self._variables = self._named([*concrete.variables, *passed])
         self.origins = {name: id(variable) for name, variable in self._variables.items()}
@@ -170,21 +201,6 @@ def call_flat(concrete: _tf.ConcreteFunction, arguments: Sequence[tf.Tensor]) ->
     """The results of a call that have values, named for their place."""
     leaves = arrays.named_leaves(_tf.call_flat(concrete, arguments, concrete.captured_inputs))
     return {name: leaf for name, leaf in leaves if tf.is_tensor(leaf) and arrays.has_value(leaf.dtype)}
-
-
-def _lookups(concrete: _tf.ConcreteFunction) -> Iterator[tuple[tf.Tensor, Attrs]]:
-    """Each captured table that a function or its callees read, with the attrs of the op that reads it."""
-    main, *callees = bodies_of(concrete)
-    functions = {body.function: body for body in callees}
-    captures = zip(reversed(concrete.inputs), reversed(concrete.captured_inputs), strict=False)
-    pending = [(main, {inner.op.name: outer for inner, outer in captures})]
-    for body, handles in pending:
-        for op in body.ops:
-            if op.type == "LookupTableFindV2" and op.flat[0].op.name in handles:
-                yield handles[op.flat[0].op.name], op.node_def.attr
-            elif op.type in traits.CALLS and (callee := functions.get(op.node_def.attr["f"].name)):
-                passed = zip(callee.inputs, (tensor.op.name for tensor in op.flat), strict=False)
-                pending.append((callee, {own.name: handles[name] for own, name in passed if name in handles}))
 
 
 def _arguments(

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,33 +12,26 @@ import tensorflow as tf
 
 from metatf.errors import TargetError, warn
 from metatf.extend import (
+    ConcreteFunction,
     Function,
-    Op,
     Refusal,
     Step,
     Target,
     bodies_of,
     existing_traces,
-    make_op,
-    map_bodies,
-    map_ops,
+    graphs_of,
+    listed,
+    runner_for,
     seconds_by_round,
-    tidied,
+    unwatched_effects,
 )
-from metatf.meta import mt
 from metatf.rewriting import Trace
+from metatf.verification.draws import with_fixed_draws
 from metatf.verification.verifying import quick_verify
 
 _LEAST_SPEED_UP = 1.03
 _STANDARD_DEVIATIONS = 2
 """How far a searched form's wins must exceed what chance gives, by the sign test."""
-
-_STATELESS = {
-    "RandomStandardNormal": "StatelessRandomNormal",
-    "RandomUniform": "StatelessRandomUniform",
-    "RandomUniformInt": "StatelessRandomUniformInt",
-    "TruncatedNormal": "StatelessTruncatedNormal",
-}
 
 
 class Candidate(NamedTuple):
@@ -97,34 +90,53 @@ def _disagreement(original: Target, candidate: Target, args: tuple[object, ...])
 
 
 def _difference(original: Target, candidate: Target, args: tuple[object, ...]) -> str | None:
-    runs = [args]
-    if args and isinstance(original, Function) and len(existing_traces(original)) > 1:
-        runs.append(())  # the other graphs were searched too
-    pair = _with_fixed_draws(original), _with_fixed_draws(candidate)
-    for given in runs:
+    for before, after, given in _graphs_to_check(original, candidate, args):
+        if isinstance(before, ConcreteFunction):  # A session seeds random ops by itself.
+            before, after = with_fixed_draws(before), with_fixed_draws(after)
         try:
-            report = quick_verify(*pair, *given)
+            report = quick_verify(before, after, *given)
         except TargetError as error:
             if given:
                 raise
-            return f"the original does not run on generated inputs. Pass inputs= that it accepts. {error}"
+            advice = "Pass inputs= that it accepts"
+            if isinstance(original, Function) and len(existing_traces(original)) > 1:
+                advice = "Optimize one graph at a time: f.get_concrete_function(...), with inputs="
+            return f"the original does not run on generated inputs. {advice}. {error}"
         if not report.ok:
             return f"it does not agree with the original.\n{report}"
     return None
 
 
-def _with_fixed_draws(target: Target) -> Target:
-    """A function in which each random op draws the same in every call. A session seeds them by itself."""
-    if callable(target) and any(op.type in _STATELESS for body in bodies_of(target) for op in body.ops):
-        return map_bodies(target, lambda body: tidied(body, map_ops(body, _fixed_draw)))
-    return target
+def _graphs_to_check(
+    original: Target, candidate: Target, args: tuple[object, ...]
+) -> Iterator[tuple[Target, Target, tuple[object, ...]]]:
+    """Each graph that the search may have changed, before and after, with the arguments that are for it."""
+    if not (isinstance(original, Function) and isinstance(candidate, Function)):
+        yield original, candidate, args
+        return
+    if original.input_signature is not None:
+        yield original.get_concrete_function(*args), candidate.get_concrete_function(*args), args
+        return
+    example = candidate.get_concrete_function(*args) if args else None
+    if example is not None:
+        yield original.get_concrete_function(*args), example, args
+    for trace in existing_traces(candidate):
+        if trace is not example:
+            positional, keywords = trace.structured_input_signature
+            yield original.get_concrete_function(*positional, **keywords), trace, ()
 
 
-def _fixed_draw(op: Op) -> Op:
-    if op.type not in _STATELESS:
-        return op
-    shape, *bounds = op.flat
-    seed = np.array([zlib.crc32(str(op.name).encode()), 0], np.int64)
-    attrs = {} if bounds else {"dtype": op.outputs[0].dtype}
-    new = getattr(mt, _STATELESS[op.type])(shape, seed, *bounds, **attrs).op
-    return make_op(new.op_def, new.node_def.replace(name=op.node_def.name), new.inputs, op.control_inputs)
+def is_safe_to_run(target: Target, args: tuple[object, ...]) -> bool:
+    """Whether checking and timing would leave a target as it is. If not, a warning says why."""
+    if not callable(target) or not unwatched_effects(op for body in bodies_of(target) for op in body.ops):
+        return True
+    effects = []
+    for graph, given in [(target, args), *((graph, ()) for graph in graphs_of(target))]:
+        with contextlib.suppress(TargetError), runner_for(graph, given) as runner:  # else it will not run
+            effects += runner.lasting_effects()
+    if effects:
+        warn(
+            f"optimize left the function as it is, because checking a result would run {listed(effects)}, "
+            "whose effect cannot be undone. Optimize the part that computes, as a function of its own."
+        )
+    return not effects

@@ -32,7 +32,7 @@ from metatf.rules import INFERENCE
 from metatf.rules.laws import LAWS
 from metatf.search.costs import CostName, cost_named
 from metatf.search.examples import Examples, Shape
-from metatf.search.judging import Candidate, winner
+from metatf.search.judging import Candidate, is_safe_to_run, winner
 from metatf.search.serialized import check_budget
 from metatf.search.sharing import Search
 
@@ -54,7 +54,7 @@ def optimize(
     """The cheapest equal form of a target that is found in `budget` seconds. The original never changes.
 
     The winner is run against the original. If it disagrees, which warns, or is no better, the original
-    comes back.
+    comes back. So does, with a warning, a function that changes a live queue, iterator or summary writer.
 
     Args:
         target: What `rewrite` takes, or a Python function of tensors, which gives a `tf.function`. Of a
@@ -77,6 +77,8 @@ def optimize(
     cost_named(cost, Examples())
     args = _arguments(inputs)
     original = _traced(target, args)
+    if not is_safe_to_run(original, args):
+        return original
     candidates = [Candidate(original, [])]
     with _progress_bar(progress) as show:
         if rules is None and cost == "time":

@@ -12,7 +12,6 @@ from metatf.extend import Argument, Arrays, Gradients, Notes, Run, Runner, Targe
 from metatf.verification import comparison
 from metatf.verification.comparison import Comparison, failure
 from metatf.verification.doubts import doubts_about, unsteady_outputs
-from metatf.verification.pairing import Pair
 from metatf.verification.report import Verification
 from metatf.verification.routes import Part, Route, Routes
 from metatf.verification.tolerances import Tolerances
@@ -65,9 +64,10 @@ def verify(
 def quick_verify(
     before: Target, after: Target, *args: Argument, rtol: float | None = None, atol: float | None = None
 ) -> Verification:
-    """As `verify`, for the one call that `args` are for, without saving or TensorFlow's loaders."""
+    """As `verify`, without saving or TensorFlow's loaders."""
     findings = _Findings(Tolerances(rtol, atol), gradients=False)
-    findings.examine(Route([Part(Pair.of(before, after, args), "the graph")]))
+    with Routes(before, after, args, findings.notes) as routes:
+        findings.examine(routes.as_copies())
     return findings.report()
 
 

@@ -1,0 +1,131 @@
+"""What a live function does to resources other than variables. Of those, only tables can be put back."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from metatf.graph.program.body import Body
+from metatf.meta.terms.core import Op, Tensor
+from metatf.ops import traits
+from metatf.running.arrays import as_array
+from metatf.running.base import identical
+from metatf.running.outputs import unwatched_effects
+
+Contents = tuple[np.ndarray, np.ndarray]
+"""A table's keys and values."""
+
+_LOOPS = ("While", "StatelessWhile")
+_WRITES_A_TABLE = ("LookupTableInsertV2", "LookupTableRemoveV2", "LookupTableImportV2")
+_VALUE_DTYPES = (tf.float32, tf.int64, tf.int32, tf.float64, tf.string, tf.bool)
+
+
+@dataclasses.dataclass(frozen=True)
+class Use:
+    """An op that takes a resource that may outlive the call."""
+
+    op: Op
+    handle: tf.Tensor | None
+    """The eager handle, or `None` if there is no telling which it is."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Table:
+    """A live lookup table. TensorFlow aborts on an export with other dtypes than these."""
+
+    handle: tf.Tensor
+    key_dtype: tf.DType
+    value_dtype: tf.DType
+
+    def read(self) -> Contents:
+        keys, values = tf.raw_ops.LookupTableExportV2(
+            table_handle=self.handle, Tkeys=self.key_dtype, Tvalues=self.value_dtype
+        )
+        return as_array(keys), as_array(values)
+
+    def restore(self, contents: Contents) -> None:
+        if not all(map(identical, self.read(), contents)):
+            # A dense table takes over the buffers that it is given, and then writes to them.
+            keys, values = (part.copy() for part in contents)
+            tf.raw_ops.LookupTableImportV2(
+                table_handle=self.handle,
+                keys=tf.constant(keys, self.key_dtype),
+                values=tf.constant(values, self.value_dtype),
+            )
+
+
+def uses_of_resources(bodies: Sequence[Body], handles: Mapping[str, tf.Tensor]) -> Iterator[Use]:
+    """The uses in a function and its callees. `handles` has what the first body's inputs are, by name."""
+    functions = {body.function: body for body in bodies[1:]}
+    pending: list[tuple[Body, Mapping[str, tf.Tensor | None]]] = [(bodies[0], handles)]
+    seen = set()
+    for body, outer in pending:
+        # A resource that the call makes for itself is in neither `outer` nor `found`.
+        found = {(id(op), 0): outer[op.name] for op in body.inputs if op.name in outer}
+        inputs = set(map(id, body.inputs))
+        for op in body.ops:
+            taken = {at: found[key] for at, t in enumerate(op.flat) if (key := _key(t)) in found}
+            for at, output in enumerate(op.outputs if id(op) not in inputs else ()):
+                if output.dtype == tf.resource and not op.type.startswith("Anonymous"):
+                    forwards = op.type in ("Identity", "IdentityN", *_LOOPS)
+                    if at in taken or not forwards:
+                        found[_key(output)] = taken[at] if forwards else None
+            callees = [functions[name] for name in op.node_def.callees() if name in functions]
+            for callee in callees:
+                passed = _passed(op, callee, taken)
+                if (visit := (callee.function, *((name, id(h)) for name, h in passed.items()))) not in seen:
+                    seen.add(visit)
+                    pending.append((callee, passed))
+            if not (callees and _passes_its_operands(op)):
+                yield from (Use(op, handle) for handle in taken.values())
+
+
+def _key(tensor: Tensor) -> tuple[int, int]:
+    return id(tensor.op), tensor.value_index
+
+
+def _passes_its_operands(op: Op) -> bool:
+    return op.type in (*traits.CALLS, *traits.CONDITIONALS, *_LOOPS) or op.op_def.schema.is_function
+
+
+def _passed(op: Op, callee: Body, taken: Mapping[int, tf.Tensor | None]) -> dict[str, tf.Tensor | None]:
+    """The resources among a callee's inputs, by name."""
+    if not _passes_its_operands(op):
+        # A dataset's function captures them in an order of its own.
+        return {own.name: None for own in callee.inputs if own.outputs[0].dtype == tf.resource}
+    # A conditional's first operand chooses the branch.
+    positions = enumerate(callee.inputs, len(op.flat) - len(callee.inputs))
+    return {own.name: taken[at] for at, own in positions if at in taken}
+
+
+def written(uses: Sequence[Use]) -> tuple[list[Table], list[str]]:
+    """The tables that some uses write to, and the types of the ops whose effects cannot be undone."""
+    tables: dict[int, Table | None] = {}
+    lasting = set()
+    for use in (use for use in uses if unwatched_effects([use.op])):
+        is_table = use.handle is not None and use.op.type in _WRITES_A_TABLE
+        if is_table and id(use.handle) not in tables:
+            tables[id(use.handle)] = _table([other for other in uses if other.handle is use.handle])
+        if not is_table or tables[id(use.handle)] is None:
+            lasting.add(use.op.type)
+    return [table for table in tables.values() if table is not None], sorted(lasting)
+
+
+def _table(uses: Sequence[Use]) -> Table | None:
+    """The table that these are the uses of, if its contents can be read."""
+    handle, attrs = uses[0].handle, [use.op.node_def.attr for use in uses]
+    key_dtype = next(attr["Tin"] for attr in attrs if "Tin" in attr)
+    # A removal does not say what the values are. A look-up fails cleanly on dtypes that are not the table's.
+    for dtype in [attr["Tout"] for attr in attrs if "Tout" in attr][:1] or _VALUE_DTYPES:
+        with contextlib.suppress(tf.errors.OpError):
+            if not any("Tout" in attr for attr in attrs):
+                keys, default = tf.zeros([0], key_dtype), tf.zeros([], dtype)
+                tf.raw_ops.LookupTableFindV2(table_handle=handle, keys=keys, default_value=default)
+            table = Table(handle, key_dtype, dtype)
+            table.read()
+            return table
+    return None
