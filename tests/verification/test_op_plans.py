@@ -5,7 +5,7 @@ import contextlib
 import pytest
 import tensorflow as tf
 
-from metatf import TFlowMetaOp, TFlowMetaOpDef, var
+from metatf import Rule, TFlowMetaOp, TFlowMetaOpDef, check_rule, mt, var
 from metatf.errors import RunError
 from metatf.running import runner_for
 from metatf.verification.rule_check.choices import Unfit
@@ -14,8 +14,8 @@ from metatf.verification.rule_check.instances import Instantiation
 OPS = """AddN ArgMax AvgPool BatchMatMulV2 BiasAdd BroadcastTo Cast Cholesky ClipByValue ConcatV2 Conv2D
 Cumsum Einsum LRN OneHot MatrixBandPart MatrixDiagV3 MatrixDiagPartV3
 DepthwiseConv2dNative Equal ExpandDims Fill FusedBatchNormV3 GatherV2 MatMul MatrixSolve MaxPool
-Mean MirrorPad Pack Pad PadV2 RandomUniform Range Reshape ReverseV2 SelectV2 Slice Softmax Split Squeeze
-StridedSlice Tile TopKV2 Transpose Unpack"""
+Mean MirrorPad Pack Pad PadV2 RandomUniform Range Reshape ReverseV2 Select SelectV2 Slice Softmax Split
+Squeeze SpaceToDepth DepthToSpace StridedSlice Tile TopKV2 Transpose Unpack"""
 
 
 @pytest.mark.parametrize("op_type", OPS.split())
@@ -29,3 +29,23 @@ def test_an_open_op_often_gives_a_graph_that_runs(op_type):
         ):
             ran += bool(runner())
     assert ran >= 4
+
+
+x, y, a, b, c, d = map(var, "xyabcd")
+TRUE_OF_USUAL_OPERANDS = {
+    "a vector of conditions": Rule(mt.Select(a, x, y), mt.SelectV2(a, x, y)),
+    "a negative padding": Rule(mt.relu(mt.PadV2(x, a, b)), mt.PadV2(mt.relu(x), a, b)),
+    "a negative off value": Rule(mt.relu(mt.OneHot(x, a, b, c)), mt.OneHot(x, a, b, c)),
+    "a fraction as on value": Rule(mt.floor(mt.OneHot(x, a, b, c)), mt.OneHot(x, a, b, c)),
+    "a negative range": Rule(mt.abs(mt.Range(a, b, c)), mt.Range(a, b, c)),
+    "a range of fractions": Rule(mt.floor(mt.Range(a, b, c)), mt.Range(a, b, c)),
+    "a fraction off the diagonal": Rule(
+        mt.floor(mt.MatrixDiagV3(x, a, b, c, d)), mt.MatrixDiagV3(mt.floor(x), a, b, c, d)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", TRUE_OF_USUAL_OPERANDS)
+def test_a_rule_that_holds_only_for_the_usual_operands_is_caught(name):
+    report = check_rule(TRUE_OF_USUAL_OPERANDS[name], values="ordinary")
+    assert not report.ok and "changes a result" in str(report), report

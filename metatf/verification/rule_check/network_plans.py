@@ -15,8 +15,8 @@ plans = Plans()
 def _blocks(site: Site) -> None:
     block = site.attr("block_size", 2, 3, 4)
     site.attr("data_format", "NHWC")
-    sides, channels = (block * site.random.randint(1, 2), 1) if site.type == "SpaceToDepth" else (1, block**2)
-    site.operand(0, (1, sides, sides, channels * site.random.randint(1, 2)))
+    least = (1, block, block, 1) if site.type == "SpaceToDepth" else (1, 1, 1, block**2)
+    site.operand(0, [size * site.random.randint(1, 2) for size in least])
 
 
 @plans("LRN")
@@ -40,7 +40,7 @@ def _bias_add(site: Site) -> None:
 def _batch_norm(site: Site) -> None:
     channels = site.dims(0, ranked(site, 4, 4))[1 if _channels_first(site) else -1]
     site.attr("is_training", False, False, True)
-    site.attr("exponential_avg_factor", 1.0)
+    site.attr("exponential_avg_factor", 1.0, 1.0, 0.25)
     site.attr("epsilon", 1e-4, 1e-3, 0.1, 2.0)
     for position in range(1, 5):
         site.operand(position, [channels], style="positive" if position == 4 else None)
@@ -72,4 +72,7 @@ def _windowed(site: Site) -> None:
     site.attr("ksize", laid_out(1, window[0], window[1], 1))
     if not is_pool:
         channels = shape[1 if first else 3]
-        site.operand(1, (*window, channels, size() if site.type == "Conv2D" else min(size(), 2)))
+        filters = size() if site.type == "Conv2D" else min(size(), 2)
+        if site.type == "Conv2D" and not first and random.random() < 0.15:  # a group for each channel
+            channels, filters = 1, channels * min(filters, 2)
+        site.operand(1, (*window, channels, filters))

@@ -27,6 +27,11 @@ def _axis(site: Site, rank: int) -> int:
     return site.random.choice([-1, rank - 1, site.random.randrange(-rank, rank)])
 
 
+def _scalar(site: Site, position: int, *usual: int) -> None:
+    """An operand that ends up among the results: a number that guards look for, or else any value."""
+    site.operand(position, (), value=site.random.choice([*usual, *[None] * len(usual)]))
+
+
 def _unknown(site: Site) -> None:
     shape = None
     for position, arg in enumerate(site.schema.inputs):
@@ -63,6 +68,18 @@ def _broadcasting(site: Site) -> None:
         shape = site.instance.broadcast_partner(shapes) if shapes else None
         site.operand(position, shape, style=site.want.style)
         shapes.append(site.dims(position))
+
+
+@_plans("Select")
+def _select(site: Site) -> None:
+    """Unlike `SelectV2`, it lays a vector of conditions along the first axis."""
+    shape = site.want.shape
+    if site.freedom(0) == 0:
+        shape = site.dims(0, site.random.choice([shape, shape[:1]]))
+        shape = site.random.choice([shape, shape, shape * 2 if len(shape) == 1 else shape or site.want.shape])
+    for position in sorted((1, 2), key=site.freedom):
+        shape = site.dims(position, shape)
+    site.operand(0, site.random.choice([shape, shape[:1], shape[:1], ()]))
 
 
 @_plans("Einsum")
@@ -168,7 +185,7 @@ def _squeeze(site: Site) -> None:
     shape = list(site.want.shape[:3])
     shape.insert(site.random.randint(0, len(shape)), 1)
     ones = [axis for axis, size in enumerate(site.dims(0, shape)) if size == 1]
-    site.attr("squeeze_dims", [], ones, ones[:1])
+    site.attr("squeeze_dims", [], ones, ones[:1], [axis - len(site.dims(0)) for axis in ones[-1:]])
 
 
 @_plans("Tile")
@@ -196,7 +213,12 @@ def _random(site: Site) -> None:
 
 @_plans("Range")
 def _range(site: Site) -> None:
-    for position, value in enumerate([site.random.randint(0, 1), site.random.randint(2, 4), 1]):
+    random, dtype = site.random, site.want.dtype
+    start, step = random.choice([0, 0, 1, 3]), random.choice([1, 1, 2, 3])
+    values = np.array([start, start + random.randint(1, 7), step])
+    if not dtype.is_unsigned:
+        values = values * random.choice([1, 1, -1]) - np.array([1, 1, 0]) * random.choice([0, 0, 2])
+    for position, value in enumerate(values * random.choice([1, 1, 0.5] if dtype.is_floating else [1])):
         site.operand(position, value=value)
 
 
@@ -207,7 +229,7 @@ def _pad(site: Site) -> None:
     amounts = [[random.randint(0, 2) * (axis in padded) for _ in "lr"] for axis in range(len(shape))]
     site.operand(1, value=amounts)
     if site.type == "PadV2":
-        site.operand(2, value=random.choice([0, 0, 1]))
+        _scalar(site, 2, 0, 0, 1)
 
 
 @_plans("Slice StridedSlice")
@@ -218,7 +240,9 @@ def _slice(site: Site) -> None:
     end = [size if is_whole else random.randint(at + 1, size) for at, size in zip(begin, shape, strict=True)]
     if site.type == "Slice":
         site.operand(1, value=begin)
-        site.operand(2, value=random.choice([np.subtract(end, begin).tolist(), [-1] * len(shape)]))
+        sizes = np.subtract(end, begin).tolist()
+        some_open = [random.choice([size, -1]) for size in sizes]
+        site.operand(2, value=random.choice([sizes, sizes, [-1] * len(shape), some_open]))
         return
     steps = [random.choice([1, 1, 1, 1, 2, 3, -1, -1, -2]) for _ in shape]
     for axis, size in enumerate(shape):
@@ -281,14 +305,22 @@ def _gather(site: Site) -> None:
 def _one_hot(site: Site) -> None:
     site.operand(0, site.want.shape[:-1], dtype=site.random.choice([tf.int32, tf.int64]))
     site.operand(1, value=site.random.choice([*site.want.shape[-1:], 3, 10]))
-    site.operand(2, value=site.random.choice([1, 1, 2]))
-    site.operand(3, value=site.random.choice([0, 0, 1]))
-    site.attr("axis", -1, 0)
+    if site.random.random() < 0.5:
+        site.operand(2, value=1)
+        site.operand(3, value=0)
+    _scalar(site, 2, 1, 2)
+    _scalar(site, 3, 0, 1)
+    site.attr("axis", -1, -1, 0, site.random.randint(0, len(site.dims(0))))
 
 
 @_plans("MatrixBandPart MatrixDiagV3 MatrixDiagPartV3")
 def _diagonals(site: Site) -> None:
     site.operand(0, ranked(site, 1 if site.type == "MatrixDiagV3" else 2))
     for position, arg in enumerate(site.schema.inputs[1:], 1):
-        choices = [-1] if arg.name in ("num_rows", "num_cols") else [0, 0, 0, 1, -1]
+        if arg.name == "padding_value":
+            _scalar(site, position, 0)
+            continue
+        choices: list[int | list[int]] = [0, 0, 0, 0, 1, -1, 2, *([[-1, 1]] if arg.name == "k" else [])]
+        if arg.name in ("num_rows", "num_cols"):
+            choices = [-1, -1, -1, site.dims(0)[-1] + 2]
         site.operand(position, value=site.random.choice(choices))
