@@ -21,6 +21,8 @@ from metatf.running.notes import Notes
 Feeds = Mapping[str, npt.ArrayLike]
 Keys = dict[tuple[str, str], str]
 """The name that a runner has for each key of each signature."""
+EAGER = "eager"
+"""The home of a variable that is in no graph."""
 R = TypeVar("R", bound="Runner")
 
 
@@ -33,10 +35,13 @@ class Runner(abc.ABC):
         notes: What was left out or made up.
         updates: The variables that the last call changed, with their new values. The call put them back.
         initial: The values that those variables had before.
+        start: Values that variables take before each call, by their names in `updates`. `updates` and
+            `initial` still go by the values that they had before that.
         ops: The ops that may run, those in functions included.
         input_keys, output_keys: By `(signature, key)`, the names of what its callers know by a key.
         origins: For some inputs and variables, what tells them apart in another runner better than a name.
         variables: The names of the variables that it uses, by the end of the first call.
+        homes: For each live variable, what it lives in: a graph, or else the process.
         defaults: The inputs that are left at their default values, by name.
         seeds_random_ops: Whether it has random ops that it makes draw the same in each call, by their names.
     """
@@ -50,10 +55,12 @@ class Runner(abc.ABC):
         self.notes = Notes()
         self.updates: Arrays = {}
         self.initial: Arrays = {}
+        self.start: Arrays = {}
         self.input_keys: Keys = {}
         self.output_keys: Keys = {}
         self.origins: dict[str, Hashable] = {}
         self.variables: Sequence[str] = ()
+        self.homes: dict[str, Hashable] = {}
         self.defaults: dict[str, Op] = {}
 
     @property
@@ -151,11 +158,17 @@ class Run(NamedTuple):
     outputs: Arrays
     updates: Arrays
     initial: Arrays
+    start: Arrays
 
     @classmethod
-    def of(cls, runner: Runner, feeds: Arrays) -> Run:
-        outputs = runner(feeds)
-        return cls(feeds, outputs, runner.updates, runner.initial)
+    def of(cls, runner: Runner, feeds: Arrays, start: Arrays | None = None) -> Run:
+        """A call on `feeds`. `start` has the `updates` of an earlier call that it is to follow."""
+        runner.start = start or {}
+        try:
+            outputs = runner(feeds)
+            return cls(feeds, outputs, runner.updates, runner.initial, runner.start)
+        finally:
+            runner.start = {}
 
 
 class LoadingError(RunError):

@@ -18,7 +18,7 @@ from metatf.meta.convert.writing import Names
 from metatf.meta.terms.core import Op
 from metatf.running import arrays, resources
 from metatf.running.arrays import Argument, Arrays, Gradients, as_array
-from metatf.running.base import Feeds, Runner, changed, reported
+from metatf.running.base import EAGER, Feeds, Runner, changed, reported
 from metatf.running.outputs import changes_state, unwatched_effects
 
 
@@ -154,6 +154,9 @@ class EagerRunner(Runner):
     def _restoring(self) -> Iterator[None]:
         saved = self._snapshot()
         try:
+            with reported("set the variables", TypeError, ValueError):
+                for name in self.start.keys() & saved.variables.keys():
+                    self._live_variables()[name].assign(self.start[name].copy())
             yield
         finally:
             self.updates = self._restore(saved)
@@ -179,8 +182,9 @@ class FunctionRunner(EagerRunner):
         super().__init__(specs, given, ops, optimize)
         self._handles = handles
         passed = [leaf for leaf in tf.nest.flatten(args) if isinstance(leaf, tf.Variable)]
-        self._variables = self._named([*concrete.variables, *passed])
+        self._variables = self._named([*_in_order_of_use(concrete), *passed])
         self.origins = {name: id(variable) for name, variable in self._variables.items()}
+        self.homes = dict.fromkeys(self._variables, EAGER)
         takes_keywords = bool(graph.structured_input_signature and graph.structured_input_signature[1])
         if not takes_keywords:
             self.origins |= {name: ("argument", position) for position, name in enumerate(self._names)}
@@ -201,6 +205,12 @@ def call_flat(concrete: _tf.ConcreteFunction, arguments: Sequence[tf.Tensor]) ->
     """The results of a call that have values, named for their place."""
     leaves = arrays.named_leaves(_tf.call_flat(concrete, arguments, concrete.captured_inputs))
     return {name: leaf for name, leaf in leaves if tf.is_tensor(leaf) and arrays.has_value(leaf.dtype)}
+
+
+def _in_order_of_use(concrete: _tf.ConcreteFunction) -> list[tf.Variable]:
+    """A function's variables. TensorFlow lists them in an order that differs between two instances."""
+    positions = {id(handle): position for position, handle in enumerate(concrete.captured_inputs)}
+    return sorted(concrete.variables, key=lambda v: positions.get(id(v.handle), len(positions)))
 
 
 def _arguments(

@@ -15,7 +15,7 @@ from metatf.meta.terms.keys import identity_of
 from metatf.meta.terms.traversal import postorder
 from metatf.ops import traits
 from metatf.running.arrays import Arrays, Gradients, as_array, exported_keys, is_differentiable, weights_for
-from metatf.running.base import Feeds, Runner, changed, reported
+from metatf.running.base import EAGER, Feeds, Runner, changed, reported
 from metatf.running.feeds import Feeding, eager_value
 from metatf.running.hosts import Host, variables_among
 from metatf.running.outputs import Entry, Search, changes_state
@@ -37,6 +37,8 @@ class SessionRunner(Runner):
         for name, op in self._variables.items():
             outer = eager_value(op)
             self.origins[name] = id(op if outer is None else outer)
+            if outer is not None or op.obj is not None:
+                self.homes[name] = EAGER if outer is not None else op.obj.graph
         self.origins |= {name: identity_of(t) for entry in self._entries for name, t in entry.inputs.items()}
         self.seeds_random_ops = host.seeds_random_ops and any(op.type in traits.RANDOM for op in ops)
         self._writes = any(map(Search(changes_state), feeding.outputs))
@@ -97,15 +99,17 @@ class SessionRunner(Runner):
         results: dict[Key, np.ndarray] = {}
         self.updates, self.initial = {}, {}
         for entry in self._entries:
-            wanted = fetches(entry)
+            wanted, prefix = fetches(entry), f"{entry.name}/" if len(self._entries) > 1 else ""
+            start = {n: self.start[prefix + n] for n in self._first_values if prefix + n in self.start}
             try:
                 with reported(
                     f"run the signature {entry.name!r}" if entry.name else "run the graph", ValueError
                 ):
+                    self.host.assign(self._variables, start)
                     values = session.run(wanted, self._feed_dict(entry, feeds))
                 results |= {key: as_array(value).copy() for key, value in values.items() if value is not None}
             finally:
-                self._put_back(self._first_values, f"{entry.name}/" if len(self._entries) > 1 else "")
+                self._put_back(self._first_values, prefix)
         return results
 
     def _read(self) -> Arrays:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -136,17 +137,50 @@ class Pair:
     def _variables(self) -> dict[str, str]:
         return self._paired(self.before.variables, self.after.variables)
 
+    @functools.cached_property
+    def _strangers(self) -> dict[str, str]:
+        """Those of `_variables` that are two variables, and live side by side."""
+        return {
+            ours: theirs
+            for ours, theirs in self._variables.items()
+            if ours in self.before.homes
+            and self.before.homes[ours] == self.after.homes.get(theirs)
+            and self.before.origins[ours] != self.after.origins[theirs]
+        }
+
+    @functools.cached_property
+    def _counterparts(self) -> dict[str, str | None]:
+        """The variable whose change each of ours is compared with. Strangers must be named for one role."""
+        names = [*self.before.variables, *self.after.variables]
+        scopes = {word for name in names for word in _words(name.rpartition("/")[0])}
+
+        def role(name: str) -> list[str]:
+            # An optimizer spells the scopes out in the names of its slots.
+            return [word for word in _words(name.rpartition("/")[2]) if word not in scopes]
+
+        unlike = [ours for ours, theirs in self._strangers.items() if role(ours) != role(theirs)]
+        return {**self._variables, **dict.fromkeys(unlike)}
+
+    def doubts(self, runs: Iterable[Run]) -> list[str]:
+        """Why agreement in these runs of the first target may mean little."""
+        written = [name for run in runs for name in run.updates]
+        guessed = [name for name in written if name in self._strangers and self._counterparts[name]]
+        if not guessed:
+            return []
+        return [f"Each target changes variables of its own, taken for counterparts: {listed(guessed)}."]
+
     def _feeds_after(self, feeds: Arrays) -> Arrays:
         return self.after.given | {name: feeds[source] for name, source in self._sources.items()}
 
-    def run_after(self, feeds: Arrays) -> Run | str:
-        """What the second target gives on the first one's inputs, or why it fails."""
+    def run_after(self, feeds: Arrays, start: Arrays | None = None) -> Run | str:
+        """What the second target gives on the first one's inputs and state, or why it fails."""
         if self._merged:
             return (
                 f"the second target's signatures feed {listed(self._merged)} by other keys than the first's"
             )
         try:
-            return Run.of(self.after, self._feeds_after(feeds))
+            start = {self._variables.get(name, name): value for name, value in (start or {}).items()}
+            return Run.of(self.after, self._feeds_after(feeds), start)
         except TargetError as error:
             return f"only the second target fails. {error}"
 
@@ -160,7 +194,7 @@ class Pair:
         """The outputs, and the variables that either target changes."""
         if isinstance(new, str):
             outputs = old.outputs or {"output": np.zeros(())}
-            return [Result(name, value, new, self._output(name)) for name, value in outputs.items()]
+            return [Result(name, value, new, self._output(name, old)) for name, value in outputs.items()]
         keyed = self._by_key(self.before.output_keys, self.after.output_keys)
         keyed = [(ours, theirs) for ours, theirs in keyed if ours in old.outputs and theirs in new.outputs]
         self._outputs = self._paired(old.outputs, new.outputs, keyed, by_origin=False)
@@ -172,19 +206,20 @@ class Pair:
             after = (
                 new.outputs[self._outputs[name]] if name in self._outputs else "the second target lacks it"
             )
-            results.append(Result(name, value, after, self._output(name)))
+            results.append(Result(name, value, after, self._output(name, old)))
         return [*results, *self._updates(old, new)]
 
     def _updates(self, old: Run, new: Run) -> Iterator[Result]:
         theirs = dict(new.updates)
         for name, value in old.updates.items():
-            after = theirs.pop(self._variables.get(name, name), "only the first target changes it")
+            counterpart = self._counterparts.get(name, name)
+            after = theirs.pop(counterpart or "", "only the first target changes it")
             initial = old.initial[name]
-            yield Result(f"variable {name}", value, after, self._update(name, initial), initial)
+            yield Result(f"variable {name}", value, after, self._update(name, old, initial), initial)
         for name, value in theirs.items():
             initial = new.initial[name]
             problem = "only the second target changes it"
-            yield Result(f"variable {name}", value, problem, self._update(name, initial), initial)
+            yield Result(f"variable {name}", value, problem, self._update(name, old, initial), initial)
 
     def gradients(self, old: Gradients, new: Gradients | str) -> list[Result]:
         """The gradients that either has, with zeros for one that is missing. Call `values` first."""
@@ -202,19 +237,25 @@ class Pair:
             results.append(Result(name, old.get(key, zeros), new.get(key, zeros), self._gradient(key, zeros)))
         return results
 
-    def _output(self, name: str) -> Callable[[Arrays], np.ndarray]:
-        return lambda feeds: self._rerun(feeds).outputs[name]
+    def _output(self, name: str, old: Run) -> Callable[[Arrays], np.ndarray]:
+        return lambda feeds: self._rerun(feeds, old.start).outputs[name]
 
-    def _update(self, name: str, initial: np.ndarray) -> Callable[[Arrays], np.ndarray]:
-        return lambda feeds: self._rerun(feeds).updates.get(name, initial)
+    def _update(self, name: str, old: Run, initial: np.ndarray) -> Callable[[Arrays], np.ndarray]:
+        return lambda feeds: self._rerun(feeds, old.start).updates.get(name, initial)
 
     def _gradient(self, key: tuple[str, str], zeros: np.ndarray) -> Callable[[Arrays], np.ndarray]:
         return lambda feeds: self.before.gradients(feeds).get(key, zeros)
 
-    def _rerun(self, feeds: Arrays) -> Run:
+    def _rerun(self, feeds: Arrays, start: Arrays) -> Run:
         """Each output of a run asks for the same few further runs, so the last ones are remembered."""
         for run in self._reruns:
-            if all(np.array_equal(run.feeds[name], value) for name, value in feeds.items()):
+            starts_alike = run.start is start or not (run.start or start)
+            if starts_alike and all(np.array_equal(run.feeds[name], value) for name, value in feeds.items()):
                 return run
-        self._reruns = [*self._reruns[1 - _REMEMBERED_RUNS :], Run.of(self.before, feeds)]
+        self._reruns = [*self._reruns[1 - _REMEMBERED_RUNS :], Run.of(self.before, feeds, start)]
         return self._reruns[-1]
+
+
+def _words(name: str) -> list[str]:
+    """The words of a name, without the numbers that tell one instance of a model from another."""
+    return re.findall(r"[^\W\d_]+", name)

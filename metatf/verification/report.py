@@ -26,7 +26,7 @@ class Verification:
         outputs: For each output, changed variable and gradient, its worst comparison over all runs.
         worst: The one of those that is furthest from agreeing.
         inputs: The inputs on which it was.
-        route: Which of TensorFlow's loaders it was in, if any.
+        route: Which of TensorFlow's loaders it was in, if any, and whether in a second call.
         runs: How many sets of given or ordinary inputs were compared.
         probes: How many further sets, of other sizes and from the range of each dtype.
         skipped: What did not run, and so is not vouched for. `notes` says why.

@@ -25,6 +25,10 @@ _OWN_SCALE_FACTOR = 30
 """A small element's scale is a rough estimate, so it is held to this many times `rtol`."""
 
 
+class Undecided(Comparison):
+    """A difference that counts only as a doubt, which `problem` states."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Tolerances:
     """The caller's tolerances. `None` leaves one to the dtype and the values."""
@@ -44,7 +48,7 @@ class Tolerances:
             return _of_discrete(result, after, trial, exact)
         rtol = comparison.default_rtol(before) if self.rtol is None else self.rtol
         with np.errstate(all="ignore"):
-            if trial.kind not in (Kind.RUN, Kind.SIZE):
+            if not trial.kind.is_ordinary:
                 return _grossly(result, after, trial, max(rtol, _GROSS), self.atol or 0)
             if self.atol is not None:
                 return compare(name, before, after, rtol, self.atol)
@@ -109,10 +113,16 @@ def _grossly(result: Result, after: np.ndarray, trial: Trial, rtol: float, atol:
         where &= np.isfinite(wide(after))
     atol += rtol * comparison.typical_size(before) + 8 * comparison.epsilon(before) * max(trial.magnitude, 1)
     found = compare(name, before, after, rtol, atol, where)
-    if found.ok or trial.kind is Kind.EXACT:
+    if found.ok or trial.kind is Kind.EXACT or trial.is_exact:
         return found
     noise = comparison.rounding_noise(result.rerun, trial.run.feeds, before)
     is_erratic = (noise > atol + rtol * _magnitudes(before)).any()
+    if is_erratic and trial.kind is Kind.ROUND:
+        doubt = (
+            f"On round numbers they differ where the first target jumps, which rounding may or may not "
+            f"explain. {found}."
+        )
+        return Undecided(name, 0.0, problem=doubt)
     return Comparison(name, 0.0) if is_erratic else compare(name, before, after, rtol, atol + noise, where)
 
 

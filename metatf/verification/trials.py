@@ -6,13 +6,14 @@ import contextlib
 import dataclasses
 import enum
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from metatf.errors import RunError
 from metatf.extend import Arrays, LoadingError, Notes, Run, Runner, samples, sizes
+from metatf.verification import exactness
 from metatf.verification.comparison import is_inexact, wide
 from metatf.verification.pairing import Pair
 
@@ -23,6 +24,7 @@ _INDEX_LIMITS = (2**16, 2**14, 2**12, 2**10, 2**8)
 _MOST_THRESHOLDS = 12
 _MOST_KEYS = 16
 _LARGEST_EXACT = 1000
+_HALVES = (0.5, -0.5, 1.5, -1.5)
 _MAGNITUDES = (1e-5, 1e2, 1e5, 1e12)
 _FLOAT16_MAGNITUDES = (1e-2, 1e2, 2e3, 2e4)
 
@@ -30,10 +32,15 @@ _FLOAT16_MAGNITUDES = (1e-2, 1e2, 2e3, 2e4)
 class Kind(enum.Enum):
     RUN = "ordinary values"
     SIZE = "ordinary values in another shape"
+    STATE = "ordinary values, and the variables as an earlier call left them"
     ROUND = "zeros and ties"
     EXACT = "flags, strings and the graph's own thresholds, where a jump is no rounding"
     RANGE = "values far from ordinary ones, where only a gross difference counts"
     TOP = "values near the largest, where any way of computing may overflow"
+
+    @property
+    def is_ordinary(self) -> bool:
+        return self in (Kind.RUN, Kind.SIZE, Kind.STATE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +49,8 @@ class Trial:
     run: Run
     magnitude: float = 1.0
     """The size of its floating-point inputs."""
+    is_exact: bool = False
+    """Whether neither target's arithmetic can round on these inputs."""
 
 
 def main_trials(runner: Runner) -> list[Trial]:
@@ -72,24 +81,28 @@ def _as_many_as_it_takes(runner: Runner, accepted: Arrays, wanted: Arrays) -> Ru
     return found
 
 
-def _attempt(runner: Runner, feeds: Arrays) -> Run | None:
+def _attempt(runner: Runner, feeds: Arrays, start: Arrays | None = None) -> Run | None:
     with contextlib.suppress(RunError):
-        return Run.of(runner, feeds)
+        return Run.of(runner, feeds, start)
     return None
 
 
 class Probes:
     """Further trials, at other sizes and across the range of each dtype."""
 
-    def __init__(self, pair: Pair, first: Run, notes: Notes) -> None:
-        self._runner, self._first, self._notes = pair.before, first, notes
+    def __init__(self, pair: Pair, runs: Sequence[Run], notes: Notes) -> None:
+        self._runner, self._runs, self._first, self._notes = pair.before, runs, runs[0], notes
         self._thresholds = samples.thresholds([*pair.before.ops, *pair.after.ops])
         self._rng = np.random.default_rng(0)
+        self._rounds = any(op.type in exactness.ROUNDING for op in (*pair.before.ops, *pair.after.ops))
+        self._is_exact = self._rounds and all(exactness.is_exact(r.ops) for r in (pair.before, pair.after))
 
     def trials(self, scales_floats: bool) -> Iterator[Trial]:
         runner = self._runner
         results = (*self._first.outputs.values(), *self._first.updates.values())
-        if runner.generated and sum(value.nbytes for value in results) > _PROBED_BYTES:
+        is_large = sum(value.nbytes for value in results) > _PROBED_BYTES
+        yield from itertools.islice(self._of_changed_variables(), 1 if is_large else None)
+        if runner.generated and is_large:
             self._notes.skip(["other sizes and ranges of the inputs"], "the results are too large to keep")
             return
         floats = self._inputs(lambda dtype: dtype.is_floating)
@@ -110,6 +123,13 @@ class Probes:
     def _inputs(self, is_wanted: Callable[[tf.DType], bool]) -> list[str]:
         return [name for name, spec in self._runner.generated.items() if is_wanted(spec.dtype)]
 
+    def _of_changed_variables(self) -> Iterator[Trial]:
+        """Second calls. On a counter that is still 0, adding and assigning are the same."""
+        for earlier, later in zip(self._runs, [*self._runs[1:], self._first], strict=True):
+            run = _attempt(self._runner, later.feeds, earlier.updates) if earlier.updates else None
+            if run is not None and self._is_finite(run):
+                yield Trial(Kind.STATE, run)
+
     def _of_other_sizes(self) -> Iterator[Trial]:
         runner, tried, accepted = self._runner, 0, 0
         for seed, shapes in enumerate(sizes.variations(runner.generated, runner.shapes, runner.ops), 10):
@@ -127,7 +147,15 @@ class Probes:
         for numbers in ([0], [0, 1, -1, 2, 0.5]) if names else ():
             values = {name: self._rng.choice(numbers, self._first.feeds[name].shape) for name in names}
             if run := self._evidence(values):
-                yield Trial(Kind.ROUND, run)
+                yield Trial(Kind.ROUND, run, is_exact=self._is_exact)
+        for shift in range(len(_HALVES)) if names and self._rounds else ():
+            halves = np.roll(_HALVES, -shift)
+            if run := self._evidence(
+                {name: np.resize(halves, self._first.feeds[name].shape) for name in names}
+            ):
+                yield Trial(Kind.ROUND, run, is_exact=self._is_exact)
+            if min(self._first.feeds[name].size for name in names) >= len(halves):
+                break
 
     def _of_flags(self, names: list[str]) -> Iterator[Trial]:
         """Every setting of the first few boolean inputs. Any others take the same settings in turn."""

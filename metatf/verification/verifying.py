@@ -14,7 +14,7 @@ from metatf.verification.comparison import Comparison, failure
 from metatf.verification.doubts import doubts_about, unsteady_outputs
 from metatf.verification.report import Verification
 from metatf.verification.routes import Part, Route, Routes
-from metatf.verification.tolerances import Tolerances
+from metatf.verification.tolerances import Tolerances, Undecided
 from metatf.verification.trials import Kind, Probes, Trial, main_trials
 
 
@@ -99,6 +99,7 @@ class _Findings:
         self.needs_seeds = False
         """Whether a loader gave random outputs, which only a seeded copy can compare."""
         self._doubts: list[str] = []
+        self._undecided: dict[str, str] = {}
         self._errors: list[TargetError] = []
         self._worst: dict[str, _Worst] = {}
         self._runs = self._probes = 0
@@ -111,7 +112,7 @@ class _Findings:
         with _closing(part.pair.after for part in route.parts):
             for record in records:
                 pair, feeds = record.part.pair, [trial.run.feeds for trial in record.trials]
-                record.after = list(map(pair.run_after, feeds))
+                record.after = [pair.run_after(trial.run.feeds, trial.run.start) for trial in record.trials]
                 record.gradients_after = {
                     index: pair.gradients_after(feeds[index]) for index in record.gradients
                 }
@@ -132,6 +133,7 @@ class _Findings:
                 [f"{part.name} {route.how}".strip()], f"the first target fails ({str(error).rstrip('.')})"
             )
             return None
+        runs = [trial.run for trial in trials]
         if unsteady and part.is_extra:
             self.notes.skip([part.name], "its results are random")
             return None
@@ -139,12 +141,12 @@ class _Findings:
             self.needs_seeds = True
             self.notes.skip([f"the values of {name} {route.how}" for name in unsteady], "they are random")
         elif not part.is_extra:
-            self._doubts += doubts_about(runner, [trial.run for trial in trials], unsteady)
+            self._doubts += doubts_about(runner, runs, unsteady)
         effects = unwatched_effects([*runner.ops, *part.pair.after.ops])
         self.notes.skip((f"the effect of {op_type}" for op_type in effects), "only variables are watched")
         self.has_run |= not part.is_extra
         self._runs = max(self._runs, len(trials))
-        probes = list(Probes(part.pair, trials[0].run, self.notes).trials(self._tolerances.atol is None))
+        probes = list(Probes(part.pair, runs, self.notes).trials(self._tolerances.atol is None))
         self._probes = max(self._probes, len(probes))
         for index, probe in enumerate(probes, len(trials)):
             if self._wants_gradients and probe.kind in (Kind.SIZE, Kind.ROUND):
@@ -161,7 +163,7 @@ class _Findings:
         pair = record.part.pair
         for index, (trial, after) in enumerate(zip(record.trials, record.after, strict=True)):
             results = pair.values(trial.run, after)
-            if trial.kind not in (Kind.RUN, Kind.SIZE):  # A change may then round away on one side only.
+            if not trial.kind.is_ordinary:  # A change may then round away on one side only.
                 results = [r for r in results if r.initial is None or not isinstance(r.after, str)]
             if index in record.gradients:
                 results += pair.gradients(record.gradients[index], record.gradients_after[index])
@@ -176,8 +178,14 @@ class _Findings:
                     found = failure(name, "it is random, so its values cannot be compared")
                 else:
                     found = self._tolerances.compare(result._replace(name=name), trial, pair.before)
-                if not found.ok or trial.kind in (Kind.RUN, Kind.SIZE):
-                    self.keep(found, trial.run.feeds, route.how)
+                if isinstance(found, Undecided):
+                    self._undecided.setdefault(name, str(found.problem))
+                elif not found.ok or trial.kind.is_ordinary:
+                    when = (
+                        "in a second call, on the variables that a first one left" if trial.run.start else ""
+                    )
+                    self.keep(found, trial.run.feeds, ", ".join(filter(None, [route.how, when])))
+        self._doubts += pair.doubts(trial.run for trial in record.trials)
         self.notes.include(pair.notes)
         self.notes.include(pair.before.notes)
 
@@ -190,6 +198,7 @@ class _Findings:
         if not self.has_run and self._errors:
             raise self._errors[0]
         worst = max(self._worst.values(), key=lambda each: each.comparison.excess, default=None)
+        doubts = [*self._doubts, *self._undecided.values()]
         return Verification(
             outputs={name: each.comparison for name, each in self._worst.items()},
             worst=worst.comparison if worst else None,
@@ -198,8 +207,8 @@ class _Findings:
             runs=self._runs,
             probes=self._probes,
             skipped=tuple(dict.fromkeys(self.notes.skipped)),
-            doubts=tuple(dict.fromkeys(self._doubts)),
-            notes=tuple(dict.fromkeys([*self._doubts, *self.notes])),
+            doubts=tuple(dict.fromkeys(doubts)),
+            notes=tuple(dict.fromkeys([*doubts, *self.notes])),
         )
 
 

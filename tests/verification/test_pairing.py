@@ -65,3 +65,56 @@ def test_swapped_names_of_arguments_are_a_mismatch_by_keyword():
     function = traced(lambda a, b: a - b, Spec([]), Spec([]))
     report = verify(function, rename_signature(function, "serving_default", inputs=SWAP))
     assert not report.ok and report.worst.name == "by keyword: output"
+
+
+def counting(variable):
+    return traced(lambda t: (variable.assign_add(1.0), t)[1], Spec([]))
+
+
+def test_changing_another_live_variable_is_a_mismatch():
+    hits, misses = tf.Variable(0.0, name="hits"), tf.Variable(0.0, name="misses")
+    assert "only the first target changes it" in str(verify(counting(hits), counting(misses)))
+    assert not verify(counting(hits), counting(hits)).doubts
+    assert verify(counting(tf.Variable(0.0)), counting(tf.Variable(0.0))).doubts
+
+
+def test_changing_another_variable_of_one_graph_is_a_mismatch(graph):
+    t = placeholder([], "t")
+    hits, misses = (v1.Variable(0.0, name=name, use_resource=True) for name in ("hits", "misses"))
+    assert not verify(hits.assign_add(t) * 1, misses.assign_add(t) * 1)
+    assert verify(hits.assign_add(t) * 1, hits.assign_add(t) * 1)
+
+
+def test_two_instances_of_a_model_are_compared_as_they_train():
+    def training(name, rate):
+        layer = tf.keras.layers.Dense(2, kernel_initializer="ones")
+        model = tf.keras.Sequential([tf.keras.Input([3]), layer], name=name)
+        optimizer = tf.keras.optimizers.SGD(rate, momentum=0.5)
+        optimizer.build(model.trainable_variables)
+
+        def step(t):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_sum(tf.sin(model(t)))
+            optimizer.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
+            return loss
+
+        return traced(step, Spec([2, 3]))
+
+    report = verify(training("old", 0.1), training("new", 0.1))
+    assert report.ok and "counterparts" in report.doubts[0], report
+    assert not verify(training("old", 0.1), training("new", 0.2))
+
+
+@pytest.mark.parametrize("is_saved", [False, True])
+@pytest.mark.parametrize("is_given", [False, True])
+def test_a_second_call_runs_on_what_the_first_one_left(tmp_path, is_saved, is_given):
+    total = tf.Variable(0.0, name="total")
+    adding = traced(lambda t: total.assign_add(t) * 1, Spec([], name="t"))
+    setting = traced(lambda t: total.assign(t) * 1, Spec([], name="t"))
+    if is_saved:
+        adding, setting = (exported(tmp_path / str(i), f, v=total) for i, f in enumerate([adding, setting]))
+    args = [{"t": 2.0} if is_saved else 2.0] * is_given
+    report = verify(adding, setting, *args)
+    assert not report.ok and "second call" in report.route
+    assert verify(adding, adding, *args) and verify(setting, setting, *args)
+    assert total.numpy() == 0
