@@ -37,8 +37,10 @@ class SessionRunner(Runner):
         for name, op in self._variables.items():
             outer = eager_value(op)
             self.origins[name] = id(op if outer is None else outer)
-            if outer is not None or op.obj is not None:
-                self.homes[name] = EAGER if outer is not None else op.obj.graph
+            if outer is not None:
+                self.homes[name] = EAGER
+            elif op.obj is not None:
+                self.homes[name] = op.obj.graph
         self.origins |= {name: identity_of(t) for entry in self._entries for name, t in entry.inputs.items()}
         self.seeds_random_ops = host.seeds_random_ops and any(op.type in traits.RANDOM for op in ops)
         self._writes = any(map(Search(changes_state), feeding.outputs))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 import numpy as np
 import tensorflow as tf
@@ -99,7 +100,7 @@ def _callees(bodies: Sequence[Body]) -> list[str]:
 
 def _counts(step: Body) -> bool:
     """Whether a loop's body adds 1 to its first variable, as that of `tf.while_loop` does."""
-    first = behind_identities(step.results[0])
+    first = behind_identities(cast(Tensor, step.results[0]))
     if first.op.type not in traits.SUMS or first.dtype not in (tf.int32, tf.int64) or first.shape.dims != ():
         return False
     others = [term for term in first.op.flat if behind_identities(term).op is not step.inputs[0]]
