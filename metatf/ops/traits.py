@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 
 import tensorflow as tf
 from tensorflow.core.framework.op_def_pb2 import OpDef
@@ -81,17 +82,30 @@ ALWAYS_ALIASING = FLOW | _names(
 )
 """Ops whose output is their input's own memory."""
 
+_CONTAINER = re.compile(
+    "Tensor(Array|List|Map)|Optional|Variant|Dataset|Iterator|^Stack|^Queue|^Barrier|Stage|Unstage|MapPeek"
+    "|Session(Handle|Tensor)|PyFunc"
+)
+CONTAINERS = frozenset(filter(_CONTAINER.search, dir(tf.raw_ops)))
+"""Ops that put a tensor into a list, a queue or the like, or take one out. Neither copies it."""
+
 ALIASING = (
     ALWAYS_ALIASING
+    | CONTAINERS
     | CALLS
     | CONDITIONALS
     | _names(
-        """AddN All Any BatchToSpace BatchToSpaceND BroadcastTo Cast ConjugateTranspose Max Mean Min MirrorPad
-        Pack Pad PadV2 Prod ReverseV2 Slice SpaceToBatch SpaceToBatchND Split SplitV StatelessWhile
-        StridedSlice Sum Tile Transpose Unpack While"""
+        """AddN All Any BatchToSpace BatchToSpaceND BroadcastTo Cast ConjugateTranspose Einsum MatrixBandPart
+        Max Mean Min MirrorPad Pack Pad PadV2 Prod RandomShuffle Reverse ReverseV2 Slice SpaceToBatch
+        SpaceToBatchND Split SplitV StatelessWhile StridedSlice Sum Tile Transpose Unpack While"""
     )
 )
 """Ops whose output may be their input's own memory: the others hand it on when they have nothing to do."""
+
+ALLOCATING = (
+    SHAPE_PRESERVING | BROADCASTING | _names("BatchMatMulV2 DeepCopy Empty Fill MatMul Rank Shape Size")
+) - ALIASING
+"""Ops whose output is sure to have memory that nothing else uses."""
 
 IN_PLACE = _names("InplaceAdd InplaceSub InplaceUpdate _ParallelConcatUpdate")
 """Ops that overwrite their first input, although that is neither a reference nor a resource."""

@@ -1,6 +1,7 @@
 """Which tensors may change after they are computed, because they share memory with something that is written.
 
 That is a ref variable, or the operand of an op that writes in place. Resource variables copy on write.
+Few bodies write in place. In those, an op is taken to share its operands' memory unless it is known not to.
 """
 
 from __future__ import annotations
@@ -35,18 +36,26 @@ class Memory:
         self._changing: dict[int, tuple[bool, Op]] = {}
         schemas = {op.op_def.schema for op in self._ops}
         overwritten = list(exposed)
+        self._writes_in_place = bool(exposed)
         if any(schema.may_call or schema.name in traits.IN_PLACE for schema in schemas):
             callees = callees or Callees()
             for op in self._ops:
-                if op.type in traits.IN_PLACE:
-                    overwritten.append(op.flat[0])
-                elif not traits.IN_PLACE.isdisjoint(callees.types_inside(op)):
-                    overwritten += op.flat
+                if not traits.IN_PLACE.isdisjoint({op.type, *callees.types_inside(op)}):
+                    overwritten += op.flat[:1] if op.type in traits.IN_PLACE else op.flat
+                    self._writes_in_place = True
+        if self._writes_in_place:
+            # No edge need lead from the op that stores a tensor to the one that takes it out again.
+            overwritten += [tensor for op in self._ops if _may_store(op) for tensor in op.flat]
         self._overwritten = _sharing_memory_with(overwritten)
         self.is_constant = not (
-            ops is None or overwritten or any(schema.gives_reference for schema in schemas)
+            ops is None or self._writes_in_place or any(schema.gives_reference for schema in schemas)
         )
         """Whether no tensor of the body ever changes, as in most graphs."""
+        self._containers_change = False
+        if not self.is_constant:
+            stored = (tensor for op in self._ops if _is_shared_container(op) for tensor in _contents(op))
+            self._containers_change = any(map(self.may_change, stored))
+            self._changing.clear()
 
     def is_overwritten(self, op: Op) -> bool:
         """Whether an op that writes in place may be handed the memory of one of this op's outputs."""
@@ -59,14 +68,21 @@ class Memory:
         known, pending = self._changing, [tensor.op]
         while pending:
             op = pending[-1]
-            sources = _aliased_inputs(op)
+            sources = _aliased_inputs(op, self._writes_in_place)
             unknown = [source.op for source in sources if id(source.op) not in known]
             if unknown:
                 pending += unknown
                 continue
-            is_written = op.op_def.schema.gives_reference or self.is_overwritten(op)
+            is_written = op.op_def.schema.gives_reference or self.is_overwritten(op) or self._retrieves(op)
             known[id(pending.pop())] = is_written or any(known[id(source.op)][0] for source in sources), op
         return known[id(tensor.op)][0]
+
+    def _retrieves(self, op: Op) -> bool:
+        """Whether an op may take memory that changes out of a queue, a variable or the like."""
+        schema = op.op_def.schema
+        if self._writes_in_place:
+            return schema.stateful and not schema.traits.random
+        return self._containers_change and _is_shared_container(op)
 
     def is_read_by(self, op: Op) -> bool:
         """Whether an op has an operand that may change."""
@@ -77,12 +93,12 @@ class Memory:
         if self.is_constant:
             return False
         calls = [op for op in self._ops if op.op_def.schema.may_call]
-        return any(self.is_read_by(op) or self.is_overwritten(op) for op in calls)
+        return any(self.is_read_by(op) or self.is_overwritten(op) or self._retrieves(op) for op in calls)
 
     @functools.cached_property
     def orders_reads_and_writes(self) -> bool:
         """Whether some read has to come before or after a write. Initializers and savers order none."""
-        if self._overwritten:
+        if self._writes_in_place:
             return True
         writers = {id(op): op for op in self._ops if _writes_to_a_reference(op)}
         ordered = set(map(id, postorder(writers.values())))
@@ -103,11 +119,27 @@ def _writes_to_a_reference(op: Op) -> bool:
     return schema.has_effect and op.type not in traits.FLOW and any(arg.is_ref for arg in schema.inputs)
 
 
-def _aliased_inputs(op: Op) -> Sequence[Tensor]:
+def _may_store(op: Op) -> bool:
+    return op.op_def.schema.has_effect and op.type not in traits.FLOW and op.type not in traits.IN_PLACE
+
+
+def _is_shared_container(op: Op) -> bool:
+    """Whether an op's container is state, as a queue is, and not a value, as a `TensorList` is."""
+    return op.type in traits.CONTAINERS and op.op_def.schema.stateful
+
+
+def _contents(op: Op) -> Sequence[Tensor]:
+    """The operands of a container op, past a version 1 handle, which is a reference that never changes."""
+    return op.flat[sum(arg.is_ref for arg in op.op_def.schema.inputs) :]
+
+
+def _aliased_inputs(op: Op, suspects_all: bool) -> Sequence[Tensor]:
     """The inputs whose memory an op may hand on as its output."""
     schema = op.op_def.schema
+    if op.type in traits.CONTAINERS:
+        return _contents(op)
     if op.type not in traits.ALIASING and op.type not in traits.IN_PLACE and not schema.is_function:
-        return ()
+        return op.flat if suspects_all and op.type not in traits.ALLOCATING else ()
     return op.flat if schema.has_list_input or schema.is_function else op.flat[:1]
 
 
@@ -118,5 +150,5 @@ def _sharing_memory_with(tensors: Sequence[Tensor]) -> set[int]:
     for op in pending:
         if id(op) not in found:
             found.add(id(op))
-            pending += [tensor.op for tensor in _aliased_inputs(op)]
+            pending += [tensor.op for tensor in _aliased_inputs(op, suspects_all=True)]
     return found
