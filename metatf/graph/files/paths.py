@@ -11,6 +11,7 @@ import filecmp
 import os
 import re
 import shutil
+import stat
 from collections.abc import Iterator
 
 import tensorflow as tf
@@ -92,10 +93,24 @@ def have_same_content(first: str, second: str) -> bool:
     return read(first) == read(second)
 
 
+def copy_permissions(source: str, copy: str) -> None:
+    """Allow others no more in `copy` than in `source`, nor than in a new file. Its owner may always write."""
+    if not (is_local(source) and is_local(copy) and os.path.exists(source)):
+        return
+    old, new = os.stat(source), os.stat(copy)
+    allowed = new.st_mode | (new.st_mode & 0o444) >> 2  # what the umask leaves; who may read may also run
+    mode = old.st_mode & allowed & 0o777
+    if old.st_gid != new.st_gid:
+        mode &= ~stat.S_IRWXG | (mode & stat.S_IRWXO) << 3  # to the source, this group counts as others
+    with contextlib.suppress(OSError):  # some file systems have no permissions
+        os.chmod(copy, mode | (stat.S_IRWXU if os.path.isdir(copy) else stat.S_IRUSR | stat.S_IWUSR))
+
+
 def copy_file(source: str, copy: str) -> None:
-    """Copy a file, and on the local disk its modification time too."""
+    """Copy a file, and on the local disk its modification time and permissions too."""
     if is_local(source) and is_local(copy):
         shutil.copyfile(source, copy)
+        copy_permissions(source, copy)
         status = os.stat(source)
         os.utime(copy, ns=(status.st_atime_ns, status.st_mtime_ns))
     else:

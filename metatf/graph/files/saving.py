@@ -23,7 +23,7 @@ from metatf.graph.files.checkpoints import write_checkpoint
 from metatf.graph.files.exporting import TOO_LARGE, export
 from metatf.graph.files.paths import gfile, join
 from metatf.graph.files.serving import graph_of_tensors, servable
-from metatf.graph.targets.bundle import CHECKPOINT_PREFIX, Bundle
+from metatf.graph.targets.bundle import CHECKPOINT_FILE, CHECKPOINT_PREFIX, Bundle
 from metatf.graph.targets.function_adapters import ConcreteAdapter
 from metatf.graph.targets.kinds import adapter_for, meta_graph_of
 from metatf.graph.targets.meta_graph import TFlowMetaGraph
@@ -152,8 +152,24 @@ def _write_model(graph: TFlowMetaGraph, outputs: dict[str, str], new: Path, dest
         write_checkpoint(bundle.checkpoint, new / CHECKPOINT_PREFIX)
     graphs = [*bundle.others[: bundle.position], graph, *bundle.others[bundle.position :]]
     _write_graphs(graphs, bundle.schema_version, new)
+    if bundle.folder is not None:
+        _keep_private(bundle, new)
     for note in bundle.notes:
         warn(note)
+
+
+def _keep_private(bundle: Bundle[TFlowMetaGraph], new: Path) -> None:
+    """Give the folders, and the files that were written anew, the permissions of their sources."""
+    assert bundle.folder is not None
+    for path in (new, *new.rglob("*")):
+        name = path.relative_to(new).as_posix()
+        sources = [join(bundle.folder, name)]
+        if name == layout.GRAPH_FILES[0]:
+            sources = [join(bundle.folder, each) for each in layout.GRAPH_FILES]
+        elif CHECKPOINT_FILE.fullmatch(name) and paths.is_local(bundle.folder):
+            sources = list(map(str, Path(bundle.folder).glob(f"{CHECKPOINT_PREFIX}*")))  # shards may differ
+        for source in sources if name not in bundle.files else ():
+            paths.copy_permissions(source, str(path))
 
 
 def _carry_over(source: str, copy: Path, is_in_place: bool) -> None:

@@ -68,7 +68,8 @@ class Checkpoint:
     def tensors(self) -> dict[str, StoredTensor]:
         self.check()
         try:
-            reader = tf.train.load_checkpoint(self.prefix)
+            # `tf.train.load_checkpoint` first asks if the prefix is a folder, and `ram://` says that it is.
+            reader = tf.compat.v1.train.NewCheckpointReader(self.prefix)
         except (tf.errors.OpError, ValueError, RuntimeError) as error:
             raise self.unreadable(error) from error
         dtypes, shapes = reader.get_variable_to_dtype_map(), reader.get_variable_to_shape_map()

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from metatf import LoadError, Rule, SaveError, find, limits, load, mt, rewrite, save, var
+from metatf import LoadError, Rule, SaveError, find, freeze, limits, load, mt, rewrite, save, var, with_weights
 from metatf.graph.files import paths
 from metatf.graph.files.loading import folder_as_loaded
 from tests.loaders import served
@@ -270,3 +270,48 @@ def test_a_url_never_becomes_a_local_folder(edited, bucket):
     with pytest.raises(SaveError, match="path is empty"):
         save(SINE, "")
     assert sorted(os.listdir()) == ["old", "source"]
+
+
+def test_the_weights_of_a_model_in_memory_can_be_read(edited):
+    path = f"ram://{uuid.uuid4().hex}/model"
+    save(edited, path)
+    assert [value.item() for value in load(path).weights.values()] == [2.0]
+    save(freeze(load(path)), "frozen")
+    assert not load("frozen").weights
+    assert tf.saved_model.load("frozen").signatures["serving_default"](t=tf.constant(3.0))["y"] == -6
+
+
+@pytest.fixture
+def umask():
+    old = os.umask(0o022)
+    yield
+    os.umask(old)
+
+
+def test_a_new_folder_has_the_permissions_of_its_source(edited, umask):
+    os.mkdir("source/notes")
+    for name in "secret.txt", "run.sh", "open.txt", "notes/diary.txt":
+        Path("source", name).write_text("text")
+    wanted = {"secret.txt": 0o600, "run.sh": 0o750, "notes": 0o700, "saved_model.pb": 0o640, ".": 0o750}
+    for name, permissions in (wanted | {"open.txt": 0o4666}).items():
+        os.chmod(f"source/{name}", permissions)
+    save(rewrite(load("source"), NEGATED), "new")
+    assert {name: mode(f"new/{name}") for name in wanted} == wanted
+    assert mode("new/open.txt") == 0o644
+
+
+def test_a_checkpoint_that_is_written_anew_stays_private(edited, umask):
+    for path in Path("source/variables").iterdir():
+        path.chmod(0o600)
+    model = load("source")
+    save(with_weights(model, dict.fromkeys(model.weights, np.float32(3))), "new")
+    assert {mode(path) for path in Path("new/variables").iterdir()} == {0o600}
+
+
+def test_a_copy_of_a_read_only_model_can_be_saved_over(edited, umask):
+    for path in [*Path("source").rglob("*"), Path("source")]:
+        path.chmod(0o555 if path.is_dir() else 0o444)
+    save(load("source"), "new")
+    assert {mode(path) for path in [*Path("new").rglob("*"), Path("new")]} == {0o755, 0o644}
+    save(edited, "new")
+    assert tf.saved_model.load("new").signatures["serving_default"](t=tf.constant(3.0))["y"] == -6
