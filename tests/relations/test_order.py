@@ -46,6 +46,14 @@ def test_a_number_and_its_constant_are_one_answer():
     assert answers(x, consto(mt(2.0), x), eq(x, 2.0)) == (2.0,)
 
 
+def test_a_number_beside_two_dtypes_is_one_answer():
+    wide = mt.cast(a, tf.float64)
+    for first, second, dtype in (a, i, tf.float32), (a, wide, tf.float32), (i, wide, tf.float64):
+        goals = eq(first * 2.0, first * x), eq(second * 2, second * x), eq(x, 2)
+        assert {run(0, x, *order)[0].dtype for order in itertools.permutations(goals)} == {dtype}
+        assert answers((first * x, second * x), *goals) == ((first * 2, second * 2),)
+
+
 def test_a_variable_stands_for_one_node(graph):
     source = placeholder([2])
     first, second = tf.exp(source, name="first"), tf.exp(source, name="second")

@@ -211,13 +211,17 @@ def _is_python_number(value: object) -> bool:
 
 
 def _specificity(value: object) -> tuple[int, ...]:
-    """Orders values that unify by how much they leave open."""
+    """Orders values that unify by how much they leave open.
+
+    Weak terms unify whatever their dtypes, so those are ordered too, lest the first one to come should win.
+    """
     if isinstance(value, np.ndarray | np.generic | tf.DType | tf.TensorShape | values.AttrList):
         return (1,)
     op = op_of(value)
     if op is None or not op.ground:
         return ()
-    return 1, op.source is not None, op.name is not None, not op.node_def.attr.free
+    dtypes = [-dtype.as_datatype_enum for dtype in op.dtypes or () if dtype is not None]
+    return 1, op.source is not None, op.name is not None, not op.node_def.attr.free, *dtypes
 
 
 def _calling_as(written: TFlowMetaNodeDef, node: TFlowMetaNodeDef) -> Attrs | Var:
