@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import keyword
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -31,6 +32,8 @@ from tensorflow.python.grappler.tf_optimizer import OptimizeGraph
 from tensorflow.python.ops import resource_variable_ops, while_v2
 from tensorflow.python.ops.handle_data_util import copy_handle_data
 from tensorflow.python.saved_model.pywrap_saved_model.fingerprinting import CreateFingerprintDef
+
+from metatf.errors import TargetError
 
 __all__ = [
     "AutomaticControlDependencies",
@@ -312,10 +315,18 @@ def attributes(library_entry: Any) -> dict[str, Any]:
     return {key: attrs[key] for key in sorted(attrs) if key in MONOMORPHIC_FUNCTION_ALLOWLIST}
 
 
+def parameter_name(key: str) -> str:
+    """What TensorFlow calls the Python parameter for an input's key. It sorts keywords by these names."""
+    name = function_types.sanitize_arg_name(key) if key else key
+    if not name.isidentifier() or keyword.iskeyword(name) or name == "self":
+        raise TargetError(f"TensorFlow cannot call a function that has an input {key!r}. Choose another key.")
+    return name
+
+
 def signature_of_keys(keys: Iterable[str]) -> inspect.Signature:
     """A Python signature with one parameter for each key, which need not be an identifier."""
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-    return inspect.Signature([inspect.Parameter(function_types.sanitize_arg_name(key), kind) for key in keys])
+    return inspect.Signature([inspect.Parameter(parameter_name(key), kind) for key in keys])
 
 
 def argument_names(concrete: ConcreteFunction) -> list[str]:
@@ -338,7 +349,7 @@ def concrete_function(
     parameters = list(signature.parameters.values())
     if keywords is not None:
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-        names = map(function_types.sanitize_arg_name, keywords)
+        names = map(parameter_name, keywords)
         forms = [function_types.Parameter(name, kind, False, None) for name in names]
         types = [parameter.type_constraint for parameter in parameters]
     else:

@@ -68,8 +68,8 @@ class State:
 class Weights(Mapping[str, np.ndarray]):
     """The values of a program's variables, by name, read one at a time."""
 
-    def __init__(self, state: State) -> None:
-        self._values = {name: each.value for name, each in state.variables.items() if each.value is not None}
+    def __init__(self, variables: Mapping[str, Variable]) -> None:
+        self._values = {name: each.value for name, each in variables.items() if each.value is not None}
 
     def __getitem__(self, name: str) -> np.ndarray:
         if name not in self._values:

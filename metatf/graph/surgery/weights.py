@@ -26,12 +26,15 @@ def with_weights(model: TFlowMetaGraph, arrays: Mapping[str, ArrayLike]) -> TFlo
         raise TargetError(
             "with_weights takes a SavedModel from `load`. For a live model, assign its variables."
         )
-    entries = model.bundle.stored_tensors()
+    entries, weights = model.bundle.stored_tensors(), model.weights
     for name, array in arrays.items():
-        variable = model.state.variables.get(name)
+        variable = model.state.variables[name] if name in weights else None
         if variable is None or not isinstance(variable.value, SavedValue):
+            raise TargetError(f"The model has no stored variable {name!r}.{suggestion(name, list(weights))}")
+        if model.twin_keys and name not in model.objects.by_node:
             raise TargetError(
-                f"The model has no stored variable {name!r}.{suggestion(name, list(model.weights))}"
+                f"The model stores variables twice, once for each loader. No signature uses {name!r}, so its "
+                "second copy cannot be found. Load the model with tf.saved_model.load, and assign it there."
             )
         saved, value = variable.value, _converted(name, array, variable)
         if saved.part:
@@ -39,7 +42,7 @@ def with_weights(model: TFlowMetaGraph, arrays: Mapping[str, ArrayLike]) -> TFlo
             whole[saved.slices()] = value
             value = whole
         value.flags.writeable = False
-        entries[saved.key] = value
+        entries[saved.key] = entries[model.twin_keys.get(name, saved.key)] = value
     files = {name: file for name, file in model.bundle.files.items() if not CHECKPOINT_FILE.fullmatch(name)}
     return model.with_bundle(dataclasses.replace(model.bundle, files=files, checkpoint=entries))
 

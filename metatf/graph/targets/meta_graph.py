@@ -29,6 +29,7 @@ from metatf.graph.targets.saved_gradients import SavedGradients
 from metatf.graph.targets.saved_model.objects import Objects
 from metatf.graph.targets.saved_model.signatures import read_signatures
 from metatf.graph.targets.saved_model.state_reading import read_state
+from metatf.graph.targets.saved_model.twins import twin_keys
 from metatf.meta.convert.reading import NodeReader, mark_legacy_placeholders, parse_input
 from metatf.meta.convert.writing import NodeWriter
 from metatf.meta.facts import mark_fed
@@ -138,7 +139,8 @@ class TFlowMetaGraph(TFlowMetaSymbol):
     @property
     def weights(self) -> Mapping[str, np.ndarray]:
         """The value of each stored variable, by its node's name. A value is read when it is asked for."""
-        return Weights(self.state)
+        copies = set(self.twin_keys.values())
+        return Weights({name: each for name, each in self.state.variables.items() if each.key not in copies})
 
     def __getitem__(self, place: Place) -> Value:
         if isinstance(place, str) and parse_input(place)[0] in self.by_name:
@@ -200,6 +202,11 @@ class TFlowMetaGraph(TFlowMetaSymbol):
     @functools.cached_property
     def state(self) -> State:
         return read_state(self.body(), self.library(), self.shell, self.bundle, self.objects.trainable)
+
+    @functools.cached_property
+    def twin_keys(self) -> dict[str, str]:
+        """The second key of each variable that a signature uses and that the checkpoint holds twice."""
+        return twin_keys(self.objects, self.state, self.bundle)
 
     def program(self) -> Program:
         return Program(self.body(), self.library(), self.objects.signatures, self.state, self.objects.exports)

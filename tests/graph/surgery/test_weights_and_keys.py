@@ -1,9 +1,10 @@
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
 from metatf import TargetError, freeze, load, mt, rename, rename_signature, save, substitute, with_weights
-from tests.graph.surgery.models import ROWS, assert_serves
+from tests.graph.surgery.models import ROWS, assert_serves, exported
 
 
 def test_weights_are_read_by_name(model, classifier):
@@ -69,3 +70,33 @@ def test_a_node_inside_a_function_is_renamed(model, classifier, tmp_path):
     renamed = rename(model, {"hidden": "features"})
     assert_serves(renamed, tmp_path / "renamed", {"x": ROWS}, {"logits": classifier.logits(ROWS)})
     assert load(tmp_path / "renamed")["features"].type == "Tanh"
+
+
+@pytest.mark.parametrize("keys", [("user-id", "user_age"), ("x.b", "x0"), ("a", "1"), ("B", "a")], ids=str)
+def test_keys_that_python_spells_otherwise_reach_their_own_inputs(keys, tmp_path):
+    specs = [tf.TensorSpec([], name=name) for name in "ab"]
+    model = exported(tmp_path / "old", lambda a, b: {"y": a - b}, *specs)
+    new = rename_signature(model, "serving_default", inputs=dict(zip("ab", keys, strict=True)))
+    feeds = dict(zip(keys, (3.0, 1.0), strict=True))
+    assert_serves(new, tmp_path / "new", feeds, {"y": 2})
+    assert_serves(freeze(load(tmp_path / "new")), tmp_path / "frozen", feeds, {"y": 2})
+
+
+@pytest.mark.parametrize("keys", [("class", "b"), ("self", "b"), ("x.y", "x_y")], ids=str)
+def test_keys_that_a_loader_cannot_take_are_refused(keys, tmp_path):
+    specs = [tf.TensorSpec([], name=name) for name in "ab"]
+    model = exported(tmp_path / "old", lambda a, b: {"y": a - b}, *specs)
+    with pytest.raises(TargetError, match=repr(keys[0])):
+        rename_signature(model, "serving_default", inputs=dict(zip("ab", keys, strict=True)))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_variable_that_is_stored_twice_changes_for_both_loaders(order, tmp_path):
+    scale, idle = keras.Variable(2.0, name="scale"), keras.Variable(0.0, name="idle")
+    kept = [scale, idle, scale.value, idle.value][::order]
+    model = exported(tmp_path / "old", lambda x: {"y": x * scale}, tf.TensorSpec([], name="x"), kept=kept)
+    (name,) = [name for name in model.weights if name.startswith("scale")]
+    assert_serves(with_weights(model, {name: 5}), tmp_path / "new", {"x": 3.0}, {"y": 15})
+    if model.twin_keys:
+        with pytest.raises(TargetError, match="No signature uses"):
+            with_weights(model, {name: 1 for name in model.weights if name.startswith("idle")})

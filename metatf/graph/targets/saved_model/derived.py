@@ -10,6 +10,7 @@ from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.protobuf.meta_graph_pb2 import TensorInfo
 from tensorflow.core.protobuf.struct_pb2 import StructuredValue, TensorSpecProto
 
+from metatf import _tf
 from metatf.errors import TargetError
 from metatf.graph.program.body import Body, identity, placeholder, recolocated
 from metatf.graph.targets.function_defs import function_def
@@ -78,6 +79,16 @@ def function_of(
 def argument_name(key: str) -> str:
     name = re.sub(r"[^a-z0-9_]", "_", key.lower())
     return name if name[:1].isalpha() else f"input_{name}"
+
+
+def in_calling_order(keys: Iterable[str]) -> list[str]:
+    """A signature's input keys, in the order in which a loaded signature passes them to its function."""
+    by_name: dict[str, str] = {}
+    for key in sorted(keys):
+        other = by_name.setdefault(_tf.parameter_name(key), key)
+        if other != key:
+            raise TargetError(f"tf.saved_model.load cannot tell the input keys {other!r} and {key!r} apart.")
+    return [by_name[name] for name in sorted(by_name)]
 
 
 def spec_of(info: TensorInfo, name: str) -> tf.TypeSpec:

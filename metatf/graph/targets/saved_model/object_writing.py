@@ -166,7 +166,8 @@ class ObjectWriter:
         for key in self.new.signatures:
             definition = self.shell.signature_def[key]
             inputs = {
-                each: derived.spec_of(definition.inputs[each], each) for each in sorted(definition.inputs)
+                each: derived.spec_of(definition.inputs[each], each)
+                for each in derived.in_calling_order(definition.inputs)
             }
             outputs = {
                 each: derived.spec_of(definition.outputs[each], each) for each in sorted(definition.outputs)
