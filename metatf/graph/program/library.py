@@ -12,6 +12,7 @@ from metatf.errors import warn
 from metatf.graph.program.body import Body, map_ops
 from metatf.graph.program.calls import relinked
 from metatf.graph.program.differentiable import with_distinct_arguments
+from metatf.graph.program.repeated_terms import with_terms_shielded
 from metatf.meta.terms.core import Op
 
 Entry = TypeVar("Entry")
@@ -65,7 +66,8 @@ class Library(abc.ABC, Generic[Entry]):
         return relinked(op, renames, ChainMap(self.defined, op.node_def.library))  # type: ignore[arg-type]
 
     def _define(self, name: str, caller: Op | None, body: Body, is_copy: bool) -> str:
-        new_name, entry = self._write(name, caller, with_distinct_arguments(body), is_copy)
+        body = with_distinct_arguments(with_terms_shielded(body))
+        new_name, entry = self._write(name, caller, body, is_copy)
         self.defined[new_name] = entry
         self._bodies.pop(new_name, None)
         return new_name

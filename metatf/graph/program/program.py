@@ -12,6 +12,7 @@ from metatf.errors import TargetError
 from metatf.graph.program.body import Body, distinct
 from metatf.graph.program.differentiable import with_distinct_arguments
 from metatf.graph.program.library import Library
+from metatf.graph.program.repeated_terms import with_terms_shielded
 from metatf.graph.program.state import State
 from metatf.meta.terms.core import Op, Value, op_of
 from metatf.meta.terms.traversal import postorder
@@ -87,7 +88,9 @@ class Program:
     def changed(self, change: Callable[[Program], Program]) -> Program:
         """What `change` makes of the program, fit to be written."""
         new = change(self)
-        return new if new.main is self.main else new.with_main(with_distinct_arguments(new.main))
+        if new.main is self.main:
+            return new
+        return new.with_main(with_distinct_arguments(with_terms_shielded(new.main)))
 
     def with_main(self, main: Body) -> Program:
         return dataclasses.replace(self, main=main)
