@@ -121,7 +121,7 @@ class Splicer:
         """An existing tensor, or an `Identity` or copy of it where an op must take the place of `old`."""
         root, memory = op_of(old), self.scope.memory
         copies = not memory.is_constant and safety.needs_a_copy(old, value, memory)
-        if not (waits or copies or self._needs_an_op(root, value.op)):
+        if not (waits or copies or self._needs_an_op(root, value.op, site)):
             return value
         op_type = "Snapshot" if copies else "Identity"
         if root.type == op_type and is_same(root.flat[0], value):
@@ -129,19 +129,18 @@ class Splicer:
         name = self._name_for(root, op_type, is_root=True, site=site)
         return make_tensor(identity([value], name, waits, root.node_def.device, op_type), 0)
 
-    def _needs_an_op(self, root: Op, source: Op) -> bool:
+    def _needs_an_op(self, root: Op, source: Op, site: Op) -> bool:
         """Whether the users of `root` cannot simply read from `source`."""
         key, schema = id(self.scope.origins.get(id(root), root)), source.op_def.schema
         if key in self.pinned and root.has_one_output:
             return True  # its name must stay
         if schema.gives_reference:
             return True  # they read a value, not a variable
-        if (
-            not schema.pure
-            and _is_awaited_by_output(source)
-            and (key in self._awaited or key not in self._members)
-        ):
+        if _is_awaited_by_output(source) and (key in self._awaited or key not in self._members):
             return True
+        is_passed_in = self.body.function is not None and (source.type == "Placeholder" or schema.may_call)
+        if is_passed_in and (key if key in self._members else id(site)) in self._awaited:
+            return True  # nothing can wait on an argument itself, though the caller's effects lie behind it
         return not self.body.named and key in self._results and not _is_fetchable(source)
 
     def _relabelled(self, old: Value, new: Op) -> tuple[Value] | None:
@@ -258,9 +257,10 @@ def _is_awaited_by_output(op: Op) -> bool:
     """Whether waiting for the op is less than waiting for one of its outputs.
 
     A `Switch` runs whichever branch is taken, and an assertion inside a function may guard only a result.
+    A call, branch or loop does not even wait for its operands, behind which there may be an effect.
     """
     schema = op.op_def.schema
-    return op.type in traits.SWITCHES or (schema.may_call and not schema.pure)
+    return op.type in traits.SWITCHES or (schema.may_call and (op.guarded or not schema.pure))
 
 
 def _is_fetchable(op: Op) -> bool:

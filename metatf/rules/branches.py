@@ -196,8 +196,9 @@ def drop_idle_waits(body: Body, functions: Functions) -> Iterator[Plan]:
     if not any(op.control_inputs for op in body.ops):
         return
     idle: set[int] = set()
+    passed_in = body.passed_in()
     for op in body.ops:
-        if op.type in _INSTANT and all(id(dep) in idle for dep in op.deps):
+        if op.type in _INSTANT and id(op) not in passed_in and all(id(dep) in idle for dep in op.deps):
             idle.add(id(op))
         operands = {id(tensor.op) for tensor in op.flat if tensor.op.op_def.schema.pure}
         waits = tuple(each for each in op.control_inputs if id(each) not in idle and id(each) not in operands)

@@ -73,6 +73,13 @@ class Body:
             kept=tuple(map(change, self.kept)),
         )
 
+    def passed_in(self) -> set[int]:
+        """The identities of the arguments behind which a caller may have effects.
+
+        A function starts before its arguments are ready, so a wait for one of them may order something.
+        """
+        return {id(op) for op in self.inputs if self.function is not None and op.dtypes != (tf.resource,)}
+
     def keeping(self, values: Iterable[Value]) -> Body:
         """The body with more values that must stay."""
         return dataclasses.replace(self, kept=(*self.kept, *values))

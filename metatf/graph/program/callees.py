@@ -26,6 +26,11 @@ class Callees:
         """Whether a function that `op` calls draws or has state, which the type of a call need not show."""
         return any(TFlowMetaOpDef(name).schema.stateful for name in self.types_inside(op))
 
+    def hides_an_effect(self, op: Op) -> bool:
+        """Whether a function that `op` calls assigns, asserts or prints, rather than only reads or draws."""
+        schemas = (TFlowMetaOpDef(name).schema for name in self.types_inside(op))
+        return any(schema.has_effect and not schema.function_attrs for schema in schemas)
+
     def _of_function(self, name: str, library: Mapping[str, object]) -> frozenset[str]:
         entry = library[name]
         if id(entry) not in self._types:

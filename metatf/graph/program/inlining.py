@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 from metatf import _tf
 from metatf.graph.program.body import Body, Editor, distinct, identity, no_op, recolocated, sinks
+from metatf.graph.program.callees import Callees
 from metatf.graph.program.calls import CALLERS, arguments_of, entry_of, functions_of
 from metatf.graph.program.library import Library
 from metatf.meta.convert.writing import Names
@@ -15,17 +16,24 @@ from metatf.meta.terms.core import Op, Tensor, make_op, original_of
 from metatf.ops import traits
 
 _MUST_COMPILE = "_XlaMustCompile"
+_NO_INLINE = "_noinline"
 
 
 def plain_call(op: Op) -> str | None:
-    """The function of a call that XLA need not compile. Some ops run only when it does."""
+    """The function of a call that computes the same once it is opened.
+
+    Some ops run only when XLA compiles them. The calls of a function that TensorFlow never inlines share
+    its random ops, where copies with the same seed would all draw the same.
+    """
     if op.type not in traits.CALLS or op.node_def.attr.get(_MUST_COMPILE):
         return None
     (name,) = functions_of(op)
     if name not in op.node_def.callees():
         return None
     attrs = _tf.definition(entry_of(op, name)).attr
-    return None if _MUST_COMPILE in attrs and attrs[_MUST_COMPILE].b else name
+    marks = {key for key in (_MUST_COMPILE, _NO_INLINE) if key in attrs and attrs[key].b}
+    shares_draws = _NO_INLINE in marks and not traits.RANDOM.isdisjoint(Callees().types_inside(op))
+    return None if _MUST_COMPILE in marks or shares_draws else name
 
 
 def any_call(op: Op) -> str | None:

@@ -18,6 +18,7 @@ def without_idle_edges(body: Body) -> Body:
     if not any(op.control_inputs for op in body.ops):
         return body
     before_an_effect = _before_an_effect(body)
+    passed_in = body.passed_in()
     editor = Editor()
     nearest: dict[int, tuple[Op, ...]] = {}
     """For each op, the nearest ops that it depends on and that matter."""
@@ -36,7 +37,8 @@ def without_idle_edges(body: Body) -> Body:
             controls += [control] if must_stay else nearest[id(control)]
         if list(map(id, controls)) != list(map(id, op.control_inputs)):
             editor.ops[id(op)] = with_inputs(new, new.flat, distinct(map(editor.op, controls)))
-        if op.op_def.schema.has_effect or _takes_a_result_with_effects(op):
+        matters = op.op_def.schema.has_effect or _is_a_seeded_draw(op) or _takes_a_result_with_effects(op)
+        if matters or (op.type not in traits.READS and any(id(t.op) in passed_in for t in op.flat)):
             nearest[id(op)] = (op,)
         else:
             nearest[id(op)] = distinct([*(each for t in op.flat for each in nearest[id(t.op)]), *controls])
@@ -44,6 +46,11 @@ def without_idle_edges(body: Body) -> Body:
     return editor.finish(
         body if len(effects) == len(body.effects) else dataclasses.replace(body, effects=effects)
     )
+
+
+def _is_a_seeded_draw(op: Op) -> bool:
+    """Each run of one moves it on to the next of its numbers."""
+    return op.type in traits.RANDOM and bool(op.node_def.attr.get("seed") or op.node_def.attr.get("seed2"))
 
 
 def _takes_a_result_with_effects(op: Op) -> bool:

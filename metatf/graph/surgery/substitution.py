@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from metatf.errors import MetaReificationError, TargetError
 from metatf.graph.program.body import Body, Editor, distinct, identity, may_be_a_shape, tidied
+from metatf.graph.program.callees import Callees
 from metatf.graph.program.inlining import Inliner, any_call
 from metatf.graph.program.ordering import without_idle_edges
 from metatf.graph.program.places import Location, Place, SomePlace, locate_all
@@ -214,13 +215,13 @@ def _over_edited(
     """`new`, with the other replacements made in the tensors that it uses, but not in place of those."""
     local = Editor()
     fresh = postorder([new], lambda op: id(op) in members)
-    for used in [t for op in fresh for t in op.flat] + [new]:
-        if id(used.op) not in members:
+    for used in [dep for op in fresh for dep in op.deps] + [new.op]:
+        if id(used) not in members:
             continue
-        if id(used.op) in visited:
-            if id(used.op) in editor.ops:
-                local.ops[id(used.op)] = editor.ops[id(used.op)]
-        elif any(id(op) in planned and op is not old for op in postorder(used.op.deps)):
+        if id(used) in visited:
+            if id(used) in editor.ops:
+                local.ops[id(used)] = editor.ops[id(used)]
+        elif any(id(op) in planned and op is not old for op in postorder(used.deps)):
             raise TargetError(
                 f"The replacement of {old.name!r} uses {used.name!r}, which another replacement changes. "
                 "Make them in two calls."
@@ -281,9 +282,14 @@ def _is_the_same_node(op: Op, twin: Op) -> bool:
 
 
 def _in_place_of(old: Tensor, new: Tensor, members: set[int]) -> Tensor:
-    """`new`, under the name of `old` if it has none, and waiting for what `old` waits for."""
+    """`new`, under the name of `old` if it has none, and waiting for what `old` waits for.
+
+    The result of a call waits for the effects inside its function.
+    """
     node, op = old.op.node_def, new.op
     controls = tuple(loops.real(old.op.control_inputs))
+    if Callees().hides_an_effect(old.op):
+        controls += (identity([old], None),)
     name = node.name if len(old.op.outputs) == 1 else None
     if id(op) in members or op.obj is not None or not op.op_def.schema.pure:
         return make_tensor(identity([new], name, controls), 0) if controls else new
