@@ -32,10 +32,13 @@ def twin_keys(objects: Objects, state: State, bundle: Bundle | None) -> dict[str
 
 def _keys_by_object(saved: SavedObjectGraph, stored: TrackableObjectGraph) -> dict[int, str]:
     """The key of each variable. The loader pairs the two graphs' objects by their paths from the root."""
-    pairs, seen, keys = [(0, 0)], {0}, {}
+    keys: dict[int, str] = {}
+    pairs, seen = [(0, 0)], {0}
     for at, counterpart in pairs:
         node = stored.nodes[counterpart]
-        keys |= {at: each.checkpoint_key for each in node.attributes if each.name == "VARIABLE_VALUE"}
+        for attribute in node.attributes:
+            if attribute.name == "VARIABLE_VALUE":
+                keys[at] = attribute.checkpoint_key
         children = {child.local_name: child.node_id for child in node.children}
         for child in saved.nodes[at].children:
             if child.local_name in children and child.node_id not in seen:
