@@ -11,6 +11,7 @@ from metatf.meta import mt, var
 from metatf.patterns import any_of, const
 from metatf.rewriting import Match
 from metatf.rules.fusion import CONVOLUTIONS, fails_when_fused, has_channels_first, input_channels
+from metatf.rules.redundancy import FOLDED_GROWTH
 from metatf.rules.rounding import as_offset, rescaled
 
 x, w, attrs = var("x"), var("w"), var("attrs")
@@ -18,7 +19,7 @@ x, w, attrs = var("x"), var("w"), var("attrs")
 PRODUCTS = frozenset(["MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum"])
 _TRANSPOSED = frozenset(["Conv2DBackpropInput", "Conv3DBackpropInputV2"])
 
-COPIED_BYTES = 1024
+COPIED_BYTES = FOLDED_GROWTH
 """Weights up to this size may be stored once more. Larger ones that have another use stay as they are."""
 
 

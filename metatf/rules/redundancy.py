@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 import numpy as np
 import tensorflow as tf
 
-from metatf.extend import COMPUTABLE, Tensor, compact, constant_value, value_of
+from metatf.extend import COMPUTABLE, Op, Tensor, compact, fill_of, is_pure_value, postorder, value_of
 from metatf.guards import No, guard
 from metatf.meta import mt, var
 from metatf.rewriting import Match, Rule
@@ -13,46 +15,80 @@ from metatf.rewriting import Match, Rule
 FOLDED_ELEMENTS = 2**16
 """The most elements that an op may read from one input, or give, and still be folded into a constant."""
 
-FOLDED_GROWTH = 1024
-"""How many bytes more than the constants that it makes unnecessary a folded constant may take in a file."""
+FOLDED_GROWTH = 64
+"""How many bytes more than the constants that it makes unnecessary a folded constant may take in a file.
+
+It is about what the op took, so that any number of folds leaves a file about as large as it was.
+"""
 
 _FOLDABLE = COMPUTABLE | {"Rank", "Shape", "Size", "StopGradient"}
+
+_MOST_STEPS = 8
+"""How many ops that were too large to fold one fold looks through, as a lookup does through its `range`."""
+
+
+def steps_before(root: Op) -> list[Op] | None:
+    """The few ops between an op and the constants that it is computed from; `None` if it needs more."""
+    steps = [root]
+    for step in steps:
+        for op in (tensor.op for tensor in step.flat if tensor.op.type != "Const"):
+            if op.type not in COMPUTABLE or op.guarded or len(steps) > _MOST_STEPS:
+                return None
+            steps.append(op)
+    return steps[1:]
 
 
 @guard
 def has_constant_inputs(m: Match) -> bool:
     if not isinstance(m.root, Tensor) or m.root.op.type not in _FOLDABLE:
         return False
-    return all(tensor.op.type == "Const" for tensor in m.root.op.flat)
+    steps = steps_before(m.root.op)
+    if not steps:
+        return steps is not None
+    memory = getattr(m.subject, "memory", None)
+    return memory is not None and all(is_pure_value(op, memory) for op in steps)
 
 
-def stored_bytes(value: np.ndarray) -> int:
+def as_constant(value: np.ndarray) -> Tensor:
     """A constant whose elements are all one number is stored as that number."""
-    return compact(value).nbytes
+    constant = mt(value)
+    fill = fill_of(constant) if value.nbytes > FOLDED_GROWTH else None
+    return constant if fill is None else mt(np.broadcast_to(fill, value.shape))
+
+
+def stored_bytes(constant: Tensor) -> int:
+    return int(constant.op.node_def.attr.encoded("value").ByteSize())
 
 
 @guard
 def keeps_the_file_small(m: Match) -> bool | No:
     """Weights that are packed, in a small dtype or as a table and its indices, stay packed."""
     value = value_of(m.root, FOLDED_ELEMENTS)
-    if value is None or stored_bytes(value) <= FOLDED_GROWTH:
+    if value is None or compact(value).nbytes <= FOLDED_GROWTH:
         return True
-    operands = {id(tensor.op): tensor for tensor in m.root.op.flat}
-    freed = [constant_value(tensor) for tensor in operands.values() if goes_too(m, tensor)]
-    growth = stored_bytes(value) - sum(stored_bytes(each) for each in freed if each is not None)
+    freed = sum(map(stored_bytes, constants_that_go(m)))
+    growth = stored_bytes(as_constant(value)) - freed // len(m.root.op.outputs)
     return growth <= FOLDED_GROWTH or No(f"its value would take {growth:,} more bytes than its inputs")
 
 
-def goes_too(m: Match, operand: Tensor) -> bool:
-    """Whether nothing but the root reads an operand."""
-    uses = sum(tensor.op is operand.op for tensor in m.root.op.flat)
-    return len(m.users(operand)) <= uses
+def constants_that_go(m: Match) -> list[Tensor]:
+    """The stored constants that nothing but the root needs."""
+    found, reads = [], Counter[int]()
+    steps = set(map(id, [m.root.op, *(steps_before(m.root.op) or ())]))
+    for op in reversed(postorder([m.root], lambda op: id(op) not in steps)):
+        if op is not m.root.op and sum(len(m.users(output)) for output in op.outputs) > reads[id(op)]:
+            continue
+        for tensor in op.flat:
+            reads[id(tensor.op)] += 1
+            if tensor.op.type == "Const" and reads[id(tensor.op)] == max(len(m.users(tensor)), 1):
+                found.append(tensor)
+    return found
 
 
 def folded(m: Match) -> Tensor | None:
     # If TensorFlow fails to compute it, the error is for whoever runs the graph and takes this branch.
     value = value_of(m.root, FOLDED_ELEMENTS)
-    return None if value is None or value.size > FOLDED_ELEMENTS else mt(value)
+    return None if value is None or value.size > FOLDED_ELEMENTS else as_constant(value)
 
 
 fold_constants = Rule(
@@ -72,6 +108,10 @@ def earlier_twin(m: Match) -> Tensor | None:
         return None
     # A bare GraphDef does not say which string constant its saver feeds a file name into.
     if m.root.op.type == "Const" and m.root.dtype == tf.string:
+        return None
+    # The gradients of its uses would be added in 16 bits, where they may overflow.
+    is_to_half = m.root.op.type == "Cast" and m.root.dtype in (tf.float16, tf.bfloat16)
+    if is_to_half and m.root.op.flat[0].dtype in (tf.float32, tf.float64):
         return None
     return m.twin()
 

@@ -209,3 +209,35 @@ def test_a_padded_convolution_still_has_a_gradient(dilation, channels, pads):
         return spelt_out_norm(conv(padded, padding="VALID", dilations=dilation))
 
     assert_runs_as_before(build, INFERENCE, normal(1, 7, 7, channels))
+
+
+def small_weights(step):
+    return tf.constant((normal(16, 16, seed=step) * 20).astype(np.int8))
+
+
+@pytest.mark.parametrize("rules", [SIMPLIFY, INFERENCE], ids=["simplify", "inference"])
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda x, step, tied: x @ (tf.cast(small_weights(step), tf.float32) * 0.01),
+        lambda x, step, tied: x @ tf.reshape(tf.range(step, step + 256.0), [16, 16]),
+        lambda x, step, tied: x @ (tied * (step + 2.0)),
+        lambda x, step, tied: x @ tied * (1 + step / 100),
+    ],
+    ids=["packed", "a range", "scaled weights", "a scaled layer"],
+)
+def test_many_small_folds_do_not_add_up_to_a_larger_file(graph, rules, layer):
+    x = y = placeholder([2, 16])
+    tied = tf.constant(normal(16, 16) / 100)
+    for step in range(20):
+        y = tf.tanh(layer(y, step, tied) + tf.exp(-1.0))
+    old, feeds = graph.as_graph_def(), {x.name: normal(2, 16)}
+    new, fired = settled(old, rules)
+    assert fired["fold_constants"] and new.ByteSize() < old.ByteSize()
+    np.testing.assert_allclose(run(y.name, feeds, new), run(y.name, feeds, old), atol=1e-5)
+
+
+def test_a_lookup_folds_although_its_indices_alone_would_not():
+    result = trial(SIMPLIFY, lambda x: x + tf.gather(normal(128, 8), tf.range(64)), normal(64, 8))
+    assert result.ops == {"AddV2": 1}
+    result.assert_equal()
