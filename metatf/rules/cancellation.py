@@ -14,6 +14,7 @@ from metatf.patterns import any_of
 from metatf.rewriting import Match
 from metatf.rules.conditions import equation, is_wide_float
 from metatf.rules.fusion import rearrangement
+from metatf.rules.ranks import may_regroup
 
 x, y = var("x"), var("y")
 
@@ -48,7 +49,7 @@ def leaves_one(m: Match) -> bool:
     return OTHERS[1] not in m
 
 
-can_cancel = is_wide_float | (is_float & leaves_one)
+can_cancel = (is_wide_float & may_regroup) | (is_float & leaves_one)
 is_no_more_work = leaves_one | is_unshared
 
 

@@ -9,6 +9,7 @@ from metatf.patterns import any_of
 from metatf.rewriting import Match
 from metatf.rules.conditions import equation, is_wide_float
 from metatf.rules.fusion import rearrangement
+from metatf.rules.ranks import may_regroup
 
 x, a, b = var("x"), var("a"), var("b")
 
@@ -25,7 +26,7 @@ def a_and_b(m: Match) -> Tensor:
 common_factor = rearrangement(
     plus_or_minus(x * a, x * b),
     lambda m: x * a_and_b(m),
-    when=is_wide_float,
+    when=is_wide_float & may_regroup,
     pays=is_unshared,
     name="common_factor",
 )
@@ -34,7 +35,7 @@ common_factor = rearrangement(
 common_divisor = rearrangement(
     plus_or_minus(a / x, b / x),
     lambda m: a_and_b(m) / x,
-    when=is_wide_float,
+    when=is_wide_float & may_regroup,
     pays=is_unshared,
     name="common_divisor",
 )

@@ -11,9 +11,14 @@ from metatf.guards import guard, is_float
 from metatf.meta import mt, var
 from metatf.patterns import any_of, rest
 from metatf.rewriting import Match, Rule
+from metatf.rules.cancellation import stretched
+from metatf.rules.ranks import broadcast_in_any_order, has_few_axes
 
 x, y = var("x"), var("y")
-exp, log, where = mt.exp, mt.log, mt.selectv2
+exp, log = mt.exp, mt.log
+
+where = mt.select
+"""It takes operands of one shape, but of any rank, which `SelectV2` does not."""
 
 Weighted = tuple[np.ndarray, Tensor]
 """A term of a sum, after its constant weight."""
@@ -39,6 +44,7 @@ def log1mexp(t: Tensor) -> Tensor:
 
 def log_add(a: Tensor, b: Tensor) -> Tensor:
     """`log(exp(a) + exp(b))`. With `maximum` and `abs`, the gradient would be wrong where `a == b`."""
+    a, b = stretched(a, b), stretched(b, a)
     is_first = a >= b
     larger, smaller = where(is_first, a, b), where(is_first, b, a)
     return larger + mt.softplus(smaller - finite_or_zero(larger))
@@ -59,14 +65,16 @@ def is_one_branch(m: Match) -> bool:
 log_one_minus_exp = Rule(
     any_of(log(1 - exp(x)), log(-mt.expm1(x)), mt.log1p(-exp(x))),
     lambda m: log1mexp(m[x]),
-    when=is_float,
+    when=is_float & has_few_axes,
     pays=~is_one_branch,
     name="log_one_minus_exp",
 )
 """`log(1 - exp(x))` → `log(-expm1(x))` near 0, and `log1p(-exp(x))` below -1. Either form alone loses every
 digit at the other end."""
 
-log_expm1 = Rule(log(mt.expm1(x)), lambda m: m[x] + log1mexp(-m[x]), when=is_float, name="log_expm1")
+log_expm1 = Rule(
+    log(mt.expm1(x)), lambda m: m[x] + log1mexp(-m[x]), when=is_float & has_few_axes, name="log_expm1"
+)
 """`log(exp(x) - 1)` → `x + log(1 - exp(-x))`. This inverse of softplus overflows long before its result."""
 
 
@@ -114,6 +122,8 @@ def in_log_space(m: Match) -> Tensor | None:
         terms.append((np.ones(()), mt(np.ones((), dtype))))
     if sum(term.op.type == "Exp" for _, term in terms) < 2:
         return None
+    if not broadcast_in_any_order([m.root, *(term for _, term in terms)]):
+        return None
     added: list[Tensor] = []
     subtracted: list[Tensor] = []
     for weight, term in terms:
@@ -135,7 +145,7 @@ ANY_SUM = any_of(x + y, x - y, mt.addn([x, rest()]), x * y, x / y)
 log_add_exp = Rule(
     any_of(log(exp(x) + exp(y)), log(exp(x) - exp(y)), log(ANY_SUM), mt.log1p(ANY_SUM)),
     in_log_space,
-    when=is_float,
+    when=is_float & has_few_axes,
     name="log_add_exp",
 )
 """`log(exp(x) ± exp(y) ± ...)` → `x + log(1 ± exp(y - x))`, for the larger `x`. The exponentials overflow, or

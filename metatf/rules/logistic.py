@@ -7,20 +7,23 @@ from metatf.guards import is_float
 from metatf.meta import mt, var
 from metatf.patterns import any_of
 from metatf.rewriting import Rule
+from metatf.rules.ranks import has_few_axes
 
 x = var("x")
 exp, log, sigmoid = mt.exp, mt.log, mt.sigmoid
 
-softplus = Rule(any_of(log(1 + exp(x)), mt.log1p(exp(x))), mt.softplus(x), when=is_float, name="softplus")
+softplus = Rule(
+    any_of(log(1 + exp(x)), mt.log1p(exp(x))), mt.softplus(x), when=is_float & has_few_axes, name="softplus"
+)
 """`log(1 + exp(x))` → `softplus(x)`. A large `exp(x)` overflows, and the sum rounds a small one away."""
 
-log_sigmoid = Rule(log(sigmoid(x)), -mt.softplus(-x), when=is_float, name="log_sigmoid")
+log_sigmoid = Rule(log(sigmoid(x)), -mt.softplus(-x), when=is_float & has_few_axes, name="log_sigmoid")
 """`log(sigmoid(x))` → `-softplus(-x)`. The sigmoid underflows to 0."""
 
 log_one_minus_sigmoid = Rule(
     any_of(log(1 - sigmoid(x)), mt.log1p(-sigmoid(x))),
     -mt.softplus(x),
-    when=is_float,
+    when=is_float & has_few_axes,
     name="log_one_minus_sigmoid",
 )
 """`log(1 - sigmoid(x))` → `-softplus(x)`. In float32, the sigmoid is 1 from 17 on."""

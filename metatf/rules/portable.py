@@ -21,6 +21,8 @@ from metatf.meta import mt, var
 from metatf.patterns import any_of, gelu
 from metatf.relations import matcho
 from metatf.rewriting import Match, Rule
+from metatf.rules.conditions import in_dtype, widened
+from metatf.rules.ranks import MOST_AXES, has_few_axes
 from metatf.rules.strip import every
 from metatf.rules.whole_layers import keeps_shape, passes_gradient
 
@@ -62,13 +64,7 @@ def sign_of(value: Tensor) -> Tensor:
 
 def of_x(formula: Callable[[Tensor], Tensor]) -> Callable[[Match], Tensor]:
     """The replacement `formula(x)`. Its steps would lose digits in half precision, so they take float32."""
-
-    def replacement(m: Match) -> Tensor:
-        if m[x].dtype.size >= tf.float32.size:
-            return formula(m[x])
-        return mt.cast(formula(mt.cast(m[x], tf.float32)), m[x].dtype)
-
-    return replacement
+    return lambda m: in_dtype(formula(widened(m[x])), m[x].dtype)
 
 
 # The error function
@@ -95,7 +91,8 @@ def is_outside_gelu(m: Match) -> bool:
     return True
 
 
-is_single_or_half = has_dtype(x, tf.float32, tf.float16, tf.bfloat16)
+is_single_or_half = has_dtype(x, tf.float32, tf.float16, tf.bfloat16) & has_few_axes
+can_select = is_float & has_few_axes
 
 plain_gelu = Rule(
     gelu(x, approximate=False),
@@ -144,7 +141,9 @@ def acosh_of(value: Tensor) -> Tensor:
 
 
 def expm1_of(value: Tensor) -> Tensor:
-    return mt.tanh(0.5 * value) * (mt.exp(value) + 1)
+    """Far below 0 the gradient of the product would cancel, and far above it would be `0 * inf`."""
+    small = clipped(value, 1)
+    return where(abs(value) < 1, mt.tanh(0.5 * small) * (mt.exp(small) + 1), mt.exp(value) - 1)
 
 
 def other_side(value: Tensor) -> Tensor:
@@ -152,11 +151,11 @@ def other_side(value: Tensor) -> Tensor:
     return mt.sqrt((1 - value) * (1 + value))
 
 
-no_log1p = Rule(mt.log1p(x), of_x(log1p_of), when=is_float, name="no_log1p")
+no_log1p = Rule(mt.log1p(x), of_x(log1p_of), when=can_select, name="no_log1p")
 """`log1p(x)` → a series near 0, and elsewhere `log(1 + x)`. ONNX lacks it."""
 
-no_expm1 = Rule(mt.expm1(x), of_x(expm1_of), when=is_float, name="no_expm1")
-"""`expm1(x)` → `tanh(x / 2) * (exp(x) + 1)`. ONNX lacks it."""
+no_expm1 = Rule(mt.expm1(x), of_x(expm1_of), when=can_select, name="no_expm1")
+"""`expm1(x)` → `tanh(x / 2) * (exp(x) + 1)` near 0, and elsewhere `exp(x) - 1`. ONNX lacks it."""
 
 no_cosh = Rule(mt.cosh(x), of_x(cosh_of), when=is_float, name="no_cosh")
 """`cosh(x)` → `(exp(x) + exp(-x)) / 2`. TFLite lacks it."""
@@ -176,14 +175,14 @@ no_asin = Rule(mt.asin(x), of_x(lambda a: mt.atan2(a, other_side(a))), when=is_f
 no_acos = Rule(mt.acos(x), of_x(lambda a: mt.atan2(other_side(a), a)), when=is_float, name="no_acos")
 """`acos(x)` → `atan2(sqrt(1 - x ** 2), x)`. TFLite lacks it."""
 
-no_asinh = Rule(mt.asinh(x), of_x(asinh_of), when=is_float, name="no_asinh")
+no_asinh = Rule(mt.asinh(x), of_x(asinh_of), when=can_select, name="no_asinh")
 """`asinh(x)` → `log(x + sqrt(x ** 2 + 1))`, by way of `log1p`. TFLite lacks it."""
 
-no_acosh = Rule(mt.acosh(x), of_x(acosh_of), when=is_float, name="no_acosh")
+no_acosh = Rule(mt.acosh(x), of_x(acosh_of), when=can_select, name="no_acosh")
 """`acosh(x)` → `log(x + sqrt(x ** 2 - 1))`, by way of `log1p`. TFLite lacks it."""
 
 no_atanh = Rule(
-    mt.atanh(x), of_x(lambda a: 0.5 * (log1p_of(a) - log1p_of(-a))), when=is_float, name="no_atanh"
+    mt.atanh(x), of_x(lambda a: 0.5 * (log1p_of(a) - log1p_of(-a))), when=can_select, name="no_atanh"
 )
 """`atanh(x)` → `(log1p(x) - log1p(-x)) / 2`. TFLite lacks it."""
 
@@ -204,22 +203,24 @@ def unless_zero(formula: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Match]
     return replacement
 
 
-xlogy = Rule(mt.xlogy(x, y), unless_zero(lambda a, b: a * mt.log(b)), when=is_float, name="xlogy")
+xlogy = Rule(mt.xlogy(x, y), unless_zero(lambda a, b: a * mt.log(b)), when=can_select, name="xlogy")
 """`xlogy(x, y)` → `x * log(y)`, and 0 where `x` is. ONNX lacks it."""
 
-xlog1py = Rule(mt.xlog1py(x, y), unless_zero(lambda a, b: a * mt.log1p(b)), when=is_float, name="xlog1py")
+xlog1py = Rule(mt.xlog1py(x, y), unless_zero(lambda a, b: a * mt.log1p(b)), when=can_select, name="xlog1py")
 """`xlog1py(x, y)` → `x * log1p(y)`, and 0 where `x` is. ONNX lacks it."""
 
-xdivy = Rule(mt.xdivy(x, y), unless_zero(operator.truediv), when=is_float, name="xdivy")
+xdivy = Rule(mt.xdivy(x, y), unless_zero(operator.truediv), when=can_select, name="xdivy")
 """`xdivy(x, y)` → `x / y`, and 0 where `x` is. ONNX lacks it."""
 
-mul_no_nan = Rule(mt.mulnonan(y, x), unless_zero(operator.mul), when=is_float, name="mul_no_nan")
+mul_no_nan = Rule(mt.mulnonan(y, x), unless_zero(operator.mul), when=can_select, name="mul_no_nan")
 """`multiply_no_nan(y, x)` → `y * x`, and 0 where `x` is. ONNX lacks it."""
 
 inv = Rule(mt.inv(x), 1 / x, when=is_float & (lambda m: m.root.op.type == "Inv"), name="inv")
 """`Inv(x)` → `1 / x`. It is the old name of `Reciprocal`."""
 
-clip = Rule(mt.clipbyvalue(x, y, z), mt.maximum(mt.minimum(x, z), y), when=is_real, name="clip")
+clip = Rule(
+    mt.clipbyvalue(x, y, z), mt.maximum(mt.minimum(x, z), y), when=is_real & has_few_axes, name="clip"
+)
 """`ClipByValue(x, low, high)` → `maximum(minimum(x, high), low)`. TFLite lacks it."""
 
 l2_loss = Rule(
@@ -296,6 +297,8 @@ def expanded_first(m: Match) -> Tensor | None:
     if not added or length is None or (dims is not None and dims.count(None) < 2):
         return None
     result, positions = m[x], [position for position in range(length) if added >> position & 1]
+    if len(dims or ()) + len(positions) > MOST_AXES:
+        return None
     ellipsis = masks["ellipsis"].bit_length() - 1 if masks["ellipsis"] else length
     from_the_back = [position - length for position in reversed(positions) if position > ellipsis]
     for axis in [position for position in positions if position < ellipsis] + from_the_back:
@@ -310,7 +313,7 @@ def expanded_first(m: Match) -> Tensor | None:
     )
 
 
-roll = Rule(mt.roll(x, y, z), rolled, name="roll")
+roll = Rule(mt.roll(x, y, z), rolled, when=has_few_axes, name="roll")
 """`roll(x, shift, axis)` → two slices, joined in the other order. TFLite lacks it."""
 
 patches = Rule(mt.extractimagepatches(x, attrs=attrs), patches_by_slices, when=is_real, name="patches")

@@ -10,6 +10,7 @@ from metatf.patterns import any_of, const
 from metatf.rewriting import Match
 from metatf.rules.conditions import equation, is_wide_float
 from metatf.rules.fusion import rearrangement
+from metatf.rules.ranks import may_regroup
 
 x, a, b, n = var("x"), var("a"), var("b"), var("n")
 
@@ -42,12 +43,12 @@ square_of_root = rearrangement(mt.square(mt.sqrt(x)), x, when=is_float, name="sq
 """`square(sqrt(x))` → `x`. Left by a squared norm, whose gradient at 0 is then `nan`."""
 
 power_product = rearrangement(
-    x**a * x**b, x ** (a + b), when=is_wide_float, pays=is_unshared, name="power_product"
+    x**a * x**b, x ** (a + b), when=is_wide_float & may_regroup, pays=is_unshared, name="power_product"
 )
 """`x**a * x**b` → `x ** (a + b)`. One power replaces two."""
 
 power_quotient = equation(
-    x**a / x**b, x ** (a - b), when=is_wide_float, pays=is_unshared, name="power_quotient"
+    x**a / x**b, x ** (a - b), when=is_wide_float & may_regroup, pays=is_unshared, name="power_quotient"
 )
 """`x**a / x**b` → `x ** (a - b)`. One power replaces two."""
 
@@ -61,7 +62,7 @@ def is_whole_power(m: Match) -> bool:
 power_of_power = equation(
     (x**a) ** const(n),
     x ** (a * n),
-    when=is_wide_float & is_whole_power,
+    when=is_wide_float & may_regroup & is_whole_power,
     pays=is_unshared,
     name="power_of_power",
 )

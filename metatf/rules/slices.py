@@ -30,6 +30,7 @@ from metatf.patterns import any_of, const
 from metatf.rewriting import Match
 from metatf.rules.axes import RESHAPES, Axes, operand_axes
 from metatf.rules.conditions import equation
+from metatf.rules.ranks import MOST_AXES
 from metatf.rules.shapes import shape_tensor
 
 x, begin, end, strides, size, position, along = map(
@@ -40,6 +41,10 @@ Index = list[int | slice]
 """What Python writes in square brackets, with an entry for each axis."""
 
 ALL = slice(None)
+
+
+class CannotMove(Exception):
+    """A new slice would have too many axes, or no tensor at hand has an open size that a reshape needs."""
 
 
 def index_of(m: Match, sizes: Sizes) -> Index | None:
@@ -89,6 +94,8 @@ def indexed(tensor: Tensor, index: Index) -> Tensor:
     """`tensor[index]`."""
     if all(entry == ALL for entry in index):
         return tensor
+    if len(sizes_of(tensor) or ()) > MOST_AXES:
+        raise CannotMove
     spans = [entry if isinstance(entry, slice) else slice(entry, entry + 1) for entry in index]
     bounds = np.array([[span.start or 0, span.stop or 0, 1] for span in spans])
     if np.abs(bounds).max() < 2**31:
@@ -124,14 +131,10 @@ class Cut:
         return (*sizes[:axis], quotient(sizes[axis], self.length) * self.kept, *sizes[axis + 1 :])
 
 
-class NoShape(Exception):
-    """No tensor at hand has one of the open sizes that a new reshape needs."""
-
-
 def reshaped(m: Match, tensor: Tensor, sizes: Sizes) -> Tensor:
     shape = shape_tensor(m, sizes, tensor)
     if shape is None:
-        raise NoShape
+        raise CannotMove
     return mt.reshape(tensor, shape)
 
 
@@ -201,7 +204,7 @@ def moved_earlier(m: Match) -> Tensor | None:
     index[axis] = 0 if isinstance(index[axis], int) else ALL
     try:
         return indexed(on_slices(m, regions[axis], cuts[axis]), index)
-    except NoShape:
+    except CannotMove:
         return None
 
 

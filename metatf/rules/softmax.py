@@ -1,15 +1,21 @@
-"""Sums of exponentials, which stay finite once the largest exponent is subtracted."""
+"""Sums of exponentials, which stay finite once the largest exponent is subtracted.
+
+Each term may then be 1, and float16 cannot count far. So in half precision the new sums take float32.
+"""
 
 from __future__ import annotations
 
 import numpy as np
+import tensorflow as tf
 
-from metatf.extend import Tensor, is_same, value_of
-from metatf.guards import guard, is_float
+from metatf.extend import Tensor, TensorTerm, is_same, value_of
+from metatf.guards import No, guard, is_float
 from metatf.meta import mt, var
 from metatf.patterns import any_of, bind, const
 from metatf.rewriting import Match, Rule
+from metatf.rules.conditions import in_dtype, widened
 from metatf.rules.log_sums import finite_or_zero
+from metatf.rules.ranks import MOST_BROADCAST_AXES, MOST_SOFTMAX_AXES, exceeds, has_few_axes
 
 x, total, perm, every = var("x"), var("total"), var("perm"), var("every")
 axes, listed, keep, put_back = var("axes"), var("listed"), var("keep"), var("put_back")
@@ -31,9 +37,9 @@ _AROUND_A_MAXIMUM = {
 """Which input of each op leads on to the maximum, in the ways that people write the shift."""
 
 
-def shift(m: Match) -> Tensor:
+def shift(m: Match, values: Tensor) -> Tensor:
     """The maximum along the axes, or 0 where subtracting it would give `nan`."""
-    return mt.stopgradient(finite_or_zero(mt.max(m[x], m[axes], keep_dims=True)))
+    return mt.stopgradient(finite_or_zero(mt.max(values, m[axes], keep_dims=True)))
 
 
 @guard
@@ -71,51 +77,91 @@ def is_softmax(m: Match) -> bool:
     return leading is not None and counted(m, m[listed]) == leading
 
 
+@guard
+def can_be_shifted(m: Match) -> bool | No:
+    """The maximum has to broadcast along each run of summed axes, and not along the runs between them."""
+    if not exceeds(m[x], MOST_BROADCAST_AXES) or every in m:
+        return True
+    if listed in m:
+        summed = np.isin(np.arange(-m[x].shape.rank, 0), counted(m, m[listed]))
+        if 1 + np.count_nonzero(np.diff(summed)) <= MOST_BROADCAST_AXES:
+            return True
+    return No(f"the maximum may have to broadcast over more than {MOST_BROADCAST_AXES} axes")
+
+
+has_kernels = is_float & has_few_axes & can_be_shifted
+
+
 def shifted_log_sum(m: Match) -> Tensor:
-    largest, reduce = shift(m), getattr(mt, m.root.op.flat[0].op.type)
-    total = reduce(exp(m[x] - largest), m[axes], keep_dims=m[keep])
+    values = widened(m[x])
+    largest, reduce = shift(m, values), getattr(mt, m.root.op.flat[0].op.type)
+    total = reduce(exp(values - largest), m[axes], keep_dims=m[keep])
     # Summing over axes of size 1 drops them, even if they are only known at run time.
-    return log(total) + (largest if m[keep] else mt.sum(largest, m[axes]))
+    return in_dtype(log(total) + (largest if m[keep] else mt.sum(largest, m[axes])), m.root.dtype)
 
 
 log_sum_exp = Rule(
-    log(any_of(SUM_EXP, MEAN_EXP)), shifted_log_sum, when=is_float, pays=~is_shifted, name="log_sum_exp"
+    log(any_of(SUM_EXP, MEAN_EXP)), shifted_log_sum, when=has_kernels, pays=~is_shifted, name="log_sum_exp"
 )
 """`log(sum(exp(x)))` → `log(sum(exp(x - max(x)))) + max(x)`, and so for a mean. The sum overflows, or
 underflows to 0."""
 
 
 def stable_softmax(m: Match) -> Tensor | None:
-    if listed in m and counted(m, m[listed]) == [-1]:
-        return mt.softmax(x)
+    values, rank = widened(m[x]), m[x].shape.rank
+    has_a_kernel = rank is not None and rank <= MOST_SOFTMAX_AXES
+    if has_a_kernel and listed in m and counted(m, m[listed]) == [-1]:
+        return in_dtype(mt.softmax(values), m.root.dtype)
     if is_shifted(m):
         return None
-    weights = exp(m[x] - shift(m))
-    return weights / mt.sum(weights, m[axes], keep_dims=True)
+    weights = exp(values - shift(m, values))
+    return in_dtype(weights / mt.sum(weights, m[axes], keep_dims=True), m.root.dtype)
 
 
-written_softmax = Rule(QUOTIENT, stable_softmax, when=is_float & is_softmax, name="written_softmax")
+written_softmax = Rule(QUOTIENT, stable_softmax, when=has_kernels & is_softmax, name="written_softmax")
 """`exp(x) / sum(exp(x))` → `softmax(x)`, along any axes. It is `inf / inf` for a large `x`."""
 
-log_softmax = Rule(log(mt.softmax(x)), mt.log_softmax(x), when=is_float, name="log_softmax")
+
+def or_narrowed(probabilities: TensorTerm) -> TensorTerm:
+    """The pattern for a softmax, also as `written_softmax` leaves it in half precision."""
+    return any_of(probabilities, mt.cast(probabilities, tf.float16), mt.cast(probabilities, tf.bfloat16))
+
+
+@guard
+def is_rounded_once(m: Match) -> bool:
+    """A cast in the match is from full precision."""
+    return bool(m[x].dtype in (m.root.dtype, tf.float32, tf.float64))
+
+
+log_softmax = Rule(
+    log(or_narrowed(mt.softmax(x))),
+    lambda m: in_dtype(mt.log_softmax(widened(m[x])), m.root.dtype),
+    when=is_float & is_rounded_once,
+    name="log_softmax",
+)
 """`log(softmax(x))` → `log_softmax(x)`. A small probability underflows to 0."""
 
 log_moved_softmax = Rule(
-    log(mt.transpose(mt.softmax(x), perm)),
-    mt.transpose(mt.log_softmax(x), perm),
-    when=is_float,
+    log(mt.transpose(or_narrowed(mt.softmax(x)), perm)),
+    lambda m: mt.transpose(in_dtype(mt.log_softmax(widened(m[x])), m.root.dtype), perm),
+    when=is_float & is_rounded_once,
     name="log_moved_softmax",
 )
 """`log(softmax(x, axis))` → `log_softmax(x, axis)`. Off the last axis, a transpose comes between."""
 
 
 def stable_log_softmax(m: Match) -> Tensor:
-    shifted = m[x] if is_shifted(m) else m[x] - shift(m)
-    return shifted - log(mt.sum(exp(shifted), m[axes], keep_dims=True))
+    values = widened(m[x])
+    is_ready = values is m[x] and is_shifted(m)  # behind a cast, `log_sum_exp` would not see the shift
+    shifted = values if is_ready else values - shift(m, values)
+    return in_dtype(shifted - log(mt.sum(exp(shifted), m[axes], keep_dims=True)), m.root.dtype)
 
 
 log_written_softmax = Rule(
-    log(QUOTIENT), stable_log_softmax, when=is_float & is_softmax, name="log_written_softmax"
+    log(or_narrowed(QUOTIENT)),
+    stable_log_softmax,
+    when=has_kernels & is_softmax & is_rounded_once,
+    name="log_written_softmax",
 )
 """`log(exp(x) / sum(exp(x)))` → `log_softmax(x)`, along any axes. A small probability underflows to 0."""
 

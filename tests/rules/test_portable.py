@@ -142,3 +142,18 @@ def test_tf2onnx_converts_the_result(everything):
     model, _ = tf2onnx.convert.from_graph_def(new.graph.as_graph_def(), **names)
     (found,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"a:0": A})
     np.testing.assert_allclose(found, old(A), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_a_function_keeps_its_gradient_in_the_tails(name):
+    sizes = np.float32([0.01, 0.9999, 1.0001, 3, 6, 9, 15, 17, 20, 80, 1e4, 1e12])
+    function, values = getattr(M, name), np.concatenate([sizes, -sizes])
+    new, slopes = rewrite(traced(function, [None]), PORTABLE), []
+    assert name.title() not in op_counts(new)
+    for each, a in (new, tf.constant(values)), (function, tf.constant(values.astype(np.float64))):
+        with tf.GradientTape() as tape:
+            tape.watch(a)
+            result = each(a)
+        slopes.append(tape.gradient(result, a).numpy())
+    is_finite = np.abs(result) < np.finfo(np.float32).max
+    np.testing.assert_allclose(slopes[0][is_finite], slopes[1][is_finite], rtol=2e-4, atol=1e-37)
