@@ -14,6 +14,7 @@ from metatf.graph.program.calls import relinked
 from metatf.graph.program.differentiable import with_distinct_arguments
 from metatf.graph.program.repeated_terms import with_terms_shielded
 from metatf.meta.terms.core import Op
+from metatf.ops import traits
 
 Entry = TypeVar("Entry")
 
@@ -66,7 +67,8 @@ class Library(abc.ABC, Generic[Entry]):
         return relinked(op, renames, ChainMap(self.defined, op.node_def.library))  # type: ignore[arg-type]
 
     def _define(self, name: str, caller: Op | None, body: Body, is_copy: bool) -> str:
-        body = with_distinct_arguments(with_terms_shielded(body))
+        is_branch_or_loop = caller is not None and caller.type not in traits.CALLS
+        body = with_distinct_arguments(with_terms_shielded(body, is_branch_or_loop))
         new_name, entry = self._write(name, caller, body, is_copy)
         self.defined[new_name] = entry
         self._bodies.pop(new_name, None)

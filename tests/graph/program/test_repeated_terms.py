@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 from metatf import Trace, rewrite
-from metatf.rules import SIMPLIFY
+from metatf.rules import SIMPLIFY, STRIP
 from tests.support import v1
 
 CALLERS = {
@@ -47,3 +47,31 @@ def test_in_version_1_control_flow(caller):
         result = session.run("y:0", {f"{key}:0": value for key, value in FEEDS.items()})
     assert trace.counts["minus_negative"]
     np.testing.assert_array_equal(result, eagerly(caller))
+
+
+def checked(d):
+    return tf.debugging.check_numerics(d, "d")
+
+
+@pytest.mark.parametrize("rank_is_open", [False, True])
+@pytest.mark.parametrize(
+    "total",
+    [
+        lambda x, d: checked(d) + x + d,
+        lambda x, d: checked(d) * 1.0 + x + d,
+        lambda x, d: d + x - checked(-d),
+        lambda x, d: tf.function(tf.add)(checked(d), x) + d,
+        lambda x, d: tf.function(checked)(d) + x + d,
+    ],
+)
+def test_behind_what_grappler_removes(total, rank_is_open):
+    def branch(x, d, go):
+        return tf.cond(go, lambda: total(x, d), lambda: x)
+
+    if rank_is_open:
+        branch = tf.function(branch, [tf.TensorSpec(None), tf.TensorSpec(None), SPECS["go"]], autograph=False)
+    traced = tf.function(lambda x, d, go: branch(x, d, go), autograph=False).get_concrete_function(**SPECS)
+    trace = Trace()
+    new = rewrite(traced, STRIP, trace=trace)
+    assert trace.steps
+    np.testing.assert_array_equal(new(*map(tf.constant, FEEDS.values())), FEEDS["x"] + 2 * FEEDS["d"])
