@@ -31,12 +31,14 @@ def with_weights(model: TFlowMetaGraph, arrays: Mapping[str, ArrayLike]) -> TFlo
         variable = model.state.variables[name] if name in weights else None
         if variable is None or not isinstance(variable.value, SavedValue):
             raise TargetError(f"The model has no stored variable {name!r}.{suggestion(name, list(weights))}")
+        saved, value = variable.value, _converted(name, array, variable)
         if model.twin_keys and name not in model.objects.by_node:
+            if np.array_equal(value, weights[name]):
+                continue
             raise TargetError(
                 f"The model stores variables twice, once for each loader. No signature uses {name!r}, so its "
                 "second copy cannot be found. Load the model with tf.saved_model.load, and assign it there."
             )
-        saved, value = variable.value, _converted(name, array, variable)
         if saved.part:
             whole = np.array(SavedValue(lambda: entries, saved.key).read())
             whole[saved.slices()] = value
