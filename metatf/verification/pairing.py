@@ -135,7 +135,10 @@ class Pair:
 
     @functools.cached_property
     def _variables(self) -> dict[str, str]:
-        return self._paired(self.before.variables, self.after.variables)
+        ours, theirs = self.before.variables, self.after.variables
+        if sorted(map(_words, ours)) == sorted(map(_words, theirs)):  # as in two instances of one model
+            ours, theirs = sorted(ours, key=_words_and_numbers), sorted(theirs, key=_words_and_numbers)
+        return self._paired(ours, theirs)
 
     @functools.cached_property
     def _strangers(self) -> dict[str, str]:
@@ -196,6 +199,7 @@ class Pair:
             outputs = old.outputs or {"output": np.zeros(())}
             return [Result(name, value, new, self._output(name, old)) for name, value in outputs.items()]
         keyed = self._by_key(self.before.output_keys, self.after.output_keys)
+        keyed += [(name, _as_exported(name)) for name in old.outputs if name not in new.outputs]
         keyed = [(ours, theirs) for ours, theirs in keyed if ours in old.outputs and theirs in new.outputs]
         self._outputs = self._paired(old.outputs, new.outputs, keyed, by_origin=False)
         if len(new.outputs) > len(old.outputs):
@@ -256,6 +260,17 @@ class Pair:
         return self._reruns[-1]
 
 
+def _as_exported(output: str) -> str:
+    """The name of a function's lone or numbered result, once `add_outputs` has given it a key."""
+    numbered = re.fullmatch(r"output(?:\[(\d+)\])?", output)
+    return f"output['output_{numbered[1] or 0}']" if numbered else output
+
+
 def _words(name: str) -> list[str]:
     """The words of a name, without the numbers that tell one instance of a model from another."""
     return re.findall(r"[^\W\d_]+", name)
+
+
+def _words_and_numbers(name: str) -> tuple[list[str], list[list[int]]]:
+    """Sorts `dense/kernel` before `dense_2/kernel`, and that before `dense_10/kernel`."""
+    return _words(name), [list(map(int, re.findall(r"\d+", part))) for part in re.split(r"[^\W\d_]+", name)]

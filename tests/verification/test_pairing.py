@@ -3,7 +3,8 @@
 import pytest
 import tensorflow as tf
 
-from metatf import load, rename_signature, verify
+from metatf import add_outputs, load, rename_signature, rewrite, verify
+from metatf.rules import SIMPLIFY
 from tests.support import placeholder, v1
 from tests.verification.test_coverage import Spec, exported, traced
 
@@ -102,6 +103,7 @@ def test_two_instances_of_a_model_are_compared_as_they_train():
 
     report = verify(training("old", 0.1), training("new", 0.1))
     assert report.ok and "counterparts" in report.doubts[0], report
+    assert verify(training("net", 0.1), rewrite(training("net", 0.1), SIMPLIFY)).ok
     assert not verify(training("old", 0.1), training("new", 0.2))
 
 
@@ -118,3 +120,9 @@ def test_a_second_call_runs_on_what_the_first_one_left(tmp_path, is_saved, is_gi
     assert not report.ok and "second call" in report.route
     assert verify(adding, adding, *args) and verify(setting, setting, *args)
     assert total.numpy() == 0
+
+
+@pytest.mark.parametrize("results", [lambda t: t + 1, lambda t: (t + 1, t - 1)])
+def test_a_function_agrees_with_itself_after_add_outputs(results):
+    function = traced(lambda t: results(tf.sin(t, "hidden")), Spec([2]))
+    assert verify(function, add_outputs(function, {"extra": "hidden"})).ok

@@ -11,7 +11,20 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from metatf import LoadError, Rule, SaveError, find, freeze, limits, load, mt, rewrite, save, var, with_weights
+from metatf import (
+    LoadError,
+    Rule,
+    SaveError,
+    find,
+    freeze,
+    limits,
+    load,
+    mt,
+    rewrite,
+    save,
+    var,
+    with_weights,
+)
 from metatf.graph.files import paths
 from metatf.graph.files.loading import folder_as_loaded
 from tests.loaders import served
