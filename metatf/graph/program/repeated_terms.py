@@ -7,6 +7,7 @@ straight from a `Switch`, as the arguments of a branch or loop do, the 2 waits o
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterable
 
 import tensorflow as tf
 
@@ -19,11 +20,13 @@ from metatf.meta.terms.keys import Identity, identity_of
 from metatf.meta.terms.node_def import make_node_def
 from metatf.meta.terms.rebuilding import with_inputs
 from metatf.meta.terms.symbol import TFlowMetaOpDef
-from metatf.meta.terms.traversal import behind_identities
 from metatf.ops import traits
 
-_MAY_VANISH = ("Identity", "IdentityN", "Neg", "Reshape", "Snapshot", "StopGradient")
-"""Ops that Grappler may remove before it regroups, as it does a factor of 1."""
+_MAY_VANISH = frozenset(
+    """BroadcastTo Cast Max Mean Min Neg Pad PadV2 PreventGradient Prod Reshape ReverseV2 Slice Snapshot
+    SplitV Squeeze StopGradient StridedSlice Sum Tile Transpose""".split()  # noqa: SIM905
+)
+"""Ops that Grappler may remove before it regroups, if they keep their first operand's dtype and shape."""
 
 
 @dataclasses.dataclass
@@ -34,19 +37,27 @@ class _Terms:
     repeated: set[Identity] = dataclasses.field(default_factory=set)
     is_at_risk: bool = False
     """In a function, a sum of one argument alone is safe."""
+    broadcasts: bool = False
 
 
 def with_terms_shielded(body: Body, is_branch_or_loop: bool = False) -> Body:
-    """`body`, in which each such term goes through an op that Grappler does not look past.
+    """`body`, in which each such term goes through ops that Grappler does not look past.
 
     Any function may end up in a branch, so the arguments of all count. In one that is known to, a call
-    counts as a sum of its operands, since Grappler inlines it.
+    counts as a sum of its operands, since Grappler inlines it. In the function that a user holds and reads,
+    only a sum whose static shapes differ counts.
     """
     switches = {id(op) for op in body.ops if op.type in traits.SWITCHES}
-    arguments = set(map(id, body.inputs)) if body.function is not None else set()
+    arguments = set(map(id, body.inputs)) if body.has_arguments else set()
     adding = traits.SUMS | {"Sub"} | (traits.CALLS if is_branch_or_loop else set())
     sums = [op for op in body.ops if op.type in adding] if switches or arguments else []
-    repeated = _repeated(sums, switches, arguments)
+    every_sum_counts = body.function is not None or bool(switches)
+    repeated = {
+        key
+        for terms in _terms_of(sums, switches, arguments)
+        if (terms.is_at_risk or len(terms.switched) > 1) and (every_sum_counts or terms.broadcasts)
+        for key in terms.repeated
+    }
     if not repeated:
         return body
 
@@ -62,10 +73,11 @@ def with_terms_shielded(body: Body, is_branch_or_loop: bool = False) -> Body:
     return tidied(body, map_ops(body, shielded))
 
 
-def _repeated(sums: list[Op], switches: set[int], arguments: set[int]) -> set[Identity]:
-    known, found = dict[int, _Terms](), set[Identity]()
+def _terms_of(sums: list[Op], switches: set[int], arguments: set[int]) -> Iterable[_Terms]:
+    """The terms of each sum that holds an argument or what a `Switch` gives."""
+    known: dict[int, _Terms] = {}
     for op in sums:
-        known[id(op)] = terms = _Terms(is_at_risk=op.type in traits.CALLS)
+        terms = _Terms(is_at_risk=op.type in traits.CALLS)
         for key in (_source(tensor) for tensor in op.flat if _is_number(tensor)):
             own = known.get(key[0], _Terms(is_at_risk=True))
             if key[0] in switches or key[0] in arguments:
@@ -73,32 +85,51 @@ def _repeated(sums: list[Op], switches: set[int], arguments: set[int]) -> set[Id
             terms.repeated |= own.repeated | (terms.switched & own.switched)
             terms.switched |= own.switched
             terms.is_at_risk |= own.is_at_risk
-        if terms.is_at_risk or len(terms.switched) > 1:
-            found |= terms.repeated
-    return found
+            terms.broadcasts |= own.broadcasts
+        if terms.switched:
+            shapes = set(map(dims_of, op.flat))
+            terms.broadcasts |= len(shapes) > 1 or None in shapes
+            known[id(op)] = terms
+    return known.values()
 
 
 def _is_number(tensor: Tensor) -> bool:
-    return tensor.dtype not in (None, tf.bool, tf.resource, tf.string, tf.variant)
+    dtype = tensor.dtype
+    return dtype is not None and (dtype.is_floating or dtype.is_integer or dtype.is_complex)
 
 
 def _source(tensor: Tensor) -> Identity:
-    while True:
-        tensor = behind_identities(tensor, _MAY_VANISH)
-        factors = tensor.op.flat if tensor.op.type == "Mul" else ()
-        others = [each for each in factors if each.op.type != "Const" or fill_of(each) != 1]
-        if len(others) != 1:
-            return identity_of(tensor)
-        (tensor,) = others
+    while (operand := _handed_on(tensor)) is not None:
+        tensor = operand
+    return identity_of(tensor)
+
+
+def _handed_on(tensor: Tensor) -> Tensor | None:
+    """The operand that Grappler may put in the place of `tensor`."""
+    op = tensor.op
+    if op.type in ("Identity", "IdentityN"):
+        return op.flat[tensor.value_index]
+    if op.type in ("Div", "Mul", "Pow", "RealDiv"):
+        first, second = op.flat
+        if fill_of(second) == 1:
+            return first
+        return second if op.type == "Mul" and fill_of(first) == 1 else None
+    if op.type in ("Select", "SelectV2") and (condition := fill_of(op.flat[0])) is not None:
+        return op.flat[1 if condition else 2]
+    if op.type == "Split" and len(op.outputs) == 1:
+        return op.flat[1]
+    if op.type in _MAY_VANISH and op.flat[0].dtype == tensor.dtype:
+        before, after = tf.TensorShape(dims_of(op.flat[0])), tf.TensorShape(dims_of(tensor))
+        return op.flat[0] if before.is_compatible_with(after) else None
+    return None
 
 
 def _shield(tensor: Tensor) -> Tensor:
-    """The same value. `EnsureShape` needs a rank, and `Maximum` real numbers."""
-    dims = dims_of(tensor)
-    if dims is not None:
-        attr = Attrs(TFlowMetaOpDef("EnsureShape"), {"shape": tf.TensorShape([None] * len(dims))})
-        return typed_op(attr.op_def, make_node_def("EnsureShape", None, attr), (tensor,)).output(0)
-    if tensor.dtype.is_complex:
-        return tensor
-    attr = Attrs(TFlowMetaOpDef("Maximum"), {})
-    return typed_op(attr.op_def, make_node_def("Maximum", None, attr), (tensor, tensor)).output(0)
+    """The same value, stacked and unstacked. That copies nothing, and has a gradient at any rank."""
+    stacked = _op("Pack", {"N": 1, "axis": 0}, (tensor,))
+    return _op("Unpack", {"num": 1, "axis": 0}, stacked)
+
+
+def _op(op_type: str, attrs: dict[str, int], operand: Tensor | tuple[Tensor, ...]) -> Tensor:
+    attr = Attrs(TFlowMetaOpDef(op_type), attrs)
+    return typed_op(attr.op_def, make_node_def(op_type, None, attr), (operand,)).output(0)

@@ -59,6 +59,11 @@ def checked(d):
     [
         lambda x, d: checked(d) + x + d,
         lambda x, d: checked(d) * 1.0 + x + d,
+        lambda x, d: checked(d)[:3] + x + d,
+        lambda x, d: tf.pad(tf.split(checked(d), 1)[0], [[0, 0]]) + x + d,
+        lambda x, d: tf.tile(checked(d) / 1.0, [1]) ** 1.0 + x + d,
+        lambda x, d: tf.where(False, -d, tf.transpose(checked(d), [0])) + x + d,
+        lambda x, d: tf.ones_like(d) * tf.reduce_sum(checked(d), []) + x + d,
         lambda x, d: d + x - checked(-d),
         lambda x, d: tf.function(tf.add)(checked(d), x) + d,
         lambda x, d: tf.function(checked)(d) + x + d,
@@ -75,3 +80,35 @@ def test_behind_what_grappler_removes(total, rank_is_open):
     new = rewrite(traced, STRIP, trace=trace)
     assert trace.steps
     np.testing.assert_array_equal(new(*map(tf.constant, FEEDS.values())), FEEDS["x"] + 2 * FEEDS["d"])
+
+
+@pytest.mark.parametrize("caller", CALLERS)
+def test_in_a_rewritten_function_that_is_then_called_there(caller):
+    x, d, go = map(tf.constant, FEEDS.values())
+    traced = tf.function(lambda x, d: x + (d - (-d))).get_concrete_function(SPECS["x"], SPECS["d"])
+    trace = Trace()
+    new = rewrite(traced, SIMPLIFY, trace=trace)
+    assert trace.counts["minus_negative"]
+    calling = tf.function(lambda x, d, go: CALLERS[caller](lambda value: new(value, d), x, go))
+    np.testing.assert_array_equal(calling(x, d, go), eagerly(caller))
+
+
+def test_a_function_whose_terms_have_one_shape_gains_no_ops():
+    traced = tf.function(lambda x, d: x + (d - (-d))).get_concrete_function(SPECS["x"], SPECS["x"])
+    new = rewrite(traced, SIMPLIFY)
+    assert {op.type for op in new.graph.get_operations()} == {"Placeholder", "AddV2", "Identity"}
+    np.testing.assert_array_equal(new(FEEDS["x"], FEEDS["x"]), 3 * FEEDS["x"])
+
+
+def test_a_shield_has_a_gradient_at_any_rank():
+    inner = tf.function(lambda x, d: x + (d - (-d)))
+    traced = tf.function(lambda x, d: inner(x, d)).get_concrete_function(*[tf.TensorSpec(None)] * 2)
+    trace = Trace()
+    new = rewrite(traced, SIMPLIFY, trace=trace)
+    assert trace.counts["minus_negative"]
+    d = tf.reshape(FEEDS["d"], [1] * 8 + [3])
+    with tf.GradientTape() as tape:
+        tape.watch(d)
+        total = new(d, d)
+    np.testing.assert_array_equal(total, 3 * d)
+    np.testing.assert_array_equal(tape.gradient(total, d), np.full(d.shape, 3))
