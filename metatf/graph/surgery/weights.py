@@ -14,6 +14,7 @@ from metatf.graph.program.state import Variable
 from metatf.graph.targets.bundle import CHECKPOINT_FILE
 from metatf.graph.targets.meta_graph import TFlowMetaGraph
 from metatf.graph.targets.saved_model.state_reading import SavedValue
+from metatf.graph.targets.saved_model.twins import shows_twins
 from metatf.ops.library import suggestion
 
 
@@ -27,12 +28,13 @@ def with_weights(model: TFlowMetaGraph, arrays: Mapping[str, ArrayLike]) -> TFlo
             "with_weights takes a SavedModel from `load`. For a live model, assign its variables."
         )
     entries, weights = model.bundle.stored_tensors(), model.weights
+    has_twins = bool(model.twin_keys) or shows_twins(model.objects, model.state)
     for name, array in arrays.items():
         variable = model.state.variables[name] if name in weights else None
         if variable is None or not isinstance(variable.value, SavedValue):
             raise TargetError(f"The model has no stored variable {name!r}.{suggestion(name, list(weights))}")
         saved, value = variable.value, _converted(name, array, variable)
-        if model.twin_keys and name not in model.objects.by_node:
+        if has_twins and name not in model.objects.by_node:
             if np.array_equal(value, weights[name]):
                 continue
             raise TargetError(

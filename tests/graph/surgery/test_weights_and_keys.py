@@ -100,3 +100,13 @@ def test_a_variable_that_is_stored_twice_changes_for_both_loaders(order, tmp_pat
     if model.twin_keys:
         with pytest.raises(TargetError, match="No signature uses"):
             with_weights(model, {name: 1 for name in model.weights if name.startswith("idle")})
+
+
+def test_copies_are_not_changed_apart_where_no_signature_uses_any(tmp_path):
+    idle = keras.Variable(0.0, name="idle")
+    model = exported(tmp_path, lambda x: {"y": -x}, tf.TensorSpec([], name="x"), kept=[idle, idle.value])
+    if len(model.weights) == 1:
+        pytest.skip("This Keras stores the variable once.")
+    for name in model.weights:
+        with pytest.raises(TargetError, match="No signature uses"):
+            with_weights(model, {name: 1})

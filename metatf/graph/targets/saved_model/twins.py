@@ -6,6 +6,8 @@ Keras 3.12. A Session restores the one entry of the checkpoint, and `tf.saved_mo
 
 from __future__ import annotations
 
+from collections import Counter
+
 from tensorflow.core.protobuf.saved_object_graph_pb2 import SavedObjectGraph
 from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 
@@ -28,6 +30,12 @@ def twin_keys(objects: Objects, state: State, bundle: Bundle | None) -> dict[str
         for name, at in objects.by_node.items()
         if at in keys and name in state.variables and state.variables[name].key != keys[at]
     }
+
+
+def shows_twins(objects: Objects, state: State) -> bool:
+    """Twins that no signature uses still show: two objects have the name of a node that nothing restores."""
+    names = Counter(node.variable.name for node in objects.graph.nodes if node.HasField("variable"))
+    return any(names[name] > 1 and variable.key is None for name, variable in state.variables.items())
 
 
 def _keys_by_object(saved: SavedObjectGraph, stored: TrackableObjectGraph) -> dict[int, str]:
