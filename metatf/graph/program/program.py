@@ -55,6 +55,8 @@ class Program:
     """By the function's name."""
     renamed: Mapping[str | None, Mapping[str, str]] = dataclasses.field(default_factory=dict)
     """The new names of the nodes that an edit renamed, by function. `None` is the main graph."""
+    merged: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """The tensor that stands for each input and output of a signature that now shares another's nodes."""
     is_primary: bool = True
     """False for a SavedModel's further meta graphs, which may lack the places that an edit names."""
     brought_gradients: MetaGraphDef | None = None

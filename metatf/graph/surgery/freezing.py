@@ -16,6 +16,7 @@ from metatf.graph.program.inlining import Inliner, plain_call, taken_branch
 from metatf.graph.program.ordering import without_idle_edges
 from metatf.graph.program.program import Program
 from metatf.graph.program.pruning import pruned
+from metatf.graph.program.same_signatures import with_same_signatures_merged
 from metatf.graph.program.state import Readable, Variable, resource_of
 from metatf.graph.surgery.inlining import without_calls
 from metatf.graph.surgery.variable_reads import is_read, with_values
@@ -74,7 +75,8 @@ def frozen(program: Program, key: str | None = None) -> Program:
     staying = {name: each for name, each in cut.state.variables.items() if name not in values}
     main = _with_constants(cut, values, {name for name in values if name not in cut.state.constants})
     cut = dataclasses.replace(cut, main=main, state=dataclasses.replace(cut.state, variables=staying))
-    cut = pruned(cut, signatures, main.effects)
+    cut = with_same_signatures_merged(cut)
+    cut = pruned(cut, cut.signatures, main.effects)
     return cut if program.signatures else dataclasses.replace(cut, signatures={})
 
 

@@ -231,9 +231,7 @@ class ObjectWriter:
     def _alias(self, name: str) -> str | None:
         """A function that is called as the alias `name` is, and that calls its signature's function."""
         old = self.objects.aliases[name]
-        alias = Alias(
-            *(tuple(references.renamed(t, self.new_names) for t in ts) for ts in dataclasses.astuple(old))
-        )
+        alias = Alias(*(tuple(map(self._followed, tensors)) for tensors in dataclasses.astuple(old)))
         key = next((key for key, each in self.new.signatures.items() if serves(each, alias)), None)
         if key is None:
             warn_of_lost([self.new.exports[name].path])
@@ -252,6 +250,9 @@ class ObjectWriter:
             function = node.function if node.HasField("function") else node.bare_concrete_function
             derived.describe_tensors(function.function_spec.input_signature, map(fed.get, alias.inputs))
         return new_name
+
+    def _followed(self, tensor: str) -> str:
+        return self.new.merged.get(tensor) or references.renamed(tensor, self.new_names)
 
     def _carry_aliases(self, before: SavedObjectGraph) -> None:
         """Keep the aliases that are attributes of the loaded object itself."""
