@@ -303,10 +303,23 @@ def traced_signatures(traced: Function) -> list[tuple[Any, Any]]:
     """The arguments and keywords that give each graph that `traced` already has for a call from here."""
     here = function_context.make_function_context().context
     cached = [f for (key, _), f in traced._function_cache._primary.items() if key.context == here]
-    signatures = [f.structured_input_signature for f in getattr(traced, "concrete_functions", None) or cached]
+    signatures = map(input_specs, getattr(traced, "concrete_functions", None) or cached)
     # A signature does not say which variable or other object was passed.
     objects = UnknownArgument | resource_variable_ops.VariableSpec | tf.Variable
     return [s for s in signatures if not any(isinstance(leaf, objects) for leaf in tf.nest.flatten(s))]
+
+
+def input_specs(concrete: ConcreteFunction) -> tuple[Any, Any]:
+    """`structured_input_signature`, with the names under which a new trace gets the same input keys."""
+    inputs = zip(concrete.function_type.flat_inputs, argument_names(concrete), strict=False)
+    names = (key if spec.name == key.lower() else spec.name for spec, key in inputs)
+
+    def named(leaf: Any) -> Any:
+        parts = tf.nest.flatten(leaf, expand_composites=True) if isinstance(leaf, tf.TypeSpec) else ()
+        own = [next(names, None) for _ in parts]
+        return tf.TensorSpec(leaf.shape, leaf.dtype, own[0]) if type(leaf) is tf.TensorSpec else leaf
+
+    return tf.nest.map_structure(named, concrete.structured_input_signature)
 
 
 def attributes(library_entry: Any) -> dict[str, Any]:
