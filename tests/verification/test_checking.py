@@ -198,6 +198,12 @@ def test_a_rule_that_is_always_refused_is_not_ok_and_says_why():
     assert not report.ok and report.refused and "dtype bool" in str(report)
 
 
+def test_a_reference_vouches_for_nothing_if_float32_is_refused():
+    overflowing = Rule(mt.log(mt.cosh(x)), mt.log(mt.exp(x) + mt.exp(-x)) - np.log(2))
+    report = check_rule(overflowing, **FLOAT64)
+    assert not report.ok and "judges float32" in str(report)
+
+
 def test_a_rule_that_only_gives_nan_is_not_ok():
     report = check_rule(Rule(mt.log(-mt.exp(x)), x), dtypes=[tf.float32], **ORDINARY)
     assert report.fired and not report.ok and "none gave a value" in str(report)

@@ -201,6 +201,9 @@ class _Check:
             found = CounterExample(target, None, {}, failure("error", f"{type(error).__name__}: {error}"))
         if cases.refusals and found is None:
             notes.append(f"Refused on {len(cases.refusals)} instances, such as: {cases.refusals[0]}.")
+        if self._standard.reference and cases.refusals and found is None and all(map(_is_wide, self.passed)):
+            notes.append('reference="float64" judges float32 instances, and the rule changed none of those.')
+            compared = 0
         if not compared:
             notes += [error for error in self._errors if error][:1]
         if cases.unfit and not cases.tried:
@@ -208,6 +211,10 @@ class _Check:
         return RuleCheck(
             cases.rule, cases.tried, cases.fired, len(cases.refusals), compared, found, tuple(notes)
         )
+
+
+def _is_wide(case: Case) -> bool:
+    return case.terms is not None and all(term.dtype == tf.float64 for term in case.terms)
 
 
 def _both_directions(law: Law, reports: Sequence[RuleCheck]) -> RuleCheck:
