@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import tensorflow as tf
 
+from metatf.errors import TermError
 from metatf.graph.program.body import Body
 from metatf.graph.targets.kinds import bodies_of, programs_of
 from metatf.graph.targets.types import Target
@@ -36,6 +37,8 @@ def explain(pattern_or_rule: Written | tuple[Written, ...] | Rule | Directed, te
     It gives the nearest miss: the node, the field, what was wanted and what was there. Where the pattern
     matches, it tells which guard said no, that the function declined, or why the replacement was refused.
     """
+    if isinstance(pattern_or_rule, list | tuple) and any(isinstance(each, Rule) for each in pattern_or_rule):
+        raise TermError("explain takes one rule at a time. To see what a list did, pass `rewrite` a Trace.")
     given = getattr(pattern_or_rule, "forwards", pattern_or_rule)
     rule = given if isinstance(given, Rule) else None
     if rule is not None and rule.relation is not None:

@@ -2,7 +2,7 @@ import pytest
 import tensorflow as tf
 from kanren import eq, lall
 
-from metatf import RewriteError, Rule, Trace, explain, mt, rewrite, var
+from metatf import RewriteError, Rule, TermError, Trace, explain, mt, rewrite, var
 from metatf.patterns import rest, sum_of
 from tests.support import placeholder
 
@@ -83,3 +83,8 @@ def test_a_trace_says_when_there_was_no_graph_to_rewrite():
     assert "no graph yet" in str(trace)
     assert lazy(tf.constant(0.0)) == 1
     assert "no graph yet" not in str(trace)
+
+
+def test_a_list_of_rules_is_refused(graph):
+    with pytest.raises(TermError, match="one rule at a time"):
+        explain([Rule(mt.exp(x), x)], tf.exp(placeholder([2], "a")))
