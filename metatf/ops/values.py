@@ -116,7 +116,7 @@ def coerce(value: Any, kind: str | None, is_open: Callable[[object], bool]) -> A
 
 
 def same(a: object, b: object) -> bool:
-    """Whether two attr values are the same. Arrays must agree in dtype, shape and every bit."""
+    """Whether two attr values are the same. Arrays agree in dtype, shape and every bit; -0.0 is not 0.0."""
     if a is b:
         return True
     if isinstance(a, np.ndarray) or isinstance(b, np.ndarray):
@@ -125,6 +125,8 @@ def same(a: object, b: object) -> bool:
         return len(a) == len(b) and all(map(same, a, b))
     if isinstance(a, tf.DType) != isinstance(b, tf.DType):
         return False
+    if isinstance(a, float) and isinstance(b, float) and a == b:
+        return math.copysign(1, a) == math.copysign(1, b)
     return bool(a == b) or (a != a and b != b)
 
 

@@ -27,6 +27,7 @@ def test_every_kind_of_attr_survives_encoding(kind, value):
 def test_arrays_are_the_same_only_bit_for_bit():
     assert values.same(np.array(np.nan), np.array(np.nan))
     assert not values.same(np.array(0.0), np.array(-0.0))
+    assert not values.same(0.0, -0.0)
     assert not values.same(np.array(1, np.int32), np.array(1, np.int64))
     assert not values.same(np.ones(1), np.ones(()))
 

@@ -5,7 +5,10 @@ Apart, each would be a second user of the other's weights, and no rule would fol
 
 from __future__ import annotations
 
+import copy
 import dataclasses
+
+from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef, TensorInfo
 
 from metatf.graph.program.program import DEFAULT_SIGNATURE, Program, Signature
 from metatf.meta.terms.core import Op, Value, op_of
@@ -37,9 +40,19 @@ def _names(signature: Signature) -> list[str]:
 
 
 def _interface(signature: Signature) -> list[object]:
-    definition = signature.definition
-    declared = () if definition is None else (definition.method_name, dict(definition.defaults))
+    """Its keys, and all that it declares but the names of its tensors."""
+    declared = copy.deepcopy(signature.definition) or SignatureDef()
+    for info in (*declared.inputs.values(), *declared.outputs.values()):
+        _clear_names(info)
     return [list(signature.inputs), list(signature.outputs), declared]
+
+
+def _clear_names(info: TensorInfo) -> None:
+    info.ClearField("name")
+    if info.HasField("coo_sparse"):
+        info.coo_sparse.Clear()
+    for part in info.composite_tensor.components:
+        _clear_names(part)
 
 
 def _ends(program: Program, signature: Signature) -> list[Value]:

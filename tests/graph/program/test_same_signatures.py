@@ -57,6 +57,10 @@ def test_each_saved_function_outlives_the_merge_and_a_later_edit(tmp_path):
         (lambda x, y: {"z": tf.split(x - y, 2)[0]}, lambda x, y: {"z": tf.split(x - y, 2)[1]}),
         (lambda x, y: {"z": x - y, "w": -x}, lambda x, y: {"w": x - y, "z": -x}),
         (lambda x, y: {"z": tf.cumsum(x - y)}, lambda x, y: {"z": tf.cumsum(x - y, reverse=True)}),
+        (
+            lambda x, y: {"z": 1 / tf.nn.leaky_relu(x - y, 0.0)},
+            lambda x, y: {"z": 1 / tf.nn.leaky_relu(x - y, -0.0)},
+        ),
     ],
 )
 def test_signatures_that_differ_stay_apart(first, second, tmp_path):
@@ -64,6 +68,30 @@ def test_signatures_that_differ_stay_apart(first, second, tmp_path):
     assert op_counts(frozen)["Sub"] == 2
     for key, function in ("a", first), ("b", second):
         assert_serves(frozen, tmp_path / key, FEEDS, function(**FEEDS), key)
+
+
+def ragged(x, y):
+    return {"z": tf.RaggedTensor.from_row_splits(x - y, tf.constant([0, 2], tf.int64), validate=False)}
+
+
+def sparse(x, y):
+    return {"z": tf.SparseTensor([[0], [2]], x - y, [4])}
+
+
+def slices(x, y):
+    return {"z": tf.IndexedSlices(x - y, tf.constant([0, 2], tf.int64))}
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "kept"), [(slices, ragged, 2), (ragged, ragged, 1), (sparse, sparse, 1)]
+)
+def test_a_composite_output_keeps_its_type(first, second, kept, tmp_path):
+    frozen = frozen_with(tmp_path / "old", a=first, b=second)
+    assert op_counts(frozen)["Sub"] == kept
+    save(frozen, tmp_path / "new")
+    found = tf.saved_model.load(str(tmp_path / "new")).signatures["b"](**FEEDS)["z"]
+    assert type(found) is type(second(**FEEDS)["z"])
+    np.testing.assert_array_equal(found.values, [-2, -3])
 
 
 def test_two_random_draws_stay_two(tmp_path):
