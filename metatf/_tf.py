@@ -309,6 +309,10 @@ def traced_signatures(traced: Function) -> list[tuple[Any, Any]]:
     return [s for s in signatures if not any(isinstance(leaf, objects) for leaf in tf.nest.flatten(s))]
 
 
+def fits_input_signature(leaf: object) -> bool:
+    return isinstance(leaf, tf.TypeSpec) and not isinstance(leaf, resource_variable_ops.VariableSpec)
+
+
 def input_specs(concrete: ConcreteFunction) -> tuple[Any, Any]:
     """`structured_input_signature`, with the names under which a new trace gets the same input keys."""
     inputs = zip(concrete.function_type.flat_inputs, argument_names(concrete), strict=False)

@@ -73,6 +73,15 @@ def with_terms_shielded(body: Body, is_branch_or_loop: bool = False) -> Body:
     return tidied(body, map_ops(body, shielded))
 
 
+def shield_behind(op: Op) -> list[Op]:
+    """The ops of the shield that ends in `op`, if one does. Together they suit a tensor of any rank."""
+    if op.type != "Unpack":
+        return []
+    stack = op.flat[0].op
+    undoes_it = stack.type == "Pack" and stack.node_def.attr["axis"] == op.node_def.attr["axis"] == 0
+    return [stack, op] if undoes_it and len(stack.flat) == 1 else []
+
+
 def _terms_of(sums: list[Op], switches: set[int], arguments: set[int]) -> Iterable[_Terms]:
     """The terms of each sum that holds an argument or what a `Switch` gives."""
     known: dict[int, _Terms] = {}

@@ -10,6 +10,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from metatf.graph.program.calls import CALLERS
+from metatf.graph.program.repeated_terms import shield_behind
 from metatf.meta.facts import dims_of, value_of
 from metatf.meta.terms.core import Op, Tensor
 from metatf.ops import traits
@@ -34,8 +35,10 @@ def traced_sizes(pairs: Sequence[tuple[Op, Op]]) -> Iterator[tuple[Op, str]]:
     shapes = {dims_of(old) for old, new in outputs if dims_of(old) != dims_of(new)}
     lengths = {_old_length(old, new) for old, new in pairs if old.type in _UNSTACKS} - {None}
     changes_rank = any(_has_another_rank(old, new) for old, new in outputs)
+    shields = {id(op) for _, new in pairs for op in shield_behind(new)}
     for old, new in pairs:
-        if new.type not in _OF_ANY_RANK and any(map(_has_another_rank, old.flat, new.flat)):
+        suits_any_rank = new.type in _OF_ANY_RANK or id(new) in shields
+        if not suits_any_rank and any(map(_has_another_rank, old.flat, new.flat)):
             yield new, "its axes were chosen for the old rank"
         elif changes_rank and new.type == "Const" and _RANK.fullmatch(str(new.name)):
             yield new, "tracing made that constant from the old rank"

@@ -95,7 +95,7 @@ class FunctionAdapter(ConcreteAdapter):
     def remade(self, change: Change) -> _tf.Function:
         concrete = _edited_concrete(self.only_trace(), change)
         args, kwargs = _tf.input_specs(concrete)
-        only_tensors = not kwargs and all(isinstance(leaf, tf.TypeSpec) for leaf in tf.nest.flatten(args))
+        only_tensors = not kwargs and all(map(_tf.fits_input_signature, tf.nest.flatten(args)))
         options = _tf.function_options(self.target) | {"input_signature": args if only_tensors else None}
         parameters = [inspect.Parameter(p.name, p.kind) for p in concrete.function_type.parameters.values()]
         result = _function(

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from metatf import Trace, rewrite
+from metatf import Trace, rewrite, set_shapes
 from metatf.rules import SIMPLIFY, STRIP
-from tests.support import v1
+from tests.support import op_counts, v1
 
 CALLERS = {
     "cond": lambda step, x, go: tf.cond(go, lambda: step(x), lambda: x),
@@ -112,3 +112,10 @@ def test_a_shield_has_a_gradient_at_any_rank():
         total = new(d, d)
     np.testing.assert_array_equal(total, 3 * d)
     np.testing.assert_array_equal(tape.gradient(total, d), np.full(d.shape, 3))
+
+
+def test_a_shield_takes_another_rank():
+    specs = tf.TensorSpec([2], name="d"), tf.TensorSpec([2, 2], name="x")
+    shielded = rewrite(tf.function(lambda d, x: d + x - (-d), specs, autograph=False), SIMPLIFY)
+    assert op_counts(shielded)["Unpack"]
+    np.testing.assert_array_equal(set_shapes(shielded, {"d": []})(3.0, tf.ones([2, 2])), np.full([2, 2], 7))

@@ -33,3 +33,10 @@ def test_new_shapes_keep_the_keys(tmp_path):
     traced = tf.function(lambda A, v: A + v, autograph=False)
     traced(ONE, ONE)
     assert keys_of(set_shapes(traced, {"A": [None], "v": [None]}), tmp_path) == ["A", "v"]
+
+
+def test_a_variable_stays_an_argument_under_new_shapes():
+    traced = tf.function(lambda weight, v: weight * v, autograph=False)
+    traced(tf.Variable(2.0), ONE)
+    new = set_shapes(traced, {"v": [None]})
+    assert new(tf.Variable(5.0), tf.ones([3])).numpy().tolist() == [5, 5, 5]
