@@ -32,6 +32,7 @@ from metatf._tf import (
     eager_mode,
     existing_traces,
     gradient_function,
+    input_specs,
     graph_functions,
     registered_op_def,
     remove_op_callback,

@@ -28,7 +28,7 @@ def traces_for_both(before: Target, after: Target) -> list[_tf.ConcreteFunction]
     traces = traces_of(before)
     if len(traces_of(after)) < 2 or not isinstance(adapter := adapter_for(before), FunctionAdapter):
         return traces
-    known = {repr(trace.structured_input_signature) for trace in traces}
+    known = {repr(_tf.input_specs(trace)) for trace in traces}
     for args, kwargs in _tf.traced_signatures(after):
         if repr((args, kwargs)) not in known:
             with contextlib.suppress(TypeError, ValueError):

@@ -20,6 +20,7 @@ from metatf.extend import (
     bodies_of,
     existing_traces,
     graphs_of,
+    input_specs,
     listed,
     runner_for,
     seconds_by_round,
@@ -122,7 +123,7 @@ def _graphs_to_check(
         yield original.get_concrete_function(*args), example, args
     for trace in existing_traces(candidate):
         if trace is not example:
-            positional, keywords = trace.structured_input_signature
+            positional, keywords = input_specs(trace)
             yield original.get_concrete_function(*positional, **keywords), trace, ()
 
 

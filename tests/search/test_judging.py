@@ -37,6 +37,12 @@ def test_a_wrong_form_of_a_second_trace_is_dropped(inputs):
     assert not quick_verify(function, rewrite(function, WRONG))
 
 
+def test_checking_adds_no_trace_to_the_original():
+    function = two_traces(negated_twice)
+    assert optimize(function, [RIGHT], cost="ops", inputs=(ONES,)) is not function
+    assert function.experimental_get_tracing_count() == 2
+
+
 def test_a_trace_that_cannot_be_checked_is_not_passed_off_as_right():
     function = two_traces(lambda t: (tf.debugging.assert_equal(t, 1.0), tf.sin(tf.sin(t)))[1])
     with pytest.warns(RewriteWarning, match="does not run on generated inputs"):
