@@ -32,8 +32,8 @@ from metatf._tf import (
     eager_mode,
     existing_traces,
     gradient_function,
-    input_specs,
     graph_functions,
+    input_specs,
     registered_op_def,
     remove_op_callback,
 )
