@@ -8,10 +8,10 @@ import tensorflow as tf
 
 from metatf.errors import TargetError
 from metatf.graph.program.body import Body
-from metatf.graph.program.gradients import with_portable_gradients
 from metatf.graph.targets.function_adapters import ConcreteAdapter, FunctionAdapter
 from metatf.graph.targets.graph_adapters import GraphAdapter, StoredAdapter
 from metatf.graph.targets.kinds import adapter_for
+from metatf.graph.targets.live_functions import LiveLibrary
 from metatf.graph.targets.meta_graph import TFlowMetaGraph
 from metatf.graph.targets.types import Target
 from metatf.graph.targets.value_adapter import ValuesAdapter
@@ -138,7 +138,8 @@ def _for_values(
         raise TargetError("A term with logic variables cannot run. Put `mt.placeholder(...)` in their place.")
     kinds = (Tensor, Op, tf.Tensor, tf.Operation, tf.Variable)
     terms = {name: metatize(leaf) for name, leaf in named_leaves(adapter.target) if isinstance(leaf, kinds)}
-    body = with_portable_gradients(Body(tuple(terms.values()), named=False, graph=adapter.body.graph))
+    body = Body(tuple(terms.values()), named=False, graph=adapter.body.graph)
+    body = LiveLibrary(for_editing=True).prepared(body)
     entry = Entry(dict(zip(terms, body.outputs, strict=True)))
     ops, start = postorder(entry.outputs.values()), Start()
     holders = (op.obj for op in ops if op.type in traits.VARIABLES or "Table" in op.type)

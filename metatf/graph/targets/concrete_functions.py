@@ -9,7 +9,6 @@ import tensorflow as tf
 
 from metatf import _tf
 from metatf.graph.program.body import Body, has_same_ops
-from metatf.graph.program.gradients import with_portable_gradients
 from metatf.graph.program.program import DEFAULT_SIGNATURE, Program, Signature
 from metatf.graph.targets.live_functions import LiveFunction, LiveLibrary
 from metatf.graph.targets.live_state import captured_state, handle_of
@@ -20,8 +19,8 @@ from metatf.meta.terms.core import Op, Tensor, Value, op_of
 
 
 def program_of(concrete: _tf.ConcreteFunction, for_editing: bool = False) -> Program:
-    main = LiveFunction.of(concrete).read()
-    main = with_portable_gradients(main) if for_editing else main
+    library = LiveLibrary(for_editing)
+    main = library.prepared(LiveFunction.of(concrete).read())
     keys = Names()
     inputs = {
         keys.claim(key): f"{op.name}:0"
@@ -33,7 +32,7 @@ def program_of(concrete: _tf.ConcreteFunction, for_editing: bool = False) -> Pro
     outputs = {key: str(result.name) for key, result in zip(keyed, main.results, strict=True)}
     signature = Signature(inputs, outputs)
     state = captured_state(_captures(concrete, main), _tf.variables_of(concrete.graph))
-    return Program(main, LiveLibrary(for_editing), {DEFAULT_SIGNATURE: signature}, state)
+    return Program(main, library, {DEFAULT_SIGNATURE: signature}, state)
 
 
 def keys_of(results: object) -> list[str]:

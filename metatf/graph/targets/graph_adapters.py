@@ -12,7 +12,6 @@ from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
 from metatf import _tf
 from metatf.graph.program.body import Body, whole_graph
 from metatf.graph.program.differentiable import with_loops_waiting_through_inputs
-from metatf.graph.program.gradients import with_portable_gradients
 from metatf.graph.program.program import Program
 from metatf.graph.targets import references
 from metatf.graph.targets.adapter import LIVE_VALUES, Adapter, Change
@@ -76,8 +75,9 @@ class GraphAdapter(Adapter[tf.Graph]):
         known = TFlowMetaGraph(self.ops, {}, self.shell)
         pinned = [known[name] for name in references.pinned_names(self.shell) if name in known]
         main, library = whole_graph(self.ops, pinned, graph=self.target), LiveLibrary(for_editing)
+        main = library.prepared(main)
         state = with_live_values(read_state(main, library, self.shell, None, {}), main)
-        return Program(with_portable_gradients(main) if for_editing else main, library, state=state)
+        return Program(main, library, state=state)
 
     def programs(self) -> list[Program]:
         return [self._program()]

@@ -12,7 +12,7 @@ from metatf import _tf
 from metatf.errors import MetaReificationError
 from metatf.graph.program.body import Body, Editor, map_ops, sinks
 from metatf.graph.program.calls import entry_of
-from metatf.graph.program.gradients import with_portable_gradients
+from metatf.graph.program.gradients import LiveGradients
 from metatf.graph.program.library import Library
 from metatf.meta.convert import functions, live
 from metatf.meta.convert.building import Builder
@@ -97,6 +97,7 @@ class LiveLibrary(Library[_tf.AtomicFunction]):
     def __init__(self, for_editing: bool = False) -> None:
         super().__init__()
         self.for_editing = for_editing
+        self.gradients = LiveGradients()
         self._functions: dict[str, LiveFunction] = {}
         self._taken: set[str] = set()
         """The new functions that are some op's branch or loop body already."""
@@ -110,8 +111,11 @@ class LiveLibrary(Library[_tf.AtomicFunction]):
     def _read(self, name: str, caller: Op | None) -> Body | None:
         if caller is None or name == caller.type or _tf.definition(entry_of(caller, name)).signature.attr:
             return None  # it stands for an op type, or is a template
-        body = self._function(name, caller).read()
-        return with_portable_gradients(body) if self.for_editing else body
+        return self.prepared(self._function(name, caller).read())
+
+    def prepared(self, body: Body) -> Body:
+        """A body as this library reads them: with portable gradients, if it is for editing."""
+        return self.gradients.made_portable(body, self) if self.for_editing else body
 
     def _write(
         self, name: str, caller: Op | None, body: Body, is_copy: bool

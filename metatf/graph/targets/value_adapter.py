@@ -11,7 +11,6 @@ from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
 from metatf import _tf
 from metatf.errors import TargetError
 from metatf.graph.program.body import Body
-from metatf.graph.program.gradients import with_portable_gradients
 from metatf.graph.program.program import DEFAULT_SIGNATURE, Program, Signature
 from metatf.graph.targets import concrete_functions
 from metatf.graph.targets.adapter import LIVE_VALUES, Adapter, Change, with_names
@@ -57,11 +56,14 @@ class ValuesAdapter(Adapter[Target]):
         return self.terms
 
     def edited(self, change: Change) -> Target:
-        new = Program(self.body, LiveLibrary(for_editing=True)).changed(change)
+        library = LiveLibrary(for_editing=True)
+        new = Program(library.prepared(self.body), library).changed(change)
+        new = new.with_main(library.gradients.restored(new.main))
         return self._packed(self._in_their_graph(new, new.main.results, self._stay_terms()))
 
     def remade(self, change: Change) -> Target:
-        main, library = with_names(self.body), LiveLibrary(for_editing=True)
+        library = LiveLibrary(for_editing=True)
+        main = with_names(library.prepared(self.body))
         inputs = tuple(op for op in main.ops if op.type == "Placeholder")
         main = dataclasses.replace(main, inputs=inputs)
         keys = concrete_functions.keys_of(self.target)
@@ -70,6 +72,7 @@ class ValuesAdapter(Adapter[Target]):
         signature = Signature({op.name: f"{op.name}:0" for op in inputs}, outputs)
         state = with_live_values(read_state(main, library, MetaGraphDef(), None, {}), main)
         new = Program(main, library, {DEFAULT_SIGNATURE: signature}, state).changed(change)
+        new = new.with_main(library.gradients.restored(new.main))
         results = new.outputs_of(new.signature())
         if list(new.signature().outputs) == keys:
             return self._packed(self._in_their_graph(new, results, self._stay_terms()))
@@ -77,7 +80,8 @@ class ValuesAdapter(Adapter[Target]):
         return dict(zip(new.signature().outputs, values, strict=True))
 
     def detached(self, change: Change) -> Target:
-        new = Program(with_portable_gradients(self.body), LiveLibrary(for_editing=True)).changed(change)
+        library = LiveLibrary(for_editing=True)
+        new = Program(library.prepared(self.body), library).changed(change)
         terms, stay = list(self.stand_ins.restore(new.main.results)), self._stay_terms()
         builder = Builder(tf.Graph(), getattr(self.body.graph, "graph_def_versions", None))
         builder.build(Body(tuple(term for term, stays in zip(terms, stay, strict=True) if not stays)).ops)

@@ -32,12 +32,14 @@ class Gradient:
 
     function: _tf.ConcreteFunction
     closure: list[tf.Tensor]
-    """The tensors of the op's graph that it reads, and that are not yet inputs of the op."""
+    """The tensors that it reads, of the op's graph or an enclosing one, that are not yet inputs of the op."""
     positions: list[int | None]
     """Where each of the function's captures is among the inputs and the closure; `None` if outside."""
+    reads_outside: bool
+    """Whether it reads a tensor of another graph than the op's, even one that this graph is passed."""
 
     @classmethod
-    def of(cls, operation: tf.Operation) -> Gradient | None:
+    def of(cls, operation: tf.Operation, enclosing: Sequence[tf.Graph] = ()) -> Gradient | None:
         """`None` if it cannot be traced. It then fails as loudly when someone differentiates the copy."""
         specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in operation.outputs]
         try:
@@ -46,11 +48,14 @@ class Gradient:
             function = traced.get_concrete_function(*specs)
         except Exception:
             return None
-        captures = [_as_seen_in(operation.graph, tensor) for tensor in function.captured_inputs]
-        local = [t for t in captures if isinstance(t, _tf.SymbolicTensor) and t.graph is operation.graph]
+        graphs = (operation.graph, *enclosing)
+        captures = [as_seen_in(operation.graph, tensor) for tensor in function.captured_inputs]
+        local = [t for t in captures if isinstance(t, _tf.SymbolicTensor) and t.graph in graphs]
         closure = [t for t in local if not any(t is given for given in operation.inputs)]
         position = {id(tensor): at for at, tensor in enumerate([*operation.inputs, *closure])}
-        return cls(function, closure, [position.get(id(tensor)) for tensor in captures])
+        symbolic = [t for t in function.captured_inputs if isinstance(t, _tf.SymbolicTensor)]
+        reads_outside = any(tensor.graph is not operation.graph for tensor in symbolic)
+        return cls(function, closure, [position.get(id(tensor)) for tensor in captures], reads_outside)
 
     def fits(self, op: tf.Operation) -> bool:
         upstream = self.function.inputs[: len(op.inputs) - len(self.closure)]
@@ -69,11 +74,11 @@ class Gradient:
         return [*map(_in_precision_of, results, op.inputs), *[None] * len(self.closure)]
 
 
-def _as_seen_in(graph: tf.Graph, tensor: tf.Tensor) -> tf.Tensor:
-    """The argument by which a branch or a loop's body takes a tensor of an outer graph, if it does."""
+def as_seen_in(graph: tf.Graph, tensor: tf.Tensor) -> tf.Tensor:
+    """The argument by which a nested function takes a tensor of an outer graph, if it does."""
     if isinstance(tensor, _tf.SymbolicTensor) and tensor.graph is not graph:
         for external, internal in getattr(graph, "captures", ()):
-            if isinstance(external, _tf.SymbolicTensor) and _as_seen_in(external.graph, tensor) is external:
+            if isinstance(external, _tf.SymbolicTensor) and as_seen_in(external.graph, tensor) is external:
                 return internal
     return tensor
 
