@@ -249,6 +249,13 @@ def copy_interface(old: FuncGraph, new: FuncGraph, tensors: Mapping[int, tf.Tens
         new.mark_as_unsaveable(old.saving_errors)
 
 
+def forget_outer_tensors(graph: FuncGraph) -> None:
+    """Make plain arguments of a copy's symbolic captures. An export would follow them into the old graph."""
+    for key, external in list(graph.function_captures.by_val_external.items()):
+        if isinstance(external, SymbolicTensor):
+            graph.function_captures.pop(key)
+
+
 def concrete_like(old: ConcreteFunction, graph: FuncGraph, extra_captures: list[Any]) -> ConcreteFunction:
     """A function of `graph` that is called as `old` is. `extra_captures` feed its last inputs."""
     signature = old.function_type

@@ -9,6 +9,7 @@ from unification import reify
 
 from metatf.errors import TermError
 from metatf.graph.program.body import Body
+from metatf.graph.targets.live_functions import LiveLibrary
 from metatf.meta.terms.core import Op, Tensor, op_of
 from metatf.meta.terms.keys import identity_of
 from metatf.meta.terms.types import Attr, TensorLike, Term, Value
@@ -90,6 +91,8 @@ def _single_steps(rules: list[Rule], body: Body) -> Iterator[Value]:
     """The body's result after each application of a rule."""
     if any(isinstance(rule.pattern, tuple) for rule in rules):
         raise TermError("rewriteo rewrites one tensor at a time. For a tuple of patterns, use fixpointo.")
+    library = LiveLibrary(for_editing=True)
+    body = library.prepared_in_place(body)
     engine, scope = Engine(rules), Scope(body)
     for value in reversed(body.tensors()):
         # Two places may give equal graphs, and both count. One place gives each graph once.
@@ -107,7 +110,7 @@ def _single_steps(rules: list[Rule], body: Body) -> Iterator[Value]:
                         continue
                     if result is not None and new not in seen:
                         seen.add(new)
-                        yield result.outputs[0]
+                        yield library.gradients.restored(result).outputs[0]
 
 
 def fixpointo(relation: Rewriting | Iterable[Rewriting], before: TensorLike, after: TensorLike) -> Goal:
@@ -120,7 +123,9 @@ def fixpointo(relation: Rewriting | Iterable[Rewriting], before: TensorLike, aft
     def goal(state: State) -> Iterator[State]:
         body = Body((known(before, state, "fixpointo", "before"),), named=False)
         rules = [_directions(each, state)[0] for each in listed]
-        return if_unified(after, Engine(rules).apply(body).outputs[0], state)
+        library = LiveLibrary(for_editing=True)
+        settled = Engine(rules).apply(library.prepared_in_place(body))
+        return if_unified(after, library.gradients.restored(settled).outputs[0], state)
 
     return goal
 

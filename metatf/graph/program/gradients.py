@@ -17,6 +17,18 @@ from metatf.meta.terms.core import Op, Tensor, make_op, original_of
 from metatf.meta.terms.traversal import postorder
 
 
+@dataclasses.dataclass(frozen=True)
+class _Closure:
+    """The tensors that an op must be given: for its own gradient, or else for those in its functions."""
+
+    tensors: list[tf.Tensor]
+    gradient: Gradient | None = None
+
+    @property
+    def may_lead_outside(self) -> bool:
+        return self.gradient is None or self.gradient.reads_outside
+
+
 class LiveGradients:
     """Makes explicit the tensors that custom gradients close over.
 
@@ -29,69 +41,94 @@ class LiveGradients:
         """The graphs whose functions are being read."""
         self._further: dict[str, list[tf.Tensor]] = {}
         """The functions whose gradients read an enclosing graph, and what their further arguments are."""
-        self._before: dict[int, tuple[Op, Op]] = {}
-        """By identity, each op that was made here, and the op that it stands for."""
+        self._own: dict[tf.Graph, set[tf.Operation]] = {}
+        """The operations of a target that is edited in its own graph."""
+        self._made: list[tuple[Op, Op]] = []
+        """Each op that was rebuilt here, and what it became."""
+
+    def stay_in_graph_of(self, body: Body) -> None:
+        """For an edit in `body`'s own graph: a gradient goes on reading what does not depend on `body`."""
+        for original in map(original_of, body.ops):
+            if original is not None:
+                self._own.setdefault(original.graph, set()).add(original)
 
     def made_portable(self, body: Body, library: Library) -> Body:
         """`body`, with gradients that work in a copy. `library` reads its functions through this too."""
-        gradients, closures = self._closures(body, library)
-        if not closures:
+        closures = {id(op): self._closure(op, library) for op in body.ops if _may_have_a_closure(op)}
+        if not any(closures.values()):
             return body
-        read = _distinct(tensor for closure in closures.values() for tensor in closure)
-        outer = [tensor for tensor in read if tensor.graph in self._enclosing]
-        arguments = {id(tensor): _argument_for(tensor) for tensor in outer}
-        terms = {id(t): arguments[id(t)].output(0) if id(t) in arguments else _term(t, body) for t in read}
-        editor = Editor()
-        for op in postorder([*terms.values(), *body.ops]):
-            new = editor.rebuild(op)
-            if id(op) in closures:
-                closure = [editor.tensor(terms[id(tensor)]) for tensor in closures[id(op)]]
-                if id(op) in gradients:
-                    new = portable(new, closure, gradients[id(op)])
-                else:
-                    new = self._passing(new, op, closures[id(op)], closure, library)
-                editor.ops[id(op)] = new
-            self._before[id(new)] = new, op
-        has_changed_callees = len(closures) > len(gradients)
-        if body.function and (has_changed_callees or any(g.reads_outside for g in gradients.values())):
-            self._further[body.function] = outer
-        done = editor.finish(body)
-        return tidied(body, dataclasses.replace(done, inputs=(*done.inputs, *arguments.values())))
+        editor, entered, done = Editor(), set(), set()
+        outer: dict[int, tuple[tf.Tensor, Op]] = {}
+
+        def term(tensor: tf.Tensor) -> Tensor:
+            if tensor.graph in self._enclosing:
+                return outer.setdefault(id(tensor), (tensor, _argument_for(tensor)))[1].output(0)
+            return body.tensor(tensor.name) if tensor.op.name in body.by_name else metatize(tensor)
+
+        def visit(ops: Iterable[Op]) -> None:
+            """Rebuild each op after its closure, which may lead to ops that the body lacks."""
+            for op in ops:
+                if id(op) not in closures and _may_have_a_closure(op):
+                    closures[id(op)] = self._closure(op, library)
+                closure = closures.get(id(op))
+                terms = list(map(term, closure.tensors)) if closure else []
+                if terms and id(op) not in entered:
+                    entered.add(id(op))
+                    visit(postorder(terms, lambda each: id(each) in done))
+                if id(op) in done:
+                    continue
+                done.add(id(op))
+                new, terms = editor.rebuild(op), list(map(editor.tensor, terms))
+                if closure and closure.gradient:
+                    editor.ops[id(op)] = new = portable(new, terms, closure.gradient)
+                elif closure:
+                    editor.ops[id(op)] = new = self._passing(new, op, closure.tensors, terms, library)
+                if new is not op:
+                    self._made.append((op, new))
+
+        visit(body.ops)
+        if body.function and any(closure.may_lead_outside for closure in closures.values() if closure):
+            self._further[body.function] = [tensor for tensor, _ in outer.values()]
+        edited = editor.finish(body)
+        inputs = (*edited.inputs, *(argument for _, argument in outer.values()))
+        return tidied(body, dataclasses.replace(edited, inputs=inputs))
+
+    def reads_outside(self, function: str) -> bool:
+        """Whether a gradient in a function that was read closes over a tensor of an enclosing graph."""
+        return function in self._further
+
+    def over_portable_ops(self, tensor: Tensor) -> Tensor:
+        """A term over the ops of a body, as one over those of the portable body."""
+        return _exchanged(postorder([tensor]), self._made).tensor(tensor) if self._made else tensor
 
     def restored(self, body: Body) -> Body:
         """An edit of a portable body, with the old ops again wherever the edit did not reach."""
-        editor = Editor()
-        for op in body.ops if self._before else ():
-            _, old = self._before.get(id(op), (op, op))
-            if old is op:
-                editor.rebuild(op)
-            else:
-                editor.ops[id(op)] = old
-        return editor.finish(body)
+        if not self._made:
+            return body
+        return _exchanged(body.ops, [(new, old) for old, new in self._made]).finish(body)
 
-    def _closures(
-        self, body: Body, library: Library
-    ) -> tuple[dict[int, Gradient], dict[int, list[tf.Tensor]]]:
-        """By op, the gradients that read tensors, and what each of those and each of their callers lacks."""
-        gradients: dict[int, Gradient] = {}
-        closures: dict[int, list[tf.Tensor]] = {}
-        for op in [op for op in body.ops if op.type in CALLERS or wraps_a_gradient(op)]:
-            original = original_of(op)
-            if original is None or original.graph in self._enclosing:  # a function may call itself
-                continue
-            if op.type not in CALLERS:
-                gradient = Gradient.of(original, self._enclosing)
-                if gradient and any(at is not None for at in gradient.positions):
-                    gradients[id(op)], closures[id(op)] = gradient, gradient.closure
-            elif lacking := self._lacking_in_functions(op, original.graph, library):
-                closures[id(op)] = _distinct(as_seen_in(original.graph, t) for each in lacking for t in each)
-        return gradients, closures
-
-    def _lacking_in_functions(self, op: Op, graph: tf.Graph, library: Library) -> list[list[tf.Tensor]]:
-        self._enclosing.append(graph)
+    def _closure(self, op: Op, library: Library) -> _Closure | None:
+        """What the op's gradient, or those in its functions, read. `None` if a copy works as it is."""
+        original = original_of(op)
+        if original is None or original.graph in self._enclosing:  # a function may call itself
+            return None
+        if op.type not in CALLERS:
+            graphs = (*self._enclosing, original.graph)
+            gradient = Gradient.of(original, lambda t: t.graph in graphs and not self._stays(t))
+            reads_tensors = gradient and any(at is not None for at in gradient.positions)
+            return _Closure(gradient.closure, gradient) if gradient and reads_tensors else None
+        self._enclosing.append(original.graph)
         names = [name for name in functions_of(op) if library.body(name, op) is not None]
         self._enclosing.pop()
-        return [self._further[name] for name in names if name in self._further]
+        lacking = [self._further[name] for name in names if name in self._further]
+        tensors = [as_seen_in(original.graph, tensor) for each in lacking for tensor in each]
+        return _Closure(list({id(tensor): tensor for tensor in tensors}.values())) if lacking else None
+
+    def _stays(self, tensor: tf.Tensor) -> bool:
+        own = self._own.get(tensor.graph)
+        if own is None or tensor.op in own:
+            return False
+        return own.isdisjoint(op.obj for op in postorder([metatize(tensor)]))
 
     def _passing(
         self, op: Op, old: Op, tensors: Sequence[tf.Tensor], terms: Sequence[Tensor], library: Library
@@ -116,13 +153,20 @@ class LiveGradients:
         return with_types(make_op(op.op_def, caller.node_def, (*op.flat, *terms), op.control_inputs), types)
 
 
-def _distinct(tensors: Iterable[tf.Tensor]) -> list[tf.Tensor]:
-    return list({id(tensor): tensor for tensor in tensors}.values())
+def _may_have_a_closure(op: Op) -> bool:
+    return op.type in CALLERS or wraps_a_gradient(op)
 
 
 def _argument_for(tensor: tf.Tensor) -> Op:
     return placeholder(tensor.dtype, dims_of(metatize(tensor)), None)
 
 
-def _term(tensor: tf.Tensor, body: Body) -> Tensor:
-    return body.tensor(tensor.name) if tensor.op.name in body.by_name else metatize(tensor)
+def _exchanged(ops: Iterable[Op], pairs: Iterable[tuple[Op, Op]]) -> Editor:
+    """An editor that has rebuilt `ops`, with the second op of each pair in place of the first."""
+    editor, others = Editor(), {id(first): second for first, second in pairs}
+    for op in ops:
+        if id(op) in others:
+            editor.ops[id(op)] = others[id(op)]
+        else:
+            editor.rebuild(op)
+    return editor

@@ -13,7 +13,7 @@ from metatf.graph.program.body import Body, map_ops
 from metatf.graph.program.calls import relinked
 from metatf.graph.program.differentiable import with_distinct_arguments
 from metatf.graph.program.repeated_terms import with_terms_shielded
-from metatf.meta.terms.core import Op
+from metatf.meta.terms.core import Op, Tensor
 from metatf.ops import traits
 
 Entry = TypeVar("Entry")
@@ -55,6 +55,10 @@ class Library(abc.ABC, Generic[Entry]):
     def portable(self, name: str, caller: Op) -> Body | None:
         """The same, with custom gradients that work in a copy of the ops."""
         return self.body(name, caller)
+
+    def over_portable_ops(self, tensor: Tensor) -> Tensor:
+        """A term that a user built on the target, as one on the bodies that were made portable."""
+        return tensor
 
     def calling(self, op: Op, bodies: Mapping[str, Body]) -> Op:
         """`op`, calling new functions with these bodies in place of its own. Other callers see no change."""

@@ -17,7 +17,7 @@ from metatf.graph.program.library import Library
 from metatf.meta.convert import functions, live
 from metatf.meta.convert.building import Builder
 from metatf.meta.convert.reading import NodeReader
-from metatf.meta.terms.core import Op, make_op, make_tensor
+from metatf.meta.terms.core import Op, Tensor, make_op, make_tensor
 from metatf.meta.terms.traversal import postorder
 from metatf.ops import traits
 
@@ -117,6 +117,14 @@ class LiveLibrary(Library[_tf.AtomicFunction]):
         """A body as this library reads them: with portable gradients, if it is for editing."""
         return self.gradients.made_portable(body, self) if self.for_editing else body
 
+    def prepared_in_place(self, body: Body) -> Body:
+        """The same, for an edit in the body's own graph. Pass the result through `gradients.restored`."""
+        self.gradients.stay_in_graph_of(body)
+        return self.prepared(body)
+
+    def over_portable_ops(self, tensor: Tensor) -> Tensor:
+        return self.gradients.over_portable_ops(tensor)
+
     def _write(
         self, name: str, caller: Op | None, body: Body, is_copy: bool
     ) -> tuple[str, _tf.AtomicFunction]:
@@ -129,6 +137,8 @@ class LiveLibrary(Library[_tf.AtomicFunction]):
                 f"A replacement cannot bring a variable into the function {name!r}. "
                 "`inline` the target first."
             )
+        if self.gradients.reads_outside(name):
+            _tf.forget_outer_tensors(graph)
         new = _tf.make_function(graph, _tf.attributes(entry_of(caller, name)))
         return new.name.decode(), new
 

@@ -57,13 +57,13 @@ class ValuesAdapter(Adapter[Target]):
 
     def edited(self, change: Change) -> Target:
         library = LiveLibrary(for_editing=True)
-        new = Program(library.prepared(self.body), library).changed(change)
+        new = Program(library.prepared_in_place(self.body), library).changed(change)
         new = new.with_main(library.gradients.restored(new.main))
         return self._packed(self._in_their_graph(new, new.main.results, self._stay_terms()))
 
     def remade(self, change: Change) -> Target:
         library = LiveLibrary(for_editing=True)
-        main = with_names(library.prepared(self.body))
+        main = with_names(library.prepared_in_place(self.body))
         inputs = tuple(op for op in main.ops if op.type == "Placeholder")
         main = dataclasses.replace(main, inputs=inputs)
         keys = concrete_functions.keys_of(self.target)

@@ -96,12 +96,14 @@ class Builder:
         names.update((key, name + suffix) for name, key in back_edges.items())
         own = [names[id(op)] for op in todo]
         inside, others = set(own), Names(own)
+        trimmed = {id(op): gradients.without_closure(op) for op in todo if self._keeps_closure_apart(op)}
+        names.update((id(op), names[key]) for key, op in trimmed.items())
         input_map: dict[str, tf.Tensor] = {}
         for op in todo:
             for dep in loops.real(op.deps):
                 if id(dep) not in names:
                     names[id(dep)] = others.claim("existing")
-            for tensor in op.flat:
+            for tensor in trimmed.get(id(op), op).flat:
                 if id(tensor.op) in self.made:
                     input_map[f"{names[id(tensor.op)]}:{tensor.value_index}"] = self.get(tensor)
         graph_def = GraphDef(versions=self.versions)
@@ -109,7 +111,7 @@ class Builder:
         colocations = {}
         for op in todo:
             node = graph_def.node.add()
-            writer.write(node, op)
+            writer.write(node, trimmed.get(id(op), op))
             if op.control_inputs:
                 # The importer can only map tensors, so edges from existing ops are added afterwards.
                 node.input[:] = [text for text in node.input if text[0] != "^" or text[1:] in inside]
@@ -142,7 +144,13 @@ class Builder:
             if id(op) in colocations:
                 self._colocate(operation, colocations[id(op)], by_name)
             _restore_python_state(op, operation)
+            if op.guarded and gradients.is_portable(op):
+                gradients.bind(operation, list(map(self.get, op.flat[len(operation.inputs) :])))
         _tf.record_on_tapes(built)
+
+    def _keeps_closure_apart(self, op: Op) -> bool:
+        """A function is differentiated through copies of its ops, which reach a closure as inputs only."""
+        return op.guarded and gradients.is_portable(op) and not self.graph.building_function
 
     def _controls(self, ops: list[Op]) -> list[tf.Operation]:
         operations = [self.get(op) for op in ops]
@@ -171,8 +179,6 @@ def _restore_python_state(op: Op, operation: tf.Operation) -> None:
                 new.set_shape(old.shape)
             if old.dtype in (tf.resource, tf.variant):
                 _tf.copy_handle_data(old, new)
-    if gradients.is_portable(op):
-        gradients.bind(operation)
     if op.type == "While" and original is not None and any(t.dtype == tf.resource for t in op.flat):
         _tf.keep_loop_body(operation)
     if op.type in traits.CALLS:

@@ -15,7 +15,7 @@ from typing import TypeAlias
 import tensorflow as tf
 
 from metatf import _tf
-from metatf.meta.terms.attrs import CLOSURE, CUSTOM_GRADIENT
+from metatf.meta.terms.attrs import CLOSURE, CUSTOM_GRADIENT, SHAPE_HINT
 from metatf.meta.terms.core import Op
 from metatf.meta.terms.dtypes import typed_op
 from metatf.meta.terms.types import Input, TensorTerm
@@ -32,15 +32,20 @@ class Gradient:
 
     function: _tf.ConcreteFunction
     closure: list[tf.Tensor]
-    """The tensors that it reads, of the op's graph or an enclosing one, that are not yet inputs of the op."""
+    """The tensors that it reads, that are copied with the op, and that are not yet its inputs."""
     positions: list[int | None]
     """Where each of the function's captures is among the inputs and the closure; `None` if outside."""
     reads_outside: bool
     """Whether it reads a tensor of another graph than the op's, even one that this graph is passed."""
 
     @classmethod
-    def of(cls, operation: tf.Operation, enclosing: Sequence[tf.Graph] = ()) -> Gradient | None:
-        """`None` if it cannot be traced. It then fails as loudly when someone differentiates the copy."""
+    def of(
+        cls, operation: tf.Operation, is_copied: Callable[[tf.Tensor], bool] | None = None
+    ) -> Gradient | None:
+        """`None` if it cannot be traced. It then fails as loudly when someone differentiates the copy.
+
+        `is_copied` chooses the closure, which is otherwise what the gradient reads of the op's own graph.
+        """
         specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in operation.outputs]
         try:
             python = _tf.gradient_function(operation)
@@ -48,9 +53,9 @@ class Gradient:
             function = traced.get_concrete_function(*specs)
         except Exception:
             return None
-        graphs = (operation.graph, *enclosing)
+        is_copied = is_copied or (lambda tensor: tensor.graph is operation.graph)
         captures = [as_seen_in(operation.graph, tensor) for tensor in function.captured_inputs]
-        local = [t for t in captures if isinstance(t, _tf.SymbolicTensor) and t.graph in graphs]
+        local = [t for t in captures if isinstance(t, _tf.SymbolicTensor) and is_copied(t)]
         closure = [t for t in local if not any(t is given for given in operation.inputs)]
         position = {id(tensor): at for at, tensor in enumerate([*operation.inputs, *closure])}
         symbolic = [t for t in function.captured_inputs if isinstance(t, _tf.SymbolicTensor)]
@@ -119,15 +124,26 @@ def written_inputs(op: Op) -> tuple[Input, ...]:
     return (op.flat[:-count],) if count else op.inputs
 
 
-def bind(operation: tf.Operation) -> None:
+def without_closure(op: Op) -> Op:
+    """`op` as it was written. A session then needs no feed for a tensor that only its gradient reads."""
+    attr = op.node_def.attr.updated({CLOSURE: None, SHAPE_HINT: None})
+    return typed_op(op.op_def, op.node_def.replace(attr=attr), written_inputs(op), op.control_inputs)
+
+
+def bind(operation: tf.Operation, closure: Sequence[tf.Tensor] = ()) -> None:
     """Give a new operation with a portable gradient one of its own, as tracing would have.
 
-    `tf.saved_model.save` traces each gradient's name once, and passes it no op.
+    `closure` is what it was built without. `tf.saved_model.save` traces each gradient's name once, and
+    passes it no op.
     """
     gradient, graph, name = _tf.gradient_function(operation), weakref.ref(operation.graph), operation.name
+    names = [tensor.name for tensor in closure]  # a registered gradient must not keep its graph alive
 
     def own(op: tf.Operation | None, *upstream: Upstream) -> list[Upstream]:
-        return gradient(graph().get_operation_by_name(name) if op is None else op, *upstream)  # type: ignore[union-attr]
+        op = op or graph().get_operation_by_name(name)  # type: ignore[union-attr]
+        further = list(map(graph().get_tensor_by_name, names))  # type: ignore[union-attr]
+        whole = SimpleNamespace(inputs=[*op.inputs, *further], outputs=[*op.outputs, *further])
+        return gradient(whole, *upstream, *[None] * len(further))[: len(op.inputs)]
 
     value = tf.compat.v1.AttrValue(s=_registered("CustomGradient", own).encode())
     _tf.set_attr(operation, CUSTOM_GRADIENT, value)

@@ -3,16 +3,18 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+from kanren import run
 from unification import var
 
 from metatf import Rule, extract, inline, mt, rewrite, substitute
+from metatf.relations import fixpointo, rewriteo
 
 v1 = tf.compat.v1
 T = np.array([0.5, 2.0], "float32")
 x = var()
 EXP_TO_SIN = Rule(mt.exp(x), mt.sin(x))
 # What a gradient closes over counts as inside it.
-pytestmark = pytest.mark.filterwarnings("ignore:.*changed Exp .outside., but the custom gradient")
+pytestmark = pytest.mark.filterwarnings("ignore:.*changed Exp .*, but the custom gradient")
 
 
 def call(function):
@@ -146,3 +148,48 @@ def test_an_extracted_part_reads_its_own_input(layers):
     with v1.Session() as session:
         found = session.run(tf.gradients(new, start), {start: T})
         np.testing.assert_allclose(found, session.run(expected, {t: T}), rtol=1e-6)
+
+
+@pytest.mark.parametrize("goal", [rewriteo, fixpointo])
+def test_in_a_relation(layers, goal):
+    t, _, _, y = layers
+    [new] = run(0, x, goal(Rule(mt.exp(t), mt.sin(t)), mt(y), x))
+    np.testing.assert_allclose(fetched(new.reify()), fetched(tf.square(tf.nn.silu(tf.sin(t)))), rtol=1e-6)
+
+
+def test_a_replacement_that_uses_a_call_gets_the_other_replacements(layers):
+    t, first, _, _ = layers
+    inner = call(lambda: tf.nn.silu(first))
+    new = substitute(inner + 1, {inner: inner * 2, first: tf.sin(t)})
+    np.testing.assert_allclose(fetched(new), fetched(tf.nn.silu(tf.sin(t)) * 2 + 1), rtol=1e-6)
+
+
+def scaled_backwards(u, factor):
+    return tf.custom_gradient(lambda v: (tf.identity(v), lambda upstream: upstream * factor))(u)
+
+
+def test_a_gradient_that_only_another_gradient_leads_to(layers):
+    t, _, hidden, _ = layers
+    new = rewrite(scaled_backwards(t * t, hidden), EXP_TO_SIN)
+    expected = scaled_backwards(t * t, tf.abs(tf.nn.silu(tf.sin(t))))
+    found, wanted = (fetched(tf.gradients(y, t)[0]) for y in (new, expected))
+    np.testing.assert_allclose(found, wanted, rtol=1e-6)
+
+
+@pytest.mark.parametrize("kind", ["graph", "tensor", "tensor of a call"])
+def test_what_only_a_gradient_reads_need_not_be_fed_forwards(layers, kind):
+    t, first, _, _ = layers
+    factor = v1.placeholder(tf.float32, [], "factor")
+    y = call(lambda: scaled_backwards(first, factor)) if "call" in kind else scaled_backwards(first, factor)
+    y = rewrite(t.graph, EXP_TO_SIN).get_tensor_by_name(y.name) if kind == "graph" else rewrite(y, EXP_TO_SIN)
+    with y.graph.as_default(), v1.Session() as session:
+        [slope] = tf.gradients(y, y.graph.get_tensor_by_name("t:0"))
+        np.testing.assert_allclose(session.run(y, {"t:0": T}), np.sin(T), rtol=1e-6)
+        np.testing.assert_allclose(session.run(slope, {"t:0": T, "factor:0": -2}), -2 * np.cos(T), rtol=1e-6)
+
+
+def test_an_edited_function_can_be_exported(tmp_path):
+    module = tf.Module()
+    module.f = rewrite(traced((call,), True), EXP_TO_SIN)
+    tf.saved_model.save(module, str(tmp_path))
+    np.testing.assert_allclose(called(tf.saved_model.load(str(tmp_path)).f), with_sin(True), rtol=1e-6)
