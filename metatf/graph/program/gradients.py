@@ -7,13 +7,17 @@ from collections.abc import Iterable, Sequence
 
 import tensorflow as tf
 
-from metatf.graph.program.body import Body, Editor, placeholder, tidied
+from metatf.errors import warn
+from metatf.graph.program.body import Body, Editor, map_ops, placeholder, tidied, with_name
 from metatf.graph.program.calls import CALLERS, functions_of, with_types
 from metatf.graph.program.library import Library
+from metatf.meta.convert.building import describe
 from metatf.meta.convert.conversion import metatize
-from metatf.meta.convert.gradients import Gradient, as_seen_in, portable, wraps_a_gradient
-from metatf.meta.facts import dims_of
+from metatf.meta.convert.gradients import Gradient, as_seen_in, is_registered, portable, wraps_a_gradient
+from metatf.meta.facts import Dims, dims_of
+from metatf.meta.terms.attrs import CUSTOM_GRADIENT
 from metatf.meta.terms.core import Op, Tensor, make_op, original_of
+from metatf.meta.terms.rebuilding import with_inputs
 from metatf.meta.terms.traversal import postorder
 
 
@@ -45,6 +49,10 @@ class LiveGradients:
         """The operations of a target that is edited in its own graph."""
         self._made: list[tuple[Op, Op]] = []
         """Each op that was rebuilt here, and what it became."""
+        self._traced: dict[str, tuple[Op, Gradient]] = {}
+        """By the name of a portable gradient, the wrapper as it was, and what it was made from."""
+        self._untraced: set[str] = set()
+        """The names of the gradients that cannot be made portable."""
 
     def stay_in_graph_of(self, body: Body) -> None:
         """For an edit in `body`'s own graph: a gradient goes on reading what does not depend on `body`."""
@@ -81,6 +89,7 @@ class LiveGradients:
                 new, terms = editor.rebuild(op), list(map(editor.tensor, terms))
                 if closure and closure.gradient:
                     editor.ops[id(op)] = new = portable(new, terms, closure.gradient)
+                    self._traced[new.node_def.attr[CUSTOM_GRADIENT]] = op, closure.gradient
                 elif closure:
                     editor.ops[id(op)] = new = self._passing(new, op, closure.tensors, terms, library)
                 if new is not op:
@@ -97,15 +106,34 @@ class LiveGradients:
         """Whether a gradient in a function that was read closes over a tensor of an enclosing graph."""
         return function in self._further
 
-    def over_portable_ops(self, tensor: Tensor) -> Tensor:
-        """A term over the ops of a body, as one over those of the portable body."""
-        return _exchanged(postorder([tensor]), self._made).tensor(tensor) if self._made else tensor
+    def over_portable_ops(self, tensors: Sequence[Tensor], library: Library) -> list[Tensor]:
+        """Terms over the ops of a body, as portable terms over those of the portable body."""
+        editor = _exchanged(postorder(tensors), self._made)
+        body = self.made_portable(Body(tuple(map(editor.tensor, tensors)), named=False), library)
+        return [result for result in body.results if isinstance(result, Tensor)]
 
     def restored(self, body: Body) -> Body:
         """An edit of a portable body, with the old ops again wherever the edit did not reach."""
-        if not self._made:
+        if not (self._made or self._untraced):
             return body
-        return _exchanged(body.ops, [(new, old) for old, new in self._made]).finish(body)
+        body = _exchanged(body.ops, [(new, old) for old, new in self._made]).finish(body)
+        return map_ops(body, self._with_written_gradient)
+
+    def _with_written_gradient(self, op: Op) -> Op:
+        """A wrapper with its gradient as that was written, if the edit changed nothing that it reads."""
+        name = op.node_def.attr[CUSTOM_GRADIENT] if op.source is None and wraps_a_gradient(op) else ""
+        old, gradient = self._traced.get(name, (op, None))
+        if gradient is not None:
+            flat, before = op.flat[: len(old.flat)], [*original_of(old).inputs, *gradient.closure]  # type: ignore[union-attr]
+            reads_the_same = all(op.flat[at].obj is before[at] for at in gradient.positions if at is not None)
+            if reads_the_same and _types(flat) == _types(old.flat):
+                return with_name(with_inputs(old, flat, op.control_inputs), op.name)
+        if name in self._untraced or (gradient is not None and gradient.holds_a_closure()):
+            warn(
+                f"The custom gradient of {describe(op)} cannot be traced, or has another inside it, so it "
+                "may go on reading the tensors from before the edit. Call its function on the edited tensors."
+            )
+        return op
 
     def _closure(self, op: Op, library: Library) -> _Closure | None:
         """What the op's gradient, or those in its functions, read. `None` if a copy works as it is."""
@@ -115,6 +143,8 @@ class LiveGradients:
         if op.type not in CALLERS:
             graphs = (*self._enclosing, original.graph)
             gradient = Gradient.of(original, lambda t: t.graph in graphs and not self._stays(t))
+            if gradient is None and is_registered(original):
+                self._untraced.add(op.node_def.attr[CUSTOM_GRADIENT])
             reads_tensors = gradient and any(at is not None for at in gradient.positions)
             return _Closure(gradient.closure, gradient) if gradient and reads_tensors else None
         self._enclosing.append(original.graph)
@@ -149,12 +179,16 @@ class LiveGradients:
         caller = library.calling(op, bodies)
         if not terms:
             return caller
-        types = [(tensor.dtype, dims_of(tensor)) for tensor in (*op.outputs, *(terms if is_loop else ()))]
+        types = _types((*op.outputs, *(terms if is_loop else ())))
         return with_types(make_op(op.op_def, caller.node_def, (*op.flat, *terms), op.control_inputs), types)
 
 
 def _may_have_a_closure(op: Op) -> bool:
     return op.type in CALLERS or wraps_a_gradient(op)
+
+
+def _types(tensors: Iterable[Tensor]) -> list[tuple[tf.DType, Dims]]:
+    return [(tensor.dtype, dims_of(tensor)) for tensor in tensors]
 
 
 def _argument_for(tensor: tf.Tensor) -> Op:

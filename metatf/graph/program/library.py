@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import copy
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Generic, TypeVar
 
 from metatf.errors import warn
@@ -56,9 +56,9 @@ class Library(abc.ABC, Generic[Entry]):
         """The same, with custom gradients that work in a copy of the ops."""
         return self.body(name, caller)
 
-    def over_portable_ops(self, tensor: Tensor) -> Tensor:
-        """A term that a user built on the target, as one on the bodies that were made portable."""
-        return tensor
+    def over_portable_ops(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Terms that a user built on the target, as terms on the bodies that were made portable."""
+        return list(tensors)
 
     def calling(self, op: Op, bodies: Mapping[str, Body]) -> Op:
         """`op`, calling new functions with these bodies in place of its own. Other callers see no change."""

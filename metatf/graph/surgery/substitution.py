@@ -50,8 +50,8 @@ def substitute(target: SomeTarget, replacements: Mapping[SomePlace, TensorLike])
 def _substituted_program(program: Program, replacements: Sequence[tuple[Place, Tensor]]) -> Program:
     planned: dict[str | None, list[tuple[Tensor, Tensor]]] = {}
     places: list[Location] = []
-    for place, given in replacements:
-        new = program.library.over_portable_ops(given)
+    values = program.library.over_portable_ops([new for _, new in replacements])
+    for (place, _), new in zip(replacements, values, strict=True):
         for location in locate_all(program, place, must_exist=program.is_primary):
             pair = location.tensor, _for_signature(new, program, location.signature)
             planned.setdefault(location.body.function, []).append(pair)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 from tensorflow.core.framework.function_pb2 import FunctionDef
@@ -122,8 +122,8 @@ class LiveLibrary(Library[_tf.AtomicFunction]):
         self.gradients.stay_in_graph_of(body)
         return self.prepared(body)
 
-    def over_portable_ops(self, tensor: Tensor) -> Tensor:
-        return self.gradients.over_portable_ops(tensor)
+    def over_portable_ops(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return self.gradients.over_portable_ops(tensors, self)
 
     def _write(
         self, name: str, caller: Op | None, body: Body, is_copy: bool

@@ -42,7 +42,7 @@ class Gradient:
     def of(
         cls, operation: tf.Operation, is_copied: Callable[[tf.Tensor], bool] | None = None
     ) -> Gradient | None:
-        """`None` if it cannot be traced. It then fails as loudly when someone differentiates the copy.
+        """`None` if it cannot be traced.
 
         `is_copied` chooses the closure, which is otherwise what the gradient reads of the op's own graph.
         """
@@ -61,6 +61,11 @@ class Gradient:
         symbolic = [t for t in function.captured_inputs if isinstance(t, _tf.SymbolicTensor)]
         reads_outside = any(tensor.graph is not operation.graph for tensor in symbolic)
         return cls(function, closure, [position.get(id(tensor)) for tensor in captures], reads_outside)
+
+    def holds_a_closure(self) -> bool:
+        """Whether it has a custom gradient of its own, for second derivatives, that reads the op's graph."""
+        inner = [op for op in self.function.graph.get_operations() if CUSTOM_GRADIENT in op.node_def.attr]
+        return any(gradient and gradient.reads_outside for gradient in map(Gradient.of, inner))
 
     def fits(self, op: tf.Operation) -> bool:
         upstream = self.function.inputs[: len(op.inputs) - len(self.closure)]
@@ -91,6 +96,14 @@ def as_seen_in(graph: tf.Graph, tensor: tf.Tensor) -> tf.Tensor:
 def _in_precision_of(tensor: tf.Tensor, other: tf.Tensor) -> tf.Tensor:
     are_floats = tensor is not None and tensor.dtype.is_floating and other.dtype.is_floating
     return tf.cast(tensor, other.dtype.base_dtype) if are_floats else tensor
+
+
+def is_registered(operation: tf.Operation) -> bool:
+    """Whether this process has the operation's gradient. That of an imported graph may be unknown."""
+    try:
+        return _tf.gradient_function(operation) is not None
+    except LookupError:
+        return False
 
 
 def wraps_a_gradient(op: Op) -> bool:

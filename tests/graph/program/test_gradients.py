@@ -6,7 +6,7 @@ import tensorflow as tf
 from kanren import run
 from unification import var
 
-from metatf import Rule, extract, inline, mt, rewrite, substitute
+from metatf import RewriteWarning, Rule, extract, inline, mt, rewrite, substitute
 from metatf.relations import fixpointo, rewriteo
 
 v1 = tf.compat.v1
@@ -193,3 +193,44 @@ def test_an_edited_function_can_be_exported(tmp_path):
     module.f = rewrite(traced((call,), True), EXP_TO_SIN)
     tf.saved_model.save(module, str(tmp_path))
     np.testing.assert_allclose(called(tf.saved_model.load(str(tmp_path)).f), with_sin(True), rtol=1e-6)
+
+
+def test_a_gradient_whose_tensors_are_unchanged_still_runs_as_written(layers):
+    t, first, _, _ = layers
+    settings = {"factor": 1}
+    y = tf.custom_gradient(lambda u: (2 * u, lambda upstream: upstream * t * settings["factor"]))(first)
+    new = substitute(y, {first: tf.sin(t)})
+    settings["factor"] = 5
+    np.testing.assert_allclose(fetched(new), [2 * np.sin(T), 5 * T * np.cos(T)], rtol=1e-6)
+
+
+@tf.custom_gradient
+def with_a_variable_made_backwards(u):
+    return 2 * u, lambda upstream: upstream * u * tf.Variable(3.0)
+
+
+@tf.custom_gradient
+def with_a_second_derivative(u):
+    slope = tf.custom_gradient(lambda v: (2 * v, lambda upstream: upstream * u))
+    return u * u, lambda upstream: upstream * slope(u)
+
+
+@pytest.mark.parametrize("function", [with_a_variable_made_backwards, with_a_second_derivative])
+def test_a_gradient_that_cannot_follow_warns(layers, function):
+    t, first, _, _ = layers
+    with pytest.warns(RewriteWarning, match="may go on reading the tensors from before the edit"):
+        substitute(function(first), {first: tf.sin(t)})
+
+
+def test_a_replacement_brings_a_custom_gradient_that_follows_the_other_replacements(layers):
+    t, first, hidden, y = layers
+    doubled = first * 2
+    new = substitute(doubled + y, {hidden: tf.nn.silu(doubled), first: tf.sin(t)})
+    expected = tf.square(tf.nn.silu(tf.sin(t) * 2)) + tf.sin(t) * 2
+    np.testing.assert_allclose(fetched(new), fetched(expected), rtol=1e-6)
+
+
+def test_a_replacement_brings_its_custom_gradient_into_a_graph(layers):
+    t, _, hidden, y = layers
+    new = substitute(t.graph, {hidden: tf.nn.silu(t)}).get_tensor_by_name(y.name)
+    np.testing.assert_allclose(fetched(new), fetched(tf.square(tf.nn.silu(t))), rtol=1e-6)
