@@ -258,6 +258,15 @@ def sliced(value: Tensor, axis: int, part: slice) -> Tensor:
     return value[(*[slice(None)] * axis, part)]
 
 
+def remainder(shift: int | Tensor, size: int | Tensor) -> int | Tensor:
+    """`shift % size`, in a form that survives conversion.
+
+    tf2onnx gives a remainder the sign of the dividend, and ONNX Runtime takes `1 // size * size` for 1.
+    """
+    dividend = shift - size if isinstance(shift, int) and shift == 1 else shift
+    return (dividend % size + size) % size
+
+
 def rolled(m: Match) -> Tensor | None:
     result, dims, shifts, axes = m[x], m[x].shape.dims, value_of(m[y]), value_of(m[z])
     if dims is None or axes is None or m[y].shape.dims != axes.shape:
@@ -265,7 +274,7 @@ def rolled(m: Match) -> Tensor | None:
     shifts = mt.cast(mt.reshape(m[y], [-1]), tf.int32) if shifts is None else shifts.ravel().tolist()
     for position, axis in enumerate((axes.ravel() % len(dims)).tolist()):
         size = mt.maximum(mt.shape(m[x])[axis], 1) if dims[axis] is None else max(dims[axis], 1)
-        cut = size - shifts[position] % size  # never 0: TFLite would take `[:0]` for the whole axis
+        cut = size - remainder(shifts[position], size)  # never 0: TFLite would take `[:0]` for the whole axis
         parts = sliced(result, axis, slice(cut, None)), sliced(result, axis, slice(None, cut))
         result = result if isinstance(cut, int) and cut == size else mt.concatv2(parts, axis)
     return result

@@ -29,6 +29,7 @@ QUOTIENT = exp(x) / bind(total, any_of(SUM_EXP, mt.expanddims(SUM_EXP, const(put
 _AROUND_A_MAXIMUM = {
     "Identity": 0,
     "StopGradient": 0,
+    "Round": 0,
     "Reshape": 0,
     "ExpandDims": 0,
     "Select": 1,
@@ -95,6 +96,8 @@ has_kernels = is_float & has_few_axes & can_be_shifted
 def shifted_log_sum(m: Match) -> Tensor:
     values = widened(m[x])
     largest, reduce = shift(m, values), getattr(mt, m.root.op.flat[0].op.type)
+    if m.root.op.flat[0].op.type == "Mean":
+        largest = mt.round(largest)  # a tiny shift is lost in `exp`, and would then be added to the result
     total = reduce(exp(values - largest), m[axes], keep_dims=m[keep])
     # Summing over axes of size 1 drops them, even if they are only known at run time.
     return in_dtype(log(total) + (largest if m[keep] else mt.sum(largest, m[axes])), m.root.dtype)

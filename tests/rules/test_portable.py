@@ -48,7 +48,10 @@ OTHERS = {
     "Snapshot": lambda a: R.Snapshot(input=a),
     "GuaranteeConst": lambda a: R.GuaranteeConst(input=a),
     "PreventGradient": lambda a: R.PreventGradient(input=a),
-    "Roll": lambda a: tf.roll(a, [1, -7, 6], [0, 1, -1]) + tf.roll(a, 2, 0) + tf.roll(a, tf.size(a), 1),
+    "Roll": lambda a: [
+        tf.roll(a, [1, -7, 6], [0, 1, -1]) + tf.roll(a, 2, 0) + tf.roll(a, tf.size(a), 1),
+        tf.roll(a, -1, 0) + tf.roll(a, 1 - tf.size(a), 1),
+    ],
     "ExtractImagePatches": lambda a: tf.concat(
         [tf.reshape(patches(a, padding), [-1]) for padding in ("SAME", "VALID")], 0
     ),
