@@ -95,10 +95,10 @@ has_kernels = is_float & has_few_axes & can_be_shifted
 
 def shifted_log_sum(m: Match) -> Tensor:
     values = widened(m[x])
-    largest, reduce = shift(m, values), getattr(mt, m.root.op.flat[0].op.type)
-    if m.root.op.flat[0].op.type == "Mean":
+    largest, reduction = shift(m, values), m.root.op.flat[0].op.type
+    if reduction == "Mean":
         largest = mt.round(largest)  # a tiny shift is lost in `exp`, and would then be added to the result
-    total = reduce(exp(values - largest), m[axes], keep_dims=m[keep])
+    total = getattr(mt, reduction)(exp(values - largest), m[axes], keep_dims=m[keep])
     # Summing over axes of size 1 drops them, even if they are only known at run time.
     return in_dtype(log(total) + (largest if m[keep] else mt.sum(largest, m[axes])), m.root.dtype)
 

@@ -140,18 +140,26 @@ class LiveGradients:
         original = original_of(op)
         if original is None or original.graph in self._enclosing:  # a function may call itself
             return None
-        if op.type not in CALLERS:
-            graphs = (*self._enclosing, original.graph)
-            gradient = Gradient.of(original, lambda t: t.graph in graphs and not self._stays(t))
-            if gradient is None and is_registered(original):
+        if op.type in CALLERS:
+            return self._closure_of_functions(op, original.graph, library)
+        return self._closure_of_gradient(op, original)
+
+    def _closure_of_gradient(self, op: Op, original: tf.Operation) -> _Closure | None:
+        graphs = (*self._enclosing, original.graph)
+        gradient = Gradient.of(original, lambda t: t.graph in graphs and not self._stays(t))
+        if gradient is None:
+            if is_registered(original):
                 self._untraced.add(op.node_def.attr[CUSTOM_GRADIENT])
-            reads_tensors = gradient and any(at is not None for at in gradient.positions)
-            return _Closure(gradient.closure, gradient) if gradient and reads_tensors else None
-        self._enclosing.append(original.graph)
+            return None
+        reads_tensors = any(at is not None for at in gradient.positions)
+        return _Closure(gradient.closure, gradient) if reads_tensors else None
+
+    def _closure_of_functions(self, op: Op, graph: tf.Graph, library: Library) -> _Closure | None:
+        self._enclosing.append(graph)
         names = [name for name in functions_of(op) if library.body(name, op) is not None]
         self._enclosing.pop()
         lacking = [self._further[name] for name in names if name in self._further]
-        tensors = [as_seen_in(original.graph, tensor) for each in lacking for tensor in each]
+        tensors = [as_seen_in(graph, tensor) for each in lacking for tensor in each]
         return _Closure(list({id(tensor): tensor for tensor in tensors}.values())) if lacking else None
 
     def _stays(self, tensor: tf.Tensor) -> bool:

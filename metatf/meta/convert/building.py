@@ -96,7 +96,10 @@ class Builder:
         names.update((key, name + suffix) for name, key in back_edges.items())
         own = [names[id(op)] for op in todo]
         inside, others = set(own), Names(own)
-        trimmed = {id(op): gradients.without_closure(op) for op in todo if self._keeps_closure_apart(op)}
+        portable = [op for op in todo if op.guarded and gradients.is_portable(op)]
+        # A function is differentiated through copies of its ops, which reach a closure as inputs only.
+        to_trim = [] if self.graph.building_function else portable
+        trimmed = {id(op): gradients.without_closure(op) for op in to_trim}
         names.update((id(op), names[key]) for key, op in trimmed.items())
         input_map: dict[str, tf.Tensor] = {}
         for op in todo:
@@ -144,13 +147,10 @@ class Builder:
             if id(op) in colocations:
                 self._colocate(operation, colocations[id(op)], by_name)
             _restore_python_state(op, operation)
-            if op.guarded and gradients.is_portable(op):
-                gradients.bind(operation, list(map(self.get, op.flat[len(operation.inputs) :])))
+        for op in portable:
+            operation = self.get(op)
+            gradients.bind(operation, list(map(self.get, op.flat[len(operation.inputs) :])))
         _tf.record_on_tapes(built)
-
-    def _keeps_closure_apart(self, op: Op) -> bool:
-        """A function is differentiated through copies of its ops, which reach a closure as inputs only."""
-        return op.guarded and gradients.is_portable(op) and not self.graph.building_function
 
     def _controls(self, ops: list[Op]) -> list[tf.Operation]:
         operations = [self.get(op) for op in ops]
