@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from metatf.extend import postorder, traits
+from metatf.extend import postorder
 from metatf.meta import TFlowMetaTensor
+from metatf.ops import traits
 from metatf.probability.elements import Focus
 from metatf.probability.models import Dims, Key, Refusal, dims_of, key_of, place_of
 from metatf.probability.replay import with_inputs

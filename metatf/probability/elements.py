@@ -9,8 +9,9 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 import tensorflow as tf
 
-from metatf.extend import postorder, traits
+from metatf.extend import postorder
 from metatf.meta import TFlowMetaOp, TFlowMetaTensor
+from metatf.ops import traits
 from metatf.probability.models import Dims, Key, Model, count_of, key_of, size_of
 from metatf.probability.replay import Evaluation, Replay, operands_of, sources_of, with_inputs
 from metatf.probability.vectors import Vector, numbered, updated

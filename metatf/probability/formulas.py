@@ -9,8 +9,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from metatf.extend import traits
 from metatf.meta import TFlowMetaTensor, mt
+from metatf.ops import traits
 from metatf.probability.elements import RESHAPES, Graph
 from metatf.probability.models import Key, key_of, size_of
 

@@ -11,8 +11,8 @@ import numpy as np
 import tensorflow as tf
 from kanren import run
 
-from metatf.extend import traits
 from metatf.meta import TFlowMetaTensor, mt, var
+from metatf.ops import traits
 from metatf.patterns import any_of
 from metatf.probability.elements import Focus, Graph
 from metatf.probability.models import Dims, Key, dims_of, key_of, size_of

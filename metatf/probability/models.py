@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 import tensorflow as tf
 
 from metatf.errors import TargetError
-from metatf.extend import inlined
+from metatf.graph.surgery.inlining import inlined
 from metatf.meta import TFlowMetaTensor, mt
 
 Dims = tuple[int, ...]

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from metatf.extend import behind_identities
 from metatf.meta import TFlowMetaOp, TFlowMetaTensor, mt, var
+from metatf.meta.terms.traversal import behind_identities
 from metatf.probability.elements import Graph
 from metatf.probability.families import NORMAL, Family
 from metatf.probability.models import size_of

@@ -8,7 +8,7 @@ from types import ModuleType
 
 import tensorflow as tf
 
-from metatf.extend import eager_mode
+from metatf._tf import eager_mode
 
 
 def tfp() -> ModuleType:

@@ -8,8 +8,8 @@ from collections.abc import Callable, Collection
 
 import numpy as np
 
-from metatf.extend import traits
 from metatf.meta import TFlowMetaTensor
+from metatf.ops import traits
 from metatf.probability.elements import RESHAPES, Graph
 from metatf.probability.models import Key, Refusal, key_of, size_of
 from metatf.probability.replay import operands_of

@@ -7,7 +7,8 @@ from collections import defaultdict, deque
 from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from metatf.extend import LABEL, traits
+from metatf.meta.terms.attrs import LABEL
+from metatf.ops import traits
 from metatf.profiling.places import CallTree, Place
 from metatf.profiling.timing import XLA, Kernel
 

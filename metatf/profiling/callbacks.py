@@ -8,9 +8,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import tensorflow as tf
 
+from metatf._tf import add_op_callback, remove_op_callback
 from metatf.errors import TargetError
-from metatf.extend import Attr, add_op_callback, remove_op_callback, values
 from metatf.meta import TFlowMetaOpDef
+from metatf.meta.terms.types import Attr
+from metatf.ops import values
 
 Tensors = tuple[tf.Tensor, ...]
 Callback = Callable[[str, Tensors, tuple[object, ...], Tensors, str | None], object]

@@ -12,7 +12,7 @@ from pathlib import Path
 from tensorflow.tsl.profiler.protobuf.xplane_pb2 import XSpace
 
 from metatf.errors import SaveError
-from metatf.extend import atomic
+from metatf.graph.files import atomic
 from metatf.profiling.attribution import RUNTIME, Credit
 from metatf.profiling.timing import Kernel, host_of
 

@@ -7,7 +7,10 @@ import re
 from collections.abc import Iterable
 from typing import cast
 
-from metatf.extend import Body, Op, Tensor, registered_op_def, traits
+from metatf._tf import registered_op_def
+from metatf.graph.program.body import Body
+from metatf.meta.terms.core import Op, Tensor
+from metatf.ops import traits
 
 _INLINED = re.compile(r"(then|else|cond|body|branch(\d+))/_\d+/")
 _FUNCTION_ATTRS = {"then": "then_branch", "else": "else_branch", "cond": "cond", "body": "body"}

@@ -8,26 +8,17 @@ from collections.abc import Callable, Mapping, Sequence
 
 import tensorflow as tf
 
+from metatf._tf import ConcreteFunction, Function
 from metatf.errors import TargetError, TermError
-from metatf.extend import (
-    ANY_ONE,
-    LABEL,
-    Argument,
-    Body,
-    ConcreteFunction,
-    Function,
-    FunctionRunner,
-    Names,
-    Target,
-    Term,
-    bodies_of,
-    feeds_in,
-    op_of,
-    runner_to_time,
-    traits,
-    without_grappler,
-)
+from metatf.graph.program.body import Body
+from metatf.graph.targets.kinds import bodies_of
+from metatf.graph.targets.types import Target
 from metatf.meta import TFlowMetaOperator
+from metatf.meta.convert.writing import Names
+from metatf.meta.terms.attrs import LABEL
+from metatf.meta.terms.core import op_of
+from metatf.meta.terms.types import Term
+from metatf.ops import traits
 from metatf.profiling import timing
 from metatf.profiling.attribution import Labels, attribute
 from metatf.profiling.callbacks import own_callback
@@ -37,6 +28,11 @@ from metatf.profiling.recording import eager_name, record
 from metatf.profiling.results import Profile
 from metatf.profiling.unfusing import kept_apart, would_fuse
 from metatf.rewriting import find
+from metatf.running import ANY_ONE
+from metatf.running.arrays import Argument
+from metatf.running.feeds import feeds_in
+from metatf.running.functions import FunctionRunner, without_grappler
+from metatf.running.timing import runner_to_time
 
 
 def profile(

@@ -12,24 +12,17 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import tensorflow as tf
 from tensorflow.core.framework.function_pb2 import FunctionDef
 
+from metatf._tf import EagerTensor, eager_function
 from metatf.errors import TargetError
-from metatf.extend import (
-    Attrs,
-    EagerTensor,
-    Names,
-    Op,
-    Target,
-    Tensor,
-    callees_of,
-    eager_function,
-    handle_of,
-    make_node_def,
-    make_op,
-    make_tensor,
-    metatize,
-    token_for,
-)
+from metatf.graph.targets.types import Target
 from metatf.meta import TFlowMetaOpDef
+from metatf.meta.convert.conversion import handle_of, metatize
+from metatf.meta.convert.functions import callees_of
+from metatf.meta.convert.writing import Names
+from metatf.meta.notation.operator import token_for
+from metatf.meta.terms.attrs import Attrs
+from metatf.meta.terms.core import Op, Tensor, make_op, make_tensor
+from metatf.meta.terms.node_def import make_node_def
 from metatf.profiling.callbacks import own_callback
 
 _TRACED_NAME = re.compile(r"__(?:inference|forward)_(.+)_\d+")

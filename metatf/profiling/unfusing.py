@@ -7,20 +7,13 @@ from collections.abc import Iterable
 import tensorflow as tf
 import tensorflow.compat.v1 as v1
 
-from metatf.extend import (
-    Body,
-    Op,
-    Target,
-    identity,
-    make_op,
-    make_tensor,
-    map_bodies,
-    map_ops,
-    original_of,
-    results_of,
-    tidied,
-)
 from metatf.graph import TFlowMetaGraph
+from metatf.graph.program.body import Body, identity, tidied
+from metatf.graph.program.passes import map_ops
+from metatf.graph.targets.kinds import map_bodies
+from metatf.graph.targets.types import Target
+from metatf.meta.terms.core import Op, make_op, make_tensor, original_of
+from metatf.running.traces import results_of
 
 _FUSED_WITH_INPUT = {"BiasAdd": ("Conv2D",), "Conv2D": ("Pad", "Transpose"), "Conv3D": ("Transpose",)}
 _FUSED_WITH_SIBLING = "BiasAddGrad"

@@ -8,22 +8,14 @@ import tensorflow as tf
 from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
-from metatf.extend import (
-    SHAPE_HINT,
-    Attr,
-    Attrs,
-    Op,
-    definition,
-    eager_function,
-    gradient_function,
-    graph_functions,
-    make_node_def,
-    make_op,
-    registered_op_def,
-    shapes_of,
-    values,
-)
+from metatf._tf import definition, eager_function, gradient_function, graph_functions, registered_op_def
 from metatf.meta import TFlowMetaOpDef
+from metatf.meta.facts import shapes_of
+from metatf.meta.terms.attrs import SHAPE_HINT, Attrs
+from metatf.meta.terms.core import Op, make_op
+from metatf.meta.terms.node_def import make_node_def
+from metatf.meta.terms.types import Attr
+from metatf.ops import values
 from metatf.rewriting import Match
 
 _differentiable: set[str] = set()

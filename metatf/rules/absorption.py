@@ -7,7 +7,9 @@ import dataclasses
 import numpy as np
 import tensorflow as tf
 
-from metatf.extend import Op, Tensor, dims_of, has_channels_first, is_pure_value, retyped, sizes_of, value_of
+from metatf.extend import Op, Tensor, dims_of, is_pure_value, sizes_of, value_of
+from metatf.graph.program.fused_kernels import has_channels_first
+from metatf.meta.terms.rebuilding import retyped
 from metatf.rewriting import Match
 from metatf.rules.axes import RESHAPES, axis_before_reshape, order_of
 from metatf.rules.layers import PRODUCTS, Layer

@@ -6,7 +6,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from metatf.extend import Op, Size, Sizes, element_count, product, quotient, sizes_of, traits, value_of
+from metatf.extend import Op, sizes_of, value_of
+from metatf.meta.facts import Size, Sizes, element_count, product, quotient
+from metatf.ops import traits
 
 Axes = list[int | None]
 """An axis for each operand, or `None` where the whole operand bears on every index of the result's axis."""

@@ -5,9 +5,10 @@ from __future__ import annotations
 import numpy as np
 import tensorflow as tf
 
-from metatf.extend import Tensor, TensorTerm, value_of
+from metatf.extend import Tensor, value_of
 from metatf.guards import is_float, is_unshared
 from metatf.meta import mt, var
+from metatf.meta.terms.types import TensorTerm
 from metatf.patterns import any_of, bind, const
 from metatf.rewriting import Match
 from metatf.rules.absorption import Affine, absorbed, aligned, along_channels

@@ -7,33 +7,21 @@ from collections.abc import Iterator
 import numpy as np
 import tensorflow as tf
 
-from metatf.extend import (
-    CALLERS,
-    Body,
-    Editor,
-    Functions,
-    Op,
-    Plan,
-    Tensor,
-    arguments_of,
-    bypasses,
-    covers,
-    fill_of,
-    functions_of,
-    is_same,
-    loops,
-    same_shape,
-    taken_branch,
-    taken_output,
-    tidied,
-    traits,
-    value_of,
-    with_inputs,
-    with_node,
-)
+from metatf.extend import Body, Editor, Op, Tensor, same_shape, tidied, value_of
+from metatf.graph.program.branches import bypasses, taken_output
+from metatf.graph.program.calls import CALLERS, arguments_of, functions_of
+from metatf.graph.program.inlining import taken_branch
+from metatf.graph.program.replacing import Plan
 from metatf.meta import mt, var
+from metatf.meta.facts import covers, fill_of
+from metatf.meta.terms import loops
+from metatf.meta.terms.core import with_node
+from metatf.meta.terms.keys import is_same
+from metatf.meta.terms.rebuilding import with_inputs
+from metatf.ops import traits
 from metatf.patterns import any_of
 from metatf.rewriting import Match, Rule
+from metatf.rewriting.functions import Functions
 
 condition, a, b = var("condition"), var("a"), var("b")
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from metatf.extend import FLOATS, INTEGERS
 from metatf.guards import guard
 from metatf.meta import mt, var
 from metatf.rewriting import Match
+from metatf.rewriting.guards import FLOATS, INTEGERS
 from metatf.rules.conditions import equation
 from metatf.rules.rounding import SIGNIFICANT_BITS
 

@@ -10,8 +10,9 @@ import itertools
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from metatf.extend import Op, Tensor, fill_of, identity_of
+from metatf.extend import Op, Tensor, identity_of
 from metatf.guards import No, guard
+from metatf.meta.facts import fill_of
 from metatf.rewriting import Match
 
 _CHOICES = frozenset(["Cast", "Identity", "Maximum", "Minimum", "Select", "SelectV2", "StopGradient"])

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from metatf.extend import Tensor, TensorTerm
+from metatf.extend import Tensor
 from metatf.guards import is_unshared
 from metatf.meta import mt, var
+from metatf.meta.terms.types import TensorTerm
 from metatf.patterns import any_of
 from metatf.rewriting import Match
 from metatf.rules.conditions import equation, is_wide_float

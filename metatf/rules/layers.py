@@ -7,23 +7,20 @@ import math
 
 import numpy as np
 
-from metatf.extend import (
+from metatf.extend import Op, Tensor
+from metatf.graph.program.fused_kernels import (
     CONVOLUTIONS,
-    FLOATS,
-    Attr,
-    Attrs,
-    Op,
-    Tensor,
-    TensorLike,
-    TensorTerm,
-    constant_value,
     fails_when_fused,
     has_channels_first,
     input_channels,
 )
 from metatf.meta import mt, var
+from metatf.meta.terms.attrs import Attrs
+from metatf.meta.terms.dtypes import constant_value
+from metatf.meta.terms.types import Attr, TensorLike, TensorTerm
 from metatf.patterns import any_of, const
 from metatf.rewriting import Match
+from metatf.rewriting.guards import FLOATS
 from metatf.rules.redundancy import FOLDED_GROWTH
 from metatf.rules.rounding import as_offset, rescaled
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 import numpy as np
 import tensorflow as tf
 
-from metatf.extend import Tensor, element_count, elements_of, facts
+from metatf.extend import Tensor
 from metatf.guards import guard, is_real
-from metatf.meta import mt, var
+from metatf.meta import facts, mt, var
+from metatf.meta.facts import element_count, elements_of
 from metatf.patterns import any_of, const
 from metatf.rewriting import Match
 from metatf.rules.axes import order_of

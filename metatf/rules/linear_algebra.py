@@ -5,9 +5,10 @@ from __future__ import annotations
 import numpy as np
 import tensorflow as tf
 
-from metatf.extend import Tensor, TensorTerm, Var
+from metatf.extend import Tensor
 from metatf.guards import guard, has_dtype, has_shape
 from metatf.meta import mt, var
+from metatf.meta.terms.types import TensorTerm, Var
 from metatf.patterns import any_of
 from metatf.rewriting import Match, Rule
 from metatf.rules.conditions import is_wide_float

@@ -6,9 +6,11 @@ import functools
 
 import numpy as np
 
-from metatf.extend import Op, Tensor, fill_of, retyped, value_of
+from metatf.extend import Op, Tensor, value_of
 from metatf.guards import guard, is_float
 from metatf.meta import mt, var
+from metatf.meta.facts import fill_of
+from metatf.meta.terms.rebuilding import retyped
 from metatf.patterns import any_of, rest
 from metatf.rewriting import Match, Rule
 from metatf.rules.cancellation import stretched

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from metatf.extend import Tensor, TensorTerm, is_pure_value
+from metatf.extend import Tensor, is_pure_value
 from metatf.meta import mt, var
+from metatf.meta.terms.types import TensorTerm
 from metatf.patterns import any_of
 from metatf.rewriting import Match
 from metatf.rules.conditions import equation, is_wide_float

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from metatf.extend import Tensor, TensorTerm, element_count, fill_of
+from metatf.extend import Tensor
 from metatf.guards import Guard, broadcasts_into, guard, is_float, is_real
 from metatf.meta import mt, var
+from metatf.meta.facts import element_count, fill_of
+from metatf.meta.terms.types import TensorTerm
 from metatf.patterns import any_of, bind, const
 from metatf.rewriting import Match
 from metatf.rules.conditions import equation

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from metatf.extend import Op, Tensor, retyped
+from metatf.extend import Op, Tensor
 from metatf.guards import is_float, is_unshared
 from metatf.meta import mt, var
+from metatf.meta.terms.rebuilding import retyped
 from metatf.patterns import any_of, bind, const
 from metatf.rewriting import Match
 from metatf.rules.absorption import Affine, aligned

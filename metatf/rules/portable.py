@@ -15,10 +15,13 @@ import tensorflow as tf
 from kanren import run
 from numpy.polynomial import Chebyshev, Polynomial
 
-from metatf.extend import any_call, called_function, eager_mode, rebuilt, value_of
+from metatf._tf import eager_mode
+from metatf.extend import rebuilt, value_of
+from metatf.graph.program.inlining import any_call
 from metatf.guards import has_dtype, is_float, is_real
 from metatf.meta import TFlowMetaTensor as Tensor
 from metatf.meta import mt, var
+from metatf.meta.convert.function_defs import called_function
 from metatf.patterns import any_of, gelu
 from metatf.relations import matcho
 from metatf.rewriting import Match

@@ -7,9 +7,12 @@ from collections import Counter
 import numpy as np
 import tensorflow as tf
 
-from metatf.extend import COMPUTABLE, Op, Tensor, compact, fill_of, is_pure_value, postorder, value_of
+from metatf.extend import Op, Tensor, is_pure_value, postorder, value_of
 from metatf.guards import No, guard
 from metatf.meta import mt, var
+from metatf.meta.facts import fill_of
+from metatf.meta.facts.constants import COMPUTABLE
+from metatf.ops.values import compact
 from metatf.rewriting import Match, Rule
 
 FOLDED_ELEMENTS = 2**16

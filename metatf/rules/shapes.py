@@ -9,9 +9,12 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from metatf.extend import Size, Symbolic, Tensor, elements_of, is_same, sizes_of, traits
+from metatf.extend import Tensor, sizes_of
 from metatf.guards import No, guard
 from metatf.meta import mt, var
+from metatf.meta.facts import Size, Symbolic, elements_of
+from metatf.meta.terms.keys import is_same
+from metatf.ops import traits
 from metatf.patterns import any_of
 from metatf.rewriting import Match
 from metatf.rules.conditions import equation

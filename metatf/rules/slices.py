@@ -12,20 +12,12 @@ from collections import defaultdict
 import numpy as np
 import tensorflow as tf
 
-from metatf.extend import (
-    Identity,
-    Op,
-    Size,
-    Sizes,
-    Tensor,
-    identity_of,
-    is_pure_value,
-    quotient,
-    retyped,
-    sizes_of,
-)
+from metatf.extend import Op, Tensor, identity_of, is_pure_value, sizes_of
 from metatf.guards import is_float
 from metatf.meta import mt, var
+from metatf.meta.facts import Size, Sizes, quotient
+from metatf.meta.terms.keys import Identity
+from metatf.meta.terms.rebuilding import retyped
 from metatf.patterns import any_of, const
 from metatf.rewriting import Match
 from metatf.rules.axes import RESHAPES, Axes, operand_axes

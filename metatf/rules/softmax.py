@@ -8,9 +8,11 @@ from __future__ import annotations
 import numpy as np
 import tensorflow as tf
 
-from metatf.extend import Tensor, TensorTerm, is_same, value_of
+from metatf.extend import Tensor, value_of
 from metatf.guards import No, guard, is_float
 from metatf.meta import mt, var
+from metatf.meta.terms.keys import is_same
+from metatf.meta.terms.types import TensorTerm
 from metatf.patterns import any_of, bind, const
 from metatf.rewriting import Match, Rule
 from metatf.rules.compensation import is_uncompensated

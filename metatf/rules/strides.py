@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from metatf.extend import Tensor, TensorTerm, Var
+from metatf.extend import Tensor
 from metatf.guards import guard, has_shape, is_float, is_unshared
 from metatf.meta import mt, var
+from metatf.meta.terms.types import TensorTerm, Var
 from metatf.patterns import any_of, bind, const
 from metatf.rewriting import Match
 from metatf.rules.conditions import equation

@@ -6,23 +6,18 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from metatf.extend import (
-    Body,
-    Functions,
-    Op,
-    Plan,
-    behind_identities,
-    called_function,
-    is_same,
-    op_of,
-    traits,
-    value_of,
-    with_inputs,
-    with_node,
-)
+from metatf.extend import Body, Op, op_of, value_of
+from metatf.graph.program.replacing import Plan
 from metatf.meta import TFlowMetaOp, TFlowMetaOpDef, TFlowMetaTensor, mt, var
+from metatf.meta.convert.function_defs import called_function
+from metatf.meta.terms.core import with_node
+from metatf.meta.terms.keys import is_same
+from metatf.meta.terms.rebuilding import with_inputs
+from metatf.meta.terms.traversal import behind_identities
+from metatf.ops import traits
 from metatf.patterns import any_of, dropout
 from metatf.rewriting import Match, Rule
+from metatf.rewriting.functions import Functions
 from metatf.rules.whole_layers import keeps_shape, passes_gradient
 
 x = var("x")

@@ -14,7 +14,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Mapping
 
-from metatf.extend import Identity, Tensor, identity_of
+from metatf.meta.terms.core import Tensor
+from metatf.meta.terms.keys import Identity, identity_of
 from metatf.rewriting import Rule
 from metatf.rewriting.egraph.classes import Classes
 from metatf.rules.laws import algebra

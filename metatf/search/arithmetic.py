@@ -15,7 +15,9 @@ from typing import Literal
 import numpy as np
 import tensorflow as tf
 
-from metatf.extend import Size, Tensor, fill_of, is_same, value_of
+from metatf.meta.facts import Size, fill_of, value_of
+from metatf.meta.terms.core import Tensor
+from metatf.meta.terms.keys import is_same
 from metatf.rules.laws.building import GUESSED_SIZE, Unbuildable, sizes
 from metatf.rules.laws.linear import LINEAR, SEGMENTS
 from metatf.rules.laws.notation import DTYPES, Product, labels_in

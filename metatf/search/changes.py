@@ -6,9 +6,16 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from metatf.extend import Body, Editor, Op, Step, Target, Tensor, behind_feeds, map_bodies, postorder
+from metatf.graph.program.body import Body
+from metatf.graph.program.feeds import behind_feeds
+from metatf.graph.program.passes import Editor
+from metatf.graph.targets.kinds import map_bodies
+from metatf.graph.targets.types import Target
+from metatf.meta.terms.core import Op, Tensor
+from metatf.meta.terms.traversal import postorder
 from metatf.rewriting import Rule
 from metatf.rewriting.egraph.bodies import replaced
+from metatf.rewriting.trace import Step
 from metatf.rules.laws.catalogue import DIRECTIONS
 
 

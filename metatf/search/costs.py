@@ -10,8 +10,12 @@ from collections.abc import Callable, Hashable, Iterable
 import numpy as np
 import tensorflow as tf
 
+from metatf._tf import eager_mode
 from metatf.errors import TargetError
-from metatf.extend import Op, Tensor, eager, eager_mode, facts_of, op_flops
+from metatf.meta.convert import eager
+from metatf.meta.facts import facts_of
+from metatf.meta.facts.flops import op_flops
+from metatf.meta.terms.core import Op, Tensor
 from metatf.search.examples import Examples
 
 CostName = str | Callable[[Op], float]

@@ -7,17 +7,14 @@ import time
 from collections.abc import Iterator
 
 from metatf.errors import TargetError
-from metatf.extend import (
-    Body,
-    Target,
-    Tensor,
-    TensorLike,
-    as_tensor,
-    bodies_of,
-    identity_of,
-    map_bodies,
-    value_of,
-)
+from metatf.graph.program.body import Body
+from metatf.graph.targets.kinds import bodies_of, map_bodies
+from metatf.graph.targets.types import Target
+from metatf.meta.convert.conversion import as_tensor
+from metatf.meta.facts import value_of
+from metatf.meta.terms.core import Tensor
+from metatf.meta.terms.keys import identity_of
+from metatf.meta.terms.types import TensorLike
 from metatf.rewriting.egraph.bodies import Writer, exits, replaced, rewritable
 from metatf.rewriting.egraph.classes import Classes, Node
 from metatf.rewriting.egraph.enumeration import forms

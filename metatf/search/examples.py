@@ -6,7 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import tensorflow as tf
 
-from metatf.extend import Body, Facts, FunctionRef, Op, Tensor, facts_of, infer, postorder
+from metatf.graph.program.body import Body
+from metatf.meta.facts import Facts, facts_of, infer
+from metatf.meta.terms.core import Op, Tensor
+from metatf.meta.terms.traversal import postorder
+from metatf.ops.values import FunctionRef
 from metatf.rewriting.egraph.classes import Classes
 
 Shape = tuple[int, ...]

@@ -6,7 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from metatf.extend import Op, Tensor, as_keywords, postorder, value_of
+from metatf.meta.facts import value_of
+from metatf.meta.terms.core import Op, Tensor
+from metatf.meta.terms.describing import as_keywords
+from metatf.meta.terms.traversal import postorder
 
 _INFIX = {
     "Add": "+", "AddV2": "+", "Sub": "-", "Mul": "*", "RealDiv": "/", "Pow": "**",

@@ -9,19 +9,13 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from metatf._tf import ConcreteFunction, Function, existing_traces, input_specs
 from metatf.errors import TargetError, warn
-from metatf.extend import (
-    ConcreteFunction,
-    EffectError,
-    Function,
-    Refusal,
-    Step,
-    Target,
-    existing_traces,
-    input_specs,
-    seconds_by_round,
-)
+from metatf.graph.targets.types import Target
 from metatf.rewriting import Trace
+from metatf.rewriting.trace import Refusal, Step
+from metatf.running import seconds_by_round
+from metatf.running.effects import EffectError
 from metatf.verification.draws import with_fixed_draws
 from metatf.verification.verifying import quick_verify
 

@@ -10,7 +10,9 @@ from collections.abc import Hashable
 
 import tensorflow as tf
 
-from metatf.extend import Op, Tensor, same_shape, traits
+from metatf.meta.facts import same_shape
+from metatf.meta.terms.core import Op, Tensor
+from metatf.ops import traits
 from metatf.rewriting import Rule
 from metatf.rewriting.egraph.classes import Classes
 from metatf.rules.laws.catalogue import DIRECTIONS

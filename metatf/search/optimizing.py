@@ -13,25 +13,19 @@ import tensorflow as tf
 from rich.console import Console
 from rich.progress import Progress
 
+from metatf._tf import ConcreteFunction, Function, existing_traces
 from metatf.errors import TargetError, printable_lines
-from metatf.extend import (
-    ANY_ONE,
-    ConcreteFunction,
-    EffectError,
-    Function,
-    Step,
-    Target,
-    bodies_of,
-    existing_traces,
-    facts_of,
-    is_keras_model,
-    map_bodies,
-    runner_for,
-)
+from metatf.graph.targets.keras_inputs import is_keras_model
+from metatf.graph.targets.kinds import bodies_of, map_bodies
+from metatf.graph.targets.types import Target
+from metatf.meta.facts import facts_of
 from metatf.rewriting import Rule, Trace, rewrite
 from metatf.rewriting.law import Rules, directions
+from metatf.rewriting.trace import Step
 from metatf.rules import INFERENCE
 from metatf.rules.laws import LAWS
+from metatf.running import ANY_ONE, runner_for
+from metatf.running.effects import EffectError
 from metatf.search.changes import Change, agreeing, steps_of, with_changes
 from metatf.search.costs import CostName, cost_named
 from metatf.search.examples import Examples, Shape

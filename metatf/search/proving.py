@@ -9,7 +9,13 @@ from collections.abc import Iterator
 from typing import NamedTuple, cast
 
 from metatf.errors import TargetError, printable
-from metatf.extend import Body, Size, StandIns, Tensor, TensorLike, TensorTerm, as_tensor, postorder
+from metatf.graph.program.body import Body
+from metatf.meta.convert.conversion import as_tensor
+from metatf.meta.facts import Size
+from metatf.meta.logic.stand_ins import StandIns
+from metatf.meta.terms.core import Tensor
+from metatf.meta.terms.traversal import postorder
+from metatf.meta.terms.types import TensorLike, TensorTerm
 from metatf.rewriting import Rule
 from metatf.rewriting.egraph.bodies import Writer, rewritable
 from metatf.rewriting.egraph.classes import Classes

@@ -9,12 +9,15 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from metatf.extend import Body, Op, Step, postorder
+from metatf.graph.program.body import Body
+from metatf.meta.terms.core import Op
+from metatf.meta.terms.traversal import postorder
 from metatf.rewriting import Rule, Trace
 from metatf.rewriting.egraph.bodies import Writer, exits, rewritable
 from metatf.rewriting.egraph.classes import Classes, Link
 from metatf.rewriting.egraph.explanation import Explanation
 from metatf.rewriting.egraph.saturation import FOLDING, Saturation
+from metatf.rewriting.trace import Step
 from metatf.search.accuracy import Accuracy, Pins
 from metatf.search.changes import Replacement, independent
 from metatf.search.choosing import Chooser

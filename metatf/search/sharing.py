@@ -5,7 +5,11 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Mapping, Sequence
 
-from metatf.extend import Body, Target, behind_feeds, bodies_of, map_bodies, rare_collections
+from metatf.graph.program.body import Body
+from metatf.graph.program.feeds import behind_feeds
+from metatf.graph.targets.kinds import bodies_of, map_bodies
+from metatf.graph.targets.types import Target
+from metatf.meta.terms.collector import rare_collections
 from metatf.rewriting import Rule, Trace
 from metatf.rewriting.egraph.bodies import replaced
 from metatf.search.changes import Change

@@ -4,17 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from metatf.extend import (
-    Search,
-    definitions,
-    op_of,
-    own_signatures,
-    postorder,
-    reads_data,
-    signature_tensors,
-    traits,
-)
 from metatf.graph import TFlowMetaGraph
+from metatf.meta.convert.functions import definitions
+from metatf.meta.terms.core import op_of
+from metatf.meta.terms.traversal import postorder
+from metatf.ops import traits
+from metatf.running.effects import reads_data
+from metatf.running.outputs import Search, own_signatures, signature_tensors
 
 
 def is_same_function(before: TFlowMetaGraph, after: TFlowMetaGraph, ours: str, theirs: str) -> bool:

@@ -12,7 +12,8 @@ import numpy as np
 import tensorflow as tf
 
 from metatf.errors import RunError, TargetError, printable
-from metatf.extend import Arrays, identical
+from metatf.running.arrays import Arrays
+from metatf.running.base import identical
 
 _RTOL = {"bfloat16": 5e-2, "float16": 1e-2, "float32": 1e-4, "float64": 1e-9}
 _EPSILON = {"bfloat16": 2**-7, "float16": 2**-10, "float32": 2**-23, "float64": 2**-52}

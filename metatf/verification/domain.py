@@ -9,7 +9,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from metatf.errors import RunError
-from metatf.extend import Arrays, Run, Runner, constant_value
+from metatf.meta.terms.dtypes import constant_value
+from metatf.running import Runner
+from metatf.running.arrays import Arrays
+from metatf.running.base import Run
 from metatf.verification.comparison import is_inexact, wide
 
 _MOST_CONSTANTS, _MOST_INPUTS, _MOST_ATTEMPTS, _MOST_RUNS = 8, 3, 80, 3

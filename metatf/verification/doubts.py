@@ -8,7 +8,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from metatf.errors import RunError
-from metatf.extend import Arrays, Run, Runner, identical, listed, samples, traits
+from metatf.ops import traits
+from metatf.running import Runner, samples
+from metatf.running.arrays import Arrays
+from metatf.running.base import Run, identical
+from metatf.running.notes import listed
 from metatf.verification import comparison
 from metatf.verification.domain import never_finite
 

@@ -9,22 +9,15 @@ from typing import cast
 import numpy as np
 import tensorflow as tf
 
-from metatf.extend import (
-    Body,
-    ConcreteFunction,
-    Op,
-    Tensor,
-    behind_identities,
-    bodies_of,
-    constant_value,
-    make_op,
-    map_bodies,
-    map_ops,
-    op_of,
-    tidied,
-    traits,
-)
+from metatf._tf import ConcreteFunction
+from metatf.graph.program.body import Body, tidied
+from metatf.graph.program.passes import map_ops
+from metatf.graph.targets.kinds import bodies_of, map_bodies
 from metatf.meta import mt
+from metatf.meta.terms.core import Op, Tensor, make_op, op_of
+from metatf.meta.terms.dtypes import constant_value
+from metatf.meta.terms.traversal import behind_identities
+from metatf.ops import traits
 
 _STATELESS = {
     "RandomStandardNormal": "StatelessRandomNormal",

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from metatf.extend import Op, constant_value
+from metatf.meta.terms.core import Op
+from metatf.meta.terms.dtypes import constant_value
 
 ROUNDING = frozenset(["Ceil", "Floor", "Rint", "Round"])
 

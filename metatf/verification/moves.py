@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterator, Mapping
 import numpy as np
 import tensorflow as tf
 
-from metatf.extend import EAGER, Runner, Start, samples
+from metatf.running import Runner, samples
+from metatf.running.base import EAGER, Start
 from metatf.verification.comparison import is_inexact, wide
 from metatf.verification.pairing import Pair
 from metatf.verification.trials import Kind

@@ -11,22 +11,13 @@ import numpy as np
 import tensorflow as tf
 
 from metatf.errors import TargetError
-from metatf.extend import (
-    ADDRESS,
-    ANY_ONE,
-    CALLEE,
-    Argument,
-    Arrays,
-    FunctionRunner,
-    Gradients,
-    Notes,
-    Run,
-    Runner,
-    Start,
-    Target,
-    listed,
-    runner_for,
-)
+from metatf.graph.targets.types import Target
+from metatf.running import ANY_ONE, Runner, runner_for
+from metatf.running.arrays import Argument, Arrays, Gradients
+from metatf.running.base import Run, Start
+from metatf.running.functions import FunctionRunner
+from metatf.running.notes import Notes, listed
+from metatf.running.sandbox import ADDRESS, CALLEE
 
 _Keys = dict[tuple[str, str], str]
 

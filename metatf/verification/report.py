@@ -10,7 +10,7 @@ from typing import TypeAlias
 import numpy as np
 
 from metatf.errors import printable_lines
-from metatf.extend import listed
+from metatf.running.notes import listed
 from metatf.verification import comparison
 from metatf.verification.comparison import Comparison, Unchecked
 

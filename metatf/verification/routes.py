@@ -12,31 +12,19 @@ import numpy.typing as npt
 import tensorflow as tf
 
 from metatf.errors import TargetError
-from metatf.extend import (
-    ANY_ONE,
-    Argument,
-    Folder,
-    LeanLoader,
-    Notes,
-    PythonLoader,
-    Runner,
-    SavedFunctionRunner,
-    SessionLoader,
-    Target,
-    feeding_of_graph,
-    feeds_in,
-    in_training,
-    is_keras_model,
-    listed,
-    meta_graph_of,
-    op_of,
-    own_signatures,
-    runner_for,
-    samples,
-    traces_for_both,
-    traces_of,
-)
 from metatf.graph import TFlowMetaGraph
+from metatf.graph.targets.keras_inputs import is_keras_model
+from metatf.graph.targets.kinds import meta_graph_of
+from metatf.graph.targets.types import Target
+from metatf.meta.terms.core import op_of
+from metatf.running import ANY_ONE, Runner, runner_for, samples
+from metatf.running.arrays import Argument
+from metatf.running.feeds import feeds_in
+from metatf.running.notes import Notes, listed
+from metatf.running.outputs import own_signatures
+from metatf.running.runners import feeding_of_graph
+from metatf.running.saved_models import Folder, LeanLoader, PythonLoader, SavedFunctionRunner, SessionLoader
+from metatf.running.traces import in_training, traces_for_both, traces_of
 from metatf.verification import changes
 from metatf.verification.comparison import Comparison, failure, unchecked
 from metatf.verification.draws import with_fixed_draws

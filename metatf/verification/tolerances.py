@@ -13,7 +13,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from metatf.errors import RunError
-from metatf.extend import Arrays, Runner
+from metatf.running import Runner
+from metatf.running.arrays import Arrays
 from metatf.verification import comparison
 from metatf.verification.comparison import Comparison, compare, failure, is_inexact, wide
 from metatf.verification.pairing import Result

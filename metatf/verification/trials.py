@@ -12,7 +12,11 @@ import numpy as np
 import tensorflow as tf
 
 from metatf.errors import RunError
-from metatf.extend import Arrays, LoadingError, Notes, Run, Runner, Start, StoppedError, samples, sizes
+from metatf.running import Runner, samples, sizes
+from metatf.running.arrays import Arrays
+from metatf.running.base import LoadingError, Run, Start
+from metatf.running.notes import Notes
+from metatf.running.sandbox import StoppedError
 from metatf.verification import exactness
 from metatf.verification.comparison import is_inexact, wide
 from metatf.verification.domain import runs_in_the_domain

@@ -8,7 +8,11 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from metatf.errors import RunError, TargetError
-from metatf.extend import Argument, Arrays, Gradients, Notes, Run, Runner, Start, Target, sizes
+from metatf.graph.targets.types import Target
+from metatf.running import Runner, sizes
+from metatf.running.arrays import Argument, Arrays, Gradients
+from metatf.running.base import Run, Start
+from metatf.running.notes import Notes
 from metatf.verification import comparison, moves
 from metatf.verification.comparison import Comparison, Unchecked, failure, unchecked
 from metatf.verification.domain import never_filled, never_finite

@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
-from metatf.extend import Tensor, is_same
+from metatf.extend import Tensor
+from metatf.meta.terms.keys import is_same
 from metatf.rewriting import Match
 from metatf.rules.laws.building import Unbuildable
 from metatf.rules.laws.lowering import as_einsum, lowered

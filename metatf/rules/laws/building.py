@@ -9,8 +9,11 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import tensorflow as tf
 
-from metatf.extend import Op, Size, Tensor, make_tensor, retyped, sizes_of, value_of
+from metatf.extend import Op, Tensor, sizes_of, value_of
 from metatf.meta import mt
+from metatf.meta.facts import Size
+from metatf.meta.terms.core import make_tensor
+from metatf.meta.terms.rebuilding import retyped
 
 GUESSED_SIZE = 256
 """What an open size is taken to be, where one form has to be preferred to another."""

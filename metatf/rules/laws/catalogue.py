@@ -1,6 +1,6 @@
 """The list of all the shipped laws."""
 
-from metatf.extend import Law
+from metatf.rewriting.law import Law
 from metatf.rules.laws import algebra, distances, elementwise, joining, linear, one_hot, selection
 
 LAWS: list[Law] = [

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
-from metatf.extend import Tensor, is_same
+from metatf.extend import Tensor
 from metatf.meta import mt
+from metatf.meta.terms.keys import is_same
 from metatf.rewriting import Match
 from metatf.rules.laws.building import Unbuildable, index, scalar, sizes
 from metatf.rules.laws.lowering import lowered

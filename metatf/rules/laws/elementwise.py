@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from metatf.extend import Law, traits
 from metatf.guards import has_dtype, has_rank
 from metatf.meta import mt, var
+from metatf.ops import traits
+from metatf.rewriting.law import Law
 from metatf.rules.laws.notation import DTYPES
 
 UNARY = traits.SHAPE_PRESERVING - {"CheckNumerics", "Identity", "OnesLike", "Snapshot", "ZerosLike"}

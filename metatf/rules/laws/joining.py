@@ -7,8 +7,10 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
-from metatf.extend import Size, Tensor, elements_of, is_same, value_key
+from metatf.extend import Tensor, value_key
 from metatf.meta import mt
+from metatf.meta.facts import Size, elements_of
+from metatf.meta.terms.keys import is_same
 from metatf.rewriting import Match
 from metatf.rules.laws.axiswise import AXISWISE, free_axes
 from metatf.rules.laws.building import (

@@ -8,8 +8,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import opt_einsum
 
-from metatf.extend import Tensor, is_same
+from metatf.extend import Tensor
 from metatf.meta import mt
+from metatf.meta.terms.keys import is_same
 from metatf.rules.laws.building import (
     GUESSED_SIZE,
     Unbuildable,

@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from metatf.extend import Size, Tensor, identity_of
+from metatf.extend import Tensor, identity_of
+from metatf.meta.facts import Size
 from metatf.rules.laws.building import Unbuildable, fixed, is_broadcast, sizes
 
 Axis = tuple[int, ...]

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 import numpy as np
 import tensorflow as tf
 
-from metatf.extend import Tensor, fill_of, value_of
+from metatf.extend import Tensor, value_of
 from metatf.meta import mt
+from metatf.meta.facts import fill_of
 from metatf.rewriting import Match
 from metatf.rules.laws.building import (
     Unbuildable,

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from metatf.extend import Op, Size, Tensor, value_of
+from metatf.extend import Op, Tensor, value_of
 from metatf.meta import mt
+from metatf.meta.facts import Size
 from metatf.rules.laws.building import (
     Unbuildable,
     axes_in,

@@ -7,8 +7,9 @@ from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
-from metatf.extend import Tensor, fill_of, value_of
+from metatf.extend import Tensor, value_of
 from metatf.meta import mt
+from metatf.meta.facts import fill_of
 from metatf.rules.laws.building import (
     Unbuildable,
     axes_in,

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
-from metatf.extend import Tensor, traits
+from metatf.extend import Tensor
 from metatf.meta import mt
+from metatf.ops import traits
 from metatf.rewriting import Match
 from metatf.rules.laws.axiswise import AXISWISE, free_axes
 from metatf.rules.laws.building import (

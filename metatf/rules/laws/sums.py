@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
-from metatf.extend import Tensor, fill_of, identity_of
+from metatf.extend import Tensor, identity_of
 from metatf.meta import mt
+from metatf.meta.facts import fill_of
 from metatf.rewriting import Match
 from metatf.rules.laws.building import Unbuildable, guessed_count, scalar, sizes, stretched
 from metatf.rules.laws.lowering import unstretched

@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from metatf.extend import Law, Tensor, sizes_of
+from metatf.extend import Tensor, sizes_of
 from metatf.meta import var
 from metatf.rewriting import Match, Rule
+from metatf.rewriting.law import Law
 from metatf.rules.laws.building import Unbuildable, is_broadcast, sizes
 
 Example = tuple[Callable[..., tf.Tensor] | tf.TensorSpec, ...]

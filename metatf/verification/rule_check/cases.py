@@ -11,9 +11,14 @@ import numpy as np
 import tensorflow as tf
 
 from metatf.errors import RewriteError
-from metatf.extend import Argument, Target, Tensor, graphs_of, left_side, postorder, results_of
 from metatf.graph import TFlowMetaGraph
+from metatf.graph.targets.types import Target
+from metatf.meta.terms.core import Tensor
+from metatf.meta.terms.traversal import postorder
 from metatf.rewriting import Rule, Trace, rewrite
+from metatf.rewriting.rule import left_side
+from metatf.running.arrays import Argument
+from metatf.running.traces import graphs_of, results_of
 from metatf.verification.rule_check import variants
 from metatf.verification.rule_check.choices import Shape, Unfit
 from metatf.verification.rule_check.instances import Instantiation

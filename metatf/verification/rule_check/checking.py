@@ -11,8 +11,9 @@ import numpy as np
 import tensorflow as tf
 
 from metatf.errors import RewriteWarning, TargetError, TermError, printable, printable_lines
-from metatf.extend import Law, Target
+from metatf.graph.targets.types import Target
 from metatf.rewriting import Rule
+from metatf.rewriting.law import Law
 from metatf.verification import comparison
 from metatf.verification.comparison import Comparison, failure
 from metatf.verification.rule_check.cases import Case, Cases, Example

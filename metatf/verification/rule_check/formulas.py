@@ -4,7 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from metatf.extend import Op, Target, Value, as_keywords, constant_value, op_of, postorder, results_of
+from metatf.graph.targets.types import Target
+from metatf.meta.terms.core import Op, Value, op_of
+from metatf.meta.terms.describing import as_keywords
+from metatf.meta.terms.dtypes import constant_value
+from metatf.meta.terms.traversal import postorder
+from metatf.running.traces import results_of
 from metatf.verification.comparison import elements
 
 _LONGEST = 400

@@ -12,36 +12,16 @@ import numpy.typing as npt
 import tensorflow as tf
 
 from metatf.errors import TermError
-from metatf.extend import (
-    AnyOf,
-    Approx,
-    Attr,
-    Bind,
-    Chain,
-    Const,
-    Form,
-    Input,
-    Op,
-    ProductOf,
-    Rejected,
-    Rest,
-    SumOf,
-    Tensor,
-    Term,
-    as_tensor,
-    changes_state,
-    constant,
-    is_form,
-    is_var,
-    op_of,
-    reaches_outside,
-    shapes_of,
-    traits,
-    type_problem,
-    weak_attr,
-    with_dtype,
-)
 from metatf.meta import TFlowMetaNodeDef, TFlowMetaOp, TFlowMetaOpDef, mt, var
+from metatf.meta.convert.conversion import as_tensor
+from metatf.meta.facts import Rejected, shapes_of
+from metatf.meta.terms.core import Op, Tensor, op_of
+from metatf.meta.terms.dtypes import constant, type_problem, weak_attr, with_dtype
+from metatf.meta.terms.types import Attr, Input, Term
+from metatf.meta.terms.variables import is_form, is_var
+from metatf.ops import traits
+from metatf.rewriting.forms import AnyOf, Approx, Bind, Chain, Const, Form, ProductOf, Rest, SumOf
+from metatf.running.effects import changes_state, reaches_outside
 from metatf.verification.rule_check import trial_values
 from metatf.verification.rule_check.choices import Choices, Shape, Unfit, Want
 from metatf.verification.rule_check.op_plans import plan_for

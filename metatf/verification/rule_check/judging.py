@@ -11,7 +11,11 @@ import numpy as np
 import tensorflow as tf
 
 from metatf.errors import RunError, TargetError
-from metatf.extend import Arrays, Run, Start, postorder, runner_for, traits
+from metatf.meta.terms.traversal import postorder
+from metatf.ops import traits
+from metatf.running import runner_for
+from metatf.running.arrays import Arrays
+from metatf.running.base import Run, Start
 from metatf.verification import comparison, moves
 from metatf.verification.comparison import Comparison, compare, failure, is_inexact, wide
 from metatf.verification.pairing import Pair, Result

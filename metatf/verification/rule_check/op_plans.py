@@ -7,7 +7,8 @@ import math
 import numpy as np
 import tensorflow as tf
 
-from metatf.extend import constant_value, traits
+from metatf.meta.terms.dtypes import constant_value
+from metatf.ops import traits
 from metatf.verification.rule_check import network_plans
 from metatf.verification.rule_check.choices import Shape
 from metatf.verification.rule_check.sites import Plan, Plans, Site, ranked

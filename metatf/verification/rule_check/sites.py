@@ -9,7 +9,8 @@ from typing import Protocol, TypeVar
 import numpy.typing as npt
 import tensorflow as tf
 
-from metatf.extend import Schema, Tensor
+from metatf.meta.terms.core import Tensor
+from metatf.ops.schema import Schema
 from metatf.verification.rule_check.choices import Choices, Shape, Want
 
 T = TypeVar("T")

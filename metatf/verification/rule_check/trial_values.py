@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from metatf.extend import can_hold, spread
+from metatf.running.samples import can_hold, spread
 from metatf.verification.rule_check.choices import Shape
 
 ORDINARY = ("positive", "signed", "wide")

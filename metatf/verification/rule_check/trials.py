@@ -8,16 +8,12 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 import tensorflow as tf
 
-from metatf.extend import (
-    ODD_STRINGS,
-    Arrays,
-    Op,
-    constant_value,
-    has_windows,
-    inputs_that_set_sizes,
-    postorder,
-    thresholds,
-)
+from metatf.meta.terms.core import Op
+from metatf.meta.terms.dtypes import constant_value
+from metatf.meta.terms.traversal import postorder
+from metatf.running.arrays import Arrays
+from metatf.running.samples import ODD_STRINGS, inputs_that_set_sizes, thresholds
+from metatf.running.sizes import has_windows
 from metatf.verification.pairing import Pair
 from metatf.verification.rule_check import trial_values
 from metatf.verification.rule_check.choices import Shape

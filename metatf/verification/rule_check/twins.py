@@ -10,7 +10,10 @@ import numpy as np
 import tensorflow as tf
 
 from metatf.errors import RunError, TargetError
-from metatf.extend import Arrays, Runner, Tensor, results_of, runner_for
+from metatf.meta.terms.core import Tensor
+from metatf.running import Runner, runner_for
+from metatf.running.arrays import Arrays
+from metatf.running.traces import results_of
 from metatf.verification import comparison
 from metatf.verification.comparison import wide
 from metatf.verification.pairing import Result

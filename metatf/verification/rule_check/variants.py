@@ -7,7 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 import tensorflow as tf
 
-from metatf.extend import SHAPE_HINT, Attr, Op, Tensor, make_op, make_tensor, op_of, postorder, rebuilt
+from metatf.meta.terms.attrs import SHAPE_HINT
+from metatf.meta.terms.core import Op, Tensor, make_op, make_tensor, op_of
+from metatf.meta.terms.rebuilding import rebuilt
+from metatf.meta.terms.traversal import postorder
+from metatf.meta.terms.types import Attr
 from metatf.verification.comparison import epsilon
 
 
