@@ -10,10 +10,12 @@ from typing import cast
 import numpy as np
 
 import metatf
+from metatf._tables import Table
+from metatf._text import Json, counted
 from metatf.cli import options
-from metatf.cli.looking import all_ops, counted, interface
+from metatf.cli.looking import all_ops, interface
 from metatf.cli.sources import Feeds
-from metatf.cli.terminal import CommandError, Json, Table, Terminal
+from metatf.cli.terminal import CommandError, Terminal
 from metatf.errors import TargetError
 from metatf.graph import TFlowMetaGraph, freeze, normalize_tf_graph, rename, save
 from metatf.rewriting import Rule, Trace, explain, rewrite

@@ -11,9 +11,11 @@ from typing import NamedTuple
 import tensorflow as tf
 
 import metatf
+from metatf._tables import Table
+from metatf._text import Json, counted
 from metatf.cli import sources
 from metatf.cli.pattern_text import parse_pattern
-from metatf.cli.terminal import CommandError, Json, Table, Terminal
+from metatf.cli.terminal import CommandError, Terminal
 from metatf.graph import TFlowMetaGraph, find_variables
 from metatf.graph.surgery.queries import trainable_flags
 from metatf.graph.targets.kinds import adapter_for
@@ -60,10 +62,6 @@ def all_ops(graph: TFlowMetaGraph) -> list[Op]:
     bodies = adapter_for(graph).bodies()
     arguments = {id(op) for body in bodies if body.has_arguments for op in body.inputs}
     return [op for body in bodies for op in loops.real(body.ops) if id(op) not in arguments]
-
-
-def counted(count: int, noun: str, ending: str = "s") -> str:
-    return f"{count:,} {noun}{'' if count == 1 else ending}"
 
 
 def overview(terminal: Terminal, graph: TFlowMetaGraph) -> None:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import tensorflow as tf
 from tensorflow.core.framework.op_def_pb2 import OpDef
 
-from metatf.cli.terminal import CommandError, Json, Table, Terminal
+from metatf._tables import Table
+from metatf._text import Json
+from metatf.cli.terminal import CommandError, Terminal
 from metatf.meta import MetaOpDefLibrary, TFlowMetaOpDef
 from metatf.ops.library import suggestion
 from metatf.ops.schema import Argument

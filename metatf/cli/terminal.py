@@ -3,48 +3,35 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import importlib
 import json
 import logging
-import math
 import os
 import signal
 import sys
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Iterator, Mapping
 
-import rich.table
 import typer
 from rich.console import Console
 from rich.live import Live
 from rich.spinner import Spinner
 from rich.text import Text
 
+from metatf._tables import Table
+from metatf._text import Json, strict_json
 from metatf.errors import MetaTFError, printable
 
 DEBUG = "METATF_DEBUG"
 """The environment variable that lets TensorFlow's messages and tracebacks through."""
 
-Json: TypeAlias = "Mapping[str, Json] | Sequence[Json] | str | float | None"
-
-_NOT_WRAPPED = 100_000
 _INTERRUPTED = 130
 
 
 class CommandError(MetaTFError):
     """A command cannot do what its arguments ask."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Table:
-    """Rows under headings. A heading that starts with `>` is that of a column of figures."""
-
-    headings: Sequence[str]
-    rows: Sequence[Sequence[str | int | None]]
 
 
 class Terminal:
@@ -160,37 +147,7 @@ def _progress(terminal: Terminal) -> Iterator[None]:
 
 def _print(terminal: Terminal, as_json: bool) -> None:
     if as_json:
-        text = json.dumps(_for_json({**(terminal.data or {}), "warnings": terminal.warnings}), indent=2)
+        text = json.dumps(strict_json({**(terminal.data or {}), "warnings": terminal.warnings}), indent=2)
     else:
-        text = "\n\n".join(
-            _rendered(part) if isinstance(part, Table) else printable(part, "\n\t") for part in terminal.parts
-        )
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
-
-
-def _for_json(value: Json) -> Json:
-    """`value` as strict JSON, which has no `nan` or `inf`."""
-    if isinstance(value, dict):
-        return {str(key): _for_json(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_for_json, value))
-    if isinstance(value, float) and not math.isfinite(value):
-        return str(value)
-    return value if isinstance(value, str | int | float | None) else str(value)
-
-
-def _rendered(table: Table) -> str:
-    console = Console() if sys.stdout.isatty() else Console(width=_NOT_WRAPPED)
-    shown = rich.table.Table(box=None, pad_edge=False)
-    for heading in table.headings:
-        is_figures = heading.startswith(">")
-        shown.add_column(
-            Text(printable(heading.lstrip(">"))), justify="right" if is_figures else "left", overflow="fold"
-        )
-    for row in table.rows:
-        cells = [f"{cell:,}" if isinstance(cell, int) else cell or "" for cell in row]
-        shown.add_row(*(Text(printable(cell)) for cell in cells))
-    with console.capture() as captured:
-        console.print(shown)
-    return "\n".join(line.rstrip() for line in captured.get().splitlines())
+        text = "\n\n".join(printable(str(part), "\n\t") for part in terminal.parts)
+    print(text, file=typer.get_text_stream("stdout", errors="backslashreplace"), flush=True)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
+from metatf._text import Json
 from metatf.cli import options, sources
 from metatf.cli.pattern_text import parse_pattern
-from metatf.cli.terminal import Json, Terminal
+from metatf.cli.terminal import Terminal
 from metatf.graph import TFlowMetaGraph
 from metatf.profiling import Profile, profile
 

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable
 
 import tensorflow as tf
 
-from metatf.errors import TargetError, printable, printable_lines
+from metatf._tables import Table, Tabular
+from metatf.errors import TargetError, printable_lines
 from metatf.graph.program.program import DEFAULT_SIGNATURE
 from metatf.graph.targets.kinds import adapter_for
 from metatf.graph.targets.types import Target
@@ -16,11 +17,11 @@ from metatf.inspection.counting import Count, Weight, Work, holds_weights
 from metatf.meta.terms.collector import rare_collections
 from metatf.meta.terms.symbol import dims_in
 
-_UNITS = ("", "k", "M", "G", "T", "P")
+_SI_PREFIXES = ("", "k", "M", "G", "T", "P")
 
 
 @dataclasses.dataclass
-class Row:
+class CostRow:
     """The share of one op type or scope. A parameter counts for the first op that uses it."""
 
     name: str
@@ -30,27 +31,24 @@ class Row:
     flops: int = 0
 
 
-class Rows(list[Row]):
-    """Rows, the most FLOPs first. It prints as a table of those that have parameters or FLOPs."""
+class CostRows(Tabular, list[CostRow]):
+    """A list of rows, the most FLOPs first. It prints as a table of those that have parameters or FLOPs."""
 
-    def __init__(self, heading: str, rows: Iterable[Row]) -> None:
+    def __init__(self, heading: str, rows: Iterable[CostRow]) -> None:
         super().__init__(sorted(rows, key=lambda row: (-row.flops, -row.parameters, row.name)))
         self.heading = heading
 
-    def __repr__(self) -> str:
+    def _table(self) -> Table:
         total = sum(row.flops for row in self) or 1
-        lines = [[self.heading, "ops", "parameters", "bytes", "FLOPs", "share"]]
-        for row in self:
-            if row.flops or row.parameters:
-                figures = (f"{figure:,}" for figure in (row.ops, row.parameters, row.bytes, row.flops))
-                lines.append([printable(row.name) or "(top)", *figures, f"{row.flops / total:.1%}"])
-        first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
-        return "\n".join(
-            "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in lines
-        )
+        rows = [
+            (row.name or "(top)", row.ops, row.parameters, row.bytes, row.flops, f"{row.flops / total:.1%}")
+            for row in self
+            if row.flops or row.parameters
+        ]
+        return Table([self.heading, ">ops", ">parameters", ">bytes", ">FLOPs", ">share"], rows)
 
 
-class Summary:
+class Summary(Tabular):
     """What `summary` counted. It prints as a table by op type, with the totals."""
 
     def __init__(self, count: Count) -> None:
@@ -72,41 +70,41 @@ class Summary:
             listed = ", ".join(f"{number:,} {op_type}" for op_type, number in sorted(self.uncounted.items()))
             self.notes.append(f"Cannot count the FLOPs of: {listed}.")
 
-    def by_type(self) -> Rows:
+    def by_type(self) -> CostRows:
         """A row for each op type."""
         return self._grouped("type", lambda work: work.op.type)
 
-    def by_scope(self, depth: int = 1) -> Rows:
-        """A row for each name scope that is `depth` levels down. A function's lie within its caller's."""
+    def by_scope(self, depth: int = 1) -> CostRows:
+        """A row for each name scope, `depth` levels down. A function's scopes lie within its caller's."""
         if depth < 1:
             raise TargetError(f"by_scope takes a depth of 1 or more, not {depth}.")
         return self._grouped("scope", lambda work: "/".join(work.scope[:depth]))
 
-    def _grouped(self, heading: str, name_of: Callable[[Work], str]) -> Rows:
-        rows: dict[str, Row] = {}
+    def _grouped(self, heading: str, name_of: Callable[[Work], str]) -> CostRows:
+        rows: dict[str, CostRow] = {}
         seen: set[Weight] = set()
         for work in self._work:
-            row = rows.setdefault(name_of(work), Row(name_of(work)))
+            row = rows.setdefault(name_of(work), CostRow(name_of(work)))
             row.ops += 1
             row.flops += work.flops or 0
             for weight in set(work.weights) - seen:
                 row.parameters += weight.size
                 row.bytes += weight.size * weight.dtype.size
             seen.update(work.weights)
-        return Rows(heading, rows.values())
+        return CostRows(heading, rows.values())
 
     def totals(self) -> str:
         """The last lines of the printed form."""
-        figures = f"{self.parameters:,} parameters, {_short(self.bytes)}B, {_short(self.flops)}FLOPs"
-        return printable_lines([figures, *self.notes])
+        memory, work = _with_si_prefix(self.bytes), _with_si_prefix(self.flops)
+        return printable_lines([f"{self.parameters:,} parameters, {memory}B, {work}FLOPs", *self.notes])
 
-    def __repr__(self) -> str:
-        return f"{self.by_type()}\n\n{self.totals()}"
+    def _table(self) -> Table:
+        return dataclasses.replace(self.by_type()._table(), notes=["", *self.totals().split("\n")])
 
 
-def _short(figure: int) -> str:
-    thousands = min((len(str(figure)) - 1) // 3, len(_UNITS) - 1)
-    return f"{figure / 1000**thousands:.4g} {_UNITS[thousands]}"
+def _with_si_prefix(figure: int) -> str:
+    thousands = min((len(str(figure)) - 1) // 3, len(_SI_PREFIXES) - 1)
+    return f"{figure / 1000**thousands:.4g} {_SI_PREFIXES[thousands]}"
 
 
 @rare_collections()

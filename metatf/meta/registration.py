@@ -8,12 +8,12 @@ from metatf.meta.facts import dims_of
 from metatf.meta.logic import dispatch
 from metatf.meta.notation.arithmetic import apply_python_operator
 from metatf.meta.notation.operator import TFlowMetaOperator, build_op
-from metatf.meta.terms import describing, pickling, traversal
+from metatf.meta.terms import pickling, printer, traversal
 from metatf.meta.terms.core import hooks
 
 hooks.equal = traversal.equal
 hooks.hash_of = traversal.hash_of
-hooks.as_call = describing.as_call
+hooks.as_call = printer.term_repr
 hooks.reduce_op = pickling.reduce_op
 
 hooks.read_operation = metatize

@@ -17,7 +17,7 @@ from metatf.meta.terms import loops
 from metatf.meta.terms.attrs import LABEL
 from metatf.meta.terms.collector import rare_collections
 from metatf.meta.terms.core import Op, Tensor, Value, attrs_of, make_tensor, op_of
-from metatf.meta.terms.describing import as_keyword
+from metatf.meta.terms.printer import attr_keyword
 from metatf.meta.terms.traversal import postorder
 from metatf.meta.terms.types import Term
 from metatf.meta.terms.variables import is_var
@@ -187,7 +187,9 @@ def _settings(op: Op) -> list[str]:
     if attr is None or not op.flat or attr.schema.may_call:
         return []
     return [
-        as_keyword(key, attr[key]) for key in attr.settings() if "type" not in attr.schema.kinds.get(key, "")
+        attr_keyword(key, attr[key])
+        for key in attr.settings()
+        if "type" not in attr.schema.kinds.get(key, "")
     ]
 
 

@@ -7,11 +7,13 @@ import os
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from tensorflow.tsl.profiler.protobuf.xplane_pb2 import XSpace
 
+from metatf._tables import Table, Tabular
 from metatf.errors import TargetError
-from metatf.profiling import exports, tables, timing
+from metatf.profiling import exports, timing
 from metatf.profiling.attribution import Credit
 
 TOP_LEVEL = "(top level)"
@@ -19,7 +21,7 @@ _PICOSECONDS_PER_US = 1e6
 
 
 @dataclasses.dataclass(frozen=True)
-class Row:
+class TimeRow:
     """One line of a profile. `calls` and `time_us` are per run, and `share` is a fraction of the total."""
 
     name: str
@@ -29,14 +31,14 @@ class Row:
 
 
 @dataclasses.dataclass(frozen=True)
-class NodeRow(Row):
+class NodeRow(TimeRow):
     """A line of `by_node`, which has the node's type or label too."""
 
     type: str
 
 
 @dataclasses.dataclass(frozen=True)
-class Change:
+class TimeChange:
     """One type's calls and microseconds per run in two profiles. They are 0 where a profile lacks it."""
 
     name: str
@@ -51,56 +53,56 @@ class Change:
         return self.after_us - self.before_us
 
 
-class Rows(list[Row], tables.Tabular):
+_Line = TypeVar("_Line", TimeRow, TimeChange)
+
+
+class TimeRows(Tabular, list[TimeRow]):
     """A list of rows, slowest first, that prints as a table."""
 
-    __repr__ = tables.Tabular.__repr__
-
-    def __init__(self, heading: str, rows: Sequence[Row], notes: Sequence[str] = ()) -> None:
+    def __init__(self, heading: str, rows: Sequence[TimeRow], notes: Sequence[str] = ()) -> None:
         super().__init__(sorted(rows, key=lambda row: (-row.time_us, row.name)))
         self._heading, self._notes = heading, notes
 
-    def _table(self) -> tables.Table:
-        headings = (self._heading, "type")[: 1 + any(isinstance(row, NodeRow) for row in self)]
-        lines = []
-        for row in self:
-            texts = (row.name, getattr(row, "type", ""))[: len(headings)]
-            lines.append(tables.Line(texts, _figures(row), (row.time_us,)))
-        sums = (sum(getattr(row, key) for row in self) for key in ("calls", "time_us", "share"))
-        total = tables.Line(("total", "")[: len(headings)], _figures(Row("total", *sums)))
-        return tables.Table(tables.Line(headings, ("calls", "time_us", "share")), lines, total, self._notes)
+    def _table(self) -> Table:
+        types = ["type"] if self._heading == "node" else []
+
+        def cells(row: TimeRow) -> list[str]:
+            figures = _calls(row.calls), f"{row.time_us:,.1f}", f"{row.share:.1%}"
+            return [row.name, *(getattr(row, key, "") for key in types), *figures]
+
+        headings = [self._heading, *types, ">calls", ">time_us", ">share"]
+        bars = [[row.time_us] for row in self]
+        return Table(headings, list(map(cells, self)), cells(_total(TimeRow, self)), self._notes, bars)
 
 
-def _figures(row: Row) -> tuple[str, ...]:
-    return _count(row.calls), f"{row.time_us:,.1f}", f"{row.share:.1%}"
-
-
-def _count(calls: float) -> str:
-    return f"{calls:,.2f}".rstrip("0").rstrip(".")
-
-
-class Comparison(list[Change], tables.Tabular):
+class ProfileComparison(Tabular, list[TimeChange]):
     """A list of changes, the largest first, that prints as a table."""
 
-    __repr__ = tables.Tabular.__repr__
-
-    def __init__(self, changes: Sequence[Change], notes: Sequence[str]) -> None:
+    def __init__(self, changes: Sequence[TimeChange], notes: Sequence[str]) -> None:
         super().__init__(sorted(changes, key=lambda change: (-abs(change.change_us), change.name)))
         self._notes = notes
 
-    def _table(self) -> tables.Table:
-        def line(change: Change) -> tables.Line:
-            calls = f"{_count(change.calls_before)} -> {_count(change.calls_after)}"
+    def _table(self) -> Table:
+        def cells(change: TimeChange) -> list[str]:
             times = f"{change.before_us:,.1f}", f"{change.after_us:,.1f}", f"{change.change_us:+,.1f}"
-            return tables.Line((change.name,), (calls, *times), (change.before_us, change.after_us))
+            return [change.name, f"{_calls(change.calls_before)} -> {_calls(change.calls_after)}", *times]
 
-        keys = [field.name for field in dataclasses.fields(Change)[1:]]
-        total = line(Change("total", *(sum(getattr(change, key) for change in self) for key in keys)))
-        heading = tables.Line(("type",), ("calls", "before_us", "after_us", "change_us"))
-        return tables.Table(heading, list(map(line, self)), total._replace(bars=()), self._notes)
+        headings = ["type", ">calls", ">before_us", ">after_us", ">change_us"]
+        bars = [[change.before_us, change.after_us] for change in self]
+        return Table(headings, list(map(cells, self)), cells(_total(TimeChange, self)), self._notes, bars)
 
 
-class Profile(tables.Tabular):
+def _total(kind: type[_Line], lines: Sequence[_Line]) -> _Line:
+    """A line named "total", with the sum of each figure."""
+    figures = dataclasses.fields(kind)[1:]
+    return kind("total", *(sum(getattr(line, figure.name) for line in lines) for figure in figures))
+
+
+def _calls(count: float) -> str:
+    return f"{count:,.2f}".rstrip("0").rstrip(".")
+
+
+class Profile(Tabular):
     """What `profile` measured. It prints as the table of `by_type`, with bars in a notebook.
 
     Every view shares out the same time, so the shares of each add up to 1.
@@ -127,15 +129,15 @@ class Profile(tables.Tabular):
         self.wall_us = timing.wall_time(space) / runs / _PICOSECONDS_PER_US
         exports.relabel(space, kernels)
 
-    def by_type(self) -> Rows:
+    def by_type(self) -> TimeRows:
         """A row for each op type or label. A fused kernel lists its parts: `Conv2D+BiasAdd+Relu`."""
-        return Rows("type", self._rows(Row, lambda credit: (credit.type,)))
+        return TimeRows("type", self._rows(TimeRow, lambda credit: (credit.type,)))
 
-    def by_node(self) -> Rows:
+    def by_node(self) -> TimeRows:
         """A row for each node, with its `type`. A fused kernel has the name of its last op."""
-        return Rows("node", self._rows(NodeRow, lambda credit: (credit.node, credit.type)))
+        return TimeRows("node", self._rows(NodeRow, lambda credit: (credit.node, credit.type)))
 
-    def by_scope(self, depth: int = 1) -> Rows:
+    def by_scope(self, depth: int = 1) -> TimeRows:
         """A row for each name scope, `depth` levels down. Ops outside any are under `(top level)`."""
         if not isinstance(depth, int) or depth < 1:
             raise TargetError(f"A scope's depth is a whole number from 1 up, not {depth!r}.")
@@ -143,19 +145,21 @@ class Profile(tables.Tabular):
         def scope(credit: Credit) -> tuple[str]:
             return ("/".join(credit.path.split("/")[:-1][:depth]) or TOP_LEVEL,)
 
-        return Rows("scope", self._rows(Row, scope))
+        return TimeRows("scope", self._rows(TimeRow, scope))
 
-    def compare(self, other: Profile) -> Comparison:
+    def compare(self, other: Profile) -> ProfileComparison:
         """Each type's calls and time in this profile (before) and in `other` (after)."""
         if not isinstance(other, Profile):
             raise TargetError(f"A profile is compared with another, not with a {type(other).__name__}.")
         before, after = ({row.name: row for row in each.by_type()} for each in (self, other))
-        absent = Row("", 0, 0.0, 0.0)
+        absent = TimeRow("", 0, 0.0, 0.0)
         changes = []
         for name in before | after:
             old, new = before.get(name, absent), after.get(name, absent)
-            changes.append(Change(name, old.calls, new.calls, old.time_us, new.time_us))
-        return Comparison(changes, [f"A run took {self.wall_us:,.1f} us before, {other.wall_us:,.1f} after."])
+            changes.append(TimeChange(name, old.calls, new.calls, old.time_us, new.time_us))
+        return ProfileComparison(
+            changes, [f"A run took {self.wall_us:,.1f} us before, {other.wall_us:,.1f} after."]
+        )
 
     def save(self, logdir: str | os.PathLike[str]) -> Path:
         """Add a run with these labels to a TensorBoard log folder, and return its `.xplane.pb` file.
@@ -173,7 +177,9 @@ class Profile(tables.Tabular):
         """
         return exports.save_chrome_trace(self._space, self._kernels, Path(path))
 
-    def _rows(self, kind: Callable[..., Row], key_of: Callable[[Credit], tuple[str, ...]]) -> list[Row]:
+    def _rows(
+        self, kind: Callable[..., TimeRow], key_of: Callable[[Credit], tuple[str, ...]]
+    ) -> list[TimeRow]:
         calls: Counter[tuple[str, ...]] = Counter()
         times: Counter[tuple[str, ...]] = Counter()
         for kernel, credit in self._kernels:
@@ -187,6 +193,6 @@ class Profile(tables.Tabular):
             rows.append(kind(key[0], count, time / self.runs / _PICOSECONDS_PER_US, share, *key[1:]))
         return rows
 
-    def _table(self) -> tables.Table:
+    def _table(self) -> Table:
         summary = f"Per run, the mean of {self.runs}. A run took {self.wall_us:,.1f} us from start to end."
-        return Rows("type", self.by_type(), [summary, *self.notes])._table()
+        return TimeRows("type", self.by_type(), [summary, *self.notes])._table()

@@ -6,6 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from metatf import mt, tf_dprint, var
+from metatf.meta.terms.printer import InfixPrinter, Printer
 
 x, y = var("x"), var("y")
 
@@ -42,3 +43,22 @@ def test_no_two_terms_print_alike():
 def test_a_tree_shows_the_attrs_that_are_not_at_their_defaults(capsys):
     tf_dprint(mt.matmul(x, y, transpose_a=True))
     assert capsys.readouterr().out.splitlines()[0].endswith("transpose_a=True")
+
+
+def test_two_operands_of_one_name_print_differently():
+    p, q = (mt.placeholder(tf.float32, shape=[2], name="a") for _ in "pq")
+    assert [repr(p - p), repr(p - q)] == ["Sub('a:0', 'a:0')", "Sub('a:0', 'a:0'#2)"]
+    assert Printer([p - p, q - p]).lines() == ["Sub(a, a)", "Sub(a#2, a)"]
+    assert InfixPrinter([(p - q) * q]).lines() == ["(a - a#2) * a#2"]
+
+
+def test_two_draws_and_two_close_constants_print_differently():
+    first, second = (mt.RandomUniform([2], tf.float32) for _ in "12")
+    assert len(set(InfixPrinter([first, second, first * 1.0, first * 1.0000001]).lines())) == 4
+
+
+def test_infix_shows_the_grouping_and_the_transposes():
+    a, b = (mt.placeholder(tf.complex64, shape=[None, 2, 2], name=name) for name in "ab")
+    product = mt.BatchMatMulV2(a, b, adj_y=True)
+    assert InfixPrinter([mt.exp(product) + product]).lines() == ["Exp(a @ b.H) + (a @ b.H)"]
+    assert Printer([mt.exp(a)]).lines() == ["Exp(a<None, 2, 2>)"]
