@@ -17,7 +17,6 @@ import tensorflow as tf
 from metatf.errors import LoadError, MetaTFError
 from metatf.graph.files import paths
 from metatf.graph.files.exporting import export
-from metatf.graph.targets.function_adapters import FunctionAdapter
 from metatf.graph.targets.kinds import adapter_for
 
 _ENDINGS = {b"PK\x03\x04": ".keras", b"\x89HDF": ".h5"}
@@ -56,9 +55,7 @@ def as_saved_model(path: str, ending: str) -> str:
         folder = TemporaryFolder(os.path.realpath(tempfile.mkdtemp(prefix="metatf-")))
         weakref.finalize(folder, _delete, str(folder), os.getpid())
         try:
-            adapter = adapter_for(_read(path))
-            assert isinstance(adapter, FunctionAdapter)
-            export(adapter.traces(), folder)
+            export(adapter_for(_read(path)).traces(), folder)
         except MetaTFError:
             raise
         except Exception as error:

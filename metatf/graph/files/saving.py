@@ -27,7 +27,6 @@ from metatf.graph.program.state import ANONYMOUS_TABLES
 from metatf.graph.program.tables import shared_between_runs
 from metatf.graph.targets import warmup
 from metatf.graph.targets.bundle import CHECKPOINT_FILE, CHECKPOINT_PREFIX, Bundle
-from metatf.graph.targets.function_adapters import ConcreteAdapter
 from metatf.graph.targets.kinds import adapter_for, meta_graph_of
 from metatf.graph.targets.meta_graph import TFlowMetaGraph
 from metatf.graph.targets.protos import Chunk, field, serialized
@@ -97,7 +96,7 @@ def _save_folder(target: Any, folder: str) -> None:
     adapter = adapter_for(target)
     with replacing(folder, obsolete, last=layout.GRAPH_FILES[0]) as new:
         new.mkdir()
-        if isinstance(adapter, ConcreteAdapter):
+        if adapter.is_function:
             export(adapter.traces(), str(new))
             _name_anonymous_tables(new)
         elif isinstance(adapter, ValuesAdapter):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import operator
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
@@ -12,7 +13,7 @@ import tensorflow as tf
 from numpy.typing import ArrayLike
 from tensorflow.core.framework.function_pb2 import FunctionDef
 
-from metatf.errors import TargetError
+from metatf.errors import TargetError, TermError
 from metatf.meta.convert.reading import parse_input
 from metatf.meta.convert.writing import assign_names
 from metatf.meta.facts import Dims, shapes_of
@@ -90,6 +91,21 @@ class Body:
         return postorder((*self.inputs, *self.outputs))
 
     @functools.cached_property
+    def types(self) -> frozenset[str]:
+        """The types of its ops. A pass checks these first, so that it costs nothing where it has no work."""
+        return frozenset(map(operator.attrgetter("type"), self.ops))
+
+    def of_type(self, types: Iterable[str]) -> list[Op]:
+        """The ops of these types, inputs first."""
+        present = self.types.intersection(types)
+        return [op for op in self.ops if op.type in present] if present else []
+
+    @functools.cached_property
+    def callers(self) -> list[Op]:
+        """The ops that refer to a function, inputs first."""
+        return callers_in(self.ops)
+
+    @functools.cached_property
     def by_name(self) -> dict[str, Op]:
         return {name: op for op in self.ops if isinstance(name := op.name, str)}
 
@@ -123,6 +139,10 @@ def lookup(ops: Mapping[str, Op], name: str) -> Value:
     if node not in ops:
         raise TargetError(f"The graph has no node named {node!r}.{suggestion(node, list(ops)[:20_000])}")
     return ops[node].output(index) if ":" in name else ops[node]
+
+
+def callers_in(ops: Iterable[Op]) -> list[Op]:
+    return [op for op in ops if getattr(op.node_def, "library", None) is not None]
 
 
 def whole_graph(
@@ -221,8 +241,11 @@ class Editor(Rebuilder):
         pairs = zip(shapes_of(op), shapes_of(_inferred_again(op, flat, ())), strict=False)
         return not all(tf.TensorShape(old).is_compatible_with(new) for old, new in pairs)
 
-    def finish(self, body: Body) -> Body:
-        """The edited body, or `body` itself if nothing changed."""
+    def finish(self, body: Body, *, is_partial: bool = False) -> Body:
+        """The edited body, or `body` itself if nothing changed. Its outputs keep their names.
+
+        With `is_partial`, the ops that were not rebuilt stay on their old inputs.
+        """
         if not self.ops:
             return body
         inputs = [self.ops.get(id(op), op) for op in body.inputs]
@@ -269,14 +292,21 @@ def may_be_a_shape(tensor: Value) -> bool:
     return dtype is _INT32 or dtype is _INT64
 
 
-def map_ops(body: Body, change: Callable[[Op], Op]) -> Body:
-    """The body with each op, rebuilt over its new inputs, passed through `change`."""
+def map_ops(body: Body, change: Callable[[Op], Op | Tensor]) -> Body:
+    """The body with each op, rebuilt over its new inputs, passed through `change`.
+
+    `change` returns an op to put in its place, which may be itself, or a tensor for its only output.
+    """
     editor = Editor()
     for op in body.ops:
         new = change(editor.rebuild(op))
-        if new is not op:
+        if isinstance(new, Tensor) and op.has_one_output:
+            editor.replace(op, 0, new)
+        elif not isinstance(new, Op):
+            raise TermError(f"For the {op.type} {op.name!r}, `change` must return an op, but gave {new!r}.")
+        elif new is not op:
             editor.ops[id(op)] = new
-    return editor.finish(body)
+    return editor.finish(body, is_partial=True)
 
 
 def tidied(old: Body, new: Body) -> Body:

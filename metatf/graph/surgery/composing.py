@@ -25,8 +25,7 @@ from metatf.graph.surgery.extraction import named_by_keys, with_only_needed_resu
 from metatf.graph.surgery.freezing import frozen
 from metatf.graph.surgery.namespaces import free_namespace, in_a_namespace
 from metatf.graph.targets import concrete_functions
-from metatf.graph.targets.function_adapters import ConcreteAdapter, ConcreteViewAdapter, FunctionAdapter
-from metatf.graph.targets.graph_adapters import StoredAdapter
+from metatf.graph.targets.function_adapters import ConcreteViewAdapter
 from metatf.graph.targets.keras_inputs import MASK, at_inference, is_keras_model
 from metatf.graph.targets.kinds import SomeTarget, adapter_for, meta_graph_of, programs_of
 from metatf.graph.targets.meta_graph import TFlowMetaGraph
@@ -58,9 +57,9 @@ def compose(first: Target, second: SomeTarget, links: Mapping[str, str] | None =
     if callable(second) and _is_untraced(second):
         second = cast(SomeTarget, _traced_behind(first, second, links))
     adapter = adapter_for(second)
-    if isinstance(adapter, FunctionAdapter):
-        return _composed_function(first, adapter.only_trace(), links, in_python)
-    if isinstance(adapter, ConcreteAdapter):
+    if adapter.function is not None:
+        return _composed_function(first, adapter.with_one_trace().target, links, in_python)
+    if adapter.is_function:
         (trace,) = adapter.traces()
         function = _composed_function(
             _traced(first, _input_specs(adapter.programs()[0]), links), trace, links
@@ -250,9 +249,9 @@ def _with_further_inputs(
 ) -> _tf.Function:
     """The function that takes what `first` does and then the unlinked `inputs`, and passes all to `fed`."""
     whole, first = first, first if in_python else _with_only_linked_outputs(first, inputs, links)
-    adapter, keeps = adapter_for(first), None
-    if isinstance(adapter, ConcreteAdapter):
-        trace = adapter.only_trace() if isinstance(adapter, FunctionAdapter) else adapter.traces()[0]
+    adapter, keeps = adapter_for(first).with_one_trace(), None
+    if adapter.is_function:
+        (trace,) = adapter.traces()
     else:
         stored = _exported(first)
         assert stored.bundle is not None
@@ -279,10 +278,8 @@ def _with_further_inputs(
 
 def _with_only_linked_outputs(first: Target, inputs: Specs, links: Mapping[str, str] | None) -> Target:
     """`first`, less the weights behind the outputs that feed nothing."""
-    adapter = adapter_for(first)
-    if isinstance(adapter, FunctionAdapter):
-        adapter = adapter_for(adapter.only_trace())
-    elif not isinstance(adapter, StoredAdapter | ConcreteAdapter):
+    adapter = adapter_for(first).with_one_trace()
+    if not (adapter.stored or adapter.is_function):
         return first
     program = adapter.programs()[0]
     linked = _linked(_output_specs(program), inputs, links).values()
@@ -317,7 +314,8 @@ def _joined(
     taken = second.signature()
     second = pruned(dataclasses.replace(second, exports={}), {DEFAULT_SIGNATURE: taken})
     inputs = _input_specs(second)
-    origin = _stored(_traced(target, inputs, links))
+    target = _traced(target, inputs, links)
+    origin = adapter_for(target).stored or _exported(target)
     first = in_a_namespace(_to_take_in(origin, is_saved_model), free_namespace(second, "first"), origin)
     given = first.signature()
     outputs = {key: first.main.tensor(name) for key, name in given.outputs.items()}
@@ -356,11 +354,6 @@ def _joined(
     joined = named_by_keys(joined, Signature(given.inputs, {}))
     signature = with_composites(joined.signature(), inputs_of=(taken, given), outputs_of=taken)
     return dataclasses.replace(joined, signatures={DEFAULT_SIGNATURE: signature})
-
-
-def _stored(target: Target) -> TFlowMetaGraph:
-    adapter = adapter_for(target)
-    return adapter.graph if isinstance(adapter, StoredAdapter) else _exported(target)
 
 
 def _to_take_in(graph: TFlowMetaGraph, keeps_state: bool) -> Program:

@@ -21,8 +21,6 @@ from metatf.graph.program.state import Readable, Variable, resource_of
 from metatf.graph.surgery.inlining import without_calls
 from metatf.graph.surgery.saved_functions import call_or_taken_branch, with_frozen_functions
 from metatf.graph.surgery.variable_reads import is_read, with_values
-from metatf.graph.targets.function_adapters import FunctionAdapter
-from metatf.graph.targets.graph_adapters import StoredAdapter
 from metatf.graph.targets.kinds import adapter_for
 from metatf.graph.targets.saved_model.objects import Objects
 from metatf.graph.targets.types import Target
@@ -51,10 +49,8 @@ def freeze(concrete_function: Target, signature: str | None = None) -> Target:
         TargetError: if the program assigns to a variable, unless only a dead branch or an unused result
             needs that; if a variable has no value; or if the values are too large for one graph.
     """
-    adapter = adapter_for(concrete_function)
-    if isinstance(adapter, FunctionAdapter):
-        adapter = adapter_for(adapter.only_trace())
-    objects = adapter.graph.objects if isinstance(adapter, StoredAdapter) and signature is None else None
+    adapter = adapter_for(concrete_function).with_one_trace()
+    objects = adapter.stored.objects if adapter.stored and signature is None else None
     return adapter.remade(lambda program: frozen(program, signature, objects))
 
 

@@ -15,8 +15,6 @@ from metatf import _tf
 from metatf.errors import TargetError
 from metatf.graph.program.state import resource_of
 from metatf.graph.targets.adapter import Adapter
-from metatf.graph.targets.function_adapters import ConcreteAdapter
-from metatf.graph.targets.graph_adapters import StoredAdapter
 from metatf.graph.targets.kinds import adapter_for
 from metatf.graph.targets.live_state import handle_of
 from metatf.graph.targets.meta_graph import TFlowMetaGraph
@@ -60,7 +58,7 @@ def find_variables(target: Target, trainable: bool | None = None) -> list[Found]
             found.setdefault(id(variable), variable)
     if trainable is None:
         return list(found.values())
-    flags = trainable_flags(adapter.graph) if isinstance(adapter, StoredAdapter) else {}
+    flags = trainable_flags(adapter.stored) if adapter.stored else {}
     return [variable for variable in found.values() if _is_trainable(variable, flags) == trainable]
 
 
@@ -76,7 +74,7 @@ def _is_trainable(variable: Found, flags: dict[str, bool]) -> bool:
 
 def _state_ops(adapter: Adapter, owners: _Owners) -> list[Op]:
     """The variable ops and captures that the target reaches, also through captures into outer graphs."""
-    whole = adapter.graph.ops if isinstance(adapter, StoredAdapter) else ()
+    whole = adapter.stored.ops if adapter.stored else ()
     roots: list[Value] = [*whole, *(value for body in adapter.bodies() for value in body.outputs)]
     reached: set[int] = set()
     state: list[Op] = []
@@ -103,7 +101,7 @@ class _Owners:
         self._captures: dict[int, tf.Tensor] = {}
         self._variables: dict[int, tf.Variable] = {}
         self._searched_heap = False
-        for concrete in adapter.traces() if isinstance(adapter, ConcreteAdapter) else ():
+        for concrete in adapter.traces():
             # A restored function's captures are bound to it, not to its graph.
             pairs = zip(concrete.inputs[::-1], concrete.captured_inputs[::-1], strict=False)
             self._captures.update((id(inner.op), outer) for inner, outer in pairs)
@@ -186,8 +184,7 @@ def get_collection(graph: Target, key: str, scope: str | None = None, *, exact: 
 
 
 def _items(adapter: Adapter, key: str) -> list[object]:
-    if isinstance(adapter, StoredAdapter):
-        stored = adapter.graph
+    if stored := adapter.stored:
         return [
             stored[item.variable_name] if isinstance(item, VariableDef) else item
             for item in stored.collections.get(key, ())

@@ -26,12 +26,29 @@ LIVE_VALUES = (_tf.SymbolicTensor, tf.Operation)
 class Adapter(abc.ABC, Generic[Kind]):
     """A target, seen as programs."""
 
+    stored: TFlowMetaGraph | None = None
+    """The graph of a loaded file, a `GraphDef` or a `MetaGraphDef`."""
+    function: _tf.Function | None = None
+    """The `tf.function` that can trace the target for other arguments."""
+    keras_model: tf.Module | None = None
+    """The Keras model or layer that `function` calls."""
+    is_function = False
+    """Whether the target is called with arguments. Any other is run with feeds."""
+
     def __init__(self, target: Kind) -> None:
         self.target = target
 
     @abc.abstractmethod
     def programs(self) -> list[Program]:
         """One program; or one for each meta graph of a SavedModel, or each trace of a function."""
+
+    def traces(self) -> list[_tf.ConcreteFunction]:
+        """The `ConcreteFunction` behind each program, if the target is a function."""
+        return []
+
+    def with_one_trace(self) -> Adapter:
+        """The adapter for the only `ConcreteFunction` of a `tf.function`. Any other target gives itself."""
+        return self
 
     @abc.abstractmethod
     def edited(self, change: Change) -> Kind:

@@ -13,11 +13,14 @@ from metatf.errors import TargetError
 from metatf.graph.program.program import Program
 from metatf.graph.targets import concrete_functions
 from metatf.graph.targets.adapter import Adapter, Change
+from metatf.graph.targets.keras_inputs import input_specs
 from metatf.graph.targets.meta_graph import TFlowMetaGraph
 
 
 class ConcreteAdapter(Adapter[_tf.ConcreteFunction]):
     """A `ConcreteFunction`."""
+
+    is_function = True
 
     def traces(self) -> list[_tf.ConcreteFunction]:
         return [self.target]
@@ -51,10 +54,11 @@ class ConcreteViewAdapter(ConcreteAdapter):
 class FunctionAdapter(ConcreteAdapter):
     """A `tf.function`. The graphs that it has are edited at once, and each later one as it is traced."""
 
-    def __init__(self, target: _tf.Function, specs: object = None) -> None:
+    def __init__(self, target: _tf.Function, keras_model: tf.Module | None = None) -> None:
         super().__init__(target)
-        self.specs = specs
-        """What a Keras model takes."""
+        self.function, self.keras_model = target, keras_model
+        self.specs = None if keras_model is None else input_specs(keras_model)
+        """The inputs that the Keras model declares."""
 
     def traces(self) -> list[_tf.ConcreteFunction]:
         traces = _tf.existing_traces(self.target)
@@ -66,7 +70,7 @@ class FunctionAdapter(ConcreteAdapter):
             )
         return traces
 
-    def only_trace(self) -> _tf.ConcreteFunction:
+    def with_one_trace(self) -> Adapter:
         traces = self.traces()
         # Exporting a function traces it again for the same arguments.
         if any(each.structured_input_signature != traces[0].structured_input_signature for each in traces):
@@ -74,7 +78,7 @@ class FunctionAdapter(ConcreteAdapter):
                 f"This takes one ConcreteFunction, and the function has {len(traces)}. "
                 "Pass `f.get_concrete_function(*inputs)`."
             )
-        return traces[0]
+        return ConcreteAdapter(traces[0])
 
     def edited(self, change: Change) -> _tf.Function:
         original = self.target
@@ -93,7 +97,7 @@ class FunctionAdapter(ConcreteAdapter):
         return result
 
     def remade(self, change: Change) -> _tf.Function:
-        concrete = _edited_concrete(self.only_trace(), change)
+        concrete = self.with_one_trace().edited(change)
         args, kwargs = _tf.input_specs(concrete)
         only_tensors = not kwargs and all(map(_tf.fits_input_signature, tf.nest.flatten(args)))
         options = _tf.function_options(self.target) | {"input_signature": args if only_tensors else None}

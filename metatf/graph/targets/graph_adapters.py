@@ -30,15 +30,17 @@ from metatf.meta.convert.building import Builder
 class StoredAdapter(Adapter[TFlowMetaGraph | GraphDef | MetaGraphDef]):
     """A `TFlowMetaGraph`, `GraphDef` or `MetaGraphDef`."""
 
+    stored: TFlowMetaGraph
+
     def __init__(self, target: TFlowMetaGraph | GraphDef | MetaGraphDef) -> None:
         super().__init__(target)
-        self.graph = target if isinstance(target, TFlowMetaGraph) else TFlowMetaGraph.from_proto(target)
+        self.stored = target if isinstance(target, TFlowMetaGraph) else TFlowMetaGraph.from_proto(target)
 
     def programs(self) -> list[Program]:
-        bundle = self.graph.bundle
+        bundle = self.stored.bundle
         others = bundle.others if bundle and bundle.edits_others else ()
         return [
-            self.graph.program(),
+            self.stored.program(),
             *(dataclasses.replace(each.program(), is_primary=False) for each in others),
         ]
 
@@ -47,17 +49,17 @@ class StoredAdapter(Adapter[TFlowMetaGraph | GraphDef | MetaGraphDef]):
         return [*(bodies[0] for bodies in lists), *(body for bodies in lists for body in bodies[1:])]
 
     def meta_graph(self) -> TFlowMetaGraph:
-        return self.graph
+        return self.stored
 
     def edited(self, change: Change) -> TFlowMetaGraph | GraphDef | MetaGraphDef:
-        return self._as_its_kind(edit_meta_graph(self.graph, partial(with_python_gradients, change)))
+        return self._as_its_kind(edit_meta_graph(self.stored, partial(with_python_gradients, change)))
 
     def remade(self, change: Change) -> TFlowMetaGraph | GraphDef | MetaGraphDef:
         change = partial(with_python_gradients, change)
-        return self._as_its_kind(edit_meta_graph(self.graph, change, edits_others=False))
+        return self._as_its_kind(edit_meta_graph(self.stored, change, edits_others=False))
 
     def _as_its_kind(self, edited: TFlowMetaGraph) -> TFlowMetaGraph | GraphDef | MetaGraphDef:
-        if self.graph is self.target:
+        if self.stored is self.target:
             return edited
         return edited.as_meta_graph_def() if isinstance(self.target, MetaGraphDef) else edited.as_graph_def()
 

@@ -16,7 +16,7 @@ from metatf.graph.program.program import Program
 from metatf.graph.targets.adapter import Adapter
 from metatf.graph.targets.function_adapters import ConcreteAdapter, ConcreteViewAdapter, FunctionAdapter
 from metatf.graph.targets.graph_adapters import GraphAdapter, StoredAdapter
-from metatf.graph.targets.keras_inputs import at_inference, input_specs, is_keras_model
+from metatf.graph.targets.keras_inputs import at_inference, is_keras_model
 from metatf.graph.targets.meta_graph import TFlowMetaGraph
 from metatf.graph.targets.types import Target
 from metatf.graph.targets.value_adapter import ValuesAdapter
@@ -39,7 +39,7 @@ def adapter_for(target: Target) -> Adapter:
     if isinstance(target, _tf.Function):
         return FunctionAdapter(target)
     if callable(target) and is_keras_model(target):
-        return FunctionAdapter(tf.function(at_inference(target)), input_specs(target))
+        return FunctionAdapter(tf.function(at_inference(target)), target)
     return ValuesAdapter(target)
 
 
