@@ -28,8 +28,8 @@ _EXPORTS = {
     "graph": """TFlowMetaGraph add_outputs compose extract find_variables freeze get_collection inline load
         normalize_tf_graph rename rename_signature save set_shapes substitute with_weights""",
     "inspection": "Summary summary",
-    "search": "EGraph Law Proof optimize prove",
-    "rewriting": "Match Rule Trace explain find rewrite",
+    "search": "EGraph Proof optimize prove",
+    "rewriting": "Decline Law Match Rule Trace explain find rewrite rule",
     "printing": "DepthExceededException TFlowPrinter diff draw tf_dprint",
     "profiling": """Profile add_execution_callback clear_execution_callbacks execution_callback profile record
         remove_execution_callback rename_type""",

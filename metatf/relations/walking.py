@@ -18,9 +18,10 @@ from metatf.relations.goals import Goal, State, bindings_of, if_unified, known, 
 from metatf.rewriting.compiler import as_pattern, root_types
 from metatf.rewriting.engine import Engine, replace_at
 from metatf.rewriting.matching import Pattern
-from metatf.rewriting.rule import Relation, Rule, name_of
+from metatf.rewriting.rules import Rule
 from metatf.rewriting.safety import Refused
 from metatf.rewriting.scope import Scope
+from metatf.rewriting.searchers import Relation, name_of
 
 Rewriting: TypeAlias = Relation | Rule
 """A `Law` is a relation too."""
@@ -98,10 +99,9 @@ def _single_steps(rules: list[Rule], body: Body) -> Iterator[Value]:
         # Two places may give equal graphs, and both count. One place gives each graph once.
         seen = set()
         for rule in rules:
-            types = rule.compiled.types
-            if types is not None and op_of(value).type not in types:
+            if not rule.searcher.may_be_at(op_of(value).type):
                 continue
-            for match in filter(rule.is_valid, rule.compiled.matches(value, scope)):
+            for match in filter(rule.is_valid, rule.searcher.matches(value, scope)):
                 for (new,) in rule.replacements(match):
                     try:
                         result = replace_at(body, match, new, rule)

@@ -1,9 +1,12 @@
 """Patterns, the matcher, the engine and traces."""
 
+import metatf.rewriting.rule  # noqa: F401 (to be deleted with that module)
 from metatf.rewriting.engine import rewrite
 from metatf.rewriting.explanation import explain
+from metatf.rewriting.guards import Decline
+from metatf.rewriting.law import Law
 from metatf.rewriting.matching import Match, find
-from metatf.rewriting.rule import Rule
+from metatf.rewriting.rules import Rule, rule
 from metatf.rewriting.trace import Trace
 
-__all__ = ["Match", "Rule", "Trace", "explain", "find", "rewrite"]
+__all__ = ["Decline", "Law", "Match", "Rule", "Trace", "explain", "find", "rewrite", "rule"]

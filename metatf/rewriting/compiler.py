@@ -231,6 +231,8 @@ class Compiler:
             return [*inner, instructions.BindVariable(at, self.slot_of(form.variable), form.variable)]
         if type(form) is forms.Const:
             return [instructions.BindConstant(at, self.slot_of(form.variable))]
+        if type(form) is forms.OfType:
+            return [instructions.TestType(at, form.types)]
         if type(form) is forms.Approx:
             return [instructions.MatchNumber(at, form)]
         if type(form) in forms.CHAINS:

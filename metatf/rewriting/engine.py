@@ -25,8 +25,8 @@ from metatf.rewriting.identities import Identities
 from metatf.rewriting.matching import Match
 from metatf.rewriting.memory import Memory
 from metatf.rewriting.planning import planned
-from metatf.rewriting.rule import Rule
 from metatf.rewriting.rule_set import Rules, RuleSet
+from metatf.rewriting.rules import Rule
 from metatf.rewriting.scope import Scope
 from metatf.rewriting.splicing import Splicer, is_same_node
 from metatf.rewriting.steps import Steps
@@ -124,7 +124,10 @@ class Engine:
         for _ in range(limits.PASSES):
             start = steps.count
             for rule in rules.planning:
-                body = planned(body, rule, rules, functions, steps, self._held.get(str(body.function)))
+                held = self._held.get(str(body.function))
+                body = planned(
+                    rule, rules, Scope(body, rules.memo, rules.callees, (), held, functions), steps
+                )
             is_settled = is_settled and steps.count == start
             if is_settled and not rules.multiple:
                 return body

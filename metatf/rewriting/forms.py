@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, ClassVar
 
 from metatf.meta.terms.types import Op, Tensor, TensorLike, Var
@@ -83,6 +83,14 @@ class Const(Form):
 
     kind = "const"
     variable: Var
+
+
+@_form
+class OfType(Form):
+    """Matches any op of one of these types, whatever its inputs and attrs. It is the pattern of `@rule`."""
+
+    kind = "of_type"
+    types: Container[str]
 
 
 @_form

@@ -52,6 +52,13 @@ class No:
         return False
 
 
+class Decline(Exception):
+    """Raise it anywhere inside a rule's function or guard to give up on the match. `explain` prints its text.
+
+    The replacements that the function has yielded by then still count.
+    """
+
+
 class Objection(NamedTuple):
     """The part of a guard that said no, and its reason if it gave one."""
 
@@ -142,7 +149,10 @@ def guard(function: Condition, name: str | None = None) -> Guard:
         if isinstance(function, Guard):
             found = function.objection(m, named)
             return found and Objection(result, found.reason)
-        answer = function(m)
+        try:
+            answer = function(m)
+        except Decline as error:
+            answer = No(str(error))
         return None if answer else Objection(result, answer.reason if isinstance(answer, No) else "")
 
     result = Guard(name or getattr(function, "__name__", repr(function)), objection)

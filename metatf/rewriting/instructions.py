@@ -6,7 +6,7 @@ One that wants an op or a constant tries each form of that term, and leaves the 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -69,6 +69,19 @@ class MatchOp:
                 return machine.miss(registers, form, "number of inputs", count, len(op.flat))
             registers[operands] = op.flat
         return True
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class TestType:
+    """The term comes from an op of one of these types."""
+
+    at: int
+    types: Container[str]
+
+    def run(self, registers: Registers, machine: Machine) -> Outcome:
+        value = registers[self.at]
+        found = op_of(value).type
+        return found in self.types or machine.miss(registers, value, "op", f"one of {self.types}", found)
 
 
 @dataclasses.dataclass(frozen=True, slots=True)

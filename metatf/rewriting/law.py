@@ -15,8 +15,9 @@ from metatf.meta.terms.types import Bindings, TensorLike, Term
 from metatf.meta.terms.variables import var
 from metatf.rewriting.compiler import as_pattern
 from metatf.rewriting.guards import Condition
-from metatf.rewriting.rule import Relation, Rule
+from metatf.rewriting.rules import Rule
 from metatf.rewriting.scope import Scope
+from metatf.rewriting.searchers import Relation
 
 
 class Law:
@@ -42,7 +43,8 @@ class Law:
     ) -> None:
         if any(isinstance(side, tuple) or callable(side) for side in (left, right)):
             raise TermError(
-                "Each side of a Law is one term. For a function or several outputs, write a Rule."
+                "Each side of a Law is one term. "
+                "For a direction that is a function, use Law.from_rules; for several outputs, write a Rule."
             )
         self.name = name or f"{as_pattern(left)!r} = {as_pattern(right)!r}"
         self.forwards = Rule(left, right, when, self.name, same_gradient=True)
@@ -54,10 +56,22 @@ class Law:
         )
 
     @classmethod
-    def from_rules(cls, forwards: Rule, backwards: Rule) -> Law:
-        """The law with these two directions, under the name of the first."""
+    def from_rules(cls, forwards: Rule, backwards: Rule | None = None, name: str | None = None) -> Law:
+        """The law whose directions are these rules, for an equation that no one pair of terms spells out.
+
+        Args:
+            forwards: The rule from the left side to the right.
+            backwards: The rule from the right side to the left. Without it, `forwards` serves for both. That
+                suits a rule which leads to a normal form, where any two equal terms meet.
+            name: A name for the law and both its directions. By default the law has that of `forwards`.
+        """
+        given = [forwards] if backwards is None or backwards is forwards else [forwards, backwards]
+        for rule in given:
+            if not isinstance(rule, Rule) or not rule.searcher.is_local:
+                raise TermError(f"Each direction of a Law is a Rule that replaces one tensor, not {rule!r}.")
+        named = given if name is None else [rule.where(name=name) for rule in given]
         law = cls.__new__(cls)
-        law.name, law.forwards, law.backwards, law._sides = forwards.name, forwards, backwards, None
+        law.name, law.forwards, law.backwards, law._sides = named[0].name, named[0], named[-1], None
         return law
 
     @property
@@ -96,10 +110,9 @@ class Law:
 
 def _results(rule: Rule, tensor: Tensor) -> list[Term]:
     """What a rule makes of a tensor itself, each once."""
-    types = rule.compiled.types
-    if types is not None and tensor.op.type not in types:
+    if not rule.searcher.may_be_at(tensor.op.type):
         return []
-    matches = rule.compiled.matches(tensor, Scope(Body((tensor,), named=False)))
+    matches = rule.searcher.matches(tensor, Scope(Body((tensor,), named=False)))
     found = [new for match in matches if rule.is_valid(match) for (new,) in rule.replacements(match)]
     return list(dict.fromkeys(found))
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+import functools
+from collections.abc import Collection, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -18,7 +19,7 @@ from metatf.meta.terms.core import Op, Tensor, Value, op_of
 from metatf.meta.terms.dtypes import constant_value
 from metatf.meta.terms.keys import identity_of
 from metatf.meta.terms.types import Term, Var
-from metatf.meta.terms.variables import is_default_var, is_var, var
+from metatf.meta.terms.variables import is_default_var, is_form, is_var, var
 from metatf.rewriting import forms
 from metatf.rewriting.compiler import Compiler, Written, alternatives, as_pattern, root_types
 from metatf.rewriting.machine import Constant, Machine, Miss, Registers, bound_term
@@ -101,6 +102,10 @@ class Match(Mapping[Var, Any]):
         read: Tensor = self.term(tensor) if is_var(tensor) else tensor
         return [use.op for use in self.subject.users(read.op) if use.output in (read.value_index, None)]
 
+    def is_pure(self, op: Op) -> bool:
+        """Whether an op is only a function of its operands, and so may be copied, merged or dropped."""
+        return self.subject.is_pure(op)
+
     def twin(self) -> Tensor | None:
         """A tensor that was matched earlier and is the same pure op on the same inputs as the root."""
         return self.subject.twin(self.root) if type(self.root) is Tensor else None
@@ -135,6 +140,7 @@ class Pattern:
     """One pattern, or several that share variables, compiled."""
 
     def __init__(self, written: Written | tuple[Written, ...]) -> None:
+        self.written = written
         self.terms = tuple(map(_checked, written if isinstance(written, tuple) else [written]))
         if not self.terms:
             raise TermError("A tuple of patterns must hold at least one.")
@@ -146,16 +152,23 @@ class Pattern:
             variables.append(list(compiler.used))
         self.size, self.slots = compiler.size, compiler.slots
         self.matched, self.wrappers = compiler.matched, compiler.wrappers
-        self.types = self.codes[0].types
-        """The types of op that the first pattern can match, or `None` for any."""
         self._links = [next((slot for slot in own if slot in variables[0]), None) for own in variables]
         """For each pattern, the register of a variable that it shares with the first."""
         roots = alternatives(self.terms[0])
-        self._takes_ops = any(type(root) is Op for root in roots)
-        self._outlines = [(root_types(root), _operand_types(root)) for root in roots]
+        self.is_root_only = all(
+            type(root) is forms.OfType or (is_var(root) and not is_form(root)) for root in roots
+        )
+        """Whether the first pattern says nothing of the root's operands."""
+        self._takes_ops = any(type(root) in (Op, forms.OfType) for root in roots)
+        self._outlines = [(_types_at(root), _operand_types(root)) for root in roots]
+        """For each alternative of the first pattern, the types of its root and of its operands."""
         is_open_chain = len(roots) == 1 and type(roots[0]) in forms.CHAINS and roots[0].is_open  # type: ignore[union-attr]
-        self.absorbed_by = self.types if is_open_chain else None
+        self.absorbed_by = self.codes[0].types if is_open_chain else None
         """The ops that make a match part of a longer sum or product, which is then matched instead."""
+
+    def may_be_at(self, op_type: str) -> bool:
+        """Whether the first pattern can match an op of this type."""
+        return any(types is None or op_type in types for types, _ in self._outlines)
 
     def may_match(self, op_type: str, operand_types: Collection[str]) -> bool:
         """Whether the first pattern can match an op of this type over operands of these."""
@@ -190,16 +203,14 @@ class Pattern:
             use.output is not None and use.op is not None and use.op.type in self.absorbed_by for use in uses
         )
 
-    def search(self, subject: Subject) -> Iterator[Iterator[Match]]:
-        """For each place that the first pattern may match, the matches that start there."""
-        values = subject.body.tensors()
-        others = [self._candidates(position, values, subject) for position in range(1, len(self.codes))]
+    def search(self, scope: Scope) -> Iterator[tuple[Value, Iterator[Match]]]:
+        """Each place that the first pattern may match, with the matches that start there."""
+        values, may_be_at = scope.body.tensors(), functools.cache(self.may_be_at)
+        others = [self._candidates(position, values, scope) for position in range(1, len(self.codes))]
         for value in values:
             op = op_of(value)
-            if (self.types is None or op.type in self.types) and not self.is_part_of_larger_match(
-                op, subject
-            ):
-                yield self._all_at(value, others, subject)
+            if may_be_at(op.type) and not self.is_part_of_larger_match(op, scope):
+                yield value, self._all_at(value, others, scope)
 
     def _all_at(self, value: Value, others: list[_Candidates], subject: Subject) -> Iterator[Match]:
         machine = Machine(subject)
@@ -239,6 +250,11 @@ def _checked(pattern: Written) -> Term:
     return as_pattern(pattern)
 
 
+def _types_at(root: Term) -> Container[str] | None:
+    """As `root_types`, but an op family stays a family, since it may grow."""
+    return root.types if type(root) is forms.OfType else root_types(root)
+
+
 def _operand_types(root: Term) -> list[frozenset[str]]:
     """For each operand that the root of a pattern spells out, the types that it can have."""
     op = op_of(root)
@@ -254,6 +270,12 @@ def _key(registers: Registers, slot: int | None) -> Hashable:
     return identity_of(value) if type(value) is Tensor else None
 
 
+def place(value: Value) -> str:
+    """How a message names the node of a tensor or op."""
+    op = op_of(value)
+    return repr(op.name) if op.name is not None else repr(value)
+
+
 @rare_collections()
 def find(target: Target, pattern: Written | tuple[Written, ...]) -> list[Match]:
     """Each place in `target` and its functions where `pattern` matches, inputs first.
@@ -264,7 +286,7 @@ def find(target: Target, pattern: Written | tuple[Written, ...]) -> list[Match]:
     compiled = Pattern(pattern)
     found: dict[Hashable, Match] = {}
     for body in bodies_of(target):
-        for matches in compiled.search(Scope(body)):
+        for _, matches in compiled.search(Scope(body)):
             for match in matches:
                 found.setdefault(frozenset(map(identity_of, match.roots)), match)
                 if len(match.roots) == 1:

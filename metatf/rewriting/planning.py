@@ -9,31 +9,27 @@ from metatf.graph.program.feeds import is_fed
 from metatf.graph.program.replacing import Plan, carried_out
 from metatf.meta.terms.core import op_of
 from metatf.meta.terms.traversal import postorder
-from metatf.rewriting.functions import Functions
 from metatf.rewriting.identities import Identities, has_identity, not_copied
-from metatf.rewriting.rule import Rule
 from metatf.rewriting.rule_set import RuleSet
+from metatf.rewriting.rules import Rule
 from metatf.rewriting.safety import Refused, check_old_gradients
 from metatf.rewriting.scope import Scope
 from metatf.rewriting.steps import Steps
 
 
-def planned(
-    body: Body, rule: Rule, rules: RuleSet, functions: Functions, steps: Steps, held: str | None
-) -> Body:
-    """The body with those of the rule's plans carried out that are safe; `body` itself if there are none."""
-    start = time.perf_counter()
-    plans = [] if rule.plan is None else list(rule.plan(body, functions))
+def planned(rule: Rule, rules: RuleSet, scope: Scope, steps: Steps) -> Body:
+    """The body with those of the rule's plans carried out that are safe; the same body if there are none."""
+    body, start = scope.body, time.perf_counter()
+    matches = [match for _, found in rule.searcher.search(scope) for match in found if rule.applies(match)]
+    plans = [(match.roots, new) for match in matches for new in rule.replacements(match)]
     if rules.trace is not None:
         rules.trace.times[rule.name] += time.perf_counter() - start
     if not plans:
         return body
-    scope = Scope(body, callees=rules.callees, held=held)
     identities = Identities(scope, rules.keeps_gradients)
     free = set(map(id, identities.free_ops()))
     accepted: list[Plan] = []
-    for plan in plans:
-        old, new = [pair[0] for pair in plan], [pair[1] for pair in plan]
+    for old, new in plans:
         ops = list(map(op_of, old))
         if any(id(op) not in free or is_fed(op, body) for op in ops):
             continue
@@ -51,7 +47,7 @@ def planned(
             continue
         steps.site = ops[0]
         steps.add(rule, old, new)
-        accepted.append(plan)
+        accepted.append(list(zip(old, new, strict=True)))
     if not accepted:
         return body
     edited = carried_out(body, accepted, identities.free_ops(), identities.ops, scope.editor)

@@ -5,28 +5,22 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Hashable, Iterable
-from typing import Any, Protocol
+from typing import Any
 
 import tensorflow as tf
 
-from metatf.errors import RewriteError, TermError, warn
+from metatf.errors import TermError, warn
 from metatf.graph.program.callees import Callees
 from metatf.meta.terms import loops
-from metatf.meta.terms.core import Op, Value, op_of
+from metatf.meta.terms.core import Op, Value
 from metatf.meta.terms.keys import identity_of
-from metatf.rewriting.rule import Rule
+from metatf.rewriting.law import Law
+from metatf.rewriting.matching import place
+from metatf.rewriting.rules import Rule
 from metatf.rewriting.safety import InGradientFunction, Protected, Refused, SharedMemory
 from metatf.rewriting.trace import Refusal, Trace
 
-
-class Directed(Protocol):
-    """What has a rule for its usual direction, as a `Law` does."""
-
-    @property
-    def forwards(self) -> Rule: ...
-
-
-Rules = Rule | Directed | Iterable["Rules"]
+Rules = Rule | Law | Iterable["Rules"]
 
 
 class RuleSet:
@@ -36,17 +30,21 @@ class RuleSet:
         self, rules: Rules, trace: Trace | None = None, once: bool = False, max_steps: int | None = None
     ) -> None:
         listed = tf.nest.flatten(list(rules) if isinstance(rules, Iterable) else rules)
-        self.rules: list[Rule] = [getattr(rule, "forwards", rule) for rule in listed]
+        self.rules: list[Rule] = [rule.forwards if isinstance(rule, Law) else rule for rule in listed]
         for rule in self.rules:
             if not isinstance(rule, Rule):
-                hint = " Wrap a relation in Rule.from_relation." if callable(rule) else ""
+                hint = (
+                    " Put @rule above a function, or wrap a relation in Rule.from_relation."
+                    if callable(rule)
+                    else ""
+                )
                 raise TermError(f"rewrite takes rules, not {rule!r}.{hint}")
             if trace is not None:
                 trace.times[rule.name] += 0.0
         self.keeps_gradients = all(rule.same_gradient for rule in self.rules)
-        self.planning = [rule for rule in self.rules if rule.plan is not None]
-        self.multiple = [rule for rule in self.rules if len(rule.compiled.terms) > 1]
-        self._single = [rule for rule in self.rules if rule.plan is None and len(rule.compiled.terms) == 1]
+        self.planning = [rule for rule in self.rules if rule.searcher.reads_whole_body]
+        self.multiple = [rule for rule in self.rules if len(rule.searcher.terms) > 1]
+        self._single = [rule for rule in self.rules if rule.searcher.is_local]
         self.trace, self.once, self.max_steps = trace, once, max_steps
         self.memo: dict[Hashable, Any] = {}
         self.callees = Callees()
@@ -70,9 +68,7 @@ class RuleSet:
         """The rules with one pattern that may match an op of this type."""
         if op_type not in self.by_type:
             rules = [] if op_type in loops.MARKERS else self._single
-            self.by_type[op_type] = [
-                rule for rule in rules if rule.compiled.types is None or op_type in rule.compiled.types
-            ]
+            self.by_type[op_type] = [rule for rule in rules if rule.searcher.may_be_at(op_type)]
         return self.by_type[op_type]
 
     def for_op(self, op: Op) -> list[Rule]:
@@ -83,7 +79,7 @@ class RuleSet:
         )
         found = self._by_operands.get(key)
         if found is None:
-            found = [rule for rule in self.for_type(op.type) if rule.compiled.may_match(op.type, key[1:])]
+            found = [rule for rule in self.for_type(op.type) if rule.searcher.may_match(op.type, key[1:])]
             self._by_operands[key] = found
         return found
 
@@ -98,13 +94,3 @@ class RuleSet:
         if not is_quiet and rule not in self._warned:
             self._warned.add(rule)
             warn(f"rule {rule.name!r} was refused at {place(at)}, which is unchanged: {reason}")
-
-
-def place(value: Value) -> str:
-    op = op_of(value)
-    return repr(op.name) if op.name is not None else repr(value)
-
-
-def raised_by(rule: Rule, at: Value, error: Exception) -> RewriteError:
-    """A rule's own exception, with the rule's and the node's names."""
-    return RewriteError(f"rule {rule.name!r} raised at {place(at)}: {type(error).__name__}: {error}")

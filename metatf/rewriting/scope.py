@@ -15,6 +15,7 @@ from metatf.meta.terms.core import Op, Tensor, make_tensor
 from metatf.meta.terms.keys import identity_of, value_key
 from metatf.meta.terms.traversal import pair_of
 from metatf.ops import traits
+from metatf.rewriting.functions import Functions
 from metatf.rewriting.memory import Memory
 from metatf.rewriting.safety import is_pure_value
 from metatf.rewriting.subject import Use
@@ -34,10 +35,12 @@ class Scope:
         callees: Callees | None = None,
         exposed: Sequence[Tensor] = (),
         held: str | None = None,
+        functions: Functions | None = None,
     ) -> None:
         self.body = body
         self.memo = {} if memo is None else memo
         self.callees = callees or Callees()
+        self.functions = functions or Functions()
         self.origins: dict[int, Op] = {}
         """For each op rebuilt in this pass, the op that it stands for."""
         self.editor = Editor()
@@ -62,10 +65,13 @@ class Scope:
         """Whether two tensors are one, or come from pure ops that differ only in their names."""
         return a.value_index == b.value_index and (a.op is b.op or self._compute_the_same(a.op, b.op))
 
+    def is_pure(self, op: Op) -> bool:
+        return is_pure_value(op, self.memory, self.callees)
+
     def twin(self, tensor: Tensor) -> Tensor | None:
         """The first op asked about in this pass that computes the same, and that no rule has replaced."""
         op = tensor.op
-        if not is_pure_value(op, self.memory, self.callees) or op.node_def.attr.holds_weights():
+        if not self.is_pure(op) or op.node_def.attr.holds_weights():
             return None
         key = value_key(op)
         if _commutes_exactly(op):
@@ -100,7 +106,7 @@ class Scope:
         # Ops with one custom gradient are the same function, though none may be merged with a plain one.
         if a.node_def.attr.custom_gradient:
             return a.op_def.schema.pure and not self.memory.is_read_by(a)
-        return is_pure_value(a, self.memory, self.callees) and not self.memory.is_overwritten(b)
+        return self.is_pure(a) and not self.memory.is_overwritten(b)
 
 
 def _index(tensor: Tensor) -> int:

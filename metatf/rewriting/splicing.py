@@ -20,7 +20,7 @@ from metatf.ops import traits, values
 from metatf.rewriting import safety
 from metatf.rewriting.fitting import changes_nothing, check_fit
 from metatf.rewriting.matching import Match
-from metatf.rewriting.rule import Rule
+from metatf.rewriting.rules import Rule
 from metatf.rewriting.safety import Refused
 from metatf.rewriting.scope import Scope
 
@@ -181,7 +181,11 @@ class Splicer:
         has_state = not all(op.op_def.schema.pure for op in fresh)
         if not has_state and memory.is_constant and not any(root.guarded for root in roots):
             return ()
-        seen = [*roots, *match.ops, *(safety.bypassed_ops(roots, kept) if rule.looks_past_pattern else ())]
+        seen = [
+            *roots,
+            *match.ops,
+            *(safety.bypassed_ops(roots, kept) if rule.applier.looks_past_pattern else ()),
+        ]
         matched = list({id(op): op for op in seen if id(op) not in kept}.values())
         spelt_out = set(map(id, match.wrappers))
         safety.check_gradients([op for op in matched if id(op) not in spelt_out], fresh)

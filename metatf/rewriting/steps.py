@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from metatf import limits
 from metatf.errors import RewriteError
 from metatf.meta.terms.core import Op, Value
-from metatf.rewriting.rule import Rule
-from metatf.rewriting.rule_set import RuleSet, place
+from metatf.rewriting.matching import place
+from metatf.rewriting.rule_set import RuleSet
+from metatf.rewriting.rules import Rule
 from metatf.rewriting.trace import Step
 
 

@@ -38,5 +38,8 @@ class Subject(Protocol):
     def users(self, op: Op) -> Sequence[Use]:
         """Each use of an op."""
 
+    def is_pure(self, op: Op) -> bool:
+        """Whether an op is only a function of its operands."""
+
     def twin(self, tensor: Tensor) -> Tensor | None:
         """Another tensor that computes the same from the same operands, and can take its place."""

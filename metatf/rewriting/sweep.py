@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from metatf.errors import RewriteError
@@ -16,14 +16,13 @@ from metatf.meta.terms.traversal import postorder
 from metatf.rewriting.identities import Identities, not_copied
 from metatf.rewriting.machine import TooManyWays
 from metatf.rewriting.matching import Match
-from metatf.rewriting.rule import Rule
-from metatf.rewriting.rule_set import RuleSet, raised_by
+from metatf.rewriting.rule_set import RuleSet
+from metatf.rewriting.rules import Rule, raised_by
 from metatf.rewriting.safety import Refused, SharedMemory
 from metatf.rewriting.scope import Scope
 from metatf.rewriting.splicing import Splicer, is_same_node
 from metatf.rewriting.steps import Steps
 
-_VALUES = (Tensor, Op)
 _Accepted = tuple[Sequence[Value], Sequence[Value]]
 """The values that a rule replaces, and what it replaces them by."""
 
@@ -119,8 +118,8 @@ class Sweep:
     def _report_if_it_would_fire(self, rule: Rule, op: Op, holder: Op) -> None:
         """Tell the user of a place that a rule does not reach, because `holder` stays on its old inputs."""
         self.steps.site = op
-        matches = (match for value in op.outputs for match in rule.compiled.matches(value, self.scope))
-        if accepted := self._first_accepted(rule, matches):
+        matches = (match for value in op.outputs for match in rule.searcher.matches(value, self.scope))
+        if accepted := self._first_accepted(rule, op, matches):
             reason = not_copied(holder)
             if self.scope.memory.is_read_by(op_of(accepted[1][0])):
                 reason = SharedMemory(*reason.args)
@@ -133,7 +132,7 @@ class Sweep:
             return
         for value in self._values(op, current):
             for rule in rules:
-                if rule.compiled.absorbed_by and rule.compiled.is_part_of_larger_match(current, scope):
+                if rule.searcher.absorbed_by and rule.searcher.is_part_of_larger_match(current, scope):
                     scope.uses.keep_questions()
                     continue
                 accepted = self._attempt(rule, value)
@@ -168,15 +167,11 @@ class Sweep:
             used.update(range(len(current.outputs)))
         return [make_tensor(current, output) for output in sorted(used - {None})]  # type: ignore[arg-type, type-var]
 
-    def _attempt(self, rule: Rule, at: Value | Iterator[Match]) -> _Accepted | None:
-        """The first match that the rule accepts and that is safe: at a value, or among those given."""
+    def _attempt(self, rule: Rule, at: Value, matches: Iterable[Match] | None = None) -> _Accepted | None:
+        """Try a rule at one place, on the given matches or else on all that it has there, and record that."""
         trace, uses = self.rules.trace, self.scope.uses
         start = 0.0 if trace is None else time.perf_counter()
-        try:
-            matches = rule.compiled.matches(at, self.scope) if isinstance(at, _VALUES) else at
-            accepted = self._first_accepted(rule, matches)
-        except TooManyWays as error:
-            raise RewriteError(f"rule {rule.name!r} gave up. {error}") from error
+        accepted = self._first_accepted(rule, at, matches)
         if trace is not None:
             trace.times[rule.name] += time.perf_counter() - start
         if uses.asked and accepted is None:
@@ -187,13 +182,14 @@ class Sweep:
             self.steps.add(rule, accepted[0], accepted[1])
         return accepted
 
-    def _first_accepted(self, rule: Rule, matches: Iterable[Match]) -> _Accepted | None:
+    def _first_accepted(self, rule: Rule, at: Value, matches: Iterable[Match] | None) -> _Accepted | None:
+        """The first replacement that the rule offers and that is safe."""
         refusal, declined = None, False
-        for match in matches:
-            if self.rules.once and any(map(self._is_new, match.ops)):
-                continue
-            declined = rule.relation is None
-            try:
+        try:
+            for match in rule.searcher.matches(at, self.scope) if matches is None else matches:
+                if self.rules.once and any(map(self._is_new, match.ops)):
+                    continue
+                declined = True
                 for new in rule.replacements(match) if rule.applies(match) else ():
                     declined = False
                     try:
@@ -205,8 +201,10 @@ class Sweep:
                         continue
                     if spliced is not None:
                         return match.roots, spliced
-            except Exception as error:
-                raise raised_by(rule, match.root, error) from error
+        except TooManyWays as error:
+            raise RewriteError(f"rule {rule.name!r} gave up. {error}") from error
+        except Exception as error:
+            raise raised_by(rule, at, error) from error
         if refusal is not None:
             self.rules.refuse(rule, *refusal, self.body.function)
         elif declined and self.rules.trace is not None:
@@ -249,8 +247,8 @@ class Sweep:
     def _plan(self) -> None:
         taken: set[Identity] = set()
         for rule in self.rules.multiple:
-            for matches in rule.compiled.search(self.scope):
-                accepted = self._attempt(rule, (m for m in matches if self._is_free(m.roots, taken)))
+            for at, matches in rule.searcher.search(self.scope):
+                accepted = self._attempt(rule, at, (m for m in matches if self._is_free(m.roots, taken)))
                 if accepted is not None:
                     self._add_to_plan(*accepted, taken)
 

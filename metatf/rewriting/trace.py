@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from metatf.errors import printable_lines
 from metatf.meta.terms.core import Value
-from metatf.rewriting.rule import Rule
+from metatf.rewriting.rules import Rule
 
 _REFUSALS_SHOWN = 10
 

@@ -17,7 +17,7 @@ from metatf.meta.terms.keys import Identity, identity_of, is_same
 from metatf.meta.terms.rebuilding import with_inputs
 from metatf.meta.terms.symbol import remember
 from metatf.meta.terms.traversal import postorder
-from metatf.rewriting.rule import Rule
+from metatf.rewriting.rules import Rule
 from metatf.rewriting.subject import Use
 
 
@@ -253,6 +253,9 @@ class Classes:
     def users(self, op: Op) -> Sequence[Use]:
         """None: who uses what is settled only by extraction."""
         return ()
+
+    def is_pure(self, op: Op) -> bool:
+        return self.is_node(op)
 
     def twin(self, tensor: Tensor) -> None:
         """None: twins are one node here."""

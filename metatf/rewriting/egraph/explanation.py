@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from metatf.meta.terms.core import Tensor, make_tensor
 from metatf.meta.terms.rebuilding import with_inputs
 from metatf.rewriting.egraph.classes import Classes, Link
-from metatf.rewriting.rule import Rule
+from metatf.rewriting.rules import Rule
 
 Path = tuple[int, ...]
 """The positions of the operands that lead from a term down to one of its parts."""

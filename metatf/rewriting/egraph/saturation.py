@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Literal, cast
 
-from metatf.errors import RewriteError
 from metatf.meta.facts import Facts, facts_of, value_of
 from metatf.meta.terms.collector import rare_collections
 from metatf.meta.terms.core import Op, Tensor, Value, make_tensor
@@ -19,7 +17,7 @@ from metatf.meta.terms.variables import var
 from metatf.rewriting.egraph.classes import Classes
 from metatf.rewriting.machine import TooManyWays
 from metatf.rewriting.matching import Match
-from metatf.rewriting.rule import Rule
+from metatf.rewriting.rules import Rule, raised_by
 from metatf.rewriting.trace import Refusal, Trace
 
 Stop = Literal["saturated", "budget", "max_nodes", "proved"]
@@ -38,20 +36,17 @@ FOLDING = Rule(var("constant"), lambda match: None, name="compute a constant", s
 
 
 class Saturation:
-    """Rules at work on one e-graph. It remembers what it has tried, so it can go on after it has stopped.
-
-    A rule whose function looks below its pattern can say so in `looks_into`, a set of op types. It is then
-    also shown its root over each form of those types that an operand has. A relation is shown them all.
-    """
+    """Rules at work on one e-graph. It remembers what it has tried, so it can go on after it has stopped."""
 
     def __init__(self, classes: Classes, rules: Sequence[Rule], judges: Sequence[Judge] = ()) -> None:
         self.classes, self.judges = classes, judges
-        self.rules = [rule for rule in rules if len(rule.compiled.terms) == 1 and rule.plan is None]
+        self.rules = [rule for rule in rules if rule.searcher.is_local]
         self.refused: dict[Rule, Refusal] = {}
         """The first refusal of each rule."""
         self.times: defaultdict[str, float] = defaultdict(float)
         self._allowance = dict.fromkeys(self.rules, _FIRST_ALLOWANCE)
         self._tried: set[Hashable] = set()
+        self._by_type: dict[str, list[Rule]] = {}
         self._folded = 0
 
     @rare_collections()
@@ -89,14 +84,15 @@ class Saturation:
         yield
         for number in classes.all_members():
             op_type = classes.nodes[number].term.op.type
-            for rule in self.rules:
-                types = rule.compiled.types
-                if left[rule] <= 0 or (types is not None and op_type not in types):
+            if op_type not in self._by_type:
+                self._by_type[op_type] = [rule for rule in self.rules if rule.searcher.may_be_at(op_type)]
+            for rule in self._by_type[op_type]:
+                if left[rule] <= 0:
                     continue
                 start = time.perf_counter()
-                for match in self._new_matches(rule, number):
+                for match, results in self._new_matches(rule, number):
                     size = classes.size
-                    self._apply(rule, match)
+                    self._apply(rule, match, results)
                     left[rule] -= classes.size - size
                     yield
                     if left[rule] <= 0:
@@ -105,39 +101,44 @@ class Saturation:
         self._fold_constants()
         yield
 
-    def _new_matches(self, rule: Rule, number: int) -> Iterator[Match]:
-        classes = self.classes
+    def _new_matches(self, rule: Rule, number: int) -> Iterator[tuple[Match, list[tuple[Value, ...]]]]:
+        """Each match at a node that the rule has not seen, with the replacements that it offers for that."""
         for root in self._spellings(rule, number):
-            with contextlib.suppress(TooManyWays):
-                for match in rule.compiled.matches(root, classes):
+            # Where the pattern is only its root, new forms of the operands cannot give it another match.
+            if rule.searcher.is_root_only and not self._is_new((rule, identity_of(root), None)):
+                continue
+            try:
+                for match in rule.searcher.matches(root, self.classes):
                     bound = (_key_of(match.term(variable)) for variable in match)
-                    key = rule, identity_of(root), *map(id, match.ops), *bound
-                    if key not in self._tried:
-                        self._tried.add(key)
-                        yield match
+                    if self._is_new((rule, identity_of(root), *map(id, match.ops), tuple(bound))):
+                        yield match, list(rule.replacements(match)) if rule.is_valid(match) else []
+            except TooManyWays:
+                continue
+            except Exception as error:
+                raise raised_by(rule, root, error) from error
+
+    def _is_new(self, attempt: Hashable) -> bool:
+        """Whether this is the first time that an attempt comes up."""
+        is_new = attempt not in self._tried
+        self._tried.add(attempt)
+        return is_new
 
     def _spellings(self, rule: Rule, number: int) -> Iterator[Tensor]:
-        """A node's term; and for a rule that looks into its operands, that term over their other forms."""
+        """A node's term, and then that term over each form of an operand that the rule `looks_into`."""
         classes, node = self.classes, self.classes.nodes[number]
         yield node.term
-        types = getattr(rule, "looks_into", ())
-        for position, operand in enumerate(node.operands if types or rule.relation else ()):
+        types = rule.looks_into
+        for position, operand in enumerate(node.operands if types is None or types else ()):
             for other in classes.members[classes.find(operand)][:]:
-                form, key = classes.nodes[other].term, (rule, number, position, other)
-                if other != operand and (rule.relation or form.op.type in types) and key not in self._tried:
-                    self._tried.add(key)
+                form = classes.nodes[other].term
+                is_wanted = other != operand and (types is None or form.op.type in types)
+                if is_wanted and self._is_new((rule, number, position, other)):
                     flat = node.term.op.flat
                     term = _over(node.term, (*flat[:position], form, *flat[position + 1 :]))
                     yield classes.nodes[classes.add(term)].term
 
-    def _apply(self, rule: Rule, match: Match) -> None:
+    def _apply(self, rule: Rule, match: Match, results: list[tuple[Value, ...]]) -> None:
         classes = self.classes
-        try:
-            results = list(rule.replacements(match)) if rule.is_valid(match) else []
-        except Exception as error:
-            raise RewriteError(
-                f"rule {rule.name!r} raised at {match.root!r}: {type(error).__name__}: {error}"
-            ) from error
         root = classes.add(match.root)
         for (result,) in results:
             new = with_dtype(result, match.root.dtype) if match.root.dtype is not None else result
