@@ -22,23 +22,23 @@ from metatf.rules.laws import algebra
 from metatf.rules.laws.catalogue import DIRECTIONS
 from metatf.rules.laws.distances import distances
 from metatf.search.arithmetic import Quantity, quantity_of
-from metatf.search.error_bounds import AtLeast, AtMost, Unbounded, erring, excess
-from metatf.search.ranges import needed_scalings, unmoved
+from metatf.search.error_bounds import AtLeast, AtMost, Unbounded, error_source, excess
+from metatf.search.ranges import behind_layout, needed_scalings
 
 Pins = list[tuple[Tensor, Tensor]]
-"""Pairs of a tensor and another that is pinned in it."""
+"""Pairs `(outer, inner)`: every form of `outer` must use `inner` as it is."""
 
 _JUDGED = DIRECTIONS.difference(distances.rules)
-"""A user's own laws are applied as stated, and `distances` sees to its accuracy itself."""
+"""The rules whose forms are checked. A user's laws apply as stated, and `distances` is accurate by design."""
 _REGROUPING = frozenset(rule for law in algebra.LAWS for rule in law.rules)
 """The laws that can move a scale from one side of a product to the other."""
 _MOST_QUANTITIES = 96
-"""How much of a form is read. What lies further down counts as an input."""
+"""How many quantities of a form are read. Those further down count as inputs."""
 _LOSES_DIGITS = "the replacement could lose digits that the form as written keeps"
 
 
 class Accuracy:
-    """The judge of one e-graph's new forms. `pins` are those of the e-graph that its terms came from."""
+    """Accepts or refuses each new form of one e-graph. `pins` carry over from an earlier e-graph."""
 
     def __init__(self, classes: Classes, pins: Pins | None = None) -> None:
         self.classes = classes
@@ -51,14 +51,14 @@ class Accuracy:
                 self._pinned.setdefault(holder, set()).add(pinned)
 
     def __call__(self, rule: Rule, root: int, new: Tensor) -> str | None:
-        """Why a term cannot join the class of a node, if it cannot. If it can, its nodes are added."""
+        """The reason to refuse `new` as a form of the node `root`; or `None`, after adding its nodes."""
         if rule not in _JUDGED:
             return None
         self._read_nodes()
         written, found = self._of_node(root), self._of_term(new)
         if found is written:
             return None
-        # Two classes that become one get each other's members.
+        # A merge gives each class the other's members, so it is checked in both directions.
         is_merge = found.node is not None
         if rule in _REGROUPING and (
             self._drops_a_scaling(written, found) or (is_merge and self._drops_a_scaling(found, written))
@@ -80,7 +80,7 @@ class Accuracy:
         return None
 
     def pins(self, terms: Mapping[int, Tensor]) -> Pins:
-        """What is pinned among the chosen terms of some classes."""
+        """The pins between the terms that were extracted for some classes."""
         find = self.classes.find
         return [
             (terms[find(holder)], terms[find(node)])
@@ -90,6 +90,7 @@ class Accuracy:
         ]
 
     def _drops_a_scaling(self, old: Quantity, new: Quantity) -> bool:
+        """Whether `new` lacks a scaling that keeps `old` in range."""
         needed = set(needed_scalings(self._below(old), self._same))
         return bool(needed) and not needed <= self._below(new)
 
@@ -115,8 +116,8 @@ class Accuracy:
         return False
 
     def _factors(self, product: Quantity) -> frozenset[Quantity]:
-        """What two spellings of one product share."""
-        return frozenset(unmoved(self._same(it), self._same) for it in product.operands)
+        """The factors of a product, without the layout ops in which two spellings of it may differ."""
+        return frozenset(behind_layout(self._same(it), self._same) for it in product.operands)
 
     def _pins_needed(self, old: Quantity, new: Quantity) -> set[int] | None:
         """The nodes to pin in `new`, for it to be as accurate as `old`; `None` if it is not."""
@@ -126,12 +127,13 @@ class Accuracy:
         # Transposes and elementwise products are always read, since the laws move them freely.
         inputs = {it for it in shared if it.kind != "product"}
         exact = self._pinned_in(before)
+        given = inputs | exact
         try:
-            has = AtLeast(self._same, lambda it: it in inputs or it not in before, exact)(old).error
+            has = AtLeast(self._same, lambda it: it in given or it not in before, exact)(old).error
             adds = AtMost(self._same, lambda it: it in inputs or it not in after, shared)(new).error
         except Unbounded:
             return None
-        causes = {erring(variables) for variables in excess(adds, has)}
+        causes = {error_source(variables) for variables in excess(adds, has)}
         if None in causes or (old.sign and old.sign != new.sign):
             return None
         pinned = {it for it in inputs if it.serial in causes}
@@ -144,7 +146,7 @@ class Accuracy:
         return {it.node for it in pinned if it.node is not None}
 
     def _below(self, top: Quantity, apart_from: Quantity | None = None) -> set[Quantity]:
-        """A quantity, and the nearest of those that its reference is made of."""
+        """A quantity and those that it is computed from, nearest first, up to `_MOST_QUANTITIES`."""
         found, seen = [top], {top}
         for quantity in found:
             for operand in map(self._same, quantity.operands if quantity.kind != "reciprocal" else ()):
@@ -180,7 +182,7 @@ class Accuracy:
     def _pin_what_is_centred(self, residual: Quantity) -> None:
         """Pin a rounded sum `p` in the mean of `p - mean(p)`.
 
-        That takes off the mean of its rounding errors too, which a later sum may rely on.
+        The subtraction also removes the mean of the rounding errors of `p`, which a later sum may rely on.
         """
         terms = residual.operands if residual.kind == "sum" and residual.can_cancel else ()
         for own, other in itertools.permutations(map(self._same, terms), 2):

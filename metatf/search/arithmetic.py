@@ -34,12 +34,12 @@ _JOINING = frozenset(["ConcatV2", "Pack"])
 _RESHAPING = frozenset(["BroadcastTo", "Reshape", "Tile"])
 _PICKING = SELECTIONS | {"GatherNd", "Pad"}
 _SHUFFLING = frozenset(["Cast", "MatrixBandPart", "ReverseV2", "Roll", "StopGradient"])
-"""Leaves that make a mask of a mask."""
+"""Ops that count as leaves, but whose result is a mask if their operand is one."""
 _NEVER_NEGATIVE = frozenset(
     "Abs Exp Relu Relu6 Rsqrt Sigmoid Softmax Softplus Sqrt SquaredDifference".split()  # noqa: SIM905
 )
 _BRACKETS_SEARCHED = 3
-"""How deep in a sum a term and its opposite are looked for. The error-free sums need no more."""
+"""How many levels of a sum are searched for a term and its opposite. Error-free summation uses three."""
 _SERIALS = itertools.count()
 
 
@@ -83,6 +83,7 @@ class Quantity:
 
     @property
     def is_short(self) -> bool:
+        """Whether its elements have so few significant bits that a product with them may be exact."""
         return self.is_mask or self.subtracts or self.is_constant
 
     @property
@@ -91,8 +92,10 @@ class Quantity:
         return self.kind in ("sum", "contraction") and not self.sign
 
     def lends_error(self, operand: Quantity) -> bool:
-        """Whether an operand's rounding error is in each element. A broadcast one is the same in many, and
-        cancels later, as that of a mean does in a covariance."""
+        """Whether an operand gives each element a rounding error of its own.
+
+        A broadcast operand does not: its error is the same in many elements, and may cancel later.
+        """
         return operand.is_rounded and operand.count >= self.count
 
 
@@ -242,7 +245,7 @@ def _product(
 
 
 def is_compensation(total: Quantity, same: Callable[[Quantity], Quantity]) -> bool:
-    """Whether a sum holds a term and its opposite, as `(a + b) - a` does. It is written for its rounding."""
+    """Whether a sum holds a term and its opposite, as `(a + b) - a` does. Such a sum measures rounding."""
     terms, seen = [(1, total)], set[tuple[int, Quantity]]()
     for _ in range(_BRACKETS_SEARCHED):
         terms = [

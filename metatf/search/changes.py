@@ -1,4 +1,4 @@
-"""What a search found, as changes that stand alone, so that one which is refused costs no other."""
+"""Splits the result of a search into independent changes, so that a wrong one can be dropped alone."""
 
 from __future__ import annotations
 
@@ -27,8 +27,8 @@ class Replacement(NamedTuple):
     steps: list[Step]
 
 
-class Change(NamedTuple):
-    """Replacements that gain only together, in the body that `map_bodies` gave at `position`."""
+class GraphEdit(NamedTuple):
+    """Replacements that must be made together, in the body that `map_bodies` visits at `position`."""
 
     position: int
     body: Body
@@ -38,7 +38,7 @@ class Change(NamedTuple):
 def independent(
     replacements: Sequence[Replacement], is_node: Callable[[Op], bool]
 ) -> list[list[Replacement]]:
-    """The replacements in groups. No op that goes or comes belongs to two of them."""
+    """Group the replacements, so that no two groups share an op that is removed or added."""
 
     def behind(tensor: Tensor) -> set[int]:
         return {id(op) for op in postorder([tensor], lambda op: not is_node(op)) if op.flat and is_node(op)}
@@ -57,13 +57,13 @@ def independent(
     return [members for _, members in groups]
 
 
-def steps_of(changes: Sequence[Change]) -> list[Step]:
+def steps_of(changes: Sequence[GraphEdit]) -> list[Step]:
     """The uses of rules behind some changes, each once."""
     steps = (step for change in changes for it in change.replacements for step in it.steps)
     return list({id(step): step for step in steps}.values())
 
 
-def with_changes(target: Target, changes: Sequence[Change]) -> Target:
+def with_changes(target: Target, changes: Sequence[GraphEdit]) -> Target:
     """The target that was searched, with only some of the changes that were found."""
     position = -1
 
@@ -79,8 +79,8 @@ def with_changes(target: Target, changes: Sequence[Change]) -> Target:
         changes = ()  # a graph that is traced later stays as it is written
 
 
-def _pairs_in(body: Body, change: Change) -> list[tuple[Tensor, Tensor]]:
-    """A change's old and new tensors, over another reading of its body."""
+def _pairs_in(body: Body, change: GraphEdit) -> list[tuple[Tensor, Tensor]]:
+    """The old and new tensors of a change, rebuilt over `body`, a fresh copy of the body searched."""
     if [op.type for op in body.ops] != [op.type for op in change.body.ops]:
         return []
     editor = Editor()
@@ -92,10 +92,12 @@ def _pairs_in(body: Body, change: Change) -> list[tuple[Tensor, Tensor]]:
     return [(editor.tensor(it.old), editor.tensor(it.new)) for it in change.replacements]
 
 
-def agreeing(changes: list[Change], agrees: Callable[[list[Change]], bool], seconds: float) -> list[Change]:
-    """Of changes that disagree as a whole, those that can be trusted. They are sought for `seconds`.
+def agreeing(
+    changes: list[GraphEdit], agrees: Callable[[list[GraphEdit]], bool], seconds: float
+) -> list[GraphEdit]:
+    """Given changes that together disagree with the original, find within `seconds` a subset that agrees.
 
-    A user's rule that took part in a dropped change may be wrong, so it goes even where it agreed.
+    A user's rule that took part in a dropped change may be wrong, so all its other uses are dropped too.
     """
     kept = _by_halves(changes, agrees, time.monotonic() + seconds)
     dropped = [change for change in changes if all(change is not other for other in kept)]
@@ -104,15 +106,15 @@ def agreeing(changes: list[Change], agrees: Callable[[list[Change]], bool], seco
     return trusted if len(trusted) in (0, len(kept)) or agrees(trusted) else []
 
 
-def _rules_of(changes: Sequence[Change]) -> set[Rule]:
+def _rules_of(changes: Sequence[GraphEdit]) -> set[Rule]:
     return {step.rule for step in steps_of(changes)}
 
 
 def _by_halves(
-    changes: list[Change], agrees: Callable[[list[Change]], bool], deadline: float
-) -> list[Change]:
+    changes: list[GraphEdit], agrees: Callable[[list[GraphEdit]], bool], deadline: float
+) -> list[GraphEdit]:
     """Changes that agree together, found by halving each group that does not."""
-    kept: list[Change] = []
+    kept: list[GraphEdit] = []
     suspects = [changes]
     for group in suspects:
         middle = len(group) // 2

@@ -11,7 +11,7 @@ from metatf.search.costs import Cost
 from metatf.search.extraction import Option, Problem
 
 _TIE_BREAK = 1e-7
-"""What each node costs besides, as a fraction of the whole, so that of two equal forms the smaller wins."""
+"""An extra cost per node, as a fraction of the total, so that the smaller of two equal forms wins."""
 _MEASURING_ROUNDS = 12
 
 
@@ -29,7 +29,7 @@ class Chooser:
         return None if node.head is None else node.term.op
 
     def _problem(self) -> Problem:
-        """An option for each of `numbers`; and then one for each op of several outputs, which they share."""
+        """An option for each node. The outputs of one op share a further option, which bears its cost."""
         classes = self.classes
         costs = [0.0 if op is None else self.cost(op) for op in map(self._op, self.numbers)]
         given = sum(cost for number, cost in zip(self.numbers, costs, strict=True) if number < classes.given)

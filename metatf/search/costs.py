@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import math
 import numbers
 import time
@@ -16,7 +18,7 @@ from metatf.meta.convert import eager
 from metatf.meta.facts import facts_of
 from metatf.meta.facts.flops import op_flops
 from metatf.meta.terms.core import Op, Tensor
-from metatf.search.examples import Examples
+from metatf.search.example_shapes import ExampleShapes
 
 CostName = str | Callable[[Op], float]
 
@@ -28,7 +30,7 @@ _FUSING_LAYERS = frozenset(["Conv2D", "Conv3D", "DepthwiseConv2dNative", "MatMul
 _FUSED_ACTIVATIONS = frozenset(["Elu", "LeakyRelu", "Relu", "Relu6"])
 _DISPATCH_SECONDS = 2e-6
 _FLOPS_PER_SECOND, _BYTES_PER_SECOND = 1e11, 3e10
-"""A fast processor's rates. An estimate that is too low gets its op measured, and one too high may not."""
+"""Optimistic rates. An underestimated op is chosen and then measured; an overestimated one never is."""
 _FOLDED_BYTES = 10 * 2**20
 """TensorFlow computes a constant of up to this size once, before it runs a graph."""
 _LONGEST_SECONDS, _MOST_BYTES = 0.1, 2**29
@@ -41,50 +43,16 @@ _measured: dict[Hashable, float] = {}
 """The seconds that each op has taken in this process, by its attrs and its operands."""
 
 
+@dataclasses.dataclass(frozen=True)
 class Cost:
-    """The cost of each op, and the means to refine it."""
+    """A cost that `function` computes exactly from an op's term."""
+
+    examples: ExampleShapes
+    function: Callable[[Op], float]
 
     is_exact = True
     margin = 1e-9
     """By what fraction a form has to be cheaper to count as a gain."""
-
-    def __init__(self, examples: Examples) -> None:
-        self.examples = examples
-
-    def __call__(self, op: Op) -> float:
-        raise NotImplementedError
-
-    def estimate(self, op: Op) -> float:
-        """The cost of an op before anything is measured, by which time is shared out."""
-        return self(op)
-
-    def refine(self, ops: Iterable[Op], deadline: float) -> bool:
-        """Replace estimates for these ops by measurements. Says whether there were any."""
-        return False
-
-    def flops(self, op: Op) -> int:
-        inputs, outputs = (list(map(self.examples.shape, tensors)) for tensors in (op.flat, op.outputs))
-        try:
-            count = op_flops(op.type, op.node_def.attr, inputs, outputs)
-        except (IndexError, ValueError):  # a guessed rank does not suit the op
-            count = None
-        return sum(map(math.prod, outputs)) if count is None else count
-
-
-class Flops(Cost):
-    def __call__(self, op: Op) -> float:
-        return self.flops(op)
-
-
-class Ops(Cost):
-    def __call__(self, op: Op) -> float:
-        return float(op.type != "Const")
-
-
-class Custom(Cost):
-    def __init__(self, examples: Examples, function: Callable[[Op], float]) -> None:
-        super().__init__(examples)
-        self.function = function
 
     def __call__(self, op: Op) -> float:
         cost = self.function(op)
@@ -94,9 +62,20 @@ class Custom(Cost):
             )
         return min(float(cost), 1e30)
 
+    def estimate(self, op: Op) -> float:
+        """The cost of an op before any measurement. The time budget is divided in proportion to it."""
+        return self(op)
+
+    def refine(self, ops: Iterable[Op], deadline: float) -> bool:
+        """Replace estimates for these ops by measurements. Returns whether any op was measured."""
+        return False
+
 
 class Time(Cost):
-    """Seconds. Most ops of an e-graph are never chosen, so each has an estimate until `refine` runs it."""
+    """Seconds. Most ops of an e-graph are never chosen, so each has an estimate until `refine` runs it.
+
+    `function` counts the FLOPs on which that estimate rests.
+    """
 
     is_exact = False
     margin = 0.02
@@ -120,7 +99,7 @@ class Time(Cost):
         if op.type in _VIEWS:
             return _DISPATCH_SECONDS
         moved = self._bytes(op.outputs) + self._bytes(op.outputs if op.type in _READ_IN_PART else op.flat)
-        return _DISPATCH_SECONDS + self.flops(op) / _FLOPS_PER_SECOND + moved / _BYTES_PER_SECOND
+        return _DISPATCH_SECONDS + self.function(op) / _FLOPS_PER_SECOND + moved / _BYTES_PER_SECOND
 
     def _key(self, op: Op) -> Hashable:
         operands = tuple((self.examples.shape(it), self.examples.facts(it).elements) for it in op.flat)
@@ -146,9 +125,9 @@ class Time(Cost):
             operands = list(map(self._sample, op.flat))
             try:
                 seconds = _least_seconds(lambda: eager.execute(op.node_def.attr, operands), estimate)
-            except (tf.errors.OpError, ValueError, TypeError):  # made-up operands need not suit it
+            except (tf.errors.OpError, ValueError, TypeError):  # the op may reject made-up operands
                 return estimate
-            # A graph does not pay for the call from Python.
+            # Subtract the overhead of an eager call, which a graph does not have.
             call = _least_seconds(lambda: tf.raw_ops.Identity(input=operands[0]), _DISPATCH_SECONDS)
         return max(seconds - call, estimate / 4, _DISPATCH_SECONDS)
 
@@ -159,11 +138,11 @@ class Time(Cost):
             return tf.constant(value)
         if facts.elements is not None and all(isinstance(element, int) for element in facts.elements):
             return tf.constant(np.array(facts.elements).reshape(shape), facts.dtype)
-        return tf.fill(shape, tf.cast(0.5, facts.dtype))  # as an index, 0
+        return tf.fill(shape, tf.cast(0.5, facts.dtype))  # an integer index becomes 0, which is in range
 
 
 def _is_fused(op: Op) -> bool:
-    """Whether TensorFlow runs an op inside the kernel of the layer before it. A search must not part them."""
+    """Whether TensorFlow runs a bias or an activation inside the kernel of the layer before it, for free."""
     if op.type in _FUSED_ACTIVATIONS:
         op = op.flat[0].op
     return op.type == "BiasAdd" and op.flat[0].op.type in _FUSING_LAYERS
@@ -182,11 +161,22 @@ def _least_seconds(run: Callable[[], object], estimate: float) -> float:
     return min(times)
 
 
-def cost_named(cost: CostName, examples: Examples) -> Cost:
+def _flops(examples: ExampleShapes, op: Op) -> int:
+    """The FLOPs of an op on the example shapes. An op without a formula counts one for each element."""
+    inputs, outputs = (list(map(examples.shape, tensors)) for tensors in (op.flat, op.outputs))
+    try:
+        count = op_flops(op.type, op.node_def.attr, inputs, outputs)
+    except (IndexError, ValueError):  # a guessed rank does not suit the op
+        count = None
+    return sum(map(math.prod, outputs)) if count is None else count
+
+
+def cost_named(cost: CostName, examples: ExampleShapes) -> Cost:
     """The cost that `cost=` asks for."""
     if callable(cost):
-        return Custom(examples, cost)
-    kinds = {"time": Time, "flops": Flops, "ops": Ops}
-    if not isinstance(cost, str) or cost not in kinds:
+        return Cost(examples, cost)
+    if cost == "ops":
+        return Cost(examples, lambda op: op.type != "Const")
+    if not isinstance(cost, str) or cost not in ("time", "flops"):
         raise TargetError(f"cost is 'time', 'flops', 'ops' or a function of an op's term, not {cost!r}.")
-    return kinds[cost](examples)
+    return (Time if cost == "time" else Cost)(examples, functools.partial(_flops, examples))

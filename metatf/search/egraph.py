@@ -23,7 +23,7 @@ from metatf.rewriting.law import Rules, directions
 from metatf.search.accuracy import Accuracy
 from metatf.search.choosing import Chooser
 from metatf.search.costs import CostName, cost_named
-from metatf.search.examples import Examples
+from metatf.search.example_shapes import ExampleShapes
 from metatf.search.kernels import Kernels
 from metatf.search.serialized import check_budget
 
@@ -79,14 +79,14 @@ class EGraph:
         Here, a part of a form costs each time that it is used. Where a class holds a cycle, as `x = x * 1`
         makes, there is no last form.
         """
-        number, op_cost = self._add(term), cost_named(cost, Examples())
+        number, op_cost = self._add(term), cost_named(cost, ExampleShapes())
         return forms(self._classes, number, lambda tensor: op_cost(tensor.op))
 
     def extract(self, cost: CostName = "flops", *, budget: float = 10.0) -> Target:
         """The target in its cheapest form, in which a shared op counts once. Nothing is run to check it."""
         check_budget(budget)
         classes = self._classes
-        choices = Chooser(classes, cost_named(cost, Examples())).choose(time.monotonic() + budget)
+        choices = Chooser(classes, cost_named(cost, ExampleShapes())).choose(time.monotonic() + budget)
         terms = Writer(classes).chosen(choices)
         pairs = [(old, terms[classes.find(root)]) for old, root in zip(self._old, classes.roots, strict=True)]
         own = list(map(identity_of, self._body.outputs))
@@ -98,7 +98,7 @@ class EGraph:
 
     def to_json(self, cost: CostName = "flops") -> str:
         """The e-graph in the `egraph-serialize` format, which `cheapest` and other tools read."""
-        classes, op_cost = self._classes, cost_named(cost, Examples())
+        classes, op_cost = self._classes, cost_named(cost, ExampleShapes())
         nodes = {}
         for number in classes.all_members():
             node = classes.nodes[number]

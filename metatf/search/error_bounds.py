@@ -6,6 +6,7 @@ the machine's epsilon. The first does not bound the second, whatever values the 
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -16,7 +17,7 @@ from metatf.search.arithmetic import Quantity, is_compensation
 Variable = tuple[int, str]
 """A quantity's serial number, with `"size"`, `"reciprocal"` or `"error"`."""
 Polynomial = dict[tuple[Variable, ...], float]
-"""The coefficient of each product of variables. Only orders of magnitude matter, so a sum has the larger."""
+"""The coefficient of each monomial. Only orders of magnitude matter, so addition keeps the larger one."""
 
 _SLACK = 4
 """By what factor a coefficient may grow. Another order of rounding changes it by about this much."""
@@ -52,7 +53,7 @@ def _collected(monomials: Iterable[tuple[tuple[Variable, ...], float]]) -> Polyn
 
 
 def excess(new: Polynomial, old: Polynomial) -> Iterator[tuple[Variable, ...]]:
-    """The products in one bound that another does not cover."""
+    """The monomials of the bound `new` that the bound `old` does not cover."""
     return (key for key, coefficient in new.items() if coefficient > _SLACK * old.get(key, 0.0))
 
 
@@ -72,28 +73,31 @@ class Bound(NamedTuple):
     is_inexact: bool = False
 
 
+@dataclasses.dataclass
 class Bounds:
-    """The bounds of a form's quantities, from those in `inputs` upwards.
+    """Computes the bound of each quantity of a form, from its inputs upwards.
 
-    `same` gives the quantity that stands for all equal ones.
+    Attributes:
+        same: Gives the quantity that stands for all equal ones.
+        is_input: Whether a quantity counts as given, so that its operands are not read.
     """
 
-    def __init__(self, same: Callable[[Quantity], Quantity], inputs: Callable[[Quantity], bool]) -> None:
-        self._same, self._is_input = same, inputs
-        self._known: dict[Quantity, Bound] = {}
+    same: Callable[[Quantity], Quantity]
+    is_input: Callable[[Quantity], bool]
+    _known: dict[Quantity, Bound] = dataclasses.field(default_factory=dict, init=False)
 
     def __call__(self, quantity: Quantity) -> Bound:
-        quantity = self._same(quantity)
+        quantity = self.same(quantity)
         if quantity not in self._known:
-            self._known[quantity] = Bound(_variable(quantity, "size"), {})  # a leaf's, which ends a cycle too
+            self._known[quantity] = Bound(_variable(quantity, "size"), {})  # a leaf's bound; also ends cycles
             if quantity.kind != "leaf":
                 self._known[quantity] = self._computed(quantity)
         return self._known[quantity]
 
     def _computed(self, quantity: Quantity) -> Bound:
         if quantity.kind == "reciprocal":
-            return Bound(_variable(self._same(quantity.operands[0]), "reciprocal"), {})
-        if self._is_input(quantity):
+            return Bound(_variable(self.same(quantity.operands[0]), "reciprocal"), {})
+        if self.is_input(quantity):
             return self._of_input(quantity)
         return self._of_op(quantity, list(map(self, quantity.operands)))
 
@@ -120,17 +124,11 @@ def _propagated(quantity: Quantity, operands: list[Bound]) -> tuple[Polynomial, 
     return _multiplied(sizes, quantity.scale), _added(errors)
 
 
+@dataclasses.dataclass
 class AtMost(Bounds):
-    """The most error that a new form can have. What it has in common with the old adds none."""
+    """An upper bound on the error of a new form. The quantities that it shares with the old form add none."""
 
-    def __init__(
-        self,
-        same: Callable[[Quantity], Quantity],
-        inputs: Callable[[Quantity], bool],
-        shared: Collection[Quantity],
-    ) -> None:
-        super().__init__(same, inputs)
-        self._shared = shared
+    shared: Collection[Quantity]
 
     def _of_op(self, quantity: Quantity, operands: list[Bound]) -> Bound:
         size, error = _propagated(quantity, operands)
@@ -139,27 +137,21 @@ class AtMost(Bounds):
         elif quantity.can_cancel:
             error = _added([error, *(operand.size for operand in operands if operand.is_inexact)])
         is_inexact = quantity.rounds or any(operand.is_inexact for operand in operands)
-        return Bound(size, error, is_inexact and quantity not in self._shared)
+        return Bound(size, error, is_inexact and quantity not in self.shared)
 
 
+@dataclasses.dataclass
 class AtLeast(Bounds):
-    """The error that the old form has already. It counts only the roundings that are sure to happen.
+    """A lower bound on the error of the old form, which counts only the roundings that are sure to happen.
 
-    The errors of the `exact` quantities do not count.
+    The `exact` quantities are inputs whose errors do not count.
     """
 
-    def __init__(
-        self,
-        same: Callable[[Quantity], Quantity],
-        inputs: Callable[[Quantity], bool],
-        exact: Collection[Quantity],
-    ) -> None:
-        super().__init__(same, lambda quantity: quantity in exact or inputs(quantity))
-        self._exact = exact
+    exact: Collection[Quantity]
 
     def _of_input(self, quantity: Quantity) -> Bound:
         size, error, _ = super()._of_input(quantity)
-        if quantity in self._exact:
+        if quantity in self.exact:
             return Bound(size, {})
         return Bound(size, _added([error, size]) if quantity.is_rounded else error, quantity.is_rounded)
 
@@ -173,7 +165,7 @@ class AtLeast(Bounds):
             )
         )
         if quantity.kind == "sum":
-            if is_compensation(quantity, self._same):
+            if is_compensation(quantity, self.same):
                 raise Unbounded
             operands = [
                 bound if quantity.lends_error(operand) else Bound(bound.size, _inherited(bound.error))
@@ -187,10 +179,11 @@ class AtLeast(Bounds):
         return Bound(size, error, is_rounded)
 
 
-def erring(variables: tuple[Variable, ...]) -> int | None:
-    """The serial number of the quantity whose error is in a product, if one's is."""
+def error_source(variables: tuple[Variable, ...]) -> int | None:
+    """The serial number of the quantity whose error is a factor of a monomial; `None` if there is none."""
     return next((serial for serial, role in variables if role == "error"), None)
 
 
 def _inherited(error: Polynomial) -> Polynomial:
-    return {variables: it for variables, it in error.items() if erring(variables) is not None}
+    """The part of an error that comes from the errors of inputs."""
+    return {variables: it for variables, it in error.items() if error_source(variables) is not None}

@@ -112,7 +112,7 @@ class Problem:
         return choices
 
     def _useful_members(self, finite: Choices, ceiling: float) -> dict[int, list[int]]:
-        """The nodes that the roots may need, by class, less those that another or a known answer beats."""
+        """By class, the nodes that the roots may need. Dominated ones and those over `ceiling` are pruned."""
         by_class = defaultdict(list)
         for position, option in enumerate(self.options):
             is_finite = option.eclass not in option.children and all(it in finite for it in option.children)
@@ -203,7 +203,7 @@ class _IntegerProgram:
         self.solver.addRow(least, most, len(columns), columns, signs)
 
     def _at_least_as_good(self, position: int) -> int:
-        """The node itself, or the one that it was left out for."""
+        """The node itself, or the node that dominates it if it was pruned."""
         option = self.options[position]
         if position in self.column:
             return position

@@ -26,15 +26,15 @@ from metatf.rules import INFERENCE
 from metatf.rules.laws import LAWS
 from metatf.running import ANY_ONE, runner_for
 from metatf.running.effects import EffectError
-from metatf.search.changes import Change, agreeing, steps_of, with_changes
+from metatf.search.changes import GraphEdit, agreeing, steps_of, with_changes
 from metatf.search.costs import CostName, cost_named
-from metatf.search.examples import Examples, Shape
+from metatf.search.example_shapes import ExampleShapes, Shape
 from metatf.search.judging import Candidate, winner
+from metatf.search.scheduling import TargetSearch
 from metatf.search.serialized import check_budget
-from metatf.search.sharing import Search
 
 _SEARCHING_SHARE = 0.85
-"""The rest of the budget is for checking and timing, which a small target needs no more than."""
+"""The fraction of the budget for searching. The rest is enough to check and time a small target."""
 _TIMING_SHARE, _MOST_TIMING_SECONDS = 0.1, 5.0
 
 
@@ -72,7 +72,7 @@ def optimize(
     check_budget(budget)
     deadline = time.monotonic() + budget * _SEARCHING_SHARE
     applied = list(directions(LAWS if rules is None else rules))
-    cost_named(cost, Examples())
+    cost_named(cost, ExampleShapes())
     args = _arguments(inputs)
     original = _traced(target, args)
     candidates = [Candidate("the original", original, [])]
@@ -85,7 +85,7 @@ def optimize(
                 candidates.append(Candidate("what INFERENCE gave", simpler, greedy.steps))
         start = candidates[-1]
         shapes, generated = _example_shapes(start.target, args)
-        search = Search(start.target, applied, cost, shapes, functools.partial(show, "Searching"))
+        search = TargetSearch(start.target, applied, cost, shapes, functools.partial(show, "Searching"))
         if generated:
             sizes = ", ".join(f"{key} {list(shape)}" for key, shape in generated.items())
             search.trace.notes.append(f"Chosen for generated inputs of these sizes: {sizes}")
@@ -105,7 +105,7 @@ def optimize(
 
 
 def _agreeing_part(
-    start: Candidate, changes: list[Change], seconds: float, agrees: Callable[[Target], bool]
+    start: Candidate, changes: list[GraphEdit], seconds: float, agrees: Callable[[Target], bool]
 ) -> Candidate | None:
     """`start` with those of the search's changes that agree, if there are any."""
     kept = agreeing(changes, lambda some: agrees(with_changes(start.target, some)), seconds)
@@ -139,7 +139,7 @@ def _traced(target: Target, args: tuple[object, ...]) -> Target:
 
 
 def _example_shapes(target: Target, args: tuple[object, ...]) -> tuple[dict[str, Shape], dict[str, Shape]]:
-    """If an input has an open size: the example shapes by node, and those that were made up by key."""
+    """The shapes of the example inputs by node, and of the generated ones by key; none if no size is open."""
     inputs = [op for body in bodies_of(target) if body.function is None for op in body.inputs]
     known = [facts_of(op.outputs[0]) for op in inputs]
     dims = [facts.dims for facts in known if facts.dtype not in (tf.resource, tf.string)]
@@ -153,7 +153,7 @@ def _example_shapes(target: Target, args: tuple[object, ...]) -> tuple[dict[str,
     except TargetError as error:
         if args and not isinstance(error, EffectError):
             raise
-        return {}, {}  # the check says why, if there turns out to be anything to check
+        return {}, {}  # if the search finds a form, checking it reports this error
 
 
 def _fill(trace: Trace, steps: list[Step], search: Trace, rules: Sequence[Rule]) -> None:

@@ -14,6 +14,7 @@ from metatf.meta.convert.conversion import as_tensor
 from metatf.meta.facts import Size
 from metatf.meta.logic.stand_ins import StandIns
 from metatf.meta.terms.core import Tensor
+from metatf.meta.terms.printer import InfixPrinter
 from metatf.meta.terms.traversal import postorder
 from metatf.meta.terms.types import TensorLike, TensorTerm
 from metatf.rewriting import Rule
@@ -25,7 +26,6 @@ from metatf.rewriting.law import Law, Rules, directions
 from metatf.rules.laws import LAWS
 from metatf.rules.laws.building import Unbuildable, sizes
 from metatf.rules.laws.reading import ARITHMETIC, read_once
-from metatf.search.formulas import formulas
 from metatf.search.serialized import check_budget
 
 _MOST_NODES = 100_000
@@ -65,7 +65,10 @@ class Proof:
 
 
 def _tied_sizes(term: Tensor) -> set[frozenset[Size]]:
-    """The groups of open sizes that a term's products need to be equal, where `a * b` would broadcast."""
+    """The groups of open sizes that a term's products require to be equal, as `einsum("i,i->", a, b)` does.
+
+    `sum(a * b)` ties none, since it broadcasts. So the two terms are not equal at every size.
+    """
     groups: dict[Size, frozenset[Size]] = {}
     for op in postorder([term]):
         with contextlib.suppress(Unbuildable):
@@ -76,6 +79,7 @@ def _tied_sizes(term: Tensor) -> set[frozenset[Size]]:
 
 
 def _sizes_that_meet(result: Tensor) -> Iterator[tuple[Size, Size]]:
+    """The pairs of distinct sizes that share a label in one product."""
     product = read_once(result)
     if product is not None:
         for tensor, axes in product.factors:
@@ -113,12 +117,12 @@ def prove(a: TensorLike, b: TensorLike, rules: Rules | None = None, *, budget: f
     if why_not is None and _tied_sizes(terms[0]) != _tied_sizes(terms[1]):
         stopped, why_not = "saturated", "one side needs open sizes to be equal that the other lets differ"
     if why_not is not None:
-        left, right = formulas(terms)
+        left, right = InfixPrinter(terms).lines()
         return Proof([], stopped, f"not proved, as {why_not}:\n  {left}\n? {right}")
     derivation, writer = Explanation(classes).derivation(start, end), Writer(classes)
     chain = [terms[0], *(writer.spelt(number) for _, _, number in derivation[:-1]), terms[1]]
     shown = [written[0], *stand_ins.restore(chain[1:-1]), written[1]]
-    first, *texts = formulas(chain)
+    first, *texts = InfixPrinter(chain).lines()
     steps, lines, width = [], [f"  {first}"], min(max(map(len, texts)), 80)
     for position, (rule, is_reversed, _) in enumerate(derivation):
         owner = owners.get(rule, rule)

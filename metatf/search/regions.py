@@ -28,26 +28,26 @@ _LARGEST = 96
 """The most ops in a region, apart from constants."""
 _FIRST_NODES = 400
 _MOST_NODES = 6400
-"""How far an e-graph grows. It starts small, and grows fourfold each time that it brings no gain."""
+"""The limits on an e-graph's new nodes. It starts small, and grows fourfold after each round with no gain."""
 _SATURATING_SHARE = 0.5
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Region:
-    """Some rewritable ops that follow each other in a body, and the tensors of theirs that are needed."""
+    """A run of consecutive rewritable ops of a body."""
 
     body: Body
     ops: list[Op]
     is_rewritable: Callable[[Op], bool]
 
     def node_test(self) -> Callable[[Op], bool]:
-        """Whether an op is in the region or new. Every region has the constants that it reads."""
+        """A test of whether an op may be rewritten: it is in the region, new, or a constant."""
         outside = {id(op) for op in self.body.ops if op.flat} - set(map(id, self.ops))
         return lambda op: id(op) not in outside and self.is_rewritable(op)
 
 
 def regions_of(body: Body) -> list[Region]:
-    """The body's rewritable ops, in runs that are cut where the least is passed on."""
+    """Split a body's rewritable ops into regions, at the points that the fewest tensors cross."""
     is_rewritable = rewritable(body)
     ops = [op for op in _deepest_first(body) if op.flat and is_rewritable(op)]
     places = {id(op): place for place, op in enumerate(ops)}
@@ -89,7 +89,7 @@ def _deepest_first(body: Body) -> list[Op]:
 
 
 class Gain(NamedTuple):
-    """The cheaper forms of what a region gives, in groups that stand alone, and the cost that they save."""
+    """The cheaper forms of a region's outputs, in independent groups, and the cost that they save."""
 
     groups: list[list[Replacement]]
     saved: float

@@ -22,9 +22,9 @@ from rich.progress import track
 from metatf import RewriteWarning, optimize
 from metatf.rewriting.law import directions
 from metatf.rules import LAWS
-from metatf.search.costs import Flops
-from metatf.search.examples import Examples
-from metatf.search.sharing import Search
+from metatf.search.costs import cost_named
+from metatf.search.example_shapes import ExampleShapes
+from metatf.search.scheduling import TargetSearch
 
 MOST_LOST_BITS = 4
 DRAWS = 8
@@ -176,7 +176,7 @@ HARD_INPUTS = [large_offsets, close_points, mixed_scales]
 
 def whimsical_cost(seed):
     """FLOPs times a random price for each type of op, so that other forms win than the usual ones."""
-    flops = Flops(Examples())
+    flops = cost_named("flops", ExampleShapes())
     return lambda op: (1 + flops(op)) * 10 ** (zlib.crc32(f"{seed}{op.type}".encode()) % 100 / 50)
 
 
@@ -207,7 +207,9 @@ def judged(seed):
         found = optimize(written, cost=cost, inputs=ordinary, budget=5, progress=False)
     is_dropped = any(it.category is RewriteWarning for it in caught)
     if is_dropped:  # The original may be the inaccurate one, so the form is still held to float64.
-        found = Search(written, list(directions(LAWS)), cost, {}, lambda _: None).run(time.monotonic() + 5)
+        found = TargetSearch(written, list(directions(LAWS)), cost, {}, lambda _: None).run(
+            time.monotonic() + 5
+        )
     if found is written:
         return "unchanged"
     for draw in HARD_INPUTS:

@@ -8,11 +8,11 @@ import pytest
 import tensorflow as tf
 
 from metatf.meta.convert import eager
+from metatf.meta.terms.printer import InfixPrinter
 from metatf.rewriting.egraph.saturation import Saturation
 from metatf.rewriting.law import directions
 from metatf.rules.laws import LAWS
 from metatf.search import EGraph
-from metatf.search.formulas import formulas
 from tests.rules.laws.random_programs import Program
 
 
@@ -33,7 +33,7 @@ def checked_laws(seed):
     for before, after, rule in classes.links:
         old, new = values[before], values[after]
         if old.shape != new.shape or not np.allclose(old, new, rtol=1e-9, atol=1e-9):
-            sides = formulas([classes.nodes[before].term, classes.nodes[after].term])
+            sides = InfixPrinter([classes.nodes[before].term, classes.nodes[after].term]).lines()
             pytest.fail(f"seed {seed}: {rule} says that {sides[0]} = {sides[1]}")
     return [link.rule.name for link in classes.links if link.rule]
 

@@ -12,18 +12,18 @@ from metatf.graph.targets.types import Target
 from metatf.meta.terms.collector import rare_collections
 from metatf.rewriting import Rule, Trace
 from metatf.rewriting.egraph.bodies import replaced
-from metatf.search.changes import Change
+from metatf.search.changes import GraphEdit
 from metatf.search.costs import Cost, CostName, cost_named
-from metatf.search.examples import Examples, Shape, input_shapes
+from metatf.search.example_shapes import ExampleShapes, Shape, input_shapes
 from metatf.search.regions import Region, improved, regions_of
 
 _LEAST_SECONDS = 1.0
-"""What a region gets, however small its share. So the cheapest ones are left out of a short search."""
+"""The least time for one region. A short search therefore never reaches the cheapest regions."""
 _NEGLIGIBLE = 1e-3
 """A region that has less than this fraction of the cost gets a tenth of that time."""
 
 
-class Search:
+class TargetSearch:
     """One search of a target. `fed` has the example shapes of its inputs, and `show` takes the progress."""
 
     def __init__(
@@ -36,7 +36,7 @@ class Search:
     ) -> None:
         self.target, self.rules, self.cost, self.show = target, rules, cost, show
         self.trace = Trace()
-        self.changes: list[Change] = []
+        self.changes: list[GraphEdit] = []
         bodies = bodies_of(target)
         self._shapes = input_shapes(bodies, fed)
         self._total = self._unsearched = sum(sum(self._weighed(body)[1].values()) for body in bodies)
@@ -50,13 +50,13 @@ class Search:
             found = map_bodies(self.target, lambda body: behind_feeds(body, self._searched))
         finally:
             self._deadline = 0.0  # a graph that is traced later could not be checked
-        cost = cost_named(self.cost, Examples())
+        cost = cost_named(self.cost, ExampleShapes())
         is_gain = self.changes and (cost.is_exact or self._saved > cost.margin * self._total)
         return found if is_gain else None
 
     def _weighed(self, body: Body) -> tuple[Cost, dict[Region, float]]:
-        """The cost for a body, and what each of its regions costs as it is, the dearest first."""
-        examples = Examples()
+        """The cost function for a body, and the present cost of each of its regions, highest first."""
+        examples = ExampleShapes()
         examples.feed(body, self._shapes.get(body.function, {}))
         cost = cost_named(self.cost, examples)
         weights = {region: sum(map(cost.estimate, region.ops)) for region in regions_of(body)}
@@ -77,7 +77,7 @@ class Search:
                 break
             gain = improved(region, self.rules, cost, self._end_of_share(end, weight, left), self.trace)
             pairs += [(it.old, it.new) for group in gain.groups for it in group]
-            self.changes += [Change(self._position, body, group) for group in gain.groups]
+            self.changes += [GraphEdit(self._position, body, group) for group in gain.groups]
             self._saved += gain.saved
             left -= weight
             self._unsearched -= weight
@@ -85,7 +85,7 @@ class Search:
         return replaced(body, pairs)
 
     def _end_of_share(self, deadline: float, part: float, whole: float) -> float:
-        """When the time for one part of what is left runs out."""
+        """The deadline for searching work of cost `part`, when work of cost `whole` remains."""
         now = time.monotonic()
         least = _LEAST_SECONDS if part >= self._total * _NEGLIGIBLE else _LEAST_SECONDS / 10
         share = (deadline - now) * (part / whole if part < whole else 1)

@@ -1,8 +1,8 @@
-"""The shapes that tensors have on example inputs, by which forms with open sizes are costed."""
+"""The shapes that tensors have on example inputs. They give a cost to forms with open sizes."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
@@ -10,16 +10,15 @@ from metatf.graph.program.body import Body
 from metatf.meta.facts import Facts, facts_of, infer
 from metatf.meta.terms.core import Op, Tensor
 from metatf.meta.terms.traversal import postorder
-from metatf.ops.values import FunctionRef
 from metatf.rewriting.egraph.classes import Classes
 
 Shape = tuple[int, ...]
 
 OPEN_SIZE = 32
-"""What a size is taken to be where no example tells."""
+"""The value assumed for an open size that no example input determines."""
 
 
-class Examples:
+class ExampleShapes:
     """The facts of tensors in one example run, inferred from the shapes of the inputs."""
 
     def __init__(self) -> None:
@@ -37,6 +36,7 @@ class Examples:
                 self.assume(op, [Facts(declared.dtype, shape) if fits else declared])
 
     def stand_in_for_leaves(self, classes: Classes) -> None:
+        """Give the placeholder of each leaf of an e-graph the facts of the tensor that it stands for."""
         for node in classes.nodes:
             if node.head is None and node.term is not node.original:
                 self.assume(node.term.op, [self.facts(node.original)])
@@ -65,25 +65,15 @@ def input_shapes(bodies: Sequence[Body], fed: Mapping[str, Shape]) -> dict[str |
     found: dict[str | None, dict[str, Shape]] = {None: dict(fed)}
     pending = [body for body in bodies if body.function is None]
     for body in pending:
-        examples = Examples()
+        examples = ExampleShapes()
         examples.feed(body, found[body.function])
         for op in body.ops:
-            for name in _called_by(op):
+            for name in op.node_def.callees():
                 if name in by_name and name not in found:
                     inputs = by_name[name].inputs
-                    # A conditional's first operand chooses the branch.
+                    # Pair from the end, since a conditional's first operand is not an argument.
                     arguments = zip(reversed(inputs), map(examples.facts, reversed(op.flat)), strict=False)
                     shapes = ((it.name, facts.fixed_sizes) for it, facts in arguments)
                     found[name] = {key: shape for key, shape in shapes if shape is not None}
                     pending.append(by_name[name])
     return found
-
-
-def _called_by(op: Op) -> Iterable[str]:
-    schema = op.op_def.schema
-    if schema.is_function:
-        yield op.type
-    for entry in map(op.node_def.attr.get, schema.function_attrs):
-        yield from (
-            it.name for it in (entry if isinstance(entry, tuple) else [entry]) if isinstance(it, FunctionRef)
-        )
