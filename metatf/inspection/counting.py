@@ -9,13 +9,14 @@ import tensorflow as tf
 
 from metatf.meta.convert.function_defs import called_function
 from metatf.meta.facts import Dims, Facts, Symbolic, infer
-from metatf.meta.facts.flops import Shape, op_flops
 from metatf.meta.facts.inference import output_of
 from metatf.meta.terms import loops
 from metatf.meta.terms.core import Op, Tensor, Value
 from metatf.meta.terms.symbol import dims_in
 from metatf.meta.terms.traversal import postorder
 from metatf.ops import traits
+from metatf.ops.examples import Shape
+from metatf.ops.families import op_flops
 
 _HANDING_ON = traits.FLOW | {
     *("BroadcastTo", "Cast", "Dequantize", "ExpandDims", "Identity", "ReadVariableOp", "Reshape", "Squeeze"),

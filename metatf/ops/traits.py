@@ -157,6 +157,13 @@ class Traits:
     """Two such ops with the same attrs and inputs give the same value, so one may be copied or merged."""
     has_effect: bool
     """It matters that the op runs, even if nothing uses its value."""
+    is_input: bool = False
+    is_table: bool = False
+    only_reads: bool = False
+    """It is stateful, and changes nothing."""
+    is_flow: bool = False
+    """It is a primitive of version 1 control flow."""
+    is_conditional: bool = False
 
 
 def of(name: str, op_def: OpDef | None) -> Traits:
@@ -173,6 +180,11 @@ def of(name: str, op_def: OpDef | None) -> Traits:
         stateful=stateful,
         pure=not (stateful or name in INPUTS or name in FLOW),
         has_effect=name in FLOW or (stateful and not only_draws and name not in READS and name not in TABLES),
+        is_input=name in INPUTS,
+        is_table=name in TABLES,
+        only_reads=name in READS,
+        is_flow=name in FLOW,
+        is_conditional=name in CONDITIONALS,
     )
 
 

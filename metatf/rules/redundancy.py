@@ -11,7 +11,7 @@ from metatf.extend import Op, Tensor, is_pure_value, postorder, value_of
 from metatf.guards import No, guard
 from metatf.meta import mt, var
 from metatf.meta.facts import fill_of
-from metatf.meta.facts.constants import COMPUTABLE
+from metatf.ops.families import Family
 from metatf.ops.values import compact
 from metatf.rewriting import Match, Rule
 
@@ -24,6 +24,7 @@ FOLDED_GROWTH = 64
 It is about what the op took, so that any number of folds leaves a file about as large as it was.
 """
 
+COMPUTABLE = Family.where(is_computable=True)
 _FOLDABLE = COMPUTABLE | {"Rank", "Shape", "Size", "StopGradient"}
 
 _MOST_STEPS = 8

@@ -16,8 +16,8 @@ from metatf._tf import eager_mode
 from metatf.errors import TargetError
 from metatf.meta.convert import eager
 from metatf.meta.facts import facts_of
-from metatf.meta.facts.flops import op_flops
 from metatf.meta.terms.core import Op, Tensor
+from metatf.ops.families import op_flops
 from metatf.search.example_shapes import ExampleShapes
 
 CostName = str | Callable[[Op], float]

@@ -2,7 +2,7 @@ import pytest
 import tensorflow as tf
 
 from metatf import mt
-from metatf.meta.facts.flops import flops_of
+from metatf.meta.facts import flops_of
 from tests.support import placeholder
 
 CASES = {

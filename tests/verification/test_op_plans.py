@@ -7,8 +7,8 @@ import tensorflow as tf
 
 from metatf import Rule, TFlowMetaOp, TFlowMetaOpDef, check_rule, mt, var
 from metatf.errors import RunError
+from metatf.ops.examples import Unfit
 from metatf.running import runner_for
-from metatf.verification.rule_check.choices import Unfit
 from metatf.verification.rule_check.instances import Instantiation
 
 OPS = """AddN ArgMax AvgPool BatchMatMulV2 BiasAdd BroadcastTo Cast Cholesky ClipByValue ConcatV2 Conv2D

@@ -8,7 +8,9 @@ from metatf.meta.facts.queries import (
     elements_of,
     facts_of,
     facts_of_outputs,
+    family_of,
     fill_of,
+    flops_of,
     mark_fed,
     problem_of,
     same_shape,
@@ -17,8 +19,8 @@ from metatf.meta.facts.queries import (
     stand_in,
     value_of,
 )
-from metatf.meta.facts.record import Facts, Rejected, merge
-from metatf.meta.facts.sizes import Dims, Size, Sizes, Symbolic, product, quotient
+from metatf.ops.facts import Facts, Rejected, merge
+from metatf.ops.sizes import Dims, Size, Sizes, Symbolic, product, quotient
 
 __all__ = [
     "Dims",
@@ -33,7 +35,9 @@ __all__ = [
     "elements_of",
     "facts_of",
     "facts_of_outputs",
+    "family_of",
     "fill_of",
+    "flops_of",
     "infer",
     "mark_fed",
     "merge",

@@ -11,10 +11,10 @@ import tensorflow as tf
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
-from metatf.meta.facts.record import Facts, Rejected
-from metatf.meta.facts.sizes import Dims
 from metatf.meta.terms.attrs import Attrs
 from metatf.meta.terms.symbol import dims_in
+from metatf.ops.facts import Facts, Rejected
+from metatf.ops.sizes import Dims
 
 _LONGEST_AXIS = 32
 

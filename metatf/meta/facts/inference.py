@@ -7,29 +7,25 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 
-import numpy as np
 import tensorflow as tf
 
 from metatf.errors import LoadError
 from metatf.meta.convert.function_defs import FunctionTerms, called_function
-from metatf.meta.facts import layout_rules, math_rules  # noqa: F401 (they fill the table)
-from metatf.meta.facts.constants import Constant
-from metatf.meta.facts.element_rules import ELEMENT_RULES
 from metatf.meta.facts.fallback import inferred_by_tensorflow
 from metatf.meta.facts.propagation import with_constants
-from metatf.meta.facts.record import Elements, Facts, Rejected, either
-from metatf.meta.facts.rule_table import SHAPE_RULES
-from metatf.meta.facts.sizes import Dims, Undecided, Unranked, agreed_shape, shape_from
 from metatf.meta.terms.attrs import Attrs
 from metatf.meta.terms.core import Op, Tensor, attrs_of
 from metatf.meta.terms.dtypes import type_problem
 from metatf.meta.terms.symbol import dims_in
 from metatf.meta.terms.traversal import postorder
 from metatf.ops import traits
+from metatf.ops.constants import Constant
+from metatf.ops.facts import Facts, Rejected, either
+from metatf.ops.families import UNARY, UNDECIDED, decode
+from metatf.ops.sizes import Dims, Undecided, Unranked, agreed_shape, shape_from
 
 Outputs = tuple[Facts, ...]
 
-_COPIES = frozenset(["Identity", "IdentityN", "PreventGradient", "Snapshot", "StopGradient", "EnsureShape"])
 _DECLARED = traits.INPUTS | {"Variable", "VariableV2"}
 _WITH_OUTPUT_SHAPES = traits.CONDITIONALS | {"While", "StatelessWhile"}
 _CALL_DEPTH = 32
@@ -106,7 +102,7 @@ def _from_inputs(
     attr, dtypes = attrs_of(op), op.dtypes
     given = [facts.dtype for facts in inputs]
     if attr is None or not attr.ground or dtypes is None or not _are_dtypes(given):
-        if op.type in traits.SHAPE_PRESERVING and len(inputs) == 1:
+        if op.type in UNARY and len(inputs) == 1:
             return (Facts(dtypes[0] if dtypes else None, inputs[0].shape),)
         return ()
     if op.type == "Const":
@@ -117,8 +113,6 @@ def _from_inputs(
         if problem := type_problem(op):
             return Rejected.because(problem)
         attr.accepted_dtypes = given
-    if op.type in _COPIES:
-        return _copied(attr, inputs)
     if op.type in _DECLARED:
         dims = dims_in(attr.get("shape"))
         if (
@@ -130,14 +124,15 @@ def _from_inputs(
             return Rejected.because(f"A default of shape {inputs[0].dims} does not fit the shape {dims}")
         # Old producers wrote a scalar shape for an unknown one.
         return (Facts(dtypes[0], shape_from(None if dims == () and recorded else dims)),)
+    family = decode(op.type, attr, inputs)
     try:
-        return _by_rule(op.type, attr, dtypes, inputs)
-    except (Undecided, LookupError, TypeError, ValueError):  # all but the first come of damaged attrs
+        return with_constants(family, attr, family.facts(dtypes))
+    except UNDECIDED:
         shapes = recorded if recorded and are_fixed(recorded) else inferred_by_tensorflow(attr, inputs)
     if isinstance(shapes, Rejected):
         # The stand-ins for its inputs may be all that is wrong with an op that needs a real variable.
         return shapes if attr.schema.pure else ()
-    return with_constants(attr, inputs, list(map(Facts, dtypes, map(shape_from, shapes))))
+    return with_constants(family, attr, list(map(Facts, dtypes, map(shape_from, shapes))))
 
 
 def _are_dtypes(dtypes: Sequence[object]) -> bool:
@@ -148,52 +143,7 @@ def _stored(attr: Attrs, dtype: tf.DType | None) -> Outputs:
     dims = attr.stored_dims()
     if dims is None or dtype is tf.variant or dtype is tf.resource:
         return (Facts(dtype, shape_from(dims)),)
-    return (Facts(dtype, dims, Constant(attr, dims=dims)),)
-
-
-def _copied(attr: Attrs, inputs: Sequence[Facts]) -> Outputs:
-    if attr.op_def.name != "EnsureShape":
-        return tuple(inputs)
-    try:
-        shape = agreed_shape(inputs[0].shape, shape_from(dims_in(attr["shape"])))
-    except Undecided:
-        return Rejected.because(f"EnsureShape needs the shape {attr['shape']}, not {inputs[0].dims}")
-    return (dataclasses.replace(inputs[0], shape=shape),)
-
-
-def _by_rule(op_type: str, attr: Attrs, dtypes: Sequence[tf.DType], inputs: Sequence[Facts]) -> Outputs:
-    rule = SHAPE_RULES.get(op_type)
-    if rule is None:
-        raise Undecided
-    shapes = rule(attr, *inputs)
-    outputs = list(map(Facts, dtypes, shapes)) if isinstance(shapes, list) else [Facts(dtypes[0], shapes)]
-    if op_type == "VarHandleOp":
-        outputs[0].variable = dims_in(attr["shape"])
-    elif op_type in ("HashTableV2", "MutableHashTableV2"):
-        outputs[0].variable = ()
-    elif op_type in traits.FLOW:
-        for facts in outputs if op_type not in traits.MERGES else ():
-            facts.variable = inputs[0].variable
-    elif op_type == "Shape" and isinstance(inputs[0].shape, Unranked):
-        outputs[0].entries = inputs[0].shape
-    elif op_type in ELEMENT_RULES and all(facts.length is not None for facts in outputs):
-        with contextlib.suppress(Undecided):
-            for facts, entries in zip(outputs, ELEMENT_RULES[op_type](attr, *inputs), strict=True):
-                _set_entries(facts, entries)
-    return with_constants(attr, inputs, outputs)
-
-
-def _set_entries(facts: Facts, entries: Elements) -> None:
-    assert facts.dtype is not None
-    numbers = [entry for entry in entries if isinstance(entry, int)]
-    if numbers and not facts.dtype.min <= min(numbers) <= max(numbers) <= facts.dtype.max:
-        return  # the kernel wraps around
-    if len(numbers) == len(entries):
-        facts.constant = Constant.of(
-            np.array(numbers if facts.shape else numbers[0], facts.dtype.as_numpy_dtype)
-        )
-    if any(entry is not None for entry in entries):
-        facts.entries = entries
+    return (Facts(dtype, dims, Constant(lambda: attr["value"], dims=dims)),)
 
 
 def _with_recorded(op: Op, outputs: Outputs, recorded: tuple[Dims, ...]) -> Outputs:

@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from metatf.meta.facts.constants import SMALL
 from metatf.meta.facts.inference import are_fixed, infer, output_of, recorded_shapes
-from metatf.meta.facts.record import Elements, Facts, Rejected
-from metatf.meta.facts.sizes import Dims, Size, Sizes, Undecided, Unranked, broadcast, product
 from metatf.meta.terms.attrs import Attrs
 from metatf.meta.terms.collector import rare_collections
 from metatf.meta.terms.core import Op, Tensor, make_op, make_tensor, op_of
@@ -16,6 +13,10 @@ from metatf.meta.terms.node_def import make_node_def, new_token
 from metatf.meta.terms.symbol import TFlowMetaOpDef, remember
 from metatf.meta.terms.traversal import postorder
 from metatf.meta.terms.types import TensorTerm, Value
+from metatf.ops.constants import SMALL
+from metatf.ops.facts import Elements, Facts, Rejected
+from metatf.ops.families import Family, op_flops
+from metatf.ops.sizes import Dims, Size, Sizes, Undecided, Unranked, broadcast, product
 
 _PLACEHOLDER = TFlowMetaOpDef("Placeholder")
 
@@ -51,6 +52,31 @@ def facts_of_outputs(root: Op) -> tuple[Facts, ...]:
                     remember(op, "facts", infer(op, list(map(facts_of, op.flat))))
     assert root.facts is not None
     return root.facts
+
+
+def family_of(op: Op) -> Family:
+    """An op as its family decodes it, with the facts of its operands and results.
+
+    That infers those facts. To ask only about the op's type, use a family's `types`, or `Family.of`.
+    """
+    family, found = Family.of(op.type), getattr(op, "family", None)
+    if type(found) is not family:
+        inputs, outputs = (list(map(facts_of, tensors)) for tensors in (op.flat, op.outputs))
+        found = family(op.type, op.node_def.attr, inputs, outputs)
+        remember(op, "family", found)
+    return found
+
+
+def flops_of(op: Op, open_size: int = 1) -> int | None:
+    """The operations of one op, if it has a formula. Each size that is not known counts as `open_size`."""
+    if Family.of(op.type).flops_per_element == 0:
+        return 0
+
+    def shape_of(tensor: Tensor) -> tuple[int, ...] | None:
+        dims = dims_of(tensor)
+        return None if dims is None else tuple(open_size if size is None else size for size in dims)
+
+    return op_flops(op.type, op.node_def.attr, list(map(shape_of, op.flat)), list(map(shape_of, op.outputs)))
 
 
 def sizes_of(tensor: TensorTerm) -> Sizes | None:

@@ -17,10 +17,10 @@ from metatf.errors import TermError, printable
 from metatf.meta.convert.conversion import as_op, as_tensor, metatize
 from metatf.meta.terms.attrs import Attrs
 from metatf.meta.terms.core import Op, Tensor, make_tensor
-from metatf.meta.terms.describing import written_attrs
 from metatf.meta.terms.dtypes import typed_op
 from metatf.meta.terms.keys import is_same
 from metatf.meta.terms.node_def import TFlowMetaNodeDef, checked_name, make_node_def, new_token
+from metatf.meta.terms.printer import attr_keywords
 from metatf.meta.terms.symbol import TFlowMetaOpDef, TFlowMetaSymbol, remember
 from metatf.meta.terms.types import Input, TensorLike, Term, Var
 from metatf.meta.terms.variables import LVAR_DEFAULTS, default_var, is_var, var
@@ -263,7 +263,7 @@ class TFlowMetaOperator(TFlowMetaSymbol):
     def __repr__(self) -> str:
         name = getattr(self.op_def, "name", self.op_def)
         index = "" if self.value_index is None else f":{self.value_index}"
-        attrs = [] if self.node_def is None else written_attrs(self.node_def)
+        attrs = [] if self.node_def is None else attr_keywords(self.node_def)
         return printable(f"TFlowMetaOperator({', '.join([f'{name}{index}', *attrs])})")
 
 

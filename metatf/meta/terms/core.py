@@ -27,7 +27,7 @@ _OP = attrgetter("op")
 class _OpFields:
     __slots__ = (
         "op_def", "node_def", "type", "flat", "control_inputs", "deps", "ground", "guarded",
-        "source", "became", "origin", "shapes", "facts", "_inputs", "_outputs", "_hash",
+        "source", "became", "origin", "shapes", "facts", "family", "_inputs", "_outputs", "_hash",
     )  # fmt: skip
     op_def: TFlowMetaOpDef | Var
     node_def: TFlowMetaNodeDef | Var
@@ -53,6 +53,8 @@ class _OpFields:
     """Static shapes that are recorded for it, where no attr or live operation has them."""
     facts: tuple[Any, ...] | None
     """What `facts/` has inferred of its outputs. A copy of the op starts without."""
+    family: Any
+    """The op as its family has decoded it. It is unset until `family_of` is called."""
     _inputs: tuple[object, ...] | Var | None
     _outputs: tuple[TFlowMetaTensor, ...] | Var | None
     _hash: int | None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar
 
 import tensorflow as tf
 from tensorflow.core.framework.op_def_pb2 import OpDef
@@ -15,13 +15,10 @@ from metatf.errors import MetaReificationError, TermError, printable
 from metatf.meta.terms.variables import is_var
 from metatf.ops.library import MetaOpDefLibrary
 from metatf.ops.schema import Schema
+from metatf.ops.sizes import Dims
 
 remember = object.__setattr__
 """Sets a field of an immutable term: in its constructor, or to cache what its fields imply."""
-
-
-Dims: TypeAlias = tuple[int | None, ...] | None
-"""A static shape, as TensorFlow has it: `None` for an open size or an unknown rank."""
 
 
 def dims_in(shape: object) -> Dims:

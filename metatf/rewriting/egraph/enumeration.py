@@ -7,7 +7,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
-from metatf.meta.facts.flops import flops_of
+from metatf.meta.facts import flops_of
 from metatf.meta.terms.core import Tensor
 from metatf.rewriting.egraph.bodies import Writer
 from metatf.rewriting.egraph.classes import Classes

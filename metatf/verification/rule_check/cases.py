@@ -15,12 +15,12 @@ from metatf.graph import TFlowMetaGraph
 from metatf.graph.targets.types import Target
 from metatf.meta.terms.core import Tensor
 from metatf.meta.terms.traversal import postorder
+from metatf.ops.examples import Shape, Unfit
 from metatf.rewriting import Rule, Trace, rewrite
 from metatf.rewriting.rule import left_side
 from metatf.running.arrays import Argument
 from metatf.running.traces import graphs_of, results_of
 from metatf.verification.rule_check import variants
-from metatf.verification.rule_check.choices import Shape, Unfit
 from metatf.verification.rule_check.instances import Instantiation
 
 Example = Target | tuple[Argument, ...]

@@ -16,15 +16,16 @@ from metatf.meta import TFlowMetaNodeDef, TFlowMetaOp, TFlowMetaOpDef, mt, var
 from metatf.meta.convert.conversion import as_tensor
 from metatf.meta.facts import Rejected, shapes_of
 from metatf.meta.terms.core import Op, Tensor, op_of
-from metatf.meta.terms.dtypes import constant, type_problem, weak_attr, with_dtype
+from metatf.meta.terms.dtypes import constant, constant_value, type_problem, weak_attr, with_dtype
 from metatf.meta.terms.types import Attr, Input, Term
 from metatf.meta.terms.variables import is_form, is_var
 from metatf.ops import traits
+from metatf.ops.examples import Choices, Draft, Shape, Unfit, Want, fixed_dims
+from metatf.ops.families import Family
+from metatf.ops.sizes import Undecided
 from metatf.rewriting.forms import AnyOf, Approx, Bind, Chain, Const, Form, ProductOf, Rest, SumOf
 from metatf.running.effects import changes_state, reaches_outside
 from metatf.verification.rule_check import trial_values
-from metatf.verification.rule_check.choices import Choices, Shape, Unfit, Want
-from metatf.verification.rule_check.op_plans import plan_for
 
 T = TypeVar("T")
 
@@ -69,7 +70,7 @@ class Instantiation(Choices):
         if pattern.op.type == "Const":
             return self._leaf(pattern, want, is_constant=True)
         if id(pattern.op) not in self._built:
-            self._built[id(pattern.op)] = pattern.op, Site(self, pattern.op, want).build()
+            self._built[id(pattern.op)] = pattern.op, _PatternDraft(self, pattern.op, want).build()
         index = 0 if is_var(pattern.value_index) else pattern.value_index
         return self._built[id(pattern.op)][1].output(index)
 
@@ -88,7 +89,7 @@ class Instantiation(Choices):
         for position in sorted(range(len(parts)), key=lambda position: self.freedom(parts[position])):
             built[position] = tensor = self.tensor(parts[position], want)
             if not weak_attr(tensor):
-                shapes = [dims(t) for t in built.values() if not weak_attr(t)]
+                shapes = [fixed_dims(t) for t in built.values() if not weak_attr(t)]
                 want = Want(tensor.dtype, like(shapes), style=want.style)
         return [built[position] for position in range(len(parts))]
 
@@ -168,22 +169,22 @@ class Instantiation(Choices):
         return written if getattr(written, "ground", True) else proposal
 
 
-class Site:
-    """One op of a pattern, while its plan chooses operands and attrs. What it skips gets a plain choice."""
+class _PatternDraft(Draft):
+    """The draft of one op of a pattern. What its family's `example` skips gets a plain choice."""
 
     def __init__(self, instance: Instantiation, pattern: Op, want: Want) -> None:
-        self.instance, self.random, self.want, self._pattern = instance, instance.random, want, pattern
+        self.instance, self._pattern = instance, pattern
         op_type = pattern.type
         if not isinstance(op_type, str):
             choices = _STAND_IN_OPS.get(len(pattern.flat), _STAND_IN_OPS[2])
-            op_type = instance.bound.setdefault(pattern.op_def, self.random.choice(choices))
+            op_type = instance.bound.setdefault(pattern.op_def, instance.random.choice(choices))
         attr = pattern.node_def if is_var(pattern.node_def) else pattern.node_def.attr
         self._rest = attr if is_var(attr) else attr.rest
         self._written = {} if is_var(attr) else {key: attr[key] for key in attr.given if key not in attr.free}
-        version = TFlowMetaOpDef(self.random.choice(sorted(traits.versions_of(op_type))))
-        differs = self.random.random() < 0.3 and self._written.keys() <= version.schema.attrs.keys()
+        version = TFlowMetaOpDef(instance.random.choice(sorted(traits.versions_of(op_type))))
+        differs = instance.random.random() < 0.3 and self._written.keys() <= version.schema.attrs.keys()
         self._op_def = version if differs else TFlowMetaOpDef(op_type)
-        self.schema, self.type = self._op_def.schema, self._op_def.name
+        super().__init__(self._op_def.schema, instance, want)
         if not self.schema.known or self.schema.may_call or reaches_outside(self.type, self._written.get):
             raise Unfit(f"{self.type} cannot be generated")
         if changes_state(self.type, self._written.get) and self.schema.stateful:
@@ -197,7 +198,6 @@ class Site:
         self._types: dict[str, tf.DType] = {}
 
     def attr(self, key: str, *proposals: T) -> T:
-        """What the pattern says of an attr, else one of the proposals. `None` if the op has no such attr."""
         if key in self.schema.attrs and key not in self._attrs:
             proposal = self.random.choice(cast(Sequence[Attr], proposals) or self._plain_values(key))
             if key in self._written:
@@ -267,7 +267,6 @@ class Site:
         style: str | None = None,
         is_invertible: bool = False,
     ) -> Tensor:
-        """Build an input, unless it is built already. The options are the fields of `Want`."""
         if position not in self._operands:
             shape = shape if value is None else np.shape(value)
             want = Want(dtype or self._dtype_at(position), self._shape(shape), value, style, is_invertible)
@@ -280,15 +279,13 @@ class Site:
         shape: Sequence[int] | None = None,
         like: Callable[[list[Shape]], Shape] = operator.itemgetter(0),
     ) -> tuple[Tensor, ...]:
-        """Build an input that is a list. `like` gives a shape that suits those built before it."""
         if position not in self._operands:
             want = Want(self._dtype_at(position), self._shape(shape))
             self._keep(position, self.instance.tensors(self.patterns[position], want, like))
         return self._operands[position]
 
-    def dims(self, position: int, shape: Sequence[int] | None = None) -> Shape:
-        """Build an input, and give the shape that it came to have."""
-        return dims(self.operand(position, shape))
+    def constant(self, position: int, value: npt.ArrayLike) -> np.ndarray | None:
+        return constant_value(self.operand(position, value=value))
 
     def _shape(self, shape: Sequence[int] | None) -> Shape:
         return self.want.shape if shape is None else tuple(shape)
@@ -305,8 +302,8 @@ class Site:
 
     def build(self) -> Op:
         try:
-            plan_for(self.type)(self)
-        except (IndexError, ValueError) as error:  # an operand has a rank or a shape that the op cannot take
+            Family.of(self.type).example(self)
+        except (IndexError, ValueError, Undecided) as error:  # an operand has a shape that the op cannot take
             raise Unfit(f"the operands of {self.type} do not fit") from error
         inputs = [
             self.operands(position) if arg.is_list else self.operand(position)
@@ -329,13 +326,6 @@ class Site:
         if self.type == "Placeholder":
             raise Unfit("a placeholder in a pattern cannot be generated")
         return op
-
-
-def dims(tensor: Tensor) -> Shape:
-    found = tensor.shape.dims
-    if found is None or None in found:
-        raise Unfit(f"the shape of {tensor.op.type} is unknown")
-    return found
 
 
 def _check(op: Op) -> None:

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
+from metatf.ops.examples import Shape
 from metatf.running.samples import can_hold, spread
-from metatf.verification.rule_check.choices import Shape
 
 ORDINARY = ("positive", "signed", "wide")
 """Finite values of a moderate size, no two alike."""

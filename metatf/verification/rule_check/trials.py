@@ -11,13 +11,13 @@ import tensorflow as tf
 from metatf.meta.terms.core import Op
 from metatf.meta.terms.dtypes import constant_value
 from metatf.meta.terms.traversal import postorder
+from metatf.ops.examples import Shape
+from metatf.ops.families import Factorization
 from metatf.running.arrays import Arrays
 from metatf.running.samples import ODD_STRINGS, inputs_that_set_sizes, thresholds
 from metatf.running.sizes import has_windows
 from metatf.verification.pairing import Pair
 from metatf.verification.rule_check import trial_values
-from metatf.verification.rule_check.choices import Shape
-from metatf.verification.rule_check.op_plans import SQUARE_MATRIX_OPS
 from metatf.verification.rule_check.trial_values import BROAD, EDGES, EXTREME, ORDINARY, THRESHOLDS, TIES
 
 _RESIZINGS = 6
@@ -67,7 +67,7 @@ class Trials:
         runner = pair.before
         self._runner, self._standard, self._rng = runner, standard, rng
         self._shapes = {name: shapes[name] for name in runner.inputs}
-        squares = [op.flat[0] for op in runner.ops if op.type in SQUARE_MATRIX_OPS]
+        squares = [op.flat[0] for op in runner.ops if op.type in Factorization.where(needs_square=True)]
         self._matrices = {op.name for op in postorder(squares)}
         self._sizes = inputs_that_set_sizes(runner.ops, runner.inputs)
         self._has_windows = has_windows(runner.ops)

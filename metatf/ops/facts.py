@@ -9,8 +9,8 @@ from typing import TypeAlias
 import numpy as np
 import tensorflow as tf
 
-from metatf.meta.facts.constants import SMALL, Constant, sole_element
-from metatf.meta.facts.sizes import (
+from metatf.ops.constants import SMALL, Constant, sole_element
+from metatf.ops.sizes import (
     Dims,
     Shape,
     Size,
@@ -40,7 +40,7 @@ class Facts:
     shape: Shape
     constant: Constant | None = None
     entries: Elements | Unranked | None = None
-    """What `elements` gives, if a rule found it; or the shape of unknown rank that this vector lists."""
+    """What `elements` gives, if a family found it; or the shape of unknown rank that this vector lists."""
     repeats: Constant | None = None
     """The scalar that each element is."""
     variable: Dims = None
@@ -88,6 +88,19 @@ class Facts:
         value = self.value()
         self.entries = (None,) * length if value is None else tuple(value.ravel().tolist())
         return self.entries
+
+    def set_entries(self, entries: Elements) -> None:
+        """Note the entries of a result that is being inferred, and so is not shared yet."""
+        assert self.dtype is not None
+        numbers = [entry for entry in entries if isinstance(entry, int)]
+        if numbers and not self.dtype.min <= min(numbers) <= max(numbers) <= self.dtype.max:
+            return  # the kernel wraps around
+        if len(numbers) == len(entries):
+            self.constant = Constant.of(
+                np.array(numbers if self.shape else numbers[0], self.dtype.as_numpy_dtype)
+            )
+        if any(entry is not None for entry in entries):
+            self.entries = entries
 
     def value(self, limit: int = SMALL) -> np.ndarray | None:
         """The constant value, if no step of computing it reads or gives more than `limit` elements."""

@@ -1,31 +1,14 @@
-"""The table of direct shape rules, and how a rule reads its inputs.
-
-A rule takes an op's attrs and its inputs' facts, and gives the shape of its output, or a list for several.
-It raises `Undecided` for anything unusual or wrong, so that errors are found and worded by TensorFlow.
-"""
+"""How a family reads the facts of its operands. Each function raises `Undecided` if they do not tell."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import TypeAlias, TypeVar
+import math
+from typing import TypeVar
 
-from metatf.meta.facts.record import Elements, Facts
-from metatf.meta.facts.sizes import Shape, Sizes, Undecided, Unranked, shape_from
+from metatf.ops.facts import Elements, Facts
+from metatf.ops.sizes import Shape, Size, Sizes, Undecided, Unranked, shape_from
 
-ShapeRule: TypeAlias = Callable[..., Shape | list[Shape]]
-SHAPE_RULES: dict[str, ShapeRule] = {}
-
-_Rule = TypeVar("_Rule", bound=ShapeRule)
-
-
-def shape_rule(op_types: str | Iterable[str]) -> Callable[[_Rule], _Rule]:
-    """Registers a rule for some op types, which may be given as one text."""
-
-    def register(rule: _Rule) -> _Rule:
-        SHAPE_RULES.update(dict.fromkeys(op_types.split() if isinstance(op_types, str) else op_types, rule))
-        return rule
-
-    return register
+T = TypeVar("T")
 
 
 def require(condition: object) -> None:
@@ -33,28 +16,42 @@ def require(condition: object) -> None:
         raise Undecided
 
 
+def known(value: T | None) -> T:
+    if value is None:
+        raise Undecided
+    return value
+
+
 def ranked(tensor: Facts, rank: int | None = None, at_least: int = 0) -> Sizes:
-    """The sizes of an input of known rank."""
+    """The sizes of a tensor of known rank."""
     shape = tensor.shape
     if isinstance(shape, Unranked) or len(shape) < at_least or rank not in (None, len(shape)):
         raise Undecided
     return shape
 
 
+def fixed(tensor: Facts) -> tuple[int, ...]:
+    """The sizes of a tensor that has no open size."""
+    return known(tensor.fixed_sizes)
+
+
+def count(tensor: Facts) -> int:
+    """The number of elements of a tensor that has no open size."""
+    return math.prod(fixed(tensor))
+
+
 def entries(tensor: Facts, rank: int | None = 1) -> Elements:
     """The entries of an integer vector, or scalar, of known length."""
     ranked(tensor, rank)
-    if tensor.elements is None:
-        raise Undecided
-    return tensor.elements
+    return known(tensor.elements)
 
 
 def numbers(tensor: Facts, rank: int | None = 1) -> list[int]:
     """The entries of a constant integer vector or scalar."""
     found = entries(tensor, rank)
-    known = [entry for entry in found if isinstance(entry, int)]
-    require(len(known) == len(found))
-    return known
+    constants = [entry for entry in found if isinstance(entry, int)]
+    require(len(constants) == len(found))
+    return constants
 
 
 def axis_in(axis: int | Facts, rank: int) -> int:
@@ -64,6 +61,11 @@ def axis_in(axis: int | Facts, rank: int) -> int:
     return number % rank
 
 
+def axes_in(listed: Facts, rank: int) -> tuple[int, ...]:
+    """The axes that a constant vector or scalar names, counted from the front, in rising order."""
+    return tuple(sorted({axis_in(axis, rank) for axis in numbers(listed, None)}))
+
+
 def listed_shape(vector: Facts) -> Shape:
     """The shape that an integer vector lists."""
     if isinstance(vector.entries, Unranked):
@@ -71,3 +73,7 @@ def listed_shape(vector: Facts) -> Shape:
     sizes = entries(vector)
     require(not any(isinstance(size, int) and size < 0 for size in sizes))
     return shape_from(sizes)
+
+
+def with_size(sizes: Sizes, axis: int, size: Size) -> Sizes:
+    return (*sizes[:axis], size, *sizes[axis + 1 :])

@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterable
 from typing import TypeAlias
 
-from metatf.meta.terms.symbol import Dims
+import tensorflow as tf
 
 _SERIALS = itertools.count(1)
 _BROADCAST_OPERANDS = 8
@@ -17,7 +17,7 @@ _BROADCAST_OPERANDS = 8
 
 
 class Undecided(Exception):
-    """A direct rule does not cover this case, which may be an error. TensorFlow is asked instead."""
+    """What is known of an op's operands does not answer the question, or the op may be an error."""
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -39,6 +39,12 @@ class Symbolic:
 
     __rmul__ = __mul__
 
+    def __floordiv__(self, other: Size) -> Size:
+        return quotient(self, other)
+
+    def __rfloordiv__(self, other: int) -> Size:
+        return quotient(other, self)
+
     def __repr__(self) -> str:
         product = "*".join(self.symbols)
         return product if self.coefficient == 1 else f"{self.coefficient}*{product}"
@@ -54,6 +60,9 @@ class Unranked:
     def __repr__(self) -> str:
         return self.name
 
+
+Dims: TypeAlias = tuple[int | None, ...] | None
+"""A static shape, as TensorFlow has it: `None` for an open size or an unknown rank."""
 
 Size: TypeAlias = int | Symbolic
 Sizes: TypeAlias = tuple[Size, ...]
@@ -88,6 +97,10 @@ def static(shape: Shape) -> Dims:
     if isinstance(shape, Unranked):
         return None
     return tuple([None if isinstance(size, Symbolic) else size for size in shape])
+
+
+def static_dims(shape: tf.TensorShape) -> Dims:
+    return None if shape.rank is None else tuple(shape.as_list())
 
 
 def product(sizes: Iterable[Size]) -> Size:
@@ -166,10 +179,10 @@ def broadcast(a: Shape, b: Shape) -> Shape:
     if len(a) < len(b):
         a, b = b, a
     extra = len(a) - len(b)
-    return a[:extra] + tuple(map(_broadcast_size, a[extra:], b))
+    return a[:extra] + tuple(map(broadcast_size, a[extra:], b))
 
 
-def _broadcast_size(a: Size, b: Size) -> Size:
+def broadcast_size(a: Size, b: Size) -> Size:
     if b == 1 or a == b:
         return a
     if a == 1:

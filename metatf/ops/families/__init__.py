@@ -1,0 +1,58 @@
+"""What is true of each op, by family: its shape, FLOPs, axes, linearity, kernels and test instances."""
+
+from metatf.ops.families import others  # noqa: F401 (it registers ops)
+from metatf.ops.families.base import UNDECIDED, Axes, Family, decode, op_flops
+from metatf.ops.families.contraction import Contraction, MatrixProduct
+from metatf.ops.families.creation import ShapeReader
+from metatf.ops.families.elementwise import BROADCASTING, SUMS, UNARY, Copy, Elementwise
+from metatf.ops.families.indexing import Computed, Gather, Index, Indexing, Slice, Split
+from metatf.ops.families.layout import Concat, Layout, Pad, Repeat, Reshape, Transpose
+from metatf.ops.families.linear_algebra import DiagonalMatrix, DiagonalPart, Factorization
+from metatf.ops.families.normalization import BatchNorm, BiasAdd, PerChannel
+from metatf.ops.families.reduction import Reduction, Scan, Segments, Softmax
+from metatf.ops.families.registry import OpTypes
+from metatf.ops.families.window import Convolution, Pool, Resize, TransposedConvolution, Window
+
+__all__ = [
+    "BROADCASTING",
+    "SUMS",
+    "UNARY",
+    "UNDECIDED",
+    "Axes",
+    "BatchNorm",
+    "BiasAdd",
+    "Computed",
+    "Concat",
+    "Contraction",
+    "Convolution",
+    "Copy",
+    "DiagonalMatrix",
+    "DiagonalPart",
+    "Elementwise",
+    "Factorization",
+    "Family",
+    "Gather",
+    "Index",
+    "Indexing",
+    "Layout",
+    "MatrixProduct",
+    "OpTypes",
+    "Pad",
+    "PerChannel",
+    "Pool",
+    "Reduction",
+    "Repeat",
+    "Reshape",
+    "Resize",
+    "Scan",
+    "Segments",
+    "ShapeReader",
+    "Slice",
+    "Softmax",
+    "Split",
+    "Transpose",
+    "TransposedConvolution",
+    "Window",
+    "decode",
+    "op_flops",
+]
