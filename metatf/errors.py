@@ -48,6 +48,18 @@ class RunError(TargetError):
     """TensorFlow failed while running a target on some inputs."""
 
 
+class EffectError(TargetError):
+    """A target is not run, because it has an effect that can be neither cut out nor undone."""
+
+
+class SetupError(RunError):
+    """A target cannot be made ready to run, whatever the inputs."""
+
+
+class RunLimitError(RunError):
+    """A run on generated inputs was stopped, because it took too many steps or too much memory."""
+
+
 class MetaReificationError(MetaTFError):
     """TensorFlow rejects a term."""
 

@@ -90,9 +90,9 @@ class TFlowMetaOp(_OpFields, TFlowMetaSymbol):
     @property
     def name(self) -> Any:
         """The name that the op really got, once it has an `obj`; else the written one, or `None`."""
-        if isinstance(self.became, tf.Operation):
+        if self.became is not None and isinstance(self.became, tf.Operation):  # the second test is slow
             return self.became.name
-        return None if is_var(self.node_def) else self.node_def.name
+        return getattr(self.node_def, "name", None)
 
     @property
     def dtypes(self) -> tuple[tf.DType | None, ...] | None:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator
+from typing import Any, TypeVar
 
 from unification import Var
 
@@ -11,6 +11,8 @@ from metatf.meta.terms.collector import rare_collections
 from metatf.meta.terms.core import Op, Tensor, Value, op_of
 from metatf.meta.terms.symbol import remember
 from metatf.meta.terms.variables import is_var
+
+T = TypeVar("T")
 
 
 def postorder(roots: Iterable[Value | Var], stop: Callable[[Op], bool] | None = None) -> list[Op]:
@@ -35,6 +37,18 @@ def postorder(roots: Iterable[Value | Var], stop: Callable[[Op], bool] | None = 
                 return order
             order.append(path.pop())
             remaining = pending.pop()
+
+
+def reachable(
+    starts: Iterable[T], successors: Callable[[T], Iterable[T]], key: Callable[[T], Hashable] = id
+) -> Iterator[T]:
+    """`starts` and all that `successors` leads to, nearest first, once for each `key`. It is lazy."""
+    pending, seen = list(starts), set()
+    for item in pending:
+        if key(item) not in seen:
+            seen.add(key(item))
+            yield item
+            pending += successors(item)
 
 
 def behind_identities(tensor: Tensor, types: Container[str] = ("Identity",)) -> Tensor:
