@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 
@@ -91,16 +91,16 @@ class _Finder:
 
     def __call__(
         self, tensor: Tensor, subject: Subject
-    ) -> Iterator[tuple[list[Tensor | bool | None], list[Op]]]:
+    ) -> tuple[list[Tensor | bool | None], list[Op]] | None:
         layer = self.recognize(Node(tensor)) if tensor.dtype and tensor.dtype.is_floating else None
         if layer is None or layer.lies_in_a_callee or self._goes_on(tensor, subject):
-            return
+            return None
         if self.recognize is dropouts.recognize and not dropouts.is_drawn_anew(layer.inner[-1], subject):
-            return
+            return None
         pairs = list(zip(layer.operands, self.is_wanted, strict=False))
         operands = [_term(layer, operand) if is_wanted else None for operand, is_wanted in pairs]
-        if [operand is not None for operand in operands] == list(self.is_wanted):
-            yield operands, layer.ops()
+        is_complete = [operand is not None for operand in operands] == list(self.is_wanted)
+        return (operands, layer.ops()) if is_complete else None
 
     def _goes_on(self, tensor: Tensor, subject: Subject) -> bool:
         """Whether an op that reads a normalized `tensor` applies the layer's scale or offset."""

@@ -12,11 +12,9 @@ from unification import reify
 from unification.core import unground_lvars
 
 from metatf.errors import TermError
-from metatf.meta.logic.stand_ins import unwritten_fields
-from metatf.meta.logic.substitution import Substitution, variables_in
+from metatf.meta.logic.stand_ins import unknown_variables, without_defaults
 from metatf.meta.logic.unifier import unify_terms
 from metatf.meta.terms.types import Bindings, TensorLike, Value, Var
-from metatf.meta.terms.variables import is_var
 from metatf.rewriting.compiler import as_pattern
 
 State: TypeAlias = Bindings
@@ -34,9 +32,7 @@ def unknown_in(value: TensorLike, state: State) -> list[Var]:
     # miniKanren builds a term up as a list, which is no term until it is whole.
     if issubclass(type(current), ConsPair | ExpressionTuple) and (unbound := unground_lvars(current, {})):
         return list(unbound)
-    term = as_pattern(current)
-    unwritten = {} if is_var(term) else unwritten_fields(term)
-    return [variable for variable in variables_in(term) if variable not in unwritten]
+    return unknown_variables(as_pattern(current))
 
 
 def not_bound(goal: str, argument: str, variable: Var, advice: str) -> TermError:
@@ -46,11 +42,9 @@ def not_bound(goal: str, argument: str, variable: Var, advice: str) -> TermError
 def known(value: TensorLike, state: State, goal: str, argument: str) -> Value:
     """The term that `value` has become, which may hold no logic variable."""
     term = as_pattern(reify(value, bindings_of(state)))
-    if getattr(term, "ground", False):
-        return term
-    if unknown := unknown_in(value, state):
+    if not getattr(term, "ground", False) and (unknown := unknown_in(value, state)):
         raise not_bound(goal, argument, unknown[0], f"Put the goal that binds it before {goal}.")
-    return Substitution(unwritten_fields(term).__getitem__)(term)
+    return without_defaults(term)
 
 
 def if_unified(left: object, right: object, state: State) -> Iterator[State]:

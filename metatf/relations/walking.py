@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator
-from typing import TypeAlias
+from collections.abc import Hashable, Iterator
 
 from unification import reify
 
@@ -17,14 +16,12 @@ from metatf.ops import values
 from metatf.relations.goals import Goal, State, bindings_of, if_unified, known, unknown_in
 from metatf.rewriting.compiler import as_pattern, root_types
 from metatf.rewriting.engine import Engine, replace_at
+from metatf.rewriting.law import Law, Rules, flattened
 from metatf.rewriting.matching import Pattern
 from metatf.rewriting.rules import Rule
 from metatf.rewriting.safety import Refused
 from metatf.rewriting.scope import Scope
 from metatf.rewriting.searchers import Relation, name_of
-
-Rewriting: TypeAlias = Relation | Rule
-"""A `Law` is a relation too."""
 
 
 def matcho(pattern: TensorLike, term: TensorLike) -> Goal:
@@ -66,14 +63,14 @@ def subtermo(sub: TensorLike, graph: TensorLike) -> Goal:
     return goal
 
 
-def rewriteo(relation: Rewriting | Iterable[Rewriting], before: TensorLike, after: TensorLike) -> Goal:
+def rewriteo(relation: Rules, before: TensorLike, after: TensorLike) -> Goal:
     """`after` is `before` with a relation, rule or law, or one of a list, applied at one place.
 
     It gives each place and result once. A law applies in both directions. If only `after` is known,
     relations and laws run backwards. An application that a rule would be refused, or that changes nothing,
     is no answer.
     """
-    listed = _listed(relation, "rewriteo")
+    listed = flattened(relation, "rewriteo")
     is_reversible = not any(isinstance(each, Rule) for each in listed)
 
     def goal(state: State) -> Iterator[State]:
@@ -99,26 +96,23 @@ def _single_steps(rules: list[Rule], body: Body) -> Iterator[Value]:
         # Two places may give equal graphs, and both count. One place gives each graph once.
         seen = set()
         for rule in rules:
-            if not rule.searcher.may_be_at(op_of(value).type):
-                continue
-            for match in filter(rule.is_valid, rule.searcher.matches(value, scope)):
-                for (new,) in rule.replacements(match):
-                    try:
-                        result = replace_at(body, match, new, rule)
-                    except Refused as error:
-                        engine.refuse(rule, value, str(error))
-                        continue
-                    if result is not None and new not in seen:
-                        seen.add(new)
-                        yield library.gradients.restored(result).outputs[0]
+            for match, new in rule.results(value, scope):
+                try:
+                    result = replace_at(body, match, new, rule)
+                except Refused as error:
+                    engine.rules.refuse(rule, value, str(error))
+                    continue
+                if result is not None and new not in seen:
+                    seen.add(new)
+                    yield library.gradients.restored(result).outputs[0]
 
 
-def fixpointo(relation: Rewriting | Iterable[Rewriting], before: TensorLike, after: TensorLike) -> Goal:
+def fixpointo(relation: Rules, before: TensorLike, after: TensorLike) -> Goal:
     """`after` is `before` with a relation, rule or law, or a list, applied until none holds anywhere.
 
     A law applies from left to right. The goal has one answer, which is `before` itself if nothing applies.
     """
-    listed = _listed(relation, "fixpointo")
+    listed = flattened(relation, "fixpointo")
 
     def goal(state: State) -> Iterator[State]:
         body = Body((known(before, state, "fixpointo", "before"),), named=False)
@@ -130,20 +124,12 @@ def fixpointo(relation: Rewriting | Iterable[Rewriting], before: TensorLike, aft
     return goal
 
 
-def _listed(given: Rewriting | Iterable[Rewriting], goal: str) -> list[Rewriting]:
-    if isinstance(given, Rule) or callable(given):
-        return [given]
-    if not isinstance(given, Iterable) or isinstance(given, str):
-        raise TermError(f"{goal} takes a relation, a Rule, a Law or a list of them, not {given!r}.")
-    return [each for item in given for each in _listed(item, goal)]
-
-
-def _directions(given: Rewriting, state: State, backwards: bool = False) -> list[Rule]:
-    """The rules that something stands for. A relation sees what the query has bound so far."""
+def _directions(given: Law | Rule | Relation, state: State, backwards: bool = False) -> list[Rule]:
+    """The rules of a law, a rule or a relation. A relation sees what the query has bound so far."""
     if isinstance(given, Rule):
         return [given]
-    if hasattr(given, "forwards"):
-        return list(given.rules)  # type: ignore[attr-defined]
+    if isinstance(given, Law):
+        return given.rules
 
     def in_state(a: Term, b: Term) -> Goal:
         return lambda _: (given(b, a) if backwards else given(a, b))(state)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import abc
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
@@ -21,48 +20,50 @@ from metatf.rewriting.matching import Match, Pattern
 
 Replacement: TypeAlias = Written | tuple[Written, ...]
 ReplacementFunction: TypeAlias = Callable[[Match], Replacement | Iterator[Replacement | None] | None]
-Keep: TypeAlias = Callable[[Match, Any], object]
+
+Applier: TypeAlias = Callable[[Match], Iterable[tuple[Value, ...]]]
+"""Gives any number of replacements for a match, each a tuple with a term for each of its roots."""
 
 
-class Applier(abc.ABC):
-    """A function from a match to any number of replacements, each a tuple with a term for each root."""
-
-    looks_past_pattern = True
-    """Whether a replacement may stand for more ops than the pattern spells out."""
-    why_none = "its function returned None"
-    """What `explain` says of a match that has no replacement."""
-
-    @abc.abstractmethod
-    def __call__(self, match: Match) -> Iterable[tuple[Value, ...]]: ...
-
-
-def applier_for(replacement: Replacement | ReplacementFunction | Applier, pattern: Pattern) -> Applier:
+def applier_for(replacement: Any, pattern: Pattern) -> Applier:
     """The applier for the second argument of `Rule`."""
-    if isinstance(replacement, Applier):
-        return replacement
-    return Computed(replacement, pattern) if is_function(replacement) else Template(replacement, pattern)
+    if not is_function(replacement):
+        return _Template(replacement, pattern)
+    return as_found if replacement is as_found else functools.partial(_computed, replacement, pattern)
 
 
 def is_function(replacement: object) -> bool:
     return callable(replacement) and not isinstance(replacement, TFlowMetaSymbol)
 
 
-class Template(Applier):
+def as_found(match: Any) -> Any:
+    """The applier for a searcher that finds the replacements along with the match."""
+    return match.found
+
+
+def _computed(function: ReplacementFunction, pattern: Pattern, match: Match) -> Iterator[tuple[Value, ...]]:
+    """Calls a function of the match. What that returns or yields may hold the pattern's variables."""
+    returned = function(match)
+    for written in returned if isinstance(returned, Iterator) else (returned,):
+        if written is not None:
+            terms = _outputs(written, pattern)
+            is_ground = all(getattr(term, "ground", False) for term in terms)
+            yield from (terms,) if is_ground else _Template(written, pattern)(match)
+
+
+class _Template:
     """Fills the variables of a term with what the match binds them to."""
 
-    looks_past_pattern = False
-
     def __init__(self, written: Replacement, pattern: Pattern) -> None:
-        self._written = written
-        self._is_variable = is_var(written) and not is_form(written)
+        self._variable = written if is_var(written) and not is_form(written) else None
         self._terms = _outputs(written, pattern)
         self._open_ops = open_ops(self._terms)
         self._unwritten = unwritten_fields(self._terms)
         _check_bound(self._terms, {*pattern.slots, *self._unwritten})
 
     def __call__(self, match: Match) -> Iterable[tuple[Value, ...]]:
-        if self._is_variable:  # the commonest replacement needs no substitution
-            return ((as_pattern(match.term(self._written)),),)
+        if self._variable is not None:  # the commonest replacement needs no substitution
+            return ((as_pattern(match.term(self._variable)),),)
 
         def lookup(variable: Var) -> object:
             if is_form(variable):
@@ -71,50 +72,6 @@ class Template(Applier):
 
         fill = Substitution(lookup)
         return (tuple(map(as_pattern, fill(self._terms, self._open_ops))),)
-
-    def __repr__(self) -> str:
-        return repr(self._written)
-
-
-class Computed(Applier):
-    """Calls a function of the match. What it returns or yields may hold the pattern's variables."""
-
-    def __init__(self, function: ReplacementFunction, pattern: Pattern) -> None:
-        self._function, self._pattern = function, pattern
-
-    def __call__(self, match: Match) -> Iterator[tuple[Value, ...]]:
-        returned = self._function(match)
-        for written in returned if isinstance(returned, Iterator) else (returned,):
-            if written is None:
-                continue
-            terms = _outputs(written, self._pattern)
-            if all(getattr(term, "ground", False) for term in terms):
-                yield terms
-            else:
-                yield from Template(written, self._pattern)(match)
-
-    def __repr__(self) -> str:
-        return getattr(self._function, "__name__", "...").replace("<lambda>", "...")
-
-
-class AsFound(Applier):
-    """Gives the replacements that the searcher found along with the match."""
-
-    def __call__(self, match: Match) -> Iterable[tuple[Value, ...]]:
-        return match.found  # type: ignore[attr-defined, no-any-return]
-
-
-class Filtered(Applier):
-    """Gives those replacements of another applier that `keep(match, replacement)` accepts."""
-
-    why_none = "it has no replacement that keep= accepts"
-
-    def __init__(self, applier: Applier, keep: Keep) -> None:
-        self._applier, self._keep = applier, keep
-        self.looks_past_pattern = applier.looks_past_pattern
-
-    def __call__(self, match: Match) -> Iterator[tuple[Value, ...]]:
-        return (new for new in self._applier(match) if self._keep(match, new if len(new) > 1 else new[0]))
 
 
 def _outputs(replacement: Replacement, pattern: Pattern) -> tuple[Term, ...]:

@@ -1,9 +1,11 @@
-"""What a pattern's node asks of a graph's node: its name, its device, and its attrs."""
+"""Compiles what a pattern asks of a node apart from its inputs: its name, its device and its attrs."""
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 from metatf.errors import TermError
 from metatf.meta.logic.calls import calls_the_same
@@ -21,131 +23,82 @@ from metatf.rewriting.machine import Machine, Registers
 SlotOf = Callable[[Var], int]
 """Gives the register of a variable."""
 
+Test = Callable[[Any, Registers, Machine], bool]
+"""Whether a value from the graph is what the pattern wants. It may bind variables."""
+
 _BOOKKEEPING = frozenset([SHAPE_HINT, CLOSURE, COLOCATION, CUSTOM_GRADIENT, "_read_only_resource_inputs"])
 
 
-@dataclasses.dataclass(frozen=True)
-class Equals:
+class AttrCheck(NamedTuple):
+    """Reads one field of a node and tests it. `label` and `wanted` are for `explain`."""
+
+    label: str
     wanted: object
-
-    def passes(self, found: object, registers: Registers, machine: Machine) -> bool:
-        return values.same(found, self.wanted)
-
-
-@dataclasses.dataclass(frozen=True)
-class Binds:
-    slot: int
-
-    def passes(self, found: object, registers: Registers, machine: Machine) -> bool:
-        return machine.bind(registers, self.slot, found)
-
-
-@dataclasses.dataclass(frozen=True)
-class Unifies:
-    """For the parts of a pattern that have no meaning beyond their syntax."""
-
-    wanted: object
-    slots: tuple[tuple[Var, int], ...]
-
-    @classmethod
-    def of(cls, wanted: object, slot_of: SlotOf) -> Unifies:
-        return cls(wanted, tuple((variable, slot_of(variable)) for variable in variables_in(wanted)))
-
-    def passes(self, found: object, registers: Registers, machine: Machine) -> bool:
-        bound = unify_terms(self.wanted, found, {})
-        if bound is False:
-            return False
-        return all(machine.bind(registers, slot, bound.get(variable)) for variable, slot in self.slots)
-
-
-@dataclasses.dataclass(frozen=True)
-class Several:
-    """Tests of which all must pass, or else the first that does."""
-
-    tests: tuple[Test, ...]
-    needs_all: bool
-
-    def passes(self, found: object, registers: Registers, machine: Machine) -> bool:
-        if self.needs_all:
-            return all(test.passes(found, registers, machine) for test in self.tests)
-        for test in self.tests:
-            tried = registers.copy()  # a test that fails leaves no variable bound
-            if test.passes(found, tried, machine):
-                registers[:] = tried
-                return True
-        return False
-
-
-@dataclasses.dataclass(frozen=True)
-class CallsTheSame:
-    """For an attr that names functions, which each trace names anew. It tests the whole node."""
-
-    written: TFlowMetaNodeDef
-    key: str
-
-    def passes(self, found: object, registers: Registers, machine: Machine) -> bool:
-        return isinstance(found, TFlowMetaNodeDef) and calls_the_same(self.written, found, self.key)
-
-
-Test = Equals | Binds | Unifies | Several | CallsTheSame
-
-
-@dataclasses.dataclass(frozen=True)
-class Check:
-    """Tests a field of a node: its "name", its "device", an "attr" or "function", or its other "attrs"."""
-
-    field: str
-    wanted: object
+    read: Callable[[TFlowMetaNodeDef], object]
     test: Test
-    key: str = ""
-    apart_from: tuple[str, ...] = ()
-
-    def read(self, node: TFlowMetaNodeDef) -> object:
-        if self.field == "function":
-            return node
-        if self.key:
-            return node.attr.get(self.key)
-        return node.attr.apart_from(self.apart_from) if self.field == "attrs" else getattr(node, self.field)
-
-    @property
-    def label(self) -> str:
-        return f"attr {self.key!r}" if self.key else self.field
 
 
-def node_checks(pattern: TFlowMetaNodeDef, op_type: str, slot_of: SlotOf) -> tuple[Check, ...]:
+def unifies_with(wanted: object, slot_of: SlotOf) -> Test:
+    """The test for a part of a pattern that has no meaning beyond its syntax."""
+    if is_var(wanted):
+        slot = slot_of(wanted)
+        return lambda found, registers, machine: machine.bind(registers, slot, found)
+    slots = {variable: slot_of(variable) for variable in variables_in(wanted)}
+
+    def test(found: object, registers: Registers, machine: Machine) -> bool:
+        bound = unify_terms(wanted, found, {})
+        return bound is not False and all(machine.bind(registers, slots[v], bound.get(v)) for v in slots)
+
+    return test
+
+
+def _passes_any(tests: Sequence[Test], found: object, registers: Registers, machine: Machine) -> bool:
+    for test in tests:
+        tried = registers.copy()  # a test that fails must leave no variable bound
+        if test(found, tried, machine):
+            registers[:] = tried
+            return True
+    return False
+
+
+def node_checks(pattern: TFlowMetaNodeDef, op_type: str, slot_of: SlotOf) -> tuple[AttrCheck, ...]:
     """The checks for a node of `op_type`, which is the pattern's type or another version of it."""
     attr, schema = pattern.attr, TFlowMetaOpDef(op_type).schema
     written = {} if is_var(attr) else {key: attr[key] for key in attr.given}
     others = attr if is_var(attr) else attr.rest
 
-    def test_of(wanted: object, key: str) -> Test:
+    def test_of(wanted: object, key: str = "") -> Test:
         if type(wanted) is AnyOf or type(wanted) is Bind:
             parts = [Attrs.of(attr.op_def, {key: part})[key] if key else part for part in wanted.args]
-            return Several(tuple(test_of(part, key) for part in parts), needs_all=type(wanted) is Bind)
+            tests = [test_of(part, key) for part in parts]
+            if type(wanted) is AnyOf:
+                return partial(_passes_any, tests)
+            return lambda *arguments: all(test(*arguments) for test in tests)
         if is_form(wanted):
             raise TermError(f"{wanted} cannot stand for a node's name or attr; only any_of and bind can.")
-        if is_var(wanted):
-            return Binds(slot_of(wanted))
-        return Unifies.of(wanted, slot_of) if holds_variable(wanted) else Equals(wanted)
+        if holds_variable(wanted):
+            return unifies_with(wanted, slot_of)
+        return lambda found, *_: values.same(found, wanted)
 
-    def check(field: str, wanted: object, key: str = "") -> Check:
-        return Check(field, wanted, test_of(wanted, key), key, tuple(written) if field == "attrs" else ())
+    def attr_check(key: str, wanted: object) -> AttrCheck:
+        label = f"attr {key!r}"
+        if key in schema.function_attrs and key in written and not holds_variable(wanted):
+            # Each trace names its functions anew, so their bodies are compared.
+            return AttrCheck(label, wanted, lambda node: node, lambda n, *_: calls_the_same(pattern, n, key))
+        return AttrCheck(label, wanted, lambda node: node.attr.get(key), test_of(wanted, key))
 
     checks = []
-    if pattern.name is not None:
-        checks.append(check("name", pattern.name))
-    if pattern.device:
-        checks.append(check("device", pattern.device))
+    for field, wanted in ("name", pattern.name), ("device", pattern.device or None):
+        if wanted is not None:
+            checks.append(AttrCheck(field, wanted, attrgetter(field), test_of(wanted)))
     for key, wanted in written.items():
         is_free = key in attr.free or key in traits.HINT_ATTRS or key in _BOOKKEEPING
         says_nothing = key not in schema.attrs and values.same(wanted, attr.schema.defaults.get(key))
-        if key in schema.function_attrs and not holds_variable(wanted):
-            checks.append(Check("function", wanted, CallsTheSame(pattern, key), key))
-        elif holds_variable(wanted) or not (is_free or says_nothing):
-            checks.append(check("attr", wanted, key))
+        if key in schema.function_attrs or holds_variable(wanted) or not (is_free or says_nothing):
+            checks.append(attr_check(key, wanted))
     if others is not None:
-        return (*checks, check("attrs", others))
+        return (*checks, AttrCheck("attrs", others, lambda n: n.attr.apart_from(written), test_of(others)))
     for key, default in schema.defaults.items():
         if key not in written and key not in schema.inferred and key not in traits.HINT_ATTRS:
-            checks.append(check("attr", default, key))
+            checks.append(attr_check(key, default))
     return tuple(checks)

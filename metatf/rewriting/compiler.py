@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple, TypeAlias
 
 import tensorflow as tf
@@ -22,7 +23,7 @@ from metatf.meta.terms.types import TensorLike, Term, Var
 from metatf.meta.terms.variables import is_form, is_var
 from metatf.ops import traits
 from metatf.rewriting import forms, instructions, unordered
-from metatf.rewriting.attr_checks import Binds, Unifies, node_checks
+from metatf.rewriting.attr_checks import node_checks, unifies_with
 from metatf.rewriting.machine import Code, Instruction
 
 Written: TypeAlias = TensorLike | Op | tf.Operation
@@ -31,7 +32,7 @@ Written: TypeAlias = TensorLike | Op | tf.Operation
 _CONSTANTS = frozenset(["Const", "Identity"])
 _NUMBERS = _CONSTANTS | {"Cast"}
 _REPEATED_SIZE = 32
-"""A part that a pattern uses twice is matched twice up to this size; past it, both must be one value."""
+"""A subterm that a pattern uses twice is matched twice up to this size. Larger ones must be one value."""
 
 
 def as_pattern(value: Written) -> Term:
@@ -70,7 +71,7 @@ def root_types(pattern: Term) -> frozenset[str] | None:
             found |= _NUMBERS
         elif op is None or not isinstance(op.type, str):
             return None
-        elif op.type == "Const" or _ranged_tensor(op) is not None:
+        elif op.type == "Const" or _tensor_with_all_axes(op) is not None:
             found |= _NUMBERS | {op.type}
         else:
             found |= traits.versions_of(op.type) | ({"MatMul"} if may_be_matmul(op) else set())
@@ -95,12 +96,12 @@ class Compiler:
         self.matched: list[int] = []
         """The registers that hold the ops, or lists of ops, that the pattern itself spells out."""
         self.wrappers: list[int] = []
-        """Those of them for which the pattern spells out a custom gradient too."""
+        """The registers among `matched` whose ops the pattern spells out with their custom gradient."""
         self.used: dict[int, None] = {}
         """The variables' registers that were asked for since this was last cleared."""
         self._nesting = 0
         self._sizes: dict[int, int] = {}
-        self._alive: list[Term] = []  # `_sizes` goes by identity
+        self._alive: list[Term] = []  # `_sizes` is keyed by `id`, so these must not be freed
 
     def register(self, count: int = 1) -> int:
         """The first of `count` new registers."""
@@ -131,31 +132,31 @@ class Compiler:
             if is_form(part):
                 code += self._form(part, at)
             elif is_var(part):
-                code.append(instructions.BindVariable(at, self.slot_of(part), part))
+                code.append(partial(instructions.bind_variable, at, self.slot_of(part), part))
             elif op is None or not _is_plain(part, op):
                 field = "op" if part is op else "term"
-                code.append(instructions.TestField(at, field, part, Unifies.of(part, self.slot_of)))
+                code.append(self._field(at, field, part))
             elif id(op) in seen and self._sizes[id(op)] > _REPEATED_SIZE:
-                code.append(instructions.Repeat(at, seen[id(op)], part.value_index))  # type: ignore[union-attr]
+                code.append(partial(instructions.match_again, at, seen[id(op)], part.value_index))  # type: ignore[union-attr]
             elif getattr(op.node_def.attr, "number", None) is not None:
-                code.append(instructions.MatchNumber(at, op.node_def.attr))
-            elif user is not None and (ranged := _ranged_tensor(op)) is not None:
+                code.append(partial(instructions.match_number, at, op.node_def.attr))
+            elif user is not None and (ranged := _tensor_with_all_axes(op)) is not None:
                 slot = self.slot_of(ranged) if is_var(ranged) and not is_form(ranged) else None
-                last.append(instructions.AllAxes(at, self.compile(part, at), slot, user))
+                last.append(partial(instructions.match_all_axes, self.compile(part, at), slot, user))
             elif user is not None and type(part) is Tensor and depends_only_on_shapes(part):
-                last.append(self._folded(part, at))
+                slots = {variable: self.slot_of(variable) for variable in variables_in(part)}
+                last.append(partial(instructions.match_folded, self.compile(part, at), part, slots))
             else:
                 seen[id(op)] = at
                 pending += reversed(self._op(part, op, at, code))
         self._nesting -= 1
         return Code(root, (*code, *last), root_types(pattern))
 
-    def _folded(self, part: Tensor, at: int) -> Instruction:
-        slots = {variable: self.slot_of(variable) for variable in variables_in(part)}
-        return instructions.Folded(at, self.compile(part, at), part, slots)
+    def _field(self, at: int, field: str, wanted: object) -> Instruction:
+        return partial(instructions.match_field, at, field, wanted, unifies_with(wanted, self.slot_of))
 
     def _measure(self, pattern: Term) -> None:
-        """Note each op's size as a tree. An op with an identity counts as large: it is never two ops."""
+        """Record each op's size as a tree. An input or stateful op counts as large: it must match one op."""
         self._alive.append(pattern)
         for op in postorder([pattern], lambda op: id(op) in self._sizes):
             size = 1 + sum(self._sizes[id(dep)] for dep in op.deps)
@@ -175,26 +176,24 @@ class Compiler:
         output = part.value_index if type(part) is Tensor else None
         first = self.register(0 if schema.has_list_input else len(op.flat))
         operands = None if schema.has_list_input or op.type == "Const" else slice(first, self.size)
-        code.append(instructions.MatchOp(at, op.type, checks, output, operands))
+        code.append(instructions.MatchOp(at, op.type, checks, output, operands).run)
         if type(part) is Tensor and is_var(part.given_dtype):
-            dtype = part.given_dtype
-            code.append(instructions.TestField(at, "dtype", dtype, Binds(self.slot_of(dtype))))
+            code.append(self._field(at, "dtype", part.given_dtype))
         if op.control_inputs and op.source is None:
-            test = Unifies.of(op.control_inputs, self.slot_of)
-            code.append(instructions.TestField(at, "control_inputs", op.control_inputs, test))
+            code.append(self._field(at, "control_inputs", op.control_inputs))
         # A part of a graph, used as a pattern, stands for itself: its operands are not tried both ways.
         commutes = schema.commutative and not (op.ground and op.node_def.name)
         if schema.has_list_input:
             return self._arguments(op, at, commutes, code)
         if commutes and len(op.flat) == 2:
-            code.append(instructions.Commute(at, first))
+            code.append(partial(instructions.commute, at, first))
         return [_Part(tensor, register, at) for register, tensor in enumerate(op.flat, first)]
 
     def _arguments(self, op: Op, at: int, commutes: bool, code: list[Instruction]) -> list[_Part]:
         """As `_op`, for the inputs of an op that takes lists."""
         arguments = written_inputs(op)
         first = self.register(len(arguments))
-        code.append(instructions.Arguments(at, first, len(arguments)))
+        code.append(partial(instructions.load_arguments, at, slice(first, self.size)))
         parts = []
         for source, argument in enumerate(arguments, first):
             if type(argument) is not tuple:
@@ -202,14 +201,14 @@ class Compiler:
             elif commutes:
                 code.append(self._in_any_order(argument, at, source))
             else:
-                items, remainder, gap = self._split(argument)
+                items, rest, gap = self._split(argument)
                 start = self.register(len(items))
-                code.append(instructions.Spread(at, source, start, len(items), remainder, gap))
+                code.append(partial(instructions.spread_list, at, source, slice(start, self.size), rest, gap))
                 parts += [_Part(as_pattern(item), register, at) for register, item in enumerate(items, start)]
         return parts
 
     def _split(self, patterns: Sequence[Written]) -> tuple[list[Written], int | None, int]:
-        """The patterns but for `rest`; its variable's register; and its position."""
+        """The patterns other than `rest(v)`, the register of `v`, and the position of `rest(v)`."""
         rests = [(at, pattern) for at, pattern in enumerate(patterns) if type(pattern) is forms.Rest]
         if len(rests) > 1:
             raise TermError("A list, sum or product may hold one rest() at most.")
@@ -220,26 +219,30 @@ class Compiler:
         return items, self.slot_of(rest.variable), gap
 
     def _in_any_order(self, patterns: Sequence[Written], at: int, terms: int) -> Instruction:
-        items, remainder, _ = self._split(patterns)
-        return unordered.InAnyOrder(at, terms, tuple(map(self.compile, items)), remainder)
+        items, rest, _ = self._split(patterns)
+        return partial(unordered.match_in_any_order, at, terms, tuple(map(self.compile, items)), rest)
 
     def _form(self, form: Var, at: int) -> list[Instruction]:
         if type(form) is forms.AnyOf:
-            return [instructions.Choose(at, tuple(self.compile(option, at) for option in form.options))]
+            return [
+                partial(instructions.choose, at, tuple(self.compile(option, at) for option in form.options))
+            ]
         if type(form) is forms.Bind:
             inner = self.compile(form.pattern, at).instructions
-            return [*inner, instructions.BindVariable(at, self.slot_of(form.variable), form.variable)]
+            return [
+                *inner,
+                partial(instructions.bind_variable, at, self.slot_of(form.variable), form.variable),
+            ]
         if type(form) is forms.Const:
-            return [instructions.BindConstant(at, self.slot_of(form.variable))]
+            return [partial(instructions.bind_constant, at, self.slot_of(form.variable))]
         if type(form) is forms.OfType:
-            return [instructions.TestType(at, form.types)]
+            return [partial(instructions.match_type, at, form.types)]
         if type(form) is forms.Approx:
-            return [instructions.MatchNumber(at, form)]
+            return [partial(instructions.match_number, at, form)]
         if type(form) in forms.CHAINS:
             terms, joints = self.register(), self.register()
             self.matched.append(joints)
-            most = None if form.is_open else len(form.terms)
-            flatten = unordered.Flatten(at, form.types, most, terms, joints)
+            flatten = partial(unordered.flatten, at, form, terms, joints)
             return [flatten, self._in_any_order(form.terms, at, terms)]
         if type(form) is forms.Recognized:
             return self._recognized(form, at)
@@ -249,7 +252,7 @@ class Compiler:
         first, ops = self.register(len(form.patterns)), self.register()
         self.matched.append(ops)
         self.wrappers.append(ops)
-        code: list[Instruction] = [instructions.Recognize(at, form, first, ops)]
+        code: list[Instruction] = [partial(instructions.recognize, at, form, slice(first, ops), ops)]
         for register, pattern in enumerate(form.patterns, first):
             if pattern is not None:
                 code += self.compile(pattern, register).instructions
@@ -257,12 +260,12 @@ class Compiler:
 
 
 def _is_plain(part: Term, op: Op) -> bool:
-    """Whether the variables in an op stand only where patterns give them a meaning."""
+    """Whether an op can be compiled: no variable stands for its type, node, input list or output index."""
     fields = op.op_def, op.node_def, op.inputs, getattr(part, "value_index", 0)
     return not any(map(is_var, fields)) and not is_var(op.node_def.op)
 
 
-def _ranged_tensor(op: Op) -> Term | None:
+def _tensor_with_all_axes(op: Op) -> Term | None:
     """`x`, if `op` is `range(0, rank(x), 1)`, as a reduction over all axes of a variable is traced."""
     if op.type != "Range" or op.ground or len(op.flat) != 3:
         return None

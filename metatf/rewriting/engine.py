@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import tensorflow as tf
 
@@ -21,15 +21,16 @@ from metatf.meta.terms.collector import rare_collections
 from metatf.meta.terms.core import Tensor, Value, op_of
 from metatf.meta.terms.keys import identity_of
 from metatf.rewriting.functions import Functions
-from metatf.rewriting.identities import Identities
+from metatf.rewriting.uncopied import UncopiedOps
 from metatf.rewriting.matching import Match
 from metatf.rewriting.memory import Memory
 from metatf.rewriting.planning import planned
-from metatf.rewriting.rule_set import Rules, RuleSet
+from metatf.rewriting.law import Rules
+from metatf.rewriting.rule_set import RuleSet
 from metatf.rewriting.rules import Rule
 from metatf.rewriting.scope import Scope
 from metatf.rewriting.splicing import Splicer, is_same_node
-from metatf.rewriting.steps import Steps
+from metatf.rewriting.step_counter import StepCounter
 from metatf.rewriting.sweep import Sweep
 from metatf.rewriting.trace import Trace
 
@@ -73,14 +74,14 @@ class Engine:
         self, rules: Rules, trace: Trace | None = None, once: bool = False, max_steps: int | None = None
     ) -> None:
         self.rules = RuleSet(rules, trace, once, max_steps)
-        self.refuse = self.rules.refuse
         self.steps = 0
         """The rewrites made so far, in all bodies."""
-        self._held: dict[str, str] = {}
+        self._obstacles: dict[str, str] = {}
+        """For each function whose formulas a caller's gradient rests on, the reason to give."""
 
     def rewritten(self, program: Program) -> Program:
         """The program once no rule fires in any of its bodies."""
-        self._held |= {} if self.rules.keeps_gradients else held_functions(program)
+        self._obstacles |= {} if self.rules.keeps_gradients else held_functions(program)
 
         @functools.cache
         def shares_memory() -> bool:
@@ -89,7 +90,7 @@ class Engine:
 
         def apply(body: Body, library: Library, entered: tuple[str | None, ...] = ()) -> Body:
             if not body.named and body is not program.main:
-                body = self._identities(program.main).restored_in(body)
+                body = self._uncopied(program.main).restored_in(body)
             entered = (*entered, body.function)
             functions = Functions(library, lambda inner: apply(inner, library, entered), entered)
             return self.apply(body, functions, body.function is not None and shares_memory())
@@ -97,57 +98,52 @@ class Engine:
         new = with_history(program, program.map_with_library(apply))
         if new.main.named or new.main is program.main:
             return new
-        return new.with_main(self._identities(new.main).with_own_scratch())
+        return new.with_main(self._uncopied(new.main).with_own_scratch())
 
-    def _identities(self, body: Body) -> Identities:
-        return Identities(Scope(body, callees=self.rules.callees), self.rules.keeps_gradients)
+    def _uncopied(self, body: Body) -> UncopiedOps:
+        return UncopiedOps(Scope(body, callees=self.rules.callees), self.rules.keeps_gradients)
 
     @rare_collections()
     def apply(self, body: Body, functions: Functions | None = None, shares_memory: bool = False) -> Body:
-        """The body once no rule fires in it; the very same body if none ever did.
+        """The body once no rule fires in it; the same object if none ever did.
 
         If it `shares_memory` with its caller, its arguments and results may be overwritten.
         """
         if self.rules.trace is not None:
             self.rules.trace.graphs += 1
-        steps = Steps(self.rules, len(body.ops))
-        new = behind_feeds(
-            body, lambda hidden: self._settled(hidden, functions or Functions(), steps, shares_memory)
-        )
+        steps = StepCounter(self.rules, len(body.ops))
+
+        def scope_of(body: Body) -> Scope:
+            exposed = _arguments_and_results(body) if shares_memory else []
+            obstacle = self._obstacles.get(str(body.function))
+            return Scope(body, self.rules.memo, self.rules.callees, exposed, obstacle, functions)
+
+        new = behind_feeds(body, lambda inner: _to_fixpoint(inner, self.rules, scope_of, steps))
         self.steps += steps.count
         return new
 
-    def _settled(self, body: Body, functions: Functions, steps: Steps, shares_memory: bool) -> Body:
-        rules, is_settled = self.rules, False
-        if rules.first is not None:
-            body, _ = self._swept(body, rules.first, steps, shares_memory)
-        for _ in range(limits.PASSES):
-            start = steps.count
-            for rule in rules.planning:
-                held = self._held.get(str(body.function))
-                body = planned(
-                    rule, rules, Scope(body, rules.memo, rules.callees, (), held, functions), steps
-                )
-            is_settled = is_settled and steps.count == start
-            if is_settled and not rules.multiple:
-                return body
-            body, is_settled = self._swept(body, rules, steps, shares_memory, is_settled)
-            if rules.once or steps.count == start:
-                return body
-        raise steps.runaway(f"{limits.PASSES} passes")
 
-    def _swept(
-        self, body: Body, rules: RuleSet, steps: Steps, shares_memory: bool, is_settled: bool = False
-    ) -> tuple[Body, bool]:
-        """The body after one pass, and whether a further one would find nothing."""
-        exposed = _ends(body) if shares_memory else []
-        scope = Scope(body, rules.memo, rules.callees, exposed, self._held.get(str(body.function)))
-        sweep = Sweep(rules, scope, steps)
-        return sweep.run(is_settled), sweep.is_settled()
+def _to_fixpoint(body: Body, rules: RuleSet, scope_of: Callable[[Body], Scope], steps: StepCounter) -> Body:
+    """The body after as many passes as it takes for no rule to fire."""
+    if rules.first is not None:
+        body = Sweep(rules.first, scope_of(body), steps).run()
+    is_settled = False
+    for _ in range(limits.PASSES):
+        start = steps.count
+        for rule in rules.planning:
+            body = planned(rule, rules, scope_of(body), steps)
+        is_settled = is_settled and steps.count == start
+        if is_settled and not rules.joint:
+            return body
+        sweep = Sweep(rules, scope_of(body), steps)
+        body = sweep.run(is_settled)
+        if rules.once or steps.count == start:
+            return body
+        is_settled = sweep.is_settled()
+    raise steps.endless_error(f"{limits.PASSES} passes")
 
 
-def _ends(body: Body) -> list[Tensor]:
-    """A function's arguments and results."""
+def _arguments_and_results(body: Body) -> list[Tensor]:
     arguments = [tensor for op in body.inputs for tensor in op.outputs]
     return arguments + [value for value in body.results if isinstance(value, Tensor)]
 
@@ -165,11 +161,11 @@ def replace_at(body: Body, match: Match, new: Value, rule: Rule) -> Body | None:
     if spliced is None:
         return None
     (new,) = spliced
-    editor, identities = Editor(), Identities(scope, keeps_values=False)
-    if any(op is root for op in identities.before_writes):
+    editor, uncopied = Editor(), UncopiedOps(scope, keeps_values=False)
+    if any(op is root for op in uncopied.before_writes):
         return None
     for op in body.ops:
-        if id(op) not in identities.ops:
+        if id(op) not in uncopied.ops:
             editor.rebuild(op)
         if op is root and is_same_node(root, op_of(new)):
             editor.ops[id(op)] = op_of(new)
@@ -177,6 +173,6 @@ def replace_at(body: Body, match: Match, new: Value, rule: Rule) -> Body | None:
             editor.replace(op, identity_of(match.root)[1], new)
             if may_be_a_shape(new):
                 editor.suspect.add(id(op))
-    edited = tidied(body, scope.gradients.followed(editor.finish(body), editor, splicer.reformulated))
+    edited = tidied(body, scope.gradients.followed(editor.finish(body, is_partial=True), editor, splicer.reformulated))
     is_unchanged = list(map(identity_of, edited.outputs)) == list(map(identity_of, body.outputs))
     return None if is_unchanged else edited

@@ -104,15 +104,13 @@ def _obstacle(rule: Rule, match: Match, scope: Scope) -> str | None:
     for opening, condition in ("its guard", rule.when), ("it would not pay: its guard", rule.pays):
         if condition is not None and (objection := guard(condition).objection(match, {})):
             return f"{opening} {objection}"
-    reason = rule.applier.why_none
-    try:
-        for new in rule.applier(match):
-            try:
-                if Splicer(scope).splice(match, new, op_of(match.root), rule) is not None:
-                    return None
-                reason = "its replacement is what is there already, or an Identity that has to stay"
-            except Refused as error:
-                reason = f"the replacement is refused: {error}"
-    except Decline as error:
-        return f"its function declined: {error}" if error.args else "its function declined"
-    return reason
+    declines: list[Decline] = []
+    reason = "it has no replacement that keep= accepts" if rule.keeps else "its function returned None"
+    for new in rule.replacements(match, declines):
+        try:
+            if Splicer(scope).splice(match, new, op_of(match.root), rule) is not None:
+                return None
+            reason = "its replacement is what is there already, or an Identity that has to stay"
+        except Refused as error:
+            reason = f"the replacement is refused: {error}"
+    return f"its function declined: {declines[0]}".removesuffix(": ") if declines else reason

@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, ClassVar
 
 from metatf.meta.terms.types import Op, Tensor, TensorLike, Var
@@ -145,13 +145,13 @@ CHAINS = (SumOf, ProductOf)
 class Recognized(Form):
     """Matches what a function recognizes, such as a layer that has too many spellings for `any_of`.
 
-    `recognize(tensor, subject)` gives each reading of a tensor whose op has one of the `types`: its operands,
-    and the ops that make it up. Each operand is matched against its pattern, unless that is `None`.
+    `recognize(tensor, subject)` is asked of each tensor whose op has one of the `types`. It gives `None`, or
+    an operand for each of the `patterns` and the ops that make up the match. A pattern of `None` matches all.
     """
 
     name: str
     types: frozenset[str]
-    recognize: Callable[[Tensor, Subject], Iterable[tuple[Sequence[Tensor | bool], Sequence[Op]]]]
+    recognize: Callable[[Tensor, Subject], tuple[Sequence[object], list[Op]] | None]
     patterns: tuple[TensorLike | None, ...]
 
     @property

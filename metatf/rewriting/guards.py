@@ -39,7 +39,7 @@ Condition = Callable[[Match], object]
 
 Axis = int | str | EllipsisType | None
 NamedSizes = dict[str, Hashable]
-"""The size, or the run of sizes, that each name in a guard's shapes has stood for so far."""
+"""The size, or the sizes, that each name in a guard's shapes is bound to so far."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,11 +62,11 @@ class Decline(Exception):
 class Objection(NamedTuple):
     """The part of a guard that said no, and its reason if it gave one."""
 
-    guard: Guard
+    name: str
     reason: str = ""
 
     def __str__(self) -> str:
-        said = f"{self.guard.name!r} said no"
+        said = f"{self.name!r} said no"
         return f"{said}: {self.reason}" if self.reason else said
 
 
@@ -95,6 +95,7 @@ class Guard:
 
     def __or__(self, other: Condition) -> Guard:
         options = self, guard(other)
+        name = " | ".join(option.name for option in options)
 
         def objection(m: Match, named: NamedSizes) -> Objection | None:
             reasons = []
@@ -105,18 +106,18 @@ class Guard:
                     named.update(tried)
                     return None
                 reasons.append(found.reason)
-            return Objection(either, ", and ".join(dict.fromkeys(filter(None, reasons))))
+            return Objection(name, ", and ".join(dict.fromkeys(filter(None, reasons))))
 
-        either = Guard(" | ".join(option.name for option in options), objection)
-        return either
+        return Guard(name, objection)
 
     def __invert__(self) -> Guard:
+        name = f"~{_bracketed(self, '&|')}"
+
         def objection(m: Match, named: NamedSizes) -> Objection | None:
             holds = self.objection(m, dict(named)) is None
-            return Objection(negation, f"{self.name} holds") if holds else None
+            return Objection(name, f"{self.name} holds") if holds else None
 
-        negation = Guard(f"~{_bracketed(self, '&|')}", objection)
-        return negation
+        return Guard(name, objection)
 
     def __rand__(self, other: Condition) -> Guard:
         return guard(other) & self
@@ -148,33 +149,32 @@ def guard(function: Condition, name: str | None = None) -> Guard:
     def objection(m: Match, named: NamedSizes) -> Objection | None:
         if isinstance(function, Guard):
             found = function.objection(m, named)
-            return found and Objection(result, found.reason)
+            return found and Objection(result.name, found.reason)
         try:
             answer = function(m)
         except Decline as error:
             answer = No(str(error))
-        return None if answer else Objection(result, answer.reason if isinstance(answer, No) else "")
+        return None if answer else Objection(result.name, answer.reason if isinstance(answer, No) else "")
 
     result = Guard(name or getattr(function, "__name__", repr(function)), objection)
     object.__setattr__(result, "__doc__", function.__doc__)
     return result
 
 
-def _about(name: str, variables: Sequence[Var], test: Callable[..., str | None]) -> Guard:
-    """The guard that asks `test(named_sizes, *tensors)` for a reason against the variables' tensors."""
+def _on_tensors(name: str, variables: Sequence[Var], test: Callable[..., str | None]) -> Guard:
+    """A guard on the variables' tensors. `test(named_sizes, *tensors)` gives a reason to say no, or `None`."""
 
     def objection(m: Match, named: NamedSizes) -> Objection | None:
         tensors = []
         for variable in variables:
             tensor = m.term(variable) if variable in m else None
             if type(tensor) is not Tensor:
-                return Objection(result, f"{variable} stands for no tensor in this match")
+                return Objection(name, f"{variable} stands for no tensor in this match")
             tensors.append(tensor)
         reason = test(named, *tensors)
-        return None if reason is None else Objection(result, reason)
+        return None if reason is None else Objection(name, reason)
 
-    result = Guard(name, objection)
-    return result
+    return Guard(name, objection)
 
 
 def _dtype_name(tensor: Tensor) -> str:
@@ -209,7 +209,7 @@ def has_dtype(variable: Var, *dtypes: tf.DType | str) -> Guard:
     def test(named: NamedSizes, tensor: Tensor) -> str | None:
         return None if tensor.dtype in wanted else f"{variable} is {_dtype_name(tensor)}"
 
-    return _about(f"has_dtype({variable}, {', '.join(dtype.name for dtype in wanted)})", [variable], test)
+    return _on_tensors(f"has_dtype({variable}, {', '.join(dtype.name for dtype in wanted)})", [variable], test)
 
 
 def has_rank(variable: Var, rank: int) -> Guard:
@@ -248,7 +248,7 @@ def has_shape(variable: Var, shape: Sequence[Axis]) -> Guard:
         return None
 
     written = ", ".join("..." if axis is ... else str(axis) for axis in axes)
-    return _about(f"has_shape({variable}, [{written}])", [variable], test)
+    return _on_tensors(f"has_shape({variable}, [{written}])", [variable], test)
 
 
 def _shown(size: Hashable) -> str:
@@ -265,7 +265,7 @@ def same_shape(first: Var, second: Var) -> Guard:
             return None
         return f"{first} has shape {a.shape} and {second} has shape {b.shape}, which may differ"
 
-    return _about(f"same_shape({first}, {second})", [first, second], test)
+    return _on_tensors(f"same_shape({first}, {second})", [first, second], test)
 
 
 def broadcasts_into(small: Var, large: Var) -> Guard:
@@ -274,4 +274,4 @@ def broadcasts_into(small: Var, large: Var) -> Guard:
     def test(named: NamedSizes, a: Tensor, b: Tensor) -> str | None:
         return None if covers(b, a) else f"{small} of shape {a.shape} may stretch {large} of shape {b.shape}"
 
-    return _about(f"broadcasts_into({small}, {large})", [small, large], test)
+    return _on_tensors(f"broadcasts_into({small}, {large})", [small, large], test)

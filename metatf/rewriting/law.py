@@ -76,7 +76,7 @@ class Law:
 
     @property
     def rules(self) -> list[Rule]:
-        """Its directions, each once."""
+        """The law's directions, each once."""
         return [rule for rule in dict.fromkeys([self.forwards, self.backwards]) if rule is not None]
 
     def __call__(self, left: TensorLike, right: TensorLike) -> Callable[[Bindings], Iterator[Bindings]]:
@@ -109,31 +109,27 @@ class Law:
 
 
 def _results(rule: Rule, tensor: Tensor) -> list[Term]:
-    """What a rule makes of a tensor itself, each once."""
-    if not rule.searcher.may_be_at(tensor.op.type):
-        return []
-    matches = rule.searcher.matches(tensor, Scope(Body((tensor,), named=False)))
-    found = [new for match in matches if rule.is_valid(match) for (new,) in rule.replacements(match)]
-    return list(dict.fromkeys(found))
+    """The distinct terms that a rule offers for a tensor."""
+    return list(dict.fromkeys(new for _, new in rule.results(tensor, Scope(Body((tensor,), named=False)))))
 
 
 Rules = Law | Rule | Relation | Iterable["Rules"]
-"""What a search takes: laws, rules and miniKanren relations, alone or in lists."""
+"""Laws, rules and miniKanren relations, alone or in nested lists."""
+
+
+def flattened(rules: Rules, taker: str) -> list[Law | Rule | Relation]:
+    """The laws, rules and relations in nested lists, in order. `taker` names the caller in an error."""
+    if isinstance(rules, Rule) or (callable(rules) and not isinstance(rules, type)):
+        return [rules]
+    if not isinstance(rules, Iterable) or isinstance(rules, str | bytes):
+        raise TermError(f"{taker} takes a relation, a Rule, a Law or a list of them, not {rules!r}.")
+    return [each for item in rules for each in flattened(item, taker)]
 
 
 def directions(rules: Rules) -> dict[Rule, Law | Rule]:
     """Each rule that a search can apply, with the law that it is a direction of, or else itself."""
     found: dict[Rule, Law | Rule] = {}
-    pending = [rules]
-    while pending:
-        item = pending.pop()
-        if isinstance(item, Law):
-            found |= dict.fromkeys(item.rules, item)
-        elif isinstance(item, Rule) or (callable(item) and not isinstance(item, type)):
-            rule = item if isinstance(item, Rule) else Rule.from_relation(item)
-            found[rule] = rule
-        elif isinstance(item, Iterable) and not isinstance(item, str | bytes):
-            pending += reversed(list(item))
-        else:
-            raise TermError(f"A search takes laws, rules and relations, not {item!r}.")
+    for item in flattened(rules, "A search"):
+        source = item if isinstance(item, Law | Rule) else Rule.from_relation(item)
+        found |= dict.fromkeys(source.rules if isinstance(source, Law) else [source], source)
     return found

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from metatf import limits
 from metatf.errors import RewriteError
@@ -18,13 +17,10 @@ Registers = list[Any]
 Outcome = bool | Iterable[Registers]
 """An instruction fails, succeeds in place, or gives separate registers for each way forward."""
 
-
-class Instruction(Protocol):
-    def run(self, registers: Registers, machine: Machine) -> Outcome: ...
+Instruction = Callable[[Registers, "Machine"], Outcome]
 
 
-@dataclasses.dataclass(frozen=True)
-class Code:
+class Code(NamedTuple):
     """A compiled pattern, or a part of one that is run by itself."""
 
     register: int
@@ -34,25 +30,25 @@ class Code:
     """The types of op that it can match, or `None` for any."""
 
 
-class Constant(NamedTuple):
+class BoundConstant(NamedTuple):
     """What `const(v)` binds: `m[v]` is the value, and a replacement gets the tensor."""
 
     tensor: Tensor
 
 
-class Open:
-    """What a variable binds where the graph has `None`, such as an open name."""
+class BoundToNone:
+    """What a variable binds where the graph has `None`, such as no name. An empty register holds `None`."""
 
 
-def bound_term(held: object) -> object:
+def bound_term(content: object) -> object:
     """What a variable stands for in a term, given what its register holds."""
-    if type(held) is Constant:
-        return held.tensor
-    return None if held is Open else held
+    if type(content) is BoundConstant:
+        return content.tensor
+    return None if content is BoundToNone else content
 
 
 class Miss(NamedTuple):
-    """Where a pattern stopped matching. `progress` counts the parts of it that had found a place."""
+    """Where a pattern stopped matching. `progress` counts the parts of it that had matched."""
 
     progress: float
     at: Value
@@ -79,7 +75,7 @@ class Machine:
     def run(self, instructions: Sequence[Instruction], registers: Registers) -> Iterable[Registers]:
         """The registers of each way in which all the instructions succeed. Alternatives are tried lazily."""
         for position, instruction in enumerate(instructions, 1):
-            outcome = instruction.run(registers, self)
+            outcome = instruction(registers, self)
             if outcome is not True:
                 return () if outcome is False else self._backtrack(instructions, position, iter(outcome))
         return (registers,)
@@ -87,7 +83,7 @@ class Machine:
     def _backtrack(
         self, instructions: Sequence[Instruction], position: int, options: Iterator[Registers]
     ) -> Iterator[Registers]:
-        """Go on from `position` with each of the options."""
+        """Run the instructions from `position` on, once for each of the options."""
         choices = [(position, options)]
         while choices:
             start, options = choices[-1]
@@ -97,7 +93,7 @@ class Machine:
                 continue
             self._count_attempt(registers)
             for position in range(start, len(instructions)):
-                outcome = instructions[position].run(registers, self)
+                outcome = instructions[position](registers, self)
                 if outcome is not True:
                     if outcome is not False:
                         choices.append((position + 1, iter(outcome)))
@@ -113,11 +109,11 @@ class Machine:
         return iter(self.run(code.instructions, copy))
 
     def forms(self, registers: Registers, at: int) -> Sequence[Value]:
-        """What to try for the term in a register. The root, in register 0, stands only for itself."""
+        """The forms to try for the term in a register. The root, in register 0, has only itself."""
         return self.subject.forms(registers[at]) if at else (registers[0],)
 
     def may_match(self, code: Code, forms: Sequence[Value]) -> bool:
-        """A quick test on the types of ops alone. It says yes while explaining, so that misses are noted."""
+        """Whether op types allow `code` to match a form. Always true while explaining, to record misses."""
         if code.types is None or self.explaining:
             return True
         for form in forms:  # noqa: SIM110 (`any` takes three times as long)
@@ -129,15 +125,15 @@ class Machine:
         """Bind a variable, or check `value` against what it is bound to."""
         known = registers[slot]
         if known is None:
-            registers[slot] = Open if value is None else value
+            registers[slot] = BoundToNone if value is None else value
             return True
-        if type(value) is Constant and type(known) is Tensor:
+        if type(value) is BoundConstant and type(known) is Tensor:
             registers[slot] = value
-        return self.same(None if known is Open else known, value)
+        return self.same(None if known is BoundToNone else known, value)
 
     def same(self, a: object, b: object) -> bool:
         """Whether one variable may stand for both: tensors, ops, attrs, or tuples of them."""
-        a, b = (value.tensor if type(value) is Constant else value for value in (a, b))
+        a, b = (value.tensor if type(value) is BoundConstant else value for value in (a, b))
         if type(a) is Tensor and type(b) is Tensor:
             return self.subject.same(a, b)
         if type(a) is Op and type(b) is Op:

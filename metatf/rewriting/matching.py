@@ -22,7 +22,7 @@ from metatf.meta.terms.types import Term, Var
 from metatf.meta.terms.variables import is_default_var, is_form, is_var, var
 from metatf.rewriting import forms
 from metatf.rewriting.compiler import Compiler, Written, alternatives, as_pattern, root_types
-from metatf.rewriting.machine import Constant, Machine, Miss, Registers, bound_term
+from metatf.rewriting.machine import BoundConstant, Machine, Miss, Registers, bound_term
 from metatf.rewriting.scope import Scope
 from metatf.rewriting.subject import Subject
 
@@ -112,7 +112,7 @@ class Match(Mapping[Var, Any]):
 
     def __getitem__(self, variable: Var | str) -> Any:
         variable = var(variable) if isinstance(variable, str) else variable
-        is_constant = type(self._registers[self._pattern.slots[variable]]) is Constant
+        is_constant = type(self._registers[self._pattern.slots[variable]]) is BoundConstant
         return constant_value(self.term(variable)) if is_constant else self.term(variable)
 
     def __contains__(self, variable: object) -> bool:
@@ -141,6 +141,8 @@ class Pattern:
 
     def __init__(self, written: Written | tuple[Written, ...]) -> None:
         self.written = written
+        self.source: Any = written
+        """The argument that makes this again. A pickle holds only that, since compiled code has closures."""
         self.terms = tuple(map(_checked, written if isinstance(written, tuple) else [written]))
         if not self.terms:
             raise TermError("A tuple of patterns must hold at least one.")
@@ -160,21 +162,24 @@ class Pattern:
         )
         """Whether the first pattern says nothing of the root's operands."""
         self._takes_ops = any(type(root) in (Op, forms.OfType) for root in roots)
-        self._outlines = [(_types_at(root), _operand_types(root)) for root in roots]
+        self._type_filters = [(_types_at(root), _operand_types(root)) for root in roots]
         """For each alternative of the first pattern, the types of its root and of its operands."""
         is_open_chain = len(roots) == 1 and type(roots[0]) in forms.CHAINS and roots[0].is_open  # type: ignore[union-attr]
         self.absorbed_by = self.codes[0].types if is_open_chain else None
-        """The ops that make a match part of a longer sum or product, which is then matched instead."""
+        """For a sum or product with `rest`, the op types that extend it. Only the longest is matched."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.source,)
 
     def may_be_at(self, op_type: str) -> bool:
         """Whether the first pattern can match an op of this type."""
-        return any(types is None or op_type in types for types, _ in self._outlines)
+        return any(types is None or op_type in types for types, _ in self._type_filters)
 
     def may_match(self, op_type: str, operand_types: Collection[str]) -> bool:
         """Whether the first pattern can match an op of this type over operands of these."""
         return any(
             (types is None or op_type in types) and not any(need.isdisjoint(operand_types) for need in needs)
-            for types, needs in self._outlines
+            for types, needs in self._type_filters
         )
 
     def matches(self, value: Value, subject: Subject, machine: Machine | None = None) -> Iterable[Match]:
@@ -185,17 +190,17 @@ class Pattern:
         registers[0] = value
         ways = (machine or Machine(subject)).run(self.codes[0].instructions, registers)
         roots: tuple[Tensor] = (value,)  # type: ignore[assignment]
-        if type(ways) is tuple:  # a pattern without alternatives needs no generator, which is dear to make
+        if type(ways) is tuple:  # a pattern without alternatives needs no generator, which is slow to make
             return (Match(roots, self, registers, subject),) if ways else ()
         return (Match(roots, self, found, subject) for found in ways)
 
     def nearest_miss(self, value: Value, subject: Subject) -> Miss | None:
-        """How far the first pattern gets at `value`, where it does not match."""
+        """Where the first pattern fails at `value`, or `None` if it matches."""
         machine = Machine(subject, explaining=True)
         return machine.nearest if next(iter(self.matches(value, subject, machine)), None) is None else None
 
     def is_part_of_larger_match(self, op: Op, subject: Subject) -> bool:
-        """Whether `op` only adds to a longer sum, which the pattern is tried on instead."""
+        """Whether `op` is used only inside longer sums or products, which are matched instead."""
         if self.absorbed_by is None:
             return False
         uses = subject.users(op)
@@ -218,7 +223,7 @@ class Pattern:
             yield from self._joined(first, others, machine)
 
     def _candidates(self, position: int, values: Sequence[Value], subject: Subject) -> _Candidates:
-        """The values that one pattern matches alone, by what they bind a variable of the first one to."""
+        """The values that one pattern matches alone, indexed by the variable it shares with the first."""
         code, link = self.codes[position], self._links[position]
         found: dict[Hashable, dict[int, Value]] = {}
         for value in values:

@@ -1,7 +1,7 @@
-"""Which tensors may change after they are computed, because they share memory with something that is written.
+"""Finds the tensors that may change after they are computed, because their memory is written to.
 
-That is a ref variable, or the operand of an op that writes in place. Resource variables copy on write.
-Few bodies write in place. In those, an op is taken to share its operands' memory unless it is known not to.
+Such memory is a ref variable, or the operand of an op that writes in place. Resource variables copy on write.
+In the few bodies that write in place, an op is assumed to share its operands' memory unless known not to.
 """
 
 from __future__ import annotations
@@ -11,7 +11,8 @@ from collections.abc import Mapping, Sequence
 
 from metatf.graph.program.callees import Callees
 from metatf.meta.terms.core import Op, Tensor
-from metatf.meta.terms.traversal import postorder
+from metatf.meta.terms.keys import identity_of
+from metatf.meta.terms.traversal import postorder, reachable
 from metatf.ops import traits
 
 
@@ -44,9 +45,10 @@ class Memory:
                     overwritten += op.flat[:1] if op.type in traits.IN_PLACE else op.flat
                     self._writes_in_place = True
         if self._writes_in_place:
-            # No edge need lead from the op that stores a tensor to the one that takes it out again.
+            # A stored tensor may be taken out and overwritten, with no edge between the two ops.
             overwritten += [tensor for op in self._ops if _may_store(op) for tensor in op.flat]
-        self._overwritten = _sharing_memory_with(overwritten)
+        sharing = reachable(overwritten, lambda t: _aliased_inputs(t.op, suspects_all=True), identity_of)
+        self._overwritten = {id(tensor.op) for tensor in sharing}
         self.is_constant = not (
             ops is None or self._writes_in_place or any(schema.gives_reference for schema in schemas)
         )
@@ -129,26 +131,15 @@ def _is_shared_container(op: Op) -> bool:
 
 
 def _contents(op: Op) -> Sequence[Tensor]:
-    """The operands of a container op, past a version 1 handle, which is a reference that never changes."""
+    """The operands of a container op, without a version 1 handle, a reference that never changes."""
     return op.flat[sum(arg.is_ref for arg in op.op_def.schema.inputs) :]
 
 
 def _aliased_inputs(op: Op, suspects_all: bool) -> Sequence[Tensor]:
-    """The inputs whose memory an op may hand on as its output."""
+    """The inputs whose memory an op may give as its output. `suspects_all` includes doubtful ops."""
     schema = op.op_def.schema
     if op.type in traits.CONTAINERS:
         return _contents(op)
     if op.type not in traits.ALIASING and op.type not in traits.IN_PLACE and not schema.is_function:
         return op.flat if suspects_all and op.type not in traits.ALLOCATING else ()
     return op.flat if schema.has_list_input or schema.is_function else op.flat[:1]
-
-
-def _sharing_memory_with(tensors: Sequence[Tensor]) -> set[int]:
-    """The identities of the ops that allocate these tensors, and of those that hand them on."""
-    found: set[int] = set()
-    pending = [tensor.op for tensor in tensors]
-    for op in pending:
-        if id(op) not in found:
-            found.add(id(op))
-            pending += [tensor.op for tensor in _aliased_inputs(op, suspects_all=True)]
-    return found

@@ -48,8 +48,6 @@ def _group(part: object) -> Container[str]:
                 f"TensorFlow has no op type {part!r}. Spell it as tf.raw_ops does, as in 'MatMul'."
             )
         return (part,)
-    if isinstance(part, list | tuple):
-        return OpTypes(part)
-    if not names_op_types(part):
+    if not isinstance(part, Container):
         raise TermError(f"Op types are names such as 'MatMul', op families, or a list of both, not {part!r}.")
     return part  # type: ignore[return-value]

@@ -9,15 +9,15 @@ from metatf.graph.program.feeds import is_fed
 from metatf.graph.program.replacing import Plan, carried_out
 from metatf.meta.terms.core import op_of
 from metatf.meta.terms.traversal import postorder
-from metatf.rewriting.identities import Identities, has_identity, not_copied
+from metatf.rewriting.uncopied import UncopiedOps, has_identity, not_copied
 from metatf.rewriting.rule_set import RuleSet
 from metatf.rewriting.rules import Rule
 from metatf.rewriting.safety import Refused, check_old_gradients
 from metatf.rewriting.scope import Scope
-from metatf.rewriting.steps import Steps
+from metatf.rewriting.step_counter import StepCounter
 
 
-def planned(rule: Rule, rules: RuleSet, scope: Scope, steps: Steps) -> Body:
+def planned(rule: Rule, rules: RuleSet, scope: Scope, steps: StepCounter) -> Body:
     """The body with those of the rule's plans carried out that are safe; the same body if there are none."""
     body, start = scope.body, time.perf_counter()
     matches = [match for _, found in rule.searcher.search(scope) for match in found if rule.applies(match)]
@@ -26,14 +26,14 @@ def planned(rule: Rule, rules: RuleSet, scope: Scope, steps: Steps) -> Body:
         rules.trace.times[rule.name] += time.perf_counter() - start
     if not plans:
         return body
-    identities = Identities(scope, rules.keeps_gradients)
-    free = set(map(id, identities.free_ops()))
+    uncopied = UncopiedOps(scope, rules.keeps_gradients)
+    free = set(map(id, uncopied.free_ops()))
     accepted: list[Plan] = []
     for old, new in plans:
         ops = list(map(op_of, old))
         if any(id(op) not in free or is_fed(op, body) for op in ops):
             continue
-        holder = next((op for op in ops if id(op) in identities.ops), None)
+        holder = next((op for op in ops if id(op) in uncopied.ops), None)
         if holder is not None and any(
             has_identity(op, rules.callees) for op in postorder(new, lambda op: op.source is not None)
         ):
@@ -50,6 +50,6 @@ def planned(rule: Rule, rules: RuleSet, scope: Scope, steps: Steps) -> Body:
         accepted.append(list(zip(old, new, strict=True)))
     if not accepted:
         return body
-    edited = carried_out(body, accepted, identities.free_ops(), identities.ops, scope.editor)
+    edited = carried_out(body, accepted, uncopied.free_ops(), uncopied.ops, scope.editor)
     changed = [] if rule.same_gradient else [op_of(old) for plan in accepted for old, _ in plan]
     return tidied(body, scope.gradients.followed(edited, scope.editor, changed))

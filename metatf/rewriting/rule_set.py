@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import operator
 from collections.abc import Hashable, Iterable
 from typing import Any
 
@@ -14,17 +15,17 @@ from metatf.graph.program.callees import Callees
 from metatf.meta.terms import loops
 from metatf.meta.terms.core import Op, Value
 from metatf.meta.terms.keys import identity_of
-from metatf.rewriting.law import Law
+from metatf.rewriting.law import Law, Rules
 from metatf.rewriting.matching import place
 from metatf.rewriting.rules import Rule
 from metatf.rewriting.safety import InGradientFunction, Protected, Refused, SharedMemory
 from metatf.rewriting.trace import Refusal, Trace
 
-Rules = Rule | Law | Iterable["Rules"]
+_OPERAND_TYPE = operator.attrgetter("op.type")
 
 
 class RuleSet:
-    """What all passes of one rewrite share."""
+    """The rules, options and trace that all passes of one rewrite share."""
 
     def __init__(
         self, rules: Rules, trace: Trace | None = None, once: bool = False, max_steps: int | None = None
@@ -43,7 +44,7 @@ class RuleSet:
                 trace.times[rule.name] += 0.0
         self.keeps_gradients = all(rule.same_gradient for rule in self.rules)
         self.planning = [rule for rule in self.rules if rule.searcher.reads_whole_body]
-        self.multiple = [rule for rule in self.rules if len(rule.searcher.terms) > 1]
+        self.joint = [rule for rule in self.rules if len(rule.searcher.terms) > 1]
         self._single = [rule for rule in self.rules if rule.searcher.is_local]
         self.trace, self.once, self.max_steps = trace, once, max_steps
         self.memo: dict[Hashable, Any] = {}
@@ -56,12 +57,12 @@ class RuleSet:
 
     @functools.cached_property
     def first(self) -> RuleSet | None:
-        """The rules that get a pass before the others, with the same record."""
+        """The rules that get a pass before the others. They share this set's trace and warnings."""
         rules = [rule for rule in self._single if rule.first]
         if not rules or self.once:
             return None
         subset = copy.copy(self)
-        subset._single, subset.multiple, subset.by_type, subset._by_operands = rules, [], {}, {}
+        subset._single, subset.joint, subset.by_type, subset._by_operands = rules, [], {}, {}
         return subset
 
     def for_type(self, op_type: str) -> list[Rule]:
@@ -72,11 +73,8 @@ class RuleSet:
         return self.by_type[op_type]
 
     def for_op(self, op: Op) -> list[Rule]:
-        """Those of them that the types of its operands do not rule out."""
-        flat = op.flat
-        key = (
-            (op.type, flat[0].op.type) if len(flat) == 1 else (op.type, *[tensor.op.type for tensor in flat])
-        )
+        """The rules with one pattern that the types of an op and of its operands allow."""
+        key = op.type, *map(_OPERAND_TYPE, op.flat)
         found = self._by_operands.get(key)
         if found is None:
             found = [rule for rule in self.for_type(op.type) if rule.searcher.may_match(op.type, key[1:])]
@@ -84,7 +82,7 @@ class RuleSet:
         return found
 
     def refuse(self, rule: Rule, at: Value, reason: Refused | str, function: str | None = None) -> None:
-        """Record a refusal, and warn of the first of each rule, unless skipping it can only cost time."""
+        """Record a refusal. Warn of each rule's first, unless skipping the place only loses a speed-up."""
         key = rule, function, at.name or identity_of(at)
         if self.trace is not None and key not in self._refused:  # a further pass meets the same place again
             self._refused.add(key)

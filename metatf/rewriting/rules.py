@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from metatf.errors import RewriteError, TermError
-from metatf.meta.terms.core import Value
+from metatf.meta.terms.core import Value, op_of
 from metatf.rewriting import appliers, forms
-from metatf.rewriting.appliers import Applier, Keep, Replacement, ReplacementFunction
+from metatf.rewriting.appliers import Replacement, ReplacementFunction
 from metatf.rewriting.compiler import Written
 from metatf.rewriting.guards import Condition, Decline, guard
 from metatf.rewriting.matching import Match, place
 from metatf.rewriting.op_types import OpTypes, WrittenTypes, names_op_types
 from metatf.rewriting.searchers import BodySearcher, Planner, Relation, RelationSearcher, Searcher, name_of
+from metatf.rewriting.subject import Subject
 
 Examples: TypeAlias = Sequence[Sequence[object]]
 
@@ -43,7 +43,7 @@ class Rule:
     def __init__(
         self,
         pattern: Written | tuple[Written, ...] | Searcher,
-        replacement: Replacement | ReplacementFunction | Applier,
+        replacement: Replacement | ReplacementFunction,
         when: Condition | None = None,
         name: str | None = None,
         *,
@@ -60,7 +60,12 @@ class Rule:
         self.replacement = replacement
         self.when = when
         self.pays = pays
-        self.name = name or f"{self.pattern!r} -> {self.applier!r}"
+        self.keeps: tuple[Callable[[Match, Any], object], ...] = ()
+        """The filters on replacements that `where` has added."""
+        self.looks_past_pattern = appliers.is_function(replacement)
+        """Whether a replacement may stand for more ops than the pattern spells out."""
+        shown = getattr(replacement, "__name__", "...") if self.looks_past_pattern else repr(replacement)
+        self.name = name or f"{self.pattern!r} -> {shown.replace('<lambda>', '...')}"
         self.same_gradient = same_gradient
         self.examples = _checked_examples(examples)
         self.first = first
@@ -72,7 +77,7 @@ class Rule:
     ) -> Rule:
         """The rule that replaces a tensor by the first different answer of `relation(tensor, after)`."""
         searcher, name = RelationSearcher(relation), name or name_of(relation)
-        return cls(searcher, appliers.AsFound(), name=name, same_gradient=same_gradient, looks_into=None)
+        return cls(searcher, appliers.as_found, name=name, same_gradient=same_gradient, looks_into=None)
 
     @classmethod
     def from_plan(
@@ -84,14 +89,14 @@ class Rule:
         control inputs and effects of what they replace.
         """
         searcher = BodySearcher(plan)
-        return cls(searcher, appliers.AsFound(), name=name, same_gradient=same_gradient, examples=examples)
+        return cls(searcher, appliers.as_found, name=name, same_gradient=same_gradient, examples=examples)
 
     def where(
         self,
         when: Condition | None = None,
         *,
         pays: Condition | None = None,
-        keep: Keep | None = None,
+        keep: Callable[[Match, Any], object] | None = None,
         name: str | None = None,
         examples: Examples | None = None,
     ) -> Rule:
@@ -107,7 +112,7 @@ class Rule:
         _check_functions(when=when, pays=pays, keep=keep)
         narrowed = copy.copy(self)
         narrowed.when, narrowed.pays = _both(self.when, when), _both(self.pays, pays)
-        narrowed.applier = self.applier if keep is None else appliers.Filtered(self.applier, keep)
+        narrowed.keeps += () if keep is None else (keep,)
         narrowed.name = name or self.name
         narrowed.examples = self.examples if examples is None else _checked_examples(examples)
         return narrowed
@@ -118,12 +123,27 @@ class Rule:
 
     def applies(self, match: Match) -> bool:
         """Whether the replacement is valid and pays."""
-        return self.is_valid(match) and (self.pays is None or _holds(self.pays, match))
+        return (self.when is None or _holds(self.when, match)) and (
+            self.pays is None or _holds(self.pays, match)
+        )
 
-    def replacements(self, match: Match) -> Iterator[tuple[Value, ...]]:
-        """Each tuple of terms that the rule offers in place of the match's roots."""
-        with contextlib.suppress(Decline):
-            yield from self.applier(match)
+    def replacements(
+        self, match: Match, declines: list[Decline] | None = None
+    ) -> Iterator[tuple[Value, ...]]:
+        """Each tuple of terms that the rule offers for the roots. A `Decline` goes in `declines`."""
+        try:
+            for new in self.applier(match):
+                if not self.keeps or all(keep(match, new if new[1:] else new[0]) for keep in self.keeps):
+                    yield new
+        except Decline as decline:
+            if declines is not None:
+                declines.append(decline)
+
+    def results(self, value: Value, subject: Subject) -> Iterator[tuple[Match, Value]]:
+        """Each valid replacement for one tensor, whether or not it pays, with its match."""
+        if self.searcher.may_be_at(op_of(value).type):
+            for match in filter(self.is_valid, self.searcher.matches(value, subject)):
+                yield from ((match, new) for (new,) in self.replacements(match))
 
     # To be deleted with their last users: `rules/laws/two_way.py` and `verification/rule_check/cases.py`.
     compiled = property(lambda self: self)
@@ -134,26 +154,16 @@ class Rule:
         return f"Rule({self.name})"
 
 
-def rule(
-    at: WrittenTypes | Written | tuple[Written, ...],
-    /,
-    when: Condition | None = None,
-    name: str | None = None,
-    *,
-    same_gradient: bool = False,
-    pays: Condition | None = None,
-    examples: Examples = (),
-    first: bool = False,
-    looks_into: WrittenTypes | None = (),
-) -> Callable[[ReplacementFunction], Rule]:
+def rule(at: WrittenTypes | Replacement, /, **options: Any) -> Callable[[ReplacementFunction], Rule]:
     """A decorator that makes a `Rule` of a function of the `Match`, with the function's name and docstring.
 
     The function returns one replacement or yields several. It declines by returning `None` or by raising
-    `Decline`. The arguments after `at` are those of `Rule`.
+    `Decline`.
 
     Args:
         at: Where to try the function: a pattern, the name of an op type, an op family, or a list of names
             and families. An op that joins a family later is matched too.
+        options: The keywords of `Rule`, such as `when`, `pays` and `looks_into`.
     """
     if callable(at) and not names_op_types(at):
         raise TermError(
@@ -169,17 +179,8 @@ def rule(
     def decorate(function: ReplacementFunction) -> Rule:
         if not appliers.is_function(function):
             raise TermError(f"@rule decorates a function of the match, not {function!r}.")
-        made = Rule(
-            searcher,
-            function,
-            when,
-            name or getattr(function, "__name__", "").replace("<lambda>", ""),
-            same_gradient=same_gradient,
-            pays=pays,
-            examples=examples,
-            first=first,
-            looks_into=looks_into,
-        )
+        name = getattr(function, "__name__", "").replace("<lambda>", "")
+        made = Rule(searcher, function, **{"name": name, **options})
         made.__doc__ = function.__doc__
         return made
 

@@ -1,9 +1,13 @@
-"""The one place that decides what may be copied, merged, dropped or aliased, whoever wrote the rule."""
+"""Decides what a replacement may copy, merge, drop or alias, whoever wrote the rule.
+
+Throughout, `matched` are the old ops that a replacement stands for, `fresh` its new ops, and `kept` the ids
+of the existing ops that it reads.
+"""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 
 from metatf.graph.program.callees import Callees
 from metatf.graph.program.old_gradients import IS_A_GRADIENT, OldGradients
@@ -12,13 +16,13 @@ from metatf.meta.terms import loops
 from metatf.meta.terms.attrs import CUSTOM_GRADIENT
 from metatf.meta.terms.core import Op, Tensor, Value
 from metatf.meta.terms.keys import value_key
-from metatf.meta.terms.traversal import postorder
+from metatf.meta.terms.traversal import postorder, reachable
 from metatf.ops import traits
 from metatf.rewriting.memory import Memory
 from metatf.rewriting.subject import Subject
 
 _REACH = 64
-"""How many dropped ops to look through. What lies past them is waited for, if it may have an effect."""
+"""How many dropped ops to look through. The replacement waits for any further ones with effects."""
 
 
 class Refused(Exception):
@@ -34,7 +38,7 @@ class SharedMemory(Protected):
 
 
 class InGradientFunction(Refused):
-    """The place is in a function that computes a gradient. A rule meets it by chance, so nobody is told."""
+    """The place is in a function that computes a gradient. Users do not aim at it, so there is no warning."""
 
 
 # Merging and copying.
@@ -58,7 +62,7 @@ def is_pure_value(op: Op, memory: Memory | None = None, callees: Callees | None 
 def moved_state(
     roots: Sequence[Op], matched: Sequence[Op], fresh: Sequence[Op], subject: Subject
 ) -> set[int]:
-    """The stateful ops and inputs that the replacement builds again. Refuses if the old ones also stay."""
+    """The ids of the stateful ops and inputs that the replacement rebuilds. Refuses if the old ones stay."""
     rebuilt = {op.type for op in fresh if not op.op_def.schema.pure}
     moved = [op for op in matched if op.type in rebuilt]
     _check_not_repeated(moved, fresh)
@@ -68,8 +72,8 @@ def moved_state(
         if id(op) in root_ids:
             stays = len({use.output for use in subject.users(op)} - {None}) > len(roots)
         else:
-            holders = [other for other in inner if _reaches(other, op, inner)]
-            stays = first_shared(holders, matched, subject) is not None
+            dependents = reachable([op], lambda source: _readers(source, inner))
+            stays = _any_is_shared(dependents, matched, subject)
         if stays:
             kind = "an input" if op.type in traits.INPUTS else "stateful"
             raise Refused(f"{describe(op)} is {kind} and has other users, so it would run twice")
@@ -85,15 +89,14 @@ def _check_not_repeated(moved: Sequence[Op], fresh: Sequence[Op]) -> None:
                 raise Refused(f"{describe(op)} is stateful, and the replacement would run it twice")
 
 
-def first_shared(ops: Sequence[Op], matched: Sequence[Op], subject: Subject) -> Op | None:
-    """The first of `ops` that something other than the `matched` ops uses."""
+def _readers(source: Op, ops: Iterable[Op]) -> list[Op]:
+    return [op for op in ops if any(tensor.op is source for tensor in op.flat)]
+
+
+def _any_is_shared(ops: Iterable[Op], matched: Sequence[Op], subject: Subject) -> bool:
+    """Whether something other than the `matched` ops uses one of `ops`."""
     uses_inside = Counter(id(tensor.op) for op in matched for tensor in op.flat)
-    return next((op for op in ops if len(subject.users(op)) > uses_inside[id(op)]), None)
-
-
-def _reaches(start: Op, goal: Op, among: Sequence[Op]) -> bool:
-    members = set(map(id, among))
-    return any(op is goal for op in dropped_ops([start], (), lambda op: id(op) in members)[0])
+    return any(len(subject.users(op)) > uses_inside[id(op)] for op in ops)
 
 
 # Dropping.
@@ -102,7 +105,7 @@ def _reaches(start: Op, goal: Op, among: Sequence[Op]) -> bool:
 def dropped_ops(
     roots: Sequence[Op], kept: Container[int], enters: Callable[[Op], bool]
 ) -> tuple[list[Op], list[Op]]:
-    """The ops that a replacement leaves behind, as far as `enters` and the reach allow; and the next ones."""
+    """The ops that a replacement drops, as far as `enters` and `_REACH` allow, and the ops just beyond."""
     found = list(roots)
     beyond: list[Op] = []
     seen = set(map(id, roots))
@@ -115,7 +118,7 @@ def dropped_ops(
 
 
 def bypassed_ops(roots: Sequence[Op], kept: Container[int]) -> list[Op]:
-    """The dropped ops between the roots and what the replacement keeps, whose work it does in its own way."""
+    """The dropped ops that lie between the roots and the kept ops. The replacement stands for these."""
     dropped = set(map(id, dropped_ops(roots, kept, lambda op: True)[0]))
     found: dict[int, Op] = {}
     for op in postorder(roots, lambda op: id(op) not in dropped):
@@ -144,7 +147,7 @@ def check_old_gradients(
         raise Refused(f"{reason}. If the rule keeps value and derivative, give it same_gradient=True")
 
 
-def obligations(roots: Sequence[Op], kept: Container[int], moved: Container[int]) -> list[Value]:
+def inherited_waits(roots: Sequence[Op], kept: Container[int], moved: Container[int]) -> list[Value]:
     """What the old ops waited for and the new ones would not: control inputs, and operands with an effect."""
 
     def may_go(op: Op) -> bool:
@@ -168,7 +171,7 @@ def needs_a_copy(old: Value, new: Value, memory: Memory) -> bool:
 
 
 def check_memory(old: Value, new: Value, memory: Memory, may_copy: bool) -> None:
-    """Refuse a replacement that does not have the memory of the old tensor: its own, or one that changes."""
+    """Refuse a replacement that would share changing memory where the old tensor did not, or the reverse."""
     if type(old) is not Tensor or type(new) is not Tensor:
         return
     if memory.is_overwritten(old.op) and old.op.type not in traits.IN_PLACE:
@@ -190,14 +193,14 @@ def check_reading_order(
     root_ids, made = set(map(id, roots)), set(map(id, fresh))
     inner = [op for op in matched if id(op) not in root_ids]
     # A write may wait for an inner op that has other users, and an operand may wait for a write.
-    may_read_later = first_shared(inner, matched, subject) is not None
+    may_read_later = _any_is_shared(inner, matched, subject)
     may_read_earlier = any(dep.guarded for op in fresh for dep in op.deps if id(dep) not in made)
     if may_read_later or may_read_earlier:
         raise SharedMemory(f"{describe(readers[0])} reads memory that changes, and has to keep its turn")
 
 
 def _is_sure_alias(tensor: Tensor, memory: Memory) -> bool:
-    """Whether a tensor is the very memory that changes, whatever the shapes turn out to be."""
+    """Whether a tensor is certain to be memory that changes, and not a copy, whatever the shapes are."""
     op = tensor.op
     while op.type in traits.ALWAYS_ALIASING and op.flat and not op.op_def.schema.has_list_input:
         op = op.flat[0].op

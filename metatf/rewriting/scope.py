@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -21,11 +22,15 @@ from metatf.rewriting.safety import is_pure_value
 from metatf.rewriting.subject import Use
 from metatf.rewriting.uses import Uses
 
+_INDEX = operator.attrgetter("value_index")
+
 
 class Scope:
-    """The `Subject` for a graph. `exposed` are the tensors that something outside it may overwrite.
+    """The `Subject` for a graph.
 
-    `held` is why no formula in it may change, if a gradient outside it rests on those.
+    Args:
+        exposed: The tensors that something outside the body may overwrite.
+        obstacle: Why no formula in the body may change, if a caller's gradient rests on them.
     """
 
     def __init__(
@@ -34,7 +39,7 @@ class Scope:
         memo: dict[Hashable, Any] | None = None,
         callees: Callees | None = None,
         exposed: Sequence[Tensor] = (),
-        held: str | None = None,
+        obstacle: str | None = None,
         functions: Functions | None = None,
     ) -> None:
         self.body = body
@@ -46,7 +51,7 @@ class Scope:
         self.editor = Editor()
         """What each op has become in this pass."""
         self.uses = Uses(body, self.origins, self.editor.ops)
-        self.gradients = OldGradients(body, held)
+        self.gradients = OldGradients(body, obstacle)
         self._exposed = exposed
         self._compared: dict[int, tuple[bool, Op, Op]] = {}
         self._first: dict[Hashable, Op] = {}
@@ -69,7 +74,7 @@ class Scope:
         return is_pure_value(op, self.memory, self.callees)
 
     def twin(self, tensor: Tensor) -> Tensor | None:
-        """The first op asked about in this pass that computes the same, and that no rule has replaced."""
+        """An equal tensor that `twin` was asked about earlier in this pass, and that no rule replaced."""
         op = tensor.op
         if not self.is_pure(op) or op.node_def.attr.holds_weights():
             return None
@@ -100,17 +105,13 @@ class Scope:
         return compared[pair_of(a, b)][0]
 
     def _look_alike(self, a: Op, b: Op) -> bool:
-        """Whether two ops are one function, of inputs that have yet to be compared."""
-        if a.type != b.type or value_key(a, _index) != value_key(b, _index):
+        """Whether two ops compute the same function. Their inputs are not compared here."""
+        if a.type != b.type or value_key(a, _INDEX) != value_key(b, _INDEX):
             return False
         # Ops with one custom gradient are the same function, though none may be merged with a plain one.
         if a.node_def.attr.custom_gradient:
             return a.op_def.schema.pure and not self.memory.is_read_by(a)
         return self.is_pure(a) and not self.memory.is_overwritten(b)
-
-
-def _index(tensor: Tensor) -> int:
-    return tensor.value_index
 
 
 def _commutes_exactly(op: Op) -> bool:

@@ -6,14 +6,14 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 from unification import reify
 
 from metatf.errors import TermError
 from metatf.graph.program.body import Body
 from metatf.graph.program.replacing import Plan
-from metatf.meta.logic.stand_ins import unwritten_fields
-from metatf.meta.logic.substitution import Substitution, variables_in
+from metatf.meta.logic.stand_ins import unknown_variables, without_defaults
 from metatf.meta.terms.core import Tensor, Value
 from metatf.meta.terms.types import Bindings, Term
 from metatf.meta.terms.variables import is_var, var
@@ -83,7 +83,7 @@ class RelationSearcher(Searcher):
         if not callable(relation):
             raise TermError(f"A relation is a function of two terms that returns a goal, not {relation!r}.")
         super().__init__(var())
-        self._relation = relation
+        self.source = relation
 
     def matches(self, value: Value, subject: Subject, machine: Machine | None = None) -> Iterator[Match]:
         for match in super().matches(value, subject, machine):
@@ -92,26 +92,22 @@ class RelationSearcher(Searcher):
                 yield _Found(match.roots, itertools.chain([first], answers), self, subject)
 
     def _answers(self, before: Term) -> Iterator[tuple[Value]]:
-        after, name = var(), name_of(self._relation)
-        goal = self._relation(before, after)
+        after, name = var(), name_of(self.source)
+        goal = self.source(before, after)
         if not callable(goal):
             raise TermError(f"The relation {name!r} must return a goal, but it returned {goal!r}.")
         for state in goal({}):
             term = as_pattern(reify(after, state))
-            if not getattr(term, "ground", False):
-                unwritten = unwritten_fields(term)
-                unknown = [variable for variable in variables_in(term) if variable not in unwritten]
-                if unknown:
-                    raise TermError(f"The relation {name!r} leaves {unknown[0]} unknown in its answer.")
-                term = Substitution(unwritten.__getitem__)(term)
-            yield (term,)
+            if unknown := unknown_variables(term):
+                raise TermError(f"The relation {name!r} leaves {unknown[0]} unknown in its answer.")
+            yield (without_defaults(term),)
 
     @functools.cached_property
     def outline(self) -> tuple[Term, ...]:
         """The first few left sides that the relation gives when neither side is known, if it gives any."""
         before, found = var(), []
         with contextlib.suppress(Exception):  # many relations need a tensor to look at
-            for state in itertools.islice(self._relation(before, var())({}), _LEFT_SIDES):
+            for state in itertools.islice(self.source(before, var())({}), _LEFT_SIDES):
                 found.append(as_pattern(reify(before, state)))
         sides = tuple(term for term in found if not is_var(term))
         return (forms.AnyOf(sides),) if len(sides) > 1 else sides or self.terms
@@ -137,13 +133,13 @@ class BodySearcher(Searcher):
         if not callable(planner):
             raise TermError(f"A plan is a function of a body and the program's functions, not {planner!r}.")
         super().__init__(var())
-        self._planner = planner
+        self.source = planner
 
     def matches(self, value: Value, subject: Subject, machine: Machine | None = None) -> Iterable[Match]:
         return ()
 
     def search(self, scope: Scope) -> Iterator[tuple[Value, Iterator[Match]]]:
-        for plan in self._planner(scope.body, scope.functions):
+        for plan in self.source(scope.body, scope.functions):
             old, new = zip(*plan, strict=True)
             yield old[0], iter([_Found(old, [new], self, scope)])
 

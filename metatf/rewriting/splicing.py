@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Container, Sequence
 
-from metatf.graph.program.body import identity
+from metatf.graph.program.body import distinct, identity
 from metatf.graph.program.calls import scope_beside
 from metatf.meta.convert.building import describe, is_external
 from metatf.meta.convert.writing import Names
@@ -18,7 +18,7 @@ from metatf.meta.terms.symbol import remember
 from metatf.meta.terms.traversal import postorder
 from metatf.ops import traits, values
 from metatf.rewriting import safety
-from metatf.rewriting.fitting import changes_nothing, check_fit
+from metatf.rewriting.compatibility import changes_nothing, check_compatible
 from metatf.rewriting.matching import Match
 from metatf.rewriting.rules import Rule
 from metatf.rewriting.safety import Refused
@@ -50,8 +50,7 @@ class Splicer:
 
     @functools.cached_property
     def _in_loops(self) -> set[int]:
-        has_loops = any(op.type in traits.ENTERS for op in self.body.ops)
-        return loops.inside_loops(self.body.ops) if has_loops else set()
+        return loops.inside_loops(self.body.ops) if self.body.of_type(traits.ENTERS) else set()
 
     @functools.cached_property
     def _awaited(self) -> set[int]:
@@ -79,7 +78,7 @@ class Splicer:
     def splice(self, match: Match, new: Sequence[Value], site: Op, rule: Rule) -> tuple[Value, ...] | None:
         """What replaces the match's roots, or `None` if that is what they are already.
 
-        `site` is the op of the body that set this rewrite off.
+        `site` is the op of the original body at which this chain of rewrites began.
 
         Raises:
             Refused: with the reason.
@@ -110,29 +109,29 @@ class Splicer:
         if all(changes_nothing(a, b, made) for a, b in zip(old, new, strict=True)):
             return None
         for before, after in zip(old, new, strict=True):
-            check_fit(before, after, fresh, kept)
+            check_compatible(before, after, fresh, kept)
         roots = [op_of(value) for value in old]
         waits = self._checked_waits(match, new, fresh, kept, rule)
         results = []
         for root, value in zip(old, self._placed(roots, new, fresh, waits, site), strict=True):
             if type(value) is Tensor and id(value.op) in kept:
-                value = self._standing_in(root, value, waits, site)
+                value = self._existing_tensor_for(root, value, waits, site)
             results.append(value)
         return None if all(map(is_same, old, results)) else tuple(results)
 
     def _forwarded(self, match: Match, new: Tensor, site: Op, rule: Rule) -> tuple[Value] | None:
-        """`splice` for a replacement that builds nothing."""
+        """A shortcut of `_spliced` for a replacement that is an existing tensor."""
         old, kept = match.roots[0], (id(new.op),)
         if new.op is old.op and new.value_index == old.value_index:
             return None
-        check_fit(old, new, (), kept)
+        check_compatible(old, new, (), kept)
         waits: tuple[Op, ...] = ()
         if old.op.guarded or not self.scope.memory.is_constant:
             waits = self._checked_waits(match, [new], (), kept, rule)
-        result = self._standing_in(old, new, waits, site)
+        result = self._existing_tensor_for(old, new, waits, site)
         return None if result.op is old.op and result.value_index == old.value_index else (result,)
 
-    def _standing_in(self, old: Value, value: Tensor, waits: tuple[Op, ...], site: Op) -> Tensor:
+    def _existing_tensor_for(self, old: Value, value: Tensor, waits: tuple[Op, ...], site: Op) -> Tensor:
         """An existing tensor, or an `Identity` or copy of it where an op must take the place of `old`."""
         root, memory = op_of(old), self.scope.memory
         copies = not memory.is_constant and safety.needs_a_copy(old, value, memory)
@@ -145,7 +144,7 @@ class Splicer:
         return make_tensor(identity([value], name, waits, root.node_def.device, op_type), 0)
 
     def _needs_an_op(self, root: Op, source: Op, site: Op) -> bool:
-        """Whether the users of `root` cannot simply read from `source`."""
+        """Whether an `Identity` must take the place of `root`, rather than its users reading `source`."""
         key, schema = id(self.scope.origins.get(id(root), root)), source.op_def.schema
         if key in self.pinned and root.has_one_output:
             return True  # its name must stay
@@ -155,7 +154,7 @@ class Splicer:
             return True
         is_passed_in = self.body.function is not None and (source.type == "Placeholder" or schema.may_call)
         if is_passed_in and (key if key in self._members else id(site)) in self._awaited:
-            return True  # nothing can wait on an argument itself, though the caller's effects lie behind it
+            return True  # a control input cannot be an argument, though the caller's effects precede it
         return not self.body.named and key in self._results and not _is_fetchable(source)
 
     def _relabelled(self, old: Value, new: Op) -> tuple[Value] | None:
@@ -176,7 +175,7 @@ class Splicer:
         kept: Container[int],
         rule: Rule,
     ) -> tuple[Op, ...]:
-        """What the replacement has to wait for, once `safety` has allowed it."""
+        """Run the checks of `safety`, and return the control inputs that the replacement needs."""
         roots, memory = [op_of(value) for value in match.roots], self.scope.memory
         has_state = not all(op.op_def.schema.pure for op in fresh)
         if not has_state and memory.is_constant and not any(root.guarded for root in roots):
@@ -184,11 +183,11 @@ class Splicer:
         seen = [
             *roots,
             *match.ops,
-            *(safety.bypassed_ops(roots, kept) if rule.applier.looks_past_pattern else ()),
+            *(safety.bypassed_ops(roots, kept) if rule.looks_past_pattern else ()),
         ]
-        matched = list({id(op): op for op in seen if id(op) not in kept}.values())
-        spelt_out = set(map(id, match.wrappers))
-        safety.check_gradients([op for op in matched if id(op) not in spelt_out], fresh)
+        matched = distinct(op for op in seen if id(op) not in kept)
+        written = set(map(id, match.wrappers))
+        safety.check_gradients([op for op in matched if id(op) not in written], fresh)
         if not memory.is_constant:
             for before, after in zip(match.roots, new, strict=True):
                 # The copy is a `Snapshot`, which has no gradient.
@@ -200,8 +199,8 @@ class Splicer:
         if has_state:
             dropped = matched if match.ops else safety.dropped_ops(gone, kept, lambda op: True)[0]
             moved = safety.moved_state(roots, dropped, fresh, self.scope)
-        waits = safety.obligations(gone, kept, moved)
-        return tuple({id(op): op for op in map(self._to_wait_on, waits)}.values())
+        waits = safety.inherited_waits(gone, kept, moved)
+        return distinct(map(self._to_wait_on, waits))
 
     def _to_wait_on(self, value: Value) -> Op:
         if type(value) is Tensor and _is_awaited_by_output(value.op):
@@ -225,7 +224,7 @@ class Splicer:
     def _placed(
         self, roots: list[Op], new: Sequence[Value], fresh: list[Op], waits: tuple[Op, ...], site: Op
     ) -> list[Value]:
-        """Copies of the new ops, fit for where the old ones were. A rule's own terms enter no graph."""
+        """Copies of the new ops with names, devices and control inputs. A rule may reuse its own terms."""
         first, in_loop = roots[0], id(site) in self._in_loops
         pairs = zip(roots, map(op_of, new), strict=True)
         replaced_root = {id(op): root for root, op in pairs if not _has_several_outputs(op)}
@@ -239,15 +238,13 @@ class Splicer:
             return tensor if op is None else make_tensor(op, tensor.value_index, tensor.given_dtype)
 
         for op in fresh:
-            node, attr, root = op.node_def, op.node_def.attr, replaced_root.get(id(op))
+            node, root = op.node_def, replaced_root.get(id(op))
             name = node.name
             if name is None or (name in self._names.taken and self.body.named):
                 name = self._name_for(root or first, op.type, root is not None, site) or name
             else:
                 self._names.taken.add(name)
-            if placement or attr.free:
-                # A weak dtype is settled once it is in a graph.
-                attr = Attrs(op.op_def, placement | attr.given, attr.free.difference(attr.given))
+            attr = with_settled_dtypes(op, placement)
             controls = [copies.get(id(control), control) for control in op.control_inputs]
             if op.type != "Const" or root is not None or in_loop:
                 controls += waits
@@ -255,25 +252,29 @@ class Splicer:
                 # Inside a version 1 loop, an op without inputs needs a control input to be in the loop too.
                 controls += map(self._to_wait_on, first.flat[:1])
             node = node.replace(name=name, attr=attr, device=node.device or first.node_def.device)
-            distinct = tuple({id(control): control for control in controls}.values())
-            copies[id(op)] = make_op(
-                op.op_def, node, tuple(map(copy_of, op.flat)), distinct, shapes=op.shapes
-            )
+            flat = tuple(map(copy_of, op.flat))
+            copies[id(op)] = make_op(op.op_def, node, flat, distinct(controls), shapes=op.shapes)
             remember(copies[id(op)], "facts", op.facts)
         return [
             copy_of(value) if isinstance(value, Tensor) else copies.get(id(value), value) for value in new
         ]
 
 
+def with_settled_dtypes(op: Op, extra: dict[str, object]) -> Attrs:
+    """The attrs of a new op as it enters a graph, with `extra` ones. A Python number's dtype is then final."""
+    attr = op.node_def.attr
+    return Attrs(op.op_def, extra | attr.given, attr.free.difference(attr.given)) if extra or attr.free else attr
+
+
 def is_same_node(old: Op, new: Op) -> bool:
-    """Whether `splice` made `new` to take the place of all of `old`, rather than of one output."""
+    """Whether `new` is `old` with another label or device, and so replaces all its outputs."""
     return (
         new.flat is old.flat and new.control_inputs is old.control_inputs and _is_same_computation(old, new)
     )
 
 
 def _is_awaited_by_output(op: Op) -> bool:
-    """Whether waiting for the op is less than waiting for one of its outputs.
+    """Whether a control input on the op orders less than reading one of its outputs does.
 
     A `Switch` runs whichever branch is taken, and an assertion inside a function may guard only a result.
     A call, branch or loop does not even wait for its operands, behind which there may be an effect.

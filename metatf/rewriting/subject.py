@@ -1,4 +1,4 @@
-"""What the matcher asks of the thing that it matches in, be that a graph or an e-graph."""
+"""The interface between the matcher and what it searches: a graph or an e-graph."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ class Use(NamedTuple):
     output: int | None
     """Which output is read; `None` where the op is only waited for."""
     op: Op | None
-    """The user; `None` for an output of the graph. One that a pass has yet to reach has its old inputs."""
+    """The user; `None` for an output of the graph. It has its old inputs until a pass visits it."""
 
 
 class Subject(Protocol):
@@ -33,7 +33,7 @@ class Subject(Protocol):
         """The tensors to try where a pattern wants an op: in a graph the operand, in an e-graph its class."""
 
     def same(self, a: Tensor, b: Tensor) -> bool:
-        """Whether a variable that is used twice may stand for both. Each is an operand or its form."""
+        """Whether two tensors are equal, so that one variable may stand for both."""
 
     def users(self, op: Op) -> Sequence[Use]:
         """Each use of an op."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
 
 from metatf.errors import RewriteError
 from metatf.graph.program.body import Body, may_be_a_shape, tidied
@@ -13,7 +12,7 @@ from metatf.graph.program.feeds import is_fed
 from metatf.meta.terms.core import Op, Tensor, Value, make_tensor, op_of
 from metatf.meta.terms.keys import Identity, identity_of
 from metatf.meta.terms.traversal import postorder
-from metatf.rewriting.identities import Identities, not_copied
+from metatf.rewriting.uncopied import UncopiedOps, not_copied
 from metatf.rewriting.machine import TooManyWays
 from metatf.rewriting.matching import Match
 from metatf.rewriting.rule_set import RuleSet
@@ -21,58 +20,44 @@ from metatf.rewriting.rules import Rule, raised_by
 from metatf.rewriting.safety import Refused, SharedMemory
 from metatf.rewriting.scope import Scope
 from metatf.rewriting.splicing import Splicer, is_same_node
-from metatf.rewriting.steps import Steps
+from metatf.rewriting.step_counter import StepCounter
 
 _Accepted = tuple[Sequence[Value], Sequence[Value]]
 """The values that a rule replaces, and what it replaces them by."""
 
 
-class _Replacement(NamedTuple):
-    """What is to stand for an output of an op, once its own ops have been visited."""
-
-    op: Op
-    output: int | None
-    value: Value
-
-
-class _Relabelled(NamedTuple):
-    """An op whose node a rule has changed, to be tried again."""
-
-    op: Op
-    current: Op
-
-
 class Sweep:
     """One pass of the rules that have patterns."""
 
-    def __init__(self, rules: RuleSet, scope: Scope, steps: Steps) -> None:
+    def __init__(self, rules: RuleSet, scope: Scope, steps: StepCounter) -> None:
         self.rules, self.scope, self.body, self.steps = rules, scope, scope.body, steps
         self._editor = scope.editor
         self._visited: set[int] = set()
         visited, origins = self._visited, scope.origins
-        # A method would tie the splicer back to this pass, and leave its garbage to the collector.
+        # Not a method, which would make a reference cycle with the splicer and delay freeing old ops.
         self._is_current: Callable[[Op], bool] = lambda op: id(op) in origins or id(op) in visited
         self._splicer = Splicer(scope, self._is_current)
-        self._identities = Identities(scope, rules.keeps_gradients)
+        self._uncopied = UncopiedOps(scope, rules.keeps_gradients)
         self._input_ids = set(map(id, self.body.inputs))
-        self._stack: list[Op | _Replacement | _Relabelled] = []
+        self._stack: list[Op | Callable[[], None]] = []
+        """The ops to visit, and what to do once those above it have been visited."""
         self._planned: dict[int, dict[int | None, Value]] = {}
         self._new_ops: dict[int, Op] = {}
-        self._retired: list[Op] = []  # kept alive, so that no new op takes an identity that `origins` knows
+        self._retired: list[Op] = []  # kept alive, so that no new op reuses an `id` that `origins` holds
         self._may_fire_again = False
 
     def run(self, is_settled: bool = False) -> Body:
-        """The rewritten body. If it `is_settled`, only a rule with several patterns can set anything off."""
+        """The rewritten body. If it `is_settled`, it is visited only if a rule with several patterns fires."""
         rules, visited, origins, rebuild = self.rules, self._visited, self.scope.origins, self._editor.rebuild
-        by_type, planned, stack, fixed = rules.by_type, self._planned, self._stack, self._identities.ops
-        self._plan()
+        by_type, planned, stack, fixed = rules.by_type, self._planned, self._stack, self._uncopied.ops
+        self._match_joint_rules()
         if is_settled and not planned:
             return self.body
         stack += reversed(self._ops_to_visit())
         while stack:
             op = stack.pop()
             if not isinstance(op, Op):
-                self._resume(op)
+                op()
                 continue
             key = id(op)
             if key in visited:
@@ -92,35 +77,29 @@ class Sweep:
                 elif rules.once:
                     continue
                 self._visit(op, current)
-        edited = self._editor.finish(self.body)
+        edited = self._editor.finish(self.body, is_partial=True)
         return tidied(
             self.body, self.scope.gradients.followed(edited, self._editor, self._splicer.reformulated)
         )
 
-    def _resume(self, task: _Replacement | _Relabelled) -> None:
-        if isinstance(task, _Replacement):
-            self._record(*task)
-        else:
-            self._visit(*task)
-
     def is_settled(self) -> bool:
-        """Whether no rule with one pattern would fire again. Only who uses what changes behind a pass."""
-        return not (self._may_fire_again or self.scope.uses.has_new_answers())
+        """Whether no rule with one pattern would fire again. Only the uses of a visited op can change."""
+        return not (self._may_fire_again or self.scope.uses.has_watched_changes())
 
     def _ops_to_visit(self) -> list[Op]:
-        for op, holder in () if self.steps.count else self._identities.hidden():
+        for op, uncopied in () if self.steps.count else self._uncopied.upstream():
             for rule in self.rules.for_op(op):
                 if not rule.same_gradient:
-                    self._report_if_it_would_fire(rule, op, holder)
-        self._visited.update(map(id, self._identities.before_writes))
-        return self._identities.free_ops()
+                    self._report_if_it_would_fire(rule, op, uncopied)
+        self._visited.update(map(id, self._uncopied.before_writes))
+        return self._uncopied.free_ops()
 
-    def _report_if_it_would_fire(self, rule: Rule, op: Op, holder: Op) -> None:
-        """Tell the user of a place that a rule does not reach, because `holder` stays on its old inputs."""
+    def _report_if_it_would_fire(self, rule: Rule, op: Op, uncopied: Op) -> None:
+        """Report a refusal if the rule would fire at `op`, which `uncopied` goes on reading as it is."""
         self.steps.site = op
         matches = (match for value in op.outputs for match in rule.searcher.matches(value, self.scope))
         if accepted := self._first_accepted(rule, op, matches):
-            reason = not_copied(holder)
+            reason = not_copied(uncopied)
             if self.scope.memory.is_read_by(op_of(accepted[1][0])):
                 reason = SharedMemory(*reason.args)
             self.rules.refuse(rule, op, reason, self.body.function)
@@ -133,7 +112,7 @@ class Sweep:
         for value in self._values(op, current):
             for rule in rules:
                 if rule.searcher.absorbed_by and rule.searcher.is_part_of_larger_match(current, scope):
-                    scope.uses.keep_questions()
+                    scope.uses.watch_asked()
                     continue
                 accepted = self._attempt(rule, value)
                 if accepted is None:
@@ -152,17 +131,17 @@ class Sweep:
         self._editor.ops[id(op)] = new
         self.scope.origins[id(new)] = op
         if not self.rules.once:
-            self._stack.append(_Relabelled(op, new))
+            self._stack.append(functools.partial(self._visit, op, new))
 
     def _values(self, op: Op, current: Op) -> Sequence[Value]:
-        """What to try rules on. An output that nothing uses would match again in every pass."""
+        """The outputs to try rules on. Unused ones are left out, as they would match in every pass."""
         dtypes = current.node_def.attr.output_dtypes()
         if dtypes is not None and len(dtypes) == 1 and id(op) not in self._input_ids:
             return (make_tensor(current, 0),)
         if dtypes == ():
             return (current,)
         used = {use.output for use in self.scope.users(current)}
-        self.scope.uses.forget_questions()
+        self.scope.uses.forget_asked()
         if None in used and id(op) in self._splicer.pinned and id(op) not in self._input_ids:
             used.update(range(len(current.outputs)))
         return [make_tensor(current, output) for output in sorted(used - {None})]  # type: ignore[arg-type, type-var]
@@ -175,9 +154,9 @@ class Sweep:
         if trace is not None:
             trace.times[rule.name] += time.perf_counter() - start
         if uses.asked and accepted is None:
-            uses.keep_questions()
+            uses.watch_asked()
         elif uses.asked:
-            uses.forget_questions()
+            uses.forget_asked()
         if accepted is not None:
             self.steps.add(rule, accepted[0], accepted[1])
         return accepted
@@ -229,11 +208,11 @@ class Sweep:
             self._splicer.pinned.add(id(op_of(value)))
         if any(origins.get(id(dep), dep) is op for new in fresh for dep in new.deps):
             self._may_fire_again = True  # the replacement wraps its root, which a further pass matches again
-        self._stack.append(_Replacement(op, output, value))
+        self._stack.append(functools.partial(self._record, op, output, value))
         self._stack += reversed(unvisited)
 
     def _unvisited(self, values: Iterable[Value]) -> list[Op]:
-        return postorder(values, lambda op: self._is_current(op) or id(op) in self._identities.ops)
+        return postorder(values, lambda op: self._is_current(op) or id(op) in self._uncopied.ops)
 
     def _record(self, op: Op, output: int | None, value: Value) -> None:
         editor = self._editor
@@ -244,21 +223,21 @@ class Sweep:
 
     # Rules that replace several values at once are matched before any of those is rebuilt.
 
-    def _plan(self) -> None:
+    def _match_joint_rules(self) -> None:
         taken: set[Identity] = set()
-        for rule in self.rules.multiple:
+        for rule in self.rules.joint:
             for at, matches in rule.searcher.search(self.scope):
-                accepted = self._attempt(rule, at, (m for m in matches if self._is_free(m.roots, taken)))
+                accepted = self._attempt(rule, at, (m for m in matches if self._are_available(m.roots, taken)))
                 if accepted is not None:
-                    self._add_to_plan(*accepted, taken)
+                    self._add_joint_replacement(*accepted, taken)
 
-    def _is_free(self, roots: Sequence[Value], taken: set[Identity]) -> bool:
+    def _are_available(self, roots: Sequence[Value], taken: set[Identity]) -> bool:
         self.steps.site = op_of(roots[0])
         if any(is_fed(op_of(root), self.body) for root in roots):
             return False
         return taken.isdisjoint(map(identity_of, roots))
 
-    def _add_to_plan(self, old: Sequence[Value], new: Sequence[Value], taken: set[Identity]) -> None:
+    def _add_joint_replacement(self, old: Sequence[Value], new: Sequence[Value], taken: set[Identity]) -> None:
         self._may_fire_again = True
         self.scope.uses.add(postorder(new, lambda op: id(op) in self._positions))
         for root, value in zip(old, new, strict=True):

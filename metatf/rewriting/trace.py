@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
-from metatf.errors import printable_lines
+from metatf._tables import Table, Tabular
 from metatf.meta.terms.core import Value
 from metatf.rewriting.rules import Rule
 
@@ -28,7 +28,7 @@ class Refusal(NamedTuple):
     reason: str
 
 
-class Trace:
+class Trace(Tabular):
     """Pass one to `rewrite` to learn what happened. It prints as a table.
 
     A `tf.function` is rewritten again for each new kind of argument, and that adds to its trace.
@@ -50,18 +50,17 @@ class Trace:
         self.notes: list[str] = []
         """What `optimize` has to say: the sizes that it timed, and why it dropped a form."""
 
-    def __repr__(self) -> str:
+    def _table(self) -> Table:
         refusals = Counter(refusal.rule.name for refusal in self.refused)
-        rows = [["rule", "fired", "declined", "refused", "ms"]]
-        for name in sorted(self.times, key=lambda name: -self.counts[name]):
-            counts = self.counts[name], self.declined[name], refusals[name]
-            rows.append([name, *map(str, counts), f"{self.times[name] * 1000:.1f}"])
-        width = max(len(row[0]) for row in rows)
-        lines = [row[0].ljust(width) + "".join(cell.rjust(10) for cell in row[1:]) for row in rows]
-        for rule, at, reason in self.refused[:_REFUSALS_SHOWN]:
-            lines.append(f"refused {rule.name!r} at {at.name or at!r}: {reason}")
+        rows = [
+            (name, self.counts[name], self.declined[name], refusals[name], f"{self.times[name] * 1000:.1f}")
+            for name in sorted(self.times, key=lambda name: -self.counts[name])
+        ]
+        shown = self.refused[:_REFUSALS_SHOWN]
+        lines = [f"refused {rule.name!r} at {at.name or at!r}: {reason}" for rule, at, reason in shown]
         if len(self.refused) > _REFUSALS_SHOWN:
             lines.append(f"... and {len(self.refused) - _REFUSALS_SHOWN} more in `refused`")
         if self.times and not self.graphs:
             lines.append("The function has no graph yet. It is rewritten when it is first called.")
-        return printable_lines([*lines, *self.notes])
+        headings = ["rule", *(f">{heading:>8}" for heading in ("fired", "declined", "refused", "ms"))]
+        return Table(headings, rows, notes=[*lines, *self.notes])

@@ -2,115 +2,101 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
 from metatf.meta.terms.core import Op, Tensor, op_of
+from metatf.rewriting.forms import Chain
 from metatf.rewriting.machine import Code, Machine, Outcome, Registers
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
-class Flatten:
-    """Puts the terms of a sum or product in the register `terms`, and the ops that join them in `joints`.
+def flatten(
+    at: int, chain: Chain, terms: int, joints: int, registers: Registers, machine: Machine
+) -> Outcome:
+    """Puts the terms of a sum or product in the register `terms`, and the ops that join them in `joints`."""
+    for root in machine.forms(registers, at):
+        if type(root) is not Tensor or root.op.type not in chain.types or root.dtype == tf.string:
+            machine.miss(registers, root, "op", " or ".join(sorted(chain.types)), op_of(root).type)
+            continue
+        for found in _flattenings(root.op, chain, machine):
+            copy = registers.copy()
+            copy[at], copy[terms], copy[joints] = root, *found
+            yield copy
 
-    It stops past `most` terms. A part that occurs twice is opened once, since 1,000 levels of `x + x` have
-    2**1000 terms.
+
+def _flattenings(root: Op, chain: Chain, machine: Machine) -> Iterator[tuple[list[Tensor], list[Op]]]:
+    """Each way to read a sum as its terms and its ops. A graph has one; in an e-graph each form gives one.
+
+    It stops once there are more terms than the pattern allows. A partial sum that occurs twice is opened only
+    once, since 1,000 levels of `x + x` have 2**1000 terms.
     """
-
-    at: int
-    types: frozenset[str]
-    most: int | None
-    terms: int
-    joints: int
-
-    def run(self, registers: Registers, machine: Machine) -> Iterator[Registers]:
-        for root in machine.forms(registers, self.at):
-            if type(root) is not Tensor or root.op.type not in self.types or root.dtype == tf.string:
-                machine.miss(registers, root, "op", " or ".join(sorted(self.types)), op_of(root).type)
-                continue
-            for terms, joints in self._readings(root.op, machine):
-                copy = registers.copy()
-                copy[self.at], copy[self.terms], copy[self.joints] = root, terms, joints
-                yield copy
-
-    def _readings(self, root: Op, machine: Machine) -> Iterator[tuple[list[Tensor], list[Op]]]:
-        """A graph has one reading. In an e-graph, each form of a part opens it, or else leaves it whole."""
-        readings: list[tuple[list[Tensor], list[Tensor], dict[int, Op]]]
-        readings = [([], list(reversed(root.flat)), {id(root): root})]
-        while readings:
-            terms, pending, joints = readings.pop()
-            while pending and (self.most is None or len(terms) + len(pending) <= self.most):
-                part = pending.pop()
-                forms = machine.subject.forms(part)
-                sums = [form.op for form in forms if form.op.type in self.types and id(form.op) not in joints]
-                op = sums.pop(0) if sums and len(sums) == len(forms) else None
-                readings += [
-                    (terms.copy(), [*pending, *reversed(other.flat)], joints | {id(other): other})
-                    for other in sums
-                ]
-                if op is None:
-                    terms.append(part)
-                else:
-                    joints[id(op)] = op
-                    pending += reversed(op.flat)
-            yield terms + pending, list(joints.values())
-
-
-@dataclasses.dataclass(frozen=True, slots=True)
-class InAnyOrder:
-    """Gives each item its own term from the register `terms`. The variable `remainder` takes the others."""
-
-    at: int
-    terms: int
-    items: tuple[Code, ...]
-    remainder: int | None
-
-    def run(self, registers: Registers, machine: Machine) -> Outcome:
-        terms, count = registers[self.terms], len(self.items)
-        if len(terms) < count or (self.remainder is None and len(terms) > count):
-            found = len(terms) if len(terms) < count else "more"
-            return machine.miss(registers, registers[self.at], "number of terms", count, found)
-        # The item that fits the fewest terms chooses first.
-        options = [(item, _fitting(item, terms, registers, machine)) for item in self.items]
-        options.sort(key=lambda option: len(option[1]))
-        reachable: set[int] = set()
-        for needed, (_, fitting) in enumerate(options, 1):
-            reachable.update(fitting)
-            if len(reachable) < needed:
-                return False
-        return self._assignments(options, terms, registers, machine)
-
-    def _assignments(
-        self,
-        options: list[tuple[Code, list[int]]],
-        terms: Sequence[Tensor],
-        start: Registers,
-        machine: Machine,
-    ) -> Iterator[Registers]:
-        def with_next_item(
-            registers: Registers, taken: frozenset[int]
-        ) -> Iterator[tuple[Registers, frozenset[int]]]:
-            item, fitting = options[len(taken)]
-            for position in fitting:
-                if position not in taken:
-                    for found in machine.attempt(item, terms[position], registers):
-                        yield found, taken | {position}
-
-        pending = [iter([(start.copy(), frozenset[int]())])]
-        while pending:
-            registers, taken = next(pending[-1], (None, frozenset()))
-            if registers is None:
-                pending.pop()
-            elif len(taken) < len(options):
-                pending.append(with_next_item(registers, taken))
-            elif self.remainder is None:
-                yield registers
+    most = None if chain.is_open else len(chain.terms)
+    states: list[tuple[list[Tensor], list[Tensor], dict[int, Op]]]
+    states = [([], list(reversed(root.flat)), {id(root): root})]
+    while states:
+        terms, pending, joints = states.pop()
+        while pending and (most is None or len(terms) + len(pending) <= most):
+            part = pending.pop()
+            forms = machine.subject.forms(part)
+            sums = [form.op for form in forms if form.op.type in chain.types and id(form.op) not in joints]
+            op = sums.pop(0) if sums and len(sums) == len(forms) else None
+            states += [
+                (terms.copy(), [*pending, *reversed(other.flat)], joints | {id(other): other})
+                for other in sums
+            ]
+            if op is None:
+                terms.append(part)
             else:
-                others = tuple(term for position, term in enumerate(terms) if position not in taken)
-                if machine.bind(registers, self.remainder, others):
-                    yield registers
+                joints[id(op)] = op
+                pending += reversed(op.flat)
+        yield terms + pending, list(joints.values())
+
+
+def match_in_any_order(
+    at: int, source: int, items: tuple[Code, ...], rest: int | None, registers: Registers, machine: Machine
+) -> Outcome:
+    """Gives each item its own term from the register `source`. The variable in `rest` takes the others."""
+    terms, count = registers[source], len(items)
+    if len(terms) < count or (rest is None and len(terms) > count):
+        found = len(terms) if len(terms) < count else "more"
+        return machine.miss(registers, registers[at], "number of terms", count, found)
+    # The item that fits the fewest terms chooses first.
+    options = [(item, _fitting(item, terms, registers, machine)) for item in items]
+    options.sort(key=lambda option: len(option[1]))
+    available: set[int] = set()
+    for needed, (_, fitting) in enumerate(options, 1):
+        available.update(fitting)
+        if len(available) < needed:
+            return False
+    return _assignments(options, terms, rest, registers, machine)
+
+
+def _assignments(
+    options: list[tuple[Code, list[int]]],
+    terms: Sequence[Tensor],
+    rest: int | None,
+    start: Registers,
+    machine: Machine,
+) -> Iterator[Registers]:
+    def with_next_item(registers: Registers, taken: set[int]) -> Iterator[tuple[Registers, set[int]]]:
+        item, fitting = options[len(taken)]
+        for position in fitting:
+            if position not in taken:
+                for found in machine.attempt(item, terms[position], registers):
+                    yield found, taken | {position}
+
+    pending = [iter([(start.copy(), set[int]())])]
+    while pending:
+        registers, taken = next(pending[-1], (None, set()))
+        if registers is None:
+            pending.pop()
+        elif len(taken) < len(options):
+            pending.append(with_next_item(registers, taken))
+        else:
+            others = (term for position, term in enumerate(terms) if position not in taken)
+            if rest is None or machine.bind(registers, rest, tuple(others)):
+                yield registers
 
 
 def _fitting(item: Code, terms: Sequence[Tensor], registers: Registers, machine: Machine) -> list[int]:
@@ -123,5 +109,5 @@ def _fitting(item: Code, terms: Sequence[Tensor], registers: Registers, machine:
         and next(machine.attempt(item, term, registers), None)
     ]
     if fitting:
-        machine.nearest = nearest  # an item that has a place is not what stands in the way
+        machine.nearest = nearest  # an item that matches some term is not the reason for a miss
     return fitting

@@ -1,4 +1,4 @@
-"""Who uses each op of a body, kept exact while a pass rewrites it."""
+"""Tracks the uses of each op of a body while a pass rewrites it."""
 
 from __future__ import annotations
 
@@ -21,16 +21,17 @@ class _Edge:
 class Uses:
     """The edges of a body. An op and the copies that a pass makes of it, which `origins` knows, count as one.
 
-    It does no work until it is first asked.
+    It builds the edges only when first asked. It also watches the ops that a declining rule asked about, so
+    that the engine makes another pass only if their uses change.
     """
 
     def __init__(self, body: Body, origins: Mapping[int, Op], copies: Mapping[int, Op]) -> None:
         self._body = body
         self._origins, self._copies = origins, copies
         self.replacements: list[tuple[Op, int | None, Value, Sequence[Op]]] = []
-        """What `of` has yet to see: an op, which output, what replaced that, and the new ops behind it."""
+        """Replacements not yet counted: an op, its output's index, the new value, and its new ops."""
         self.asked: list[int] = []
-        """The ops that were asked about since `forget_questions` or `keep_questions`."""
+        """The ops that were asked about since `forget_asked` or `watch_asked`."""
         self._is_built = False
         self._readers: dict[int, dict[_Edge, None]] = {}
         self._inputs: dict[int, list[_Edge]] = {}
@@ -46,16 +47,16 @@ class Uses:
         edges = self._readers.get(key, ())
         return [Use(edge.output, self._copies.get(id(edge.user), edge.user)) for edge in edges]
 
-    def keep_questions(self) -> None:
-        """Note that a rule declined after asking, so that it may want another try if an answer changes."""
+    def watch_asked(self) -> None:
+        """Watch the ops in `asked`: the rule that asked declined, and may accept if their uses change."""
         self._watched.update(self.asked)
         self.asked.clear()
 
-    def forget_questions(self) -> None:
+    def forget_asked(self) -> None:
         self.asked.clear()
 
-    def has_new_answers(self) -> bool:
-        """Whether an op that is still there has other uses than when a rule that declined asked."""
+    def has_watched_changes(self) -> bool:
+        """Whether the uses of a watched op have changed, and the op is still in the graph."""
         if not self._watched:
             return False
         self._catch_up()
@@ -74,7 +75,7 @@ class Uses:
             self._is_built = True
             self._add(self._body.ops)
             body = self._body
-            # A constant that only has to keep its name, for a saved function, stays whatever rules do.
+            # A constant that is kept only for its name, by a saved function, does not count as used.
             kept = [value for value in body.kept if op_of(value).type != "Const"]
             for value in (*body.results, *body.effects, *kept):
                 self._attach([_Edge(self._key(op_of(value)), identity_of(value)[1], None)])

@@ -29,6 +29,17 @@ def unwritten_fields(term: Term | tuple[Term, ...]) -> dict[Var, object]:
     return found
 
 
+def unknown_variables(term: Term) -> list[Var]:
+    """The variables in a term, apart from those that `enable_lvar_defaults` put there."""
+    unwritten = unwritten_fields(term)
+    return [variable for variable in variables_in(term) if variable not in unwritten]
+
+
+def without_defaults(term: Term) -> Value:
+    """A term that has no `unknown_variables`, with the fields that hold the other variables left open."""
+    return term if term.ground else Substitution(unwritten_fields(term).__getitem__)(term)
+
+
 class StandIns:
     """The placeholders that stand for the variables of one target."""
 

@@ -11,32 +11,33 @@ from metatf.meta.terms.attrs import Attrs
 from metatf.meta.terms.core import Op, Tensor, make_op, make_tensor, op_of, with_node
 from metatf.meta.terms.keys import identity_of, is_same
 from metatf.meta.terms.rebuilding import with_inputs
-from metatf.meta.terms.traversal import postorder
+from metatf.meta.terms.traversal import postorder, reachable
 from metatf.ops import traits
 from metatf.rewriting.egraph.classes import Classes
-from metatf.rewriting.identities import Identities
+from metatf.rewriting.uncopied import UncopiedOps
 from metatf.rewriting.memory import Memory
 from metatf.rewriting.safety import is_pure_value
 from metatf.rewriting.scope import Scope
+from metatf.rewriting.splicing import with_settled_dtypes
 
 
 def rewritable(body: Body) -> Callable[[Op], bool]:
     """The test of whether an op, of the body or a new one, may be a node of an e-graph."""
-    held = {id(control) for op in body.ops for control in op.control_inputs}
-    held.update(id(op) for op in body.ops if op.node_def.name in body.fed)
+    excluded = {id(control) for op in body.ops for control in op.control_inputs}
+    excluded.update(id(op) for op in body.ops if op.node_def.name in body.fed)
     scope = Scope(body)
     # In a live graph, a write or a draw over new inputs would be a second one beside the first.
-    held.update(id(op) for op in postorder(Identities(scope, keeps_values=True).ops.values()) if op.flat)
+    excluded.update(id(op) for op in postorder(UncopiedOps(scope, keeps_values=True).ops.values()) if op.flat)
     memory = scope.memory if scope.memory.orders_reads_and_writes else Memory(())
-    if any(op.type in traits.ENTERS for op in body.ops):
-        held |= loops.inside_loops(body.ops)  # a new constant would be outside the loop's frame
+    if body.of_type(traits.ENTERS):
+        excluded |= loops.inside_loops(body.ops)  # a new constant would be outside the loop's frame
 
     def is_rewritable(op: Op) -> bool:
         is_plain = not (op.control_inputs or op.op_def.schema.may_call or op.type in loops.MARKERS)
         has_values = bool(op.dtypes) and not any(
             tensor.op.op_def.schema.gives_reference for tensor in op.flat
         )
-        return is_plain and has_values and id(op) not in held and is_pure_value(op, memory)
+        return is_plain and has_values and id(op) not in excluded and is_pure_value(op, memory)
 
     return is_rewritable
 
@@ -52,7 +53,7 @@ def exits(body: Body, ops: Iterable[Op]) -> list[Tensor]:
 
 
 class Writer:
-    """Writes nodes of an e-graph as terms over the real leaves. A term of the graph stays, if it can."""
+    """Writes nodes of an e-graph as terms over the real leaves. It reuses the graph's unchanged terms."""
 
     def __init__(self, classes: Classes) -> None:
         self.classes = classes
@@ -68,15 +69,11 @@ class Writer:
             return original
         key = node.head[:-1], *map(identity_of, operands)  # the outputs of one op share it
         if key not in self._ops:
-            op, attr = original.op, original.op.node_def.attr
+            op = original.op
             if is_given:
                 self._ops[key] = with_inputs(op, tuple(operands), ())
             else:
-                # A rule's own terms enter no graph, and a weak dtype is settled once it is in one.
-                settled = (
-                    Attrs(op.op_def, attr.given, attr.free.difference(attr.given)) if attr.free else attr
-                )
-                node_def = op.node_def.replace(name=None, attr=settled)
+                node_def = op.node_def.replace(name=None, attr=with_settled_dtypes(op, {}))
                 self._ops[key] = make_op(op.op_def, node_def, tuple(operands))
         return make_tensor(self._ops[key], original.value_index)
 
@@ -89,16 +86,11 @@ class Writer:
         return terms
 
     def spelt(self, root: int) -> Tensor:
-        """A node's term, just as it is written."""
-        needed, pending = set(), [root]
-        while pending:
-            number = pending.pop()
-            if number not in needed and number not in self._spelt:
-                needed.add(number)
-                pending += self.classes.nodes[number].operands
-        for number in sorted(needed):  # operands are older than their users
-            operands = self.classes.nodes[number].operands
-            self._spelt[number] = self.over(number, [self._spelt[operand] for operand in operands])
+        """A node's term over its own operands, whatever else their classes hold."""
+        nodes = self.classes.nodes
+        needed = reachable([root], lambda it: () if it in self._spelt else nodes[it].operands, key=int)
+        for number in sorted(set(needed).difference(self._spelt)):  # operands are older than their users
+            self._spelt[number] = self.over(number, [self._spelt[it] for it in nodes[number].operands])
         return self._spelt[root]
 
 
@@ -120,7 +112,7 @@ def replaced(body: Body, pairs: Iterable[tuple[Tensor, Tensor]]) -> Body:
                 if part.node_def.name is None:
                     editor.ops[id(part)] = _placed(current, op, is_root=part is op_of(new))
             editor.replace(op, old.value_index, editor.tensor(new))
-    return tidied(body, editor.finish(body))
+    return tidied(body, editor.finish(body, is_partial=True))
 
 
 def _placed(new: Op, old: Op, is_root: bool) -> Op:

@@ -7,7 +7,7 @@ new. Only pure values are nodes. Any other tensor is a leaf, which rules see as 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from metatf.graph.program.body import Body
@@ -16,7 +16,7 @@ from metatf.meta.terms.core import Op, Tensor, make_tensor
 from metatf.meta.terms.keys import Identity, identity_of, is_same
 from metatf.meta.terms.rebuilding import with_inputs
 from metatf.meta.terms.symbol import remember
-from metatf.meta.terms.traversal import postorder
+from metatf.meta.terms.traversal import postorder, reachable
 from metatf.rewriting.rules import Rule
 from metatf.rewriting.subject import Use
 
@@ -48,6 +48,14 @@ class Link(NamedTuple):
     rule: Rule | None
 
 
+def over_operands(tensor: Tensor, operands: Mapping[int, Tensor]) -> Tensor:
+    """A node's term with other operands at these positions; the same term if they are no different."""
+    flat = tuple(operands.get(position, old) for position, old in enumerate(tensor.op.flat))
+    if all(map(is_same, flat, tensor.op.flat)):
+        return tensor
+    return make_tensor(with_inputs(tensor.op, flat, ()), tensor.value_index)
+
+
 def _head(tensor: Tensor) -> tuple[str, Hashable, int]:
     op, attr = tensor.op, tensor.op.node_def.attr
     is_weight = op.type == "Const" and attr.holds_weights()  # comparing two weights would read them both
@@ -57,8 +65,8 @@ def _head(tensor: Tensor) -> tuple[str, Hashable, int]:
 class Classes:
     """Terms in classes of equal values. It is a `Subject`, so the one matcher runs on it.
 
-    Nodes are numbered. Each class has the number of one of its nodes, and lists only those of its nodes that
-    differ in more than the spelling of their operands.
+    Nodes are numbered. Each class has the number of one of its nodes, and its members are those of its nodes
+    that differ in their op or in the classes of their operands.
     """
 
     def __init__(self, body: Body, is_node: Callable[[Op], bool], terms: Iterable[Tensor]) -> None:
@@ -69,16 +77,16 @@ class Classes:
         self.nodes: list[Node] = []
         self.members: dict[int, list[int]] = {}
         self.facts: dict[int, Facts] = {}
-        """All that the members of each class say of its value."""
+        """The merged facts of the members of each class."""
         self.links: list[Link] = []
         self.size = 0
         """How many members the classes have in all."""
         self.fixed = 0
-        """The bits of the leaves that all forms of a value depend on, or none. One with an effect behind it
-        must not be dropped, and one that is computed from nodes must not be gained, lest it feed itself."""
+        """The bits of the leaves that no rule may add to a value or drop from it. Dropping one could lose an
+        effect behind it, and adding one that is computed from nodes could make a cycle."""
         self._parents: list[int] = []
         self._numbers: dict[Identity, int] = {}
-        self._alive: list[Tensor] = []  # `_numbers` goes by identity
+        self._alive: list[Tensor] = []  # `_numbers` is keyed by `id`, so these must not be freed
         self._by_operands: dict[Hashable, int] = {}
         self._by_classes: dict[Hashable, int] = {}
         self._users: dict[int, list[int]] = {}
@@ -90,7 +98,7 @@ class Classes:
         self.roots = list(map(self.add, terms))
         """The nodes of the terms that it was made from."""
         self.given = len(self.nodes)
-        """How many nodes came with those. The later ones were made by rules."""
+        """How many nodes those terms have. Nodes with higher numbers were made by rules."""
 
     def find(self, number: int) -> int:
         """The class of a node."""
@@ -138,10 +146,10 @@ class Classes:
         if number is None:
             is_node = (id(tensor.op), None) in self._numbers and self.is_node(tensor.op)
             number = self._interned(tensor) if is_node else self._leaf(tensor)
-            self._know(tensor, number)
+            self._register(tensor, number)
         return number
 
-    def _know(self, tensor: Tensor, number: int) -> None:
+    def _register(self, tensor: Tensor, number: int) -> None:
         self._numbers[identity_of(tensor)] = number
         self._numbers[id(tensor.op), None] = -1
         self._alive.append(tensor)
@@ -168,14 +176,11 @@ class Classes:
         number = self._by_operands.get((head, operands))
         if number is not None:
             return number
-        flat = tuple([self.nodes[operand].term for operand in operands])
-        term, leaves = tensor, 0
+        term, leaves = over_operands(tensor, {at: self.nodes[it].term for at, it in enumerate(operands)}), 0
         for operand in operands:
             leaves |= self.nodes[operand].leaves
-        if not all(map(is_same, flat, op.flat)):
-            term = make_tensor(with_inputs(op, flat, ()), tensor.value_index)
-            if not leaves & self._defaults:
-                remember(term.op, "facts", facts_of_outputs(op))
+        if term is not tensor and not leaves & self._defaults:
+            remember(term.op, "facts", facts_of_outputs(op))
         number = self._by_operands[head, operands] = self._new(Node(term, tensor, head, operands, leaves))
         for operand in operands:
             self._users[self.find(operand)].append(number)
@@ -189,7 +194,7 @@ class Classes:
         self._parents.append(number)
         self.members[number], self.facts[number], self._users[number] = [number], facts_of(node.term), []
         self.size += 1
-        self._know(node.term, number)
+        self._register(node.term, number)
         return number
 
     def union(self, before: int, after: int, rule: Rule | None) -> None:
@@ -230,16 +235,12 @@ class Classes:
         return sorted(number for members in self.members.values() for number in members)
 
     def below(self, roots: Iterable[int]) -> list[int]:
-        """The classes that some forms of these nodes use."""
-        found = list(dict.fromkeys(map(self.find, roots)))
-        seen = set(found)
-        for eclass in found:
-            for member in self.members[eclass]:
-                for child in map(self.find, self.nodes[member].operands):
-                    if child not in seen:
-                        seen.add(child)
-                        found.append(child)
-        return found
+        """The classes of these nodes, and all that their members depend on."""
+
+        def operands(eclass: int) -> Iterable[int]:
+            return (self.find(it) for member in self.members[eclass] for it in self.nodes[member].operands)
+
+        return list(reachable(map(self.find, roots), operands, key=int))
 
     def forms(self, operand: Tensor) -> Sequence[Tensor]:
         number = self.number_of(operand)
@@ -251,11 +252,11 @@ class Classes:
         return self.find(self.add(a)) == self.find(self.add(b))
 
     def users(self, op: Op) -> Sequence[Use]:
-        """None: who uses what is settled only by extraction."""
+        """No uses: only extraction decides which forms are used."""
         return ()
 
     def is_pure(self, op: Op) -> bool:
         return self.is_node(op)
 
     def twin(self, tensor: Tensor) -> None:
-        """None: twins are one node here."""
+        """No twin: equal terms are already one node."""

@@ -13,7 +13,7 @@ from metatf.rewriting.egraph.bodies import Writer
 from metatf.rewriting.egraph.classes import Classes
 
 _TIE_BREAK = 2**-12
-"""What each op costs besides, so that the smaller of two forms comes first, and no cycle is free."""
+"""A cost added to each op, so that the smaller of two forms comes first, and no cycle is free."""
 _OPEN_SIZE = 32
 
 _Candidate = tuple[int, tuple[int, ...]]
@@ -50,7 +50,7 @@ def forms(classes: Classes, root: int, cost: Callable[[Tensor], float] = arithme
                 waiting[eclass, rank].append(candidate)
                 return
             total += found[eclass][rank][0]
-        # Going by the cheapest whole that it can be part of, no form is made before the root needs it.
+        # Rank it by the cheapest whole term that holds it, so that no form is built before it is needed.
         heapq.heappush(ready, (total + context[owner[number]], next(serial), total, candidate))
 
     for number in members:

@@ -1,4 +1,4 @@
-"""Why two nodes of an e-graph are equal: the uses of rules that lead from the one to the other."""
+"""Explains why two nodes of an e-graph are equal, by the rule applications between them."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from metatf.meta.terms.core import Tensor, make_tensor
 from metatf.meta.terms.rebuilding import with_inputs
-from metatf.rewriting.egraph.classes import Classes, Link
+from metatf.rewriting.egraph.classes import Classes, Link, over_operands
 from metatf.rewriting.rules import Rule
 
 Path = tuple[int, ...]
@@ -90,7 +90,5 @@ class Explanation:
             spine.append(nodes[spine[-1]].operands[position])
         term: Tensor = nodes[part].term
         for number, position in zip(spine[-2::-1], path[::-1], strict=True):
-            old = nodes[number].term
-            flat = (*old.op.flat[:position], term, *old.op.flat[position + 1 :])
-            term = make_tensor(with_inputs(old.op, flat, ()), old.value_index)
+            term = over_operands(nodes[number].term, {position: term})
         return self.classes.add(term)

@@ -14,7 +14,7 @@ from metatf.meta.terms.dtypes import constant, type_problem, with_dtype
 from metatf.meta.terms.keys import identity_of, is_same
 from metatf.meta.terms.rebuilding import with_inputs
 from metatf.meta.terms.variables import var
-from metatf.rewriting.egraph.classes import Classes
+from metatf.rewriting.egraph.classes import Classes, over_operands
 from metatf.rewriting.machine import TooManyWays
 from metatf.rewriting.matching import Match
 from metatf.rewriting.rules import Rule, raised_by
@@ -36,7 +36,7 @@ FOLDING = Rule(var("constant"), lambda match: None, name="compute a constant", s
 
 
 class Saturation:
-    """Rules at work on one e-graph. It remembers what it has tried, so it can go on after it has stopped."""
+    """Applies rules to one e-graph. It remembers what it has tried, so that `run` can be called again."""
 
     def __init__(self, classes: Classes, rules: Sequence[Rule], judges: Sequence[Judge] = ()) -> None:
         self.classes, self.judges = classes, judges
@@ -78,7 +78,7 @@ class Saturation:
         trace.refused += [refusal for rule, refusal in self.refused.items() if rule not in known]
 
     def _round(self, left: dict[Rule, int]) -> Iterator[None]:
-        """Try each rule at each node, and pause after each try, so that the limits can be looked at."""
+        """Try each rule at each node, and yield after each try, so that `run` can check its limits."""
         classes = self.classes
         self._fold_constants()
         yield
@@ -103,7 +103,7 @@ class Saturation:
 
     def _new_matches(self, rule: Rule, number: int) -> Iterator[tuple[Match, list[tuple[Value, ...]]]]:
         """Each match at a node that the rule has not seen, with the replacements that it offers for that."""
-        for root in self._spellings(rule, number):
+        for root in self._roots_to_try(rule, number):
             # Where the pattern is only its root, new forms of the operands cannot give it another match.
             if rule.searcher.is_root_only and not self._is_new((rule, identity_of(root), None)):
                 continue
@@ -123,7 +123,7 @@ class Saturation:
         self._tried.add(attempt)
         return is_new
 
-    def _spellings(self, rule: Rule, number: int) -> Iterator[Tensor]:
+    def _roots_to_try(self, rule: Rule, number: int) -> Iterator[Tensor]:
         """A node's term, and then that term over each form of an operand that the rule `looks_into`."""
         classes, node = self.classes, self.classes.nodes[number]
         yield node.term
@@ -133,9 +133,7 @@ class Saturation:
                 form = classes.nodes[other].term
                 is_wanted = other != operand and (types is None or form.op.type in types)
                 if is_wanted and self._is_new((rule, number, position, other)):
-                    flat = node.term.op.flat
-                    term = _over(node.term, (*flat[:position], form, *flat[position + 1 :]))
-                    yield classes.nodes[classes.add(term)].term
+                    yield classes.nodes[classes.add(over_operands(node.term, {position: form}))].term
 
     def _apply(self, rule: Rule, match: Match, results: list[tuple[Value, ...]]) -> None:
         classes = self.classes
@@ -171,7 +169,7 @@ class Saturation:
         changed = leaves ^ classes.nodes[root].leaves
         if changed & classes.fixed:
             return "the replacement would not wait for the same effects, or would lose a custom gradient"
-        return _misfit(facts_of(classes.nodes[root].term), facts_of(new), has_same_leaves=not changed)
+        return _shape_problem(facts_of(classes.nodes[root].term), facts_of(new), has_same_leaves=not changed)
 
     def _fold_constants(self) -> None:
         classes = self.classes
@@ -185,7 +183,7 @@ class Saturation:
                     classes.repair()
 
 
-def _misfit(old: Facts, new: Facts, has_same_leaves: bool) -> str | None:
+def _shape_problem(old: Facts, new: Facts, has_same_leaves: bool) -> str | None:
     """Why two values cannot be equal, or may not be, by their dtypes and shapes."""
     if new.problem and not old.problem:
         return f"TensorFlow rejects the replacement: {new.problem}"
@@ -205,16 +203,10 @@ def _misfit(old: Facts, new: Facts, has_same_leaves: bool) -> str | None:
 
 
 def _key_of(value: object) -> Hashable:
-    """What tells a variable's value from those of other matches at the same ops."""
+    """A key for a variable's value, which tells apart two matches of the same ops."""
     if isinstance(value, Tensor):
         return identity_of(value)
     return tuple(map(_key_of, value)) if isinstance(value, tuple) else None
-
-
-def _over(tensor: Tensor, flat: tuple[Tensor, ...]) -> Tensor:
-    if all(map(is_same, flat, tensor.op.flat)):
-        return tensor
-    return make_tensor(with_inputs(tensor.op, flat, ()), tensor.value_index)
 
 
 def _instance(match: Match, classes: Classes) -> Tensor:
@@ -232,6 +224,7 @@ def _instance(match: Match, classes: Classes) -> Tensor:
 
     def over_forms(tensor: Tensor) -> Tensor:  # it goes no deeper than the pattern
         chosen = list(map(form_for, tensor.op.flat))
-        return _over(tensor, tuple(over_forms(form) if is_matched else form for form, is_matched in chosen))
+        operands = (over_forms(form) if is_matched else form for form, is_matched in chosen)
+        return over_operands(tensor, dict(enumerate(operands)))
 
     return over_forms(match.root) if match.ops else match.root

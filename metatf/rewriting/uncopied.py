@@ -1,6 +1,7 @@
-"""Which ops stay as they are when tensors are rewritten in their own live graph.
+"""The ops that must not be copied when tensors are rewritten in their own live graph.
 
-There, an op over new inputs is a copy beside the original: a second input to feed, write to run, or draw.
+Ops there cannot be changed, so an op over new inputs is a copy beside the original. The copy of an input, a
+write or a random draw would be a second one, so these stay on their old inputs.
 """
 
 from __future__ import annotations
@@ -17,28 +18,30 @@ from metatf.meta.terms import loops
 from metatf.meta.terms.core import Op, op_of
 from metatf.meta.terms.rebuilding import with_inputs
 from metatf.meta.terms.symbol import TFlowMetaOpDef
-from metatf.meta.terms.traversal import postorder
+from metatf.meta.terms.traversal import postorder, reachable
 from metatf.ops import traits
 from metatf.rewriting.safety import Protected
 from metatf.rewriting.scope import Scope
 
 
-class Identities:
+class UncopiedOps:
     """The ops of one body that are never copied. In a whole graph there are none, as all of it is new.
 
-    `keeps_values` says that the rules are identities, so that nothing is lost where they are not applied.
+    `keeps_values` says that the rules are uncopied, so that nothing is lost where they are not applied.
     """
 
     def __init__(self, scope: Scope, keeps_values: bool) -> None:
         self.ops: dict[int, Op] = {}
-        """The ops that stay on their old inputs, by identity. A rule may still replace one."""
+        """The ops that stay on their old inputs, by `id`. A rule may still replace one."""
         self.before_writes: list[Op] = []
-        """What a write waits for. A copy of that would not come before the write, so it stays entirely."""
+        """The ops that a write depends on. No rule touches them, as a copy would not run before it."""
         self._body, self._callees, self._keeps_values = scope.body, scope.callees, keeps_values
         body = scope.body
         if body.named:
             return
-        run_instead = _steps_to_run(scope)
+        # The caller runs the copy of a target op, such as a training step, and of the ops that it groups.
+        targets = (value for value in body.outputs if type(value) is Op)
+        run_instead = set(map(id, reachable(targets, lambda op: op.control_inputs)))
         for op in body.ops:
             if op.source is None or not op.deps or not has_identity(op, self._callees):
                 continue
@@ -49,7 +52,7 @@ class Identities:
                 self.ops[id(op)] = op
         if self.ops and not loops.inside_loops(body.ops).isdisjoint(self.ops):
             # An op cannot stay in its version 1 loop while the rest of the loop is copied.
-            self.ops |= {id(op): op for op in body.ops if op.type in traits.EXITS}
+            self.ops |= {id(op): op for op in body.of_type(traits.EXITS)}
         self.before_writes = postorder(dep for op in self.ops.values() if self._writes(op) for dep in op.deps)
 
     def free_ops(self) -> list[Op]:
@@ -62,7 +65,7 @@ class Identities:
         return [op for op in self._body.ops if id(op) in reached and id(op) not in frozen]
 
     def restored_in(self, relinked: Body) -> Body:
-        """`relinked`, which is the body calling rewritten functions, less its copies of the ops that stay."""
+        """Undo the copies of these ops in `relinked`, which is the body calling rewritten functions."""
         fixed, editor = {*self.ops, *map(id, self.before_writes)}, Editor()
         for op, copy in zip(self._body.ops, relinked.ops, strict=True):
             calls_others = copy.node_def is not op.node_def
@@ -75,12 +78,12 @@ class Identities:
                     f"{describe(op)} still calls its old function, as a copy of the call would repeat a "
                     "write or a draw. Rewrite the whole tf.Graph instead of its tensors."
                 )
-        return editor.finish(self._body)
+        return editor.finish(self._body, is_partial=True)
 
     def with_own_scratch(self) -> Body:
         """The body, with a copy of each `TensorArray` or stack that a copied op would share with the old."""
         body = self._body
-        if body.named or not any(op.type in traits.SCRATCH for op in body.ops):
+        if body.named or not body.of_type(traits.SCRATCH):
             return body
         copied = [op for op in body.ops if op.source is None]
         handles = postorder(t for op in copied for t in op.flat if t.dtype == tf.resource)
@@ -93,21 +96,21 @@ class Identities:
                 editor.ops[id(op)] = with_inputs(new, new.flat, new.control_inputs)
             elif id(op) not in fixed:
                 editor.rebuild(op)
-        return editor.finish(body)
+        return editor.finish(body, is_partial=True)
 
     def _writes(self, op: Op) -> bool:
         return op.type in traits.EXITS or any(map(_is_a_write, self._callees.types_inside(op) | {op.type}))
 
-    def hidden(self) -> Iterator[tuple[Op, Op]]:
-        """Each op whose replacement would not reach some op that stays, with that op."""
+    def upstream(self) -> Iterator[tuple[Op, Op]]:
+        """Each op that an uncopied op depends on, with that op, which would not see its replacement."""
         seen: set[int] = set()
-        for holder in self.ops.values():
-            roots = holder.deps
-            if holder.type in traits.RANDOM:  # a replacement keeps the shape that a draw takes from it
-                roots = tuple(tensor.op for tensor in holder.flat if not tensor.dtype.is_integer)
+        for uncopied in self.ops.values():
+            roots = uncopied.deps
+            if uncopied.type in traits.RANDOM:  # a replacement keeps the shape that a draw takes from it
+                roots = tuple(tensor.op for tensor in uncopied.flat if not tensor.dtype.is_integer)
             for op in postorder(roots, lambda op: id(op) in seen):
                 seen.add(id(op))
-                yield op, holder
+                yield op, uncopied
 
 
 def has_identity(op: Op, callees: Callees) -> bool:
@@ -120,6 +123,7 @@ def has_identity(op: Op, callees: Callees) -> bool:
 
 
 def not_copied(op: Op) -> Protected:
+    """The refusal of a place that `op`, which is not copied, depends on."""
     return Protected(
         f"{describe(op)} depends on it, and a copy of that would be another input, write or draw. "
         "Rewrite the whole tf.Graph instead of its tensors"
@@ -129,16 +133,5 @@ def not_copied(op: Op) -> Protected:
 def _is_a_write(op_type: str) -> bool:
     schema = TFlowMetaOpDef(op_type).schema
     if not schema.known or schema.may_call:
-        return False  # a call is what its function is
+        return False  # the ops inside its function decide
     return schema.has_effect and op_type not in traits.REPEATABLE and op_type not in traits.RANDOM
-
-
-def _steps_to_run(scope: Scope) -> set[int]:
-    """The ops given as targets, such as a training step, and those they group: their copies run instead."""
-    pending = [value for value in scope.body.outputs if type(value) is Op]
-    found: set[int] = set()
-    for op in pending:
-        if id(op) not in found:
-            found.add(id(op))
-            pending += op.control_inputs
-    return found

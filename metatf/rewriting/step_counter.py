@@ -14,11 +14,11 @@ from metatf.rewriting.rules import Rule
 from metatf.rewriting.trace import Step
 
 
-class Steps:
+class StepCounter:
     """The rewrites made so far in a body of `size` ops."""
 
     site: Op
-    """The op of the body that set off the present run of rewrites."""
+    """The op of the original body at which the current chain of rewrites began."""
 
     def __init__(self, rules: RuleSet, size: int) -> None:
         self.count = 0
@@ -44,11 +44,11 @@ class Steps:
             self._trace.counts[rule.name] += 1
         if self._max_steps is None:
             if self._at_last_site > self._most_at_a_site:
-                raise self.runaway(f"{self._most_at_a_site:,} steps")
+                raise self.endless_error(f"{self._most_at_a_site:,} steps")
         elif self.count > self._max_steps:
-            raise self.runaway(f"max_steps={self._max_steps:,}", settles_later=True)
+            raise self.endless_error(f"max_steps={self._max_steps:,}", settles_later=True)
 
-    def runaway(self, count: str, settles_later: bool = False) -> RewriteError:
+    def endless_error(self, count: str, settles_later: bool = False) -> RewriteError:
         """The error for rules that are still firing after `count`."""
         names = [repr(name) for name in dict.fromkeys(self._recent)]
         where = f"at {place(self._last_site or self.site)} ({count})"

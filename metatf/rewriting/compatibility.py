@@ -1,8 +1,8 @@
-"""Whether a replacement has the dtype and shape of what it replaces, and whether it differs at all."""
+"""Checks that a replacement has the dtype and shape of what it replaces, and that it differs at all."""
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 import tensorflow as tf
 
@@ -10,18 +10,23 @@ from metatf.meta.facts import Dims, Rejected, dims_of, same_shape, shapes_of
 from metatf.meta.terms.core import Op, Tensor, Value, op_of
 from metatf.meta.terms.dtypes import type_problem
 from metatf.meta.terms.keys import Identity, identity_of
+from metatf.meta.terms.traversal import reachable
 from metatf.ops import traits, values
 from metatf.rewriting.safety import Refused
 
 Sources = dict[Identity, Tensor]
+"""Tensors whose shapes, broadcast together, give that of another."""
 
 _ELEMENTWISE = traits.SHAPE_PRESERVING | traits.BROADCASTING
 _REACH = 64
 """How many ops to look through for the sources of a shape. Past that, shape inference decides."""
 
 
-def check_fit(old: Value, new: Value, fresh: Sequence[Op], kept: Container[int]) -> None:
-    """Refuse a replacement that TensorFlow would reject, or whose dtype or shape is not the old one."""
+def check_compatible(old: Value, new: Value, fresh: Sequence[Op], kept: Container[int]) -> None:
+    """Refuse a replacement that TensorFlow would reject, or whose dtype or shape is not the old one.
+
+    `fresh` are its new ops, and `kept` the ids of the existing ops that it reads.
+    """
     root = op_of(old)
     if root.type in traits.FLOW:
         raise Refused(f"{root.type} is part of version 1 control flow")
@@ -43,7 +48,7 @@ def check_fit(old: Value, new: Value, fresh: Sequence[Op], kept: Container[int])
         source = source.op.flat[0]
         if source is new:
             return  # it is the operand of a run of ops that keep their shape
-    sources, new_sources = _broadcast_of(old, kept), _broadcast_of(new, kept)
+    sources, new_sources = _shape_sources(old, kept), _shape_sources(new, kept)
     if sources.keys() != new_sources.keys():
         _check_shape(old, new, fresh, sources, new_sources)
 
@@ -66,8 +71,8 @@ def _check_shape(old: Tensor, new: Tensor, fresh: Sequence[Op], before: Sources,
                 )
 
 
-def _broadcast_of(root: Tensor, kept: Container[int]) -> Sources:
-    """The tensors whose shapes, broadcast together, give that of `root`. Scalar constants add nothing."""
+def _shape_sources(root: Tensor, kept: Container[int]) -> Sources:
+    """The sources of the shape of `root`, behind its elementwise ops. Scalar constants are left out."""
     found = {}
     pending, reach = [root], _REACH
     for tensor in pending:
@@ -87,26 +92,26 @@ def _is_known_to_cover(dims: Dims, operand: Dims) -> bool:
 
 
 def changes_nothing(old: Value, new: Value, fresh: Container[int]) -> bool:
-    """Whether `new` only spells `old` out again."""
-    pending, seen = [(old, new)], set()
-    for a, b in pending:
-        before, after = op_of(a), op_of(b)
-        if identity_of(a)[1] != identity_of(b)[1]:
-            return False
-        if before is after or (id(before), id(after)) in seen:
-            continue
-        seen.add((id(before), id(after)))
-        if id(after) not in fresh or before.type != after.type or len(before.flat) != len(after.flat):
-            return False
-        was, now = before.node_def, after.node_def
-        if now.name not in (None, was.name) or now.device not in ("", was.device):
-            return False
-        if not set(map(id, before.control_inputs)).issuperset(map(id, after.control_inputs)):
-            return False
-        keys = [key for key in now.attr.compared() if key not in traits.HINT_ATTRS or key in now.attr.given]
-        if was.attr is not now.attr and not all(
-            values.same(now.attr[key], was.attr.get(key)) for key in keys
-        ):
-            return False
-        pending += zip(before.flat, after.flat, strict=True)
-    return True
+    """Whether `new` only builds `old` again, out of the `fresh` ops."""
+
+    def operands(pair: tuple[Value, Value]) -> Iterable[tuple[Value, Value]]:
+        before, after = map(op_of, pair)
+        return () if before is after else zip(before.flat, after.flat, strict=True)
+
+    pairs = reachable([(old, new)], operands, lambda pair: tuple(map(identity_of, pair)))
+    return all(identity_of(a)[1] == identity_of(b)[1] and _repeats(op_of(a), op_of(b), fresh) for a, b in pairs)
+
+
+def _repeats(before: Op, after: Op, fresh: Container[int]) -> bool:
+    """Whether `after` is `before`, or a new op that says nothing else, its operands aside."""
+    if before is after:
+        return True
+    was, now = before.node_def, after.node_def
+    if id(after) not in fresh or before.type != after.type or len(before.flat) != len(after.flat):
+        return False
+    if now.name not in (None, was.name) or now.device not in ("", was.device):
+        return False
+    if not set(map(id, before.control_inputs)).issuperset(map(id, after.control_inputs)):
+        return False
+    keys = [key for key in now.attr.compared() if key not in traits.HINT_ATTRS or key in now.attr.given]
+    return was.attr is now.attr or all(values.same(now.attr[key], was.attr.get(key)) for key in keys)
