@@ -1,5 +1,8 @@
 """Every import from `tensorflow.python`, and the private calls that have no public equal."""
 
+# Other modules use some of these imports as they are.
+# ruff: noqa: F401
+
 from __future__ import annotations
 
 import inspect
@@ -34,21 +37,6 @@ from tensorflow.python.ops.handle_data_util import copy_handle_data
 from tensorflow.python.saved_model.pywrap_saved_model.fingerprinting import CreateFingerprintDef
 
 from metatf.errors import TargetError
-
-__all__ = [
-    "AutomaticControlDependencies",
-    "ConcreteFunction",
-    "CreateFingerprintDef",
-    "EagerTensor",
-    "FuncGraph",
-    "Function",
-    "OptimizeGraph",
-    "add_collection_def",
-    "copy_handle_data",
-    "function_def_to_graph",
-    "get_collection_proto_type",
-    "import_scoped_meta_graph",
-]
 
 AtomicFunction = atomic_function.AtomicFunction
 SymbolicTensor = ops.SymbolicTensor
@@ -130,7 +118,7 @@ def run_eagerly(op_type: str, outputs: int, inputs: list[Any], attrs: tuple[Any,
 
 
 def as_written(left: Any) -> Any:
-    """The left operand of the operator being applied. Of a variable, TensorFlow passes on only the value."""
+    """The left operand of the running operator. For `variable * term`, TensorFlow passes only a value."""
     frame = inspect.currentframe() if isinstance(left, EagerTensor) else None
     while frame is not None and frame.f_globals.get("__name__", "").startswith(("metatf.", "tensorflow.")):
         if frame.f_code is _VARIABLE_OPERATOR:
@@ -140,7 +128,7 @@ def as_written(left: Any) -> Any:
 
 
 def add_op_callback(callback: Callable[..., Any]) -> None:
-    """Have this thread's ops call `callback`. TensorFlow's own remover also silences other threads'."""
+    """Have this thread's ops call `callback`. TensorFlow's own `remove` also stops other threads'."""
     context.context().add_op_callback(callback)
     execute.execute = execute.execute_with_callbacks
 
@@ -172,13 +160,11 @@ def definition(library_entry: Any) -> Any:
 
 def add_functions(graph: tf.Graph | None, entries: Iterable[Any], library: Any, runs: bool = True) -> None:
     """Add live functions, and those of a `FunctionDefLibrary`, to a graph or to the eager context."""
+    is_eager = graph is None or (graph.building_function and ops.executing_eagerly_outside_functions())
     for entry in [*entries, *(() if library is None else function.from_library(library))]:
         if graph is not None:
             graph._add_function_recursive(entry)
-        runs_eagerly = graph is None or (
-            graph.building_function and ops.executing_eagerly_outside_functions()
-        )
-        if runs and runs_eagerly and not context.context().has_function(entry.name):
+        if runs and is_eager and not context.context().has_function(entry.name):
             context.context().add_function_def(definition(entry))
 
 
@@ -216,9 +202,7 @@ def python_function(token: str) -> object:
 def make_differentiable(call: tf.Operation, callee: Any) -> None:
     """Give a call op the gradient that a traced call has. An imported one has none of its own."""
     if isinstance(callee, AtomicFunction):
-        call._gradient_function = lambda op, *gradients: ConcreteFunction(callee)._get_gradient_function()(
-            op, *gradients
-        )
+        call._gradient_function = lambda *args: ConcreteFunction(callee)._get_gradient_function()(*args)
 
 
 def keep_loop_body(loop: tf.Operation) -> None:
@@ -229,7 +213,7 @@ def keep_loop_body(loop: tf.Operation) -> None:
     try:
         loop._body_graph = while_v2._get_graph(loop, "body", "_body_graph")
     except ValueError:
-        # Told that a handle is a scalar, the importer takes its variable for one in `gather_nd`.
+        # The importer mistakes a handle's scalar shape for its variable's in `gather_nd`, so it gets none.
         pairs = zip(loop.outputs, loop.get_attr("output_shapes"), strict=True)
         shapes = [None if tensor.dtype == tf.resource else tf.TensorShape(shape) for tensor, shape in pairs]
         loop._body_graph = while_v2.util.get_func_graph(loop, shapes, loop.get_attr("body").name)
@@ -271,7 +255,7 @@ def copy_interface(old: FuncGraph, new: FuncGraph, tensors: Mapping[int, tf.Tens
 
 
 def forget_outer_tensors(graph: FuncGraph) -> None:
-    """Make plain arguments of a copy's symbolic captures. An export would follow them into the old graph."""
+    """Turn a copy's symbolic captures into plain arguments, or an export would reach the old graph."""
     for key, external in list(graph.function_captures.by_val_external.items()):
         if isinstance(external, SymbolicTensor):
             graph.function_captures.pop(key)

@@ -87,8 +87,8 @@ def when_known(
 
 @reify.register(object, _WaitingState)
 def _reify(value: object, state: _WaitingState) -> object:
-    """As ever; but a query's answer may not be one that a goal is still waiting to give."""
-    # miniKanren has no hook for the end of a query. It is where `run` itself calls the dispatcher.
+    """Reify as usual, but raise if a query ends while a goal that would bind its answer still waits."""
+    # miniKanren has no hook for the end of a query, so this tests whether `run` itself is the caller.
     if sys._getframe(2).f_code is kanren.run.__code__:
         asked = unground_lvars(value, state.data)
         for goal in state.waiting:

@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 
 from unification import reify
 
 from metatf.errors import TermError
 from metatf.graph.program.body import Body
 from metatf.graph.targets.live_functions import LiveLibrary
-from metatf.meta.terms.core import Op, Tensor, op_of
-from metatf.meta.terms.keys import identity_of
-from metatf.meta.terms.types import Attr, TensorLike, Term, Value
-from metatf.ops import values
+from metatf.meta.terms.core import Tensor, op_of
+from metatf.meta.terms.types import TensorLike, Term, Value
 from metatf.relations.goals import Goal, State, bindings_of, if_unified, known, unknown_in
 from metatf.rewriting.compiler import as_pattern, root_types
 from metatf.rewriting.engine import Engine, replace_at
 from metatf.rewriting.law import Law, Rules, flattened
-from metatf.rewriting.matching import Pattern
+from metatf.rewriting.matching import Pattern, binding_key
 from metatf.rewriting.rules import Rule
 from metatf.rewriting.safety import Refused
 from metatf.rewriting.scope import Scope
 from metatf.rewriting.searchers import Relation, name_of
+
+_RULES = "a relation, a Rule, a Law or a list of them"
 
 
 def matcho(pattern: TensorLike, term: TensorLike) -> Goal:
@@ -37,18 +37,12 @@ def matcho(pattern: TensorLike, term: TensorLike) -> Goal:
         scope, seen = Scope(Body((tensor,), named=False)), set()
         for match in compiled.matches(tensor, scope):
             variables = tuple(match)
-            key = variables, _identity(tuple(map(match.term, variables)))
+            key = variables, binding_key(tuple(map(match.term, variables)))
             if key not in seen:
                 seen.add(key)
                 yield from if_unified(variables, tuple(match[variable] for variable in variables), state)
 
     return goal
-
-
-def _identity(value: Term | Attr) -> Hashable:
-    if type(value) is tuple:
-        return tuple(map(_identity, value))
-    return identity_of(value) if isinstance(value, Tensor | Op) else values.hash_key(value)
 
 
 def subtermo(sub: TensorLike, graph: TensorLike) -> Goal:
@@ -70,7 +64,7 @@ def rewriteo(relation: Rules, before: TensorLike, after: TensorLike) -> Goal:
     relations and laws run backwards. An application that a rule would be refused, or that changes nothing,
     is no answer.
     """
-    listed = flattened(relation, "rewriteo")
+    listed = flattened(relation, f"rewriteo takes {_RULES}")
     is_reversible = not any(isinstance(each, Rule) for each in listed)
 
     def goal(state: State) -> Iterator[State]:
@@ -112,7 +106,7 @@ def fixpointo(relation: Rules, before: TensorLike, after: TensorLike) -> Goal:
 
     A law applies from left to right. The goal has one answer, which is `before` itself if nothing applies.
     """
-    listed = flattened(relation, "fixpointo")
+    listed = flattened(relation, f"fixpointo takes {_RULES}")
 
     def goal(state: State) -> Iterator[State]:
         body = Body((known(before, state, "fixpointo", "before"),), named=False)

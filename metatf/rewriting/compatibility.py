@@ -99,7 +99,9 @@ def changes_nothing(old: Value, new: Value, fresh: Container[int]) -> bool:
         return () if before is after else zip(before.flat, after.flat, strict=True)
 
     pairs = reachable([(old, new)], operands, lambda pair: tuple(map(identity_of, pair)))
-    return all(identity_of(a)[1] == identity_of(b)[1] and _repeats(op_of(a), op_of(b), fresh) for a, b in pairs)
+    return all(
+        identity_of(a)[1] == identity_of(b)[1] and _repeats(op_of(a), op_of(b), fresh) for a, b in pairs
+    )
 
 
 def _repeats(before: Op, after: Op, fresh: Container[int]) -> bool:

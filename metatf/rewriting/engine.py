@@ -21,11 +21,10 @@ from metatf.meta.terms.collector import rare_collections
 from metatf.meta.terms.core import Tensor, Value, op_of
 from metatf.meta.terms.keys import identity_of
 from metatf.rewriting.functions import Functions
-from metatf.rewriting.uncopied import UncopiedOps
+from metatf.rewriting.law import Rules
 from metatf.rewriting.matching import Match
 from metatf.rewriting.memory import Memory
 from metatf.rewriting.planning import planned
-from metatf.rewriting.law import Rules
 from metatf.rewriting.rule_set import RuleSet
 from metatf.rewriting.rules import Rule
 from metatf.rewriting.scope import Scope
@@ -33,6 +32,7 @@ from metatf.rewriting.splicing import Splicer, is_same_node
 from metatf.rewriting.step_counter import StepCounter
 from metatf.rewriting.sweep import Sweep
 from metatf.rewriting.trace import Trace
+from metatf.rewriting.uncopied import UncopiedOps
 
 
 @rare_collections()
@@ -173,6 +173,8 @@ def replace_at(body: Body, match: Match, new: Value, rule: Rule) -> Body | None:
             editor.replace(op, identity_of(match.root)[1], new)
             if may_be_a_shape(new):
                 editor.suspect.add(id(op))
-    edited = tidied(body, scope.gradients.followed(editor.finish(body, is_partial=True), editor, splicer.reformulated))
+    edited = tidied(
+        body, scope.gradients.followed(editor.finish(body, is_partial=True), editor, splicer.reformulated)
+    )
     is_unchanged = list(map(identity_of, edited.outputs)) == list(map(identity_of, body.outputs))
     return None if is_unchanged else edited

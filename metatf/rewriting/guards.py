@@ -18,6 +18,8 @@ from metatf.meta.terms.core import Tensor
 from metatf.rewriting.matching import Match
 
 __all__ = [
+    "FLOATS",
+    "INTEGERS",
     "Guard",
     "No",
     "broadcasts_into",
@@ -162,7 +164,7 @@ def guard(function: Condition, name: str | None = None) -> Guard:
 
 
 def _on_tensors(name: str, variables: Sequence[Var], test: Callable[..., str | None]) -> Guard:
-    """A guard on the variables' tensors. `test(named_sizes, *tensors)` gives a reason to say no, or `None`."""
+    """A guard on the variables' tensors. `test(named_sizes, *tensors)` gives any reason to say no."""
 
     def objection(m: Match, named: NamedSizes) -> Objection | None:
         tensors = []
@@ -209,7 +211,9 @@ def has_dtype(variable: Var, *dtypes: tf.DType | str) -> Guard:
     def test(named: NamedSizes, tensor: Tensor) -> str | None:
         return None if tensor.dtype in wanted else f"{variable} is {_dtype_name(tensor)}"
 
-    return _on_tensors(f"has_dtype({variable}, {', '.join(dtype.name for dtype in wanted)})", [variable], test)
+    return _on_tensors(
+        f"has_dtype({variable}, {', '.join(dtype.name for dtype in wanted)})", [variable], test
+    )
 
 
 def has_rank(variable: Var, rank: int) -> Guard:

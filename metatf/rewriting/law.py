@@ -117,19 +117,19 @@ Rules = Law | Rule | Relation | Iterable["Rules"]
 """Laws, rules and miniKanren relations, alone or in nested lists."""
 
 
-def flattened(rules: Rules, taker: str) -> list[Law | Rule | Relation]:
-    """The laws, rules and relations in nested lists, in order. `taker` names the caller in an error."""
+def flattened(rules: Rules, expected: str) -> list[Law | Rule | Relation]:
+    """The laws, rules and relations in nested lists, in order. `expected` opens the error for all else."""
     if isinstance(rules, Rule) or (callable(rules) and not isinstance(rules, type)):
         return [rules]
     if not isinstance(rules, Iterable) or isinstance(rules, str | bytes):
-        raise TermError(f"{taker} takes a relation, a Rule, a Law or a list of them, not {rules!r}.")
-    return [each for item in rules for each in flattened(item, taker)]
+        raise TermError(f"{expected}, not {rules!r}.")
+    return [each for item in rules for each in flattened(item, expected)]
 
 
 def directions(rules: Rules) -> dict[Rule, Law | Rule]:
     """Each rule that a search can apply, with the law that it is a direction of, or else itself."""
     found: dict[Rule, Law | Rule] = {}
-    for item in flattened(rules, "A search"):
+    for item in flattened(rules, "A search takes laws, rules and relations"):
         source = item if isinstance(item, Law | Rule) else Rule.from_relation(item)
         found |= dict.fromkeys(source.rules if isinstance(source, Law) else [source], source)
     return found

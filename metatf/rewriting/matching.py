@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from metatf import _tf
 from metatf.errors import TermError
+from metatf.graph.program.body import distinct
 from metatf.graph.targets.kinds import bodies_of
 from metatf.graph.targets.types import Target
 from metatf.meta.logic.folded_sizes import FOLDED, depends_only_on_shapes
@@ -20,6 +21,7 @@ from metatf.meta.terms.dtypes import constant_value
 from metatf.meta.terms.keys import identity_of
 from metatf.meta.terms.types import Term, Var
 from metatf.meta.terms.variables import is_default_var, is_form, is_var, var
+from metatf.ops.values import hash_key
 from metatf.rewriting import forms
 from metatf.rewriting.compiler import Compiler, Written, alternatives, as_pattern, root_types
 from metatf.rewriting.machine import BoundConstant, Machine, Miss, Registers, bound_term
@@ -63,7 +65,7 @@ class Match(Mapping[Var, Any]):
         for entry in map(self._registers.__getitem__, registers):
             if entry is not None:
                 ops += entry if type(entry) is list else [op_of(entry)]
-        return list({id(op): op for op in ops}.values())
+        return list(distinct(ops))
 
     @property
     def function(self) -> str | None:
@@ -229,7 +231,7 @@ class Pattern:
         for value in values:
             if type(value) is Tensor and (code.types is None or value.op.type in code.types):
                 for registers in Machine(subject).attempt(code, value, [None] * self.size):
-                    found.setdefault(_key(registers, link), {})[id(value)] = value
+                    found.setdefault(_link_key(registers, link), {})[id(value)] = value
         return {key: list(group.values()) for key, group in found.items()}
 
     def _joined(self, match: Match, others: list[_Candidates], machine: Machine) -> Iterator[Match]:
@@ -239,7 +241,7 @@ class Pattern:
             yield match
             return
         taken = set(map(identity_of, match.roots))
-        for value in others[position - 1].get(_key(match._registers, self._links[position]), ()):
+        for value in others[position - 1].get(_link_key(match._registers, self._links[position]), ()):
             if identity_of(value) not in taken:
                 for found in machine.attempt(self.codes[position], value, match._registers):
                     longer = Match((*match.roots, value), self, found, match.subject)  # type: ignore[arg-type]
@@ -270,7 +272,14 @@ def _operand_types(root: Term) -> list[frozenset[str]]:
     return needs
 
 
-def _key(registers: Registers, slot: int | None) -> Hashable:
+def binding_key(value: object) -> Hashable:
+    """A key for what a variable is bound to, which tells apart tensors and ops that only look alike."""
+    if type(value) is tuple:
+        return tuple(map(binding_key, value))
+    return identity_of(value) if isinstance(value, Tensor | Op) else hash_key(value)
+
+
+def _link_key(registers: Registers, slot: int | None) -> Hashable:
     value = None if slot is None else registers[slot]
     return identity_of(value) if type(value) is Tensor else None
 

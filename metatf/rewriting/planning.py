@@ -9,12 +9,12 @@ from metatf.graph.program.feeds import is_fed
 from metatf.graph.program.replacing import Plan, carried_out
 from metatf.meta.terms.core import op_of
 from metatf.meta.terms.traversal import postorder
-from metatf.rewriting.uncopied import UncopiedOps, has_identity, not_copied
 from metatf.rewriting.rule_set import RuleSet
 from metatf.rewriting.rules import Rule
 from metatf.rewriting.safety import Refused, check_old_gradients
 from metatf.rewriting.scope import Scope
 from metatf.rewriting.step_counter import StepCounter
+from metatf.rewriting.uncopied import UncopiedOps, has_identity, not_copied
 
 
 def planned(rule: Rule, rules: RuleSet, scope: Scope, steps: StepCounter) -> Body:

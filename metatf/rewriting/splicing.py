@@ -261,9 +261,11 @@ class Splicer:
 
 
 def with_settled_dtypes(op: Op, extra: dict[str, object]) -> Attrs:
-    """The attrs of a new op as it enters a graph, with `extra` ones. A Python number's dtype is then final."""
+    """A new op's attrs, with `extra` ones, as it enters a graph. A Python number's dtype is then final."""
     attr = op.node_def.attr
-    return Attrs(op.op_def, extra | attr.given, attr.free.difference(attr.given)) if extra or attr.free else attr
+    return (
+        Attrs(op.op_def, extra | attr.given, attr.free.difference(attr.given)) if extra or attr.free else attr
+    )
 
 
 def is_same_node(old: Op, new: Op) -> bool:

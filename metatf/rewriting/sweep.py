@@ -12,7 +12,6 @@ from metatf.graph.program.feeds import is_fed
 from metatf.meta.terms.core import Op, Tensor, Value, make_tensor, op_of
 from metatf.meta.terms.keys import Identity, identity_of
 from metatf.meta.terms.traversal import postorder
-from metatf.rewriting.uncopied import UncopiedOps, not_copied
 from metatf.rewriting.machine import TooManyWays
 from metatf.rewriting.matching import Match
 from metatf.rewriting.rule_set import RuleSet
@@ -21,6 +20,7 @@ from metatf.rewriting.safety import Refused, SharedMemory
 from metatf.rewriting.scope import Scope
 from metatf.rewriting.splicing import Splicer, is_same_node
 from metatf.rewriting.step_counter import StepCounter
+from metatf.rewriting.uncopied import UncopiedOps, not_copied
 
 _Accepted = tuple[Sequence[Value], Sequence[Value]]
 """The values that a rule replaces, and what it replaces them by."""
@@ -43,7 +43,7 @@ class Sweep:
         """The ops to visit, and what to do once those above it have been visited."""
         self._planned: dict[int, dict[int | None, Value]] = {}
         self._new_ops: dict[int, Op] = {}
-        self._retired: list[Op] = []  # kept alive, so that no new op reuses an `id` that `origins` holds
+        self._retired: list[Op] = []  # kept alive, so that no new op reuses an `id` in `origins`
         self._may_fire_again = False
 
     def run(self, is_settled: bool = False) -> Body:
@@ -227,7 +227,9 @@ class Sweep:
         taken: set[Identity] = set()
         for rule in self.rules.joint:
             for at, matches in rule.searcher.search(self.scope):
-                accepted = self._attempt(rule, at, (m for m in matches if self._are_available(m.roots, taken)))
+                accepted = self._attempt(
+                    rule, at, (m for m in matches if self._are_available(m.roots, taken))
+                )
                 if accepted is not None:
                     self._add_joint_replacement(*accepted, taken)
 
@@ -237,7 +239,9 @@ class Sweep:
             return False
         return taken.isdisjoint(map(identity_of, roots))
 
-    def _add_joint_replacement(self, old: Sequence[Value], new: Sequence[Value], taken: set[Identity]) -> None:
+    def _add_joint_replacement(
+        self, old: Sequence[Value], new: Sequence[Value], taken: set[Identity]
+    ) -> None:
         self._may_fire_again = True
         self.scope.uses.add(postorder(new, lambda op: id(op) in self._positions))
         for root, value in zip(old, new, strict=True):

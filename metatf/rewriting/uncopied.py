@@ -27,7 +27,7 @@ from metatf.rewriting.scope import Scope
 class UncopiedOps:
     """The ops of one body that are never copied. In a whole graph there are none, as all of it is new.
 
-    `keeps_values` says that the rules are uncopied, so that nothing is lost where they are not applied.
+    `keeps_values` says that the rules change no value, so that nothing is lost where they are not applied.
     """
 
     def __init__(self, scope: Scope, keeps_values: bool) -> None:

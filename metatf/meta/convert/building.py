@@ -27,11 +27,12 @@ def is_external(op: Op) -> bool:
 
 
 def describe(op: Op) -> str:
+    """An op's type and name, for messages."""
     return op.type if op.name is None else f"{op.type} {op.name!r}"
 
 
 class Builder:
-    """Builds terms in one graph, and remembers by identity what each op became."""
+    """Builds terms in one graph, and remembers what each op became, by `id`."""
 
     def __init__(self, graph: tf.Graph, versions: VersionDef | None = None) -> None:
         self.graph = graph
@@ -54,7 +55,7 @@ class Builder:
             raise MetaReificationError(
                 "The term uses an eager variable or handle, which only eager code or a tf.function can read."
             )
-        # Left unnamed, an eager tensor is saved as "unknown". A node of that name then gets another's shape.
+        # An unnamed capture is saved as "unknown", and a node of that name would then get its shape.
         name = "captured" if isinstance(tensor, _tf.EagerTensor) else None
         with self.graph.as_default():
             return self.graph.capture(tensor, name)
@@ -84,7 +85,7 @@ class Builder:
             inputs = [op for op in todo if op.type == "Placeholder" and op.name and not op.deps]
             if not inputs or "ResourceGatherNd" not in str(error):
                 raise
-            # That op, in a callee too, needs its variable's shape, which a handle only gets after an import.
+            # `ResourceGatherNd` needs its variable's shape, which a handle gets only after it is imported.
             self._import(inputs, new_frames)
             self._import([op for op in todo if id(op) not in self.made], new_frames)
 
@@ -97,7 +98,7 @@ class Builder:
         own = [names[id(op)] for op in todo]
         inside, others = set(own), Names(own)
         portable = [op for op in todo if op.guarded and gradients.is_portable(op)]
-        # A function is differentiated through copies of its ops, which reach a closure as inputs only.
+        # A function keeps the closure as inputs: it is differentiated through copies of its ops.
         to_trim = [] if self.graph.building_function else portable
         trimmed = {id(op): gradients.without_closure(op) for op in to_trim}
         names.update((id(op), names[key]) for key, op in trimmed.items())
@@ -164,14 +165,14 @@ class Builder:
             try:
                 found.append(f"loc:@{(new.get(name) or self.graph.get_operation_by_name(name)).name}")
             except (KeyError, ValueError):
-                continue  # the op that it stood beside is not in this graph
+                continue  # the op that it was colocated with is not in this graph
         if found:
             value = tf.compat.v1.AttrValue(list={"s": [group.encode() for group in found]})
             _tf.set_attr(operation, COLOCATION, value)
 
 
 def _restore_python_state(op: Op, operation: tf.Operation) -> None:
-    """Give a new operation what its original had beside its `NodeDef`."""
+    """Give a new operation the shapes, handle data and gradient that a `NodeDef` does not hold."""
     original = original_of(op)
     if original is not None:
         for old, new in zip(original.outputs, operation.outputs, strict=False):

@@ -83,6 +83,8 @@ def install(ops: Iterable[Op], graph: tf.Graph | None) -> None:
 
 
 def _check_same(op: Op, name: str, present: FunctionDef | _tf.AtomicFunction | None) -> None:
+    """Raise if the graph already has a different function under the name that `op` calls."""
+
     def outline(entry: FunctionDef | _tf.AtomicFunction) -> list[tuple[str, str]]:
         return sorted((node.name, node.op) for node in _tf.definition(entry).node_def)
 

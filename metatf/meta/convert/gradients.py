@@ -10,9 +10,10 @@ import dataclasses
 import weakref
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import tensorflow as tf
+from tensorflow.core.framework.attr_value_pb2 import AttrValue
 
 from metatf import _tf
 from metatf.errors import TargetError
@@ -33,7 +34,7 @@ class Gradient:
 
     function: _tf.ConcreteFunction
     closure: list[tf.Tensor]
-    """The tensors that it reads, that are copied with the op, and that are not yet its inputs."""
+    """The captured tensors that have to become further inputs of the op."""
     positions: list[int | None]
     """Where each of the function's captures is among the inputs and the closure; `None` if outside."""
     reads_outside: bool
@@ -43,16 +44,12 @@ class Gradient:
     def of(
         cls, operation: tf.Operation, is_copied: Callable[[tf.Tensor], bool] | None = None
     ) -> Gradient | None:
-        """`None` if it cannot be traced, or if a traced copy would lose what it adds to a collection.
+        """Trace an op's gradient. `None` if that fails, or would lose what it adds to a collection.
 
-        `is_copied` chooses the closure, which is otherwise what the gradient reads of the op's own graph.
+        `is_copied` says which captured tensors go in the closure. By default, those of the op's own graph do.
         """
-        specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in operation.outputs]
-        try:
-            python = _tf.gradient_function(operation)
-            traced = tf.function(lambda *g: list(python(operation, *g)), autograph=False)
-            function = traced.get_concrete_function(*specs)
-        except Exception:
+        function = _traced(lambda *g: _tf.gradient_function(operation)(operation, *g), operation.outputs)
+        if function is None:
             return None
         is_copied = is_copied or (lambda tensor: tensor.graph is operation.graph)
         captures = [as_seen_in(operation.graph, tensor) for tensor in function.captured_inputs]
@@ -85,6 +82,15 @@ class Gradient:
         given = list(map(_in_precision_of, given, self.function.inputs))
         results = _tf.call_flat(self.function, given[:count], given[count:])
         return [*map(_in_precision_of, results, op.inputs), *[None] * len(self.closure)]
+
+
+def _traced(gradient: Callable[..., Any], outputs: Sequence[Any]) -> _tf.ConcreteFunction | None:
+    """A function of the gradients of these outputs, traced; `None` if it raises."""
+    specs = [tf.TensorSpec(output.shape.dims, output.dtype) for output in outputs]
+    try:
+        return tf.function(lambda *g: list(gradient(*g)), autograph=False).get_concrete_function(*specs)
+    except Exception:
+        return None
 
 
 def _collects(graph: tf.Graph) -> bool:
@@ -157,12 +163,10 @@ def graphs_read_by(op: Op) -> set[tf.Graph] | None:
     """The graphs of this process whose tensors a wrapper's gradient reads; `None` if it cannot be traced."""
     try:
         python = _tf.registered_gradient(op.node_def.attr[CUSTOM_GRADIENT])
-    except LookupError:  # it is another process's
+    except LookupError:  # another process registered it
         return set()
-    try:
-        traced = tf.function(lambda *g: list(python(None, *g)), autograph=False)
-        function = traced.get_concrete_function(*(tf.TensorSpec(t.shape.dims, t.dtype) for t in op.outputs))
-    except Exception:
+    function = _traced(lambda *g: python(None, *g), op.outputs)
+    if function is None:
         return None
     return {tensor.graph for tensor in function.captured_inputs if isinstance(tensor, _tf.SymbolicTensor)}
 
@@ -187,16 +191,16 @@ def written_inputs(op: Op) -> tuple[Input, ...]:
 
 
 def without_closure(op: Op) -> Op:
-    """`op` as it was written. A session then needs no feed for a tensor that only its gradient reads."""
+    """`op` without the inputs that `portable` added. A session then needs no feeds for them."""
     attr = op.node_def.attr.updated({CLOSURE: None, SHAPE_HINT: None})
     return typed_op(op.op_def, op.node_def.replace(attr=attr), written_inputs(op), op.control_inputs)
 
 
 def bind(operation: tf.Operation, closure: Sequence[tf.Tensor] = ()) -> None:
-    """Give a new operation with a portable gradient one of its own, as tracing would have.
+    """Register a gradient that is bound to this one operation, in place of its portable one.
 
-    `closure` is what it was built without. `tf.saved_model.save` traces each gradient's name once, and
-    passes it no op.
+    `tf.saved_model.save` needs that: it traces each gradient's name once, and passes it no op. `closure` is
+    the inputs that the operation was built without.
     """
     gradient, graph, name = _tf.gradient_function(operation), weakref.ref(operation.graph), operation.name
     names = [tensor.name for tensor in closure]  # a registered gradient must not keep its graph alive
@@ -207,8 +211,7 @@ def bind(operation: tf.Operation, closure: Sequence[tf.Tensor] = ()) -> None:
         whole = SimpleNamespace(inputs=[*op.inputs, *further], outputs=[*op.outputs, *further])
         return gradient(whole, *upstream, *[None] * len(further))[: len(op.inputs)]
 
-    value = tf.compat.v1.AttrValue(s=_registered("CustomGradient", own).encode())
-    _tf.set_attr(operation, CUSTOM_GRADIENT, value)
+    _tf.set_attr(operation, CUSTOM_GRADIENT, AttrValue(s=_registered("CustomGradient", own).encode()))
 
 
 def run_eagerly(op: Op, inputs: list[tf.Tensor]) -> list[tf.Tensor]:

@@ -63,7 +63,7 @@ def read(operations: Sequence[tf.Operation], refresh: bool = False) -> list[Op]:
 def _gather(
     operations: Iterable[tf.Operation], cache: dict[Any, Op]
 ) -> tuple[dict[Any, tf.Operation], dict[Any, Op]]:
-    """The ancestors that have no term yet, and the terms at which they end."""
+    """The ancestors that have no term yet, and the cached terms that those read, each by name."""
     unread: dict[Any, tf.Operation] = {}
     built: dict[Any, Op] = {}
     pending = list(operations)

@@ -96,7 +96,7 @@ class NodeReader:
             if name in names:
                 raise _repeated(name)
             names[name] = None
-            # Control flow waits for the whole graph, in which its loops are then cut.
+            # Control-flow nodes are built last, once the cycles of their loops have been cut.
             if flat is not None and schema.name not in traits.FLOW:
                 op = self._checked(node_def, flat, ())
             else:
@@ -193,7 +193,7 @@ def _with_expected_dtypes(node_def: TFlowMetaNodeDef, flat: list[Tensor]) -> lis
 
 
 def _cut_cycles(nodes: Nodes) -> None:
-    """Put the markers of `loops` among the nodes, under keys that are not names."""
+    """Cut each version 1 loop at its back edge, by adding the marker nodes of `loops` under tuple keys."""
 
     def type_of(name: Hashable) -> str | None:
         return nodes[name][0].op if name in nodes else None

@@ -1,11 +1,9 @@
-"""The custom gradient of an `IdentityN` that was taken apart and put together again, as by etuples.
+"""Repairs the custom gradient of an `IdentityN` that was taken apart and rebuilt, as etuples does.
 
 Such an op has only the name of its gradient, which reads the tensors that it was traced with.
 """
 
 from __future__ import annotations
-
-from collections.abc import Sequence
 
 import tensorflow as tf
 
@@ -43,7 +41,7 @@ def reconnect(op: Op, operation: tf.Operation) -> None:
 def _closure_for(
     operation: tf.Operation, traced: tf.Operation, gradient: gradients.Gradient
 ) -> list[tf.Tensor] | None:
-    """What stands for the gradient's closure; `None` unless `operation` has the formula of `traced`."""
+    """The tensors that replace the gradient's closure; `None` if the formula differs from `traced`."""
     if len(operation.inputs) != len(traced.inputs):
         return None
     # The inputs are results and then arguments, and only an argument gets a gradient.
@@ -58,7 +56,8 @@ def _closure_for(
             pending += zip(old.op.inputs, new.op.inputs, strict=True)
     moved = [old.op for old, new in pairs[results:] if old is not new]
     staying = [tensor for tensor in gradient.closure if id(tensor) not in became]
-    if _depend_on(staying, moved) or any(tensor.graph is not operation.graph for tensor in staying):
+    is_stale = any(op.obj in moved for op in postorder(map(metatize, staying)))
+    if is_stale or any(tensor.graph is not operation.graph for tensor in staying):
         return None
     return [became.get(id(tensor), tensor) for tensor in gradient.closure]
 
@@ -68,7 +67,3 @@ def _are_alike(old: tf.Tensor, new: tf.Tensor) -> bool:
     if (first.type, len(first.flat), old.value_index) != (second.type, len(second.flat), new.value_index):
         return False
     return bool(first.node_def.attr.essential() == second.node_def.attr.essential())
-
-
-def _depend_on(tensors: Sequence[tf.Tensor], operations: Sequence[tf.Operation]) -> bool:
-    return any(op.obj in operations for op in postorder(map(metatize, tensors)))

@@ -55,7 +55,7 @@ def _make(roots: list[Value], fallback: tf.Graph | None) -> None:
         return
     copies_loop = any(op.type in loops.MARKERS or op.type in traits.ENTERS for op in todo)
     if copies_loop:
-        # A loop is one unit to the executor, so a changed one is copied whole, into a frame of its own.
+        # The executor runs a loop as one frame, so a changed loop is copied whole, into a new frame.
         inside, reusable = loops.inside_loops(roots), {id(op) for op in postorder(existing)}
         todo, existing = _split(
             roots, lambda op: op.obj is not None and id(op) in reusable and id(op) not in inside

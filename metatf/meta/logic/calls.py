@@ -1,4 +1,4 @@
-"""Whether a traced pattern calls what a graph's node does, although each trace names its functions anew."""
+"""Compares the functions that a pattern and a node call by their ops, since each trace renames them."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _Pairs = list[tuple[Op, Op]]
 
 
 def calls_the_same(written: TFlowMetaNodeDef, node: TFlowMetaNodeDef, key: str) -> bool:
-    """Whether the functions in the attr `key` of two nodes have the same ops, whatever names and shapes."""
+    """Whether the functions in the attr `key` of two nodes have the same ops, names and shapes aside."""
     pending = _bodies(written, node, key)
     if pending is None:
         return False

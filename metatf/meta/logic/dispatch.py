@@ -136,7 +136,7 @@ def register() -> None:
     _register(etuplize, _etuplize, _TENSORS)
     _register(apply, _apply, [TFlowMetaOperator], [Sequence, ExpressionTuple])
 
-    # An operator without a node unifies with that op whatever its node, so one fact serves a whole query.
+    # An operator without a `node_def` unifies with every node of its type, so one fact per type is enough.
     for name in MetaOpDefLibrary.lower_op_name_to_raw.values():
         proto = _tf.registered_op_def(name)
         if len(proto.input_arg) == 2 and (proto.is_commutative or name in traits.ALSO_COMMUTATIVE):

@@ -1,4 +1,4 @@
-"""The parts of a pattern that depend only on shapes. Where those are static, a trace has a constant."""
+"""Subterms of a pattern that depend only on shapes. Where shapes are static, tracing folds them."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from metatf.meta.terms.variables import is_form, is_var
 from metatf.ops import values
 
 FOLDED = frozenset(["Const", "Fill", "Identity"])
-"""The ops that such a part may have become. TensorFlow writes many zeros or ones as a `Fill`."""
+"""The ops that such a subterm may be folded to. TensorFlow writes many zeros or ones as a `Fill`."""
 
 _READS_ONLY_A_SHAPE = frozenset(["Shape", "Size", "Rank", "ZerosLike", "OnesLike"])
 

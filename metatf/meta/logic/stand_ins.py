@@ -1,4 +1,4 @@
-"""Lets a term that holds logic variables be a target: while it is edited, a leaf stands for each."""
+"""Removes the logic variables from a term: by leaving fields open, or by placeholders during an edit."""
 
 from __future__ import annotations
 

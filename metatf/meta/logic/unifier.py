@@ -21,7 +21,7 @@ from metatf.meta.terms.attrs import SHAPE_HINT, Attrs
 from metatf.meta.terms.core import Op, Tensor, op_of
 from metatf.meta.terms.node_def import TFlowMetaNodeDef
 from metatf.meta.terms.symbol import TFlowMetaOpDef, TFlowMetaTensorShape
-from metatf.meta.terms.traversal import pair_of
+from metatf.meta.terms.traversal import pair_of, reachable
 from metatf.meta.terms.types import Attr, Bindings, Var
 from metatf.meta.terms.variables import is_form, is_var
 from metatf.ops import numbers, values
@@ -48,7 +48,7 @@ class _Unifier:
         self.pending: list[tuple[object, object]] = []
         self.seen: set[int] = set()
         self.tokens: dict[int, Op] = {}
-        self.made: list[Op] = []  # `seen` holds identities, which only last as long as their ops
+        self.made: list[Op] = []  # kept alive, because `seen` holds their ids
 
     def run(self, left: object, right: object) -> Bindings | Literal[False]:
         self.pending.append((left, right))
@@ -65,9 +65,10 @@ class _Unifier:
         return self.bound
 
     def _keep_the_more_specific(self, variable: object, value: object, other: object) -> None:
-        """`2.0` unifies with several constants, and an unnamed term with several nodes.
+        """Rebind a variable from `value` to `other`, which it has just unified with, if that says more.
 
-        A variable that has met both stands for the constant or the node, whichever came first.
+        `2.0` unifies with a float32 constant, and an unnamed term with a node. The variable then stands for
+        the constant or the node, whichever order the goals came in.
         """
         if not is_var(variable) or is_var(value) or _specificity(other) <= _specificity(value):
             return
@@ -97,22 +98,22 @@ class _Unifier:
                 self.known = self.bound = unification.unify(a, b, self.bound)
                 return self.bound is not False
             if type(term) is Tensor and (isinstance(other, _NUMBERS) or _is_python_number(other)):
-                return self._later((term, metatize(other)))
+                return self._push((term, metatize(other)))
             if isinstance(term, np.ndarray) and _is_python_number(other):
                 return numbers.is_number(term, np.asarray(other))
             if type(term) is TFlowMetaTensorShape and isinstance(other, tf.TensorShape | tuple | list):
-                return self._later((term, TFlowMetaTensorShape(other)))
+                return self._push((term, TFlowMetaTensorShape(other)))
             if isinstance(term, tf.TensorShape) and isinstance(other, tuple | list):
-                return self._later((TFlowMetaTensorShape(term), other))
+                return self._push((TFlowMetaTensorShape(term), other))
             if type(term) is Attrs and isinstance(other, Mapping):
-                return self._later((term, Attrs.of(term.op_def, other)))
+                return self._push((term, Attrs.of(term.op_def, other)))
             if isinstance(term, tf.DType) and isinstance(other, str | type | np.dtype):
                 return bool(term == other)
         if isinstance(a, tuple | list) and isinstance(b, tuple | list):
-            return len(a) == len(b) and self._later(*zip(a, b, strict=True))
+            return len(a) == len(b) and self._push(*zip(a, b, strict=True))
         return values.same(a, b)
 
-    def _later(self, *pairs: tuple[object, object]) -> bool:
+    def _push(self, *pairs: tuple[object, object]) -> bool:
         self.pending += reversed(pairs)
         return True
 
@@ -129,24 +130,19 @@ class _Unifier:
         return True
 
     def _occurs(self, variable: Var, value: object) -> bool:
-        if getattr(value, "ground", False):
-            return False
-        pending, seen = variables_in(value), set()
-        for other in pending:
-            if other == variable:
-                return True
-            if other in self.bound and other not in seen:
-                seen.add(other)
-                pending += variables_in(self.bound[other])
-        return False
+        def behind(other: Var) -> list[Var]:
+            return variables_in(self.bound[other]) if other in self.bound else []
+
+        is_ground = getattr(value, "ground", False)
+        return not is_ground and variable in reachable(variables_in(value), behind, key=lambda each: each)
 
     def _tensors(self, a: Tensor, b: Tensor) -> bool:
         if a.given_dtype is not None or b.given_dtype is not None:
-            self._unless_open(a.dtype, b.dtype)
+            self._push_unless_none(a.dtype, b.dtype)
         if type(a.value_index) is type(b.value_index) is int:
             self.pending.append((a.op, b.op))
             return a.value_index == b.value_index
-        return self._later((a.value_index, b.value_index), (a.op, b.op))
+        return self._push((a.value_index, b.value_index), (a.op, b.op))
 
     def _ops(self, a: Op, b: Op) -> bool:
         if a.type != b.type and type(a.type) is type(b.type) is str:
@@ -158,36 +154,37 @@ class _Unifier:
             # One written placeholder or stateful op stands for one op of the graph, not for two alike.
             token = getattr(written.node_def, "token", None)
             if token is not None and self.tokens.setdefault(token, other) is not other:
-                self._later((self.tokens[token], other))
+                self._push((self.tokens[token], other))
         if a.control_inputs and b.control_inputs:
-            self._later((a.control_inputs, b.control_inputs))
-        return self._later((a.op_def, b.op_def), (a.node_def, b.node_def), (a.inputs, b.inputs))
+            self._push((a.control_inputs, b.control_inputs))
+        return self._push((a.op_def, b.op_def), (a.node_def, b.node_def), (a.inputs, b.inputs))
 
     def _products(self, written: Op, plain: Op) -> bool:
-        """A product that was traced with no ranks is a `MatMul` for two matrices."""
+        """Unify a batched product that was traced without ranks with a `MatMul`, as it is on matrices."""
         if plain.type != "MatMul" or written.ground or not may_be_matmul(written):
             return False
         product = as_matmul(written, plain.output(0).dtype)
         self.made.append(product)
-        return product is not written and self._later((product, plain))
+        return product is not written and self._push((product, plain))
 
     def _node_defs(self, a: TFlowMetaNodeDef, b: TFlowMetaNodeDef) -> bool:
         if a.token != b.token and None not in (a.token, b.token):
             return False
-        self._unless_open(a.name, b.name)
+        self._push_unless_none(a.name, b.name)
         for mine, theirs in (a.device, b.device), (b.device, a.device):
             if is_var(mine) or (mine and theirs):
-                self._later((mine, theirs))
+                self._push((mine, theirs))
         for mine, theirs in (a.attr, b.attr), (b.attr, a.attr):
             if is_var(mine) and type(theirs) is Attrs and theirs.rest is None:
-                return self._later((a.op, b.op), (mine, theirs.apart_from(())))
-        return self._later((a.op, b.op), (_calling_as(a, b), b.attr if a.name is None else _calling_as(b, a)))
+                return self._push((a.op, b.op), (mine, theirs.apart_from(())))
+        attrs = _attrs_with_callees_of(a, b), b.attr if a.name is None else _attrs_with_callees_of(b, a)
+        return self._push((a.op, b.op), attrs)
 
-    def _unless_open(self, a: object, b: object) -> None:
+    def _push_unless_none(self, a: object, b: object) -> None:
         if a is not None and b is not None:
             self.pending.append((a, b))
         elif is_var(a) or is_var(b):
-            # The variable takes the open value, unless it already has another.
+            # An unbound variable is bound to `None`. A bound one keeps its value.
             variable = self._resolved(b if a is None else a)
             if is_var(variable):
                 self.pending.append((variable, None))
@@ -201,17 +198,17 @@ class _Unifier:
             if key in a and key in b and key != SHAPE_HINT and not is_weak:
                 self.pending.append((a[key], b[key]))
         if a.rest is not None and b.rest is not None:
-            return self._later((a.rest, b.rest))
+            return self._push((a.rest, b.rest))
         for mine, theirs in (a, b), (b, a):
             if mine.rest is not None:
-                self._later((mine.rest, theirs.apart_from(mine.given)))
+                self._push((mine.rest, theirs.apart_from(mine.given)))
         return True
 
     def _operators(self, a: TFlowMetaOperator, b: TFlowMetaOperator) -> bool:
         if (a.node_def is None or b.node_def is None) and a.ground and b.ground and a != b:
             return False
-        self._unless_open(a.node_def, b.node_def)
-        return a.value_index == b.value_index and self._later((a.op_def, b.op_def))
+        self._push_unless_none(a.node_def, b.node_def)
+        return a.value_index == b.value_index and self._push((a.op_def, b.op_def))
 
 
 def _is_python_number(value: object) -> bool:
@@ -223,7 +220,7 @@ def _is_python_number(value: object) -> bool:
 def _specificity(value: object) -> tuple[int, ...]:
     """Orders values that unify by how much they leave open.
 
-    Weak terms unify whatever their dtypes, so those are ordered too, lest the first one to come should win.
+    Terms of Python numbers unify whatever their dtypes. Dtypes break that tie, so that order does not.
     """
     if isinstance(value, np.ndarray | np.generic | tf.DType | tf.TensorShape | values.AttrList):
         return (1,)
@@ -234,7 +231,7 @@ def _specificity(value: object) -> tuple[int, ...]:
     return 1, op.source is not None, op.name is not None, not op.node_def.attr.free, *dtypes
 
 
-def _calling_as(written: TFlowMetaNodeDef, node: TFlowMetaNodeDef) -> Attrs | Var:
+def _attrs_with_callees_of(written: TFlowMetaNodeDef, node: TFlowMetaNodeDef) -> Attrs | Var:
     """The attrs of a traced pattern's node, with `node`'s names for the functions that are the same."""
     if not written.library or written.name is not None or not (written.ground and node.ground):
         return written.attr
@@ -249,7 +246,7 @@ _STEPS: dict[type, Callable[..., bool]] = {
     Attrs: _Unifier._attrs,
     TFlowMetaOperator: _Unifier._operators,
     TFlowMetaOpDef: lambda _, a, b: a == b,
-    TFlowMetaTensorShape: lambda self, a, b: self._later((a.dims, b.dims)),
-    tuple: lambda self, a, b: len(a) == len(b) and self._later(*zip(a, b, strict=True)),
+    TFlowMetaTensorShape: lambda self, a, b: self._push((a.dims, b.dims)),
+    tuple: lambda self, a, b: len(a) == len(b) and self._push(*zip(a, b, strict=True)),
     str: lambda _, a, b: a == b,
 }

@@ -7,18 +7,17 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from metatf.graph.program.body import Body, Editor, tidied
 from metatf.graph.program.calls import scope_beside
 from metatf.meta.terms import loops
-from metatf.meta.terms.attrs import Attrs
 from metatf.meta.terms.core import Op, Tensor, make_op, make_tensor, op_of, with_node
 from metatf.meta.terms.keys import identity_of, is_same
 from metatf.meta.terms.rebuilding import with_inputs
 from metatf.meta.terms.traversal import postorder, reachable
 from metatf.ops import traits
 from metatf.rewriting.egraph.classes import Classes
-from metatf.rewriting.uncopied import UncopiedOps
 from metatf.rewriting.memory import Memory
 from metatf.rewriting.safety import is_pure_value
 from metatf.rewriting.scope import Scope
 from metatf.rewriting.splicing import with_settled_dtypes
+from metatf.rewriting.uncopied import UncopiedOps
 
 
 def rewritable(body: Body) -> Callable[[Op], bool]:

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from metatf.meta.terms.core import Tensor, make_tensor
-from metatf.meta.terms.rebuilding import with_inputs
+from metatf.meta.terms.core import Tensor
 from metatf.rewriting.egraph.classes import Classes, Link, over_operands
 from metatf.rewriting.rules import Rule
 

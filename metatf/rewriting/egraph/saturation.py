@@ -9,14 +9,13 @@ from typing import Literal, cast
 
 from metatf.meta.facts import Facts, facts_of, value_of
 from metatf.meta.terms.collector import rare_collections
-from metatf.meta.terms.core import Op, Tensor, Value, make_tensor
+from metatf.meta.terms.core import Op, Tensor, Value
 from metatf.meta.terms.dtypes import constant, type_problem, with_dtype
-from metatf.meta.terms.keys import identity_of, is_same
-from metatf.meta.terms.rebuilding import with_inputs
+from metatf.meta.terms.keys import identity_of
 from metatf.meta.terms.variables import var
 from metatf.rewriting.egraph.classes import Classes, over_operands
 from metatf.rewriting.machine import TooManyWays
-from metatf.rewriting.matching import Match
+from metatf.rewriting.matching import Match, binding_key
 from metatf.rewriting.rules import Rule, raised_by
 from metatf.rewriting.trace import Refusal, Trace
 
@@ -109,7 +108,7 @@ class Saturation:
                 continue
             try:
                 for match in rule.searcher.matches(root, self.classes):
-                    bound = (_key_of(match.term(variable)) for variable in match)
+                    bound = (binding_key(match.term(variable)) for variable in match)
                     if self._is_new((rule, identity_of(root), *map(id, match.ops), tuple(bound))):
                         yield match, list(rule.replacements(match)) if rule.is_valid(match) else []
             except TooManyWays:
@@ -200,13 +199,6 @@ def _shape_problem(old: Facts, new: Facts, has_same_leaves: bool) -> str | None:
     if has_same_leaves or old.dtype is None:
         return None
     return "the replacement leaves out an operand whose open sizes may broadcast it"
-
-
-def _key_of(value: object) -> Hashable:
-    """A key for a variable's value, which tells apart two matches of the same ops."""
-    if isinstance(value, Tensor):
-        return identity_of(value)
-    return tuple(map(_key_of, value)) if isinstance(value, tuple) else None
 
 
 def _instance(match: Match, classes: Classes) -> Tensor:
