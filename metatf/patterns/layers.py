@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Set
 
 import numpy as np
 
@@ -21,8 +21,8 @@ from metatf.patterns.recognition import attention as attentions
 from metatf.patterns.recognition import dropout as dropouts
 from metatf.patterns.recognition import gelu as gelus
 from metatf.patterns.recognition import normalization
-from metatf.patterns.recognition.formulas import number
-from metatf.patterns.recognition.nodes import Layer, Node, passes_on
+from metatf.patterns.recognition.nodes import FoundLayer, ValueNode, passes_on
+from metatf.patterns.recognition.sampling import number
 from metatf.rewriting.forms import Recognized
 from metatf.rewriting.subject import Subject
 
@@ -73,17 +73,17 @@ def dropout(x: _Argument = None, rate: _Argument = None) -> TensorTerm:
 
 
 _GELUS = {kind: functools.partial(gelus.recognize, approximate=kind) for kind in (False, True)}
-_Recognize = Callable[[Node], Layer | None]
+_Recognize = Callable[[ValueNode], FoundLayer | None]
 
 
-def _form(name: str, roots: frozenset[str], recognize: _Recognize, *patterns: _Argument) -> TensorTerm:
+def _form(name: str, roots: Set[str], recognize: _Recognize, *patterns: _Argument) -> TensorTerm:
     finder = _Finder(recognize, tuple(pattern is not None for pattern in patterns))
-    return Recognized(name, roots | traits.CALLS, finder, patterns)
+    return Recognized(name, traits.CALLS.union(roots), finder, patterns)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Finder:
-    """Puts a recognizer's answer in the matcher's terms."""
+    """Runs a recognizer for the matcher, and converts its operands to terms."""
 
     recognize: _Recognize
     is_wanted: tuple[bool, ...]
@@ -92,8 +92,8 @@ class _Finder:
     def __call__(
         self, tensor: Tensor, subject: Subject
     ) -> tuple[list[Tensor | bool | None], list[Op]] | None:
-        layer = self.recognize(Node(tensor)) if tensor.dtype and tensor.dtype.is_floating else None
-        if layer is None or layer.lies_in_a_callee or self._goes_on(tensor, subject):
+        layer = self.recognize(ValueNode(tensor)) if tensor.dtype and tensor.dtype.is_floating else None
+        if layer is None or layer.lies_in_a_callee or self._is_continued(tensor, subject):
             return None
         if self.recognize is dropouts.recognize and not dropouts.is_drawn_anew(layer.inner[-1], subject):
             return None
@@ -102,7 +102,7 @@ class _Finder:
         is_complete = [operand is not None for operand in operands] == list(self.is_wanted)
         return (operands, layer.ops()) if is_complete else None
 
-    def _goes_on(self, tensor: Tensor, subject: Subject) -> bool:
+    def _is_continued(self, tensor: Tensor, subject: Subject) -> bool:
         """Whether an op that reads a normalized `tensor` applies the layer's scale or offset."""
         if self.recognize not in (normalization.layer_norm, normalization.rms_norm):
             return False
@@ -111,15 +111,15 @@ class _Finder:
             if passes_on(reader):
                 readers += [use.op for use in subject.users(reader) if use.op and use.output is not None]
             elif reader.type in normalization.ROOTS:
-                root = Node(reader.outputs[0])
+                root = ValueNode(reader.outputs[0])
                 larger = self.recognize(root)
                 if larger is not None and larger.operands[0] not in root.inputs:
                     return True
         return False
 
 
-def _term(layer: Layer, operand: Node | float | bool | list[int] | None) -> Tensor | bool | None:
-    if isinstance(operand, Node):
+def _term(layer: FoundLayer, operand: ValueNode | float | bool | list[int] | None) -> Tensor | bool | None:
+    if isinstance(operand, ValueNode):
         tensor = layer.tensor_for(operand)
         if tensor is not None or operand.dims != ():
             return tensor

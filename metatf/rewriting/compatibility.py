@@ -12,12 +12,13 @@ from metatf.meta.terms.dtypes import type_problem
 from metatf.meta.terms.keys import Identity, identity_of
 from metatf.meta.terms.traversal import reachable
 from metatf.ops import traits, values
+from metatf.ops.families import BROADCASTING, UNARY
 from metatf.rewriting.safety import Refused
 
 Sources = dict[Identity, Tensor]
 """Tensors whose shapes, broadcast together, give that of another."""
 
-_ELEMENTWISE = traits.SHAPE_PRESERVING | traits.BROADCASTING
+_ELEMENTWISE = UNARY | BROADCASTING
 _REACH = 64
 """How many ops to look through for the sources of a shape. Past that, shape inference decides."""
 
@@ -43,7 +44,7 @@ def check_compatible(old: Value, new: Value, fresh: Sequence[Op], kept: Containe
         raise Refused(f"the replacement has dtype {after.name}, not {before.name}")
     source = old
     for _ in () if fresh else range(_REACH):
-        if source.op.type not in traits.SHAPE_PRESERVING:
+        if source.op.type not in UNARY:
             break
         source = source.op.flat[0]
         if source is new:

@@ -64,7 +64,7 @@ def root_types(pattern: Term) -> frozenset[str] | None:
     for part in alternatives(pattern):
         op = op_of(part)
         if type(part) in (*forms.CHAINS, forms.Recognized):
-            found |= part.types  # type: ignore[union-attr]
+            found.update(part.types)  # type: ignore[union-attr]
         elif type(part) is forms.Const:
             found |= _CONSTANTS
         elif type(part) is forms.Approx:

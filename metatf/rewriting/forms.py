@@ -9,12 +9,12 @@ from __future__ import annotations
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence, Set
 from typing import Any, ClassVar
 
 from metatf.meta.terms.types import Op, Tensor, TensorLike, Var
 from metatf.meta.terms.variables import PatternForm
-from metatf.ops import traits
+from metatf.ops.families import SUMS
 from metatf.rewriting.subject import Subject
 
 _form = dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -90,7 +90,10 @@ class OfType(Form):
     """Matches any op of one of these types, whatever its inputs and attrs. It is the pattern of `@rule`."""
 
     kind = "of_type"
-    types: Container[str]
+    types: Set[str]
+
+    def __hash__(self) -> int:
+        return hash(self.kind)  # the set may grow
 
 
 @_form
@@ -115,7 +118,7 @@ class Rest(Form):
 class Chain(Form):
     """Matches terms that one associative and commutative operation joins, in any order and bracketing."""
 
-    types: ClassVar[frozenset[str]]
+    types: ClassVar[Set[str]]
     join: ClassVar[Callable[[Tensor, Tensor], Tensor]]
     neutral: ClassVar[int]
     terms: tuple[TensorLike, ...]
@@ -131,11 +134,11 @@ class Chain(Form):
 
 
 class SumOf(Chain):
-    kind, types, join, neutral = "sum_of", traits.SUMS, operator.add, 0
+    kind, types, join, neutral = "sum_of", SUMS, operator.add, 0
 
 
 class ProductOf(Chain):
-    kind, types, join, neutral = "product_of", traits.PRODUCTS, operator.mul, 1
+    kind, types, join, neutral = "product_of", {"Mul"}, operator.mul, 1
 
 
 CHAINS = (SumOf, ProductOf)

@@ -8,7 +8,7 @@ instruction that wants an op or a constant tries each, and leaves the one that f
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Set
 from typing import Any
 
 import numpy as np
@@ -76,10 +76,10 @@ class MatchOp:
         return True
 
 
-def match_type(at: int, types: Container[str], registers: Registers, machine: Machine) -> Outcome:
+def match_type(at: int, types: Set[str], registers: Registers, machine: Machine) -> Outcome:
     """Tests that the term comes from an op of one of these types."""
     found = op_of(registers[at]).type
-    return found in types or machine.miss(registers, registers[at], "op", f"one of {types}", found)
+    return found in types or machine.miss(registers, registers[at], "op", " or ".join(sorted(types)), found)
 
 
 def commute(at: int, first: int, registers: Registers, machine: Machine) -> Outcome:

@@ -14,6 +14,7 @@ from metatf.meta.terms.core import Op, Tensor
 from metatf.meta.terms.keys import identity_of
 from metatf.meta.terms.traversal import postorder, reachable
 from metatf.ops import traits
+from metatf.ops.families import Family
 
 
 class Memory:
@@ -141,5 +142,5 @@ def _aliased_inputs(op: Op, suspects_all: bool) -> Sequence[Tensor]:
     if op.type in traits.CONTAINERS:
         return _contents(op)
     if op.type not in traits.ALIASING and op.type not in traits.IN_PLACE and not schema.is_function:
-        return op.flat if suspects_all and op.type not in traits.ALLOCATING else ()
+        return op.flat if suspects_all and not Family.of(op.type).allocates else ()
     return op.flat if schema.has_list_input or schema.is_function else op.flat[:1]

@@ -13,7 +13,7 @@ from metatf.rewriting.appliers import Replacement, ReplacementFunction
 from metatf.rewriting.compiler import Written
 from metatf.rewriting.guards import Condition, Decline, guard
 from metatf.rewriting.matching import Match, place
-from metatf.rewriting.op_types import OpTypes, WrittenTypes, names_op_types
+from metatf.rewriting.op_types import WrittenTypes, names_op_types, op_types
 from metatf.rewriting.searchers import BodySearcher, Planner, Relation, RelationSearcher, Searcher, name_of
 from metatf.rewriting.subject import Subject
 
@@ -69,7 +69,7 @@ class Rule:
         self.same_gradient = same_gradient
         self.examples = _checked_examples(examples)
         self.first = first
-        self.looks_into = None if looks_into is None else OpTypes(looks_into)
+        self.looks_into = looks_into if looks_into in (None, ()) else op_types(looks_into)
 
     @classmethod
     def from_relation(
@@ -174,7 +174,7 @@ def rule(at: WrittenTypes | Replacement, /, **options: Any) -> Callable[[Replace
             "A list for @rule holds at least one op type. For a choice of patterns use any_of, and for "
             "several outputs a tuple."
         )
-    searcher = Searcher(forms.OfType(OpTypes(at)) if names_op_types(at) else at)
+    searcher = Searcher(forms.OfType(op_types(at)) if names_op_types(at) else at)
 
     def decorate(function: ReplacementFunction) -> Rule:
         if not appliers.is_function(function):

@@ -15,13 +15,14 @@ from metatf.graph.program.old_gradients import OldGradients
 from metatf.meta.terms.core import Op, Tensor, make_tensor
 from metatf.meta.terms.keys import identity_of, value_key
 from metatf.meta.terms.traversal import pair_of
-from metatf.ops import traits
+from metatf.ops.families import Elementwise
 from metatf.rewriting.functions import Functions
 from metatf.rewriting.memory import Memory
 from metatf.rewriting.safety import is_pure_value
 from metatf.rewriting.subject import Use
 from metatf.rewriting.uses import Uses
 
+_FAVOURS_FIRST_OPERAND = Elementwise.where(clips=True)
 _INDEX = operator.attrgetter("value_index")
 
 
@@ -119,6 +120,6 @@ def _commutes_exactly(op: Op) -> bool:
     return (
         op.op_def.schema.commutative
         and len(op.flat) == 2
-        and op.type not in traits.FAVOURS_FIRST_OPERAND
+        and op.type not in _FAVOURS_FIRST_OPERAND
         and op.flat[0].dtype is not tf.string
     )

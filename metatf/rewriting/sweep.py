@@ -43,7 +43,7 @@ class Sweep:
         """The ops to visit, and what to do once those above it have been visited."""
         self._planned: dict[int, dict[int | None, Value]] = {}
         self._new_ops: dict[int, Op] = {}
-        self._retired: list[Op] = []  # kept alive, so that no new op reuses an `id` in `origins`
+        self._retired: list[Op] = []  # kept alive: `origins` holds their ids
         self._may_fire_again = False
 
     def run(self, is_settled: bool = False) -> Body:

@@ -7,6 +7,7 @@ from kanren import run as solve
 
 from metatf import Decline, Law, Rule, TermError, Trace, explain, find, mt, prove, rewrite, rule, var
 from metatf.guards import is_unshared
+from metatf.ops.families import Family
 from tests.support import op_counts, placeholder, run
 
 x, y = var("x"), var("y")
@@ -39,14 +40,20 @@ def test_the_first_safe_replacement_that_is_kept_is_made(graph):
 
 
 def test_a_family_may_grow_after_the_rule_is_made(graph):
-    a, family = placeholder([2], "a"), {"Snapshot"}
-    bypass = rule([family, "Identity"])(lambda m: m.root.op.flat[0])
-    before = tf.exp(tf.stop_gradient(a))
+    class Passing(Family):
+        pass
+
+    a = placeholder([2], "a")
+    bypass = rule([Passing, "Snapshot"])(lambda m: m.root.op.flat[0])
+    before = tf.exp(tf.raw_ops.DebugGradientIdentity(input=a))
     assert rewrite(before, bypass) is before
-    assert "wants one of Snapshot, Identity" in explain(bypass, before)
-    family.add("StopGradient")
-    after = rewrite(before, bypass)
-    assert not op_counts(after)["StopGradient"]
+    assert "wants Snapshot" in explain(bypass, before)
+    Passing.register("DebugGradientIdentity")
+    try:
+        after = rewrite(before, bypass)
+    finally:
+        Passing.unregister("DebugGradientIdentity")
+    assert not op_counts(after)["DebugGradientIdentity"]
     np.testing.assert_array_equal(*run([before, after], {a: VALUES}))
 
 

@@ -31,9 +31,11 @@ from metatf.meta.terms.traversal import postorder
 from metatf.meta.terms.types import Bindings, Input, TensorTerm
 from metatf.meta.terms.variables import is_var
 from metatf.ops import traits
+from metatf.ops.families import Elementwise
 from metatf.ops.library import MetaOpDefLibrary
 from metatf.ops.values import AttrList
 
+_ASSOCIATIVE = Elementwise.where(is_associative=True)
 _TENSORS = (Tensor, _tf.SymbolicTensor)
 _NUMBERS = (int, float, complex, np.generic, list)
 _TERMS = (TFlowMetaSymbol, tf.Tensor, tf.Operation, tf.TensorShape, tf.Variable)
@@ -104,7 +106,7 @@ def _etuplize(value: Tensor | tf.Tensor, shallow: bool = False, **_: object) -> 
 
 def _apply(operator: TFlowMetaOperator, operands: Sequence[TensorTerm]) -> Tensor:
     # kanren's associative goals regroup a binary op's operands in any number.
-    if len(operands) > 2 and getattr(operator.op_def, "name", None) in traits.ASSOCIATIVE:
+    if len(operands) > 2 and getattr(operator.op_def, "name", None) in _ASSOCIATIVE:
         return functools.reduce(operator, operands)
     return operator(*operands)
 
@@ -141,5 +143,5 @@ def register() -> None:
         proto = _tf.registered_op_def(name)
         if len(proto.input_arg) == 2 and (proto.is_commutative or name in traits.ALSO_COMMUTATIVE):
             fact(commutative, TFlowMetaOperator(TFlowMetaOpDef(name)))
-        if name in traits.ASSOCIATIVE:
+        if name in _ASSOCIATIVE:
             fact(associative, TFlowMetaOperator(TFlowMetaOpDef(name)))

@@ -9,11 +9,12 @@ from metatf.meta.terms.traversal import postorder
 from metatf.meta.terms.types import Term
 from metatf.meta.terms.variables import is_form, is_var
 from metatf.ops import values
+from metatf.ops.families import Family
 
 FOLDED = frozenset(["Const", "Fill", "Identity"])
 """The ops that such a subterm may be folded to. TensorFlow writes many zeros or ones as a `Fill`."""
 
-_READS_ONLY_A_SHAPE = frozenset(["Shape", "Size", "Rank", "ZerosLike", "OnesLike"])
+_READS_ONLY_A_SHAPE = Family.where(reads_only_shapes=True)
 
 
 def depends_only_on_shapes(part: Term) -> bool:

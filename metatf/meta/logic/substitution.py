@@ -51,7 +51,7 @@ def _local(value: object) -> Iterator[Var]:
 
 
 class Substitution:
-    """Puts values for the variables in terms. `lookup` gives a variable's value, or the variable to keep it."""
+    """Substitutes variables. `lookup` gives a variable's value, or the variable to keep it."""
 
     def __init__(self, lookup: Callable[[Var], object]) -> None:
         self.lookup = lookup

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import re
 from collections import Counter
 from collections.abc import Iterator
 
 from metatf.meta.facts import quotient, sizes_of, value_of
-from metatf.patterns.recognition.formulas import is_weight, reaches
-from metatf.patterns.recognition.nodes import REACH, Layer, Node
+from metatf.ops.families import Contraction, decode
+from metatf.patterns.recognition.nodes import REACH, FoundLayer, ValueNode
+from metatf.patterns.recognition.sampling import is_weight, reaches
 
-ROOTS = frozenset(["BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum", "MatMul"])
+ROOTS = Contraction.types
 
 _MASKING = frozenset(["Mul", "RealDiv", "Select", "SelectV2"])
 """What comes between the softmax and the values: masks and dropout."""
@@ -41,50 +41,48 @@ class _Product:
         return owners[0] if len(owners) == 1 else None
 
 
-def _product(node: Node) -> _Product | None:
-    if node.type not in ROOTS or len(node.inputs) != 2:
+def _product(node: ValueNode) -> _Product | None:
+    family = decode(node.type, node.attr)
+    if not isinstance(family, Contraction) or family.subscripts is None or len(node.inputs) != 2:
         return None
-    if node.type == "Einsum":
-        *operands, result = (part.removeprefix("...") for part in re.split(",|->", node.attr["equation"]))
-        # An index that occurs once, or twice in one operand, is a further sum or a diagonal.
-        counts = Counter(index for part in (*operands, result) for index in set(part))
-        is_plain = "." not in counts and 1 not in counts.values()
-        return (
-            _Product(operands, result) if is_plain and all(len(set(p)) == len(p) for p in operands) else None
-        )
-    left = "ji" if node.attr.get("transpose_a") or node.attr.get("adj_x") else "ij"
-    right = "kj" if node.attr.get("transpose_b") or node.attr.get("adj_y") else "jk"
-    return _Product([left, right], "ik")
+    operands = [subscript.removeprefix("...") for subscript in family.subscripts.operands]
+    result = family.subscripts.result.removeprefix("...")
+    # An index that occurs once, or twice in one operand, is a further sum or a diagonal.
+    counts = Counter(index for part in (*operands, result) for index in set(part))
+    is_plain = "." not in counts and 1 not in counts.values()
+    return _Product(operands, result) if is_plain and all(len(set(p)) == len(p) for p in operands) else None
 
 
-def recognize(root: Node) -> Layer | None:
-    """Its operands are the queries, the keys and the values."""
+def recognize(root: ValueNode) -> FoundLayer | None:
+    """The attention that ends at `root`. Its operands are the queries, the keys and the values."""
     mixing = _product(root)
     for position in (0, 1) if mixing else ():
         axis = mixing and mixing.summed_axis(position)
-        for weights, key_axis, above in _followed(root.inputs[position], axis, _MASKING) if axis else ():
+        for weights, key_axis, above in _sources(root.inputs[position], axis, _MASKING) if axis else ():
             softmax = _softmax(weights) if key_axis == -1 else None
-            for scores, key_axis, between in (
-                _followed(softmax[-1].inputs[0], -1, _SCORING) if softmax else ()
-            ):
+            for scores, key_axis, between in _sources(softmax[-1].inputs[0], -1, _SCORING) if softmax else ():
                 scoring = _product(scores)
                 key = None if scoring is None else scoring.owner(key_axis)
                 if scoring is None or key is None or softmax is None or scoring.summed_axis(0) is None:
                     continue
-                if _is_own_mask([*above, weights], scores) or _is_own_mask([*between, scores], scores):
+                if _mixes_in_scores([*above, weights], scores) or _mixes_in_scores(
+                    [*between, scores], scores
+                ):
                     continue
                 q, k = (_unwrapped(scores.inputs[at], scoring.summed_axis(at)) for at in (1 - key, key))
                 v = root.inputs[1 - position]
                 # With a weight for an operand, one of the products is a dense layer.
                 if is_weight(q[-1]) == is_weight(k[-1]) == is_weight(v):
                     inner = [root, *above, *softmax, *between, scores, *q[:-1], *k[:-1]]
-                    return Layer(root, (q[-1], k[-1], v), inner)
+                    return FoundLayer(root, (q[-1], k[-1], v), inner)
     return None
 
 
-def _followed(start: Node, axis: int, elementwise: frozenset[str]) -> Iterator[tuple[Node, int, list[Node]]]:
+def _sources(
+    start: ValueNode, axis: int, elementwise: frozenset[str]
+) -> Iterator[tuple[ValueNode, int, list[ValueNode]]]:
     """Each node that `start` comes from, nearest first, with where `axis` is in it and the nodes between."""
-    pending: list[tuple[Node, int, list[Node]]] = [(start, axis, [])]
+    pending: list[tuple[ValueNode, int, list[ValueNode]]] = [(start, axis, [])]
     for node, axis, between in pending:
         yield node, axis, between
         if len(pending) > REACH:
@@ -99,7 +97,7 @@ def _followed(start: Node, axis: int, elementwise: frozenset[str]) -> Iterator[t
             pending.append((node.inputs[0], axis, passed))
 
 
-def _is_own_mask(path: list[Node], scores: Node) -> bool:
+def _mixes_in_scores(path: list[ValueNode], scores: ValueNode) -> bool:
     """Whether a scale, mask or bias on the path is made from the scores, as in `scores * scores`."""
     for node, operand in itertools.pairwise(path):
         others = list(node.inputs)
@@ -109,26 +107,26 @@ def _is_own_mask(path: list[Node], scores: Node) -> bool:
     return False
 
 
-def _normalizes(node: Node, operand: Node, other: Node) -> bool:
+def _normalizes(node: ValueNode, operand: ValueNode, other: ValueNode) -> bool:
     """Whether `node` takes each row's maximum off the scores, or divides masked weights by their sum."""
     reduction = {"Sub": "Max", "RealDiv": "Sum"}.get(node.type)
     return node.inputs[0] == operand and _reduces_rows(other, reduction, operand)
 
 
-def _reduces_rows(node: Node, reduction: str | None, operand: Node) -> bool:
+def _reduces_rows(node: ValueNode, reduction: str | None, operand: ValueNode) -> bool:
     if node.type != reduction or node.inputs[0] != operand or not node.attr["keep_dims"]:
         return False
     axes = value_of(node.inputs[1].tensor)
     return axes is not None and axes.ravel().tolist() in ([-1], [len(operand.dims or ()) - 1])
 
 
-def _permutation(node: Node) -> list[int] | None:
+def _permutation(node: ValueNode) -> list[int] | None:
     order = value_of(node.inputs[1].tensor) if node.type == "Transpose" else None
     return None if order is None else (order % len(order)).tolist()
 
 
-def _keeps_last_axis(reshape: Node) -> bool:
-    """Whether it may, as when heads are folded into the batch. A multiple of an open size is another."""
+def _keeps_last_axis(reshape: ValueNode) -> bool:
+    """Whether a reshape may keep the last axis. A multiple of an open size counts as a different size."""
     sizes = [each[-1] for node in (reshape, reshape.inputs[0]) if (each := sizes_of(node.tensor))]
     if len(set(sizes)) < 2:
         return True
@@ -137,7 +135,7 @@ def _keeps_last_axis(reshape: Node) -> bool:
     return not any(b not in (0, 1) and quotient(a, b) * b == a for a, b in (sizes, sizes[::-1]))
 
 
-def _softmax(node: Node) -> list[Node] | None:
+def _softmax(node: ValueNode) -> list[ValueNode] | None:
     """The nodes of a softmax along the last axis. The last of them reads the scores."""
     if node.type == "Softmax":
         return [node]
@@ -147,7 +145,7 @@ def _softmax(node: Node) -> list[Node] | None:
     return [node, total, weights] if weights.type == "Exp" and _reduces_rows(total, "Sum", weights) else None
 
 
-def _unwrapped(operand: Node, summed_axis: int | None) -> list[Node]:
+def _unwrapped(operand: ValueNode, summed_axis: int | None) -> list[ValueNode]:
     """The nodes down to the queries or keys, past a scale, and past the transpose of `q @ transpose(k)`."""
     nodes = [operand]
     if operand.type == "Transpose" and summed_axis != -1:

@@ -1,4 +1,4 @@
-"""A view of a graph in which identities, casts between floats, and calls are not in the way."""
+"""A view of a graph that looks through identities, casts between floats, and function calls."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from metatf.meta.convert.function_defs import FunctionTerms, called_function
+from metatf.meta.convert.function_defs import called_function
 from metatf.meta.facts import Dims, facts_of
 from metatf.meta.terms.attrs import Attrs
 from metatf.meta.terms.core import Op, Tensor
@@ -25,10 +25,6 @@ def passes_on(op: Op) -> bool:
     return op.type in _PASSING
 
 
-def _callee(call: Op) -> FunctionTerms | None:
-    return called_function(call.node_def, call.node_def.attr["f"].name)
-
-
 @dataclasses.dataclass(frozen=True)
 class Call:
     """A call that the view has entered."""
@@ -37,7 +33,7 @@ class Call:
     parameters: Sequence[Op]
 
 
-class Node:
+class ValueNode:
     """The op that does the work behind a tensor. Two nodes are equal if that is one output of one op."""
 
     def __init__(self, tensor: Tensor, calls: tuple[Call, ...] = ()) -> None:
@@ -48,11 +44,12 @@ class Node:
                 self.path.append(tensor)
             op = tensor.op
             parameters = list(map(id, calls[-1].parameters)) if calls and op.type in traits.INPUTS else []
+            is_call = op.type in traits.CALLS and len(calls) < REACH
             if passes_on(op):
                 tensor = op.flat[tensor.value_index]
             elif id(op) in parameters:
                 tensor, calls = calls[-1].op.flat[parameters.index(id(op))], calls[:-1]
-            elif op.type in traits.CALLS and len(calls) < REACH and (function := _callee(op)):
+            elif is_call and (function := called_function(op.node_def, op.node_def.attr["f"].name)):
                 tensor, calls = function.results[tensor.value_index], (*calls, Call(op, function.arguments))
             else:
                 break
@@ -61,14 +58,14 @@ class Node:
         self._key = identity_of(tensor), *(id(call.op) for call in calls)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Node) and self._key == other._key
+        return isinstance(other, ValueNode) and self._key == other._key
 
     def __hash__(self) -> int:
         return hash(self._key)
 
     @functools.cached_property
-    def inputs(self) -> list[Node]:
-        return [Node(tensor, self.calls) for tensor in self.tensor.op.flat]
+    def inputs(self) -> list[ValueNode]:
+        return [ValueNode(tensor, self.calls) for tensor in self.tensor.op.flat]
 
     @property
     def attr(self) -> Attrs:
@@ -79,7 +76,7 @@ class Node:
         return facts_of(self.path[0] if self.path else self.tensor).dims
 
 
-def nearby(start: Node, enters: Callable[[Node], bool]) -> Iterator[Node]:
+def nearby(start: ValueNode, enters: Callable[[ValueNode], bool]) -> Iterator[ValueNode]:
     """`start`, and the inputs of each node that `enters` accepts, nearest first."""
     found = [start]
     for node in found:
@@ -89,24 +86,24 @@ def nearby(start: Node, enters: Callable[[Node], bool]) -> Iterator[Node]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Layer:
+class FoundLayer:
     """A layer that was recognized."""
 
-    root: Node
-    operands: tuple[Node | float | bool | list[int] | None, ...]
+    root: ValueNode
+    operands: tuple[ValueNode | float | bool | list[int] | None, ...]
     """What the pattern's arguments stand for; `None` for what is not known."""
-    inner: Sequence[Node]
+    inner: Sequence[ValueNode]
     """The nodes between the operands and the root, with the root."""
 
     @property
     def lies_in_a_callee(self) -> bool:
-        """Whether one called function has all of it, so that it is found there."""
+        """Whether the whole layer is inside one called function, where it is matched instead."""
         return bool(self.root.calls) and all(
             node.calls and node.calls[0].op is self.root.calls[0].op for node in self.inner
         )
 
-    def tensor_for(self, operand: Node) -> Tensor | None:
-        """The operand as all of the layer reads it: a `StopGradient` or `Cast` in front is not the layer's.
+    def tensor_for(self, operand: ValueNode) -> Tensor | None:
+        """The tensor that all the layer's uses of an operand share, after any `StopGradient` or `Cast`.
 
         It is `None` if the operand is made inside a called function.
         """
@@ -120,7 +117,7 @@ class Layer:
         """The ops of the outermost body that the layer consists of."""
         inner = set(self.inner)
         uses = [self.root, *(use for use in self._uses() if use in inner)]
-        return list({id(tensor.op): tensor.op for use in uses for tensor in use.path}.values())
+        return [tensor.op for use in uses for tensor in use.path]
 
-    def _uses(self) -> Iterable[Node]:
+    def _uses(self) -> Iterable[ValueNode]:
         return (use for node in self.inner for use in node.inputs)

@@ -1,4 +1,4 @@
-"""Works out elementwise formulas on sample values, to tell what they compute however they are arranged."""
+"""Evaluates elementwise formulas on sample values, to tell what they compute however they are arranged."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ from numpy.typing import ArrayLike
 
 from metatf.meta.terms.dtypes import constant_value
 from metatf.ops import traits
-from metatf.patterns.recognition.nodes import REACH, Node, nearby
+from metatf.ops.families import Elementwise, Family, Reshape, Transpose, decode
+from metatf.patterns.recognition.nodes import REACH, ValueNode, nearby
 
 erfc = np.vectorize(math.erfc, otypes=[float])
 
@@ -46,29 +47,30 @@ _FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
 ARITHMETIC = frozenset(
     ["Add", "AddN", "AddV2", "BiasAdd", "Div", "Mul", "Neg", "Pow", "RealDiv", "Reciprocal", "Square", "Sub"]
 )
-STEPS = frozenset(["Floor", "Greater", "GreaterEqual", "Less", "LessEqual"])
-_REARRANGING = frozenset(["BroadcastTo", "ExpandDims", "Reshape", "Squeeze", "Transpose"])
+COMPARISONS = Elementwise.where(compares=True)
+STEPS = COMPARISONS | {"Floor"}
+"""The ops that make a formula discontinuous."""
+_REARRANGING = Reshape.types | Transpose.types | {"BroadcastTo"}
 _STORED = traits.VARIABLES | {"Const", "Fill", "ReadVariableOp"}
 _COPY_DEPTH = 4
-WRITTEN = 2e-5
-"""The error of a constant such as `sqrt(2)`, which people write to five or six digits."""
-EXACT = 1e-6
-"""The error where a formula has no such constant."""
+ROUNDED_CONSTANTS = 2e-5
+"""The tolerance for a constant such as `sqrt(2)`, which people write to five or six digits."""
+EXACT_CONSTANTS = 1e-6
+"""The tolerance where a formula has no such constant."""
 
 
-def is_elementwise(node: Node) -> bool:
-    if node.type in ("Cast", "Div"):  # to or of integers, they round
+def is_elementwise(node: ValueNode) -> bool:
+    """Whether a node is one of the elementwise ops that `evaluate` knows."""
+    if node.type in ("Cast", "Div"):  # with an integer result, these round
         return bool(node.tensor.dtype.is_floating)
-    if node.type == "BiasAdd":
-        return bool(node.attr["data_format"] == "NHWC")
-    return node.type in _FUNCTIONS
+    return node.type in _FUNCTIONS and not decode(node.type, node.attr).channels_first
 
 
-def is_arithmetic(node: Node) -> bool:
+def is_arithmetic(node: ValueNode) -> bool:
     return node.type in ARITHMETIC
 
 
-def evaluate(root: Node, given: Mapping[Node, ArrayLike]) -> np.ndarray | None:
+def evaluate(root: ValueNode, given: Mapping[ValueNode, ArrayLike]) -> np.ndarray | None:
     """The value of `root`, if it is an elementwise function of the `given` nodes and of numbers alone."""
     values = {node: np.asarray(value, float) for node, value in given.items()}
     pending = [root]
@@ -88,37 +90,37 @@ def evaluate(root: Node, given: Mapping[Node, ArrayLike]) -> np.ndarray | None:
     return values[root]
 
 
-def _uniform_value(node: Node) -> float | None:
+def _uniform_value(node: ValueNode) -> float | None:
     """The one value that all elements of a constant have."""
-    if node.type in ("ZerosLike", "OnesLike"):
-        return float(node.type == "OnesLike")
+    if (fill := Family.of(node.type).fills_with) is not None:
+        return float(fill)
     value = constant_value(node.inputs[1].tensor if node.type == "Fill" else node.tensor)
     if value is None or value.size == 0 or value.dtype.kind in "cOSU":
         return None
     return float(value.flat[0]) if (value == value.flat[0]).all() else None
 
 
-def number(node: Node) -> float | None:
+def number(node: ValueNode) -> float | None:
     """The value of a formula of numbers, such as `sqrt(2 / pi)`."""
     value = evaluate(node, {})
     return None if value is None else float(value)
 
 
 def computes(
-    root: Node,
-    given: Mapping[Node, ArrayLike],
+    root: ValueNode,
+    given: Mapping[ValueNode, ArrayLike],
     expected: np.ndarray,
     tolerance: float,
-    compared: Collection[Node] = (),
+    compared: Collection[ValueNode] = (),
 ) -> bool:
     """Whether `root` gives `expected`, to within the rounding of its constants.
 
-    Only the `compared` operands may decide a step, since the samples of the others could all lie on one side.
+    A comparison may depend only on the `compared` operands: other samples could all lie on one side of it.
     """
     value = evaluate(root, given)
-    in_half_precision = {tf.float16: 2e-3, tf.bfloat16: 1e-2} if tolerance == WRITTEN else {}
+    in_half_precision = {tf.float16: 2e-3, tf.bfloat16: 1e-2} if tolerance == ROUNDED_CONSTANTS else {}
     rounding = in_half_precision.get(root.tensor.dtype, tolerance)
-    # No rounding moves a 0, and an epsilon that is added to the layer shows only there.
+    # An expected 0 must be exact: rounding keeps it, and a stray epsilon shows only there.
     slack = np.where(expected == 0, 1e-50, rounding) + rounding * np.abs(expected)
     if value is None or not (np.abs(value - expected) <= slack).all():
         return False
@@ -126,22 +128,22 @@ def computes(
     return all(evaluate(node, deciding) is not None for node in formula_of(root, given) if node.type in STEPS)
 
 
-def formula_of(root: Node, operands: Mapping[Node, ArrayLike]) -> list[Node]:
+def formula_of(root: ValueNode, operands: Mapping[ValueNode, ArrayLike]) -> list[ValueNode]:
     """The elementwise nodes between some operands and `root`."""
 
-    def is_inside(node: Node) -> bool:
+    def is_inside(node: ValueNode) -> bool:
         return node not in operands and is_elementwise(node)
 
     return list(filter(is_inside, nearby(root, is_inside)))
 
 
-def reaches(start: Node, goal: Node) -> bool:
+def reaches(start: ValueNode, goal: ValueNode) -> bool:
     """Whether the values of `goal`, and not only its shape, go into those of `start` a few ops on."""
     return any(_is_copy(node, goal, _COPY_DEPTH) for node in nearby(start, reads_values))
 
 
-def _is_copy(a: Node, b: Node, depth: int) -> bool:
-    """Whether two nodes are one, or the same short formula of the same nodes, spelt twice."""
+def _is_copy(a: ValueNode, b: ValueNode, depth: int) -> bool:
+    """Whether two nodes are one, or two copies of one short formula of the same nodes."""
     if a == b:
         return True
     if not depth or a.type != b.type or len(a.inputs) != len(b.inputs) or a.type in traits.INPUTS:
@@ -152,11 +154,11 @@ def _is_copy(a: Node, b: Node, depth: int) -> bool:
     return a.attr.essential() == b.attr.essential() and all(_is_copy(*pair, depth - 1) for pair in pairs)
 
 
-def reads_values(node: Node) -> bool:
-    return node.type not in ("OnesLike", "Rank", "Shape", "ShapeN", "Size", "ZerosLike")
+def reads_values(node: ValueNode) -> bool:
+    return not Family.of(node.type).reads_only_shapes
 
 
-def is_weight(node: Node) -> bool:
+def is_weight(node: ValueNode) -> bool:
     """Whether a node is a constant or a variable, or is computed from those alone, as `1 + gamma` is."""
     pending = [node]
     for each in pending:
