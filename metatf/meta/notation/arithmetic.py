@@ -17,7 +17,7 @@ from metatf.meta.terms.core import Op, Tensor, assemble_op, attrs_of, make_tenso
 from metatf.meta.terms.dtypes import weak_attr
 from metatf.meta.terms.traversal import postorder
 from metatf.meta.terms.types import TensorLike, TensorTerm
-from metatf.ops import traits
+from metatf.ops.families import Contraction, Elementwise
 
 _FOR_NUMBERS = {
     "add": "AddV2", "sub": "Sub", "mul": "Mul", "floordiv": "FloorDiv", "mod": "FloorMod", "pow": "Pow",
@@ -31,7 +31,7 @@ _OPERATORS = {
 _NAMES = {apply.op_def.name: name for name, apply in _OPERATORS.items()}
 _PROVISIONAL = "operator"
 """Among the free attrs of an op: it stands for a Python operator, whose operands were not all known."""
-_KEEP_THEIR_RANK = traits.SHAPE_PRESERVING | traits.BROADCASTING | traits.versions_of("BatchMatMul")
+_KEEP_THEIR_RANK = Elementwise.where(broadcasts=True) | Contraction.where(is_batched=True)
 
 
 def apply_python_operator(name: str, *operands: TensorLike) -> Tensor:

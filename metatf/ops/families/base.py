@@ -16,7 +16,7 @@ from metatf.ops.facts import Elements, Facts
 from metatf.ops.families.operands import count, known, ranked, require
 from metatf.ops.families.registry import FAMILIES, OpTypes, note_change
 from metatf.ops.library import suggestion
-from metatf.ops.sizes import Shape, Undecided, Unranked
+from metatf.ops.sizes import Shape, Undecided, Unranked, shape_from
 
 T = TypeVar("T")
 
@@ -115,6 +115,12 @@ class Family:
         """
         cls._check_properties(properties)
         op_defs = {op_type: _new_op_def(op_type) for op_type in _listed(ops)}
+        stateful = [op_type for op_type, op_def in op_defs.items() if op_def.is_stateful]
+        if stateful and properties.get("is_computable", cls.is_computable):
+            raise TermError(
+                f"{stateful[0]} is stateful, and the ops of {cls.__name__} are run to fold constants. "
+                "Register it with is_computable=False."
+            )
         for op_type, op_def in op_defs.items():
             takes_a_list = any(arg.number_attr or arg.type_list_attr for arg in op_def.input_arg)
             own = {"arity": None if takes_a_list else len(op_def.input_arg), "__module__": cls.__module__}
@@ -206,11 +212,11 @@ class Family:
         """The facts of the results, which have these dtypes. It may raise any of `UNDECIDED`."""
         shapes = known(self.shape())
         if isinstance(shapes, list):
-            require(len(shapes) == len(dtypes) and all(isinstance(it, tuple | Unranked) for it in shapes))
-            self.outputs = outputs = list(map(Facts, dtypes, shapes))
+            require(len(shapes) == len(dtypes))
+            self.outputs = outputs = list(map(Facts, dtypes, map(shape_from, shapes)))
         else:
             (dtype,) = dtypes
-            self.outputs = outputs = [Facts(dtype, shapes)]
+            self.outputs = outputs = [Facts(dtype, shape_from(shapes))]
         if outputs and outputs[0].length is not None and all(it.length is not None for it in outputs):
             try:
                 for facts, entries in zip(outputs, known(self.entries()), strict=True):

@@ -119,8 +119,10 @@ class Contraction(Family):
         draft.operands(0, shapes[0], lambda built: shapes[len(built) % len(shapes)])
 
     @staticmethod
-    def einsum(mt: Any, operands: Sequence[Any], labels: Sequence[Sequence[Hashable]], result: Any) -> Any:
-        """The `Einsum` of terms, built by `mt`, whose axes have `labels`. `result` lists those that stay."""
+    def einsum(
+        mt: Any, operands: Sequence[Any], labels: Sequence[Sequence[Hashable]], result: Sequence[Hashable]
+    ) -> Any:
+        """The `Einsum` of terms, built by `mt`, whose axes have `labels`. None of them broadcasts."""
         distinct = dict.fromkeys(label for own in labels for label in own)
         letters = dict(zip(distinct, string.ascii_letters, strict=False))
         *inputs, output = ("".join(map(letters.__getitem__, own)) for own in (*labels, result))

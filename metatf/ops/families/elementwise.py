@@ -31,6 +31,8 @@ class Elementwise(Family):
     """Whether any shapes that broadcast will do. Otherwise the operands have one shape, or are scalars."""
     is_total: ClassVar[bool] = False
     """Whether its value and gradient are finite everywhere, so that it may run on unwanted elements."""
+    has_pole: ClassVar[bool] = False
+    """Whether its value or slope is not finite at some round number, such as 0 or 1."""
     is_associative: ClassVar[bool] = False
     adds: ClassVar[bool] = False
     """Whether it is the sum of its operands."""
@@ -95,14 +97,15 @@ class Elementwise(Family):
 
 
 Elementwise.register(
-    """Acos Acosh Asin Asinh Atan Atanh ComplexAbs Cosh Digamma Elu Erfc Erfinv Expm1 Inv Invert IsFinite
-    IsInf IsNan LeakyRelu Lgamma Log1p LogicalNot Ndtri Reciprocal Selu Sign Sinh Square Tan"""
+    """Acos Acosh Asin Asinh Atan ComplexAbs Cosh Elu Erfc Expm1 Invert IsFinite IsInf IsNan LeakyRelu
+    LogicalNot Ndtri Selu Sign Sinh Square Tan"""
 )
+Elementwise.register("Atan2 Atanh Digamma Erfinv Inv Lgamma Log1p Reciprocal Xdivy Xlogy", has_pole=True)
 Elementwise.register("Cos Erf Sin Softsign Tanh", is_total=True)
 Elementwise.register("Abs Relu Relu6 Sigmoid Softplus", is_total=True, never_negative=True)
 Elementwise.register("Exp SquaredDifference", never_negative=True)
-Elementwise.register("Rsqrt Sqrt", never_negative=True, needs_positive=True)
-Elementwise.register("Log", needs_positive=True)
+Elementwise.register("Rsqrt Sqrt", never_negative=True, needs_positive=True, has_pole=True)
+Elementwise.register("Log", needs_positive=True, has_pole=True)
 Elementwise.register("Ceil Floor Rint Round", rounds=True)
 Elementwise.register("Conj Imag Real", flops_per_element=0, linear_in=(0,))
 Elementwise.register("Complex", flops_per_element=0)
@@ -116,15 +119,16 @@ Elementwise.register("Sub", symbol="-", signs=(1, -1), on_sizes=shape_arithmetic
 Elementwise.register(
     "Mul", symbol="*", linear_in=(0, 1), is_associative=True, on_sizes=shape_arithmetic.multiply
 )
-Elementwise.register("RealDiv", symbol="/", linear_in=(0,))
-Elementwise.register("Div DivNoNan", linear_in=(0,))
-Elementwise.register("Pow", symbol="**", needs_positive=True)
+Elementwise.register("RealDiv", symbol="/", linear_in=(0,), has_pole=True)
+Elementwise.register("Div", linear_in=(0,), has_pole=True)
+Elementwise.register("DivNoNan", linear_in=(0,))
+Elementwise.register("Pow", symbol="**", needs_positive=True, has_pole=True)
 Elementwise.register("FloorDiv", on_sizes=shape_arithmetic.divide)
 Elementwise.register("FloorMod", on_sizes=shape_arithmetic.remainder)
 Elementwise.register("Maximum", clips=True, is_associative=True, on_sizes=shape_arithmetic.maximum)
 Elementwise.register("Minimum", clips=True, is_associative=True, on_sizes=shape_arithmetic.minimum)
 Elementwise.register("BitwiseAnd BitwiseOr BitwiseXor LogicalAnd LogicalOr", is_associative=True)
-Elementwise.register("Atan2 LeftShift Mod MulNoNan RightShift TruncateDiv TruncateMod Xdivy Xlog1py Xlogy")
+Elementwise.register("LeftShift Mod MulNoNan RightShift TruncateDiv TruncateMod Xlog1py")
 Elementwise.register("Greater GreaterEqual Less LessEqual", compares=True)
 Elementwise.register("SelectV2", flops_per_element=0, moves_elements=True, data=slice(1, 3))
 

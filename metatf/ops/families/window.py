@@ -212,13 +212,17 @@ Convolution.register("Conv3D", spatial_rank=3)
 Convolution.register("DepthwiseConv2dNative", is_depthwise=True)
 
 
-class ConvolutionVariant(Variant, Window):
-    """Convolutions with more fused into them, or with attrs of another form."""
+class FusedConvolution(Variant, Window):
+    """Convolutions into which Grappler has fused a bias or an activation."""
 
 
-ConvolutionVariant.register("_FusedConv2D", like="Conv2D")
-ConvolutionVariant.register("_FusedDepthwiseConv2dNative", like="DepthwiseConv2dNative")
-ConvolutionVariant.register("Conv", like="Conv2D", shape=Family.shape)
+FusedConvolution.register("_FusedConv2D", like="Conv2D")
+FusedConvolution.register("_FusedDepthwiseConv2dNative", like="DepthwiseConv2dNative")
+
+
+class AnyRankConvolution(Window, ops="Conv"):
+    def flops(self) -> int:
+        return 2 * count(self.outputs[0]) * math.prod(fixed(self.inputs[1])[:-1])
 
 
 class TransposedConvolution(Family, ops="Conv2DBackpropInput Conv3DBackpropInputV2"):

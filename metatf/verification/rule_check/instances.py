@@ -23,7 +23,7 @@ from metatf.ops import traits
 from metatf.ops.examples import Choices, Draft, Shape, Unfit, Want, fixed_dims
 from metatf.ops.families import Family
 from metatf.ops.sizes import Undecided
-from metatf.rewriting.forms import AnyOf, Approx, Bind, Chain, Const, Form, ProductOf, Rest, SumOf
+from metatf.rewriting.forms import AnyOf, Approx, Bind, Chain, Const, Form, OfType, ProductOf, Rest, SumOf
 from metatf.running.effects import changes_state, reaches_outside
 from metatf.verification.rule_check import trial_values
 
@@ -49,13 +49,24 @@ class Instantiation(Choices):
     def _built(self) -> dict[int, tuple[Op, Op]]:
         return {}
 
-    def outputs(self, patterns: Sequence[Term]) -> list[Tensor]:
-        """A tensor for each pattern. Raises `Unfit` if this attempt fails."""
+    def outputs(self, patterns: Sequence[Term], picks_types: bool = False) -> list[Tensor]:
+        """A tensor for each pattern. Raises `Unfit` if this attempt fails.
+
+        With `picks_types`, a pattern that only names op types, as that of `@rule` may, gives an op of one.
+        """
         want = Want(self.dtype, self.shape())
+        patterns = [self._op_of(it) if picks_types and type(it) is OfType else it for it in patterns]
         try:
             return [with_dtype(self.tensor(pattern, want), self.dtype) for pattern in patterns]
         except TermError as error:
             raise Unfit(str(error)) from error
+
+    def _op_of(self, form: OfType) -> Op:
+        """The pattern for any op of one of the types that `form` allows."""
+        op_types = sorted(op_type for op_type in {*Family.types, *vars(tf.raw_ops)} if op_type in form.types)
+        if not op_types:
+            raise Unfit("the rule is for no op type that TensorFlow lists")
+        return TFlowMetaOp(TFlowMetaOpDef(self.random.choice(op_types)), var(), var())
 
     def tensor(self, pattern: Term, want: Want) -> Tensor:
         if type(pattern) is Op and not pattern.outputs:
@@ -115,7 +126,7 @@ class Instantiation(Choices):
         if type(form) is SumOf or type(form) is ProductOf:
             return self._chain(form, want)
         raise Unfit(
-            f"the pattern {form.kind} suggests none, as it stands for many ways to spell a layer. "
+            f"the pattern {form.kind} suggests none, as it stands for many different graphs. "
             "Give those that you mean, as in examples=[(layer_function, tf.TensorSpec([2, 4]))]"
         )
 
