@@ -1,142 +1,89 @@
-"""The commands' arguments and help. Each imports the module that does its work only when it runs."""
+"""The commands' arguments and help. Each imports the modules that need TensorFlow only when it runs."""
 
-import contextlib
-from collections.abc import Iterator
-from enum import Enum
-from importlib import metadata
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
-import typer
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
+import metatf
+from metatf._tables import Table
 from metatf.cli import options
-from metatf.cli.terminal import Terminal, working
+from metatf.cli.app import Job, app, command
 
-app = typer.Typer(
-    add_completion=False,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
+__all__ = ["app"]
 
 
-class View(str, Enum):
-    TYPE = "type"
-    NODE = "node"
-    SCOPE = "scope"
-
-
-def _print_version(is_asked: bool) -> None:
-    if is_asked:
-        print(f"metatf {metadata.version('symbolic-metatf')}")
-        raise typer.Exit
-
-
-@contextlib.contextmanager
-def _writing(output: str, force: bool, as_json: bool) -> Iterator[Terminal]:
-    """`working`, for a command that writes a model. A bad destination is refused before the work starts."""
-    options.check_free(output, force)
-    with working(as_json) as terminal:
-        from metatf.graph.files.saving import check_destination
-
-        check_destination(output)
-        yield terminal
-
-
-@app.callback()
-def metatf(
-    version: Annotated[
-        bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
-    ] = False,
-) -> None:
-    """Inspect, search and rewrite TensorFlow model files."""
-
-
-@app.command()
+@command()
 def show(
+    job: Job,
     model: options.Model,
     node: Annotated[str | None, Option(metavar="NAME", help="Print the tree below this node.")] = None,
     function: Annotated[str | None, Option(metavar="NAME", help="Look in this library function.")] = None,
     depth: Annotated[int, Option(min=1, metavar="N", help="How many levels of a tree to print.")] = 10,
-    shapes: options.InputShapes = None,
-    tags: options.Tags = None,
-    as_json: options.AsJson = False,
 ) -> None:
     """Print signatures and op counts, or the tree below a node."""
-    with working(as_json) as terminal:
-        from metatf.cli import looking, sources
+    from metatf.cli import inspecting
 
-        graph = sources.model(terminal, model, tags, shapes)
-        if node is None and function is None:
-            looking.overview(terminal, graph)
-        else:
-            looking.tree(terminal, graph, node, function, depth)
+    if node is None and function is None:
+        inspecting.overview(job, job.load(model))
+    else:
+        inspecting.tree(job, job.load(model), node, function, depth)
 
 
-@app.command()
+@command()
 def summary(
+    job: Job,
     model: options.Model,
     depth: Annotated[
         int | None, Option(min=1, metavar="N", help="A row for each scope this deep, not for each op type.")
     ] = None,
-    shapes: options.InputShapes = None,
-    tags: options.Tags = None,
-    as_json: options.AsJson = False,
 ) -> None:
     """Count a model's parameters, bytes and FLOPs."""
-    with working(as_json) as terminal:
-        from metatf.cli import looking, sources
+    from metatf.cli import inspecting
 
-        looking.costs(terminal, sources.model(terminal, model, tags, shapes), depth)
+    inspecting.costs(job, job.load(model), depth)
 
 
-@app.command()
+@command()
 def find(
+    job: Job,
     model: options.Model,
     pattern: Annotated[str, Argument(metavar="PATTERN", help="Such as 'relu(x + const(c))', or Conv2D.")],
-    shapes: options.InputShapes = None,
-    tags: options.Tags = None,
-    as_json: options.AsJson = False,
 ) -> None:
     """List the places where a pattern matches."""
-    with working(as_json) as terminal:
-        from metatf.cli import looking, sources
+    from metatf.cli import inspecting
 
-        looking.matches(terminal, sources.model(terminal, model, tags, shapes), pattern)
+    inspecting.matches(job, job.load(model), pattern)
 
 
-@app.command()
+@command(loads=False)
 def ops(
+    job: Job,
     query: Annotated[str, Argument(metavar="QUERY", help="An op's name, or a part of it, in any case.")],
-    as_json: options.AsJson = False,
 ) -> None:
     """Look up TensorFlow's ops and their signatures."""
-    with working(as_json) as terminal:
-        from metatf.cli import registry
+    from metatf.cli import registry
 
-        registry.look_up(terminal, query)
+    registry.look_up(job, query)
 
 
-@app.command()
+@command()
 def variables(
+    job: Job,
     model: options.Model,
     node: Annotated[str | None, Option(metavar="NAME", help="Only those that this node depends on.")] = None,
     trainable: Annotated[
         bool | None, Option("--trainable/--not-trainable", help="Only those that are, or are not.")
     ] = None,
-    shapes: options.InputShapes = None,
-    tags: options.Tags = None,
-    as_json: options.AsJson = False,
 ) -> None:
     """List a model's variables."""
-    with working(as_json) as terminal:
-        from metatf.cli import looking, sources
+    from metatf.cli import inspecting
 
-        looking.variables(terminal, sources.model(terminal, model, tags, shapes), node, trainable)
+    inspecting.variables(job, job.load(model), node, trainable)
 
 
-@app.command()
+@command()
 def draw(
+    job: Job,
     model: options.Model,
     output: options.Picture = None,
     node: Annotated[str | None, Option(metavar="NAME", help="Draw only what this node depends on.")] = None,
@@ -145,42 +92,30 @@ def draw(
         Option(metavar="PATTERN", help="A pattern, or a node's or scope's name, to colour. Repeatable."),
     ] = None,
     max_nodes: options.MaxNodes = 40,
-    shapes: options.InputShapes = None,
-    tags: options.Tags = None,
-    force: options.Force = False,
-    as_json: options.AsJson = False,
 ) -> None:
     """Draw a model. Without -o, print the picture as DOT."""
-    options.check_free(output, force)
-    with working(as_json) as terminal:
-        from metatf.cli import looking, sources
+    from metatf.cli import inspecting
 
-        graph = sources.model(terminal, model, tags, shapes)
-        looking.picture(terminal, graph, node, highlight or [], max_nodes, output)
+    inspecting.picture(job, job.load(model), node, highlight or [], max_nodes, output)
 
 
-@app.command()
+@command()
 def diff(
+    job: Job,
     before: Annotated[str, Argument(metavar="BEFORE", help=options.MODEL_HELP)],
     after: Annotated[str, Argument(metavar="AFTER", help="Another, in any of those formats.")],
     output: options.Picture = None,
     max_nodes: options.MaxNodes = 40,
-    shapes: options.InputShapes = None,
-    tags: options.Tags = None,
-    force: options.Force = False,
-    as_json: options.AsJson = False,
 ) -> None:
     """List the ops that differ between two models, or draw them."""
-    options.check_free(output, force)
-    with working(as_json) as terminal:
-        from metatf.cli import looking, sources
+    from metatf.cli import inspecting
 
-        old, new = (sources.model(terminal, path, tags, shapes) for path in (before, after))
-        looking.differences(terminal, old, new, max_nodes, output)
+    inspecting.differences(job, job.load(before), job.load(after), max_nodes, output)
 
 
-@app.command()
+@command()
 def profile(
+    job: Job,
     model: options.Model,
     label: Annotated[
         list[str] | None,
@@ -190,28 +125,34 @@ def profile(
     signature: Annotated[
         str | None, Option(metavar="KEY", help="Which signature to run, in place of serving_default.")
     ] = None,
-    by: Annotated[View, Option(help="What a row stands for.")] = View.TYPE,
+    by: Annotated[Literal["type", "node", "scope"], Option(help="What a row stands for.")] = "type",
     depth: Annotated[int, Option(min=1, metavar="N", help="With --by scope, how many levels down.")] = 1,
     runs: Annotated[int, Option(min=1, metavar="N", help="How many runs to time.")] = 10,
     optimize: Annotated[bool, Option(help="Let TensorFlow fuse and fold ops, as it does by default.")] = True,
     logdir: Annotated[
         str | None, Option(metavar="FOLDER", help="Also add a run for TensorBoard here.")
     ] = None,
-    shapes: options.InputShapes = None,
-    tags: options.Tags = None,
-    as_json: options.AsJson = False,
 ) -> None:
     """Run a model and time its ops."""
-    with working(as_json) as terminal:
-        from metatf.cli import sources, timing
+    from metatf.cli import loading, profiling
 
-        graph = sources.model(terminal, model, tags, shapes)
-        result = timing.measure(terminal, graph, label or [], inputs, runs, optimize, signature)
-        timing.report(terminal, result, by.value, depth, logdir)
+    graph, feeds = job.load(model), loading.feeds(inputs)
+    labels = profiling.labels(graph, label or [])
+    job.doing(f"Timing {runs} runs")
+    result = metatf.profile(graph, *feeds, labels=labels, runs=runs, optimize=optimize, signature=signature)
+    profiling.report(job, result, by, depth, logdir)
 
 
-@app.command()
+def _check_rewrite(**given: Any) -> None:
+    if not given["rule"] and not given["rules"]:
+        raise BadParameter("give --rule 'PATTERN -> NEW', or --rules")
+    if not given["verify"] and any(given[key] is not None for key in ("inputs", "rtol", "atol")):
+        raise BadParameter("--inputs, --rtol and --atol need --verify")
+
+
+@command(check=_check_rewrite)
 def rewrite(
+    job: Job,
     model: options.Model,
     output: options.Output,
     rule: Annotated[
@@ -237,84 +178,80 @@ def rewrite(
         list[str] | None, Option(metavar="NAME", help="An inner node that must stay. Repeatable.")
     ] = None,
     once: Annotated[bool, Option("--once", help="Make one pass, and leave replacements alone.")] = False,
-    shapes: options.InputShapes = None,
-    tags: options.Tags = None,
-    force: options.Force = False,
-    as_json: options.AsJson = False,
 ) -> None:
     """Apply rules until none fires, and report which did."""
-    if not rule and not rules:
-        raise typer.BadParameter("give --rule 'PATTERN -> NEW', or --rules")
-    if not verify and (inputs, rtol, atol) != (None, None, None):
-        raise typer.BadParameter("--inputs, --rtol and --atol need --verify")
-    with _writing(output, force, as_json) as terminal:
-        from metatf.cli import editing, sources
+    from metatf.cli import editing, loading
 
-        graph = sources.model(terminal, model, tags, shapes)
-        check = editing.Check(sources.feeds(inputs), rtol, atol) if verify else None
-        chosen = sources.rules(graph, rule or [], rules or [])
-        editing.rewritten(terminal, graph, chosen, check, output, keep=keep or [], once=once, freezes=freeze)
+    edit = editing.Edit(job, model, output, inputs)
+    chosen = loading.rules(edit.graph, rule or [], rules or [])
+    if freeze:
+        edit.freeze()
+    edit.rewrite(chosen, keep or [], once)
+    if verify:
+        edit.verify(rtol, atol, f"The rewritten model did not pass --verify, so {output} was not written.")
+    edit.save()
 
 
-@app.command()
+@command()
 def optimize(
+    job: Job,
     model: options.Model,
     output: options.Output,
     inputs: options.Inputs = None,
     budget: options.Budget = 30.0,
     rtol: options.Rtol = None,
     atol: options.Atol = None,
-    shapes: options.InputShapes = None,
-    tags: options.Tags = None,
-    force: options.Force = False,
-    as_json: options.AsJson = False,
 ) -> None:
     """Freeze a model, search for its fastest form, verify that and time it."""
-    with _writing(output, force, as_json) as terminal:
-        from metatf.cli import editing, sources
+    from metatf.cli import editing
 
-        check = editing.Check(sources.feeds(inputs), rtol, atol)
-        editing.optimized(terminal, sources.model(terminal, model, tags, shapes), budget, check, output)
+    edit = editing.Edit(job, model, output, inputs)
+    edit.optimize(budget)
+    advice = "Give real inputs with --inputs, or other tolerances with --rtol and --atol."
+    edit.verify(
+        rtol, atol, f"The optimized model could not be verified, so {output} was not written. {advice}"
+    )
+    edit.time()
+    edit.save()
 
 
-@app.command()
+@command()
 def freeze(
+    job: Job,
     model: options.Model,
     output: options.Output,
     signature: Annotated[str | None, Option(metavar="KEY", help="Keep only this signature.")] = None,
-    shapes: options.InputShapes = None,
-    tags: options.Tags = None,
-    force: options.Force = False,
-    as_json: options.AsJson = False,
 ) -> None:
     """Turn a model's variables into constants."""
-    with _writing(output, force, as_json) as terminal:
-        from metatf.cli import editing, sources
+    from metatf.cli import editing
 
-        editing.frozen(terminal, sources.model(terminal, model, tags, shapes), signature, output)
+    edit = editing.Edit(job, model, output)
+    edit.freeze(signature)
+    edit.save()
 
 
-@app.command()
+@command()
 def extract(
+    job: Job,
     model: options.Model,
-    path: options.ShortOutput,
+    output: options.ShortOutput,
     outputs: options.OutputPlaces,
     inputs: options.InputPlaces = None,
-    shapes: options.InputShapes = None,
-    tags: options.Tags = None,
-    force: options.Force = False,
-    as_json: options.AsJson = False,
 ) -> None:
     """Cut out the part of a model between some places."""
-    with _writing(path, force, as_json) as terminal:
-        from metatf.cli import editing, sources
+    from metatf.cli import editing, inspecting
 
-        ends = [options.pairs(texts or [], "KEY=PLACE") for texts in (outputs, inputs)]
-        editing.extracted(terminal, sources.model(terminal, model, tags, shapes), ends[0], ends[1], path)
+    edit = editing.Edit(job, model, output)
+    job.doing("Extracting")
+    ends, starts = (options.pairs(texts or [], "KEY=PLACE") for texts in (outputs, inputs))
+    edit.graph = metatf.extract(edit.graph, ends, starts or None)
+    job.add(*inspecting.interface(edit.graph))
+    edit.save()
 
 
-@app.command()
+@command()
 def normalize(
+    job: Job,
     model: options.Model,
     output: options.Output,
     optimizers: Annotated[
@@ -325,33 +262,32 @@ def normalize(
             "common_subgraph_elimination, arithmetic and dependency.",
         ),
     ] = None,
-    shapes: options.InputShapes = None,
-    tags: options.Tags = None,
-    force: options.Force = False,
-    as_json: options.AsJson = False,
 ) -> None:
     """Write Grappler's version of a model. It may round differently."""
-    with _writing(output, force, as_json) as terminal:
-        from metatf.cli import editing, sources
+    from metatf.cli import editing
 
-        editing.normalized(terminal, sources.model(terminal, model, tags, shapes), optimizers, output)
+    edit = editing.Edit(job, model, output)
+    job.doing("Running Grappler")
+    passes = None if optimizers is None else options.words(optimizers)
+    edit.graph = metatf.normalize_tf_graph(edit.graph, optimizers=passes)
+    edit.save()
 
 
-@app.command()
+@command()
 def rename(
+    job: Job,
     model: options.Model,
     names: Annotated[
         list[str], Argument(metavar="OLD=NEW...", help="Node names, or whole scopes as old/=new/.")
     ],
     output: options.Output,
-    shapes: options.InputShapes = None,
-    tags: options.Tags = None,
-    force: options.Force = False,
-    as_json: options.AsJson = False,
 ) -> None:
     """Rename nodes or scopes, and every reference to them."""
-    with _writing(output, force, as_json) as terminal:
-        from metatf.cli import editing, sources
+    from metatf.cli import editing
 
-        renames = options.pairs(names, "OLD=NEW")
-        editing.renamed(terminal, sources.model(terminal, model, tags, shapes), renames, output)
+    renames = options.pairs(names, "OLD=NEW")
+    edit = editing.Edit(job, model, output)
+    job.doing("Renaming")
+    edit.graph = metatf.rename(edit.graph, renames)
+    job.add({"renamed": renames}, Table(["old", "new"], list(renames.items())))
+    edit.save()

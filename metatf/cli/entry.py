@@ -1,10 +1,12 @@
-"""Runs a command, and turns the way that it ends into one line and an exit status."""
+"""Runs a command, and turns any error into one line and an exit status."""
 
 from __future__ import annotations
 
 import os
 import sys
 from collections.abc import Sequence
+
+import typer
 
 from metatf.cli.commands import app
 from metatf.cli.terminal import DEBUG, complain
@@ -18,13 +20,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     try:
         return app(arguments or ["--help"], prog_name="metatf", standalone_mode=False) or 0
+    except typer.TyperException as error:
+        context = getattr(error, "ctx", None)
+        command = context.command_path if context else "metatf"
+        complain("error", f"{error.format_message().rstrip('.')}. See `{command} --help`.")
+        return _WRONG_USAGE
     except Exception as error:
-        # Typer's usage errors are Click's in some versions and its own in others.
-        if hasattr(error, "format_message"):
-            context = getattr(error, "ctx", None)
-            command = context.command_path if context else "metatf"
-            complain("error", f"{error.format_message().rstrip('.')}. See `{command} --help`.")
-            return _WRONG_USAGE
         if os.environ.get(DEBUG):
             raise
         unexpected = f"unexpected {type(error).__name__}: {error}. Set {DEBUG}=1 to see where."

@@ -12,6 +12,7 @@ from typer import Argument, BadParameter, Option
 from metatf.cli.terminal import CommandError
 
 Shapes = dict[str, list[int | None]]
+_Texts = list[str] | None
 
 _OPEN_SIZES = ("none", "?", "-1")
 _SIZE = re.compile(r"[0-9]{1,18}")
@@ -33,10 +34,10 @@ def words(text: str) -> list[str]:
     return [word.strip() for word in text.split(",") if word.strip()]
 
 
-def shapes(texts: Sequence[str] | None) -> Shapes:
+def shapes(texts: Sequence[str]) -> Shapes:
     """The values of `--input-shape`."""
     found: Shapes = {}
-    for key, text in pairs(texts or [], "KEY=1,128").items():
+    for key, text in pairs(texts, "KEY=1,128").items():
         listed = text.strip("[]() ").removesuffix(",")
         sizes = [size.strip() for size in listed.split(",")] if listed else []
         for size in sizes:
@@ -49,13 +50,12 @@ def shapes(texts: Sequence[str] | None) -> Shapes:
     return found
 
 
-def _valid_for(parse: Callable[[list[str]], object]) -> Callable[[list[str] | None], list[str]]:
-    """The check of a repeatable option: it refuses the values that `parse` refuses."""
+def _valid_for(parse: Callable[[list[str]], object]) -> Callable[[_Texts], _Texts]:
+    """A callback for a repeatable option, which turns the errors of `parse` into wrong usage."""
 
-    def check(texts: list[str] | None) -> list[str]:
-        texts = texts or []  # Typer 0.17 fails if a check gives None
+    def check(texts: _Texts) -> _Texts:
         try:
-            parse(texts)
+            parse(texts or [])
         except CommandError as error:
             raise BadParameter(str(error)) from None
         return texts
@@ -80,7 +80,7 @@ def _valid_tolerance(tolerance: float | None) -> float | None:
 
 
 def check_free(output: str | None, force: bool) -> None:
-    """Refuse before the work starts, not after it."""
+    """Refuse an empty path, or one that exists and may not be replaced, before any work is done."""
     if output == "":
         raise CommandError("The output's path is empty.")
     if output is None or force or not os.path.exists(output):

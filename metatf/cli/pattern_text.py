@@ -1,4 +1,4 @@
-"""Patterns and rules as text. It has Python's syntax, and is only ever parsed: a call can name no code."""
+"""Patterns and rules as text. The syntax is Python's, but the text is only parsed, and never evaluated."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from typing import TypeAlias
 import tensorflow as tf
 
 from metatf import limits, patterns
+from metatf._text import truncated
 from metatf.errors import MetaTFError, TermError
 from metatf.meta import MetaOpDefLibrary, TFlowMetaOp, TFlowMetaOpDef, TFlowMetaOperator, mt, var
 from metatf.meta.convert.conversion import as_tensor
@@ -53,7 +54,7 @@ def _gelu(x: TensorTerm, in_pattern: bool, options: dict[str, _Built]) -> Term:
 
 
 def _silu(x: TensorTerm, in_pattern: bool, options: dict[str, _Built]) -> Term:
-    """TensorFlow's has a custom gradient, which is matched with it, but which a file cannot be given."""
+    """A pattern also matches `tf.nn.silu`. A replacement cannot use it: files hold no custom gradients."""
     if options:
         raise TermError("silu() and swish() have no options.")
     return patterns.any_of(mt.nn.silu(x), x * mt.sigmoid(x)) if in_pattern else x * mt.sigmoid(x)
@@ -87,7 +88,7 @@ def parse_rule(text: str, op_types: OpTypes) -> Rule:
 
 @contextlib.contextmanager
 def _reading(text: str) -> Iterator[None]:
-    shown = repr(text if len(text) <= 80 else text[:77] + "...")
+    shown = repr(truncated(text, 80))
     try:
         if len(text) > limits.PATTERN_CHARACTERS:
             raise TermError(f"it may have {limits.PATTERN_CHARACTERS:,} characters at most.")
@@ -190,7 +191,7 @@ class _Builder:
                 raise TermError(
                     f"{ast.unparse(other)[:40]!r} is not a raw op's name. `metatf ops` looks them up."
                 )
-        if _takes_anything(node):
+        if _has_only_ellipsis(node):
             if not self.in_pattern:
                 raise TermError(f"a replacement cannot build {name}(...). Spell out its inputs.")
             op = TFlowMetaOp(op_def, var(), var())
@@ -204,7 +205,7 @@ class _Builder:
 
     def form(self, name: str, node: ast.Call) -> _Built:
         """A pattern form, a layer or an activation."""
-        arguments = [var()] if _takes_anything(node) else list(map(self.value, node.args))
+        arguments = [var()] if _has_only_ellipsis(node) else list(map(self.value, node.args))
         if name in _FORMS:
             return _FORMS[name](*arguments, **self.keywords(node))
         if len(arguments) != 1:
@@ -242,18 +243,18 @@ class _Builder:
         raise TermError(f"there is no op {name!r}.{hint}")
 
 
-def _takes_anything(call: ast.Call) -> bool:
-    """Whether it is `name(...)`."""
+def _has_only_ellipsis(call: ast.Call) -> bool:
+    """Whether the call is `name(...)`, which stands for any inputs and attrs."""
     return [getattr(argument, "value", None) for argument in call.args] == [...] and not call.keywords
 
 
 def _applied(apply: Callable[..., _Built], *operands: _Built) -> _Built:
-    """An operator on terms; or on numbers, which it works out as Python would in a rule that is code."""
+    """Apply an operator. On two numbers it gives a number, as it would in a rule written in Python."""
     operands = tuple(each if isinstance(each, Number) else as_tensor(each) for each in operands)
     if not all(isinstance(each, Number) for each in operands):
         return apply(*operands)
     if apply is operator.pow and isinstance(operands[1], int) and operands[1] > _INTEGER_BITS:
-        # Floats overflow at once, where integers fill the memory.
+        # Use floats: they overflow at once, where a huge integer power would fill the memory.
         return apply(operator.mul(operands[0], 1.0), operands[1])
     return _bounded(apply(*operands))
 

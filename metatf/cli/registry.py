@@ -1,12 +1,13 @@
-"""The `ops` command."""
+"""The work of the `ops` command."""
 
 from __future__ import annotations
+
+from typing import Any
 
 import tensorflow as tf
 from tensorflow.core.framework.op_def_pb2 import OpDef
 
 from metatf._tables import Table
-from metatf._text import Json
 from metatf.cli.terminal import CommandError, Terminal
 from metatf.meta import MetaOpDefLibrary, TFlowMetaOpDef
 from metatf.ops.library import suggestion
@@ -15,40 +16,35 @@ from metatf.ops.values import Attr, decode
 
 
 def look_up(terminal: Terminal, query: str) -> None:
-    """The ops whose name holds `query`, shortest first, with the details of one that it names in full."""
+    """List the ops whose name holds `query`, shortest first, with the details of an exact match."""
     wanted = query.replace("_", "").lower()
     registered = MetaOpDefLibrary.lower_op_name_to_raw
     names = sorted((name for key, name in registered.items() if wanted in key), key=lambda n: (len(n), n))
     if not names:
         hint = suggestion(wanted.removeprefix("reduce"), registered)
         raise CommandError(f"No op has {query!r} in its name.{hint}")
-    data = {"ops": list(map(_described, names))}
+    ops = list(map(_described, names))
     if wanted in registered:
-        first, *others = names
-        terminal.show(data, _signature(first), _table(first), f"Also: {', '.join(others)}" if others else "")
+        rows = [
+            (role, field["name"], field["type"], ", ".join(field.get("allowed", ())))
+            for role in ("input", "output", "attr")
+            for field in ops[0][f"{role}s"]
+        ]
+        others = f"Also: {', '.join(names[1:])}" if names[1:] else ""
+        terminal.finish(
+            {"ops": ops}, ops[0]["signature"], Table(["", "name", "type", "one of"], rows), others
+        )
     else:
-        terminal.show(data, "\n".join(map(_signature, names)))
+        terminal.finish({"ops": ops}, "\n".join(op["signature"] for op in ops))
 
 
-def _signature(name: str) -> str:
+def _described(name: str) -> dict[str, Any]:
+    schema = TFlowMetaOpDef(name).schema
     *parameters, _name = MetaOpDefLibrary.get_op_info(name)[0].parameters.values()
     written = [p.name if p.default is p.empty else f"{p.name}={_text(p.default)}" for p in parameters]
-    return f"{name}({', '.join(written)})"
-
-
-def _table(name: str) -> Table:
-    schema = TFlowMetaOpDef(name).schema
-    rows = [("input", argument.name, _type(argument), "") for argument in schema.inputs]
-    rows += [("output", argument.name, _type(argument), "") for argument in schema.outputs]
-    rows += [("attr", key, attr.type, ", ".join(_allowed(attr))) for key, attr in schema.attrs.items()]
-    return Table(["", "name", "type", "one of"], rows)
-
-
-def _described(name: str) -> Json:
-    schema = TFlowMetaOpDef(name).schema
     return {
         "name": name,
-        "signature": _signature(name),
+        "signature": f"{name}({', '.join(written)})",
         "inputs": [{"name": argument.name, "type": _type(argument)} for argument in schema.inputs],
         "outputs": [{"name": argument.name, "type": _type(argument)} for argument in schema.outputs],
         "attrs": [

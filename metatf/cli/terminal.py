@@ -35,48 +35,59 @@ class CommandError(MetaTFError):
 
 
 class Terminal:
-    """One command's run. What it shows is held back until the progress line has gone."""
+    """What one command reports. The result is held back until the progress line has gone."""
 
-    def __init__(self) -> None:
-        self.warnings: list[str] = []
-        self.data: Mapping[str, Json] | None = None
-        self.parts: list[str | Table] = []
+    def __init__(self, as_json: bool) -> None:
+        self.as_json = as_json
         self.activity: Callable[[], str] = lambda: "Starting TensorFlow"
+        self._warnings: list[str] = []
+        self._data: dict[str, Json] = {}
+        self._parts: list[str | Table] = []
+        self._is_finished = False
 
     def doing(self, activity: str | Callable[[], str]) -> None:
         """Name the present step. A function is asked again each time that the progress line is drawn."""
         self.activity = activity if callable(activity) else lambda: activity
 
     def warn(self, message: str) -> None:
-        if message not in self.warnings:
-            self.warnings.append(message)
+        if message not in self._warnings:
+            self._warnings.append(message)
 
-    def show(self, data: Mapping[str, Json], *parts: str | Table) -> None:
-        """Set the result: `data` for `--json`, and otherwise `parts`."""
-        self.data = data
-        self.parts = [part for part in parts if (part.rows if isinstance(part, Table) else part)]
+    def add(self, data: Mapping[str, Json], *parts: str | Table) -> None:
+        """Add to the result: `data` for `--json`, and otherwise those `parts` that are not empty."""
+        self._data |= data
+        self._parts += [part for part in parts if (part.rows if isinstance(part, Table) else part)]
 
+    def finish(self, data: Mapping[str, Json], *parts: str | Table) -> None:
+        """Add the last of the result. A command that fails before this prints none of it."""
+        self.add(data, *parts)
+        self._is_finished = True
 
-@contextlib.contextmanager
-def working(as_json: bool) -> Iterator[Terminal]:
-    """Start TensorFlow quietly, show progress while the block runs, and then print what it found."""
-    terminal = Terminal()
-    try:
-        # What a rules file prints must not get into the JSON.
-        with _progress(terminal), warnings.catch_warnings(), contextlib.redirect_stdout(sys.stderr):
-            _start_tensorflow()
-            warnings.simplefilter("always", UserWarning)
-            warnings.showwarning = lambda message, *_, **__: terminal.warn(str(message))
-            with _interruptible():
-                yield terminal
-    except KeyboardInterrupt:
-        complain("error", "Interrupted.")
-        raise typer.Exit(_INTERRUPTED) from None
-    finally:
-        if terminal.data is not None:
-            _print(terminal, as_json)
-        for message in terminal.warnings:
-            complain("warning", message)
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Start TensorFlow quietly, show progress while the block runs, and then print the result."""
+        try:
+            # What a rules file prints must not get into the JSON.
+            with _progress(self), warnings.catch_warnings(), contextlib.redirect_stdout(sys.stderr):
+                _start_tensorflow()
+                warnings.simplefilter("always", UserWarning)
+                warnings.showwarning = lambda message, *_, **__: self.warn(str(message))
+                with _interruptible():
+                    yield
+        except KeyboardInterrupt:
+            complain("error", "Interrupted.")
+            raise typer.Exit(_INTERRUPTED) from None
+        finally:
+            if self._is_finished:
+                stdout = typer.get_text_stream("stdout", errors="backslashreplace")
+                print(self._result(), file=stdout, flush=True)
+            for message in self._warnings:
+                complain("warning", message)
+
+    def _result(self) -> str:
+        if self.as_json:
+            return json.dumps(strict_json({**self._data, "warnings": self._warnings}), indent=2)
+        return "\n\n".join(printable(str(part), "\n\t") for part in self._parts)
 
 
 def complain(kind: str, message: str) -> None:
@@ -103,11 +114,11 @@ def _start_tensorflow() -> None:
     if "tensorflow" in sys.modules or os.environ.get(DEBUG):
         return
     os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
-    # Some C++ lines come before that variable is read. The stream is back in time for the words of a crash.
+    # Some C++ messages come before that variable is read. Later ones, such as a crash's, must get through.
     with _without_stderr(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         tf = importlib.import_module("tensorflow")
-        with tf.Graph().as_default(), tf.compat.v1.Session() as first:  # older versions greet the first run
+        with tf.Graph().as_default(), tf.compat.v1.Session() as first:  # older versions log on the first run
             first.run(tf.constant(0))
     for name in "tensorflow", "absl":
         logging.getLogger(name).setLevel(logging.CRITICAL)
@@ -137,17 +148,9 @@ def _progress(terminal: Terminal) -> Iterator[None]:
         spinner.update(text=Text(f"{printable(terminal.activity())} ({time.monotonic() - start:.0f} s)"))
         return spinner
 
-    # A stream of its own, which stays open while TensorFlow's is shut.
+    # Write to a duplicate of stderr, which keeps working while TensorFlow starts with stderr silenced.
     with (
         open(os.dup(sys.stderr.fileno()), "w", encoding=sys.stderr.encoding, errors="replace") as stream,
         Live(get_renderable=line, console=Console(file=stream), transient=True, redirect_stdout=False),
     ):
         yield
-
-
-def _print(terminal: Terminal, as_json: bool) -> None:
-    if as_json:
-        text = json.dumps(strict_json({**(terminal.data or {}), "warnings": terminal.warnings}), indent=2)
-    else:
-        text = "\n\n".join(printable(str(part), "\n\t") for part in terminal.parts)
-    print(text, file=typer.get_text_stream("stdout", errors="backslashreplace"), flush=True)

@@ -1,4 +1,4 @@
-"""The commands that only read: `show`, `summary`, `find`, `variables`, `draw` and `diff`."""
+"""The work of the commands that only read: `show`, `summary`, `find`, `variables`, `draw` and `diff`."""
 
 from __future__ import annotations
 
@@ -12,45 +12,42 @@ import tensorflow as tf
 
 import metatf
 from metatf._tables import Table
-from metatf._text import Json, counted
-from metatf.cli import sources
+from metatf._text import Json, counted, listed
+from metatf.cli import loading
 from metatf.cli.pattern_text import parse_pattern
 from metatf.cli.terminal import CommandError, Terminal
 from metatf.graph import TFlowMetaGraph, find_variables
 from metatf.graph.surgery.queries import trainable_flags
-from metatf.graph.targets.kinds import adapter_for
+from metatf.graph.targets.kinds import bodies_of
 from metatf.meta import TFlowMetaTensorShape
 from metatf.meta.terms import loops
 from metatf.meta.terms.core import Op, Tensor, Value, op_of
 from metatf.meta.terms.dtypes import constant_value
+from metatf.meta.terms.symbol import Dims, dims_in
 from metatf.ops.library import suggestion
 from metatf.ops.values import Attr
 from metatf.printing import TFlowPrinter, diff, draw, tf_dprint
-from metatf.printing.sketch import brief, first_few
+from metatf.printing.sketch import brief
 from metatf.printing.text import shown_type
 from metatf.rewriting import Match, find
 
 _MOST_LISTED = 20
 
 
-class _Typed(NamedTuple):
+class _TensorInfo(NamedTuple):
     """A tensor as the commands list it."""
 
     name: str
-    dtype: str | None
-    shape: tuple[int | None, ...] | None
+    dtype: str | None = None
+    shape: Dims = None
 
     @classmethod
-    def of(cls, name: str, dtype: tf.DType | None, shape: tf.TensorShape | None) -> _Typed:
-        return cls(
-            name, None if dtype is None else dtype.name, TFlowMetaTensorShape(tf.TensorShape(shape)).dims
-        )
+    def of(cls, name: str, dtype: tf.DType | None, shape: tf.TensorShape | None) -> _TensorInfo:
+        return cls(name, getattr(dtype, "name", None), dims_in(tf.TensorShape(shape)))
 
     @classmethod
-    def of_op(cls, op: Op) -> _Typed:
-        if not op.outputs:
-            return cls(op.name, None, None)
-        return cls.of(op.name, op.outputs[0].dtype, op.outputs[0].shape.dims)
+    def of_op(cls, op: Op) -> _TensorInfo:
+        return cls.of(op.name, op.outputs[0].dtype, op.outputs[0].shape.dims) if op.outputs else cls(op.name)
 
     @property
     def cells(self) -> tuple[str, str]:
@@ -59,7 +56,7 @@ class _Typed(NamedTuple):
 
 def all_ops(graph: TFlowMetaGraph) -> list[Op]:
     """The ops of the main graphs and of the functions, less the functions' arguments."""
-    bodies = adapter_for(graph).bodies()
+    bodies = bodies_of(graph)
     arguments = {id(op) for body in bodies if body.has_arguments for op in body.inputs}
     return [op for body in bodies for op in loops.real(body.ops) if id(op) not in arguments]
 
@@ -86,7 +83,7 @@ def overview(terminal: Terminal, graph: TFlowMetaGraph) -> None:
         lines.append(f"Tags: {'; '.join(','.join(tags) for tags in tag_sets)}")
     if unknown:
         lines.append(f"Not in this TensorFlow: {', '.join(unknown)}")
-    terminal.show(data, "\n".join(lines), table, Table(["op", ">count"], counts))
+    terminal.finish(data, "\n".join(lines), table, Table(["op", ">count"], counts))
 
 
 def interface(graph: TFlowMetaGraph) -> tuple[dict[str, Json], Table]:
@@ -94,20 +91,20 @@ def interface(graph: TFlowMetaGraph) -> tuple[dict[str, Json], Table]:
     signatures: dict[str, Json] = {}
     rows = []
     for name, signature in graph.signatures.items():
-        if name.startswith("__"):  # TensorFlow's own, which only name the ops that initialise
+        if name.startswith("__"):  # TensorFlow's internal signatures only name initializers
             continue
         sides: dict[str, dict[str, Json]] = {"inputs": {}, "outputs": {}}
         signatures[name] = sides
         for side, infos in ("input", signature.inputs), ("output", signature.outputs):
             for key, info in sorted(infos.items()):
                 dtype = tf.as_dtype(info.dtype) if info.dtype else None
-                tensor = _Typed.of(info.name or info.WhichOneof("encoding"), dtype, info.tensor_shape)
+                tensor = _TensorInfo.of(info.name or info.WhichOneof("encoding"), dtype, info.tensor_shape)
                 sides[f"{side}s"][key] = tensor._asdict()
                 rows.append((name, side, key, *tensor.cells, tensor.name))
     data: dict[str, Json] = {"signatures": signatures}
     end_rows = []
     for side, ops in ("input", graph.inputs), ("output", graph.outputs):
-        ends = [(shown_type(op), _Typed.of_op(op)) for op in ops]
+        ends = [(shown_type(op), _TensorInfo.of_op(op)) for op in ops]
         data[f"{side}s"] = [{"name": end.name, "type": kind} | end._asdict() for kind, end in ends]
         end_rows += [(side, end.name, kind, *end.cells) for kind, end in ends[:_MOST_LISTED]]
         if len(ends) > _MOST_LISTED:
@@ -121,15 +118,8 @@ def costs(terminal: Terminal, graph: TFlowMetaGraph, depth: int | None) -> None:
     terminal.doing("Counting")
     found = metatf.summary(graph)
     rows = found.by_type() if depth is None else found.by_scope(depth)
-    data: dict[str, Json] = {
-        "parameters": found.parameters,
-        "bytes": found.bytes,
-        "flops": found.flops,
-        "rows": [dataclasses.asdict(row) for row in rows],
-        "uncounted": found.uncounted,
-        "notes": found.notes,
-    }
-    terminal.show(data, str(rows), found.totals())
+    terminal.add({key: getattr(found, key) for key in ("parameters", "bytes", "flops", "uncounted", "notes")})
+    terminal.finish({"rows": list(map(dataclasses.asdict, rows))}, str(rows), found.totals())
 
 
 def tree(
@@ -138,29 +128,29 @@ def tree(
     buffer = io.StringIO()
     tf_dprint(_roots(graph, node, function), printer=TFlowPrinter(str, buffer, 0, depth))
     text = buffer.getvalue().strip("\n")
-    terminal.show({"node": node, "function": function, "tree": text.split("\n")}, text)
+    terminal.finish({"node": node, "function": function, "tree": text.split("\n")}, text)
 
 
 def _roots(graph: TFlowMetaGraph, node: str | None, function: str | None) -> list[Value]:
-    """A node of the main graph; else of the given function, or of the only function that has one so named."""
+    """The roots of the tree: `node`, from the main graph or a function, or else all results of `function`."""
     if function is None and node is not None and node in graph:
         return [graph[node]]
-    bodies = {body.function: body for body in adapter_for(graph).bodies() if body.function}
+    bodies = {body.function: body for body in bodies_of(graph) if body.function}
     if function is not None and function not in bodies:
         raise CommandError(f"The model has no function {function!r}.{suggestion(function, bodies)}")
     if node is None:
         return list(bodies[str(function)].outputs)
     holders = [function] if function else [f for f in bodies if node.partition(":")[0] in bodies[f].by_name]
     if len(holders) > 1:
-        listed = first_few(sorted(holders), 5)
+        choices = listed(sorted(holders))
         raise CommandError(
-            f"{len(holders)} functions have a node {node!r}. Pick one with --function: {listed}"
+            f"{len(holders)} functions have a node {node!r}. Pick one with --function: {choices}"
         )
     return [bodies[holders[0]].lookup(node) if holders else graph[node]]
 
 
 def matches(terminal: Terminal, graph: TFlowMetaGraph, text: str) -> None:
-    pattern = parse_pattern(text, sources.op_types(graph))
+    pattern = parse_pattern(text, loading.op_types(graph))
     terminal.doing("Searching")
     found = find(graph, pattern)
     nodes = [[str(root.name) for root in match.roots] for match in found]
@@ -177,7 +167,7 @@ def matches(terminal: Terminal, graph: TFlowMetaGraph, text: str) -> None:
     ]
     columns = {heading: cells for heading, cells in columns.items() if any(cells)}
     table = Table(list(columns), list(zip(*columns.values(), strict=True)))
-    terminal.show({"matches": data}, table, counted(len(found), "match", "es"))
+    terminal.finish({"matches": data}, table, counted(len(found), "match", "es"))
 
 
 def _bindings(match: Match) -> dict[str, str]:
@@ -204,13 +194,15 @@ def variables(terminal: Terminal, graph: TFlowMetaGraph, node: str | None, train
     flags, words = trainable_flags(graph), {True: "yes", False: "no", None: "not recorded"}
     data, rows, total = [], [], 0
     for op in (term.op for term in found):
-        variable = _Typed.of(op.name, op.node_def.attr.get("dtype"), op.node_def.attr.get("shape"))
+        variable = _TensorInfo.of(op.name, op.node_def.attr.get("dtype"), op.node_def.attr.get("shape"))
         size = tf.TensorShape(variable.shape).num_elements()
         data.append(variable._asdict() | {"size": size, "trainable": flags.get(op.name)})
         rows.append((op.name, *variable.cells, size, words[flags.get(op.name)]))
         total += size or 0
     table = Table(["name", "dtype", "shape", ">size", "trainable"], rows)
-    terminal.show({"variables": data}, table, f"{counted(len(rows), 'variable')}, {counted(total, 'value')}")
+    terminal.finish(
+        {"variables": data}, table, f"{counted(len(rows), 'variable')}, {counted(total, 'value')}"
+    )
 
 
 def picture(
@@ -222,13 +214,13 @@ def picture(
     output: str | None,
 ) -> None:
     target = graph if node is None else graph[node]
-    names = {name for body in adapter_for(target).bodies() for name in body.by_name}
-    types = sources.op_types(graph)
+    names = {name for body in bodies_of(target) for name in body.by_name}
+    types = loading.op_types(graph)
     marked: list[str | Match] = []
     for text in highlights:
         scope = text.rstrip("/") + "/"
         is_name = text.partition(":")[0] in names or any(name.startswith(scope) for name in names)
-        # An op type goes before the one node that TensorFlow named after it.
+        # `Relu` means every op of that type, though TensorFlow names the first of them `Relu` too.
         found = [text] if is_name and text not in types else find(target, parse_pattern(text, types))
         if not found:
             terminal.warn(f"Nothing matches {text!r}.")
@@ -236,10 +228,10 @@ def picture(
     terminal.doing("Drawing")
     drawn = draw(target, marked, max_nodes=max_nodes)
     if output is None:
-        terminal.show({"source": drawn.source}, drawn.source.rstrip())
+        terminal.finish({"source": drawn.source}, drawn.source.rstrip())
     else:
         drawn.save(output)
-        terminal.show({"output": output}, f"Wrote {output}")
+        terminal.finish({"output": output}, f"Wrote {output}")
 
 
 def differences(
@@ -256,4 +248,4 @@ def differences(
     }
     if output is not None:
         found.save(output)
-    terminal.show(data | {"output": output}, str(found), f"Wrote {output}" if output else "")
+    terminal.finish(data | {"output": output}, str(found), f"Wrote {output}" if output else "")

@@ -1,4 +1,4 @@
-"""Reads what the arguments name: models, rules, input arrays and pairs of names."""
+"""Reads what the arguments name: rules, input arrays, and the op types that a pattern may use."""
 
 from __future__ import annotations
 
@@ -16,27 +16,21 @@ import numpy as np
 import metatf.rules
 from metatf.cli import options
 from metatf.cli.pattern_text import OpTypes, parse_rule
-from metatf.cli.terminal import CommandError, Terminal
-from metatf.graph import TFlowMetaGraph, load
-from metatf.graph.targets.kinds import adapter_for
+from metatf.cli.terminal import CommandError
+from metatf.graph import TFlowMetaGraph
+from metatf.graph.targets.kinds import bodies_of
 from metatf.ops.library import suggestion
 from metatf.rewriting import Rule
 
 Feeds = tuple[dict[str, np.ndarray], ...]
 """The arguments for running a model: none, or its inputs by name."""
 
-# Laws hold both ways, so a greedy rewrite has no end with them.
+# Laws apply in both directions, so a greedy rewrite would never finish with them.
 _LISTS = {name.lower(): getattr(metatf.rules, name) for name in metatf.rules.__all__ if name != "LAWS"}
 
 
-def model(terminal: Terminal, path: str, tags: str | None, shapes: Sequence[str] | None) -> TFlowMetaGraph:
-    terminal.doing(f"Loading {path}")
-    graph = load(path, None if tags is None else options.words(tags))
-    return metatf.set_shapes(graph, options.shapes(shapes)) if shapes else graph
-
-
 def op_types(graph: TFlowMetaGraph) -> OpTypes:
-    return {op.type: op.op_def for body in adapter_for(graph).bodies() for op in body.ops}
+    return {op.type: op.op_def for body in bodies_of(graph) for op in body.ops}
 
 
 def feeds(path: str | None) -> Feeds:
@@ -57,7 +51,7 @@ def feeds(path: str | None) -> Feeds:
 
 
 def rules(graph: TFlowMetaGraph, texts: Sequence[str], named: Sequence[str]) -> list[Rule]:
-    """The rules that are spelt out, then the lists and files in order. Each is taken once."""
+    """The rules of `--rule`, and then those of the lists and files of `--rules`, without repeats."""
     types = op_types(graph) if texts else {}
     found = [parse_rule(text, types) for text in texts]
     for entry in named:
@@ -83,7 +77,7 @@ def _rules_in(path: Path) -> list[Rule]:
             if not isinstance(item, Rule):
                 raise CommandError(f"RULES in {path} holds a {type(item).__name__}, which is not a Rule.")
     else:
-        # Importing one of the library's lists is not asking for it.
+        # A shipped list that the file merely imports does not count.
         own = [value for value in names.values() if all(value is not shipped for shipped in _LISTS.values())]
         chosen = [item for value in own for item in (value if isinstance(value, list | tuple) else [value])]
     found = [item for item in chosen if isinstance(item, Rule)]
