@@ -36,9 +36,14 @@ def is_function(replacement: object) -> bool:
     return callable(replacement) and not isinstance(replacement, TFlowMetaSymbol)
 
 
-def as_found(match: Any) -> Any:
+def as_found(match: Match) -> Iterable[tuple[Value, ...]]:
     """The applier for a searcher that finds the replacements along with the match."""
     return match.found
+
+
+def kept(keep: Callable[[Match, Any], object], applier: Applier, match: Match) -> Iterator[tuple[Value, ...]]:
+    """The replacements of another applier that `keep(match, replacement)` accepts."""
+    return (new for new in applier(match) if keep(match, new if len(new) > 1 else new[0]))
 
 
 def _computed(function: ReplacementFunction, pattern: Pattern, match: Match) -> Iterator[tuple[Value, ...]]:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 import tensorflow as tf
 
 from metatf import limits
-from metatf.graph.program.body import Body, Editor, may_be_a_shape, tidied
+from metatf.graph.program.body import Body, may_be_a_shape
 from metatf.graph.program.feeds import behind_feeds
 from metatf.graph.program.library import Library
 from metatf.graph.program.old_gradients import held_functions
@@ -161,7 +161,7 @@ def replace_at(body: Body, match: Match, new: Value, rule: Rule) -> Body | None:
     if spliced is None:
         return None
     (new,) = spliced
-    editor, uncopied = Editor(), UncopiedOps(scope, keeps_values=False)
+    editor, uncopied = scope.editor, UncopiedOps(scope, keeps_values=False)
     if any(op is root for op in uncopied.before_writes):
         return None
     for op in body.ops:
@@ -173,8 +173,6 @@ def replace_at(body: Body, match: Match, new: Value, rule: Rule) -> Body | None:
             editor.replace(op, identity_of(match.root)[1], new)
             if may_be_a_shape(new):
                 editor.suspect.add(id(op))
-    edited = tidied(
-        body, scope.gradients.followed(editor.finish(body, is_partial=True), editor, splicer.reformulated)
-    )
+    edited = scope.finished(editor.finish(body, is_partial=True), splicer.reformulated)
     is_unchanged = list(map(identity_of, edited.outputs)) == list(map(identity_of, body.outputs))
     return None if is_unchanged else edited

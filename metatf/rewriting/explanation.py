@@ -88,7 +88,10 @@ def _verdict(rule: Rule | None, at: Value, matches: Iterable[Match], scope: Scop
     first_failure = None
     try:
         for match in matches:
-            reason = _obstacle(rule, match, scope)
+            try:
+                reason = _obstacle(rule, match, scope)
+            except Decline as decline:
+                reason = f"its function declined: {decline}".removesuffix(": ")
             if reason is None:
                 return f"{misses.matches_at(match)}, and fires."
             first_failure = first_failure or f"{misses.matches_at(match)}, but {reason}."
@@ -104,13 +107,12 @@ def _obstacle(rule: Rule, match: Match, scope: Scope) -> str | None:
     for opening, condition in ("its guard", rule.when), ("it would not pay: its guard", rule.pays):
         if condition is not None and (objection := guard(condition).objection(match, {})):
             return f"{opening} {objection}"
-    declines: list[Decline] = []
-    reason = "it has no replacement that keep= accepts" if rule.keeps else "its function returned None"
-    for new in rule.replacements(match, declines):
+    reason = "keep= accepts none of its replacements" if rule.is_filtered else "its function returned None"
+    for new in rule.applier(match):
         try:
             if Splicer(scope).splice(match, new, op_of(match.root), rule) is not None:
                 return None
             reason = "its replacement is what is there already, or an Identity that has to stay"
         except Refused as error:
             reason = f"the replacement is refused: {error}"
-    return f"its function declined: {declines[0]}".removesuffix(": ") if declines else reason
+    return reason

@@ -152,10 +152,7 @@ def guard(function: Condition, name: str | None = None) -> Guard:
         if isinstance(function, Guard):
             found = function.objection(m, named)
             return found and Objection(result.name, found.reason)
-        try:
-            answer = function(m)
-        except Decline as error:
-            answer = No(str(error))
+        answer = function(m)
         return None if answer else Objection(result.name, answer.reason if isinstance(answer, No) else "")
 
     result = Guard(name or getattr(function, "__name__", repr(function)), objection)

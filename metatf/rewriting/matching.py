@@ -34,7 +34,8 @@ _Candidates = dict[Hashable, list[Value]]
 class Match(Mapping[Var, Any]):
     """One place where a pattern matches. `m[x]` is what the variable `x` is bound to."""
 
-    __slots__ = ("roots", "subject", "_pattern", "_registers")
+    __slots__ = ("roots", "subject", "found", "_pattern", "_registers")
+    found: Iterable[tuple[Value, ...]]  # the replacements, set by a searcher that finds them too
 
     def __init__(
         self, roots: tuple[Tensor, ...], pattern: Pattern, registers: Registers, subject: Subject

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 
-from metatf.graph.program.body import Body, tidied
+from metatf.graph.program.body import Body
 from metatf.graph.program.feeds import is_fed
 from metatf.graph.program.replacing import Plan, carried_out
 from metatf.meta.terms.core import op_of
@@ -33,11 +33,11 @@ def planned(rule: Rule, rules: RuleSet, scope: Scope, steps: StepCounter) -> Bod
         ops = list(map(op_of, old))
         if any(id(op) not in free or is_fed(op, body) for op in ops):
             continue
-        holder = next((op for op in ops if id(op) in uncopied.ops), None)
-        if holder is not None and any(
+        uncopied_op = next((op for op in ops if id(op) in uncopied.ops), None)
+        if uncopied_op is not None and any(
             has_identity(op, rules.callees) for op in postorder(new, lambda op: op.source is not None)
         ):
-            rules.refuse(rule, old[0], not_copied(holder), body.function)
+            rules.refuse(rule, old[0], not_copied(uncopied_op), body.function)
             continue
         try:
             for op in () if rule.same_gradient else ops:
@@ -52,4 +52,4 @@ def planned(rule: Rule, rules: RuleSet, scope: Scope, steps: StepCounter) -> Bod
         return body
     edited = carried_out(body, accepted, uncopied.free_ops(), uncopied.ops, scope.editor)
     changed = [] if rule.same_gradient else [op_of(old) for plan in accepted for old, _ in plan]
-    return tidied(body, scope.gradients.followed(edited, scope.editor, changed))
+    return scope.finished(edited, changed)

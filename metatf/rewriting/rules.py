@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -40,6 +41,8 @@ class Rule:
             search then also shows it the root over each form of those types that an operand has.
     """
 
+    is_filtered = False  # whether `where` was given `keep`, for `explain` to say so
+
     def __init__(
         self,
         pattern: Written | tuple[Written, ...] | Searcher,
@@ -60,8 +63,6 @@ class Rule:
         self.replacement = replacement
         self.when = when
         self.pays = pays
-        self.keeps: tuple[Callable[[Match, Any], object], ...] = ()
-        """The filters on replacements that `where` has added."""
         self.looks_past_pattern = appliers.is_function(replacement)
         """Whether a replacement may stand for more ops than the pattern spells out."""
         shown = getattr(replacement, "__name__", "...") if self.looks_past_pattern else repr(replacement)
@@ -112,32 +113,27 @@ class Rule:
         _check_functions(when=when, pays=pays, keep=keep)
         narrowed = copy.copy(self)
         narrowed.when, narrowed.pays = _both(self.when, when), _both(self.pays, pays)
-        narrowed.keeps += () if keep is None else (keep,)
+        if keep is not None:
+            narrowed.applier = functools.partial(appliers.kept, keep, self.applier)
+            narrowed.is_filtered = True
         narrowed.name = name or self.name
         narrowed.examples = self.examples if examples is None else _checked_examples(examples)
         return narrowed
 
     def is_valid(self, match: Match) -> bool:
         """Whether `when` allows the replacement."""
-        return self.when is None or _holds(self.when, match)
+        return _holds(self.when, match)
 
     def applies(self, match: Match) -> bool:
         """Whether the replacement is valid and pays."""
-        return (self.when is None or _holds(self.when, match)) and (
-            self.pays is None or _holds(self.pays, match)
-        )
+        return _holds(self.when, match) and _holds(self.pays, match)
 
-    def replacements(
-        self, match: Match, declines: list[Decline] | None = None
-    ) -> Iterator[tuple[Value, ...]]:
-        """Each tuple of terms that the rule offers for the roots. A `Decline` goes in `declines`."""
-        try:
-            for new in self.applier(match):
-                if not self.keeps or all(keep(match, new if new[1:] else new[0]) for keep in self.keeps):
-                    yield new
-        except Decline as decline:
-            if declines is not None:
-                declines.append(decline)
+    def replacements(self, match: Match) -> Iterator[tuple[Value, ...]]:
+        """Each tuple of terms that the rule offers in place of the match's roots."""
+        try:  # noqa: SIM105 (`contextlib.suppress` would slow every rewrite)
+            yield from self.applier(match)
+        except Decline:
+            pass
 
     def results(self, value: Value, subject: Subject) -> Iterator[tuple[Match, Value]]:
         """Each valid replacement for one tensor, whether or not it pays, with its match."""
@@ -165,14 +161,10 @@ def rule(at: WrittenTypes | Replacement, /, **options: Any) -> Callable[[Replace
             and families. An op that joins a family later is matched too.
         options: The keywords of `Rule`, such as `when`, `pays` and `looks_into`.
     """
-    if callable(at) and not names_op_types(at):
+    if not names_op_types(at) and (callable(at) or isinstance(at, list)):
         raise TermError(
-            f"@rule takes op types or a pattern, as in @rule('MatMul') or @rule(x @ y), not {at!r}."
-        )
-    if isinstance(at, list) and not names_op_types(at):
-        raise TermError(
-            "A list for @rule holds at least one op type. For a choice of patterns use any_of, and for "
-            "several outputs a tuple."
+            f"@rule takes op types or a pattern, as in @rule('MatMul') or @rule(x @ y), not {at!r}. "
+            "A list holds at least one op type; for a choice of patterns, use any_of."
         )
     searcher = Searcher(forms.OfType(op_types(at)) if names_op_types(at) else at)
 
@@ -192,9 +184,9 @@ def raised_by(rule: Rule, at: Value, error: Exception) -> RewriteError:
     return RewriteError(f"rule {rule.name!r} raised at {place(at)}: {type(error).__name__}: {error}")
 
 
-def _holds(condition: Condition, match: Match) -> bool:
+def _holds(condition: Condition | None, match: Match) -> bool:
     try:
-        return bool(condition(match))
+        return condition is None or bool(condition(match))
     except Decline:
         return False
 

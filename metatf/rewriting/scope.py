@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from metatf.graph.program.body import Body, Editor
+from metatf.graph.program.body import Body, Editor, tidied
 from metatf.graph.program.callees import Callees
 from metatf.graph.program.old_gradients import OldGradients
 from metatf.meta.terms.core import Op, Tensor, make_tensor
@@ -60,6 +60,10 @@ class Scope:
     @functools.cached_property
     def memory(self) -> Memory:
         return Memory(self.body.ops, self.origins, self.callees, self._exposed)
+
+    def finished(self, edited: Body, reformulated: Sequence[Op]) -> Body:
+        """`edited`, which `editor` made, tidied and with gradients that follow the `reformulated` ops."""
+        return tidied(self.body, self.gradients.followed(edited, self.editor, reformulated))
 
     def forms(self, operand: Tensor) -> Sequence[Tensor]:
         return (operand,)

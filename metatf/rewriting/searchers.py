@@ -13,7 +13,7 @@ from metatf.errors import TermError
 from metatf.graph.program.body import Body
 from metatf.graph.program.replacing import Plan
 from metatf.meta.logic.stand_ins import unknown_variables, without_defaults
-from metatf.meta.terms.core import Tensor, Value
+from metatf.meta.terms.core import Value
 from metatf.meta.terms.types import Bindings, Term
 from metatf.meta.terms.variables import is_var, var
 from metatf.rewriting import forms, misses
@@ -59,22 +59,6 @@ class Searcher(Pattern):
         return [misses.nearest_in(self, bodies, opening)]
 
 
-class _Found(Match):
-    """A match that comes with its replacements."""
-
-    __slots__ = ("found",)
-
-    def __init__(
-        self,
-        roots: tuple[Tensor, ...],
-        found: Iterable[tuple[Value, ...]],
-        pattern: Pattern,
-        subject: Subject,
-    ) -> None:
-        super().__init__(roots, pattern, [roots[0]] * pattern.size, subject)
-        self.found = found
-
-
 class RelationSearcher(Searcher):
     """Matches any tensor that a relation has an answer for."""
 
@@ -88,7 +72,8 @@ class RelationSearcher(Searcher):
         for match in super().matches(value, subject, machine):
             answers = self._answers(value)
             for first in itertools.islice(answers, 1):
-                yield _Found(match.roots, itertools.chain([first], answers), self, subject)
+                match.found = itertools.chain([first], answers)
+                yield match
 
     def _answers(self, before: Term) -> Iterator[tuple[Value]]:
         after, name = var(), name_of(self.source)
@@ -138,9 +123,11 @@ class BodySearcher(Searcher):
         return ()
 
     def search(self, scope: Scope) -> Iterator[tuple[Value, Iterator[Match]]]:
-        for plan in self.source(scope.body, scope.functions):
+        for plan in filter(None, self.source(scope.body, scope.functions)):
             old, new = zip(*plan, strict=True)
-            yield old[0], iter([_Found(old, [new], self, scope)])
+            match = Match(old, self, [old[0]] * self.size, scope)
+            match.found = [new]
+            yield old[0], iter([match])
 
 
 def name_of(relation: Relation) -> str:

@@ -86,12 +86,14 @@ class Splicer:
         spliced = self._spliced(match, new, site, rule)
         if spliced is None or rule.same_gradient or is_same_node(op_of(match.roots[0]), op_of(spliced[0])):
             return spliced
-        origins, editor = self.scope.origins, self.scope.editor
-        sites = [site, *(origins.get(id(op), op) for op in map(op_of, match.roots[1:]))]
-        is_unary = len(sites) == 1 and len(site.flat) == 1
-        formula = (spliced[0], editor.tensor(site.flat[0])) if is_unary else ()
+        scope, sites = self.scope, [site]
+        for root in map(op_of, match.roots[1:]):
+            sites.append(scope.origins.get(id(root), root))
+        is_unary = len(sites) == len(site.flat) == 1
         for op in sites:
-            safety.check_old_gradients(self.scope.gradients, op, *formula)
+            if scope.gradients.obstacle(op) is not None:  # a gradient may still follow a unary formula
+                formula = (spliced[0], scope.editor.tensor(site.flat[0])) if is_unary else ()
+                safety.check_old_gradients(scope.gradients, op, *formula)
         self.reformulated += sites
         return spliced
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 
 from metatf.errors import RewriteError
-from metatf.graph.program.body import Body, may_be_a_shape, tidied
+from metatf.graph.program.body import Body, may_be_a_shape
 from metatf.graph.program.feeds import is_fed
 from metatf.meta.terms.core import Op, Tensor, Value, make_tensor, op_of
 from metatf.meta.terms.keys import Identity, identity_of
@@ -47,7 +47,7 @@ class Sweep:
         self._may_fire_again = False
 
     def run(self, is_settled: bool = False) -> Body:
-        """The rewritten body. If it `is_settled`, it is visited only if a rule with several patterns fires."""
+        """The rewritten body. If it `is_settled`, only a rule with several patterns can start a visit."""
         rules, visited, origins, rebuild = self.rules, self._visited, self.scope.origins, self._editor.rebuild
         by_type, planned, stack, fixed = rules.by_type, self._planned, self._stack, self._uncopied.ops
         self._match_joint_rules()
@@ -78,9 +78,7 @@ class Sweep:
                     continue
                 self._visit(op, current)
         edited = self._editor.finish(self.body, is_partial=True)
-        return tidied(
-            self.body, self.scope.gradients.followed(edited, self._editor, self._splicer.reformulated)
-        )
+        return self.scope.finished(edited, self._splicer.reformulated)
 
     def is_settled(self) -> bool:
         """Whether no rule with one pattern would fire again. Only the uses of a visited op can change."""
@@ -200,7 +198,7 @@ class Sweep:
             self.scope.uses.replacements.append((op, output, value, ()))
             self._record(op, output, value)
             return
-        unvisited = self._unvisited([value])
+        unvisited = postorder([value], lambda op: self._is_current(op) or id(op) in self._uncopied.ops)
         fresh = [new for new in unvisited if not self._splicer.is_member(new)]
         self._new_ops.update((id(new), new) for new in fresh)
         self.scope.uses.replacements.append((op, output, value, unvisited))
@@ -210,9 +208,6 @@ class Sweep:
             self._may_fire_again = True  # the replacement wraps its root, which a further pass matches again
         self._stack.append(functools.partial(self._record, op, output, value))
         self._stack += reversed(unvisited)
-
-    def _unvisited(self, values: Iterable[Value]) -> list[Op]:
-        return postorder(values, lambda op: self._is_current(op) or id(op) in self._uncopied.ops)
 
     def _record(self, op: Op, output: int | None, value: Value) -> None:
         editor = self._editor
@@ -227,11 +222,9 @@ class Sweep:
         taken: set[Identity] = set()
         for rule in self.rules.joint:
             for at, matches in rule.searcher.search(self.scope):
-                accepted = self._attempt(
-                    rule, at, (m for m in matches if self._are_available(m.roots, taken))
-                )
-                if accepted is not None:
-                    self._add_joint_replacement(*accepted, taken)
+                available = (match for match in matches if self._are_available(match.roots, taken))
+                if accepted := self._attempt(rule, at, available):
+                    self._plan(*accepted, taken)
 
     def _are_available(self, roots: Sequence[Value], taken: set[Identity]) -> bool:
         self.steps.site = op_of(roots[0])
@@ -239,9 +232,7 @@ class Sweep:
             return False
         return taken.isdisjoint(map(identity_of, roots))
 
-    def _add_joint_replacement(
-        self, old: Sequence[Value], new: Sequence[Value], taken: set[Identity]
-    ) -> None:
+    def _plan(self, old: Sequence[Value], new: Sequence[Value], taken: set[Identity]) -> None:
         self._may_fire_again = True
         self.scope.uses.add(postorder(new, lambda op: id(op) in self._positions))
         for root, value in zip(old, new, strict=True):

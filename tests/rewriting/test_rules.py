@@ -1,12 +1,14 @@
 """Rules made by `@rule`, narrowed by `where`, and joined into laws."""
 
+import pickle
+
 import numpy as np
 import pytest
 import tensorflow as tf
 from kanren import run as solve
 
 from metatf import Decline, Law, Rule, TermError, Trace, explain, find, mt, prove, rewrite, rule, var
-from metatf.guards import is_unshared
+from metatf.guards import guard, is_unshared
 from metatf.ops.families import Family
 from tests.support import op_counts, placeholder, run
 
@@ -36,7 +38,13 @@ def test_the_first_safe_replacement_that_is_kept_is_made(graph):
         after = rewrite(before, chosen)
         assert after.op.type == op_type
         np.testing.assert_allclose(run(after, {a: VALUES}), VALUES**2)
+    assert "keep= accepts none" in explain(as_product.where(keep=lambda m, new: False), before)
     assert [match.root.op.type for match in find(before, as_product.pattern)] == ["Square"]
+
+
+def test_a_rule_can_be_pickled(graph):
+    before = tf.exp(a := placeholder([2], "a"))
+    assert rewrite(before, pickle.loads(pickle.dumps(Rule(mt.exp(x), x)))) is a
 
 
 def test_a_family_may_grow_after_the_rule_is_made(graph):
@@ -62,7 +70,7 @@ def test_a_function_or_guard_may_decline_from_any_depth(graph):
         raise Decline("no size is known")
 
     before, trace = tf.exp(placeholder([2], "a")), Trace()
-    rules = [rule(mt.exp(x))(give_up), Rule(mt.exp(x), x, when=give_up, name="guarded")]
+    rules = [rule(mt.exp(x))(give_up), Rule(mt.exp(x), x, when=~guard(give_up), name="guarded")]
     assert rewrite(before, rules, trace=trace) is before
     assert trace.declined == {"give_up": 1, "guarded": 1}
     assert all(explain(each, before).endswith("no size is known.") for each in rules)
