@@ -12,19 +12,14 @@ LISTS = ("SIMPLIFY", "ALGEBRA", "STABILIZE", "INFERENCE", "STRIP", "PORTABLE")
 
 
 def descriptions():
-    """The docstring below each rule in the library's source, by the rule's name."""
-    found = {}
+    """The first paragraph of each rule's docstring, by name. It is in the function, or below the rule."""
+    found = {rule.name: rule.__doc__ for name in LISTS for rule in getattr(metatf.rules, name)}
     for path in sorted(Path(metatf.rules.__file__).parent.glob("*.py")):
         for statement, following in itertools.pairwise(ast.parse(path.read_text("utf-8")).body):
-            call = getattr(statement, "value", None)
-            if isinstance(call, ast.Call) and ast.unparse(call.func) in (
-                "Rule",
-                "Rule.from_plan",
-                "equation",
-            ):
-                name = next(keyword.value.value for keyword in call.keywords if keyword.arg == "name")
-                found[name] = " ".join(following.value.value.split())
-    return found
+            for keyword in getattr(getattr(statement, "value", None), "keywords", ()):
+                if keyword.arg == "name":
+                    found[keyword.value.value] = following.value.value
+    return {name: " ".join(text.split("\n\n")[0].split()) for name, text in found.items()}
 
 
 def table(list_name):

@@ -13,9 +13,9 @@ from metatf.meta import mt, var
 from metatf.meta.terms.rebuilding import retyped
 from metatf.meta.terms.types import TensorTerm
 from metatf.patterns import any_of, approx, bind, const
-from metatf.rewriting import Match
-from metatf.rules.conditions import equation
-from metatf.rules.rounding import harmless_ratio
+from metatf.rewriting import Match, rule
+from metatf.rules.definitions import equation
+from metatf.rules.rounding import tolerable_ratio
 
 x, h, dense, product, w, b, attrs = map(var, ["x", "h", "dense", "product", "w", "b", "attrs"])
 
@@ -42,7 +42,12 @@ def is_the_only_use(m: Match) -> bool:
     return all(len(m.users(tensor)) <= reads.count(identity_of(tensor)) for tensor in (m[h], m[dense]))
 
 
-def before_the_reshape(m: Match) -> Tensor:
+@rule(
+    activation(bind(h, mt.reshape(DENSE, var())), h), when=is_float, pays=is_the_only_use, same_gradient=True
+)
+def activation_earlier(m: Match) -> Tensor:
+    """`gelu(reshape(x @ w + b))` → `reshape(gelu(x @ w + b))`, and so for `relu`, `relu6` and `elu`. A dense
+    layer over a sequence ends in a reshape, which keeps its activation from being fused."""
     reshape = m[h].op
     copies = {id(reshape): m[dense]}
     for op in postorder([m.root], lambda op: op is reshape or not any(op is own for own in m.ops)):
@@ -51,23 +56,12 @@ def before_the_reshape(m: Match) -> Tensor:
     return mt.reshape(copies[id(m.root.op)], reshape.flat[1])
 
 
-activation_earlier = equation(
-    activation(bind(h, mt.reshape(DENSE, var())), h),
-    before_the_reshape,
-    when=is_float,
-    pays=is_the_only_use,
-    name="activation_earlier",
-)
-"""`gelu(reshape(x @ w + b))` → `reshape(gelu(x @ w + b))`, and so for `relu`, `relu6` and `elu`. A dense
-layer over a sequence ends in a reshape, which keeps its activation from being fused."""
-
-
 @guard
 def hides_the_tail(m: Match) -> bool | No:
     """Far below 0, `1 + erf` is off by the rounding of 1. The next layer's bias must outweigh that error."""
     weights, sizes = m[w], np.abs(m[b])
     summed = 1 if m[product].op.node_def.attr["transpose_b"] else 0
-    gains, ratio = np.linalg.norm(weights, axis=summed), harmless_ratio(weights.dtype)
+    gains, ratio = np.linalg.norm(weights, axis=summed), tolerable_ratio(weights.dtype)
     is_hidden = sizes.size and sizes.all() and (gains <= ratio * np.maximum(sizes, np.median(sizes))).all()
     return bool(is_hidden) or No("the next layer's bias is too small to hide the error in the GELU's tail")
 
@@ -81,5 +75,3 @@ fusable_gelu = equation(
 )
 """`0.5 * h * erfc(-h / √2)` → `0.5 * h * (1 + erf(h / √2))`, between two dense layers. Only that spelling is
 always fused by oneDNN, and the next layer's bias outweighs the digits that it loses far below 0."""
-
-RULES = [activation_earlier, fusable_gelu]

@@ -11,9 +11,9 @@ from metatf.meta import mt, var
 from metatf.meta.terms.types import TensorTerm
 from metatf.patterns import any_of, bind, const
 from metatf.rewriting import Match
-from metatf.rules.absorption import Affine, absorbed, aligned, along_channels
-from metatf.rules.conditions import equation
-from metatf.rules.layers import linear, x
+from metatf.rules.definitions import equation
+from metatf.rules.linear_layers import linear, x
+from metatf.rules.weight_folding import ScaleShift, aligned, along_channels, folded_into_layer
 
 b, c, d, output = map(var, ["b", "c", "d", "output"])
 gamma, beta, mean, variance, epsilon = map(var, ["gamma", "beta", "mean", "variance", "epsilon"])
@@ -30,7 +30,7 @@ def batch_norm(source: TensorTerm) -> Tensor:
     return mt.fused_batch_norm_v3(source, *statistics, epsilon=epsilon, is_training=False, **free)[0]
 
 
-def from_statistics(m: Match, norm: Tensor) -> Affine | None:
+def from_statistics(m: Match, norm: Tensor) -> ScaleShift | None:
     """The scale and shift that a matched `batch_norm` amounts to."""
     parts = [along_channels(m[part], norm.op) for part in (gamma, beta, mean, variance)]
     if any(part is None for part in parts):
@@ -40,17 +40,17 @@ def from_statistics(m: Match, norm: Tensor) -> Affine | None:
         return None
     with np.errstate(all="ignore"):
         scale = scale / np.sqrt(spread + m[epsilon])
-        return Affine(scale, shift - centre * scale)
+        return ScaleShift(scale, shift - centre * scale)
 
 
-def from_computed(m: Match) -> Affine | None:
+def from_computed(m: Match) -> ScaleShift | None:
     """The scale `c` and the shift `d`, if constants give them."""
     parts = [value_of(m[part]) for part in (c, d)]
     parts = [None if part is None else aligned(part, m[output]) for part in parts]
-    return None if any(part is None for part in parts) else Affine(*parts)
+    return None if any(part is None for part in parts) else ScaleShift(*parts)
 
 
-def applied_by_root(m: Match) -> Affine | None:
+def applied_by_root(m: Match) -> ScaleShift | None:
     """What the root does to `output`."""
     op = m.root.op
     if gamma in m:
@@ -61,14 +61,14 @@ def applied_by_root(m: Match) -> Affine | None:
     if constant is None or not np.isfinite(constant).all():
         return None
     if op.type == "Mul":
-        return Affine(scale=constant)
+        return ScaleShift(scale=constant)
     if op.type == "RealDiv":
-        return Affine(scale=1 / constant) if constant.all() else None
-    return Affine(shift=-constant if op.type == "Sub" else constant)
+        return ScaleShift(scale=1 / constant) if constant.all() else None
+    return ScaleShift(shift=-constant if op.type == "Sub" else constant)
 
 
 def folded(m: Match) -> Tensor | None:
-    return absorbed(m, m[output], applied_by_root(m))
+    return folded_into_layer(m, m[output], applied_by_root(m))
 
 
 def as_a_bias(m: Match) -> Tensor | None:
@@ -157,13 +157,3 @@ fold_distant_scale = equation(
 )
 """`((x @ w) @ k) * c`, `relu(x @ w) * c` → the same with `w * c`. Attention scales its scores, which are many
 more than the weights of its queries."""
-
-RULES = [
-    fold_scale,
-    fold_shift,
-    merge_biases,
-    fold_batch_norm,
-    fold_written_norm,
-    fold_past_reshape,
-    fold_distant_scale,
-]

@@ -14,13 +14,14 @@ from metatf.meta.facts import covers
 from metatf.meta.terms.types import TensorTerm
 from metatf.patterns import any_of
 from metatf.rewriting import Match
-from metatf.rules.conditions import equation, is_wide_float
+from metatf.rules.definitions import equation
+from metatf.rules.precision import is_wide_float
 from metatf.rules.ranks import may_regroup
 
 x, y = var("x"), var("y")
 
 OTHERS = [var(name) for name in "abcdef"]
-"""What lies beside `y` at each level of brackets."""
+"""The operand beside `y` at each level of brackets."""
 
 
 Join = Callable[[TensorTerm, TensorTerm], Tensor]
@@ -46,7 +47,7 @@ def joined(m: Match, join: Join) -> Tensor:
 
 @guard
 def leaves_one(m: Match) -> bool:
-    """Only one term or factor remains. To join several again makes new values, and is new work."""
+    """Only one term or factor remains. Joining several again would make new values, and cost work."""
     return OTHERS[1] not in m
 
 
@@ -113,16 +114,3 @@ double_reciprocal = equation(
     mt.reciprocal(any_of(mt.reciprocal(x), 1 / x)), x, when=is_float, name="double_reciprocal"
 )
 """`reciprocal(reciprocal(x))` → `x`. Left where a precision becomes a variance and back."""
-
-RULES = [
-    minus_itself,
-    cancel_term,
-    cancel_minuend,
-    add_back,
-    over_itself,
-    cancel_factor,
-    cancel_numerator,
-    multiply_back,
-    over_reciprocal,
-    double_reciprocal,
-]

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from metatf.guards import guard
+from metatf.guards import FLOATS, INTEGERS, guard
 from metatf.meta import mt, var
 from metatf.rewriting import Match
-from metatf.rewriting.guards import FLOATS, INTEGERS
-from metatf.rules.conditions import equation
+from metatf.rules.definitions import equation
 from metatf.rules.rounding import SIGNIFICANT_BITS
 
 x, middle, last = var("x"), var("middle"), var("last")
@@ -26,8 +25,11 @@ def holds(wide: tf.DType, narrow: tf.DType) -> bool:
 
 
 @guard
-def first_cast_is_idle(m: Match) -> bool:
-    """A number out of range wraps when cast from an integer, but not from a float, so kinds must not mix."""
+def first_cast_is_lossless(m: Match) -> bool:
+    """The first cast loses nothing, and the second treats a number out of range as a direct cast would.
+
+    Such a number wraps when cast from an integer, but not from a float.
+    """
     first, second, third = m[x].dtype, m[middle], m[last]
     if not holds(second, first):
         return False
@@ -44,8 +46,6 @@ same_dtype = equation(mt.cast(x, last), x, when=keeps_its_dtype, name="same_dtyp
 """`cast(x, x.dtype)` → `x`. Left by a cast there and back."""
 
 cast_chain = equation(
-    mt.cast(mt.cast(x, middle), last), mt.cast(x, last), when=first_cast_is_idle, name="cast_chain"
+    mt.cast(mt.cast(x, middle), last), mt.cast(x, last), when=first_cast_is_lossless, name="cast_chain"
 )
 """`cast(cast(x, wider), t)` → `cast(x, t)`. A cast that loses nothing changes nothing for the next."""
-
-RULES = [same_dtype, cast_chain]

@@ -1,7 +1,7 @@
-"""Formulas whose rounding errors are meant to cancel, so that mending one part breaks the whole.
+"""Detects compensated formulas, whose rounding errors cancel, so that stabilizing one part breaks the whole.
 
 In `x * log(1 + x) / ((1 + x) - 1)`, both `log(u)` and `u - 1` magnify the rounding of `u` near 1, and by the
-same amount. With `log1p(x)` in the place of the first, the error of the second is left standing.
+same amount. With `log1p(x)` in the place of the first, nothing cancels the error of the second.
 """
 
 from __future__ import annotations
@@ -16,17 +16,17 @@ from metatf.meta.facts import fill_of
 from metatf.rewriting import Match
 
 _CHOICES = frozenset(["Cast", "Identity", "Maximum", "Minimum", "Select", "SelectV2", "StopGradient"])
-"""Ops that hand one of their operands on."""
+"""Ops whose result is one of their operands."""
 _SUMS = frozenset(["Add", "AddN", "AddV2", "Sub"])
 _DIVISORS = {"Div": 1, "DivNoNan": 1, "Inv": 0, "RealDiv": 1, "Reciprocal": 0, "Xdivy": 1}
 """Which operand each op divides by."""
 _RESHAPES = frozenset(["ExpandDims", "Reshape", "Squeeze", "Transpose"])
 _ARITHMETIC = _CHOICES | _SUMS | _RESHAPES | {"Abs", "Mul", "MulNoNan", "Neg", "Sqrt", "Square", *_DIVISORS}
 _REACH = 24
-"""How many ops a walk looks at. Such a formula has a dozen."""
+"""How many ops a walk visits. A compensated formula has about a dozen."""
 
 
-class Magnifier(NamedTuple):
+class ErrorAmplifier(NamedTuple):
     """A `log(u)` or a `u - 1` in a formula."""
 
     op: Op
@@ -42,7 +42,7 @@ def is_uncompensated(m: Match) -> bool | No:
         users = m.users(op.outputs[0]) if len(later) < _REACH else []
         later += [user for user in users if user is not None and user.type in _ARITHMETIC]
     for op in later[1:]:
-        sides = [magnifiers_in(operand, _DIVISORS.get(op.type) == at) for at, operand in enumerate(op.flat)]
+        sides = [amplifiers_in(operand, _DIVISORS.get(op.type) == at) for at, operand in enumerate(op.flat)]
         for ours, theirs in itertools.permutations(filter(None, sides[:_REACH]), 2):
             for own, other in itertools.product(ours, theirs):
                 # The sweep has yet to rebuild `op`, so it may still read an older copy of the root.
@@ -51,11 +51,12 @@ def is_uncompensated(m: Match) -> bool | No:
     return True
 
 
-def magnifiers_in(formula: Tensor, divides: bool) -> list[Magnifier]:
+def amplifiers_in(formula: Tensor, divides: bool) -> list[ErrorAmplifier]:
+    """Each amplifier in a formula. `divides` says whether the formula itself is a divisor."""
     found, pending = [], [(formula.op, divides)]
     for op, divides in pending:
-        if (operand := magnified_by(op)) is not None:
-            found += [Magnifier(op, rounded, divides) for rounded in choices(operand)]
+        if (operand := amplified_by(op)) is not None:
+            found += [ErrorAmplifier(op, rounded, divides) for rounded in choices(operand)]
         if op.type in _ARITHMETIC and len(pending) < _REACH:
             pending += [
                 (each.op, divides != (_DIVISORS.get(op.type) == at)) for at, each in enumerate(op.flat)
@@ -63,7 +64,7 @@ def magnifiers_in(formula: Tensor, divides: bool) -> list[Magnifier]:
     return found
 
 
-def magnified_by(op: Op) -> Tensor | None:
+def amplified_by(op: Op) -> Tensor | None:
     """The `u` of `log(u)`, `u - 1` or `1 - u`."""
     if op.type == "Log":
         return op.flat[0]
@@ -73,7 +74,7 @@ def magnified_by(op: Op) -> Tensor | None:
 
 
 def choices(tensor: Tensor) -> list[Tensor]:
-    """What a tensor may be, behind the selections that guard a formula's special points."""
+    """The values that a tensor may take, looking through the selections that guard special points."""
     found = [tensor]
     for each in found:
         if each.op.type in _CHOICES and len(found) < _REACH:
@@ -83,21 +84,21 @@ def choices(tensor: Tensor) -> list[Tensor]:
     ]
 
 
-def cancel(own: Magnifier, other: Magnifier, meeting: Op) -> bool:
-    """Whether two magnified errors are one, and cancel in the op where they meet."""
+def cancel(own: ErrorAmplifier, other: ErrorAmplifier, meeting: Op) -> bool:
+    """Whether two amplifiers magnify the same error, so that it cancels in the op where they meet."""
     if (own.op.type == "Log") == (other.op.type == "Log") or key_of(own.rounded) != key_of(other.rounded):
         return False
-    if is_mended(own) and is_mended(other):
+    if has_exact_rewrite(own) and has_exact_rewrite(other):
         return False
     if meeting.type in _SUMS:
-        # A loss adds `1 - p` to `-log(p)` for a probability `p`, and needs the logarithm mended.
+        # A loss adds `1 - p` to `-log(p)` for a probability `p`, and needs a stable logarithm.
         return own.rounded.op.type in _SUMS or own.rounded.op.type == "Exp"
     return meeting.type not in _CHOICES and own.divides != other.divides
 
 
-def is_mended(magnifier: Magnifier) -> bool:
-    """Whether it is `log(exp(x))` or `exp(x) - 1`, whose rules leave no error to cancel."""
-    operands = [each.op for each in magnifier.op.flat if each.op.type != "Const" or each.shape.rank]
+def has_exact_rewrite(amplifier: ErrorAmplifier) -> bool:
+    """Whether an amplifier is `log(exp(x))` or `exp(x) - 1`, whose rules leave no error to cancel."""
+    operands = [each.op for each in amplifier.op.flat if each.op.type != "Const" or each.shape.rank]
     return len(operands) == 1 and operands[0].type == "Exp"
 
 

@@ -6,7 +6,8 @@ from metatf.guards import is_float, is_unshared
 from metatf.meta import mt, var
 from metatf.patterns import any_of
 from metatf.rules.compensation import is_uncompensated
-from metatf.rules.conditions import equation, is_wide_float
+from metatf.rules.definitions import equation
+from metatf.rules.precision import is_wide_float
 
 x, y = var("x"), var("y")
 exp, log = mt.exp, mt.log
@@ -38,5 +39,3 @@ log_reciprocal = equation(log(any_of(1 / x, mt.reciprocal(x))), -log(x), when=is
 
 log_sqrt = equation(log(mt.sqrt(x)), 0.5 * log(x), when=is_float, name="log_sqrt")
 """`log(sqrt(x))` → `0.5 * log(x)`. A product is cheaper than a root, and exact."""
-
-RULES = [log_exp, exp_log, exp_product, exp_quotient, exp_power, log_scaled_exp, log_reciprocal, log_sqrt]

@@ -8,7 +8,8 @@ from metatf.meta import mt, var
 from metatf.meta.terms.types import TensorTerm
 from metatf.patterns import any_of
 from metatf.rewriting import Match
-from metatf.rules.conditions import equation, is_wide_float
+from metatf.rules.definitions import equation
+from metatf.rules.precision import is_wide_float
 from metatf.rules.ranks import may_regroup
 
 x, a, b = var("x"), var("a"), var("b")
@@ -58,5 +59,3 @@ common_right_matrix = equation(
     name="common_right_matrix",
 )
 """`a@x ± b@x` → `(a ± b) @ x`. It saves a matrix product."""
-
-RULES = [common_factor, common_divisor, common_left_matrix, common_right_matrix]

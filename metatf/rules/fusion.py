@@ -9,7 +9,7 @@ from metatf.guards import guard, has_shape, is_float
 from metatf.meta import mt, var
 from metatf.patterns import bind
 from metatf.rewriting import Match
-from metatf.rules.conditions import equation
+from metatf.rules.definitions import equation
 
 a, b, product, row = map(var, ["a", "b", "product", "row"])
 
@@ -44,5 +44,3 @@ row_bias = equation(
 )
 """`transpose(a) @ b + row[None]` → `transpose(a) @ b + row`. Other rules may lay this sum bare, and
 oneDNN's fused kernel fails on it unless the bias is a vector."""
-
-RULES = [row_bias]

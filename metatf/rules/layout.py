@@ -5,14 +5,15 @@ from __future__ import annotations
 import numpy as np
 import tensorflow as tf
 
+from metatf import extend
 from metatf.extend import Tensor
 from metatf.guards import guard, is_real
-from metatf.meta import facts, mt, var
+from metatf.meta import mt, var
 from metatf.meta.facts import element_count, elements_of
 from metatf.patterns import any_of, const
-from metatf.rewriting import Match
+from metatf.rewriting import Match, rule
 from metatf.rules.axes import order_of
-from metatf.rules.conditions import equation
+from metatf.rules.definitions import equation
 
 x, a, b, p, q, shape = map(var, ["x", "a", "b", "p", "q", "shape"])
 flip_a, flip_b = var("flip_a"), var("flip_b")
@@ -21,8 +22,38 @@ RESHAPED = any_of(mt.reshape(x, var()), mt.expanddims(x, var()), mt.squeeze(x, a
 
 
 @guard
+def keeps_its_shape(m: Match) -> bool:
+    """The result has the shape of `x`. A single open size follows from the others, unless one is 0."""
+    dims = m[x].shape.dims
+    if dims is not None and dims.count(None) == 1 and 0 not in dims:
+        return bool(dims == m.root.shape.dims)
+    return extend.same_shape(m[x], m.root)
+
+
+same_shape = equation(
+    any_of(mt.reshape(x, shape), mt.squeeze(RESHAPED, axis=var())), x, when=keeps_its_shape, name="same_shape"
+)
+"""`reshape(x, x.shape)`, `squeeze(expand_dims(x))` → `x`. Left by layers that accept any rank."""
+
+
+@guard
+def repeats_nothing(m: Match) -> bool:
+    return extend.same_shape(m[x], m.root)
+
+
+same_extent = equation(
+    any_of(mt.broadcast_to(x, shape), mt.tile(x, shape)),
+    x,
+    when=repeats_nothing,
+    name="same_extent",
+    examples=[(lambda t: tf.broadcast_to(t, tf.shape(t)), tf.TensorSpec([None, 3]))],
+)
+"""`broadcast_to(x, shape(x))`, `tile(x, [1, ...])` → `x`. Left by code that allows for any batch shape."""
+
+
+@guard
 def needs_only_the_count(m: Match) -> bool:
-    """To fill in a -1 beside a 0, `Reshape` looks at its input's sizes, and not only at their product."""
+    """The reshape needs only the count of elements. For a -1 beside a 0, it would read its input's sizes."""
     count, wanted = element_count(m[x]), elements_of(m[shape])
     if isinstance(count, int) and count > 0:
         return True
@@ -39,49 +70,6 @@ reshape_chain = equation(
 
 
 @guard
-def keeps_its_shape(m: Match) -> bool:
-    """One open size follows from the others, unless one of those is 0."""
-    dims = m[x].shape.dims
-    if dims is not None and dims.count(None) == 1 and 0 not in dims:
-        return bool(dims == m.root.shape.dims)
-    return facts.same_shape(m[x], m.root)
-
-
-same_shape = equation(
-    any_of(mt.reshape(x, shape), mt.squeeze(RESHAPED, axis=var())), x, when=keeps_its_shape, name="same_shape"
-)
-"""`reshape(x, x.shape)`, `squeeze(expand_dims(x))` → `x`. Left by layers that accept any rank."""
-
-
-@guard
-def repeats_nothing(m: Match) -> bool:
-    return facts.same_shape(m[x], m.root)
-
-
-same_extent = equation(
-    any_of(mt.broadcast_to(x, shape), mt.tile(x, shape)),
-    x,
-    when=repeats_nothing,
-    name="same_extent",
-    examples=[(lambda t: tf.broadcast_to(t, tf.shape(t)), tf.TensorSpec([None, 3]))],
-)
-"""`broadcast_to(x, shape(x))`, `tile(x, [1, ...])` → `x`. Left by code that allows for any batch shape."""
-
-
-def composed(m: Match) -> Tensor | None:
-    first, second = order_of(m[p]), order_of(m[q])
-    if first is None or second is None or len(first) != len(second):
-        return None
-    return mt.transpose(x, np.array([first[axis] for axis in second], np.int32))
-
-
-transpose_chain = equation(
-    mt.transpose(mt.transpose(x, const(p)), const(q)), composed, name="transpose_chain"
-)
-"""`transpose(transpose(x, p), q)` → `transpose(x, p[q])`. Each transpose copies the tensor."""
-
-
-@guard
 def moves_no_axis(m: Match) -> bool:
     return order_of(m[p]) == list(range(m[p].size))
 
@@ -90,14 +78,38 @@ same_order = equation(mt.transpose(x, const(p)), x, when=moves_no_axis, name="sa
 """`transpose(x, [0, 1, ...])` → `x`. Left by two transposes that undo each other."""
 
 
+@rule(mt.transpose(mt.transpose(x, const(p)), const(q)), same_gradient=True)
+def transpose_chain(m: Match) -> Tensor | None:
+    """`transpose(transpose(x, p), q)` → `transpose(x, p[q])`. Each transpose copies the tensor."""
+    first, second = order_of(m[p]), order_of(m[q])
+    if first is None or second is None or len(first) != len(second):
+        return None
+    return mt.transpose(x, np.array([first[axis] for axis in second], np.int32))
+
+
 @guard
 def swaps_the_last_axes(m: Match) -> bool:
     rank = m[p].size
     return order_of(m[p]) == [*range(rank - 2), rank - 1, rank - 2]
 
 
-def with_a_flag(m: Match) -> Tensor | None:
-    """The product of the untransposed operand. A batched product's flag also conjugates."""
+OPERANDS = [(mt.transpose(x, const(p)), b), (a, mt.transpose(b, const(p)))]
+
+
+@rule(
+    any_of(
+        *(mt.matmul(*operands, transpose_a=flip_a, transpose_b=flip_b) for operands in OPERANDS),
+        *(mt.batchmatmulv2(*operands, adj_x=flip_a, adj_y=flip_b) for operands in OPERANDS),
+    ),
+    when=swaps_the_last_axes,
+    same_gradient=True,
+)
+def transposed_product(m: Match) -> Tensor | None:
+    """`transpose(a) @ b` → `matmul(a, b, transpose_a=True)`. The product can read either operand transposed,
+    without a copy.
+
+    The product of the untransposed operand. A batched product's flag also conjugates.
+    """
     on_left = x in m
     operands = (x, b) if on_left else (a, b)
     flags = m[flip_a] != on_left, m[flip_b] == on_left
@@ -106,20 +118,3 @@ def with_a_flag(m: Match) -> Tensor | None:
     if not is_real(m) or any(operand.dtype != m.root.dtype for operand in m.root.op.flat):
         return None
     return mt.batchmatmulv2(*operands, adj_x=flags[0], adj_y=flags[1])
-
-
-OPERANDS = [(mt.transpose(x, const(p)), b), (a, mt.transpose(b, const(p)))]
-
-transposed_product = equation(
-    any_of(
-        *(mt.matmul(*operands, transpose_a=flip_a, transpose_b=flip_b) for operands in OPERANDS),
-        *(mt.batchmatmulv2(*operands, adj_x=flip_a, adj_y=flip_b) for operands in OPERANDS),
-    ),
-    with_a_flag,
-    when=swaps_the_last_axes,
-    name="transposed_product",
-)
-"""`transpose(a) @ b` → `matmul(a, b, transpose_a=True)`. The product can read either operand transposed,
-without a copy."""
-
-RULES = [same_shape, same_extent, reshape_chain, same_order, transpose_chain, transposed_product]

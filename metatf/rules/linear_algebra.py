@@ -8,10 +8,10 @@ import tensorflow as tf
 from metatf.extend import Tensor
 from metatf.guards import guard, has_dtype, has_shape
 from metatf.meta import mt, var
-from metatf.meta.terms.types import TensorTerm, Var
+from metatf.meta.terms.types import TensorTerm
 from metatf.patterns import any_of
-from metatf.rewriting import Match, Rule
-from metatf.rules.conditions import is_wide_float
+from metatf.rewriting import Match, Rule, rule
+from metatf.rules.precision import is_wide_float
 from metatf.rules.ranks import has_few_axes
 
 a, b, adjoint, flip_a, flip_b = map(var, ["a", "b", "adjoint", "flip_a", "flip_b"])
@@ -55,31 +55,24 @@ def transposed(matrix: Tensor, rank: int) -> Tensor:
     return mt.transpose(matrix, np.array([*range(rank - 2), rank - 1, rank - 2], np.int32))
 
 
-def solved(m: Match) -> Tensor:
-    rank = m.root.shape.rank or 2
-    right = transposed(m[b], rank) if m[flip_b] else m[b]
-    return mt.matrix_solve(m[a], right, adjoint=m[adjoint] != m[flip_a])
-
-
-def solved_from_the_right(m: Match) -> Tensor:
-    rank = m.root.shape.rank or 2
-    right = m[b] if m[flip_b] else transposed(m[b], rank)
-    return transposed(mt.matrix_solve(m[a], right, adjoint=m[adjoint] == m[flip_a]), rank)
-
-
-def product(left: TensorTerm, right: TensorTerm, flip_left: Var, flip_right: Var) -> TensorTerm:
+def product(left: TensorTerm, right: TensorTerm, flip_left: TensorTerm, flip_right: TensorTerm) -> TensorTerm:
     return any_of(
         mt.matmul(left, right, transpose_a=flip_left, transpose_b=flip_right),
         mt.batchmatmulv2(left, right, adj_x=flip_left, adj_y=flip_right),
     )
 
 
-solve = Rule(product(INVERSE, b, flip_a, flip_b), solved, when=can_be_solved, name="solve")
-"""`inv(a) @ b` → `solve(a, b)`. Solving is more accurate, and less work."""
+@rule(product(INVERSE, b, flip_a, flip_b), when=can_be_solved)
+def solve(m: Match) -> Tensor:
+    """`inv(a) @ b` → `solve(a, b)`. Solving is more accurate, and less work."""
+    rank = m.root.shape.rank or 2
+    right = transposed(m[b], rank) if m[flip_b] else m[b]
+    return mt.matrix_solve(m[a], right, adjoint=m[adjoint] != m[flip_a])
 
-solve_right = Rule(
-    product(b, INVERSE, flip_b, flip_a), solved_from_the_right, when=can_be_solved, name="solve_right"
-)
-"""`b @ inv(a)` → `transpose(solve(transpose(a), transpose(b)))`. Solving is more accurate, and less work."""
 
-RULES = [log_det, log_abs_det, solve, solve_right]
+@rule(product(b, INVERSE, flip_b, flip_a), when=can_be_solved)
+def solve_right(m: Match) -> Tensor:
+    """`b @ inv(a)` → `transpose(solve(transpose(a), transpose(b)))`. It is more accurate, and less work."""
+    rank = m.root.shape.rank or 2
+    right = m[b] if m[flip_b] else transposed(m[b], rank)
+    return transposed(mt.matrix_solve(m[a], right, adjoint=m[adjoint] == m[flip_a]), rank)

@@ -1,4 +1,4 @@
-"""The families of rules, gathered by what they promise. Where two rules match one tensor, the first fires."""
+"""The lists of rules, each with what it promises. Where two rules match one tensor, the first fires."""
 
 from metatf.rewriting import Rule
 from metatf.rules import (
@@ -10,13 +10,13 @@ from metatf.rules import (
     exponentials,
     factoring,
     fusion,
+    input_scaling,
     layout,
     linear_algebra,
     log_sums,
     logistic,
     matrix_chains,
     neutral,
-    normalization,
     padding,
     portable,
     powers,
@@ -27,52 +27,30 @@ from metatf.rules import (
     strides,
     strip,
 )
+from metatf.rules.definitions import rules_in
 
-SIMPLIFY: list[Rule] = [
-    *neutral.RULES,
-    *layout.RULES,
-    *casts.RULES,
-    *fusion.RULES,
-    *redundancy.RULES,
-    *branches.RULES,
-]
+SIMPLIFY: list[Rule] = rules_in(neutral, layout, casts, fusion, redundancy, branches)
 """Removes ops and changes no value, `nan` and `inf` included. -0.0 and subnormal numbers count as 0,
 and a matrix product may sum in any order."""
 
-ALGEBRA: list[Rule] = [
-    *cancellation.RULES,
-    *exponentials.RULES,
-    *powers.RULES,
-    *factoring.RULES,
-    *matrix_chains.RULES,
-    *fusion.RULES,
-]
+ALGEBRA: list[Rule] = rules_in(cancellation, exponentials, powers, factoring, matrix_chains, fusion)
 """Identities of real numbers. They may change rounding, and results at or beyond the edge of a domain."""
 
 STABILIZE: list[Rule] = [
-    *log_sums.RULES,
-    *logistic.RULES,
+    *rules_in(log_sums, logistic),
     exponentials.log_exp,
-    *softmax.RULES,
-    *linear_algebra.RULES,
+    *rules_in(softmax, linear_algebra),
 ]
 """Replaces formulas that overflow or cancel by ones that do not, in their gradients too."""
 
-INFERENCE: list[Rule] = [
-    *shapes.RULES,
-    *batch_norm.RULES,
-    *normalization.RULES,
-    *padding.RULES,
-    *strides.RULES,
-    *activations.RULES,
-    *slices.RULES,
-    *SIMPLIFY,
-]
+INFERENCE: list[Rule] = (
+    rules_in(shapes, batch_norm, input_scaling, padding, strides, activations, slices) + SIMPLIFY
+)
 """Makes a frozen network faster, and may change its rounding. It includes `SIMPLIFY`."""
 
-STRIP: list[Rule] = list(strip.RULES)
+STRIP: list[Rule] = rules_in(strip)
 """Removes assertions, prints, numeric checks and dropout. A model then accepts what it used to refuse."""
 
-PORTABLE: list[Rule] = list(portable.RULES)
+PORTABLE: list[Rule] = rules_in(portable)
 """Spells ops that the TFLite or the ONNX converter lacks with ones that both have. It may change rounding,
 and undoes part of `STABILIZE`, so apply it last and alone."""

@@ -12,20 +12,20 @@ from metatf.meta import mt, var
 from metatf.meta.facts import fill_of
 from metatf.meta.terms.rebuilding import retyped
 from metatf.patterns import any_of, rest
-from metatf.rewriting import Match, Rule
+from metatf.rewriting import Match, Rule, rule
 from metatf.rules.cancellation import stretched
 from metatf.rules.compensation import is_uncompensated
-from metatf.rules.conditions import in_dtype, widened
+from metatf.rules.precision import in_dtype, widened
 from metatf.rules.ranks import broadcast_in_any_order, has_few_axes
 
 x, y = var("x"), var("y")
 exp, log = mt.exp, mt.log
 
 where = mt.select
-"""It takes operands of one shape, but of any rank, which `SelectV2` does not."""
+"""`Select` needs operands of one shape, but unlike `SelectV2` it takes any rank."""
 
 Weighted = tuple[np.ndarray, Tensor]
-"""A term of a sum, after its constant weight."""
+"""The constant weight of a term of a sum, and the term."""
 
 MOST_TERMS = 32
 """How many terms of one sum are looked at."""
@@ -38,7 +38,7 @@ _SPLIT = -1
 
 
 def finite_or_zero(tensor: Tensor) -> Tensor:
-    """What can be subtracted from an infinity without giving `nan`."""
+    """`tensor`, with 0 where it is not finite. Subtracting that from an infinity gives no `nan`."""
     return where(mt.is_finite(tensor), tensor, mt.zeroslike(tensor))
 
 
@@ -97,7 +97,7 @@ def weight_of(tensor: Tensor) -> np.ndarray | None:
 
 
 def parts_of(weight: np.ndarray, op: Op) -> list[Weighted]:
-    """What `weight` times the result of `op` is the sum of; nothing if `op` is not linear."""
+    """The weighted terms whose sum is `weight` times the result of `op`; none if `op` is not linear."""
     if op.type in ("Add", "AddV2", "AddN"):
         return [(weight, operand) for operand in op.flat]
     if op.type == "Sub":
@@ -122,32 +122,6 @@ def terms_of(total: Tensor) -> list[Weighted]:
         if not parts:
             terms.append((weight, tensor))
     return terms
-
-
-@np.errstate(all="ignore")
-def in_log_space(m: Match) -> Tensor | None:
-    """The root's logarithm, if its terms are two or more exponentials, and else only constants."""
-    terms = terms_of(m.root.op.flat[0])
-    if m.root.op.type == "Log1p":
-        terms.append((np.ones(()), mt(np.ones((), m.root.dtype.as_numpy_dtype))))
-    if sum(term.op.type == "Exp" for _, term in terms) < 2:
-        return None
-    if not broadcast_in_any_order([m.root, *(term for _, term in terms)]):
-        return None
-    weights = []
-    for weight, term in terms:
-        value = 1 if term.op.type == "Exp" else weight_of(term)
-        if value is None or not np.isfinite(np.log(np.abs(weight * value))).all():
-            return None
-        weights.append(weight * value)
-    signs = [bool((weight > 0).all()) for weight in weights]
-    if all(signs):
-        logarithms = [logarithm_of(weight, term) for weight, (_, term) in zip(weights, terms, strict=True)]
-        return in_dtype(functools.reduce(log_add, logarithms), m.root.dtype)
-    if len(terms) == 2 and all(weight.ndim == 0 for weight in weights) and sorted(weights) == [-1, 1]:
-        first, second = (widened(term.op.flat[0]) for _, term in (terms if signs[0] else terms[::-1]))
-        return in_dtype(log_subtract(first, second), m.root.dtype)
-    return with_a_shift(m, [term for _, term in terms], weights) if any(signs) else None
 
 
 def logarithm_of(weight: np.ndarray, term: Tensor) -> Tensor:
@@ -192,13 +166,33 @@ def scaled_down(total: Tensor, shift: Tensor) -> Tensor:
 
 ANY_SUM = any_of(x + y, x - y, mt.addn([x, rest()]), x * y, x / y)
 
-log_add_exp = Rule(
-    any_of(log(exp(x) + exp(y)), log(exp(x) - exp(y)), log(ANY_SUM), mt.log1p(ANY_SUM)),
-    in_log_space,
-    when=is_float & has_few_axes & is_uncompensated,
-    name="log_add_exp",
-)
-"""`log(exp(x) ± exp(y) ± ...)` → `x + log(1 ± exp(y - x))`, for the larger `x`. The exponentials overflow, or
-underflow to 0."""
 
-RULES = [log_one_minus_exp, log_expm1, log_add_exp]
+@rule(
+    any_of(log(exp(x) + exp(y)), log(exp(x) - exp(y)), log(ANY_SUM), mt.log1p(ANY_SUM)),
+    when=is_float & has_few_axes & is_uncompensated,
+)
+@np.errstate(all="ignore")
+def log_add_exp(m: Match) -> Tensor | None:
+    """`log(exp(x) ± exp(y) ± ...)` → `x + log(1 ± exp(y - x))`, for the larger `x`. The exponentials
+    overflow, or underflow to 0."""
+    terms = terms_of(m.root.op.flat[0])
+    if m.root.op.type == "Log1p":
+        terms.append((np.ones(()), mt(np.ones((), m.root.dtype.as_numpy_dtype))))
+    if sum(term.op.type == "Exp" for _, term in terms) < 2:
+        return None
+    if not broadcast_in_any_order([m.root, *(term for _, term in terms)]):
+        return None
+    weights = []
+    for weight, term in terms:
+        value = 1 if term.op.type == "Exp" else weight_of(term)
+        if value is None or not np.isfinite(np.log(np.abs(weight * value))).all():
+            return None
+        weights.append(weight * value)
+    signs = [bool((weight > 0).all()) for weight in weights]
+    if all(signs):
+        logarithms = [logarithm_of(weight, term) for weight, (_, term) in zip(weights, terms, strict=True)]
+        return in_dtype(functools.reduce(log_add, logarithms), m.root.dtype)
+    if len(terms) == 2 and all(weight.ndim == 0 for weight in weights) and sorted(weights) == [-1, 1]:
+        first, second = (widened(term.op.flat[0]) for _, term in (terms if signs[0] else terms[::-1]))
+        return in_dtype(log_subtract(first, second), m.root.dtype)
+    return with_a_shift(m, [term for _, term in terms], weights) if any(signs) else None

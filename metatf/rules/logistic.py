@@ -81,16 +81,3 @@ mirrored_sigmoid = Rule(
 
 written_swish = Rule(x / (1 + exp(-x)), x * sigmoid(x), when=is_float, name="written_swish")
 """`x / (1 + exp(-x))` → `x * sigmoid(x)`. Where `exp` overflows, the gradient is `nan`."""
-
-RULES = [
-    softplus,
-    log_sigmoid,
-    log_one_minus_sigmoid,
-    log1p,
-    log1p_negative,
-    expm1,
-    expm1_negative,
-    written_sigmoid,
-    mirrored_sigmoid,
-    written_swish,
-]

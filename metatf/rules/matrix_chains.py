@@ -9,7 +9,8 @@ from metatf.meta import mt, var
 from metatf.meta.terms.types import TensorTerm
 from metatf.patterns import any_of
 from metatf.rewriting import Match
-from metatf.rules.conditions import equation, is_wide_float
+from metatf.rules.definitions import equation
+from metatf.rules.precision import is_wide_float
 
 LONGEST_CHAIN = 16
 """How many matrices are ordered at once. The search takes cubic time, so a longer chain goes in parts."""
@@ -93,5 +94,3 @@ matrix_chain = equation(
 )
 """`(a @ b) @ v` → `a @ (b @ v)`, or whichever order is cheapest. For a vector `v`, that is quadratic
 work in place of cubic."""
-
-RULES = [matrix_chain]

@@ -9,7 +9,7 @@ from metatf.meta.facts import element_count, fill_of
 from metatf.meta.terms.types import TensorTerm
 from metatf.patterns import any_of, bind, const
 from metatf.rewriting import Match
-from metatf.rules.conditions import equation
+from metatf.rules.definitions import equation
 
 x, y, e = var("x"), var("y"), var("e")
 
@@ -68,5 +68,3 @@ identity = equation(mt.identity(x), x, when=stays_in_place, name="identity")
 
 sum_of_one = equation(mt.addn([x]), x, name="sum_of_one")
 """`add_n([x])` → `x`. Left by code that sums a list of losses."""
-
-RULES = [plus_zero, times_one, and_true, double_negation, plus_negative, minus_negative, identity, sum_of_one]

@@ -8,9 +8,8 @@ from metatf.extend import Tensor
 from metatf.guards import is_float
 from metatf.meta import mt, var
 from metatf.patterns import any_of, const
-from metatf.rewriting import Match
-from metatf.rules.conditions import equation
-from metatf.rules.layers import Layer, convolution, x
+from metatf.rewriting import Match, rule
+from metatf.rules.linear_layers import LinearLayer, convolution, x
 
 pads = var("pads")
 
@@ -25,8 +24,8 @@ def same_padding(size: int | None, window: int, stride: int) -> list[int] | None
     return [total // 2, total - total // 2]
 
 
-def pinned(image: Tensor, axes: list[int], paddings: np.ndarray | None = None) -> Tensor:
-    """An image that must keep its sizes along these axes. With a stride, what `SAME` adds depends on them.
+def with_fixed_sizes(image: Tensor, axes: list[int], paddings: np.ndarray | None = None) -> Tensor:
+    """`image`, with its sizes along these axes fixed. With a stride, what `SAME` adds depends on them.
 
     `set_shapes` puts the `paddings` back before it changes those sizes. Without any, it refuses.
     """
@@ -35,17 +34,19 @@ def pinned(image: Tensor, axes: list[int], paddings: np.ndarray | None = None) -
     return mt.ensureshape(image, attrs={"shape": shape, **folded})
 
 
-def is_dilated(layer: Layer) -> bool:
+def is_dilated(layer: LinearLayer) -> bool:
     return set(layer.attr["dilations"]) != {1}
 
 
-def takes_explicit_padding(layer: Layer) -> bool:
-    """With it a depthwise layer can have no bias, and the gradient's kernels know only plain layers."""
+def takes_explicit_padding(layer: LinearLayer) -> bool:
+    """Whether a layer is a plain convolution. Only that takes explicit padding, in its gradient too."""
     return not (layer.is_depthwise or is_dilated(layer) or layer.channels_first) and layer.is_ungrouped
 
 
-def with_own_padding(m: Match) -> Tensor | None:
-    layer = Layer.at(m.root)
+@rule(convolution(PADDED), when=is_float, same_gradient=True)
+def fold_pad(m: Match) -> Tensor | None:
+    """`conv(pad(x), w)` → `conv(x, w, padding)`. `Pad` copies the whole image."""
+    layer = LinearLayer.at(m.root)
     if layer is None or layer.attr["padding"] == "SAME" or m[pads].shape != (4, 2) or (m[pads] < 0).any():
         return None
     if layer.is_depthwise and is_dilated(layer):
@@ -67,10 +68,8 @@ def with_own_padding(m: Match) -> Tensor | None:
     ]
     if takes_explicit_padding(layer) and np.less(widths, windows).all():
         return layer.over(m[x], padding="EXPLICIT", explicit_paddings=tuple(total.ravel().tolist()))
-    return layer.over(pinned(m[x], axes, total), padding="SAME", explicit_paddings=()) if is_same else None
-
-
-fold_pad = equation(convolution(PADDED), with_own_padding, when=is_float, name="fold_pad")
-"""`conv(pad(x), w)` → `conv(x, w, padding)`. `Pad` copies the whole image."""
-
-RULES = [fold_pad]
+    return (
+        layer.over(with_fixed_sizes(m[x], axes, total), padding="SAME", explicit_paddings=())
+        if is_same
+        else None
+    )

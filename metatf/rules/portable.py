@@ -16,20 +16,19 @@ from kanren import run
 from numpy.polynomial import Chebyshev, Polynomial
 
 from metatf._tf import eager_mode
-from metatf.extend import rebuilt, value_of
+from metatf.extend import Tensor, op_of, rebuilt, value_of
 from metatf.graph.program.inlining import any_call
 from metatf.guards import has_dtype, is_float, is_real
-from metatf.meta import TFlowMetaTensor as Tensor
 from metatf.meta import mt, var
 from metatf.meta.convert.function_defs import called_function
 from metatf.patterns import any_of, gelu
 from metatf.relations import matcho
-from metatf.rewriting import Match
-from metatf.rules.conditions import equation, in_dtype, widened
-from metatf.rules.padding import pinned, same_padding
+from metatf.rewriting import Match, rule
+from metatf.rules.definitions import equation
+from metatf.rules.layer_guards import keeps_shape, passes_gradient
+from metatf.rules.padding import same_padding, with_fixed_sizes
+from metatf.rules.precision import in_dtype, widened
 from metatf.rules.ranks import MOST_AXES, has_few_axes
-from metatf.rules.strip import every
-from metatf.rules.whole_layers import keeps_shape, passes_gradient
 
 x, y, z, attrs = var("x"), var("y"), var("z"), var("attrs")
 where = mt.selectv2
@@ -51,7 +50,7 @@ _OPS_AFTER_ERF = 4
 
 
 def polynomial(value: Tensor, coefficients: Sequence[float]) -> Tensor:
-    """The constant coefficient comes first."""
+    """A polynomial by Horner's rule. The constant coefficient comes first."""
     result = value * coefficients[-1]
     for coefficient in reversed(coefficients[1:-1]):
         result = (result + coefficient) * value
@@ -59,12 +58,12 @@ def polynomial(value: Tensor, coefficients: Sequence[float]) -> Tensor:
 
 
 def clipped(value: Tensor, limit: float) -> Tensor:
-    """Keeps the branch of a `where` that is not taken finite."""
+    """`value`, clipped so that the untaken branch of a `where` stays finite."""
     return mt.maximum(mt.minimum(value, limit), -limit)
 
 
 def sign_of(value: Tensor) -> Tensor:
-    """It is 1 at 0, where `sign` and `abs` would give a formula a gradient of 0."""
+    """The sign, but 1 at 0. With `sign` or `abs`, a formula would have a gradient of 0 there."""
     return 1 - 2 * mt.cast(value < 0, value.dtype)
 
 
@@ -79,9 +78,7 @@ def of_x(formula: Callable[[Tensor], Tensor]) -> Callable[[Match], Tensor]:
 def erfc_of(value: Tensor) -> Tensor:
     size = mt.minimum(value * sign_of(value), _ERFC_VANISHES)
     t = 1 / (1 + 0.5 * size)
-    head = (
-        mt.floor(size * 16) / 16
-    )  # its square is exact, where that of `size` would cost the tail two digits
+    head = mt.floor(size * 16) / 16  # its square is exact; rounding `size**2` would cost two digits
     tail = (
         t * mt.exp(polynomial(t, _ERFC_EXPONENT) - (size - head) * (size + head)) * mt.exp(-mt.square(head))
     )
@@ -126,7 +123,7 @@ erf = equation(mt.erf(x), of_x(erf_of), when=is_single_or_half & is_outside_gelu
 
 
 def log1p_of(value: Tensor) -> Tensor:
-    """Near 0 it is `2 * atanh(x / (2 + x))`, whose series gains almost two digits with each term."""
+    """`log1p(x)`. Near 0 it is `2 * atanh(x / (2 + x))`, whose series converges fast."""
     small = clipped(value, 0.25)
     ratio = small / (2 + small)
     series = [2 / (2 * n + 1) for n in range(10 if value.dtype == tf.float64 else 5)]
@@ -134,7 +131,7 @@ def log1p_of(value: Tensor) -> Tensor:
 
 
 def cosh_of(value: Tensor) -> Tensor:
-    """Near 0 the gradients of the two exponentials would cancel. And `exp(x)` overflows before `cosh(x)`."""
+    """`cosh(x)`. In the plain formula the gradients cancel near 0, and `exp(x)` overflows too soon."""
     near = mt.rsqrt(1 - mt.square(mt.tanh(clipped(value, 0.5))))
     far = mt.exp(abs(value) - 1) * (math.e / 2) + 0.5 * mt.exp(-abs(value))
     return where(abs(value) < 0.5, near, far)
@@ -155,13 +152,13 @@ def acosh_of(value: Tensor) -> Tensor:
 
 
 def expm1_of(value: Tensor) -> Tensor:
-    """Far below 0 the gradient of the product would cancel, and far above it would be `0 * inf`."""
+    """`expm1(x)`. The product serves only near 0, since its gradient cancels or is `0 * inf` elsewhere."""
     small = clipped(value, 1)
     return where(abs(value) < 1, mt.tanh(0.5 * small) * (mt.exp(small) + 1), mt.exp(value) - 1)
 
 
-def other_side(value: Tensor) -> Tensor:
-    """The third side of a right triangle whose longest is 1."""
+def complement(value: Tensor) -> Tensor:
+    """`sqrt(1 - x**2)`, without cancellation near 1."""
     return mt.sqrt(1 - value) * mt.sqrt(1 + value)
 
 
@@ -183,10 +180,10 @@ no_tan = equation(mt.tan(x), of_x(lambda a: mt.sin(a) / mt.cos(a)), when=is_floa
 no_atan = equation(mt.atan(x), of_x(lambda a: mt.atan2(a, mt.oneslike(a))), when=is_float, name="no_atan")
 """`atan(x)` → `atan2(x, 1)`. TFLite lacks it."""
 
-no_asin = equation(mt.asin(x), of_x(lambda a: mt.atan2(a, other_side(a))), when=is_float, name="no_asin")
+no_asin = equation(mt.asin(x), of_x(lambda a: mt.atan2(a, complement(a))), when=is_float, name="no_asin")
 """`asin(x)` → `atan2(x, sqrt(1 - x ** 2))`. TFLite lacks it."""
 
-no_acos = equation(mt.acos(x), of_x(lambda a: mt.atan2(other_side(a), a)), when=is_float, name="no_acos")
+no_acos = equation(mt.acos(x), of_x(lambda a: mt.atan2(complement(a), a)), when=is_float, name="no_acos")
 """`acos(x)` → `atan2(sqrt(1 - x ** 2), x)`. TFLite lacks it."""
 
 no_asinh = equation(mt.asinh(x), of_x(asinh_of), when=can_select, name="no_asinh")
@@ -220,11 +217,11 @@ def unless_zero(formula: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Match]
     def replacement(m: Match) -> Tensor:
         is_zero = mt.equal(m[x], 0)
         one = mt.oneslike(m[y])
-        # Where it can, `y` stays as it is, since the gradient for `x` depends on it.
+        # Keep `y` wherever the slope is finite, since the gradient for `x` depends on it.
         has_slope = abs(mt.stopgradient(formula(one, m[y]))) < np.inf
         factor = m[x] if has_a_slope_at_zero(m.root.op.type) else m[x] * mt.cast(~is_zero, m[x].dtype)
         result = formula(factor, where(is_zero & ~has_slope, one, m[y]))
-        # tf2onnx makes products of that `where`, so an infinite `y` gets through. It keeps those about nan.
+        # tf2onnx turns that `where` into products, which let an infinite `y` through. It keeps this one.
         zero, nan = (mt(np.array(value, m[x].dtype.as_numpy_dtype)) for value in (0, np.nan))
         return where(mt.is_nan(result), where(is_zero, zero, nan), result)
 
@@ -279,11 +276,6 @@ prevent_gradient = equation(mt.preventgradient(x, message=z), mt.stopgradient(x)
 # Ops that move data
 
 
-def one_shape(m: Match) -> Tensor:
-    op = m.root.op
-    return mt.shape(op.flat[m.root.value_index], out_type=m.root.dtype)
-
-
 def sliced(value: Tensor, axis: int, part: slice) -> Tensor:
     return value[(*[slice(None)] * axis, part)]
 
@@ -297,7 +289,9 @@ def remainder(shift: int | Tensor, size: int | Tensor) -> int | Tensor:
     return (dividend % size + size) % size
 
 
-def rolled(m: Match) -> Tensor | None:
+@rule(mt.roll(x, y, z), when=has_few_axes, same_gradient=True)
+def roll(m: Match) -> Tensor | None:
+    """`roll(x, shift, axis)` → two slices, joined in the other order. TFLite lacks it."""
     result, dims, shifts, axes = m[x], m[x].shape.dims, value_of(m[y]), value_of(m[z])
     if dims is None or axes is None or m[y].shape.dims != axes.shape:
         return None
@@ -310,8 +304,12 @@ def rolled(m: Match) -> Tensor | None:
     return result
 
 
-def patches_by_slices(m: Match) -> Tensor | None:
-    """A patch lists its rows, then its columns, then the channels. So the columns are joined first."""
+@rule(mt.extractimagepatches(x, attrs=attrs), when=is_real, same_gradient=True)
+def patches(m: Match) -> Tensor | None:
+    """`extract_patches(x)` → a slice for each row and column. TFLite lacks it.
+
+    A patch is ordered by row, then column, then channel. So the columns are joined first.
+    """
     result, attr, dims = m[x], m.root.op.node_def.attr, m[x].shape.dims or [None] * 4
     for axis in 2, 1:
         count, stride, rate = (attr[key][axis] for key in ("ksizes", "strides", "rates"))
@@ -320,7 +318,7 @@ def patches_by_slices(m: Match) -> Tensor | None:
             sides = same_padding(dims[axis], reach + 1, stride)
             if sides is None:
                 return None
-            result = pinned(result, [axis]) if stride > 1 else result
+            result = with_fixed_sizes(result, [axis]) if stride > 1 else result
             result = mt.pad(result, [sides if each == axis else [0, 0] for each in range(4)])
         starts = range(0, reach + 1, rate)
         parts = [sliced(result, axis, slice(start, start - reach or None, stride)) for start in starts]
@@ -328,7 +326,9 @@ def patches_by_slices(m: Match) -> Tensor | None:
     return result
 
 
-def expanded_first(m: Match) -> Tensor | None:
+@rule(mt.stridedslice(x, var(), var(), var(), attrs=attrs), same_gradient=True)
+def new_axes(m: Match) -> Tensor | None:
+    """`x[None, :n]` → `expand_dims(x, 0)[:, :n]`. TFLite cannot add an axis to a slice of two open sizes."""
     op = m.root.op
     masks = {key: op.node_def.attr[f"{key}_mask"] for key in ("begin", "end", "ellipsis", "shrink_axis")}
     added, dims = op.node_def.attr["new_axis_mask"] & ~masks["ellipsis"], m[x].shape.dims
@@ -352,24 +352,20 @@ def expanded_first(m: Match) -> Tensor | None:
     )
 
 
-roll = equation(mt.roll(x, y, z), rolled, when=has_few_axes, name="roll")
-"""`roll(x, shift, axis)` → two slices, joined in the other order. TFLite lacks it."""
-
-patches = equation(mt.extractimagepatches(x, attrs=attrs), patches_by_slices, when=is_real, name="patches")
-"""`extract_patches(x)` → a slice for each row and column. TFLite lacks it."""
-
-new_axes = equation(mt.stridedslice(x, var(), var(), var(), attrs=attrs), expanded_first, name="new_axes")
-"""`x[None, :n]` → `expand_dims(x, 0)[:, :n]`. TFLite cannot add an axis to a slice of two open sizes."""
-
-shape_n = equation(Tensor(every("ShapeN"), var()), one_shape, name="shape_n")
-"""`shape_n([x, y])` → `shape(x)`, `shape(y)`. Both converters lack it."""
+@rule("ShapeN", same_gradient=True)
+def shape_n(m: Match) -> Tensor:
+    """`shape_n([x, y])` → `shape(x)`, `shape(y)`. Both converters lack it."""
+    op = m.root.op
+    return mt.shape(op.flat[m.root.value_index], out_type=m.root.dtype)
 
 
 # Calls
 
 
-def opened(m: Match) -> Tensor | None:
-    call = m.root.op
+@rule(["PartitionedCall", "StatefulPartitionedCall"], same_gradient=True)
+def compiled_call(m: Match) -> Tensor | None:
+    """A call with `jit_compile=True` → its ops. ONNX lacks it, and Keras puts grouped convolutions in one."""
+    call = op_of(m.root)
     if not call.node_def.attr.get("_XlaMustCompile") or not call.has_one_output or not any_call(call):
         return None
     function = called_function(call.node_def, call.node_def.attr["f"].name)
@@ -383,18 +379,3 @@ def opened(m: Match) -> Tensor | None:
     (result,) = rebuilt(function.results, list(zip(arguments, call.flat, strict=True)))
     # Without oneDNN, TensorFlow fails on a convolution in groups that it has fused with the bias after it.
     return mt.ensureshape(result, shape=m.root.shape.dims)
-
-
-compiled_call = equation(
-    any_of(every("PartitionedCall").output(0), every("StatefulPartitionedCall").output(0)),
-    opened,
-    name="compiled_call",
-)
-"""A call with `jit_compile=True` → its ops. ONNX lacks it, and Keras wraps convolutions in groups in one."""
-
-RULES = [
-    *(plain_gelu, erfc, erf),
-    *(no_log1p, no_expm1, no_cosh, no_sinh, no_tan, no_atan, no_asin, no_acos, no_asinh, no_acosh, no_atanh),
-    *(xlogy, xlog1py, xdivy, mul_no_nan, inv, clip, l2_loss, euclidean_norm),
-    *(real_adjoint, hint, prevent_gradient, roll, patches, new_axes, shape_n, compiled_call),
-]

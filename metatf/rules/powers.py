@@ -8,7 +8,8 @@ from metatf.guards import guard, is_float, is_unshared
 from metatf.meta import mt, var
 from metatf.patterns import any_of, const
 from metatf.rewriting import Match
-from metatf.rules.conditions import equation, is_wide_float
+from metatf.rules.definitions import equation
+from metatf.rules.precision import is_wide_float
 from metatf.rules.ranks import may_regroup
 
 x, a, b, n = var("x"), var("a"), var("b"), var("n")
@@ -66,16 +67,3 @@ power_of_power = equation(
     name="power_of_power",
 )
 """`(x**a) ** n` → `x ** (a * n)`, for a whole `n`. One power replaces two."""
-
-RULES = [
-    first_power,
-    second_power,
-    half_power,
-    inverse_power,
-    inverse_root,
-    root_of_square,
-    square_of_root,
-    power_product,
-    power_quotient,
-    power_of_power,
-]

@@ -7,13 +7,12 @@ from collections import Counter
 import numpy as np
 import tensorflow as tf
 
-from metatf.extend import Op, Tensor, is_pure_value, postorder, value_of
+from metatf.extend import Op, Tensor, postorder, value_of
 from metatf.guards import No, guard
 from metatf.meta import mt, var
 from metatf.meta.facts import fill_of
 from metatf.ops.families import Family
-from metatf.ops.values import compact
-from metatf.rewriting import Match, Rule
+from metatf.rewriting import Match, rule
 
 FOLDED_ELEMENTS = 2**16
 """The most elements that an op may read from one input, or give, and still be folded into a constant."""
@@ -28,7 +27,7 @@ COMPUTABLE = Family.where(is_computable=True)
 _FOLDABLE = COMPUTABLE | {"Rank", "Shape", "Size", "StopGradient"}
 
 _MOST_STEPS = 8
-"""How many ops that were too large to fold one fold looks through, as a lookup does through its `range`."""
+"""How many unfolded ops one fold looks through. A lookup may be small although its `range` is too large."""
 
 
 def steps_before(root: Op) -> list[Op] | None:
@@ -47,14 +46,11 @@ def has_constant_inputs(m: Match) -> bool:
     if not isinstance(m.root, Tensor) or m.root.op.type not in _FOLDABLE:
         return False
     steps = steps_before(m.root.op)
-    if not steps:
-        return steps is not None
-    memory = getattr(m.subject, "memory", None)
-    return memory is not None and all(is_pure_value(op, memory) for op in steps)
+    return steps is not None and all(map(m.is_pure, steps))
 
 
 def as_constant(value: np.ndarray) -> Tensor:
-    """A constant whose elements are all one number is stored as that number."""
+    """The constant for a value. If its elements are all one number, it is stored as that number."""
     constant = mt(value)
     fill = fill_of(constant) if value.nbytes > FOLDED_GROWTH else None
     return constant if fill is None else mt(np.broadcast_to(fill, value.shape))
@@ -66,16 +62,16 @@ def stored_bytes(constant: Tensor) -> int:
 
 @guard
 def keeps_the_file_small(m: Match) -> bool | No:
-    """Weights that are packed, in a small dtype or as a table and its indices, stay packed."""
+    """The value is about as small as its inputs. So quantized or table-coded weights are not expanded."""
     value = value_of(m.root, FOLDED_ELEMENTS)
-    if value is None or compact(value).nbytes <= FOLDED_GROWTH:
+    if value is None or value.nbytes <= FOLDED_GROWTH or not any(value.strides):
         return True
-    freed = sum(map(stored_bytes, constants_that_go(m)))
+    freed = sum(map(stored_bytes, freed_constants(m)))
     growth = stored_bytes(as_constant(value)) - freed // len(m.root.op.outputs)
     return growth <= FOLDED_GROWTH or No(f"its value would take {growth:,} more bytes than its inputs")
 
 
-def constants_that_go(m: Match) -> list[Tensor]:
+def freed_constants(m: Match) -> list[Tensor]:
     """The stored constants that nothing but the root needs."""
     found, reads = [], Counter[int]()
     steps = set(map(id, [m.root.op, *(steps_before(m.root.op) or ())]))
@@ -89,39 +85,25 @@ def constants_that_go(m: Match) -> list[Tensor]:
     return found
 
 
-def folded(m: Match) -> Tensor | None:
-    # If TensorFlow fails to compute it, the error is for whoever runs the graph and takes this branch.
+@rule(var(), when=has_constant_inputs, pays=keeps_the_file_small, same_gradient=True)
+def fold_constants(m: Match) -> Tensor | None:
+    """`f(constants)` → its value, unless that makes the file larger. Other rules can then read the value."""
+    # An op that fails has no value. It stays, and fails when the graph runs.
     value = value_of(m.root, FOLDED_ELEMENTS)
     return None if value is None or value.size > FOLDED_ELEMENTS else as_constant(value)
 
 
-fold_constants = Rule(
-    var(),
-    folded,
-    when=has_constant_inputs,
-    pays=keeps_the_file_small,
-    name="fold_constants",
-    same_gradient=True,
-)
-"""`f(constants)` → its value, unless that makes the file larger. Other rules can then read the value."""
-
-
-def earlier_twin(m: Match) -> Tensor | None:
-    # An `Identity` that is still there holds a name or a place, and merging it would only make another.
+@rule(var(), same_gradient=True)
+def common_subexpression(m: Match) -> Tensor | None:
+    """`f(x)`, `f(x)` → one `f(x)`. A pure op gives the same value each time."""
+    # A remaining `Identity` carries a name or a device, so merging it would only make another.
     if not isinstance(m.root, Tensor) or m.root.op.type == "Identity":
         return None
     # A bare GraphDef does not say which string constant its saver feeds a file name into.
     if m.root.op.type == "Const" and m.root.dtype == tf.string:
         return None
-    # The gradients of its uses would be added in 16 bits, where they may overflow.
+    # The gradients of a merged cast's uses would be added in 16 bits, where they may overflow.
     is_to_half = m.root.op.type == "Cast" and m.root.dtype in (tf.float16, tf.bfloat16)
     if is_to_half and m.root.op.flat[0].dtype in (tf.float32, tf.float64):
         return None
     return m.twin()
-
-
-common_subexpression = Rule(var(), earlier_twin, name="common_subexpression", same_gradient=True)
-"""`f(x)`, `f(x)` → one `f(x)`. A pure op gives the same value each time."""
-
-FOLDING = [fold_constants]
-RULES = [*FOLDING, common_subexpression]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 
-class Range(NamedTuple):
+class Magnitudes(NamedTuple):
     """The magnitudes that matter in one dtype."""
 
     smallest: float
@@ -18,19 +18,19 @@ class Range(NamedTuple):
     """Less than this can be added to any finite number, and the sum is finite."""
 
 
-_RANGES = {
-    "float16": Range(2.0**-14, 2.0**-23, 2.0**4),
-    "bfloat16": Range(2.0**-126, 2.0**-100, 2.0**119),
-    "float32": Range(2.0**-126, 2.0**-100, 2.0**103),
-    "float64": Range(2.0**-1022, 2.0**-960, 2.0**970),
+_MAGNITUDES = {
+    "float16": Magnitudes(2.0**-14, 2.0**-23, 2.0**4),
+    "bfloat16": Magnitudes(2.0**-126, 2.0**-100, 2.0**119),
+    "float32": Magnitudes(2.0**-126, 2.0**-100, 2.0**103),
+    "float64": Magnitudes(2.0**-1022, 2.0**-960, 2.0**970),
 }
 SIGNIFICANT_BITS = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
 _COARSEST_ROUNDING = 2.0**-7
-"""That of bfloat16. A larger relative error can only come from underflow."""
+"""The relative rounding error of bfloat16. A larger relative error can only come from underflow."""
 
 _LARGEST_WRITTEN = 2**10
 _WRITTEN_BITS = 4
-"""The weights of a filter that a person wrote, such as Sobel's, have no more significant bits."""
+"""Limits on the size and the significant bits of a hand-written filter's weights, such as Sobel's."""
 
 EXTREME_SCALE = 2.0**24
 """Past this factor, an operand of a product may leave the range that the product stays in."""
@@ -44,7 +44,7 @@ def rescaled(weights: np.ndarray, scale: np.ndarray) -> np.ndarray | None:
     """
     working = np.float64 if weights.dtype == np.float64 else np.float32
     result = np.asarray(weights * scale.astype(working), weights.dtype)
-    magnitudes, limits = np.abs(result), _RANGES[weights.dtype.name]
+    magnitudes, limits = np.abs(result), _MAGNITUDES[weights.dtype.name]
     if not np.isfinite(magnitudes.max(initial=0)):
         return None
     if magnitudes.min(initial=np.inf) < limits.smallest:
@@ -58,14 +58,14 @@ def rescaled(weights: np.ndarray, scale: np.ndarray) -> np.ndarray | None:
     return result
 
 
-def harmless_ratio(dtype: np.dtype) -> float:
-    """How many times a result a value may be, for its rounding to spoil only a third of the digits."""
+def tolerable_ratio(dtype: np.dtype) -> float:
+    """How much larger than a result a value may be, for its rounding to cost only a third of the digits."""
     return float(2 ** (SIGNIFICANT_BITS[dtype.name] / 3))
 
 
-def harmless_offset(dtype: np.dtype) -> float:
-    """How many times a result an offset may be, for its rounding to count as the result's own."""
-    return min(harmless_ratio(dtype), 32.0)
+def tolerable_offset(dtype: np.dtype) -> float:
+    """How much larger than a result an offset may be, if its rounding is to be as small as the result's."""
+    return min(tolerable_ratio(dtype), 32.0)
 
 
 def are_short(values: np.ndarray, bits: int) -> np.ndarray:
@@ -74,8 +74,8 @@ def are_short(values: np.ndarray, bits: int) -> np.ndarray:
     return np.asarray(whole == np.round(whole))
 
 
-def written_columns(matrix: np.ndarray) -> np.ndarray:
-    """The columns that look written, not trained: short or whole numbers, whose products may be exact."""
+def short_columns(matrix: np.ndarray) -> np.ndarray:
+    """The columns of whole numbers, or of numbers with few bits. Products with those may be exact."""
     for rows in slice(4), slice(None):  # a few trained weights are enough to tell
         part = np.asarray(matrix[rows], np.float64)
         is_whole = (part == np.round(part)) & (np.abs(part) < _LARGEST_WRITTEN)
@@ -85,5 +85,5 @@ def written_columns(matrix: np.ndarray) -> np.ndarray:
 
 def as_offset(values: np.ndarray, dtype: np.dtype) -> np.ndarray | None:
     """`values` in a dtype; `None` if adding them could overflow where the sum that they came from did not."""
-    fits = (np.abs(values) < _RANGES[dtype.name].largest_offset).all()
+    fits = (np.abs(values) < _MAGNITUDES[dtype.name].largest_offset).all()
     return values.astype(dtype) if fits else None

@@ -16,8 +16,7 @@ from metatf.meta.facts import Size, Symbolic, elements_of
 from metatf.meta.terms.keys import is_same
 from metatf.ops import traits
 from metatf.patterns import any_of
-from metatf.rewriting import Match
-from metatf.rules.conditions import equation
+from metatf.rewriting import Match, rule
 
 x = var("x")
 
@@ -39,13 +38,15 @@ def origin_of(m: Match, symbol: str, start: Tensor) -> Origin | None:
         if tensor.op.type in traits.FLOW:
             break  # what lies before may be in another frame of a version 1 loop
         # A reshape's last operand, its shape, is the shorter way back.
-        tensor = next((operand for operand in reversed(tensor.op.flat) if mentions(operand, symbol)), None)
+        tensor = next(
+            (operand for operand in reversed(tensor.op.flat) if depends_on_symbol(operand, symbol)), None
+        )
     if found is not None and not found[0].op.deps:
         inputs[symbol] = found  # any other op may be rebuilt
     return found
 
 
-def mentions(tensor: Tensor, symbol: str) -> bool:
+def depends_on_symbol(tensor: Tensor, symbol: str) -> bool:
     sizes = (*(sizes_of(tensor) or ()), *(elements_of(tensor) or ()))
     return any(isinstance(size, Symbolic) and symbol in size.symbols for size in sizes)
 
@@ -69,24 +70,21 @@ def shape_tensor(m: Match, sizes: Sequence[Size], start: Tensor, dtype: tf.DType
     return mt.Pack(entries)
 
 
-def as_a_constant(m: Match) -> Tensor | None:
+@rule(
+    any_of(
+        *(mt.Shape(x, out_type=var()), mt.Size(x, out_type=var()), mt.Rank(x)),
+        *(mt.StridedSlice(x, var(), var(), var(), attrs=var()), mt.GatherV2(x, var(), var())),
+    ),
+    same_gradient=True,
+)
+def fixed_sizes(m: Match) -> Tensor | None:
+    """`shape(x)`, `shape(x)[2]`, `size(x)` → a constant, where the sizes are fixed. The arithmetic on them
+    then folds, and `x` has one use less."""
     elements = elements_of(m.root)
     numbers = [element for element in elements or () if isinstance(element, int)]
     if elements is None or len(numbers) < len(elements) or max(numbers, default=0) > m.root.dtype.max:
         return None
     return mt(np.array(numbers, m.root.dtype.as_numpy_dtype).reshape(-1 if sizes_of(m.root) else ()))
-
-
-fixed_sizes = equation(
-    any_of(
-        *(mt.Shape(x, out_type=var()), mt.Size(x, out_type=var()), mt.Rank(x)),
-        *(mt.StridedSlice(x, var(), var(), var(), attrs=var()), mt.GatherV2(x, var(), var())),
-    ),
-    as_a_constant,
-    name="fixed_sizes",
-)
-"""`shape(x)`, `shape(x)[2]`, `size(x)` → a constant, where the sizes are fixed. The arithmetic on them then
-folds, and `x` has one use less."""
 
 
 @guard
@@ -95,23 +93,18 @@ def is_unconditional(m: Match) -> bool | No:
     return not m[x].op.guarded or No("control flow or an effect comes before the tensor")
 
 
-def from_origins(m: Match) -> Tensor | None:
+@rule(
+    mt.Shape(x, out_type=var()),
+    when=is_unconditional,
+    examples=[(lambda t: tf.shape(tf.transpose(t)), tf.TensorSpec([None, 3]))],
+    same_gradient=True,
+)
+def open_sizes(m: Match) -> Tensor | None:
+    """`shape(f(x))` → the sizes of `x` that it is made of. All the layers then share one piece of shape
+    arithmetic, and a slice can move past them."""
     sizes = sizes_of(m[x]) or ()
     symbols = [symbol for size in sizes if isinstance(size, Symbolic) for symbol in size.symbols]
     origins = [origin_of(m, symbol, m[x]) for symbol in symbols]
     if not origins or any(origin is None or is_same(origin[0], m[x]) for origin in origins):
         return None
     return shape_tensor(m, sizes, m[x], m.root.dtype)
-
-
-open_sizes = equation(
-    mt.Shape(x, out_type=var()),
-    from_origins,
-    when=is_unconditional,
-    name="open_sizes",
-    examples=[(lambda t: tf.shape(tf.transpose(t)), tf.TensorSpec([None, 3]))],
-)
-"""`shape(f(x))` → the sizes of `x` that it is made of. All the layers then share one piece of shape
-arithmetic, and a slice can move past them."""
-
-RULES = [fixed_sizes, open_sizes]

@@ -21,7 +21,7 @@ from metatf.meta.terms.rebuilding import retyped
 from metatf.patterns import any_of, const
 from metatf.rewriting import Match
 from metatf.rules.axes import RESHAPES, Axes, operand_axes
-from metatf.rules.conditions import equation
+from metatf.rules.definitions import equation
 from metatf.rules.ranks import MOST_AXES
 from metatf.rules.shapes import shape_tensor
 
@@ -213,5 +213,3 @@ slice_earlier = equation(
 )
 """`f(x)[:, 0]` → `f(x[:, 0])`, as far back as nothing else needs the other rows. A classifier reads one token
 of its last layer, which then needs the rest only for attention's keys and values."""
-
-RULES = [slice_earlier]

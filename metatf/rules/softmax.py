@@ -14,20 +14,20 @@ from metatf.meta import mt, var
 from metatf.meta.terms.keys import is_same
 from metatf.meta.terms.types import TensorTerm
 from metatf.patterns import any_of, bind, const
-from metatf.rewriting import Match, Rule
+from metatf.rewriting import Match, Rule, rule
 from metatf.rules.compensation import is_uncompensated
-from metatf.rules.conditions import in_dtype, widened
 from metatf.rules.log_sums import finite_or_zero
+from metatf.rules.precision import in_dtype, widened
 from metatf.rules.ranks import MOST_BROADCAST_AXES, MOST_SOFTMAX_AXES, exceeds, has_few_axes
 
 x, total, perm, every = var("x"), var("total"), var("perm"), var("every")
-axes, listed, keep, put_back = var("axes"), var("listed"), var("keep"), var("put_back")
+axes, listed, keep, restored = var("axes"), var("listed"), var("keep"), var("restored")
 exp, log = mt.exp, mt.log
 
 ALL_AXES = bind(every, mt.range(0, mt.rank(exp(x)), 1))
 AXES = bind(axes, any_of(const(listed), ALL_AXES, var()))
 SUM_EXP, MEAN_EXP = mt.sum(exp(x), AXES, keep_dims=keep), mt.mean(exp(x), AXES, keep_dims=keep)
-QUOTIENT = exp(x) / bind(total, any_of(SUM_EXP, mt.expanddims(SUM_EXP, const(put_back))))
+QUOTIENT = exp(x) / bind(total, any_of(SUM_EXP, mt.expanddims(SUM_EXP, const(restored))))
 
 _AROUND_A_MAXIMUM = {
     "Identity": 0,
@@ -59,12 +59,12 @@ def is_shifted(m: Match) -> bool:
 
 
 def is_over_axes(m: Match, reduction: Tensor) -> bool:
-    """Axes that are computed at run time get the benefit of the doubt."""
+    """Whether a reduction is over the summed axes. Axes that are computed at run time are assumed to be."""
     theirs = value_of(reduction.op.flat[1])
-    return listed not in m or theirs is None or counted(m, theirs) == counted(m, m[listed])
+    return listed not in m or theirs is None or from_the_back(m, theirs) == from_the_back(m, m[listed])
 
 
-def counted(m: Match, given: np.ndarray) -> list[int]:
+def from_the_back(m: Match, given: np.ndarray) -> list[int]:
     """Axes of `x` in order, counted from the back if its rank is known."""
     rank = m[x].shape.rank or 0
     return sorted({axis - rank if axis >= 0 else axis for axis in given.ravel().tolist()})
@@ -73,12 +73,12 @@ def counted(m: Match, given: np.ndarray) -> list[int]:
 @guard
 def is_softmax(m: Match) -> bool:
     """Whether the sum lines up again with the axes that it was taken over."""
-    if put_back in m:
-        return not m[keep] and listed in m and counted(m, m[listed]) == counted(m, m[put_back])
+    if restored in m:
+        return not m[keep] and listed in m and from_the_back(m, m[listed]) == from_the_back(m, m[restored])
     if m[keep] or every in m or m[total].shape.dims == ():
         return True
-    leading = counted(m, np.arange(m[listed].size)) if listed in m else None
-    return leading is not None and counted(m, m[listed]) == leading
+    leading = from_the_back(m, np.arange(m[listed].size)) if listed in m else None
+    return leading is not None and from_the_back(m, m[listed]) == leading
 
 
 @guard
@@ -87,7 +87,7 @@ def can_be_shifted(m: Match) -> bool | No:
     if not exceeds(m[x], MOST_BROADCAST_AXES) or every in m:
         return True
     if listed in m:
-        summed = np.isin(np.arange(-m[x].shape.rank, 0), counted(m, m[listed]))
+        summed = np.isin(np.arange(-m[x].shape.rank, 0), from_the_back(m, m[listed]))
         if 1 + np.count_nonzero(np.diff(summed)) <= MOST_BROADCAST_AXES:
             return True
     return No(f"the maximum may have to broadcast over more than {MOST_BROADCAST_AXES} axes")
@@ -96,7 +96,10 @@ def can_be_shifted(m: Match) -> bool | No:
 has_kernels = is_float & has_few_axes & can_be_shifted
 
 
-def shifted_log_sum(m: Match) -> Tensor:
+@rule(log(any_of(SUM_EXP, MEAN_EXP)), when=has_kernels & is_uncompensated, pays=~is_shifted)
+def log_sum_exp(m: Match) -> Tensor:
+    """`log(sum(exp(x)))` → `log(sum(exp(x - max(x)))) + max(x)`, and so for a mean. The sum overflows, or
+    underflows to 0."""
     values = widened(m[x])
     largest, reduction = shift(m, values), m.root.op.flat[0].op.type
     if reduction == "Mean":
@@ -106,30 +109,17 @@ def shifted_log_sum(m: Match) -> Tensor:
     return in_dtype(log(total) + (largest if m[keep] else mt.sum(largest, m[axes])), m.root.dtype)
 
 
-log_sum_exp = Rule(
-    log(any_of(SUM_EXP, MEAN_EXP)),
-    shifted_log_sum,
-    when=has_kernels & is_uncompensated,
-    pays=~is_shifted,
-    name="log_sum_exp",
-)
-"""`log(sum(exp(x)))` → `log(sum(exp(x - max(x)))) + max(x)`, and so for a mean. The sum overflows, or
-underflows to 0."""
-
-
-def stable_softmax(m: Match) -> Tensor | None:
+@rule(QUOTIENT, when=has_kernels & is_softmax)
+def written_softmax(m: Match) -> Tensor | None:
+    """`exp(x) / sum(exp(x))` → `softmax(x)`, along any axes. It is `inf / inf` for a large `x`."""
     values, rank = widened(m[x]), m[x].shape.rank
     has_a_kernel = rank is not None and rank <= MOST_SOFTMAX_AXES
-    if has_a_kernel and listed in m and counted(m, m[listed]) == [-1]:
+    if has_a_kernel and listed in m and from_the_back(m, m[listed]) == [-1]:
         return in_dtype(mt.softmax(values), m.root.dtype)
     if is_shifted(m):
         return None
     weights = exp(values - shift(m, values))
     return in_dtype(weights / mt.sum(weights, m[axes], keep_dims=True), m.root.dtype)
-
-
-written_softmax = Rule(QUOTIENT, stable_softmax, when=has_kernels & is_softmax, name="written_softmax")
-"""`exp(x) / sum(exp(x))` → `softmax(x)`, along any axes. It is `inf / inf` for a large `x`."""
 
 
 def or_narrowed(probabilities: TensorTerm) -> TensorTerm:
@@ -160,19 +150,10 @@ log_moved_softmax = Rule(
 """`log(softmax(x, axis))` → `log_softmax(x, axis)`. Off the last axis, a transpose comes between."""
 
 
-def stable_log_softmax(m: Match) -> Tensor:
+@rule(log(or_narrowed(QUOTIENT)), when=has_kernels & is_softmax & is_rounded_once & is_uncompensated)
+def log_written_softmax(m: Match) -> Tensor:
+    """`log(exp(x) / sum(exp(x)))` → `log_softmax(x)`, along any axes. A small probability underflows to 0."""
     values = widened(m[x])
     is_ready = values is m[x] and is_shifted(m)  # behind a cast, `log_sum_exp` would not see the shift
     shifted = values if is_ready else values - shift(m, values)
     return in_dtype(shifted - log(mt.sum(exp(shifted), m[axes], keep_dims=True)), m.root.dtype)
-
-
-log_written_softmax = Rule(
-    log(or_narrowed(QUOTIENT)),
-    stable_log_softmax,
-    when=has_kernels & is_softmax & is_rounded_once & is_uncompensated,
-    name="log_written_softmax",
-)
-"""`log(exp(x) / sum(exp(x)))` → `log_softmax(x)`, along any axes. A small probability underflows to 0."""
-
-RULES = [log_sum_exp, written_softmax, log_softmax, log_moved_softmax, log_written_softmax]

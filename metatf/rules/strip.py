@@ -1,4 +1,4 @@
-"""Takes out what only serves training and debugging: assertions, prints, numeric checks and dropout."""
+"""Removes what only serves training and debugging: assertions, prints, numeric checks and dropout."""
 
 from __future__ import annotations
 
@@ -8,39 +8,36 @@ import numpy as np
 
 from metatf.extend import Body, Op, op_of, value_of
 from metatf.graph.program.replacing import Plan
-from metatf.meta import TFlowMetaOp, TFlowMetaOpDef, TFlowMetaTensor, mt, var
+from metatf.meta import mt, var
 from metatf.meta.convert.function_defs import called_function
 from metatf.meta.terms.core import with_node
 from metatf.meta.terms.keys import is_same
 from metatf.meta.terms.rebuilding import with_inputs
 from metatf.meta.terms.traversal import behind_identities
 from metatf.ops import traits
-from metatf.patterns import any_of, dropout
-from metatf.rewriting import Match, Rule
+from metatf.patterns import dropout
+from metatf.rewriting import Match, Rule, rule
 from metatf.rewriting.functions import Functions
-from metatf.rules.whole_layers import keeps_shape, passes_gradient
+from metatf.rules.layer_guards import keeps_shape, passes_gradient
 
 x = var("x")
 
 _IN_A_GUARD = frozenset(["Assert", "Const", "Identity", "NoOp", "Placeholder"])
 
 
-def every(op_type: str) -> TFlowMetaOp:
-    """The pattern for an op of this type, whatever its inputs and attrs."""
-    return TFlowMetaOp(TFlowMetaOpDef(op_type), var(), var())
+def remove(op_type: str, name: str) -> Rule:
+    """The rule that replaces an op without outputs by nothing."""
+    return rule(op_type, name=name, same_gradient=True)(lambda m: mt.NoOp())
 
 
-def nothing(m: Match) -> TFlowMetaOp:
-    return mt.NoOp()
-
-
-def first_input(m: Match) -> TFlowMetaTensor:
-    return m.root.op.flat[0]
+def bypass(op_type: str, name: str) -> Rule:
+    """The rule that replaces an op by its first input."""
+    return rule(op_type, name=name, same_gradient=True)(lambda m: m.root.op.flat[0])
 
 
 def only_asserts(m: Match) -> bool:
     """Whether a conditional is the one around an `Assert` of `tf.debugging`, which returns its predicate."""
-    op = m.root.op
+    op = op_of(m.root)
     if "AssertGuard" not in (op.name or "").rpartition("/")[2] or not op.has_one_output:
         return False
     for name in op.node_def.callees():
@@ -57,30 +54,26 @@ def only_asserts(m: Match) -> bool:
     return True
 
 
-assertion = Rule(every("Assert"), nothing, name="assertion", same_gradient=True)
+assertion = remove("Assert", name="assertion")
 """`Assert` → nothing. Its condition goes too, if nothing else needs it."""
 
-guarded_assertion = Rule(
-    any_of(every("If").output(0), every("StatelessIf").output(0)),
-    True,
-    when=only_asserts,
-    name="guarded_assertion",
-    same_gradient=True,
-)
-"""`cond(ok, nothing, Assert)` → `True`. That is how `tf.debugging` asserts what has much data to print."""
 
-printing = Rule(every("PrintV2"), nothing, name="printing", same_gradient=True)
+@rule(["If", "StatelessIf"], when=only_asserts, same_gradient=True)
+def guarded_assertion(m: Match) -> bool:
+    """`cond(ok, nothing, Assert)` → `True`. `tf.debugging` wraps an assertion so if it prints much data."""
+    return True
+
+
+printing = remove("PrintV2", name="printing")
 """`tf.print(x)` → nothing. Its formatting goes too."""
 
-passing_print = Rule(every("Print").output(0), first_input, name="passing_print", same_gradient=True)
+passing_print = bypass("Print", name="passing_print")
 """`Print(x, ...)` → `x`. It is the print of version 1."""
 
-numeric_check = Rule(every("CheckNumerics").output(0), first_input, name="numeric_check", same_gradient=True)
+numeric_check = bypass("CheckNumerics", name="numeric_check")
 """`check_numerics(x)` → `x`. A `nan` or `inf` is then passed on."""
 
-global_numeric_check = Rule(
-    every("CheckNumericsV2").output(0), first_input, name="global_numeric_check", same_gradient=True
-)
+global_numeric_check = bypass("CheckNumericsV2", name="global_numeric_check")
 """`CheckNumericsV2(x)` → `x`. `enable_check_numerics` puts one after each op."""
 
 no_dropout = Rule(dropout(x), x, when=keeps_shape & passes_gradient, name="no_dropout")
@@ -90,7 +83,7 @@ no_dropout = Rule(dropout(x), x, when=keeps_shape & passes_gradient, name="no_dr
 def is_generator_step(op: Op) -> bool:
     """Whether `op` moves a Keras `SeedGenerator`, or a `tf.random.Generator`, on past one draw."""
     if op.type == "RngReadAndSkip":
-        count = op.flat[2].op  # of the draw's elements, where a user's own `skip` has a number
+        count = op.flat[2].op  # a draw skips its count of elements; a user's `skip` has a constant
         return count.type == "Cast" and count.flat[0].op.type == "Prod"
     total = op.flat[1].op if op.type == "AssignVariableOp" else op
     if total is op or total.type != "AddV2" or not op.flat[1].dtype.is_integer:
@@ -100,11 +93,11 @@ def is_generator_step(op: Op) -> bool:
     return is_own_value and step is not None and step.tolist() == [0, 1]
 
 
-def drop_idle_steps(body: Body, functions: Functions) -> Iterator[Plan]:
+def drop_unused_steps(body: Body, functions: Functions) -> Iterator[Plan]:
     steps = {id(op): op for op in body.ops if is_generator_step(op)}
     if not steps:
         return
-    # The ops whose values matter. One that is only waited for is not among them.
+    # Find the ops whose values are read. A control input alone does not count.
     needed = {id(op_of(value)) for value in body.results}
     needed |= {id(op_of(value)) for value in body.kept if op_of(value).type not in traits.READS}
     for op in reversed(body.ops):
@@ -117,17 +110,6 @@ def drop_idle_steps(body: Body, functions: Functions) -> Iterator[Plan]:
             yield [(step, with_inputs(idle, (), step.control_inputs))]
 
 
-idle_generator = Rule.from_plan(drop_idle_steps, name="idle_generator", same_gradient=True)
+idle_generator = Rule.from_plan(drop_unused_steps, name="idle_generator", same_gradient=True)
 """A step of a random generator whose draws are all gone → nothing. Keras 3 gives each dropout one, and a
 model that writes to it cannot be frozen."""
-
-RULES = [
-    assertion,
-    guarded_assertion,
-    printing,
-    passing_print,
-    numeric_check,
-    global_numeric_check,
-    no_dropout,
-    idle_generator,
-]

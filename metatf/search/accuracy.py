@@ -18,7 +18,7 @@ from metatf.meta.terms.core import Tensor
 from metatf.meta.terms.keys import Identity, identity_of
 from metatf.rewriting import Rule
 from metatf.rewriting.egraph.classes import Classes
-from metatf.rules.laws import algebra
+from metatf.rules.laws.algebra import collect, distribute, einsum, regroup
 from metatf.rules.laws.catalogue import DIRECTIONS
 from metatf.rules.laws.distances import distances
 from metatf.search.arithmetic import Quantity, quantity_of
@@ -30,7 +30,7 @@ Pins = list[tuple[Tensor, Tensor]]
 
 _JUDGED = DIRECTIONS.difference(distances.rules)
 """The rules whose forms are checked. A user's laws apply as stated, and `distances` is accurate by design."""
-_REGROUPING = frozenset(rule for law in algebra.LAWS for rule in law.rules)
+_REGROUPING = frozenset(rule for law in (regroup, einsum, distribute, collect) for rule in law.rules)
 """The laws that can move a scale from one side of a product to the other."""
 _MOST_QUANTITIES = 96
 """How many quantities of a form are read. Those further down count as inputs."""

@@ -18,13 +18,14 @@ import tensorflow as tf
 from metatf.meta.facts import Size, fill_of, value_of
 from metatf.meta.terms.core import Tensor
 from metatf.meta.terms.keys import is_same
-from metatf.rules.laws.building import GUESSED_SIZE, Unbuildable, sizes
+from metatf.rewriting import Decline
+from metatf.rules.laws.building import GUESSED_SIZE, sizes
+from metatf.rules.laws.indexing import SELECTIONS, source_of
 from metatf.rules.laws.linear import LINEAR, SEGMENTS
 from metatf.rules.laws.notation import DTYPES, Product, labels_in
-from metatf.rules.laws.picks import SELECTIONS, source_of
 from metatf.rules.laws.reading import DIAGONAL_MATRICES, PRODUCTS, read_once
 from metatf.rules.laws.sums import SUMS
-from metatf.rules.rounding import written_columns
+from metatf.rules.rounding import short_columns
 
 Kind = Literal["leaf", "reciprocal", "product", "contraction", "sum", "choice"]
 """A contraction adds up products, as `MatMul` and `Sum` do. A choice takes each element from one of its
@@ -102,7 +103,7 @@ class Quantity:
 def quantity_of(tensor: Tensor, read: Callable[[Tensor], Quantity]) -> Quantity:
     """A tensor's own op as arithmetic. `read` gives the quantities of its operands."""
     if tensor.dtype in DTYPES:
-        with contextlib.suppress(Unbuildable):
+        with contextlib.suppress(Decline):
             return _arithmetic(tensor, read)
     return Quantity("leaf")
 
@@ -147,11 +148,11 @@ def _arithmetic(tensor: Tensor, read: Callable[[Tensor], Quantity]) -> Quantity:
 def _table(value: np.ndarray, count: float) -> Quantity:
     """A constant of several numbers."""
     sign = 1 if value.min() >= 0 else -1 if value.max() <= 0 else 0
-    if written_columns(value.reshape(-1, 1)).size:
+    if short_columns(value.reshape(-1, 1)).size:
         return _short(sign, count)
     # Some rows or columns of a matrix may be written ones.
     sides = (value, value.T) if value.ndim == 2 and not sign else ()
-    subtracts = any(((it < 0).any(0) & (it > 0).any(0)).any() for it in map(written_columns, sides))
+    subtracts = any(((it < 0).any(0) & (it > 0).any(0)).any() for it in map(short_columns, sides))
     return Quantity("leaf", (), count, sign=sign, subtracts=subtracts)
 
 

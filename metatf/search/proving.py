@@ -17,14 +17,14 @@ from metatf.meta.terms.core import Tensor
 from metatf.meta.terms.printer import InfixPrinter
 from metatf.meta.terms.traversal import postorder
 from metatf.meta.terms.types import TensorLike, TensorTerm
-from metatf.rewriting import Rule
+from metatf.rewriting import Decline, Rule
 from metatf.rewriting.egraph.bodies import Writer, rewritable
 from metatf.rewriting.egraph.classes import Classes
 from metatf.rewriting.egraph.explanation import Explanation
 from metatf.rewriting.egraph.saturation import Saturation, Stop
 from metatf.rewriting.law import Law, Rules, directions
 from metatf.rules.laws import LAWS
-from metatf.rules.laws.building import Unbuildable, sizes
+from metatf.rules.laws.building import sizes
 from metatf.rules.laws.reading import ARITHMETIC, read_once
 from metatf.search.serialized import check_budget
 
@@ -71,7 +71,7 @@ def _tied_sizes(term: Tensor) -> set[frozenset[Size]]:
     """
     groups: dict[Size, frozenset[Size]] = {}
     for op in postorder([term]):
-        with contextlib.suppress(Unbuildable):
+        with contextlib.suppress(Decline):
             for pair in _sizes_that_meet(op.outputs[0]) if op.type in ARITHMETIC else ():
                 group = frozenset(size for it in pair for size in groups.get(it, [it]))
                 groups |= dict.fromkeys(group, group)

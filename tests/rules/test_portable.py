@@ -8,7 +8,7 @@ import tf_keras
 
 from metatf import find, freeze, rewrite
 from metatf.patterns import gelu
-from metatf.rules.portable import RULES as PORTABLE
+from metatf.rules import PORTABLE
 from tests.support import op_counts
 
 M, R = tf.math, tf.raw_ops

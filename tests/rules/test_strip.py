@@ -4,7 +4,7 @@ import pytest
 import tensorflow as tf
 
 from metatf import freeze, load, rewrite, save
-from metatf.rules.strip import RULES as STRIP
+from metatf.rules import STRIP
 from tests.loaders import served
 from tests.support import op_counts, placeholder, run, v1
 

@@ -10,13 +10,12 @@ import tensorflow as tf
 
 from metatf.extend import Tensor
 from metatf.meta.terms.keys import is_same
-from metatf.rewriting import Match
-from metatf.rules.laws.building import Unbuildable
+from metatf.rewriting import Decline, Law, Match
+from metatf.rules.laws.building import direction, example
 from metatf.rules.laws.lowering import as_einsum, lowered
 from metatf.rules.laws.notation import Axis, Factor, Product, labels_in
 from metatf.rules.laws.reading import ARITHMETIC, PRODUCTS, deep, opened, opened_at, readings, shallow
 from metatf.rules.laws.sums import MOST_TERMS, SUMS, added_up, addends, collected, distributed, in_order
-from metatf.rules.laws.two_way import Direction, example, law
 
 _SMALL, _LARGE = 2, 2**16
 _LAYERS = frozenset(["Conv2D"])
@@ -32,6 +31,15 @@ def _guesses(product: Product) -> list[dict[int, int]]:
     return [{}, dict.fromkeys(labels, _SMALL), dict.fromkeys(labels, _LARGE), *alone]
 
 
+@direction(
+    PRODUCTS - _LAYERS,
+    example(lambda a, b, c: tf.transpose(a) @ b @ c, (4, 3), (4, 5), (5, 1)),
+    example(lambda a, b: tf.linalg.trace(a @ b), (2, 3, 4), (4, 3)),
+    example(lambda a, w: tf.linalg.diag(w) @ a / 8, (3, 4), (3,)),
+    example(lambda a, b: tf.reduce_sum(a[:, None] * b, -1), (None, 3), (4, 3)),
+    example(lambda a, b: tf.reduce_mean(a @ b, 0), (None, 3), (3, 2)),
+    looks_into=PRODUCTS,
+)
 def _regrouped(m: Match) -> Iterator[Tensor]:
     known = m.memo.setdefault(_regrouped, {})
     for reading in readings(m.root):
@@ -40,30 +48,17 @@ def _regrouped(m: Match) -> Iterator[Tensor]:
         if key not in known:
             known[key] = []
             for guesses in _guesses(product):
-                with contextlib.suppress(Unbuildable):
+                with contextlib.suppress(Decline):
                     known[key].append(lowered(product, guesses))
         yield from known[key]
 
 
-regroup = law(
-    "regroup",
-    Direction(
-        _regrouped,
-        PRODUCTS - _LAYERS,
-        PRODUCTS,
-        [
-            example(lambda a, b, c: tf.transpose(a) @ b @ c, (4, 3), (4, 5), (5, 1)),
-            example(lambda a, b: tf.linalg.trace(a @ b), (2, 3, 4), (4, 3)),
-            example(lambda a, w: tf.linalg.diag(w) @ a / 8, (3, 4), (3,)),
-            example(lambda a, b: tf.reduce_sum(a[:, None] * b, -1), (None, 3), (4, 3)),
-            example(lambda a, b: tf.reduce_mean(a @ b, 0), (None, 3), (3, 2)),
-        ],
-    ),
-)
+regroup = Law.from_rules(_regrouped, name="regroup")
 """`(a @ b) @ c` = `a @ (b @ c)`, `trace(a @ b)` = `sum(a * transpose(b))`, and every other equation between
 two spellings of one product in index notation."""
 
 
+@direction(["Sum"], example(lambda a, b: tf.reduce_sum(a * b, -1), (2, 3), (2, 3)), looks_into=["Mul"])
 def _as_einsum(m: Match) -> Iterator[Tensor]:
     product = shallow(m.root)
     inner = opened_at(product, 0) if len(product.factors) == 1 else None
@@ -73,16 +68,12 @@ def _as_einsum(m: Match) -> Iterator[Tensor]:
             yield as_einsum(inner)
 
 
-einsum = law(
-    "einsum",
-    Direction(_as_einsum, ["Sum"], ["Mul"], [example(lambda a, b: tf.reduce_sum(a * b, -1), (2, 3), (2, 3))]),
-    Direction(
-        lambda m: [lowered(shallow(m.root))],
-        ["Einsum"],
-        [],
-        [example(lambda a, b: tf.einsum("...ij,kj->...ki", a, b), (2, 3, 4), (5, 4))],
-    ),
-)
+@direction(["Einsum"], example(lambda a, b: tf.einsum("...ij,kj->...ki", a, b), (2, 3, 4), (5, 4)))
+def _from_einsum(m: Match) -> Tensor:
+    return lowered(shallow(m.root))
+
+
+einsum = Law.from_rules(_as_einsum, _from_einsum, name="einsum")
 """`sum(a * b, axes)` = `einsum(a, b)`. One op needs no memory for the product, and two may be vectorized."""
 
 
@@ -101,12 +92,18 @@ def _multiplied_out(product: Product) -> list[Product]:
     return done
 
 
+@direction(
+    ARITHMETIC - _LAYERS,
+    example(lambda a, b, c: a @ (b - c), (2, 3), (3, 4), (1, 4)),
+    example(lambda a, b: tf.reduce_sum(tf.square(a[:, None] - b), -1), (2, 3), (4, 3)),
+    looks_into=SUMS | PRODUCTS,
+)
 def _distributed(m: Match) -> Iterator[Tensor]:
     first = shallow(m.root)
     sums = [distributed(first, at) for at in range(len(first.factors))]
     for terms in filter(None, [_multiplied_out(deep(first)), *sums]):
         if len(terms) > 1:
-            with contextlib.suppress(Unbuildable):
+            with contextlib.suppress(Decline):
                 yield added_up(collected(terms, m))
 
 
@@ -150,6 +147,12 @@ def _factored_out(group: Sequence[tuple[Product, int]]) -> Product:
     return Product(first.dtype, factors, first.output, {it: first.sizes[it] for it in rests[0][1]})
 
 
+@direction(
+    SUMS,
+    example(lambda a, b, c: a @ b - a @ c, (None, 3), (3, 4), (3, 4)),
+    example(lambda a, b, c: a * b + c + 2 * a, (2, 3), (3,), (2, 1)),
+    looks_into=SUMS | PRODUCTS,
+)
 def _factored(m: Match) -> Iterator[Tensor]:
     def once(term: Product) -> Product:
         term = opened(term)
@@ -171,34 +174,20 @@ def _factored(m: Match) -> Iterator[Tensor]:
                 continue
             seen.add(key)
             others = itertools.compress(terms, (other not in alike for other in range(len(terms))))
-            with contextlib.suppress(Unbuildable):
+            with contextlib.suppress(Decline):
                 yield added_up([_factored_out([(terms[other], at) for other, at in alike.items()]), *others])
 
 
-distribute = law(
-    "distribute",
-    Direction(
-        _distributed,
-        ARITHMETIC - _LAYERS,
-        SUMS | PRODUCTS,
-        [
-            example(lambda a, b, c: a @ (b - c), (2, 3), (3, 4), (1, 4)),
-            example(lambda a, b: tf.reduce_sum(tf.square(a[:, None] - b), -1), (2, 3), (4, 3)),
-        ],
-    ),
-    Direction(
-        _factored,
-        SUMS,
-        SUMS | PRODUCTS,
-        [
-            example(lambda a, b, c: a @ b - a @ c, (None, 3), (3, 4), (3, 4)),
-            example(lambda a, b, c: a * b + c + 2 * a, (2, 3), (3,), (2, 1)),
-        ],
-    ),
-)
+distribute = Law.from_rules(_distributed, _factored, name="distribute")
 """`a @ (b + c)` = `a @ b + a @ c`, for any product and any sum."""
 
 
+@direction(
+    SUMS,
+    example(lambda a, b, c: a + b + c, (2, 3), (3,), ()),
+    example(lambda a, b: 3 * a - (b + a), (None, 3), (3,)),
+    looks_into=SUMS | PRODUCTS,
+)
 def _collected(m: Match) -> Iterator[Tensor]:
     for read in opened, deep:
         terms = addends(m.root, read)
@@ -207,18 +196,5 @@ def _collected(m: Match) -> Iterator[Tensor]:
             yield added_up(like)
 
 
-collect = law(
-    "collect",
-    Direction(
-        _collected,
-        SUMS,
-        SUMS | PRODUCTS,
-        [
-            example(lambda a, b, c: a + b + c, (2, 3), (3,), ()),
-            example(lambda a, b: 3 * a - (b + a), (None, 3), (3,)),
-        ],
-    ),
-)
+collect = Law.from_rules(_collected, name="collect")
 """`(a + b) + c` = `a + (b + c)`, `a + 2 * a` = `3 * a`, and every other regrouping of a sum."""
-
-LAWS = [regroup, einsum, distribute, collect]

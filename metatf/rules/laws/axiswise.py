@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from metatf.extend import Tensor
-from metatf.rules.laws.building import Unbuildable, axes_in, sizes
+from metatf.rewriting import Decline
+from metatf.rules.laws.building import axes_in, sizes
 
 REDUCTIONS = frozenset(["All", "Any", "ArgMax", "ArgMin", "Max", "Mean", "Min", "Prod", "Sum"])
 _ALONG_SOME_AXES = frozenset(["Cumprod", "Cumsum", "LogSoftmax", "ReverseV2", "Softmax"])
@@ -22,7 +23,7 @@ def free_axes(tensor: Tensor) -> dict[int, int]:
         axes = [0]
     elif op.type in _POOLS:
         if attr["padding"] == "EXPLICIT":
-            raise Unbuildable
+            raise Decline
         axes = [own if attr["ksize"][own] == attr["strides"][own] == 1 else None for own in range(rank)]
     else:
         mixed = axes_in(op.flat[1], rank) if len(op.flat) > 1 else [rank - 1]

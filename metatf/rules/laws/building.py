@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -14,27 +15,42 @@ from metatf.meta import mt
 from metatf.meta.facts import Size
 from metatf.meta.terms.core import make_tensor
 from metatf.meta.terms.rebuilding import retyped
+from metatf.rewriting import Decline, Match, Rule, rule
 
 GUESSED_SIZE = 256
 """What an open size is taken to be, where one form has to be preferred to another."""
 
 
-class Unbuildable(Exception):
-    """A form cannot be written, for want of a rank, a size or a constant that is not known."""
+def direction(
+    types: Container[str], *examples: Sequence[object], looks_into: Container[str] = ()
+) -> Callable[[Callable[[Match], Any]], Rule]:
+    """As `@rule`, for one direction of a law. It offers only forms that broadcast as the original does."""
+    decorate = rule(types, same_gradient=True, examples=examples, looks_into=looks_into)
+    return lambda function: decorate(function).where(keep=_broadcasts_alike)
+
+
+def _broadcasts_alike(m: Match, new: Tensor) -> bool:
+    """Whether a form has kept each operand whose open size may decide the size of an axis."""
+    return all(sizes(new)[at] == size for at, size in enumerate(sizes_of(m.root) or ()) if is_broadcast(size))
+
+
+def example(function: Callable[..., tf.Tensor], *shapes: Sequence[int | None]) -> Sequence[object]:
+    """An example for `check_rule`: a function, with float32 arguments of these shapes."""
+    return (function, *map(tf.TensorSpec, shapes))
 
 
 def sizes(tensor: Tensor) -> tuple[Size, ...]:
     """The size of each axis of a tensor that has a known rank and may have elements."""
     found = sizes_of(tensor)
     if found is None or 0 in found:
-        raise Unbuildable
+        raise Decline
     return found
 
 
 def fixed(size: Size) -> int:
     """A size that has to be a number."""
     if not isinstance(size, int):
-        raise Unbuildable
+        raise Decline
     return size
 
 
@@ -52,7 +68,7 @@ def integers(tensor: Tensor) -> list[int]:
     """The elements of a tensor that has to be a constant."""
     value = value_of(tensor)
     if value is None:
-        raise Unbuildable
+        raise Decline
     return [int(element) for element in value.ravel()]
 
 
@@ -60,7 +76,7 @@ def axes_in(tensor: Tensor, rank: int) -> list[int]:
     """The axes that a constant names, counted from the front."""
     axes = integers(tensor)
     if not all(-rank <= axis < rank for axis in axes):
-        raise Unbuildable
+        raise Decline
     return [axis % rank for axis in axes]
 
 
@@ -87,7 +103,7 @@ def reshaped(tensor: Tensor, shape: Sequence[Size]) -> Tensor:
     if sizes(tensor) == tuple(shape):
         return tensor
     if sum(not isinstance(size, int) for size in shape) > 1:
-        raise Unbuildable
+        raise Decline
     return mt.reshape(tensor, index(tuple(size if isinstance(size, int) else -1 for size in shape)))
 
 

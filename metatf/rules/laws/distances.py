@@ -9,12 +9,11 @@ import tensorflow as tf
 from metatf.extend import Tensor
 from metatf.meta import mt
 from metatf.meta.terms.keys import is_same
-from metatf.rewriting import Match
-from metatf.rules.laws.building import Unbuildable, index, scalar, sizes
+from metatf.rewriting import Decline, Law, Match
+from metatf.rules.laws.building import direction, example, index, scalar, sizes
 from metatf.rules.laws.lowering import lowered
 from metatf.rules.laws.notation import Axes, Factor, Product, labels_in
 from metatf.rules.laws.reading import ARITHMETIC, PRODUCTS, opened, readings
-from metatf.rules.laws.two_way import Direction, example, law
 
 _TRUSTED = 2.0**-29
 """float64 has 29 bits more than float32. So a distance that is at least this fraction of the squares that it
@@ -56,13 +55,13 @@ def _one_side(product: Product, operand: Tensor) -> Product:
     side.output, side.averaged = tuple((label,) for label in product.factors[0].labels), ()
     side = opened(side)
     if side.sizes.keys() != product.sizes.keys():  # a reshape has split a label
-        raise Unbuildable
+        raise Decline
     return side
 
 
 def _as_points(side: Product, axes: Axes) -> Tensor:
     if not side.used_labels() >= {*labels_in(axes)}:
-        raise Unbuildable
+        raise Decline
     return lowered(Product(side.dtype, side.factors, axes, side.sizes, side.scale))
 
 
@@ -75,7 +74,7 @@ def _by_a_matrix_product(product: Product) -> Tensor:
     batch = tuple((label,) for label in output if label in own & others)
     inner = tuple(label for label in product.factors[0].labels if label not in output)
     if not (rows and columns and inner) or product.averaged or product.loose_labels() & {*rows, *columns}:
-        raise Unbuildable
+        raise Decline
     a, b = _as_points(left, (*batch, rows, inner)), _as_points(right, (*batch, columns, inner))
     if op.type != "Sub":
         b = mt.neg(b)
@@ -89,6 +88,12 @@ def _zeros_for_batch(points: Tensor) -> Tensor:
     return mt.zeroslike(mt.sum(points, index((-2, -1)), keep_dims=True))
 
 
+@direction(
+    ARITHMETIC - {"Conv2D", "Mul", "RealDiv", "Square"},
+    example(lambda a, b: tf.reduce_sum(tf.square(a[:, None] - b), -1), (2, 3), (4, 3)),
+    example(lambda a: tf.reduce_mean(tf.square(a[:, :, None] - a[:, None]), -1), (None, 2, 3)),
+    looks_into=PRODUCTS,
+)
 def _widened(m: Match) -> Iterator[Tensor]:
     for product in readings(m.root) if m.root.dtype == tf.float32 else ():
         if len(product.factors) == 2:
@@ -99,19 +104,6 @@ def _widened(m: Match) -> Iterator[Tensor]:
                 return
 
 
-distances = law(
-    "distances",
-    Direction(
-        _widened,
-        ARITHMETIC - {"Conv2D", "Mul", "RealDiv", "Square"},
-        PRODUCTS,
-        [
-            example(lambda a, b: tf.reduce_sum(tf.square(a[:, None] - b), -1), (2, 3), (4, 3)),
-            example(lambda a: tf.reduce_mean(tf.square(a[:, :, None] - a[:, None]), -1), (None, 2, 3)),
-        ],
-    ),
-)
+distances = Law.from_rules(_widened, name="distances")
 """`sum(square(a[:, None] - b), -1)` = `|a|² + |b|² - 2 a @ bᵀ`. The right side cancels where two points are
 close. So it is computed in float64, and the pairs that are too close even for that as written."""
-
-LAWS = [distances]

@@ -7,7 +7,7 @@ import tensorflow as tf
 from metatf.guards import has_dtype, has_rank
 from metatf.meta import mt, var
 from metatf.ops import traits
-from metatf.rewriting.law import Law
+from metatf.rewriting import Law
 from metatf.rules.laws.notation import DTYPES
 
 UNARY = traits.SHAPE_PRESERVING - {"CheckNumerics", "Identity", "OnesLike", "Snapshot", "ZerosLike"}
@@ -37,5 +37,3 @@ solve = Law(
     name="solve",
 )
 """`inv(a) @ b` = `solve(a, b)`."""
-
-LAWS = [power_of_two, squared_difference, inverse_root, solve]

@@ -11,9 +11,9 @@ import opt_einsum
 from metatf.extend import Tensor
 from metatf.meta import mt
 from metatf.meta.terms.keys import is_same
+from metatf.rewriting import Decline
 from metatf.rules.laws.building import (
     GUESSED_SIZE,
-    Unbuildable,
     guessed_count,
     index,
     reshaped,
@@ -77,7 +77,7 @@ class _Lowering:
         product = self.product
         factors = list(map(self.diagonal, product.factors))
         if any(sum(label in factor.labels for factor in factors) != 1 for label in product.averaged):
-            raise Unbuildable
+            raise Decline
         for position, factor in enumerate(factors):
             needed = self.needed(factors[:position] + factors[position + 1 :])
             factors[position] = self.summed(factor, needed)
@@ -102,7 +102,7 @@ class _Lowering:
         """A factor that has only labels of the output, in the output's shape."""
         axes = self.product.output
         if any(len(axis) > 1 and _among(axis, self.loose) for axis in axes):
-            raise Unbuildable
+            raise Decline
         if not stretch:
             axes = tuple(axis if _among(axis, factor.labels) else () for axis in axes)
         labels = labels_in(axes)
@@ -111,7 +111,7 @@ class _Lowering:
         is_tiled = any(0 < len(_among(axis, factor.labels)) < len(axis) for axis in axes)
         wide = _single(labels) if is_tiled else axes
         if len(wide) > _LARGEST_RANK:
-            raise Unbuildable
+            raise Decline
         narrow = self.arranged(factor, tuple(_among(axis, factor.labels) for axis in wide))
         return self.reshaped(Factor(stretched(narrow, list(map(self.product.size, wide))), wide), axes)
 
@@ -127,7 +127,7 @@ class _Lowering:
         have, wanted = factor.labels, labels_in(axes)
         if have != wanted:
             if len(have) > _LARGEST_RANK + 1:
-                raise Unbuildable
+                raise Decline
             flat = self.reshaped(factor, _single(have))
             factor = Factor(mt.transpose(flat, index(tuple(map(have.index, wanted)))), _single(wanted))
         return self.reshaped(factor, axes)
@@ -143,7 +143,7 @@ class _Lowering:
 
     def einsum(self, factors: Sequence[Factor], labels: Sequence[int]) -> Factor:
         if len(factors) > 1 and self.loose.intersection(*(factor.labels for factor in factors)):
-            raise Unbuildable  # a named axis of an einsum does not broadcast
+            raise Decline  # a named axis of an einsum does not broadcast
         letters = dict(
             zip(
                 _among((label for f in factors for label in f.labels), self.product.sizes),
@@ -201,7 +201,7 @@ class _Lowering:
         else:
             axes = _single(_among(self.output, labels) if {*labels} <= {*self.output} else labels)
         if len(axes) > _LARGEST_RANK:
-            raise Unbuildable
+            raise Decline
         operands = []
         for factor in a, b:
             own = tuple(_among(axis, factor.labels) for axis in axes)

@@ -15,7 +15,8 @@ import tensorflow as tf
 
 from metatf.extend import Tensor, identity_of
 from metatf.meta.facts import Size
-from metatf.rules.laws.building import Unbuildable, fixed, is_broadcast, sizes
+from metatf.rewriting import Decline
+from metatf.rules.laws.building import fixed, is_broadcast, sizes
 
 Axis = tuple[int, ...]
 Axes = tuple[Axis, ...]
@@ -61,7 +62,7 @@ class Product:
     def of(cls, tensor: Tensor) -> Product:
         """The product whose one factor is `tensor`."""
         if tensor.dtype not in DTYPES:
-            raise Unbuildable
+            raise Decline
         product = cls(tensor.dtype, [], (), {})
         product.output = tuple(map(product.new_axis, sizes(tensor)))
         product.factors.append(Factor(tensor, product.output))
@@ -109,7 +110,7 @@ class Product:
             if size not in (whole, 1):
                 is_kept = len(axis) == 1 and axis in self.output and labels_in(axes).count(axis[0]) == 1
                 if not (is_kept and is_broadcast(self.size(axis))):
-                    raise Unbuildable
+                    raise Decline
             found.append(() if size == 1 else axis)
         return tuple(found)
 
@@ -130,22 +131,22 @@ class Product:
             axes.append(())
             while (have := self.size(axes[-1])) != size:
                 if not remaining:
-                    raise Unbuildable
+                    raise Decline
                 label = remaining[0]
                 if isinstance(size, int) and fixed(have) * fixed(self.sizes[label]) > size:
                     if label in labels_in(axes):
-                        raise Unbuildable
+                        raise Decline
                     parts = self._split(label, size, fixed(have))
                     remaining = labels_in(parts if it == label else (it,) for it in remaining)
                 axes[-1] += (remaining.pop(0),)
         if remaining:
-            raise Unbuildable
+            raise Decline
         return tuple(axes)
 
     def _split(self, label: int, wanted: int, have: int) -> Axis:
         major, size = wanted // have, fixed(self.sizes[label])
         if wanted % have or size % major:
-            raise Unbuildable
+            raise Decline
         parts = self.new_axis(major) + self.new_axis(size // major)
         self.relabel(label, parts)
         return parts
@@ -155,10 +156,10 @@ class Product:
         for label in sorted(self.sizes.keys() - self.used_labels() - set(labels_in(self.output))):
             size = self.sizes.pop(label)
             if label in self.averaged:
-                raise Unbuildable  # the mean of nothing is nan, and an open size may be 0
+                raise Decline  # the mean of nothing is nan, and an open size may be 0
             self.scale *= fixed(size)
         if not 1e-30 < abs(self.scale) < 1e30:
-            raise Unbuildable
+            raise Decline
 
     def key(self) -> Hashable:
         """What two products share if they differ only in their scale and in the names of their labels."""

@@ -11,9 +11,10 @@ import tensorflow as tf
 from metatf.extend import Tensor, value_of
 from metatf.meta import mt
 from metatf.meta.facts import fill_of
-from metatf.rewriting import Match
+from metatf.rewriting import Decline, Law, Match
 from metatf.rules.laws.building import (
-    Unbuildable,
+    direction,
+    example,
     fixed,
     index,
     integers,
@@ -24,7 +25,6 @@ from metatf.rules.laws.building import (
 from metatf.rules.laws.lowering import lowered
 from metatf.rules.laws.notation import DTYPES, Axes, Axis, Factor, Product, labels_in
 from metatf.rules.laws.reading import ARITHMETIC, PRODUCTS, readings
-from metatf.rules.laws.two_way import Direction, example, law
 
 
 def _read(factor: Factor) -> tuple[Tensor, int, Axis, Axes]:
@@ -35,7 +35,7 @@ def _read(factor: Factor) -> tuple[Tensor, int, Axis, Axes]:
     hot, others = axes[at], axes[:at] + axes[at + 1 :]
     is_plain = fill_of(on) == 1 and fill_of(off) == 0 and indices.dtype in (tf.int32, tf.int64)
     if not is_plain or len(hot) != 1 or hot[0] in labels_in(others):
-        raise Unbuildable
+        raise Decline
     return indices, integers(depth)[0], hot, others
 
 
@@ -46,15 +46,15 @@ def _looked_up(product: Product, position: int) -> Tensor:
     del result.factors[position]
     tables = [place for place, factor in enumerate(result.factors) if hot[0] in factor.labels]
     if len(tables) != 1 or hot[0] in labels_in((*product.output, product.averaged)):
-        raise Unbuildable
+        raise Decline
     table, table_axes = result.factors[tables[0]]
     if hot not in table_axes or labels_in(table_axes).count(hot[0]) > 1:
-        raise Unbuildable
+        raise Decline
     axis, batch = table_axes.index(hot), 0
     if {*labels_in(others)} & {*labels_in(table_axes)}:
         batch = len(others)
         if table_axes[:batch] != others or axis < batch or product.loose_labels():
-            raise Unbuildable
+            raise Decline
     known = value_of(indices)
     if known is None or known.min() < 0 or known.max() >= count:
         # An index out of range is hot nowhere, so its row is 0.
@@ -72,9 +72,9 @@ def _scattered(product: Product, position: int) -> Tensor:
     rest = product.copy()
     del rest.factors[position]
     if len(others) != 1 or hot not in product.output or hot[0] in rest.used_labels() or product.averaged:
-        raise Unbuildable
+        raise Decline
     if {*others[0]} & {*labels_in(product.output)}:
-        raise Unbuildable
+        raise Decline
     kept = tuple(axis for axis in product.output if axis != hot)
     rest.output = (*others, *kept)
     # A segment sum skips a negative index, but refuses one that is too large.
@@ -83,11 +83,18 @@ def _scattered(product: Product, position: int) -> Tensor:
     return lowered(Product(product.dtype, [sums], product.output, product.sizes))
 
 
+@direction(
+    ARITHMETIC,
+    example(lambda i, w: tf.one_hot(_indices(i), 3) @ w, (None,), (3, 2)),
+    example(lambda i, w: tf.reduce_sum(tf.one_hot(_indices(i), 3) * w, -1), (5,), (5, 3)),
+    example(lambda i, x: tf.transpose(tf.one_hot(_indices(i), 3)) @ x, (5,), (5, 2)),
+    looks_into=PRODUCTS | {"OneHot"},
+)
 def _without_one_hot(m: Match) -> Iterator[Tensor]:
     for product in readings(m.root):
         for position, factor in enumerate(product.factors):
             for way in (_looked_up, _scattered) if factor.tensor.op.type == "OneHot" else ():
-                with contextlib.suppress(Unbuildable):
+                with contextlib.suppress(Decline):
                     yield way(product, position)
 
 
@@ -95,23 +102,16 @@ def _indices(a: tf.Tensor) -> tf.Tensor:
     return tf.cast(a * 3, tf.int32)
 
 
-look_up = law(
-    "look_up",
-    Direction(
-        _without_one_hot,
-        ARITHMETIC,
-        PRODUCTS | {"OneHot"},
-        [
-            example(lambda i, w: tf.one_hot(_indices(i), 3) @ w, (None,), (3, 2)),
-            example(lambda i, w: tf.reduce_sum(tf.one_hot(_indices(i), 3) * w, -1), (5,), (5, 3)),
-            example(lambda i, x: tf.transpose(tf.one_hot(_indices(i), 3)) @ x, (5,), (5, 2)),
-        ],
-    ),
-)
+look_up = Law.from_rules(_without_one_hot, name="look_up")
 """`one_hot(i, n) @ w` = `gather(w, i)`, with zeros where `i` is out of range. The transposed product is a
 segment sum. A gather never becomes a product, which would spread a `nan` from the rows that it leaves out."""
 
 
+@direction(
+    ["Cast"],
+    example(lambda i: tf.cast(tf.equal(_indices(i)[:, None], tf.range(3)), tf.float32), (None,)),
+    looks_into=["Equal"],
+)
 def _compared(m: Match) -> Iterator[Tensor]:
     comparison = m.root.op.flat[0].op
     if comparison.type != "Equal" or m.root.dtype not in DTYPES or not sizes(m.root):
@@ -126,15 +126,5 @@ def _compared(m: Match) -> Iterator[Tensor]:
             yield mt.onehot(flat, index(count), scalar(1, m.root.dtype), scalar(0, m.root.dtype))
 
 
-one_hot = law(
-    "one_hot",
-    Direction(
-        _compared,
-        ["Cast"],
-        ["Equal"],
-        [example(lambda i: tf.cast(tf.equal(_indices(i)[:, None], tf.range(3)), tf.float32), (None,))],
-    ),
-)
+one_hot = Law.from_rules(_compared, name="one_hot")
 """`cast(i[:, None] == range(n))` = `one_hot(i, n)`."""
-
-LAWS = [look_up, one_hot]

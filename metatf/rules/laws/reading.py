@@ -10,8 +10,8 @@ import numpy as np
 from metatf.extend import Tensor, value_of
 from metatf.meta import mt
 from metatf.meta.facts import fill_of
+from metatf.rewriting import Decline
 from metatf.rules.laws.building import (
-    Unbuildable,
     axes_in,
     fixed,
     guessed_count,
@@ -19,11 +19,11 @@ from metatf.rules.laws.building import (
     is_broadcast,
     sizes,
 )
+from metatf.rules.laws.indexing import selection_of
 from metatf.rules.laws.notation import Axes, Axis, Factor, Product, labels_in
-from metatf.rules.laws.picks import selection_of
 
 Reader = Callable[[Product, Tensor, Axes], None]
-"""Adds to a product the factors that a tensor with these axes is made of, or raises `Unbuildable`."""
+"""Adds to a product the factors that a tensor with these axes is made of, or raises `Decline`."""
 
 MOST_FACTORS = 8
 _MOST_STEPS = 48
@@ -60,7 +60,7 @@ def _division(product: Product, tensor: Tensor, axes: Axes) -> None:
     elif guessed_count(sizes(divisor)) < guessed_count(sizes(tensor)):
         _add_broadcast(product, mt.reciprocal(divisor), tensor, axes)
     else:
-        raise Unbuildable
+        raise Decline
 
 
 def _transposition(product: Product, tensor: Tensor, axes: Axes) -> None:
@@ -70,7 +70,7 @@ def _transposition(product: Product, tensor: Tensor, axes: Axes) -> None:
 
 def _reshape(product: Product, tensor: Tensor, axes: Axes) -> None:
     if tensor.op.type == "StridedSlice" and selection_of(tensor).picks:
-        raise Unbuildable
+        raise Decline
     operand = tensor.op.flat[0]
     long = [(size, axis) for size, axis in zip(sizes(tensor), axes, strict=True) if size != 1]
     if [size for size, _ in long] == [size for size in sizes(operand) if size != 1]:
@@ -130,7 +130,7 @@ def _convolution(product: Product, tensor: Tensor, axes: Axes) -> None:
     (image, kernel), attr = tensor.op.flat, tensor.op.node_def.attr
     is_plain = attr["data_format"] == "NHWC" and attr["padding"] != "EXPLICIT" and {*attr["strides"]} == {1}
     if not is_plain or sizes(kernel)[:3] != (1, 1, sizes(image)[-1]):
-        raise Unbuildable
+        raise Decline
     channels = product.new_axis(sizes(image)[-1])
     _add(product, image, (*axes[:-1], channels))
     _add(product, kernel, ((), (), channels, axes[-1]))
@@ -146,13 +146,13 @@ def _einsum(product: Product, tensor: Tensor, axes: Axes) -> None:
     output = spelt_out(output, len(axes))
     known = dict(zip(output, axes, strict=True))
     if len(known.keys() - {"."}) < len(output.replace(".", "")):
-        raise Unbuildable
+        raise Decline
     batch = [position for position, letter in enumerate(output) if letter == "."]
     for operand, written in zip(tensor.op.flat, inputs.split(","), strict=True):
         pairs = list(zip(spelt_out(written, len(sizes(operand))), sizes(operand), strict=True))
         own_batch = [size for letter, size in pairs if letter == "."]
         if len(own_batch) > len(batch):
-            raise Unbuildable
+            raise Decline
         dots = iter(
             product.operand_axes(own_batch, [sizes(tensor)[at] for at in batch], [axes[at] for at in batch])
         )
@@ -166,19 +166,19 @@ def _diagonal_part(product: Product, tensor: Tensor, axes: Axes) -> None:
     matrix, *settings = tensor.op.flat
     is_square = len(sizes(matrix)) == len(axes) + 1 and sizes(matrix)[-1] == sizes(matrix)[-2]
     if not is_square or (settings and integers(settings[0]) != [0]):
-        raise Unbuildable
+        raise Decline
     _add(product, matrix, (*axes, axes[-1]))
 
 
 def _diagonal_matrix(product: Product, tensor: Tensor, axes: Axes) -> None:
     vector, *settings = tensor.op.flat
     if len(sizes(vector)) + 1 != len(axes):
-        raise Unbuildable
+        raise Decline
     if settings:
         offset, rows, columns, padding = settings
         is_square = all(integers(count) in ([-1], [sizes(vector)[-1]]) for count in (rows, columns))
         if not is_square or integers(offset) != [0] or _number_in(padding) != 0:
-            raise Unbuildable
+            raise Decline
     _on_the_diagonal(product, vector, axes)
 
 
@@ -196,7 +196,7 @@ def _on_the_diagonal(product: Product, vector: Tensor, axes: Axes) -> None:
         or both & {*product.averaged}
         or any(is_broadcast(product.sizes[label]) for label in both)
     ):
-        raise Unbuildable
+        raise Decline
     product.relabel(columns[0], rows)
 
 
@@ -208,7 +208,7 @@ def _constant(product: Product, tensor: Tensor, axes: Axes) -> None:
     is_square = len(shape) == 2 and shape[0] == shape[1] and fixed(shape[0]) <= _LARGEST_DIAGONAL
     value = value_of(tensor) if is_square and tensor.op.type == "Const" else None
     if value is None or value[0, 1:].any() or np.count_nonzero(value) != np.count_nonzero(value.diagonal()):
-        raise Unbuildable
+        raise Decline
     _on_the_diagonal(product, mt(value.diagonal().copy()), axes)
 
 
@@ -260,7 +260,7 @@ PRODUCTS = (LAYOUT | ARITHMETIC) - {"Const", "Fill", "OnesLike"}
 def _opened(product: Product, position: int) -> Product | None:
     result = product.copy()
     tensor, axes = result.factors.pop(position)
-    with contextlib.suppress(Unbuildable):
+    with contextlib.suppress(Decline):
         _READERS[tensor.op.type](result, tensor, axes)
         result.settle()
         return result

@@ -8,8 +8,8 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from metatf.extend import Tensor, identity_of
 from metatf.meta import mt
 from metatf.meta.facts import fill_of
-from metatf.rewriting import Match
-from metatf.rules.laws.building import Unbuildable, guessed_count, scalar, sizes, stretched
+from metatf.rewriting import Decline, Match
+from metatf.rules.laws.building import guessed_count, scalar, sizes, stretched
 from metatf.rules.laws.lowering import unstretched
 from metatf.rules.laws.notation import Factor, Product, labels_in
 from metatf.rules.laws.reading import opened
@@ -24,7 +24,7 @@ def distributed(product: Product, position: int) -> list[Product] | None:
     op = tensor.op
     if op.type not in SUMS or op.node_def.attr.get("data_format", "NHWC") != "NHWC":
         return None
-    with contextlib.suppress(Unbuildable):
+    with contextlib.suppress(Decline):
         terms = []
         for place, operand in enumerate(op.flat):
             term = product.copy()
@@ -75,7 +75,7 @@ def collected(terms: Iterable[Product], match: Match) -> list[Product]:
         first = found.setdefault(term.key(), term)
         if first is not term:
             if _absorbs(first, term):
-                raise Unbuildable
+                raise Decline
             first.scale += term.scale
     return sorted(found.values(), key=lambda term: [_rank_of(f.tensor, match) for f in term.factors])
 

@@ -11,12 +11,13 @@ from metatf.extend import Tensor, value_key
 from metatf.meta import mt
 from metatf.meta.facts import Size, elements_of
 from metatf.meta.terms.keys import is_same
-from metatf.rewriting import Match
+from metatf.rewriting import Decline, Law, Match
 from metatf.rules.laws.axiswise import AXISWISE, free_axes
 from metatf.rules.laws.building import (
-    Unbuildable,
     applied,
     axes_in,
+    direction,
+    example,
     fixed,
     index,
     integers,
@@ -32,7 +33,6 @@ from metatf.rules.laws.notation import DTYPES, Factor, Product, labels_in
 from metatf.rules.laws.reading import ARITHMETIC, LAYOUT, opened, shallow
 from metatf.rules.laws.selection import with_pick
 from metatf.rules.laws.sums import MOST_TERMS, added_up
-from metatf.rules.laws.two_way import Direction, example, law
 
 _REPEATS = frozenset(["BroadcastTo", "Tile"])
 
@@ -43,7 +43,7 @@ def _in_blocks(product: Product, position: int) -> Tensor:
     *parts, joint = tensor.op.flat
     (axis,) = axes_in(joint, len(axes))
     if len(axes[axis]) != 1 or labels_in(axes).count(axes[axis][0]) > 1 or len(parts) > MOST_TERMS:
-        raise Unbuildable
+        raise Decline
     (label,), start, blocks = axes[axis], 0, []
     for part in parts:
         size = fixed(sizes(part)[axis])
@@ -54,10 +54,17 @@ def _in_blocks(product: Product, position: int) -> Tensor:
     if label not in labels_in(product.output):
         return added_up(blocks)
     if (label,) not in product.output:
-        raise Unbuildable
+        raise Decline
     return joined(list(map(lowered, blocks)), product.output.index((label,)))
 
 
+@direction(
+    ARITHMETIC | UNARY,
+    example(lambda a, b, w: tf.concat([a, b], 1) @ w, (None, 1), (None, 2), (3, 4)),
+    example(lambda a, b, w: tf.concat([a, b], 0) @ w, (1, 3), (2, 3), (3, 4)),
+    example(lambda a, b: tf.tanh(tf.concat([a, b], 0)), (2,), (3,)),
+    looks_into=LAYOUT | {"ConcatV2"},
+)
 def _split(m: Match) -> Iterator[Tensor]:
     op = m.root.op
     if op.type in UNARY:
@@ -68,10 +75,16 @@ def _split(m: Match) -> Iterator[Tensor]:
     product = shallow(m.root)
     for position, factor in enumerate(product.factors):
         if factor.tensor.op.type == "ConcatV2":
-            with contextlib.suppress(Unbuildable):
+            with contextlib.suppress(Decline):
                 yield _in_blocks(product, position)
 
 
+@direction(
+    ["ConcatV2"],
+    example(lambda a, b, w: tf.concat([w @ a, w @ b], 1), (3, 1), (3, 2), (None, 3)),
+    example(lambda a, b: tf.concat([tf.tanh(a), tf.tanh(b)], 0), (2,), (3,)),
+    looks_into=UNARY | {"MatMul"},
+)
 def _merged(m: Match) -> Iterator[Tensor]:
     *parts, joint = m.root.op.flat
     first, (axis,) = parts[0].op, axes_in(joint, len(sizes(m.root)))
@@ -88,28 +101,7 @@ def _merged(m: Match) -> Iterator[Tensor]:
         yield applied(first, operands)
 
 
-blocks = law(
-    "blocks",
-    Direction(
-        _split,
-        ARITHMETIC | UNARY,
-        LAYOUT | {"ConcatV2"},
-        [
-            example(lambda a, b, w: tf.concat([a, b], 1) @ w, (None, 1), (None, 2), (3, 4)),
-            example(lambda a, b, w: tf.concat([a, b], 0) @ w, (1, 3), (2, 3), (3, 4)),
-            example(lambda a, b: tf.tanh(tf.concat([a, b], 0)), (2,), (3,)),
-        ],
-    ),
-    Direction(
-        _merged,
-        ["ConcatV2"],
-        UNARY | {"MatMul"},
-        [
-            example(lambda a, b, w: tf.concat([w @ a, w @ b], 1), (3, 1), (3, 2), (None, 3)),
-            example(lambda a, b: tf.concat([tf.tanh(a), tf.tanh(b)], 0), (2,), (3,)),
-        ],
-    ),
-)
+blocks = Law.from_rules(_split, _merged, name="blocks")
 """`concat([a, b], 1) @ w` = `a @ w[:n] + b @ w[n:]`, and `f(concat([a, b]))` = `concat([f(a), f(b)])`."""
 
 
@@ -135,10 +127,18 @@ def _repeated_like(tensor: Tensor, whole: Tensor) -> Tensor:
                 is_packed = listed.op.type == "Pack"
                 known[size] = listed.op.flat[at] if is_packed else mt.gatherv2(listed, index(at), index(0))
     if not known.keys() >= {*sizes(whole)}:
-        raise Unbuildable
+        raise Decline
     return mt.broadcastto(tensor, mt.pack([known[size] for size in sizes(whole)]))
 
 
+@direction(
+    ELEMENTWISE | AXISWISE | {"MatMul", "BatchMatMulV2"},
+    example(lambda a: tf.nn.softmax(tf.tile(a, [4, 1])), (1, 3)),
+    example(lambda x, a, w: tf.tile(a, [tf.shape(x)[0], 1]) @ w, (None,), (1, 3), (3, 2)),
+    example(lambda a: tf.tanh(tf.tile(a, [2, 3])), (2, 1)),
+    example(lambda a, b: tf.maximum(tf.tile(a, [4, 1]), b), (1, 3), (4, 1)),
+    looks_into=_REPEATS | {"Reshape"},
+)
 def _repeated_last(m: Match) -> Iterator[Tensor]:
     op = m.root.op
     inner = op.flat[0].op
@@ -169,12 +169,13 @@ def _on_one_copy(tensor: Tensor) -> Tensor:
     repeated = op.flat[0]
     source = _unrepeated(repeated)
     if source is repeated or len(sizes(source)) != len(sizes(repeated)):
-        raise Unbuildable
+        raise Decline
     if any(sizes(source)[axis] != size for axis, size in enumerate(sizes(repeated)) if axis not in free):
-        raise Unbuildable
+        raise Decline
     return _repeated_like(applied(op, [source, *op.flat[1:]]), tensor)
 
 
+@direction(_REPEATS, example(lambda a: tf.tile(tf.tanh(a), [2]), (None,)), looks_into=UNARY)
 def _repeated_first(m: Match) -> Iterator[Tensor]:
     op = m.root.op
     inner = op.flat[0].op
@@ -183,24 +184,15 @@ def _repeated_first(m: Match) -> Iterator[Tensor]:
         yield applied(inner, [applied(op, [inner.flat[0], *op.flat[1:]])])
 
 
-repeat = law(
-    "repeat",
-    Direction(
-        _repeated_last,
-        ELEMENTWISE | AXISWISE | {"MatMul", "BatchMatMulV2"},
-        _REPEATS | {"Reshape"},
-        [
-            example(lambda a: tf.nn.softmax(tf.tile(a, [4, 1])), (1, 3)),
-            example(lambda x, a, w: tf.tile(a, [tf.shape(x)[0], 1]) @ w, (None,), (1, 3), (3, 2)),
-            example(lambda a: tf.tanh(tf.tile(a, [2, 3])), (2, 1)),
-            example(lambda a, b: tf.maximum(tf.tile(a, [4, 1]), b), (1, 3), (4, 1)),
-        ],
-    ),
-    Direction(_repeated_first, _REPEATS, UNARY, [example(lambda a: tf.tile(tf.tanh(a), [2]), (None,))]),
-)
+repeat = Law.from_rules(_repeated_last, _repeated_first, name="repeat")
 """`f(tile(a))` = `tile(f(a))`, along the axes that `f` does not mix. An `f` may also broadcast for itself."""
 
 
+@direction(
+    ["Pack", "Pad"],
+    example(lambda a, b: tf.stack([a, b], -1), (None, 3), (2, 3)),
+    example(lambda a: tf.pad(a, [[0, 0], [1, 2]]), (2, 3)),
+)
 def _concatenated(m: Match) -> Iterator[Tensor]:
     op, shape = m.root.op, sizes(m.root)
     if op.type == "Pack":
@@ -219,6 +211,7 @@ def _concatenated(m: Match) -> Iterator[Tensor]:
         yield joined([*before, source, *after], axis)
 
 
+@direction(["ConcatV2"], example(lambda a, b: tf.concat([a, b], 1), (2, 1), (2, 1)))
 def _stacked(m: Match) -> Iterator[Tensor]:
     *parts, joint = m.root.op.flat
     (axis,) = axes_in(joint, len(sizes(m.root)))
@@ -226,19 +219,5 @@ def _stacked(m: Match) -> Iterator[Tensor]:
         yield mt.pack([with_units(part, [axis], []) for part in parts], axis=axis)
 
 
-stack = law(
-    "stack",
-    Direction(
-        _concatenated,
-        ["Pack", "Pad"],
-        [],
-        [
-            example(lambda a, b: tf.stack([a, b], -1), (None, 3), (2, 3)),
-            example(lambda a: tf.pad(a, [[0, 0], [1, 2]]), (2, 3)),
-        ],
-    ),
-    Direction(_stacked, ["ConcatV2"], [], [example(lambda a, b: tf.concat([a, b], 1), (2, 1), (2, 1))]),
-)
+stack = Law.from_rules(_concatenated, _stacked, name="stack")
 """`stack([a, b])` = `concat([a[None], b[None]])`, and padding one axis is concatenating zeros."""
-
-LAWS = [blocks, repeat, stack]

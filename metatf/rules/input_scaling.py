@@ -10,11 +10,11 @@ from metatf.meta import mt, var
 from metatf.meta.terms.rebuilding import retyped
 from metatf.patterns import any_of, bind, const
 from metatf.rewriting import Match
-from metatf.rules.absorption import Affine, aligned
 from metatf.rules.batch_norm import batch_norm, epsilon, from_statistics, mean, variance
-from metatf.rules.conditions import equation
-from metatf.rules.layers import Layer, linear, x
-from metatf.rules.rounding import harmless_offset, rescaled
+from metatf.rules.definitions import equation
+from metatf.rules.linear_layers import LinearLayer, linear, x
+from metatf.rules.rounding import rescaled, tolerable_offset
+from metatf.rules.weight_folding import ScaleShift, aligned
 
 factor, divisor, plus, minus, norm = map(var, ["factor", "divisor", "plus", "minus", "norm"])
 
@@ -23,14 +23,14 @@ SHIFTED = any_of(SCALED + const(plus), SCALED - const(minus))
 
 
 def has_a_small_mean(m: Match) -> bool:
-    """A fused batch norm subtracts its mean exactly. Merged with the offset, a large one would be rounded."""
-    ratio = harmless_offset(np.dtype(m[x].dtype.as_numpy_dtype))
+    """Whether a batch norm's mean may be rounded into the shift. The fused op subtracts it exactly."""
+    ratio = tolerable_offset(np.dtype(m[x].dtype.as_numpy_dtype))
     return m[mean].shape == m[variance].shape and bool(
         (np.float64(m[mean]) ** 2 <= ratio**2 * (np.float64(m[variance]) + m[epsilon])).all()
     )
 
 
-def applied_to_x(m: Match) -> Affine | None:
+def applied_to_x(m: Match) -> ScaleShift | None:
     """The matched scale and shift of `x`."""
     if norm in m:
         return from_statistics(m, m[norm]) if has_a_small_mean(m) else None
@@ -39,13 +39,13 @@ def applied_to_x(m: Match) -> Affine | None:
         return None
     scale = scale if factor in m else 1 / scale
     if plus not in m and minus not in m:
-        return Affine(scale)
+        return ScaleShift(scale)
     shift = aligned(m[plus] if plus in m else -m[minus], m[x])
-    return None if shift is None else Affine(scale, shift)
+    return None if shift is None else ScaleShift(scale, shift)
 
 
 @np.errstate(all="ignore")
-def unscaled_shift(layer: Layer, shift: np.ndarray, scale: np.ndarray) -> np.ndarray | None:
+def unscaled_shift(layer: LinearLayer, shift: np.ndarray, scale: np.ndarray) -> np.ndarray | None:
     """The shift to add before the scale. The weights may magnify it, so it must not underflow either."""
     shift, scale = np.broadcast_arrays(shift, scale)
     if rescaled(shift.ravel().astype(layer.weights.dtype), 1 / scale.ravel()) is None:
@@ -65,7 +65,7 @@ def after(op: Op, scale: np.ndarray) -> np.ndarray | None:
 
 
 def with_scale_in_weights(m: Match) -> Tensor | None:
-    layer, affine = Layer.at(m.root), applied_to_x(m)
+    layer, affine = LinearLayer.at(m.root), applied_to_x(m)
     if layer is None or affine is None or affine.scale is None or not layer.may_get_new_weights(m):
         return None
     if not (np.isfinite(affine.scale).all() and affine.scale.all()):
@@ -117,5 +117,3 @@ fold_scale_past_relu = equation(
 )
 """`conv(relu(x * c + d), w)` → `conv(relu(x + d / c), w * c)`, for a positive `c`. A batch norm that follows
 a concatenation or a sum has no layer before it to fold into."""
-
-RULES = [fold_input_scale, fold_shifted_scale, fold_scale_past_relu]

@@ -1,4 +1,4 @@
-"""Carries a constant scale and shift back from a tensor to the layer that it came from, into its weights."""
+"""Folds a constant scale and shift of a tensor into the weights and the bias of the layer before it."""
 
 from __future__ import annotations
 
@@ -12,36 +12,36 @@ from metatf.graph.program.fused_kernels import has_channels_first
 from metatf.meta.terms.rebuilding import retyped
 from metatf.rewriting import Match
 from metatf.rules.axes import RESHAPES, axis_before_reshape, order_of
-from metatf.rules.layers import PRODUCTS, Layer
-from metatf.rules.rounding import EXTREME_SCALE, are_short, harmless_offset, written_columns
+from metatf.rules.linear_layers import PRODUCTS, LinearLayer
+from metatf.rules.rounding import EXTREME_SCALE, are_short, short_columns, tolerable_offset
 
 _LONGEST_PATH = 12
 """How many ops may lie between a layer and its scale."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Affine:
+class ScaleShift:
     """`t * scale + shift`, in float64. Each broadcasts into `t`, or is `None` if it is not there."""
 
     scale: np.ndarray | None = None
     shift: np.ndarray | None = None
 
-    def after(self, bias: np.ndarray) -> Affine:
+    def after(self, bias: np.ndarray) -> ScaleShift:
         """The map that first adds `bias`."""
         with np.errstate(all="ignore"):
             moved = bias if self.scale is None else bias * self.scale
-            return Affine(self.scale, moved if self.shift is None else moved + self.shift)
+            return ScaleShift(self.scale, moved if self.shift is None else moved + self.shift)
 
-    def before(self, op: Op) -> Affine | None:
+    def before(self, op: Op) -> ScaleShift | None:
         """The map of the first operand of `op` that has the same effect, if there is one."""
         if op.type == "Relu":
             return self if self.shift is None and self.scale is not None and (self.scale > 0).all() else None
         if op.type in PRODUCTS:
-            # The operand may be of another magnitude than the product, which float16 could not bear.
+            # The scaled operand may leave the range that the product stays in, so float16 is excluded.
             is_wide = op.flat[0].dtype in (tf.float32, tf.float64)
             if is_wide and self.shift is None and self.scale is not None and self.scale.size == 1:
                 is_mild = 1 / EXTREME_SCALE < abs(self.scale.item()) < EXTREME_SCALE
-                return Affine(self.scale.reshape(())) if is_mild else None
+                return ScaleShift(self.scale.reshape(())) if is_mild else None
             return None
         moved = {}
         for name, constant in (("scale", self.scale), ("shift", self.shift)):
@@ -49,7 +49,7 @@ class Affine:
                 moved[name] = _before_move(op, constant)
                 if moved[name] is None:
                     return None
-        return Affine(**moved)
+        return ScaleShift(**moved)
 
 
 def aligned(constant: np.ndarray, tensor: Tensor) -> np.ndarray | None:
@@ -112,8 +112,8 @@ def _bias_of(op: Op) -> np.ndarray | None:
     return along_channels(bias, op) if op.type == "BiasAdd" else aligned(bias, op.flat[0])
 
 
-def absorbed(m: Match, tensor: Tensor, affine: Affine | None) -> Tensor | None:
-    """`affine` of `tensor`, as other weights and another bias for the layer behind it.
+def folded_into_layer(m: Match, tensor: Tensor, affine: ScaleShift | None) -> Tensor | None:
+    """`tensor` with `affine` applied, by giving the layer before it new weights and a new bias.
 
     The ops on the way must have no other use, or the layer would run twice.
     """
@@ -122,7 +122,7 @@ def absorbed(m: Match, tensor: Tensor, affine: Affine | None) -> Tensor | None:
         op = tensor.op
         if affine is None or not op.flat or not is_pure_value(op) or m.is_shared(op):
             return None
-        if (layer := Layer.at(tensor)) is not None:
+        if (layer := LinearLayer.at(tensor)) is not None:
             result = _changed(m, layer, affine)
             if result is None:
                 return None
@@ -139,13 +139,13 @@ def absorbed(m: Match, tensor: Tensor, affine: Affine | None) -> Tensor | None:
 
 
 @np.errstate(all="ignore")
-def spoils_an_exact_difference(layer: Layer, affine: Affine) -> bool:
-    """Whether the layer subtracts without rounding, and would not once it has absorbed the map.
+def spoils_an_exact_difference(layer: LinearLayer, affine: ScaleShift) -> bool:
+    """Whether the layer subtracts without rounding, and would not with the map folded into it.
 
     Trained weights round each product, so new ones stay within the same bound. A written filter such as
     `[1, -1]` takes the difference of two large inputs exactly, and `[c, -c]` does not.
     """
-    filters, dtype = written_columns(layer.filters), layer.weights.dtype
+    filters, dtype = short_columns(layer.filters), layer.weights.dtype
     if not filters.any():
         return False
     scale = np.ones(()) if affine.scale is None else affine.scale
@@ -153,11 +153,11 @@ def spoils_an_exact_difference(layer: Layer, affine: Affine) -> bool:
     rounds_products = not are_short(scale, 1).all()
     if rounds_products and ((filters < 0).any(0) & (filters > 0).any(0)).any():
         return True
-    is_large = (np.abs(shift) > harmless_offset(dtype) * np.minimum(np.abs(scale), 1)).any()
+    is_large = (np.abs(shift) > tolerable_offset(dtype) * np.minimum(np.abs(scale), 1)).any()
     return bool(is_large and (rounds_products or (shift.astype(dtype) != shift).any()))
 
 
-def _changed(m: Match, layer: Layer, affine: Affine) -> Tensor | None:
+def _changed(m: Match, layer: LinearLayer, affine: ScaleShift) -> Tensor | None:
     output = layer.op.outputs[0]
     if not layer.takes_a_bias:
         return None  # even a scale alone may be all that keeps a later bias from being fused

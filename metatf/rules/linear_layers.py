@@ -14,13 +14,13 @@ from metatf.graph.program.fused_kernels import (
     has_channels_first,
     input_channels,
 )
+from metatf.guards import FLOATS
 from metatf.meta import mt, var
 from metatf.meta.terms.attrs import Attrs
 from metatf.meta.terms.dtypes import constant_value
 from metatf.meta.terms.types import Attr, TensorLike, TensorTerm
 from metatf.patterns import any_of, const
 from metatf.rewriting import Match
-from metatf.rewriting.guards import FLOATS
 from metatf.rules.redundancy import FOLDED_GROWTH
 from metatf.rules.rounding import as_offset, rescaled
 
@@ -28,9 +28,6 @@ x, w, attrs = var("x"), var("w"), var("attrs")
 
 PRODUCTS = frozenset(["MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum"])
 _TRANSPOSED = frozenset(["Conv2DBackpropInput", "Conv3DBackpropInputV2"])
-
-COPIED_BYTES = FOLDED_GROWTH
-"""Weights up to this size may be stored once more. Larger ones that have another use stay as they are."""
 
 
 def convolution(source: TensorTerm) -> TensorTerm:
@@ -48,14 +45,14 @@ def linear(source: TensorTerm) -> TensorTerm:
 
 
 @dataclasses.dataclass(frozen=True)
-class Layer:
+class LinearLayer:
     """A convolution or a product whose second operand is a stored constant."""
 
     op: Op
     weights: np.ndarray
 
     @classmethod
-    def at(cls, tensor: Tensor) -> Layer | None:
+    def at(cls, tensor: Tensor) -> LinearLayer | None:
         """The layer that gives `tensor`, if one does. Weights that are stored packed make no layer."""
         op = tensor.op
         if not (op.type in PRODUCTS or op.type in CONVOLUTIONS or op.type in _TRANSPOSED):
@@ -136,8 +133,8 @@ class Layer:
         return rescaled(self.weights, vector.reshape([-1] + [1] * (-1 - axes[side])))
 
     def may_get_new_weights(self, m: Match) -> bool:
-        """Whether the file stays as small: the old weights go, and were not stored as one repeated number."""
-        if self.weights.nbytes <= COPIED_BYTES:
+        """Whether the file will not grow: the old weights are tiny, or unshared and stored in full."""
+        if self.weights.nbytes <= FOLDED_GROWTH:
             return True
         stored = self.op.flat[1]
         while stored.op.type == "Identity" and not m.is_shared(stored):
@@ -145,7 +142,7 @@ class Layer:
         if m.is_shared(stored):
             return False
         if self.weights.flat[-1] != self.weights.flat[-2]:
-            return True  # only a run at the end is ever left out of a file
+            return True  # a file omits only a run of equal values at the end
         return bool(stored.op.node_def.attr.encoded("value").ByteSize() * 2 > self.weights.nbytes)
 
     def offset(self, values: np.ndarray) -> np.ndarray | None:
@@ -155,7 +152,7 @@ class Layer:
         """
         dtype = self.weights.dtype
         is_vector = values.size == max(values.shape, default=1)
-        is_small = values.size * dtype.itemsize <= max(COPIED_BYTES, self.weights.nbytes // 16)
+        is_small = values.size * dtype.itemsize <= max(FOLDED_GROWTH, self.weights.nbytes // 16)
         return as_offset(values, dtype) if is_vector or is_small else None
 
     def over(self, source: Tensor, weights: TensorLike | None = None, **changes: Attr) -> Tensor:

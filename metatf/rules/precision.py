@@ -1,18 +1,13 @@
-"""What the families of rules share: how an equation is written, and what they do about dtypes."""
+"""The floating-point dtypes that a rule accepts, and the widening of half precision."""
 
 from __future__ import annotations
-
-import functools
 
 import tensorflow as tf
 
 from metatf.extend import Tensor
 from metatf.guards import No, guard
 from metatf.meta import mt
-from metatf.rewriting import Match, Rule
-
-equation = functools.partial(Rule, same_gradient=True)
-"""A rule whose two sides have one derivative, so that a gradient that was traced before stays right."""
+from metatf.rewriting import Match
 
 
 @guard

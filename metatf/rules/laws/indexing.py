@@ -10,8 +10,8 @@ import tensorflow as tf
 from metatf.extend import Op, Tensor, value_of
 from metatf.meta import mt
 from metatf.meta.facts import Size
+from metatf.rewriting import Decline
 from metatf.rules.laws.building import (
-    Unbuildable,
     axes_in,
     fixed,
     index,
@@ -133,7 +133,7 @@ def _of_gather(op: Op) -> Selection:
     rank = len(sizes(indices))
     if batch_dims := op.node_def.attr.get("batch_dims"):
         if batch_dims != 1 or rank > 2 or not axis:
-            raise Unbuildable
+            raise Decline
         rows = PerExample(with_units(indices, [], [1] if rank == 1 else []))
         return Selection({axis: rows}, [axis] if rank == 1 else [], [])
     flat = indices if rank == 1 else mt.reshape(indices, index((-1,)))
@@ -147,7 +147,7 @@ def _of_slice(op: Op) -> Selection:
         if (begin, count) not in ((0, -1), (0, size)):
             end = fixed(size) if count == -1 else begin + count
             if not 0 <= begin < end <= fixed(size):
-                raise Unbuildable
+                raise Decline
             picks[axis] = slice(begin, end)
     return Selection(picks, [], [])
 
@@ -165,7 +165,7 @@ def _one_position(at: int | Tensor, size: Size) -> Pick:
     if not isinstance(size, int):
         return at
     if not -size <= at < size:
-        raise Unbuildable
+        raise Decline
     return slice(at % size, at % size + 1)
 
 
@@ -187,7 +187,7 @@ def _of_strided_slice(op: Op) -> Selection:
         pick: Pick
         if attr["shrink_axis_mask"] & bit:
             if attr["begin_mask"] & bit or step < 0:
-                raise Unbuildable
+                raise Decline
             selection.dropped.append(axis)
             pick = _one_position(begin, shape[axis])
         else:
@@ -195,7 +195,7 @@ def _of_strided_slice(op: Op) -> Selection:
                 None if attr["begin_mask"] & bit else begin, None if attr["end_mask"] & bit else end, step
             )
             if isinstance(pick.start, Tensor) or isinstance(pick.stop, Tensor):
-                raise Unbuildable
+                raise Decline
         if not isinstance(pick, slice) or not _is_whole(pick, source, axis):
             selection.picks[axis] = pick
         axis += 1

@@ -1,4 +1,4 @@
-"""What a layer pattern leaves open, and a rule that replaces the layer has to know."""
+"""Guards for rules that replace a whole layer, about what its pattern does not check."""
 
 from __future__ import annotations
 
@@ -18,13 +18,13 @@ _BEFORE_A_USE = frozenset(["Cast", "EnsureShape", "Identity", "Snapshot", "StopG
 
 @guard
 def keeps_shape(m: Match) -> bool | No:
-    """A mask, or a tensor of ones or zeros, may stretch an open size of `x` that turns out to be 1."""
+    """The layer keeps the shape of `x`. A mask may broadcast an open size of `x` that turns out to be 1."""
     if same_shape(m.root, m[x]):
         return True
     inner = set(map(id, m.ops))
-    makers = [op for op in m.ops if op.op_def.schema.may_call or "Random" in op.type]
-    tensors = [tensor for op in makers for tensor in op.outputs[:1]]
-    operands = [tensor for op in m.ops if not any(op is maker for maker in makers) for tensor in op.flat]
+    sources = [op for op in m.ops if op.op_def.schema.may_call or "Random" in op.type]
+    tensors = [tensor for op in sources for tensor in op.outputs[:1]]
+    operands = [tensor for op in m.ops if not any(op is source for source in sources) for tensor in op.flat]
     tensors += [tensor for tensor in operands if id(tensor.op) not in inner and not is_a_fed_rate(tensor)]
     return all(covers(m[x], tensor) for tensor in tensors) or No(
         "another tensor in the layer may broadcast its input"
@@ -32,7 +32,7 @@ def keeps_shape(m: Match) -> bool | No:
 
 
 def is_a_fed_rate(tensor: Tensor) -> bool:
-    """A dropout's rate is a scalar, though version 1 models seldom declare its placeholder so."""
+    """Whether a tensor is a fed dropout rate. That is a scalar, though version 1 models seldom say so."""
     op = behind_identities(tensor).op
     if op.type == "Sub" and fill_of(op.flat[0]) == 1:
         op = behind_identities(op.flat[1]).op
