@@ -89,6 +89,7 @@ class Engine:
             return any(memory.reaches_a_call() for memory in memories)
 
         def apply(body: Body, library: Library, entered: tuple[str | None, ...] = ()) -> Body:
+            # A main graph whose callees were rewritten arrives as a copy, with every caller rebuilt.
             if not body.named and body is not program.main:
                 body = self._uncopied(program.main).restored_in(body)
             entered = (*entered, body.function)

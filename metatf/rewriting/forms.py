@@ -1,7 +1,7 @@
-"""The forms: the parts of a pattern, such as `any_of(p, q)`, that only the matcher understands.
+"""Forms: the parts of a pattern, such as `any_of(p, q)`, that only the matcher understands.
 
-To a term each is a logic variable, so that it can stand wherever one can. Tell them apart by `type(form)`:
-to `isinstance`, every variable is of every class of variable.
+Each form is a logic variable, so it can stand wherever one can. Tell forms apart by `type(form)`, because
+`unification` makes `isinstance` true of every variable for every class of variable.
 """
 
 from __future__ import annotations

@@ -143,7 +143,7 @@ def match_again(at: int, first: int, output: int, registers: Registers, machine:
     return machine.same(value, wanted) or machine.miss(registers, value, "value", wanted, value)
 
 
-def choose(at: int, options: tuple[Code, ...], registers: Registers, machine: Machine) -> Outcome:
+def choose(at: int, options: tuple[Code, ...], registers: Registers, machine: Machine) -> Iterator[Registers]:
     """Tries each of the options in turn."""
     forms = machine.forms(registers, at)
     for option in options:
@@ -230,7 +230,7 @@ def match_folded(
 
 def recognize(
     at: int, form: Recognized, into: slice, ops: int, registers: Registers, machine: Machine
-) -> Outcome:
+) -> Iterator[Registers]:
     """Runs the form's recognizer. It puts the operands that it finds in `into`, and their ops in `ops`."""
     for tensor in machine.forms(registers, at):
         is_candidate = type(tensor) is Tensor and tensor.op.type in form.types

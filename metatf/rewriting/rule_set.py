@@ -5,17 +5,15 @@ from __future__ import annotations
 import copy
 import functools
 import operator
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from typing import Any
-
-import tensorflow as tf
 
 from metatf.errors import TermError, warn
 from metatf.graph.program.callees import Callees
 from metatf.meta.terms import loops
 from metatf.meta.terms.core import Op, Value
 from metatf.meta.terms.keys import identity_of
-from metatf.rewriting.law import Law, Rules
+from metatf.rewriting.law import Law, Rules, flattened
 from metatf.rewriting.matching import place
 from metatf.rewriting.rules import Rule
 from metatf.rewriting.safety import InGradientFunction, Protected, Refused, SharedMemory
@@ -30,16 +28,14 @@ class RuleSet:
     def __init__(
         self, rules: Rules, trace: Trace | None = None, once: bool = False, max_steps: int | None = None
     ) -> None:
-        listed = tf.nest.flatten(list(rules) if isinstance(rules, Iterable) else rules)
+        listed: list[Any] = flattened(rules, "rewrite takes rules")
         self.rules: list[Rule] = [rule.forwards if isinstance(rule, Law) else rule for rule in listed]
         for rule in self.rules:
             if not isinstance(rule, Rule):
-                hint = (
-                    " Put @rule above a function, or wrap a relation in Rule.from_relation."
-                    if callable(rule)
-                    else ""
+                raise TermError(
+                    f"rewrite takes rules, not {rule!r}. Put @rule above a function of the match, or wrap a "
+                    "relation in Rule.from_relation."
                 )
-                raise TermError(f"rewrite takes rules, not {rule!r}.{hint}")
             if trace is not None:
                 trace.times[rule.name] += 0.0
         self.keeps_gradients = all(rule.same_gradient for rule in self.rules)

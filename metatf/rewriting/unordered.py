@@ -13,7 +13,7 @@ from metatf.rewriting.machine import Code, Machine, Outcome, Registers
 
 def flatten(
     at: int, chain: Chain, terms: int, joints: int, registers: Registers, machine: Machine
-) -> Outcome:
+) -> Iterator[Registers]:
     """Puts the terms of a sum or product in the register `terms`, and the ops that join them in `joints`."""
     for root in machine.forms(registers, at):
         if type(root) is not Tensor or root.op.type not in chain.types or root.dtype == tf.string:

@@ -90,6 +90,7 @@ class Builder:
             self._import([op for op in todo if id(op) not in self.made], new_frames)
 
     def _import(self, todo: list[Op], new_frames: bool) -> None:
+        """Write `todo` as a `GraphDef`, import it, and add what the importer cannot carry."""
         names = assign_names(todo)
         suffix = f"_{_tf.unique_id()}" if new_frames else ""
         # The importer gives a taken name a suffix, but would leave a loop's back edge naming the old node.

@@ -60,8 +60,10 @@ class Explanation:
         return [link for link in self.classes.links if link in used and link.rule is not None]
 
     def derivation(self, start: int, end: int) -> list[tuple[Rule, bool, int]]:
-        """Each step from one node to an equal one: its rule, whether it runs backwards, and the whole term
-        that it gives. No term comes twice."""
+        """The steps from one node to an equal one, without detours that return to an earlier term.
+
+        Each step is its rule, whether that runs backwards, and the node of the whole term that it gives.
+        """
         steps: list[tuple[Rule, bool, int]] = []
         reached = {start: 0}
         current = start
