@@ -14,11 +14,11 @@ def counted(count: int, noun: str, ending: str = "s") -> str:
     return f"{count:,} {noun}{'' if count == 1 else ending}"
 
 
-def listed(names: Iterable[str], limit: int = 5) -> str:
-    """The first few distinct names, and how many more there are."""
-    unique = list(dict.fromkeys(names))
-    more = f" and {len(unique) - limit:,} more" if len(unique) > limit else ""
-    return ", ".join(unique[:limit]) + more
+def listed(names: Iterable[str], limit: int = 5, *, repeats: bool = False) -> str:
+    """The first few names, and how many more there are. Each counts once, unless `repeats` is true."""
+    shown = list(names if repeats else dict.fromkeys(names))
+    more = f" and {len(shown) - limit:,} more" if len(shown) > limit else ""
+    return ", ".join(shown[:limit]) + more
 
 
 def truncated(text: str, limit: int) -> str:

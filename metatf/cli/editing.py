@@ -44,8 +44,9 @@ class Edit:
         self._report_rules(trace)
         if not trace.counts.total():
             declined = [rule for rule in rules if isinstance(rule, Rule) and trace.declined[rule.name]]
-            why = metatf.explain(declined[0], self.graph) if declined else "`metatf find` tries patterns out."
-            self.job.warn(f"No rule fired, so the graph is {outcome}. {why.splitlines()[0]}")
+            hint = "`metatf find` tries a pattern out."
+            why = metatf.explain(declined[0], self.graph).splitlines()[0] if declined else hint
+            self.job.warn(f"No rule fired, so the graph is {outcome}. {why}")
 
     def optimize(self, budget: float) -> None:
         trace = Trace()

@@ -27,8 +27,8 @@ from metatf.meta.terms.symbol import Dims, dims_in
 from metatf.ops.library import suggestion
 from metatf.ops.values import Attr
 from metatf.printing import TFlowPrinter, diff, draw, tf_dprint
-from metatf.printing.sketch import brief
-from metatf.printing.text import shown_type
+from metatf.printing.nodes import brief
+from metatf.printing.tree import shown_type
 from metatf.rewriting import Match, find
 
 _MOST_LISTED = 20

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 import tensorflow as tf
 
+from metatf.graph.program.state import resource_of
 from metatf.meta.convert.function_defs import called_function
 from metatf.meta.facts import Dims, Facts, Symbolic, infer
 from metatf.meta.facts.inference import output_of
@@ -16,17 +17,17 @@ from metatf.meta.terms.symbol import dims_in
 from metatf.meta.terms.traversal import postorder
 from metatf.ops import traits
 from metatf.ops.examples import Shape
-from metatf.ops.families import op_flops
+from metatf.ops.families import Family, Transpose, op_flops
 
-_HANDING_ON = traits.FLOW | {
-    *("BroadcastTo", "Cast", "Dequantize", "ExpandDims", "Identity", "ReadVariableOp", "Reshape", "Squeeze"),
-    *("StopGradient", "Transpose"),
-}
-"""A weight belongs to the first op that reads it, other than these."""
-_ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"
-"""The shared name by which a variable asks to be a new one."""
-_CALL_DEPTH = 32
-_OPS = 200_000
+_PASS_THROUGH = (
+    Family.where(keeps_order=True)
+    | Transpose.types
+    | traits.FLOW
+    | {"BroadcastTo", "Cast", "Dequantize", "ReadVariableOp"}
+)
+"""A weight counts for the first op that reads it, other than these."""
+_MAX_CALL_DEPTH = 32
+_MAX_OPS = 200_000
 """How many ops are walked through before loops and calls are no longer entered."""
 
 
@@ -43,7 +44,7 @@ class Weight:
 
 
 @dataclasses.dataclass(frozen=True)
-class Work:
+class OpRun:
     """One run of one op."""
 
     op: Op
@@ -54,67 +55,67 @@ class Work:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Known:
-    """What is known of one tensor."""
+class _Abstract:
+    """What is known of one tensor without its value, and the weight that it is a view of, if any."""
 
     facts: Facts
     weight: Weight | None = None
 
 
-class Count:
-    """The walk through one model. `captured` has the weights behind its placeholders, by name."""
+class CostCounter:
+    """An abstract run of one model. `captured` has the weights behind its placeholders, by name."""
 
     def __init__(self, results: Iterable[Value], captured: Mapping[str, Weight]) -> None:
-        self.work: list[Work] = []
+        self.work: list[OpRun] = []
         self.has_open_sizes = False
-        self._captured = captured
-        self._variables: dict[str | int | Facts, Weight] = {}
+        self._captured_weights = captured
+        self._variables: dict[Hashable, Weight] = {}
         self._constants: dict[int, Weight] = {}
-        self._allowance = _OPS
+        self._ops_left = _MAX_OPS
         self._depth = 0
         self._walk(list(results), {}, ())
 
     def _walk(
-        self, roots: Sequence[Value], known: dict[int, list[_Known]], outer: tuple[str, ...]
-    ) -> list[_Known]:
-        """Count the ops behind `roots`, and return what is known of the roots that are tensors."""
+        self, roots: Sequence[Value], known: dict[int, list[_Abstract]], outer: tuple[str, ...]
+    ) -> list[_Abstract]:
+        """CostCounter the ops behind `roots`, and return what is known of the roots that are tensors."""
 
-        def of(tensor: Tensor) -> _Known:
+        def of(tensor: Tensor) -> _Abstract:
             outputs, index = known[id(tensor.op)], tensor.value_index
             facts = output_of(tuple(each.facts for each in outputs), tensor)
-            return _Known(facts, outputs[index].weight if index < len(outputs) else None)
+            return _Abstract(facts, outputs[index].weight if index < len(outputs) else None)
 
         for op in postorder(roots, lambda op: id(op) in known):
-            self._allowance -= 1
+            self._ops_left -= 1
             scope = (*outer, *(op.name or "").split("/")[:-1])
             inputs = list(map(of, op.flat))
             run = self._run_functions if op.op_def.schema.may_call else self._run
             known[id(op)] = [] if op.type in loops.MARKERS else run(op, inputs, scope)
         results = [of(root) for root in roots if not isinstance(root, Op)]
-        if not self._depth:  # nothing reads a weight that is itself a result
+        if not self._depth:  # a weight that is itself a result has no reader to count for
             pairs = zip([root for root in roots if not isinstance(root, Op)], results, strict=True)
-            self.work += [Work(root.op, (), 0, [known.weight]) for root, known in pairs if known.weight]
+            self.work += [OpRun(root.op, (), 0, [known.weight]) for root, known in pairs if known.weight]
         return results
 
-    def _run(self, op: Op, inputs: Sequence[_Known], scope: tuple[str, ...]) -> list[_Known]:
+    def _run(self, op: Op, inputs: Sequence[_Abstract], scope: tuple[str, ...]) -> list[_Abstract]:
         outputs = infer(op, [each.facts for each in inputs])
         if op.type in traits.INPUTS and not op.flat:
-            variable = self._captured[op.name].dims if op.name in self._captured else None
+            variable = self._captured_weights[op.name].dims if op.name in self._captured_weights else None
             outputs = tuple(Facts(f.dtype, self._fixed(f) or f.shape, variable=variable) for f in outputs)
         shapes = [self._fixed(each.facts) for each in inputs], list(map(self._fixed, outputs))
         # A version 1 loop is walked through once, however often it runs.
         flops = None if op.type == "LoopCond" else op_flops(op.type, op.node_def.attr, *shapes)
         weights = [each.weight for each in inputs if each.weight]
-        if op.type in _HANDING_ON:
-            self.work.append(Work(op, scope, flops))
+        if op.type in _PASS_THROUGH:
+            self.work.append(OpRun(op, scope, flops))
             weight = inputs[0].weight if inputs else None
             if op.type == "ReadVariableOp" and weight is None and outputs:  # a variable that is an argument
                 weight = self._variables.setdefault(
                     inputs[0].facts, Weight(outputs[0].dtype, outputs[0].dims)
                 )
-            return [_Known(facts, weight) for facts in outputs]
-        self.work.append(Work(op, scope, flops, weights))
-        return [_Known(facts, self._weight(op, facts)) for facts in outputs]
+            return [_Abstract(facts, weight) for facts in outputs]
+        self.work.append(OpRun(op, scope, flops, weights))
+        return [_Abstract(facts, self._weight(op, facts)) for facts in outputs]
 
     def _fixed(self, facts: Facts) -> Shape | None:
         """The shape, with 1 for each open size."""
@@ -126,14 +127,12 @@ class Count:
     def _weight(self, op: Op, facts: Facts) -> Weight | None:
         attr = op.node_def.attr
         if op.type in traits.VARIABLES:
-            name = attr.get("shared_name")
-            key = id(op) if name in ("", None, _ANONYMOUS) else name
-            return self._variables.setdefault(key, Weight(attr["dtype"], dims_in(attr["shape"])))
+            return self._variables.setdefault(resource_of(op), Weight(attr["dtype"], dims_in(attr["shape"])))
         if op.type == "Const" and facts.dims and holds_weights(facts.dtype):
             return self._constants.setdefault(id(op), Weight(facts.dtype, facts.dims))
-        return self._captured.get(op.name) if op.type in traits.INPUTS and not self._depth else None
+        return self._captured_weights.get(op.name) if op.type in traits.INPUTS and not self._depth else None
 
-    def _run_functions(self, op: Op, inputs: Sequence[_Known], scope: tuple[str, ...]) -> list[_Known]:
+    def _run_functions(self, op: Op, inputs: Sequence[_Abstract], scope: tuple[str, ...]) -> list[_Abstract]:
         names = op.node_def.callees()
         if op.type in ("While", "StatelessWhile"):
             results = self._loop(op, inputs, scope)
@@ -144,17 +143,17 @@ class Count:
         else:
             results = None
         if results is None:
-            self.work.append(Work(op, scope, None, [each.weight for each in inputs if each.weight]))
-            return list(map(_Known, infer(op, [each.facts for each in inputs])))
+            self.work.append(OpRun(op, scope, None, [each.weight for each in inputs if each.weight]))
+            return list(map(_Abstract, infer(op, [each.facts for each in inputs])))
         return results
 
     def _call(
-        self, op: Op, name: str, arguments: Sequence[_Known], scope: tuple[str, ...]
-    ) -> list[_Known] | None:
+        self, op: Op, name: str, arguments: Sequence[_Abstract], scope: tuple[str, ...]
+    ) -> list[_Abstract] | None:
         function = called_function(op.node_def, name)
         if function is None or len(function.arguments) > len(arguments):
             return None
-        if self._depth >= _CALL_DEPTH or self._allowance < 0:
+        if self._depth >= _MAX_CALL_DEPTH or self._ops_left < 0:
             return None
         known = {id(op): [each] for op, each in zip(function.arguments, arguments, strict=False)}
         self._depth += 1
@@ -162,8 +161,10 @@ class Count:
         self._depth -= 1
         return results
 
-    def _conditional(self, op: Op, inputs: Sequence[_Known], scope: tuple[str, ...]) -> list[_Known] | None:
-        """Counts the work of the branch that is taken, or else of the dearest, and the weights of all."""
+    def _conditional(
+        self, op: Op, inputs: Sequence[_Abstract], scope: tuple[str, ...]
+    ) -> list[_Abstract] | None:
+        """Counts the work of the branch that is taken, or else of the costliest, and the weights of all."""
         attr, choice = op.node_def.attr, inputs[0].facts.value()
         branches = attr["branches"] if attr.has("branches") else (attr["else_branch"], attr["then_branch"])
         if choice is not None and choice.size == 1:
@@ -179,13 +180,13 @@ class Count:
         self.work = before
         self.work += taken + [dataclasses.replace(work, flops=work.flops and 0) for work in unused]
         if results is not None and others:
-            return [_Known(each.facts.shape_alone()) for each in results]
+            return [_Abstract(each.facts.shape_alone()) for each in results]
         return results
 
-    def _loop(self, op: Op, inputs: Sequence[_Known], scope: tuple[str, ...]) -> list[_Known] | None:
-        """Follows a loop for as long as it is known to go on. One that may not is counted once."""
+    def _loop(self, op: Op, inputs: Sequence[_Abstract], scope: tuple[str, ...]) -> list[_Abstract] | None:
+        """Count each round of a loop while its condition is known. If it is unknown, count one round."""
         attr = op.node_def.attr
-        state: list[_Known] | None = list(inputs)
+        state: list[_Abstract] | None = list(inputs)
         while state is not None:
             condition = self._call(op, attr["cond"].name, state, scope)
             goes_on = condition[0].facts.value() if condition else None

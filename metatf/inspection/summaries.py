@@ -13,7 +13,7 @@ from metatf.errors import TargetError, printable_lines
 from metatf.graph.program.program import DEFAULT_SIGNATURE
 from metatf.graph.targets.kinds import adapter_for
 from metatf.graph.targets.types import Target
-from metatf.inspection.counting import Count, Weight, Work, holds_weights
+from metatf.inspection.counting import CostCounter, OpRun, Weight, holds_weights
 from metatf.meta.terms.collector import rare_collections
 from metatf.meta.terms.symbol import dims_in
 
@@ -51,7 +51,7 @@ class CostRows(Tabular, list[CostRow]):
 class Summary(Tabular):
     """What `summary` counted. It prints as a table by op type, with the totals."""
 
-    def __init__(self, count: Count) -> None:
+    def __init__(self, count: CostCounter) -> None:
         self._work = count.work
         rows = self.by_type()
         self.parameters = sum(row.parameters for row in rows)
@@ -80,7 +80,7 @@ class Summary(Tabular):
             raise TargetError(f"by_scope takes a depth of 1 or more, not {depth}.")
         return self._grouped("scope", lambda work: "/".join(work.scope[:depth]))
 
-    def _grouped(self, heading: str, name_of: Callable[[Work], str]) -> CostRows:
+    def _grouped(self, heading: str, name_of: Callable[[OpRun], str]) -> CostRows:
         rows: dict[str, CostRow] = {}
         seen: set[Weight] = set()
         for work in self._work:
@@ -109,10 +109,10 @@ def _with_si_prefix(figure: int) -> str:
 
 @rare_collections()
 def summary(target: Target, signature: str | None = None) -> Summary:
-    """Count the parameters that one run of `target` uses, and its FLOPs. Nothing is run.
+    """CostCounter the parameters that one run of `target` uses, and its FLOPs. Nothing is run.
 
     Each open size of an input counts as 1: use `set_shapes` first for others. A conditional counts as its
-    dearest branch.
+    costliest branch.
 
     Args:
         target: Any target. Of a function with several traces, the first is counted.
@@ -124,10 +124,10 @@ def summary(target: Target, signature: str | None = None) -> Summary:
         signature = min(program.signatures, default=None)
     key = program.signature_key(signature)
     results = program.outputs_of(program.signatures[key]) if program.signatures else adapter.results()
-    return Summary(Count(list(results), _captured(program.main.graph)))
+    return Summary(CostCounter(list(results), _captured_weights(program.main.graph)))
 
 
-def _captured(graph: tf.Graph | None) -> dict[str, Weight]:
+def _captured_weights(graph: tf.Graph | None) -> dict[str, Weight]:
     """The variables and arrays that a traced function takes from outside, by their placeholders' names."""
     variables = {id(variable.handle): variable for variable in getattr(graph, "variables", ())}
     found = {}

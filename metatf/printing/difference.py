@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import os
 from collections.abc import Iterator
 
+from metatf._text import listed
 from metatf.errors import printable
-from metatf.graph.targets.kinds import adapter_for
+from metatf.graph.program.body import Body
+from metatf.graph.targets.kinds import bodies_of
 from metatf.graph.targets.types import Target
 from metatf.meta.terms import loops
 from metatf.meta.terms.attrs import CUSTOM_GRADIENT, HISTORY, LABEL
@@ -16,16 +17,16 @@ from metatf.meta.terms.collector import rare_collections
 from metatf.meta.terms.core import Op
 from metatf.meta.terms.node_def import TFlowMetaNodeDef
 from metatf.ops import values
-from metatf.printing.pairing import Pairing, pair_programs
+from metatf.printing.nodes import Edge, OpNode, brief, incoming_edges
+from metatf.printing.pairing import BodyPairing, pair_programs
 from metatf.printing.picture import MAX_NODES, Picture, picture_of
-from metatf.printing.sketch import Link, Node, brief, first_few, sources
-from metatf.printing.text import shown_type
+from metatf.printing.tree import shown_type
 
 _SIGNS = {"removed": "-", "added": "+", "changed": "~"}
 
 
 @dataclasses.dataclass(frozen=True)
-class Change:
+class OpChange:
     """One op that differs. `before` is `None` for an added op, and `after` for a removed one."""
 
     before: Op | None
@@ -50,19 +51,19 @@ class Change:
         return printable(f"{heading}: {'; '.join(self.details)}" if self.details else heading)
 
 
-class Diff:
+class Diff(Picture):
     """What differs between two targets. It prints as text, is false if nothing does, and is a picture too."""
 
-    def __init__(self, pairings: list[Pairing], max_nodes: int) -> None:
+    def __init__(self, pairings: list[BodyPairing], max_nodes: int) -> None:
         self._pairings = [(p, changes) for p in pairings if (changes := list(_changes(p)))]
         self._max_nodes = max_nodes
         changes = [change for _, found in self._pairings for change in found]
         self.added = [change for change in changes if change.kind == "added"]
-        """The `Change` of each op that only `after` has."""
+        """The `OpChange` of each op that only `after` has."""
         self.removed = [change for change in changes if change.kind == "removed"]
-        """The `Change` of each op that only `before` has."""
+        """The `OpChange` of each op that only `before` has."""
         self.changed = [change for change in changes if change.kind == "changed"]
-        """The `Change` of each op whose type, name, attrs, inputs or device differ."""
+        """The `OpChange` of each op whose type, name, attrs, inputs or device differ."""
 
     def __bool__(self) -> bool:
         return bool(self._pairings)
@@ -82,21 +83,13 @@ class Diff:
         return "\n".join([*lines, self._summary()])
 
     @functools.cached_property
-    def _picture(self) -> Picture:
-        nodes = [node for pairing, changes in self._pairings for node in _nodes(pairing, changes)]
-        return picture_of(nodes, self._max_nodes, self._summary())
-
-    @property
-    def source(self) -> str:
+    def source(self) -> str:  # type: ignore[override]
         """The picture of the changes and their neighbours, in the DOT language."""
-        return self._picture.source
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the picture as `.svg`, `.png`, `.pdf` or `.dot`."""
-        self._picture.save(path)
+        nodes = [node for pairing, changes in self._pairings for node in _nodes(pairing, changes)]
+        return picture_of(nodes, self._max_nodes, self._summary()).source
 
     def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
-        return self._picture._repr_mimebundle_() | {"text/plain": repr(self)}
+        return super()._repr_mimebundle_() | {"text/plain": repr(self)}
 
 
 @rare_collections()
@@ -115,43 +108,43 @@ def diff(before: Target, after: Target, *, max_nodes: int = MAX_NODES) -> Diff:
         An object with the lists `added`, `removed` and `changed`. It prints as text, and has `source` and
         `save(path)` as the result of `draw` has.
     """
-    return Diff(pair_programs(adapter_for(before).bodies(), adapter_for(after).bodies()), max_nodes)
+    return Diff(pair_programs(bodies_of(before), bodies_of(after)), max_nodes)
 
 
-def _changes(pairing: Pairing) -> Iterator[Change]:
+def _changes(pairing: BodyPairing) -> Iterator[OpChange]:
     function = pairing.new.function or pairing.old.function
     for op in loops.real(pairing.old.ops):
-        if id(op) not in pairing.later:
-            yield Change(op, None, function)
+        if id(op) not in pairing.new_of:
+            yield OpChange(op, None, function)
     for op in loops.real(pairing.new.ops):
-        was = pairing.earlier.get(id(op))
+        was = pairing.old_of.get(id(op))
         if was is None:
-            yield Change(None, op, function)
+            yield OpChange(None, op, function)
         elif was is not op and (details := tuple(_details(pairing, was, op))):
-            yield Change(was, op, function, details)
+            yield OpChange(was, op, function, details)
 
 
-def _details(pairing: Pairing, was: Op, op: Op) -> Iterator[str]:
+def _details(pairing: BodyPairing, was: Op, op: Op) -> Iterator[str]:
     calls = was.op_def.schema.is_function and op.op_def.schema.is_function
     if shown_type(was) != shown_type(op) or (was.type != op.type and not calls):
         types = (was.type, op.type) if shown_type(was) == shown_type(op) else map(shown_type, (was, op))
         yield "type {} -> {}".format(*types)
-    # Tensors that are rebuilt in their own graph have to take new names.
+    # Compare names only where they are kept: a tensor that is rebuilt in its own graph needs a new one.
     if pairing.old.named and pairing.new.named and was.name != op.name:
         yield f"name {was.name} -> {op.name}"
     if was.type == op.type or calls:
         yield from _attr_details(was.node_def, op.node_def)
     if was.node_def.device != op.node_def.device:
         yield f"device {was.node_def.device!r} -> {op.node_def.device!r}"
-    old, new = list(sources(was, pairing.old.by_name)), list(sources(op, pairing.new.by_name))
+    old, new = list(incoming_edges(was, pairing.old.by_name)), list(incoming_edges(op, pairing.new.by_name))
     for title, is_control in ("inputs", False), ("control inputs", True):
         before = [edge for edge in old if (edge[1] == "control") == is_control]
         after = [edge for edge in new if (edge[1] == "control") == is_control]
-        moved = [(id(pairing.later.get(id(source))), output) for source, _, output in before]
+        moved = [(id(pairing.new_of.get(id(source))), output) for source, _, output in before]
         present = [(id(source), output) for source, _, output in after]
         is_same = set(moved) == set(present) if is_control else moved == present
         if not is_same:
-            yield f"{title} {_listed(before)} -> {_listed(after)}"
+            yield f"{title} {_edge_names(before)} -> {_edge_names(after)}"
 
 
 def _attr_details(old: TFlowMetaNodeDef, new: TFlowMetaNodeDef) -> Iterator[str]:
@@ -160,7 +153,7 @@ def _attr_details(old: TFlowMetaNodeDef, new: TFlowMetaNodeDef) -> Iterator[str]
     renamed = dict(zip(old.callees(), new.callees(), strict=False))
     for key in sorted({*old.attr.compared(), *new.attr.compared()} - {LABEL, HISTORY}):
         in_both = old.attr.has(key) and new.attr.has(key)
-        # A custom gradient is named anew in each trace. Equal weights need not be decoded.
+        # Skip a custom gradient's name, which is new in each trace, and equal bytes, to save decoding them.
         if in_both and (key == CUSTOM_GRADIENT or old.attr.encoded(key) == new.attr.encoded(key)):
             continue
         a, b = old.attr.get(key), new.attr.get(key)
@@ -174,18 +167,18 @@ def _with_callees(value: values.Attr, renamed: dict[str, str]) -> values.Attr:
     return tuple(_with_callees(item, renamed) for item in value) if isinstance(value, tuple) else value
 
 
-def _listed(edges: list[tuple[Op, str, int]]) -> str:
+def _edge_names(edges: list[tuple[Op, str, int]]) -> str:
     names = [f"{op.name or op.type}{f':{output}' if output else ''}" for op, _, output in edges]
-    return f"({first_few(names, 6)})"
+    return f"({listed(names, 6, repeats=True)})"
 
 
-def _nodes(pairing: Pairing, changes: list[Change]) -> list[Node]:
+def _nodes(pairing: BodyPairing, changes: list[OpChange]) -> list[OpNode]:
     """The changed ops of one body and their neighbours, with the edges of both versions."""
     function = changes[0].function
     old, new = loops.real(pairing.old.ops), loops.real(pairing.new.ops)
-    nodes = {id(op): Node(op, function) for op in new}
+    nodes = {id(op): OpNode(op, function) for op in new}
     before = {
-        id(op): nodes[id(pairing.later[id(op)])] if id(op) in pairing.later else Node(op, function)
+        id(op): nodes[id(pairing.new_of[id(op)])] if id(op) in pairing.new_of else OpNode(op, function)
         for op in old
     }
     for change in changes:
@@ -193,19 +186,18 @@ def _nodes(pairing: Pairing, changes: list[Change]) -> list[Node]:
         node.mark = change.kind
         node.notes = tuple(text for text in change.details if not text.startswith(("inputs", "control")))[:4]
 
-    def edges(ops: list[Op], of: dict[int, Node], by_name: dict[str, Op]) -> dict[tuple[Node, Link], None]:
+    def all_edges(body: Body, of: dict[int, OpNode]) -> dict[tuple[OpNode, Edge], None]:
         return {
-            (of[id(op)], Link(of[id(source)], kind, output)): None
-            for op in ops
-            for source, kind, output in sources(op, by_name)
+            (of[id(op)], Edge(of[id(source)], kind, output)): None
+            for op in loops.real(body.ops)
+            for source, kind, output in incoming_edges(op, body.by_name)
         }
 
-    was, now = edges(old, before, pairing.old.by_name), edges(new, nodes, pairing.new.by_name)
-    shown: set[Node] = set()
-    for edge in was | now:
-        node, link = edge
-        mark = "removed" if edge not in now else "added" if edge not in was else None
-        if mark or ((node.mark or link.source.mark) and link.kind != "control"):
-            node.links.append(link._replace(mark=mark))
-            shown.update((node, link.source))
+    was, now = all_edges(pairing.old, before), all_edges(pairing.new, nodes)
+    shown: set[OpNode] = set()
+    for node, edge in was | now:
+        mark = "removed" if (node, edge) not in now else "added" if (node, edge) not in was else None
+        if mark or ((node.mark or edge.source.mark) and edge.kind != "control"):
+            node.edges.append(edge._replace(mark=mark))
+            shown.update((node, edge.source))
     return [node for node in dict.fromkeys([*before.values(), *nodes.values()]) if node.mark or node in shown]

@@ -13,23 +13,23 @@ from metatf.graph.targets.types import Target
 from metatf.meta.terms import loops
 from metatf.meta.terms.collector import rare_collections
 from metatf.meta.terms.core import Op, Value, op_of
-from metatf.meta.terms.traversal import postorder
+from metatf.meta.terms.traversal import postorder, reachable
 from metatf.meta.terms.types import TensorLike, Term
-from metatf.printing.egraphs import EGraph, picture_of_egraph
+from metatf.printing.egraphs import SerializableEGraph, picture_of_egraph
+from metatf.printing.nodes import Edge, OpNode, incoming_edges
 from metatf.printing.picture import MAX_NODES, Picture, picture_of
-from metatf.printing.sketch import Link, Node, sources
 from metatf.rewriting import Match, Rule, find
 from metatf.rewriting.compiler import as_pattern
 
 Highlight: TypeAlias = "Term | TensorLike | Rule | Match | Collection[Highlight]"
 
 _Address = tuple[str | None, str | int]
-"""An op's function and its name, which hold from one reading of a graph to the next; else its identity."""
+"""An op's function and name, which stay the same when a graph is read again. An unnamed op has its `id`."""
 
 
 @rare_collections()
 def draw(
-    target: Target | EGraph, highlight: Highlight | None = None, *, max_nodes: int = MAX_NODES
+    target: Target | SerializableEGraph, highlight: Highlight | None = None, *, max_nodes: int = MAX_NODES
 ) -> Picture:
     """A picture of what `target` computes and of the functions that it calls, grouped by scope.
 
@@ -42,7 +42,7 @@ def draw(
     Returns:
         A picture, with `source` in the DOT language and `save(path)`. A notebook shows it inline.
     """
-    if isinstance(target, EGraph):
+    if isinstance(target, SerializableEGraph):
         op_types = [highlight] if isinstance(highlight, str) else highlight or []
         if not isinstance(op_types, list | tuple | set) or not all(isinstance(t, str) for t in op_types):
             raise TargetError(f"In an e-graph, highlight takes op types such as 'MatMul', not {highlight!r}.")
@@ -86,43 +86,39 @@ def _is_open_pattern(items: Sequence[Highlight]) -> bool:
     return any(not isinstance(i, kinds) and not getattr(as_pattern(i), "ground", False) for i in items)
 
 
-def _spelt(op_type: str, present: Collection[str]) -> str:
-    """An op type in any letter case, as one of those `present` spells it."""
-    alike = (other for other in sorted(present) if other.lower() == op_type.lower())
-    return op_type if op_type in present else next(alike, op_type)
-
-
 def _named(bodies: dict[str | None, Body], text: str) -> list[_Address]:
+    """The node of this name, or else the ops in this scope, or else those of this type in any letter case."""
     node = text.partition(":")[0]
     scope = node.rstrip("/") + "/"
     everything = [(function, name) for function, body in bodies.items() for name in body.by_name]
     found: list[_Address] = [(function, name) for function, name in everything if name == node]
     found = found or [(function, name) for function, name in everything if name.startswith(scope)]
     ops = [(function, op) for function, body in bodies.items() for op in body.ops]
-    op_type = _spelt(text, {op.type for _, op in ops})
+    types = sorted({op.type for _, op in ops if op.type.lower() == text.lower()})
+    op_type = text if text in types else next(iter(types), None)
     typed = (_address(function, op) for function, op in ops if op.type == op_type)
-    # The last raises, with the nearest names.
+    # If nothing is found, `lookup` raises an error that suggests the nearest names.
     return found or list(typed) or [_address(None, op_of(lookup(bodies[None].by_name, text)))]
 
 
-def _nodes(adapter: Adapter, bodies: dict[str | None, Body], marked: set[_Address]) -> list[Node]:
+def _nodes(adapter: Adapter, bodies: dict[str | None, Body], marked: set[_Address]) -> list[OpNode]:
     main = bodies[None]
     results = list(adapter.results() if main.named else main.outputs)
     shown = _reached(bodies, results, [])
     if marked and not any(_address(function, op) in marked for function, ops in shown.items() for op in ops):
-        # They lie beside what the signatures compute, as a saver's ops do.
+        # No signature needs the highlighted ops, which may be a saver's, so draw those as results too.
         results += [op for op in main.ops if _address(None, op) in marked]
         shown = _reached(bodies, results, sorted({function for function, _ in marked if function}))
     nodes = {
-        id(op): Node(op, function, "highlighted" if _address(function, op) in marked else None)
+        id(op): OpNode(op, function, "highlighted" if _address(function, op) in marked else None)
         for function, ops in reversed(shown.items())
         for op in loops.real(ops)
     }
     for node in nodes.values():
-        edges = list(sources(node.op, bodies[node.function].by_name))
+        incoming = list(incoming_edges(node.op, bodies[node.function].by_name))
         for callee in (bodies[name] for name in node.op.node_def.callees() if name in bodies):
-            edges += [(op_of(result), "call", 0) for result in callee.outputs[:1]]
-        node.links += [Link(nodes[id(op)], kind, output) for op, kind, output in edges if id(op) in nodes]
+            incoming += [(op_of(result), "call", 0) for result in callee.outputs[:1]]
+        node.edges += [Edge(nodes[id(op)], kind, index) for op, kind, index in incoming if id(op) in nodes]
     return list(nodes.values())
 
 
@@ -130,10 +126,10 @@ def _reached(
     bodies: dict[str | None, Body], results: list[Value], functions: list[str]
 ) -> dict[str | None, list[Op]]:
     """By function, the ops behind `results`, and those of `functions` and of all that any of them call."""
-    shown: dict[str | None, list[Op]] = {None: postorder(results)}
-    pending = [*(name for op in shown[None] for name in op.node_def.callees()), *functions]
-    for name in pending:
-        if name in bodies and name not in shown:
-            shown[name] = bodies[name].ops
-            pending += [callee for op in shown[name] for callee in op.node_def.callees()]
-    return shown
+
+    def callees(ops: list[Op]) -> list[str]:
+        return [name for op in ops for name in op.node_def.callees() if name in bodies]
+
+    main = postorder(results)
+    called = reachable([*callees(main), *functions], lambda name: callees(bodies[name].ops), key=str)
+    return {None: main, **{name: bodies[name].ops for name in called}}

@@ -11,8 +11,8 @@ from metatf.printing.picture import COLOURS, Picture, blank_picture, label
 
 
 @runtime_checkable
-class EGraph(Protocol):
-    """What is drawn as an e-graph. A Keras model has a `to_json` too."""
+class SerializableEGraph(Protocol):
+    """An `EGraph`, which is defined in a higher layer. `saturate` tells it from a Keras model."""
 
     def to_json(self) -> str: ...
 
@@ -20,7 +20,7 @@ class EGraph(Protocol):
 
 
 def picture_of_egraph(text: str, highlighted: Collection[str], max_nodes: int) -> Picture:
-    """At most `max_nodes` forms, from the results inwards. `highlighted` names ops."""
+    """A picture of at most `max_nodes` forms, nearest to the results first. `highlighted` holds op types."""
     egraph = json.loads(text)
     nodes, class_data = egraph["nodes"], egraph.get("class_data", {})
     class_of = {name: node["eclass"] for name, node in nodes.items()}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import html
 import os
 from collections import Counter
@@ -10,11 +9,13 @@ from collections.abc import Sequence
 
 import graphviz
 
+from metatf._text import listed
 from metatf.errors import SaveError, TargetError, printable
-from metatf.graph.files.atomic import replacing, write_chunks
+from metatf.graph.files.atomic import replacing
 from metatf.ops import traits
-from metatf.printing.folding import Box, common, fold
-from metatf.printing.sketch import Node, first_few
+from metatf.ops.families import Contraction, Convolution, Family, TransposedConvolution
+from metatf.printing.folding import Box, common_prefix, fold
+from metatf.printing.nodes import OpNode
 
 MAX_NODES = 40
 """How many boxes a picture has at most, unless its caller says otherwise."""
@@ -33,18 +34,18 @@ COLOURS = {
     "changed": ("#ffe9b8", "#a36500"),
 }
 _EDGE_STYLES = {"data": "solid", "loop": "solid", "control": "dashed", "call": "dotted"}
-_PLUMBING = ("Cast", "Const", "ExpandDims", "Identity", "NoOp", "Placeholder", "Reshape", "Shape", "Squeeze")
+_HEAVY = Contraction.types | Convolution.types | TransposedConvolution.types
 _LONGEST_LINE = 60
 _DEEPEST_SCOPE = 8
 """Scopes nest no deeper than this in a picture. The rest of a name goes in its box."""
 
 
-@dataclasses.dataclass(frozen=True)
 class Picture:
     """A drawing of a graph. A notebook shows it inline."""
 
-    source: str = dataclasses.field(repr=False)
-    """The picture in the DOT language."""
+    def __init__(self, source: str) -> None:
+        self.source = source
+        """The picture in the DOT language."""
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the picture as `.svg`, `.png` or `.pdf`, which need the `dot` program, or as `.dot`.
@@ -59,7 +60,7 @@ class Picture:
                 raise SaveError(f"the ending is not {', '.join(_RENDERED + _SOURCE)}.")
             data = self.source.encode() if ending in _SOURCE else self._rendered(ending[1:])
             with replacing(path) as new:
-                write_chunks(new, [data])
+                new.write_bytes(data)
         except (OSError, SaveError) as error:
             raise SaveError(f"Cannot save to {path}: {getattr(error, 'strerror', None) or error}") from error
 
@@ -79,7 +80,7 @@ class Picture:
             return {"text/plain": f"{error}\n\n{self.source}"}
 
 
-def picture_of(nodes: Sequence[Node], max_nodes: int, caption: str = "") -> Picture:
+def picture_of(nodes: Sequence[OpNode], max_nodes: int, caption: str = "") -> Picture:
     """The picture of `nodes`, which come inputs first."""
     dot = blank_picture(caption, max_nodes)
     boxes = fold(nodes, max_nodes)
@@ -109,32 +110,32 @@ def _add_boxes(dot: graphviz.Digraph, boxes: list[tuple[int, Box]], depth: int, 
     for members in frames.values():
         number, box = members[0]
         if len(members) == 1:
-            dot.node(f"n{number}", **_look(box, depth))
+            dot.node(f"n{number}", **_box_attributes(box, depth))
             continue
-        shared = common([box.scope for _, box in members])
+        shared = common_prefix([box.scope for _, box in members])
         with dot.subgraph(name=f"cluster_{number}_{level}") as frame:
-            title = _text("/".join(shared[depth:]))
+            title = _escaped("/".join(shared[depth:]))
             frame.attr(label=f"<{title}>", labeljust="l", style="rounded", color="#afb8c1")
             _add_boxes(frame, members, len(shared), level + 1)
 
 
-def _look(box: Box, depth: int) -> dict[str, str]:
+def _box_attributes(box: Box, depth: int) -> dict[str, str]:
     """A box's attributes in DOT."""
-    steps, nodes = box.steps, box.nodes
+    main_nodes, nodes = box.main_nodes, box.nodes
     names = ["/".join((*box.scope[depth:], name)) for name in box.names()]
     marks = Counter(node.mark for node in nodes if node.mark)
-    if len(steps) == 1:
-        (node,) = steps
+    if len(main_nodes) == 1:
+        (node,) = main_nodes
         text = label(node.title, ["" if names[0] == node.title else names[0], node.detail(), *node.notes])
         fill = "#ddecff" if node.op.type in traits.INPUTS and not node.is_weight else "white"
         look = {"style": "filled,rounded,dashed" if node.mark == "removed" else "filled,rounded"}
     else:
-        counted = Counter(node.title for node in steps)
-        types = sorted(counted, key=lambda name: (_interest(name), -counted[name]))
-        listed = first_few([f"{counted[name]} {name}" for name in types], 4)
+        counted = Counter(node.title for node in main_nodes)
+        types = sorted(counted, key=lambda name: (_importance(name), -counted[name]))
+        contents = listed((f"{counted[name]} {name}" for name in types), 4)
         counts = ", ".join([f"{len(nodes):,} ops", *(f"{count:,} {mark}" for mark, count in marks.items())])
         last = f"to {names[1]}" if len(names) > 1 and names[1] else ""
-        text = label(names[0] or "ops", [last, counts, listed, steps[-1].detail()])
+        text = label(names[0] or "ops", [last, counts, contents, main_nodes[-1].detail()])
         fill, look = "#eef1f4", {"style": "filled", "shape": "box3d", "margin": "0.14,0.09"}
     line = "#57606a"
     if marks:
@@ -142,17 +143,17 @@ def _look(box: Box, depth: int) -> dict[str, str]:
     return look | {"label": text, "fillcolor": fill, "color": line}
 
 
-def _interest(op_type: str) -> int:
-    """Which of its op types a folded box names first: those that do the work, not those that move data."""
-    return 0 if "Conv" in op_type or "MatMul" in op_type else 2 if op_type in _PLUMBING else 1
+def _importance(op_type: str) -> int:
+    """The rank of an op type in a folded box: products first, and last the ops that do no arithmetic."""
+    return 0 if op_type in _HEAVY else 2 if Family.of(op_type).flops_per_element == 0 else 1
 
 
 def _add_edges(dot: graphviz.Digraph, boxes: list[Box]) -> None:
     number_of = {node: number for number, box in enumerate(boxes) for node in box.nodes}
-    alone = {steps[0] for box in boxes if len(steps := box.steps) == 1}
+    alone = {main_nodes[0] for box in boxes if len(main_nodes := box.main_nodes) == 1}
     edges: dict[tuple[int, int, str, int, str | None], None] = {}
     for node, target in number_of.items():
-        for source, kind, output, mark in node.links:
+        for source, kind, output, mark in node.edges:
             # A traced model orders each variable read by a control edge, which would bury a folded picture.
             is_clutter = kind == "control" and not mark and not (source in alone and node in alone)
             if number_of[source] != target and not is_clutter:
@@ -170,15 +171,15 @@ def _add_edges(dot: graphviz.Digraph, boxes: list[Box]) -> None:
 
 def label(title: str, lines: list[str]) -> str:
     """A title in bold over some small lines, as DOT's HTML."""
-    cells = [f'<FONT POINT-SIZE="9">{_text(line)}</FONT>' for line in lines if line]
+    cells = [f'<FONT POINT-SIZE="9">{_escaped(line)}</FONT>' for line in lines if line]
     if title or not cells:
-        cells.insert(0, f"<B>{_text(title)}</B>")
+        cells.insert(0, f"<B>{_escaped(title)}</B>")
     rows = "".join(f"<TR><TD>{cell}</TD></TR>" for cell in cells)
     return f'<<TABLE BORDER="0" CELLPADDING="1" CELLSPACING="0">{rows}</TABLE>>'
 
 
-def _text(text: str) -> str:
-    """Text for an HTML label, in which `dot` would also expand a backslash and a letter."""
+def _escaped(text: str) -> str:
+    """`text` for an HTML label. Backslashes are doubled, since `dot` expands escapes there too."""
     text = printable(text)
     if len(text) > _LONGEST_LINE:
         text = f"{text[: _LONGEST_LINE // 3]}...{text[-_LONGEST_LINE * 2 // 3 :]}"

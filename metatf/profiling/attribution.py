@@ -1,43 +1,46 @@
-"""Says what each kernel is in the user's terms: its node, its scope, and the labels of the ops in it."""
+"""Attributes each kernel to the user's graph: to a node, a scope, and the labels of the ops in it."""
 
 from __future__ import annotations
 
+import graphlib
 import re
 from collections import defaultdict, deque
 from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from metatf.meta.terms.attrs import LABEL
+from metatf.meta.terms.traversal import reachable
 from metatf.ops import traits
-from metatf.profiling.places import CallTree, Place
-from metatf.profiling.timing import XLA, Kernel
+from metatf.ops.families import UNARY
+from metatf.profiling.call_tree import CallTree, OpInstance
+from metatf.profiling.kernels import XLA, Kernel
 
 RUNTIME = "(runtime)"
 """The one row for the kernels that TensorFlow adds to pass arguments and to run branches and loops."""
 
-_PLUMBING = traits.FLOW | {"Identity", "IdentityN", "NoOp", "Const"}
+_RUNTIME_TYPES = traits.FLOW | {"Identity", "IdentityN", "NoOp", "Const"}
 _TRANSFER = re.compile(r"_(Device|Host)?(Arg|Retval|Send|Recv)")
 _ONEDNN = re.compile(r"^_Mkl(Native|Eager)?")
-_MADE_OF = {
-    "_UnaryOpsComposition": traits.SHAPE_PRESERVING,
+_POSSIBLE_PARTS = {
+    "_UnaryOpsComposition": UNARY,
     "_MklSwish": {"Mul", "Sigmoid"},
     "_MklFusedMish": {"Mul", "Softplus", "Tanh"},
 }
-"""The ops that can be in these kernels, whose types name no op."""
+"""The op types that can be fused into these kernels, whose own types do not tell."""
 _RENAMED_FUNCTION = re.compile(r"^__inference_(.+)_\d+$|^(.+?)_specialized_for_.*")
-"""What loading a SavedModel, or Grappler, makes of a function's name."""
-_REACH = 64
+"""Finds a function's own name in the one that Grappler, or loading a SavedModel, gives it."""
+_MAX_PARTS = 64
 """More ops than any kernel fuses."""
 
 
-class Credit(NamedTuple):
+class Attribution(NamedTuple):
     """The rows that a kernel's time goes to. `path` is the node's name in its scopes."""
 
     node: str
     type: str
     path: str
     is_call: bool = True
-    """False for the rest of a call that is already counted."""
+    """False for a further kernel of a call that is already counted."""
 
 
 class Labels(NamedTuple):
@@ -46,33 +49,35 @@ class Labels(NamedTuple):
     types: Mapping[str, str]
     nodes: Mapping[tuple[str | None, str], str]
 
-    def of(self, place: Place) -> str | None:
-        attr = place.op.node_def.attr
+    def of(self, instance: OpInstance) -> str | None:
+        attr = instance.op.node_def.attr
         written = attr[LABEL] if attr.has(LABEL) else None
-        label = self.nodes.get((place.frame.body.function, place.op.name))
-        return label or self.types.get(written or "") or self.types.get(place.op.type) or written
+        label = self.nodes.get((instance.frame.body.function, instance.op.name))
+        return label or self.types.get(written or "") or self.types.get(instance.op.type) or written
 
 
-def attribute(kernels: Sequence[Kernel], tree: CallTree, labels: Labels) -> list[Credit]:
-    """The credit for each kernel. They come in the order of their starts."""
+def attribute(kernels: Sequence[Kernel], tree: CallTree, labels: Labels) -> list[Attribution]:
+    """The attribution of each kernel. `kernels` must be sorted by their starts."""
     located = _locate({(kernel.node, kernel.type): None for kernel in kernels}, tree)
-    ran = {place.name for places in located.values() for place in places}
-    credits = {key: _credit(*key, places, tree, labels, ran) for key, places in located.items()}
+    ran = {instance.name for instances in located.values() for instance in instances}
+    attributions = {
+        key: _attribution(*key, instances, tree, labels, ran) for key, instances in located.items()
+    }
     # What `rename_type` wraps in a function runs as two kernels: the call, and one named as the function.
-    calls: defaultdict[str, deque[Credit]] = defaultdict(deque)
+    calls: defaultdict[str, deque[Attribution]] = defaultdict(deque)
     result = []
     for kernel in kernels:
         key = kernel.node, kernel.type
         waiting = None if located[key] else calls.get(kernel.node.rpartition("/")[2])
-        result.append(waiting.popleft()._replace(is_call=False) if waiting else credits[key])
-        if any(place.op.op_def.schema.is_function for place in located[key]):
-            calls[_RENAMED_FUNCTION.sub(r"\1\2", kernel.type)].append(credits[key])
+        result.append(waiting.popleft()._replace(is_call=False) if waiting else attributions[key])
+        if any(instance.op.op_def.schema.is_function for instance in located[key]):
+            calls[_RENAMED_FUNCTION.sub(r"\1\2", kernel.type)].append(attributions[key])
     return result
 
 
-def _locate(kernels: Iterable[tuple[str, str]], tree: CallTree) -> dict[tuple[str, str], list[Place]]:
-    """The ops that each node name and type may be. A function that is not inlined reports bare names."""
-    located: dict[tuple[str, str], list[Place]] = {key: [] for key in kernels}
+def _locate(kernels: Iterable[tuple[str, str]], tree: CallTree) -> dict[tuple[str, str], list[OpInstance]]:
+    """The candidate ops for each node name and type. Functions that are not inlined may share names."""
+    located: dict[tuple[str, str], list[OpInstance]] = {key: [] for key in kernels}
     by_own_name = defaultdict(list)
     for node, kernel_type in located:
         by_own_name[node.partition("/")[0]].append((node, kernel_type))
@@ -80,105 +85,104 @@ def _locate(kernels: Iterable[tuple[str, str]], tree: CallTree) -> dict[tuple[st
     for frame in frames:
         starts = {name.partition("/")[0] for name in frame.body.by_name} | {"ArithmeticOptimizer"}
         for node, kernel_type in (key for start in sorted(starts) for key in by_own_name.get(start, ())):
-            place = None if _TRANSFER.fullmatch(kernel_type) else tree.locate(frame, node)
-            if place is None:
+            instance = None if _TRANSFER.fullmatch(kernel_type) else tree.locate(frame, node)
+            if instance is None:
                 continue
-            located[node, kernel_type].append(place)
-            runs_functions = kernel_type == place.op.type and not _is_compiled(kernel_type, place)
-            for callee in tree.frames_of(place) if runs_functions else ():
+            located[node, kernel_type].append(instance)
+            runs_functions = kernel_type == instance.op.type and not _is_compiled(kernel_type, instance)
+            for callee in tree.frames_of(instance) if runs_functions else ():
                 if callee.body not in entered:
                     entered.add(callee.body)
                     frames.append(callee)
-    for (_, kernel_type), places in located.items():
-        places[:] = [place for place in places if _is_plain(kernel_type, place)] or places
+    for (_, kernel_type), instances in located.items():
+        instances[:] = [instance for instance in instances if _is_plain(kernel_type, instance)] or instances
     return located
 
 
-def _is_plain(kernel_type: str, place: Place) -> bool:
-    """Whether a kernel is that of the op as it is written."""
+def _is_plain(kernel_type: str, instance: OpInstance) -> bool:
+    """Whether a kernel runs just the op as it is written, neither fused nor replaced."""
     plain = _ONEDNN.sub("", kernel_type).partition("_specialized_for_")[0]
-    return plain.lstrip("_") in traits.versions_of(place.op.type.lstrip("_"))
+    return plain.lstrip("_") in traits.versions_of(instance.op.type.lstrip("_"))
 
 
-def _is_compiled(kernel_type: str, place: Place) -> bool:
-    is_marked = place.op.type in traits.CALLS and place.op.node_def.attr.get("_XlaMustCompile")
+def _is_compiled(kernel_type: str, instance: OpInstance) -> bool:
+    is_marked = instance.op.type in traits.CALLS and instance.op.node_def.attr.get("_XlaMustCompile")
     return kernel_type in (XLA, "_XlaCompile", "_XlaRun") or bool(is_marked)
 
 
-def _credit(
-    node: str, kernel_type: str, places: list[Place], tree: CallTree, labels: Labels, ran: Container[str]
-) -> Credit:
-    if not places:
-        if _TRANSFER.fullmatch(kernel_type) or (kernel_type in _PLUMBING and node != kernel_type):
-            return Credit(RUNTIME, RUNTIME, f"{RUNTIME}/")
+def _attribution(
+    node: str,
+    kernel_type: str,
+    instances: list[OpInstance],
+    tree: CallTree,
+    labels: Labels,
+    ran: Container[str],
+) -> Attribution:
+    if not instances:
+        if _TRANSFER.fullmatch(kernel_type) or (kernel_type in _RUNTIME_TYPES and node != kernel_type):
+            return Attribution(RUNTIME, RUNTIME, f"{RUNTIME}/")
         plain = _ONEDNN.sub("", kernel_type)
-        return Credit(node, labels.types.get(plain, plain), node)
-    types = dict.fromkeys(_type_of(kernel_type, place, tree, labels, ran) for place in places)
-    name, path = (places[0].name, places[0].path) if len(places) == 1 else (node, node)
-    return Credit(name, "|".join(types), path)
+        return Attribution(node, labels.types.get(plain, plain), node)
+    types = dict.fromkeys(_type_of(kernel_type, instance, tree, labels, ran) for instance in instances)
+    name, path = (instances[0].name, instances[0].path) if len(instances) == 1 else (node, node)
+    return Attribution(name, "|".join(types), path)
 
 
-def _type_of(kernel_type: str, place: Place, tree: CallTree, labels: Labels, ran: Container[str]) -> str:
-    if _is_compiled(kernel_type, place):
-        return labels.of(place) or XLA
-    if _is_plain(kernel_type, place):
-        return labels.of(place) or place.op.type
-    parts = _parts(kernel_type, place, tree, ran, _MADE_OF.get(kernel_type))
-    if (
-        len(parts) < 2 and kernel_type in _MADE_OF
-    ):  # Grappler made the others, as `Log1p` of a sum and a `Log`
-        parts = _parts(kernel_type, place, tree, ran, None)
+def _type_of(
+    kernel_type: str, instance: OpInstance, tree: CallTree, labels: Labels, ran: Container[str]
+) -> str:
+    if _is_compiled(kernel_type, instance):
+        return labels.of(instance) or XLA
+    if _is_plain(kernel_type, instance):
+        return labels.of(instance) or instance.op.type
+    parts = _parts(kernel_type, instance, tree, ran, _POSSIBLE_PARTS.get(kernel_type))
+    # Grappler may have made the fused ops out of others, such as a `Log1p` out of a sum and a `Log`.
+    if len(parts) < 2 and kernel_type in _POSSIBLE_PARTS:
+        parts = _parts(kernel_type, instance, tree, ran, None)
     if len(parts) > 1:
         return "+".join(labels.of(part) or part.op.type for part in parts)
-    plain = _ONEDNN.sub("", kernel_type)  # Grappler put another op in its place
-    return labels.of(place) or labels.types.get(plain, plain)
+    plain = _ONEDNN.sub("", kernel_type)  # Grappler put another op in its instance
+    return labels.of(instance) or labels.types.get(plain, plain)
 
 
 def _parts(
-    kernel_type: str, last: Place, tree: CallTree, ran: Container[str], allowed: Container[str] | None
-) -> list[Place]:
-    """The ops that a kernel does the work of, inputs first. It has the name of the last of them.
+    kernel_type: str, last: OpInstance, tree: CallTree, ran: Container[str], allowed: Container[str] | None
+) -> list[OpInstance]:
+    """The ops that are fused into a kernel, inputs first. The trace names only the `last` of them.
 
-    The others are ops before it that had no kernel of their own. So are folded constants and merged
-    duplicates, which is why a part has to lie on the way to an op that the kernel's type names, such as the
-    `Conv2D` of `_FusedConv2D`, or failing that to a value that is computed.
+    The candidates are the ops before it that ran no kernel of their own. Folded constants and merged
+    duplicates ran none either, so a part must also follow a *head*: an op that the kernel's type mentions, as
+    `_FusedMatMul` mentions `MatMul`. Without a head, it must follow a value that some other kernel computed.
     """
     heads: dict[str, str] = {}
     sources: set[str] = set()
     inputs: dict[str, list[str]] = {}
     found = {last.name: last}
     pending = [(last, False)]
-    for place, is_past_head in pending:
-        op_type = place.op.type
-        is_head = _names(kernel_type, op_type) and heads.setdefault(op_type, place.name) == place.name
+    for instance, is_past_head in pending:
+        op_type = instance.op.type
+        is_head = (
+            _mentions(kernel_type, op_type) and heads.setdefault(op_type, instance.name) == instance.name
+        )
         if is_past_head and not is_head:
             continue
-        producers = [tree.producer(place.frame, tensor) for tensor in place.op.flat]
-        inputs[place.name] = [producer.name for producer in producers]
+        producers = [tree.producer(instance.frame, tensor) for tensor in instance.op.flat]
+        inputs[instance.name] = [producer.name for producer in producers]
         for producer in producers:
             may_join = allowed is None or producer.op.type in allowed
             if producer.name in ran or not (may_join and producer.op.op_def.schema.pure):
-                sources.add(place.name)
-            elif producer.name not in found and len(found) < _REACH:
+                sources.add(instance.name)
+            elif producer.name not in found and len(found) < _MAX_PARTS:
                 found[producer.name] = producer
                 pending.append((producer, is_head))
-    parts = dict.fromkeys(heads.values() or (sources if kernel_type.startswith("_") else ()))
-    while more := [
-        name for name in inputs if name not in parts and not parts.keys().isdisjoint(inputs[name])
-    ]:
-        parts |= dict.fromkeys(more)
-    ordered: dict[str, Place] = {}
-    while ready := [
-        name
-        for name in found
-        if name in parts and name not in ordered and all(n in ordered or n not in parts for n in inputs[name])
-    ]:
-        ordered |= {name: found[name] for name in ready}
-    return list(ordered.values())
+    starts = heads.values() or (sources if kernel_type.startswith("_") else ())
+    parts = set(reachable(starts, lambda part: [name for name in inputs if part in inputs[name]], key=str))
+    graph = {name: [other for other in inputs[name] if other in parts] for name in found if name in parts}
+    return [found[name] for name in graphlib.TopologicalSorter(graph).static_order()]
 
 
-def _names(kernel_type: str, op_type: str) -> bool:
-    """Whether a kernel's type names an op's: `_PadWithConv2D` names `Pad`, but `_FusedMatMul` not `Mul`."""
+def _mentions(kernel_type: str, op_type: str) -> bool:
+    """Whether a kernel's type holds an op's as a word. `_FusedMatMul` mentions `MatMul`, but not `Mul`."""
     words = _ONEDNN.sub("", kernel_type).lstrip("_").split("With")
     stems = {re.sub(r"^Fused|(V\d|Ex)$", "", word) for word in words}
     return re.sub(r"^Fused|V\d$", "", op_type) in stems

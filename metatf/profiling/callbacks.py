@@ -18,12 +18,12 @@ Tensors = tuple[tf.Tensor, ...]
 Callback = Callable[[str, Tensors, tuple[object, ...], Tensors, str | None], object]
 
 
-class _Hook:
+class _Dispatcher:
     """The one op callback that TensorFlow knows of. It calls a thread's execution callbacks."""
 
     def __init__(self) -> None:
-        self.own: tuple[Callback, ...] = ()
-        """The library's, which `clear_execution_callbacks` leaves alone."""
+        self.internal: tuple[Callback, ...] = ()
+        """metatf's own callbacks, which `clear_execution_callbacks` leaves alone."""
         self.added: tuple[Callback, ...] = ()
 
     def __call__(
@@ -43,19 +43,19 @@ class _Hook:
         event = op_type, tuple(inputs), _plain_attrs(op_type, attrs or ()), tuple(outputs or ()), op_name
         _thread.is_in_callback = True
         try:
-            for callback in (*self.own, *self.added):
+            for callback in (*self.internal, *self.added):
                 callback(*event)
         finally:
             _thread.is_in_callback = False
         return None
 
     def sync(self) -> None:
-        (add_op_callback if self.own or self.added else remove_op_callback)(self)
+        (add_op_callback if self.internal or self.added else remove_op_callback)(self)
 
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.hook = _Hook()
+        self.dispatcher = _Dispatcher()
         self.is_in_callback = False
 
 
@@ -63,7 +63,7 @@ _thread = _Thread()
 
 
 def _plain_attrs(op_type: str, attrs: Sequence[object]) -> tuple[object, ...]:
-    """Each attr once, with the value that a term would have. TensorFlow's two eager paths differ in both."""
+    """Each attr once, with the value that a term would have. TensorFlow's two eager paths differ on this."""
     schema = TFlowMetaOpDef(op_type).schema
     plain: dict[str, object] = {}
     for key, value in zip(attrs[::2], attrs[1::2], strict=True):
@@ -98,10 +98,10 @@ def add_execution_callback(callback: Callback) -> None:
     """
     if not callable(callback):
         raise TargetError(f"An execution callback is a function, not a {type(callback).__name__}.")
-    hook = _thread.hook
-    if callback not in hook.added:
-        hook.added += (callback,)
-    hook.sync()
+    dispatcher = _thread.dispatcher
+    if callback not in dispatcher.added:
+        dispatcher.added += (callback,)
+    dispatcher.sync()
 
 
 def remove_execution_callback(callback: Callback) -> None:
@@ -110,40 +110,40 @@ def remove_execution_callback(callback: Callback) -> None:
     Raises:
         TargetError: if this thread has not added it.
     """
-    hook = _thread.hook
-    if callback not in hook.added:
+    dispatcher = _thread.dispatcher
+    if callback not in dispatcher.added:
         raise TargetError(f"{callback!r} is not one of this thread's execution callbacks.")
-    hook.added = tuple(other for other in hook.added if other != callback)
-    hook.sync()
+    dispatcher.added = tuple(other for other in dispatcher.added if other != callback)
+    dispatcher.sync()
 
 
 def clear_execution_callbacks() -> None:
     """Remove this thread's execution callbacks. Those of other libraries, and an open `record`, stay."""
-    _thread.hook.added = ()
-    _thread.hook.sync()
+    _thread.dispatcher.added = ()
+    _thread.dispatcher.sync()
 
 
 @contextlib.contextmanager
 def execution_callback(callback: Callback) -> Iterator[None]:
     """A context in which `callback` is an execution callback. One that already was stays afterwards."""
-    hook = _thread.hook
-    is_new = callback not in hook.added
+    dispatcher = _thread.dispatcher
+    is_new = callback not in dispatcher.added
     add_execution_callback(callback)
     try:
         yield
     finally:
-        if is_new and callback in hook.added:
+        if is_new and callback in dispatcher.added:
             remove_execution_callback(callback)
 
 
 @contextlib.contextmanager
-def own_callback(callback: Callback) -> Iterator[None]:
-    """As `execution_callback`, for the library's own: they fire first, and a user cannot remove them."""
-    hook = _thread.hook
-    hook.own += (callback,)
-    hook.sync()
+def internal_callback(callback: Callback) -> Iterator[None]:
+    """As `execution_callback`, for metatf's own callbacks: they fire first, and a user cannot remove them."""
+    dispatcher = _thread.dispatcher
+    dispatcher.internal += (callback,)
+    dispatcher.sync()
     try:
         yield
     finally:
-        hook.own = tuple(other for other in hook.own if other is not callback)
-        hook.sync()
+        dispatcher.internal = tuple(other for other in dispatcher.internal if other is not callback)
+        dispatcher.sync()

@@ -13,10 +13,10 @@ from tensorflow.tsl.profiler.protobuf.xplane_pb2 import XSpace
 
 from metatf.errors import SaveError
 from metatf.graph.files import atomic
-from metatf.profiling.attribution import RUNTIME, Credit
-from metatf.profiling.timing import Kernel, host_of
+from metatf.profiling.attribution import RUNTIME, Attribution
+from metatf.profiling.kernels import Kernel, host_of
 
-Kernels = Sequence[tuple[Kernel, Credit]]
+Kernels = Sequence[tuple[Kernel, Attribution]]
 _XPROF_TYPE = re.compile(r"[A-Z_]\w*", re.ASCII)
 
 
@@ -24,24 +24,27 @@ def relabel(space: XSpace, kernels: Kernels) -> None:
     """Give each kernel's event the node and type that the profile reports."""
     metadata = host_of(space).event_metadata
     fresh = itertools.count(max(metadata, default=0) + 1)
-    keys: dict[Credit, int] = {}
-    for kernel, credit in kernels:
-        if credit.type == RUNTIME:
+    keys: dict[Attribution, int] = {}
+    for kernel, attribution in kernels:
+        if attribution.type == RUNTIME:
             continue
-        if credit not in keys:
-            key = keys[credit] = next(fresh)
-            metadata[key].id, metadata[key].name = key, _event_name(credit)
-            metadata[key].display_name = credit.type
-        kernel.event.metadata_id = keys[credit]
+        if attribution not in keys:
+            key = keys[attribution] = next(fresh)
+            metadata[key].id, metadata[key].name = key, _event_name(attribution)
+            metadata[key].display_name = attribution.type
+        kernel.event.metadata_id = keys[attribution]
 
 
-def _event_name(credit: Credit) -> str:
-    """`node:Type`. XProf takes any other type for idle time, but derives a missing one from the name."""
-    if _XPROF_TYPE.fullmatch(credit.type):
-        return f"{credit.node}:{credit.type}"
-    # It drops one numeric suffix, as that of `Relu_1`.
-    suffix = "_0" if re.search(r"_\d+$", credit.type) else ""
-    return f"{credit.node}/{re.sub('[:/]', '_', credit.type)}{suffix}:"
+def _event_name(attribution: Attribution) -> str:
+    """The name `node:Type`, or `node/label:` if the label is not spelt like a type.
+
+    XProf counts an ill-formed type as idle time, but takes a missing type from the end of the node's name.
+    """
+    if _XPROF_TYPE.fullmatch(attribution.type):
+        return f"{attribution.node}:{attribution.type}"
+    # XProf drops one numeric suffix from that name, so give it one to drop.
+    suffix = "_0" if re.search(r"_\d+$", attribution.type) else ""
+    return f"{attribution.node}/{re.sub('[:/]', '_', attribution.type)}{suffix}:"
 
 
 def save_run(space: XSpace, logdir: Path) -> Path:
@@ -58,11 +61,11 @@ def save_chrome_trace(space: XSpace, kernels: Kernels, path: Path) -> Path:
         {"ph": "M", "name": "thread_name", "pid": 0, "tid": line, "args": {"name": lines[line].name}}
         for line in sorted({kernel.line for kernel, _ in kernels})
     ]
-    for kernel, credit in kernels:
+    for kernel, attribution in kernels:
         times = {"ts": (kernel.start - kernels[0][0].start) / 1e6, "dur": (kernel.end - kernel.start) / 1e6}
-        details = {"node": credit.node, "kernel": kernel.type}
+        details = {"node": attribution.node, "kernel": kernel.type}
         events.append(
-            {"ph": "X", "name": credit.type, "pid": 0, "tid": kernel.line, **times, "args": details}
+            {"ph": "X", "name": attribution.type, "pid": 0, "tid": kernel.line, **times, "args": details}
         )
     return _write(path, json.dumps({"traceEvents": events}).encode())
 
@@ -70,7 +73,7 @@ def save_chrome_trace(space: XSpace, kernels: Kernels, path: Path) -> Path:
 def _write(path: Path, content: bytes) -> Path:
     try:
         with atomic.replacing(path) as new:
-            atomic.write_chunks(new, [content])
+            new.write_bytes(content)
     except OSError as error:
         raise SaveError(f"Cannot write {path}: {error.strerror or error}.") from error
     return path

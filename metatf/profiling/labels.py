@@ -53,7 +53,7 @@ def rename_type(type_or_pattern: str | Term, new_type: str, *, as_function: bool
         op = op_of(match.root)
         if match.function is not None and match.function == op.name:
             return None  # the op inside a function that `as_function` made
-        # Two rules would take turns on one op, so each notes its labels where all rules of a rewrite look.
+        # Remember the labelled ops in the memo that all rules share, or two rules would relabel one forever.
         labelled = match.memo.setdefault(LABEL, {})
         if _key(op) in labelled:
             return None
@@ -65,7 +65,7 @@ def rename_type(type_or_pattern: str | Term, new_type: str, *, as_function: bool
             new = wrappers.wrapped(new, new_type, match)
         elif op.node_def.attr.get(LABEL) == new_type:
             labelled[_key(op)] = op.node_def.attr
-        labelled[_key(new)] = new.node_def.attr  # alive, since the key holds its identity
+        labelled[_key(new)] = new.node_def.attr  # kept alive, since the key holds its `id`
         return new if match.root is op else new.output(match.root.value_index)
 
     return Rule(pattern, renamed, name=f"rename_type({type_or_pattern!r}, {new_type!r})", same_gradient=True)

@@ -11,7 +11,7 @@ import tensorflow as tf
 from metatf._tf import ConcreteFunction, Function
 from metatf.errors import TargetError, TermError
 from metatf.graph.program.body import Body
-from metatf.graph.targets.kinds import bodies_of
+from metatf.graph.targets.kinds import adapter_for, bodies_of
 from metatf.graph.targets.types import Target
 from metatf.meta import TFlowMetaOperator
 from metatf.meta.convert.writing import Names
@@ -19,19 +19,19 @@ from metatf.meta.terms.attrs import LABEL
 from metatf.meta.terms.core import op_of
 from metatf.meta.terms.types import Term
 from metatf.ops import traits
-from metatf.profiling import timing
 from metatf.profiling.attribution import Labels, attribute
-from metatf.profiling.callbacks import own_callback
+from metatf.profiling.call_tree import CallTree
+from metatf.profiling.callbacks import internal_callback
+from metatf.profiling.kernels import XLA, kernels_in, mark, traced
 from metatf.profiling.labels import checked_label
-from metatf.profiling.places import CallTree
 from metatf.profiling.recording import eager_name, record
 from metatf.profiling.results import Profile
-from metatf.profiling.unfusing import kept_apart, would_fuse
+from metatf.profiling.unfusing import unfused, would_fuse
 from metatf.rewriting import find
 from metatf.running import ANY_ONE
 from metatf.running.arrays import Argument
 from metatf.running.feeds import feeds_in
-from metatf.running.functions import FunctionRunner, without_grappler
+from metatf.running.functions import without_grappler
 from metatf.running.timing import runner_to_time
 
 
@@ -77,12 +77,15 @@ def profile(
         program = runner.program
         bodies = bodies_of(program)
         if not optimize and would_fuse(bodies):
-            if isinstance(runner, FunctionRunner):
+            adapter = adapter_for(target)
+            if adapter.is_function:
                 target = program
-            else:  # a copy has tensors of its own, so its feeds go by name
+            else:  # the copy has tensors of its own, so feed it by name
                 args = ({getattr(key, "name", None) or key: value for key, value in feeds_in(args).items()},)
+                if not adapter.programs()[0].main.named:  # edited tensors would join the user's graph
+                    target = adapter.results()
             runner = stack.enter_context(
-                runner_to_time(kept_apart(target), args, as_it_is=True, optimize=False, signature=signature)
+                runner_to_time(unfused(target), args, as_it_is=True, optimize=False, signature=signature)
             )
         runner.step()
         runner.step()
@@ -95,7 +98,7 @@ def _is_traced(target: Target) -> bool:
 
 
 def _profile_eagerly(call: Callable[[], object], labels: Mapping[str | Term, str], runs: int) -> Profile:
-    """The second warm-up is recorded, and the timed ops are matched to its terms by name."""
+    """Profile eager code. The second warm-up run is recorded, to give the terms that the labels apply to."""
     if not tf.executing_eagerly():
         raise TargetError("A Python function is profiled in eager mode. In a graph, pass its tensors.")
     call()
@@ -104,7 +107,7 @@ def _profile_eagerly(call: Callable[[], object], labels: Mapping[str | Term, str
 
     def step() -> None:
         names = Names()
-        with own_callback(lambda op_type, *others: timing.mark(names.claim(eager_name(op_type, others[-1])))):
+        with internal_callback(lambda op_type, *others: mark(names.claim(eager_name(op_type, others[-1])))):
             call()
 
     bodies = bodies_of(recording.ops) if recording.ops else [Body(())]
@@ -121,27 +124,25 @@ def _measure(
 ) -> Profile:
     found, remarks = _labels(labels, target, bodies)
     notes = [*notes, *remarks]
-    space = timing.traced(step, runs)
+    space = traced(step, runs)
     if any(plane.name.startswith("/device:") and plane.lines for plane in space.planes):
         notes.append("For ops on an accelerator, these are the times to launch them. `save` has their own.")
-    kernels = timing.kernels_in(space)
-    credits = attribute(kernels, CallTree(bodies), found)
-    if any(credit.type == timing.XLA for credit in credits):
-        notes.append(
-            f"A function with jit_compile is one kernel, {timing.XLA}. Turn that off to see its ops."
-        )
+    kernels = kernels_in(space)
+    attributions = attribute(kernels, CallTree(bodies), found)
+    if any(attribution.type == XLA for attribution in attributions):
+        notes.append(f"A function with jit_compile is one kernel, {XLA}. Turn that off to see its ops.")
     if any(kernel.type == "_XlaRun" for kernel in kernels):
         notes.append(
             "Automatic XLA runs each cluster of ops as one kernel, _XlaRun, so they have no row or label. "
             "To see them, run without --tf_xla_auto_jit and tf.config.optimizer.set_jit."
         )
-    return Profile(space, list(zip(kernels, credits, strict=True)), runs, notes)
+    return Profile(space, list(zip(kernels, attributions, strict=True)), runs, notes)
 
 
 def _labels(
     labels: Mapping[str | Term, str], target: Target, bodies: Sequence[Body]
 ) -> tuple[Labels, list[str]]:
-    """The labels by type and by node, and notes on those that cover less than they seem to."""
+    """The labels by type and by node, and a note on each that covers nothing, or part of its pattern."""
     ops = [op for body in bodies for op in body.ops]
     present = {op.type for op in ops} | {op.node_def.attr[LABEL] for op in ops if op.node_def.attr.has(LABEL)}
     exact: dict[str, str] = {}

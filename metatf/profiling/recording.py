@@ -23,7 +23,7 @@ from metatf.meta.notation.operator import token_for
 from metatf.meta.terms.attrs import Attrs
 from metatf.meta.terms.core import Op, Tensor, make_op, make_tensor
 from metatf.meta.terms.node_def import make_node_def
-from metatf.profiling.callbacks import own_callback
+from metatf.profiling.callbacks import internal_callback
 
 _TRACED_NAME = re.compile(r"__(?:inference|forward)_(.+)_\d+")
 _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_.\-/]+")
@@ -151,5 +151,5 @@ def record() -> Iterator[Recording]:
             "record() is for eager code. In a graph or a tf.function, `mt(tensor)` is the term."
         )
     recording = Recording()
-    with tf.variable_creator_scope(recording._create), own_callback(recording._add):
+    with tf.variable_creator_scope(recording._create), internal_callback(recording._add):
         yield recording

@@ -13,8 +13,9 @@ from tensorflow.tsl.profiler.protobuf.xplane_pb2 import XSpace
 
 from metatf._tables import Table, Tabular
 from metatf.errors import TargetError
-from metatf.profiling import exports, timing
-from metatf.profiling.attribution import Credit
+from metatf.profiling import exports
+from metatf.profiling.attribution import Attribution
+from metatf.profiling.kernels import wall_time
 
 TOP_LEVEL = "(top level)"
 _PICOSECONDS_PER_US = 1e6
@@ -117,7 +118,7 @@ class Profile(Tabular):
     def __init__(
         self,
         space: XSpace,
-        kernels: Sequence[tuple[timing.Kernel, Credit]],
+        kernels: exports.Kernels,
         runs: int,
         notes: Sequence[str] = (),
     ) -> None:
@@ -126,24 +127,24 @@ class Profile(Tabular):
         self._space, self._kernels = space, kernels
         self._time = sum(kernel.own_time for kernel, _ in kernels)
         self.time_us = self._time / runs / _PICOSECONDS_PER_US
-        self.wall_us = timing.wall_time(space) / runs / _PICOSECONDS_PER_US
+        self.wall_us = wall_time(space) / runs / _PICOSECONDS_PER_US
         exports.relabel(space, kernels)
 
     def by_type(self) -> TimeRows:
         """A row for each op type or label. A fused kernel lists its parts: `Conv2D+BiasAdd+Relu`."""
-        return TimeRows("type", self._rows(TimeRow, lambda credit: (credit.type,)))
+        return TimeRows("type", self._rows(TimeRow, lambda attribution: (attribution.type,)))
 
     def by_node(self) -> TimeRows:
         """A row for each node, with its `type`. A fused kernel has the name of its last op."""
-        return TimeRows("node", self._rows(NodeRow, lambda credit: (credit.node, credit.type)))
+        return TimeRows("node", self._rows(NodeRow, lambda attribution: (attribution.node, attribution.type)))
 
     def by_scope(self, depth: int = 1) -> TimeRows:
         """A row for each name scope, `depth` levels down. Ops outside any are under `(top level)`."""
         if not isinstance(depth, int) or depth < 1:
             raise TargetError(f"A scope's depth is a whole number from 1 up, not {depth!r}.")
 
-        def scope(credit: Credit) -> tuple[str]:
-            return ("/".join(credit.path.split("/")[:-1][:depth]) or TOP_LEVEL,)
+        def scope(attribution: Attribution) -> tuple[str]:
+            return ("/".join(attribution.path.split("/")[:-1][:depth]) or TOP_LEVEL,)
 
         return TimeRows("scope", self._rows(TimeRow, scope))
 
@@ -178,13 +179,13 @@ class Profile(Tabular):
         return exports.save_chrome_trace(self._space, self._kernels, Path(path))
 
     def _rows(
-        self, kind: Callable[..., TimeRow], key_of: Callable[[Credit], tuple[str, ...]]
+        self, kind: Callable[..., TimeRow], key_of: Callable[[Attribution], tuple[str, ...]]
     ) -> list[TimeRow]:
         calls: Counter[tuple[str, ...]] = Counter()
         times: Counter[tuple[str, ...]] = Counter()
-        for kernel, credit in self._kernels:
-            key = key_of(credit)
-            calls[key] += credit.is_call
+        for kernel, attribution in self._kernels:
+            key = key_of(attribution)
+            calls[key] += attribution.is_call
             times[key] += kernel.own_time
         rows = []
         for key, time in times.items():

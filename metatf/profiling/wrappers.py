@@ -1,4 +1,4 @@
-"""Library functions that hold one op, so that its node can have another type."""
+"""Wraps an op in a library function, so that its node has the type that the user chose."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _differentiable: set[str] = set()
 
 
 def obstacle(op: Op) -> str | None:
-    """Why `op` would not be the same inside a function, if it would not."""
+    """Why `op` cannot be moved into a function, or `None` if it can."""
     schema, dtypes = op.op_def.schema, [*(tensor.dtype for tensor in op.flat), *(op.dtypes or [None])]
     if schema.may_call:
         return "it calls a function already, or is of an unknown type"
@@ -108,12 +108,12 @@ def _gradient(call: tf.Operation, *upstream: tf.Tensor) -> list[tf.Tensor | None
     function = eager_function(call.type) if entry is None else definition(entry)
     if function is None or [node.name for node in function.node_def] != [call.type]:
         raise LookupError(f"rename_type has used the name {call.type!r}, but this function is not its own.")
-    inner = _Inner(call, function.node_def[0])
+    inner = _InnerOp(call, function.node_def[0])
     differentiate = gradient_function(inner)
     return [None] * len(call.inputs) if differentiate is None else differentiate(inner, *upstream)
 
 
-class _Inner:
+class _InnerOp:
     """What a gradient function sees: the call's tensors, with the type and attrs of the op inside."""
 
     def __init__(self, call: tf.Operation, node: NodeDef) -> None:

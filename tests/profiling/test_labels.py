@@ -21,7 +21,7 @@ from metatf import (
     var,
 )
 from metatf.graph.targets.kinds import adapter_for
-from metatf.printing.text import shown_type
+from metatf.printing.tree import shown_type
 from tests.support import imported, op_counts, placeholder, run, session, v1
 
 x, y = var("x"), var("y")

@@ -26,7 +26,7 @@ COLOCATION = "_class"
 CLOSURE = "_metatf_closure"
 """How many of an `IdentityN`'s last inputs are there only for its custom gradient to read."""
 LABEL = "_metatf_type"
-"""The attr that holds a type name of the user's own."""
+"""The attr that holds the label that `rename_type` gave a node."""
 HISTORY = "_metatf_size_history"
 """The attr that notes what a rewrite has folded away, for `set_shapes`."""
 
@@ -44,9 +44,9 @@ def holds_variable(value: object) -> bool:
 class Attrs(Mapping[str, Any]):
     """Attr names to Python and NumPy values. An attr that a node does not spell out has its default.
 
-    Nothing has decided the attrs in `free` yet: they unify with anything. A type attr among them that has
-    a value as well is *weak*: the value holds unless an operand beside it asks for another. `number` is
-    the exact Python number behind a weak constant, and `rest` a variable for all unwritten attrs.
+    The attrs in `free` are undecided, and unify with anything. A free type attr that also has a value is
+    *weak*, as in JAX: that dtype is a default, which the dtype of another operand overrides. `number` is the
+    exact Python number behind a weak constant, and `rest` is a variable for all unwritten attrs.
     """
 
     __slots__ = (
@@ -96,7 +96,7 @@ class Attrs(Mapping[str, Any]):
                 hint = suggestion(key, schema.attrs) or f" Its attrs are: {others}."
                 raise TermError(f"{schema.name} has no attr {key!r}.{hint}")
             try:
-                given[key] = values.coerce(value, schema.kinds.get(key), _is_open)
+                given[key] = values.coerce(value, schema.kinds.get(key), _is_variable)
             except (TypeError, ValueError) as error:
                 kind = schema.kinds.get(key, "an attr value")
                 raise TermError(f"{schema.name}'s attr {key!r} must be {kind}, not {value!r}.") from error
@@ -118,7 +118,7 @@ class Attrs(Mapping[str, Any]):
         return self._given
 
     def has(self, key: str) -> bool:
-        """Whether `key` is spelt out. It parses nothing to say no."""
+        """Whether `key` is spelt out. If the serialized attrs lack its name, they are not even parsed."""
         return (self._given is not None or key.encode() in (self._wire or b"")) and key in self.given
 
     def wire(self) -> tuple[bytes, Mapping[str, AttrValue | np.ndarray]]:
@@ -159,7 +159,7 @@ class Attrs(Mapping[str, Any]):
         return self._hints
 
     def stored_dims(self) -> tuple[int, ...] | None:
-        """The shape of a constant's value, which it does not decode."""
+        """The shape of a constant's value, read without decoding the value."""
         value = self.given.get("value")
         if isinstance(value, AttrValue | TensorProto):
             stored = value.tensor if isinstance(value, AttrValue) else value
@@ -181,7 +181,7 @@ class Attrs(Mapping[str, Any]):
         return Attrs(self.op_def, given, self.free if free is None else free, self.rest, self.number)
 
     def variant(self, changes: tuple[tuple[str, Any], ...], free: frozenset[str]) -> Attrs:
-        """`updated`, for the few hashable changes that recur, so that nodes go on sharing their attrs."""
+        """`updated`, with a cache, so that nodes which get the same changes still share their attrs."""
         found = self._variants.get((changes, free))
         if found is None:
             if free == self.free and all(values.same(self.get(key), value) for key, value in changes):
@@ -195,7 +195,7 @@ class Attrs(Mapping[str, Any]):
         return Attrs(self.op_def, {key: self._raw(key) for key in kept})
 
     def essential(self) -> Attrs:
-        """The attrs less those that only say where a node runs, or what shapes it was seen to have."""
+        """The attrs that bear on the op's value: all but colocation and recorded shapes."""
         if not self.has(COLOCATION):
             return self  # comparison leaves the shapes out already
         if self._essential is None:
@@ -212,7 +212,7 @@ class Attrs(Mapping[str, Any]):
         return []
 
     def compared(self) -> list[str]:
-        """The attrs that make a node what it is. Shapes follow from the others."""
+        """The attrs that equality compares: all but the recorded shapes, which follow from the others."""
         return [key for key in self if key != SHAPE_HINT]
 
     def settings(self) -> list[str]:
@@ -255,7 +255,7 @@ class Attrs(Mapping[str, Any]):
         if not isinstance(other, Mapping):
             return False
         if isinstance(other, Attrs):
-            if self is other or (self._wire == other._wire is not None and self._is_plain(other)):
+            if self is other or (self._wire == other._wire is not None and self._has_comparable_wire(other)):
                 return True
             if self.rest != other.rest:
                 return False
@@ -264,7 +264,7 @@ class Attrs(Mapping[str, Any]):
             values.same(self[key], other[key]) for key in keys
         )
 
-    def _is_plain(self, other: Attrs) -> bool:
+    def _has_comparable_wire(self, other: Attrs) -> bool:
         return self.schema is other.schema and not (self._large or other._large or self.free or other.free)
 
     def __hash__(self) -> int:
@@ -286,5 +286,5 @@ def is_large(value: Attr | AttrValue) -> bool:
     ) > values.WEIGHT_ELEMENTS
 
 
-def _is_open(value: object) -> bool:
+def _is_variable(value: object) -> bool:
     return is_var(value) or (isinstance(value, TFlowMetaTensorShape) and not value.ground)

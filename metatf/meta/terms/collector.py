@@ -1,4 +1,4 @@
-"""Keeps Python's cycle collector out of the way while many terms are made.
+"""Makes Python's cycle collector run rarely while many terms are made.
 
 Terms form no cycles, so it finds nothing among them. But every few thousand of them set off a collection of
 the whole heap, which with TensorFlow loaded takes longer than rewriting 10,000 nodes.
@@ -12,7 +12,7 @@ import threading
 from collections.abc import Iterator
 
 _ALLOCATIONS = 10_000_000
-_MANY = 20_000
+_MANY_OBJECTS = 20_000
 _LOCK = threading.Lock()
 _saved: list[tuple[int, ...]] = []
 _user_froze = False
@@ -29,7 +29,7 @@ def rare_collections() -> Iterator[None]:
         yield
     finally:
         with _LOCK:
-            if len(_saved) == 1 and gc.get_count()[0] > _MANY:
+            if len(_saved) == 1 and gc.get_count()[0] > _MANY_OBJECTS:
                 _skip_young_collections()
             gc.set_threshold(*_saved.pop())
 
@@ -37,7 +37,7 @@ def rare_collections() -> Iterator[None]:
 def _skip_young_collections() -> None:
     """Move the new objects to the oldest generation, where they would end after being searched twice."""
     global _user_froze
-    # Unfreezing would undo a `gc.freeze()` of the user's. Counting what that froze is slow, so once will do.
+    # Unfreezing would undo a `gc.freeze()` of the user's. Counting is slow, so remember a yes.
     _user_froze = _user_froze or gc.get_freeze_count() > 0
     if not _user_froze:
         gc.freeze()

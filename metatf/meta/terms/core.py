@@ -46,9 +46,9 @@ class _OpFields:
     source: Any
     """The `tf.Operation` that it was read from, or a tuple of the eager values that it stands for."""
     became: Any
-    """The same for what `reify` made of it."""
+    """The operation, or the tuple of eager values, that `reify` made of it."""
     origin: tf.Operation | None
-    """The operation that it is a rebuilt copy of, whose static shapes still hold."""
+    """The operation that it is a rebuilt copy of. That operation's static shapes still apply."""
     shapes: tuple[Dims, ...] | None
     """Static shapes that are recorded for it, where no attr or live operation has them."""
     facts: tuple[Any, ...] | None
@@ -89,7 +89,7 @@ class TFlowMetaOp(_OpFields, TFlowMetaSymbol):
 
     @property
     def name(self) -> Any:
-        """The name that the op really got, once it has an `obj`; else the written one, or `None`."""
+        """The name that TensorFlow gave the op in `reify`, or else the written name, or `None`."""
         if self.became is not None and isinstance(self.became, tf.Operation):  # the second test is slow
             return self.became.name
         return getattr(self.node_def, "name", None)
@@ -116,7 +116,7 @@ class TFlowMetaOp(_OpFields, TFlowMetaSymbol):
         return self._outputs
 
     def output(self, index: int) -> TFlowMetaTensor:
-        """One output, also where their number is not known."""
+        """The output at `index`. Unlike `outputs`, it works when the number of outputs is unknown."""
         return TFlowMetaTensor(self, index, None)
 
     @property
@@ -343,7 +343,7 @@ def assemble_op(
     inputs: tuple[Any, ...] | Var,
     controls: tuple[Op | Var, ...],
 ) -> Op:
-    """An op any field of which may be a logic variable, with `inputs` grouped by argument."""
+    """An op in which any field may be a logic variable, with `inputs` grouped by argument."""
     flat: tuple[Any, ...] = (inputs,) if is_var(inputs) else inputs
     if any(type(entry) is tuple for entry in flat):
         flat = tuple(item for entry in flat for item in (entry if type(entry) is tuple else (entry,)))
@@ -383,6 +383,6 @@ def original_of(op: Op) -> tf.Operation | None:
 
 
 def with_node(op: Op, node_def: TFlowMetaNodeDef) -> Op:
-    """`op` under another name, device or attrs that leave its shapes as they are."""
+    """`op` with another name, device or attrs. The change must not affect its shapes."""
     eager = op.source if type(op.source) is tuple and not op.flat else None
     return make_op(op.op_def, node_def, op.flat, op.control_inputs, eager, original_of(op), op.shapes)

@@ -21,8 +21,8 @@ from metatf.ops.schema import Argument, Schema
 CONST = TFlowMetaOpDef("Const")
 _WEAK_CONST = frozenset(["dtype"])
 _INTEGER_DIVISIONS = frozenset(["Div", "Mean", "Pow", "Reciprocal", "TruncateDiv"])
-_IDENTITIES = 8
-"""How many a stored constant may stand behind. Without a bound, a long chain would take quadratic time."""
+_MAX_IDENTITIES = 8
+"""How many `Identity` ops `constant_value` looks through. With no bound, a chain takes quadratic time."""
 _WIDENING = (tf.int32, tf.int64, tf.float32, tf.float64, tf.complex128)
 
 
@@ -44,7 +44,7 @@ def literal(number: np.ndarray, default: np.ndarray | None = None) -> Tensor:
 
 def constant_value(tensor: Term) -> np.ndarray | None:
     """The value of a stored constant, also behind the `Identity` ops that freezing leaves; else `None`."""
-    for _ in range(_IDENTITIES):
+    for _ in range(_MAX_IDENTITIES):
         if type(tensor) is not Tensor or is_var(tensor.op) or tensor.op.type != "Identity":
             break
         tensor = tensor.op.flat[0]
@@ -67,7 +67,7 @@ def cast_number(op: Op) -> np.ndarray | None:
 
 
 def weak_attr(tensor: TensorTerm) -> str | None:
-    """The attr that gives a tensor its dtype, if an operand beside it may still change that."""
+    """The name of the type attr that gives a tensor its dtype, if that dtype is weak; else `None`."""
     attr = attrs_of(op_of(tensor))
     if attr is None or not attr.free or not attr.schema.pure or not attr.schema.outputs:
         return None
@@ -82,6 +82,7 @@ def with_dtype(tensor: TensorTerm, dtype: tf.DType) -> TensorTerm:
     if key is None or tensor.dtype is None or tensor.dtype == dtype:
         return tensor
     changes_kind = tensor.dtype.is_integer != dtype.is_integer
+    # Find the weak type attrs that are tied to this one, and then rebuild their ops, inputs first.
     wanted = {id(tensor.op): key}
     order = postorder([tensor], lambda op: not getattr(attrs_of(op), "free", None))
     for op in reversed(order):
@@ -115,7 +116,7 @@ def typed_op(
     inputs: tuple[Input, ...] | Var,
     controls: tuple[Op | Var, ...] = (),
 ) -> Op:
-    """An op whose type attrs are inferred from `inputs`, and whose weak inputs follow the others."""
+    """An op whose type attrs are inferred from `inputs`, and whose weak inputs take those dtypes."""
     attr = node_def.attr if type(node_def) is TFlowMetaNodeDef else None
     if type(attr) is not Attrs or is_var(op_def):
         return assemble_op(op_def, node_def, inputs, controls)
@@ -123,8 +124,10 @@ def typed_op(
     found: dict[str, Any] = {}
     free = schema.inferred
     if schema.known and not is_var(inputs):
-        found, free = _infer(schema, attr, inputs)
-        inputs = tuple(_settle(arg, entry, found) for arg, entry in zip(schema.inputs, inputs, strict=True))
+        found, free = _inferred_attrs(schema, attr, inputs)
+        inputs = tuple(
+            _with_inferred_dtype(arg, entry, found) for arg, entry in zip(schema.inputs, inputs, strict=True)
+        )
     else:
         free = free.difference(attr.given.keys() - attr.free)
     if attr.has(SHAPE_HINT):
@@ -134,7 +137,9 @@ def typed_op(
     return assemble_op(op_def, node_def if typed is attr else node_def.replace(attr=typed), inputs, controls)
 
 
-def _infer(schema: Schema, attr: Attrs, inputs: tuple[Input, ...]) -> tuple[dict[str, Any], frozenset[str]]:
+def _inferred_attrs(
+    schema: Schema, attr: Attrs, inputs: tuple[Input, ...]
+) -> tuple[dict[str, Any], frozenset[str]]:
     """The value of each inferred attr, and which of them are still weak or open."""
     found: dict[str, Any] = {}
     weak: dict[str, list[tf.DType]] = {}
@@ -166,13 +171,13 @@ def _infer(schema: Schema, attr: Attrs, inputs: tuple[Input, ...]) -> tuple[dict
 
 
 def _widest(schema: Schema, key: str, dtypes: list[tf.DType]) -> tf.DType:
-    """The dtype for weak operands that have only each other."""
+    """The dtype for operands that are all weak: the widest of theirs, or a wider one that the op allows."""
     rank = max(_WIDENING.index(dtype) if dtype in _WIDENING else -1 for dtype in dtypes)
     choices = _WIDENING[rank:] if rank >= 0 else dtypes
     return next((dtype for dtype in choices if schema.allows(key, dtype)), choices[0])
 
 
-def _settle(arg: Argument, entry: Input, found: dict[str, Any]) -> Input:
+def _with_inferred_dtype(arg: Argument, entry: Input, found: dict[str, Any]) -> Input:
     dtype = found.get(arg.type_attr) if arg.type_attr else arg.dtype
     if not isinstance(dtype, tf.DType):
         return entry

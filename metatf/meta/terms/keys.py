@@ -11,7 +11,7 @@ Identity = tuple[int, int | None]
 
 
 def identity_of(value: Value) -> Identity:
-    """What tells one tensor or op of a graph from another, however alike."""
+    """A key for one tensor or op. Two nodes that are equal in structure have different keys."""
     return (id(value.op), value.value_index) if isinstance(value, Tensor) else (id(value), None)
 
 
@@ -23,8 +23,8 @@ def is_same(a: Value, b: Value) -> bool:
 def value_key(op: Op, key_of: Callable[[Tensor], Hashable] = identity_of) -> Hashable:
     """A key that two pure ops share if they compute one value, whatever their names and devices.
 
-    `key_of` says which operands are the same. Their order counts, and so do control inputs. Whether the op
-    is pure is for the caller to ask.
+    `key_of` says which operands are the same. Their order counts, and so do control inputs. The caller must
+    check that the op is pure.
     """
     controls = frozenset(map(id, op.control_inputs))
     return op.type, op.node_def.attr.essential(), tuple(map(key_of, op.flat)), controls

@@ -35,13 +35,13 @@ class _NodeDefFields:
     attr: Attrs | Var
     device: str | Var
     token: int | None
-    """What tells apart two placeholders, or two stateful ops, that are written alike."""
+    """A random number that tells apart two placeholders, or two stateful ops, that are written alike."""
     library: Library | None
     """Where the functions that this node calls are defined."""
     extra: bytes
     """The node's other fields, such as debug info, serialized."""
     spelling: tuple[int, ...]
-    """The inputs that its file writes as `name:0`, not `name`."""
+    """The positions of the inputs that its file writes as `name:0`, not `name`."""
     ground: bool
     fed: bool
     """Whether callers may feed its outputs, though it is no placeholder."""
@@ -148,7 +148,7 @@ class TFlowMetaNodeDef(_NodeDefFields, TFlowMetaSymbol):
 
 
 def new_token() -> int:
-    """What makes one written placeholder or stateful op differ from the next."""
+    """A fresh value for `TFlowMetaNodeDef.token`."""
     return uuid.uuid4().int
 
 
@@ -172,7 +172,7 @@ def make_node_def(
     fed: bool = False,
 ) -> TFlowMetaNodeDef:
     """A node from fields that are already checked."""
-    # Filling a mutable twin and then changing its class is several times as fast as `remember`.
+    # Fill the mutable base class, and then switch classes. That is several times as fast as `remember`.
     node: Any = _NodeDefFields()
     node.op = op
     node.name = name

@@ -22,13 +22,9 @@ from metatf.meta.terms.node_def import TFlowMetaNodeDef
 from metatf.meta.terms.traversal import postorder
 from metatf.meta.terms.types import Attr, Term, Var
 from metatf.meta.terms.variables import is_default_var, is_var
+from metatf.ops.families import Family, MatrixProduct
 from metatf.ops.values import FunctionRef
 
-_INFIX = {
-    "Add": "+", "AddV2": "+", "Sub": "-", "Mul": "*", "RealDiv": "/", "Pow": "**",
-    "MatMul": "@", "BatchMatMul": "@", "BatchMatMulV2": "@",
-}  # fmt: skip
-_FLIPS = {"transpose_a": 0, "transpose_b": 1, "adj_x": 0, "adj_y": 1}
 _MAX_OPERANDS = 6
 _MAX_CONSTANT_SIZE = 8
 _MAX_ARRAY_SIZE = 24
@@ -105,15 +101,17 @@ class InfixPrinter(Printer):
     """Writes Python's operators, `(a @ b) @ c.T`. Every inner one has brackets, to show the grouping."""
 
     def call(self, op: Op, operands: list[str]) -> str:
-        if op.type not in _INFIX:
+        family = Family.of(op.type)
+        if family.symbol is None:
             return super().call(op, operands)
-        pairs = zip(op.flat, operands, strict=True)
-        sides = [f"({text})" if getattr(op_of(term), "type", "") in _INFIX else text for term, text in pairs]
-        for flag, side in _FLIPS.items():
-            if op.node_def.attr.get(flag):
-                is_adjoint = flag.startswith("adj") and getattr(op.outputs[0].dtype, "is_complex", False)
-                sides[side] += ".H" if is_adjoint else ".T"
-        return f" {_INFIX[op.type]} ".join(sides)
+        is_infix = [Family.of(getattr(op_of(term), "type", "")).symbol for term in op.flat]
+        sides = [f"({text})" if nested else text for text, nested in zip(operands, is_infix, strict=True)]
+        if issubclass(family, MatrixProduct):
+            # Only a batched product conjugates what it transposes.
+            mark = ".H" if family.is_batched and getattr(op.outputs[0].dtype, "is_complex", False) else ".T"
+            flags = map(op.node_def.attr.get, family.flags)
+            sides = [side + mark if flag else side for side, flag in zip(sides, flags, strict=True)]
+        return f" {family.symbol} ".join(sides)
 
     def shape(self, op: Op) -> str:
         return ""

@@ -77,7 +77,7 @@ class Rebuilder:
         return make_tensor(self.ops[key], tensor.value_index, tensor.given_dtype)
 
     def op(self, op: Op) -> Op:
-        """What to wait on in place of `op`."""
+        """The op that replaces `op` as a control input."""
         replaced = self.replaced.get(id(op))
         if replaced is not None and (None in replaced or op.has_one_output):
             return op_of(next(iter(replaced.values())))

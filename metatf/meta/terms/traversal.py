@@ -52,7 +52,7 @@ def reachable(
 
 
 def behind_identities(tensor: Tensor, types: Container[str] = ("Identity",)) -> Tensor:
-    """The tensor that a chain of ops of these types only hands on."""
+    """The tensor at the start of a chain of ops of these types, which pass their inputs on unchanged."""
     while tensor.op.type in types:
         tensor = tensor.op.flat[tensor.value_index]
     return tensor
@@ -68,7 +68,7 @@ def hash_of(root: Op) -> int:
 
 
 def pair_of(a: Op, b: Op) -> int:
-    """The identity of two ops together. Unlike a tuple, a number gives the cycle collector no work."""
+    """A key for a pair of ops. It is a number, since tuples would make work for the cycle collector."""
     return id(a) << 64 | id(b)
 
 

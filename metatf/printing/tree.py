@@ -51,32 +51,23 @@ class TFlowPrinter:
         self.buffer = buffer
         self.depth_lower_idx = depth_lower_idx
         self.depth_upper_idx = depth_upper_idx
-        self.depth_count = 0
         self._indents: list[str] = []
         self._printed: dict[int, object] = {}
 
     @contextlib.contextmanager
     def indented(self, indent: str | int = _INDENT) -> Iterator[None]:
         """One level deeper. It raises `DepthExceededException` if that is past the upper depth."""
-        if self.depth_count + 1 >= self.depth_upper_idx:
+        if len(self._indents) + 1 >= self.depth_upper_idx:
             raise DepthExceededException(f"The printer shows {self.depth_upper_idx} levels.")
-        self._descend(indent)
+        self._indents.append(" " * indent if isinstance(indent, int) else indent)
         try:
             yield
         finally:
-            self._ascend()
-
-    def _descend(self, indent: str | int = _INDENT) -> None:
-        self.depth_count += 1
-        self._indents.append(" " * indent if isinstance(indent, int) else indent)
-
-    def _ascend(self) -> None:
-        self.depth_count -= 1
-        self._indents.pop()
+            self._indents.pop()
 
     def format(self, obj: object) -> str:
         """The text of `obj`, with each line indented."""
-        lower, hidden = self.depth_lower_idx, self.depth_count - self.depth_lower_idx - _WIDEST_INDENT
+        lower, hidden = self.depth_lower_idx, len(self._indents) - self.depth_lower_idx - _WIDEST_INDENT
         prefix = "".join(self._indents[lower : lower + _WIDEST_INDENT])
         if lower > 0:
             prefix = f"... {prefix}"
@@ -86,7 +77,7 @@ class TFlowPrinter:
 
     def print(self, obj: object, suffix: str = "") -> None:
         """Write `obj`, unless this level is above the lower depth."""
-        if self.depth_count >= self.depth_lower_idx:
+        if len(self._indents) >= self.depth_lower_idx:
             self.buffer.write(self.format(obj) + suffix)
 
     def println(self, obj: object) -> None:
@@ -128,20 +119,19 @@ def tf_dprint(
 
 
 def _distinct(values: Sequence[Value]) -> list[Value]:
-    """The first output of each op among some values, in the order of each op's last."""
+    """One value for each op: its first, at the position of its last."""
     return list({id(op_of(value) or value): value for value in reversed(values)}.values())[::-1]
 
 
 def _print_tree(roots: Sequence[Term], printer: TFlowPrinter) -> None:
     roots = [metatize(root) for root in roots]
-    tensors = {(id(op_of(v)), getattr(v, "value_index", 0)): v for v in roots if op_of(v)}
-    roots = [v for v in roots if not op_of(v) or tensors[id(op_of(v)), getattr(v, "value_index", 0)] is v]
+    roots = list({(id(op_of(it) or it), getattr(it, "value_index", 0)): it for it in roots}.values())
     by_name: dict[str, Op] = {}
     pending: list[Term | str | None] = [*reversed(roots)]  # `None` ends a level
     while pending:
         value = pending.pop()
         if value is None:
-            printer._ascend()
+            printer._indents.pop()
             continue
         if isinstance(value, Tensor) and getattr(value.op, "op_def", None) is loops.BACK_EDGE:
             by_name = by_name or {op.node_def.name: op for op in postorder(roots)}
@@ -150,13 +140,13 @@ def _print_tree(roots: Sequence[Term], printer: TFlowPrinter) -> None:
         if type(value) is Op and len(value.dtypes or ()) == 1:
             value = make_tensor(value, 0)
         printer.println(_line(value))
-        below = _below(op_of(value))
-        if below:
-            printer._descend()
+        children = _children(op_of(value))
+        if children:
+            printer._indents.append(_INDENT)
             pending.append(None)
-            is_text = isinstance(below[0], str)
-            if is_text or (printer.depth_count < printer.depth_upper_idx and printer.subgraph_add(value)):
-                pending += reversed(below)
+            is_text = isinstance(children[0], str)
+            if is_text or (len(printer._indents) < printer.depth_upper_idx and printer.subgraph_add(value)):
+                pending += reversed(children)
             else:
                 pending.append("...")
         elif op_of(value) is not None:
@@ -182,7 +172,7 @@ def _fields(*fields: str) -> str:
 
 
 def _settings(op: Op) -> list[str]:
-    """The attrs that say what an op computes from its inputs. Its dtype and its functions show elsewhere."""
+    """The op's settings, less its dtypes and functions, which are shown elsewhere."""
     attr = attrs_of(op)
     if attr is None or not op.flat or attr.schema.may_call:
         return []
@@ -193,7 +183,7 @@ def _settings(op: Op) -> list[str]:
     ]
 
 
-def _below(op: Op | None) -> Sequence[Term | str]:
+def _children(op: Op | None) -> Sequence[Term | str]:
     """The inputs of an op, the value of a constant, or what a `NoOp` groups."""
     if op is None:
         return []

@@ -25,19 +25,19 @@ class Frame:
 
     body: Body
     prefix: str = ""
-    caller: Place | None = dataclasses.field(default=None, compare=False)
+    caller: OpInstance | None = dataclasses.field(default=None, compare=False)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Place:
-    """An op in one use of its body."""
+class OpInstance:
+    """An op in one frame. A function that is called twice has two instances of each op."""
 
     frame: Frame
     op: Op
 
     @property
     def name(self) -> str:
-        """The path to the op, which no other place has."""
+        """The path to the op, which no other instance has."""
         return self.frame.prefix + self.op.name
 
     @property
@@ -45,7 +45,7 @@ class Place:
         """The op's name in its name scopes. A call that has no name of its own is not a scope."""
         path, caller = self.op.name, self.frame.caller
         if self.op.type == "ReadVariableOp" and self._is_an_op(reader := path.rpartition("/")[0]):
-            path = reader  # TensorFlow names a read after the op that needs it, which is no scope either
+            path = reader  # TensorFlow names a read after its reader, as if that op were a scope
         while caller is not None:
             outer = _UNNAMED_CALL.sub("", caller.op.name)
             # The ops in a branch or a loop are already named after it.
@@ -63,28 +63,28 @@ def _scopes(name: str) -> list[str]:
 
 
 class CallTree:
-    """A main graph and its functions."""
+    """A main graph and its functions, with a frame for each call."""
 
     def __init__(self, bodies: Iterable[Body]) -> None:
         main, *others = bodies
         self.main = Frame(main)
         self._functions = {body.function: body for body in others}
 
-    def locate(self, frame: Frame | None, name: str) -> Place | None:
-        """The op that the node `name` of a running `frame` was written as."""
+    def locate(self, frame: Frame | None, name: str) -> OpInstance | None:
+        """The op in the user's graph that became the node `name` when `frame` ran."""
         while frame is not None:
             ops = frame.body.by_name
             op = ops.get(name) or ops.get(_OPTIMIZER.sub("", name))
             if op is not None:
-                return Place(frame, op)
+                return OpInstance(frame, op)
             callers = [ops[scope] for scope in _scopes(name) if scope in ops]
             call = next((op for op in reversed(callers) if op.node_def.library is not None), None)
             if call is None:
                 return None
-            frame, name = self._enter(Place(frame, call), name[len(call.name) + 1 :])
+            frame, name = self._enter(OpInstance(frame, call), name[len(call.name) + 1 :])
         return None
 
-    def _enter(self, call: Place, name: str) -> tuple[Frame | None, str]:
+    def _enter(self, call: OpInstance, name: str) -> tuple[Frame | None, str]:
         attr, role = call.op.node_def.attr, _INLINED.match(name)
         if role and call.op.type not in traits.CALLS:
             function = attr["branches"][int(role[2])] if role[2] else attr[_FUNCTION_ATTRS[role[1]]]
@@ -97,27 +97,27 @@ class CallTree:
         ops = frame.body.by_name
         return _OPTIMIZER.sub("", name) in ops or any(scope in ops for scope in _scopes(name))
 
-    def frames_of(self, call: Place) -> list[Frame]:
+    def frames_of(self, call: OpInstance) -> list[Frame]:
         """The functions that an op calls."""
         frames = [self._frame(call, function) for function in call.op.node_def.callees()]
         return [frame for frame in frames if frame is not None]
 
-    def _frame(self, call: Place, function: str, role: str = "") -> Frame | None:
+    def _frame(self, call: OpInstance, function: str, role: str = "") -> Frame | None:
         body = self._functions.get(function)
         return None if body is None else Frame(body, f"{call.name}/{role}", call)
 
-    def producer(self, frame: Frame, tensor: Tensor) -> Place:
+    def producer(self, frame: Frame, tensor: Tensor) -> OpInstance:
         """The op that computes `tensor`, behind the `Identity` ops and calls that TensorFlow removes."""
         while True:
             op, caller = tensor.op, frame.caller
             if op.type == "Identity":
                 tensor = op.flat[0]
-            elif op.type in traits.CALLS and (frames := self.frames_of(Place(frame, op))):
+            elif op.type in traits.CALLS and (frames := self.frames_of(OpInstance(frame, op))):
                 frame, tensor = frames[0], cast(Tensor, frames[0].body.results[tensor.value_index])
             elif op.type in traits.INPUTS and caller is not None and caller.op.type in traits.CALLS:
                 position = next((i for i, given in enumerate(frame.body.inputs) if given is op), None)
                 if position is None:
-                    return Place(frame, op)
+                    return OpInstance(frame, op)
                 frame, tensor = caller.frame, caller.op.flat[position]
             else:
-                return Place(frame, op)
+                return OpInstance(frame, op)

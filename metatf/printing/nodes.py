@@ -1,40 +1,41 @@
-"""What a picture shows of each op, as plain data that knows nothing of layout."""
+"""The nodes and edges that a picture shows, as plain data without a layout."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
+from metatf._text import truncated
 from metatf.meta.terms import loops
 from metatf.meta.terms.core import Op, op_of
 from metatf.ops import traits
 from metatf.ops.values import Attr
-from metatf.printing.text import shown_type
+from metatf.printing.tree import shown_type
 
 _READS = ("Identity", "ReadVariableOp")
 
 
-class Link(NamedTuple):
+class Edge(NamedTuple):
     """An edge into a node. Its `kind` is `data`, `control`, `call` or `loop`."""
 
-    source: Node
+    source: OpNode
     kind: str = "data"
     output: int = 0
     mark: str | None = None
 
 
 @dataclasses.dataclass(eq=False)
-class Node:
+class OpNode:
     """One op. Its `mark` is `highlighted`, `added`, `removed` or `changed`, if anything."""
 
     op: Op
     function: str | None
     mark: str | None = None
-    links: list[Link] = dataclasses.field(default_factory=list)
+    edges: list[Edge] = dataclasses.field(default_factory=list)
     notes: tuple[str, ...] = ()
 
     @property
@@ -70,7 +71,7 @@ class Node:
         return f"{outputs[0].dtype.name}{shape}"
 
 
-def sources(op: Op, by_name: dict[str, Op]) -> Iterator[tuple[Op, str, int]]:
+def incoming_edges(op: Op, by_name: dict[str, Op]) -> Iterator[tuple[Op, str, int]]:
     """The op, kind and output behind each edge into `op`, with the cycles of version 1 loops restored."""
     for tensor in op.flat:
         source = op_of(tensor)
@@ -88,8 +89,4 @@ def brief(value: Attr) -> str:
         return f"{value.dtype.name}{list(value.shape)}"
     text = str(value) if isinstance(value, np.ndarray | tf.TensorShape) else repr(value)
     text = " ".join(getattr(value, "name", text).split())
-    return text if len(text) <= 60 else text[:57] + "..."
-
-
-def first_few(items: Sequence[str], most: int) -> str:
-    return ", ".join(items if len(items) <= most else [*items[:most], "..."])
+    return truncated(text, 60)

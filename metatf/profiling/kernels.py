@@ -46,7 +46,7 @@ class Kernel:
     is_eager: bool
 
 
-class _Level:
+class _IntOption:
     """An option's value. TensorFlow 2.22 reads a plain `int` as a `bool`, and then ignores the option."""
 
     def __init__(self, level: int) -> None:
@@ -60,7 +60,7 @@ def traced(step: Callable[[], object], runs: int) -> XSpace:
     """The profiler's trace of `runs` calls of `step`."""
     profiler = tf.profiler.experimental
     # Below level 3, a kernel leaves the trace as soon as the executor has learnt that it is quick.
-    options = profiler.ProfilerOptions(_Level(3), _Level(0), _Level(1), _Level(0))
+    options = profiler.ProfilerOptions(_IntOption(3), _IntOption(0), _IntOption(1), _IntOption(0))
     with tempfile.TemporaryDirectory() as folder:
         try:
             profiler.start(folder, options)
@@ -70,7 +70,7 @@ def traced(step: Callable[[], object], runs: int) -> XSpace:
             for number in range(runs):
                 with profiler.Trace(RUN, step_num=number, _r=1):
                     step()
-            # An asynchronous kernel hands its result over before its thread closes its event.
+            # Wait for the last events: an asynchronous kernel returns its result before it closes its own.
             time.sleep(_SETTLING_SECONDS)
         finally:
             profiler.stop()
@@ -87,7 +87,7 @@ def host_of(space: XSpace) -> XPlane:
 
 
 def mark(name: str) -> None:
-    """Note in the trace what the eager op that has just ended is called. The trace has only its type."""
+    """Write the name of the eager op that has just ended into the trace, which has only its type."""
     with tf.profiler.experimental.Trace(_MARK + name):
         pass
 
@@ -107,11 +107,11 @@ def kernels_in(space: XSpace) -> list[Kernel]:
     names = {key: metadata.name for key, metadata in plane.event_metadata.items()}
     found: list[Kernel] = []
     for index, line in enumerate(plane.lines):
-        found += _without_overlap(list(_read(line, index, names)))
+        found += _with_own_times(list(_read(line, index, names)))
     found.sort(key=lambda kernel: kernel.start)
-    waits = [kernel for kernel in found if kernel.is_eager and _only_waits(kernel.type)]
-    found = [kernel for kernel in found if not (kernel.is_eager and _only_waits(kernel.type))]
-    _name_after_callers(found, [wait for wait in waits if wait.node])
+    calls = [kernel for kernel in found if kernel.is_eager and _is_call(kernel.type)]
+    found = [kernel for kernel in found if not (kernel.is_eager and _is_call(kernel.type))]
+    _name_after_callers(found, [call for call in calls if call.node])
     for kernel in found:
         if kernel.node.endswith(kernel.type) and kernel.type.startswith("__"):  # a function, compiled whole
             kernel.node = kernel.node.removesuffix(kernel.type).rstrip("/") or eager_name(kernel.type, None)
@@ -121,16 +121,16 @@ def kernels_in(space: XSpace) -> list[Kernel]:
 
 
 def _read(line: XLine, index: int, names: dict[int, str]) -> Iterator[Kernel]:
-    """One thread's kernels. An eager op has no event of the usual form, so its launch stands for it."""
+    """One thread's kernels. An eager op has no `node:Type` event, so its launch is used instead."""
     op_type, unnamed = "", []
     for event in sorted(line.events, key=lambda event: (event.offset_ps, -event.duration_ps)):
         name = names[event.metadata_id]
         start = line.timestamp_ns * 1000 + event.offset_ps
-        place = index, event, start, start + event.duration_ps, event.duration_ps
+        fields = index, event, start, start + event.duration_ps, event.duration_ps
         if name.startswith(_EAGER_OP):
             op_type = name.removeprefix(_EAGER_OP)
         elif name == _EAGER_KERNEL and op_type:
-            unnamed.append(Kernel("", op_type, *place, is_eager=True))
+            unnamed.append(Kernel("", op_type, *fields, is_eager=True))
             yield unnamed[-1]
         elif name.startswith(_MARK):
             ended = [kernel for kernel in unnamed if kernel.end <= start]
@@ -138,11 +138,11 @@ def _read(line: XLine, index: int, names: dict[int, str]) -> Iterator[Kernel]:
             if ended:
                 max(ended, key=lambda kernel: kernel.end).node = name.removeprefix(_MARK)
         elif match := _KERNEL.fullmatch(name):
-            yield Kernel(match[1], match[2], *place, is_eager=False)
+            yield Kernel(match[1], match[2], *fields, is_eager=False)
 
 
-def _without_overlap(kernels: Sequence[Kernel]) -> list[Kernel]:
-    """One thread's kernels, each with only the time that no kernel inside it has."""
+def _with_own_times(kernels: Sequence[Kernel]) -> list[Kernel]:
+    """One thread's kernels, with the time of nested kernels taken out of each one's `own_time`."""
     kept: list[Kernel] = []
     enclosing: list[Kernel] = []
     for kernel in kernels:
@@ -150,7 +150,7 @@ def _without_overlap(kernels: Sequence[Kernel]) -> list[Kernel]:
             enclosing.pop()
         if enclosing:
             outer = enclosing[-1]
-            if outer.is_eager and not kernel.is_eager and not _only_waits(outer.type):
+            if outer.is_eager and not kernel.is_eager and not _is_call(outer.type):
                 continue  # the eager op's own kernel, which its launch covers
             outer.own_time -= min(kernel.end, outer.end) - kernel.start
         enclosing.append(kernel)
@@ -158,8 +158,8 @@ def _without_overlap(kernels: Sequence[Kernel]) -> list[Kernel]:
     return kept
 
 
-def _only_waits(op_type: str) -> bool:
-    """Whether an eager op is a call, which lasts as long as kernels that have events of their own."""
+def _is_call(op_type: str) -> bool:
+    """Whether an eager op calls a function, and so only waits for kernels that have their own events."""
     schema = TFlowMetaOpDef(op_type).schema
     return not schema.known or (schema.may_call and "Dataset" not in op_type)
 
