@@ -93,7 +93,8 @@ class Facts:
         """Note the entries of a result that is being inferred, and so is not shared yet."""
         assert self.dtype is not None
         numbers = [entry for entry in entries if isinstance(entry, int)]
-        if numbers and not self.dtype.min <= min(numbers) <= max(numbers) <= self.dtype.max:
+        limit = 2**31 if self.dtype is _INT32 else 2**63
+        if numbers and not -limit <= min(numbers) <= max(numbers) < limit:
             return  # the kernel wraps around
         if len(numbers) == len(entries):
             self.constant = Constant.of(

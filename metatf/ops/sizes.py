@@ -88,7 +88,7 @@ def shape_from(dims: Iterable[Size | None] | Unranked | None) -> Shape:
     """A shape with a new symbol for whatever is `None`."""
     if dims is None:
         return Unranked()
-    if isinstance(dims, Unranked):
+    if isinstance(dims, Unranked) or (type(dims) is tuple and None not in dims):
         return dims
     return tuple([new_size() if size is None else size for size in dims])
 
@@ -176,6 +176,11 @@ def broadcast(a: Shape, b: Shape) -> Shape:
         operands = frozenset().union(*(getattr(shape, "broadcast_of", None) or [shape] for shape in (a, b)))
         name = _name_for("broadcast", sorted(map(repr, operands)))
         return Unranked(name, operands if len(operands) <= _BROADCAST_OPERANDS else frozenset())
+    return broadcast_sizes(a, b)
+
+
+def broadcast_sizes(a: Sizes, b: Sizes) -> Sizes:
+    """As `broadcast`, for known ranks."""
     if len(a) < len(b):
         a, b = b, a
     extra = len(a) - len(b)

@@ -101,7 +101,7 @@ def _from_inputs(
 ) -> Outputs:
     attr, dtypes = attrs_of(op), op.dtypes
     given = [facts.dtype for facts in inputs]
-    if attr is None or not attr.ground or dtypes is None or not _are_dtypes(given):
+    if attr is None or not attr.ground or dtypes is None or set(map(type, given)) - {tf.DType}:
         if op.type in UNARY and len(inputs) == 1:
             return (Facts(dtypes[0] if dtypes else None, inputs[0].shape),)
         return ()
@@ -133,10 +133,6 @@ def _from_inputs(
         # The stand-ins for its inputs may be all that is wrong with an op that needs a real variable.
         return shapes if attr.schema.pure else ()
     return with_constants(family, attr, list(map(Facts, dtypes, map(shape_from, shapes))))
-
-
-def _are_dtypes(dtypes: Sequence[object]) -> bool:
-    return all(type(dtype) is tf.DType for dtype in dtypes)
 
 
 def _stored(attr: Attrs, dtype: tf.DType | None) -> Outputs:

@@ -210,7 +210,9 @@ class Family:
 
     def facts(self, dtypes: Sequence[tf.DType | None]) -> Sequence[Facts]:
         """The facts of the results, which have these dtypes. It may raise any of `UNDECIDED`."""
-        shapes = known(self.shape())
+        shapes = self.shape()
+        if shapes is None:
+            raise Undecided
         if isinstance(shapes, list):
             require(len(shapes) == len(dtypes))
             self.outputs = outputs = list(map(Facts, dtypes, map(shape_from, shapes)))
@@ -256,7 +258,7 @@ class Family:
             return set(positions) == set(self.data_inputs)
         return len(positions) == 1 and positions[0] in self.linear_in
 
-    @property
+    @decoded
     def channels_first(self) -> bool:
         """Whether its `data_format` has the channels on axis 1. An op without that attr has them last."""
         return self.attr.get("data_format", "").startswith(("NC", "CHANNELS_FIRST"))

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, NamedTuple
 from metatf.ops.examples import Draft
 from metatf.ops.families.base import Axes, Family, Variant, decoded
 from metatf.ops.families.operands import count, fixed, known, ranked, require
-from metatf.ops.sizes import Size, Sizes, agreed, broadcast_size
+from metatf.ops.sizes import Size, Sizes, agreed, broadcast_size, broadcast_sizes
 
 _SUBSCRIPT = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
 
@@ -165,6 +165,15 @@ class MatrixProduct(Contraction):
     symbol = "@"
     is_computable = allocates = True
 
+    def shape(self) -> Sizes:
+        """As for any contraction, but several times as fast."""
+        rank, (first, second) = None if self.is_batched else 2, self.flags
+        left, right = ranked(self.inputs[0], rank), ranked(self.inputs[1], rank)
+        rows, inner = left[:-3:-1] if self.attr[first] else left[-2:]
+        other_inner, columns = right[:-3:-1] if self.attr[second] else right[-2:]
+        agreed(inner, other_inner)
+        return (*broadcast_sizes(left[:-2], right[:-2]), rows, columns)
+
     def flops(self) -> int:
         """As for any contraction, but it needs no rank of the second operand."""
         return 2 * count(self.outputs[0]) * fixed(self.inputs[0])[-2 if known(self.transposed)[0] else -1]
@@ -185,24 +194,9 @@ class MatrixProduct(Contraction):
         draft.operand(1, (*other_batch, *(found[-2:][::first][1], columns)[::second]), dtype=dtype)
 
 
-class MatMul(MatrixProduct, ops="MatMul"):
-    flags = ("transpose_a", "transpose_b")
-
-    def shape(self) -> Sizes:
-        """As for any contraction. It is written out because most models are full of this op."""
-        left, right = ranked(self.inputs[0], 2), ranked(self.inputs[1], 2)
-        rows, inner = left[::-1] if self.attr["transpose_a"] else left
-        other_inner, columns = right[::-1] if self.attr["transpose_b"] else right
-        agreed(inner, other_inner)
-        return rows, columns
-
-
-class BatchMatMul(MatrixProduct, ops="BatchMatMulV2 BatchMatMulV3"):
-    flags = ("adj_x", "adj_y")
-    is_batched = True
-
-
+MatrixProduct.register("MatMul", flags=("transpose_a", "transpose_b"))
+MatrixProduct.register("BatchMatMulV2 BatchMatMulV3", flags=("adj_x", "adj_y"), is_batched=True)
 # The first version does not broadcast its batch axes, which TensorFlow's inference checks.
-BatchMatMul.register("BatchMatMul", shape=Family.shape)
+MatrixProduct.register("BatchMatMul", flags=("adj_x", "adj_y"), is_batched=True, shape=Family.shape)
 Contraction.register("Einsum")
 Variant.register("SparseMatMul _FusedMatMul", like="MatMul")

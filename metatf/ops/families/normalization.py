@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from metatf.ops.examples import Draft
 from metatf.ops.families.base import Axes, Family
-from metatf.ops.families.operands import count, ranked, with_size
+from metatf.ops.families.operands import count, ranked
 from metatf.ops.sizes import Shape, Sizes, Unranked, agreed, product
 
 
@@ -20,10 +20,10 @@ class PerChannel(Family):
 
     def _shape_with(self, sizes: Sizes, vectors: int) -> Sizes:
         """`sizes`, with what the first few vectors tell of the number of channels."""
-        channels = sizes[self.channel_axis]
+        result, axis = list(sizes), self.channel_axis
         for vector in self.inputs[1 : 1 + vectors]:
-            channels = agreed(channels, ranked(vector, 1)[0])
-        return with_size(sizes, self.channel_axis % len(sizes), channels)
+            result[axis] = agreed(result[axis], ranked(vector, 1)[0])
+        return tuple(result)
 
 
 class BiasAdd(PerChannel, ops="BiasAdd BiasAddV1"):

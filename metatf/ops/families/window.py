@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import ClassVar, TypeVar
 
 from metatf.ops.examples import Draft
 from metatf.ops.families.base import Axes, Family, Variant
-from metatf.ops.families.operands import count, entries, fixed, known, ranked, require
-from metatf.ops.sizes import Shape, Size, Sizes, agreed, derived, shape_from
+from metatf.ops.families.operands import count, entries, fixed, ranked, require
+from metatf.ops.sizes import Shape, Size, Sizes, Symbolic, Undecided, agreed, derived, shape_from
 
 T = TypeVar("T")
 
@@ -20,7 +21,7 @@ class Window(Family):
 
     @property
     def channel_axis(self) -> int:
-        return 1 if self.channels_first else len(self.strides) - 1
+        return 1 if self.channels_first else len(self.attr["strides"]) - 1
 
     @property
     def spatial_axes(self) -> list[int]:
@@ -66,27 +67,33 @@ class Window(Family):
         return [added // 2, added - added // 2]
 
     def _image(self) -> Sizes:
-        """The sizes of the first operand, if they and the attrs are those of a plain data format."""
-        rank = self.spatial_rank + 2
-        require(len(self.attr["data_format"]) == len(self.strides) == rank)
-        return ranked(self.inputs[0], rank)
+        """The sizes of the first operand, if it has a plain data format, which has a letter for each axis."""
+        require(len(self.attr["data_format"]) == self.spatial_rank + 2)
+        return ranked(self.inputs[0], self.spatial_rank + 2)
 
-    def _shape_with(self, channels: Size) -> Sizes:
-        """The shape of the result, which has so many channels."""
-        require(self.padding in ("SAME", "VALID") and not self.attr.get("explicit_paddings"))
-        sizes, spatial_axes = list(self._image()), self.spatial_axes
-        sizes[self.channel_axis] = channels
-        steps = zip(self.window, self.strides, self.dilations, strict=True)
-        for axis, (width, stride, dilation) in enumerate(steps):
-            require(min(known(width), stride, dilation) > 0)
-            require(axis in spatial_axes or width == stride == dilation == 1)
-            size, lost = sizes[axis], (known(width) - 1) * dilation if self.padding == "VALID" else 0
-            if axis in spatial_axes and isinstance(size, int):
+    def _spatial(self, steps: Sequence[int]) -> Sequence[int]:
+        """An attr's entries for the spatial axes. Those for the batch and the channels must be 1."""
+        channels, spatial = (steps[1], steps[2:]) if self.channels_first else (steps[-1], steps[1:-1])
+        require(steps[0] == channels == 1 and min(steps) > 0)
+        return spatial
+
+    def _slid(self, window: Sequence[Size], dilations: Sequence[int], channels: Size) -> Sizes:
+        """The shape of the result. `window` and `dilations` are those of the spatial axes."""
+        (batch, *sizes), padding, first = self._image(), self.padding, self.channels_first
+        require(padding in ("SAME", "VALID") and not self.attr.get("explicit_paddings"))
+        strides, result = self._spatial(self.attr["strides"]), []
+        spatial = sizes[1:] if first else sizes[:-1]
+        for size, width, stride, dilation in zip(spatial, window, strides, dilations, strict=True):
+            if isinstance(width, Symbolic) or width < 1:
+                raise Undecided
+            lost = (width - 1) * dilation if padding == "VALID" else 0
+            if isinstance(size, int):
                 require(size > lost)
-                sizes[axis] = (size - lost + stride - 1) // stride
+                size = (size - lost + stride - 1) // stride
             elif lost or stride > 1:
-                sizes[axis] = derived("window", size, lost, stride)
-        return tuple(sizes)
+                size = derived("window", size, lost, stride)
+            result.append(size)
+        return (batch, channels, *result) if first else (batch, *result, channels)
 
     @classmethod
     def _draft_image(cls, draft: Draft, paddings: list[str]) -> tuple[int, list[int], bool]:
@@ -123,7 +130,8 @@ Window.register("ExtractImagePatches", flops_per_element=0)
 
 class Pool(Window, ops="MaxPool"):
     def shape(self) -> Sizes:
-        return self._shape_with(self._image()[self.channel_axis])
+        channels = self._image()[self.channel_axis]
+        return self._slid(self._spatial(self.attr["ksize"]), [1] * self.spatial_rank, channels)
 
     def flops(self) -> int:
         return count(self.outputs[0]) * math.prod(self.attr["ksize"])
@@ -182,10 +190,11 @@ class Convolution(Window, ops="Conv2D"):
         return super().has_cpu_kernel
 
     def shape(self) -> Sizes:
-        *_, read, made = ranked(self.inputs[1], self.spatial_rank + 2)
+        *window, read, made = ranked(self.inputs[1], self.spatial_rank + 2)
         channels = agreed(self._image()[self.channel_axis], read)  # TensorFlow checks one in groups
         require(read != 0)
-        return self._shape_with(channels * made if self.is_depthwise else made)
+        dilations = self._spatial(self.attr["dilations"])
+        return self._slid(window, dilations, channels * made if self.is_depthwise else made)
 
     def flops(self) -> int:
         kernel = fixed(self.inputs[1])
