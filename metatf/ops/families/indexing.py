@@ -110,6 +110,23 @@ class Slice(Indexing):
         """How many axes it drops by taking one position of each. That is known even if the index is not."""
         return self.attr.get("shrink_axis_mask", 0).bit_count()
 
+    def without_new_axes(self) -> tuple[list[int], dict[str, int]] | None:
+        """The axes to add to the source, in that order, and the masks that then give the same result.
+
+        It is `None` if the slice adds no axis. It needs neither a rank nor constant bounds.
+        """
+        added = self.attr.get("new_axis_mask", 0) & ~self.attr.get("ellipsis_mask", 0)
+        (length,) = self.inputs[1].dims or (None,)
+        if not added or length is None:
+            return None
+        masks = {key: self.attr[key] | added for key in ("begin_mask", "end_mask")}
+        masks["shrink_axis_mask"] = self.attr["shrink_axis_mask"] & ~added
+        masks["ellipsis_mask"] = self.attr["ellipsis_mask"]
+        ellipsis = masks["ellipsis_mask"].bit_length() - 1 if masks["ellipsis_mask"] else length
+        positions = [position for position in range(length) if added >> position & 1]
+        from_the_back = [position - length for position in reversed(positions) if position > ellipsis]
+        return [position for position in positions if position < ellipsis] + from_the_back, masks
+
     @classmethod
     def _draft_block(cls, draft: Draft) -> tuple[tuple[int, ...], list[int], list[int]]:
         """The shape of the source, and the begin and end of a block in it."""
