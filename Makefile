@@ -52,7 +52,7 @@ lint: $(VENV)/.has-lint
 docs: $(VENV)/.has-docs
 	$(BIN)/mkdocs build --strict
 
-# METATF_MODELS names a folder of pretrained models. See docs/figures.md.
+# Some benchmarks need public data (METATF_DATA) or pretrained models (METATF_MODELS). See docs/figures.md.
 BENCH ?= rewriters scaling overheads inference inference_cost freezing command converters search eight_schools posteriors gym
 bench: $(VENV)/.has-bench
 	set -e; for name in $(BENCH); do $(BIN)/python -m benchmarks.$$name; done

@@ -12,6 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from benchmarks.data import pretrained_model
 from benchmarks.report import print_table
 
 SHAPES = ["--input-shape", "input_ids=1,128", "--input-shape", "attention_mask=1,128"]
@@ -33,9 +34,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--budget", type=float, default=30.0)
     budget = parser.parse_args().budget
-    model = Path(os.environ.get("METATF_MODELS", "")) / "distilbert"
-    if not model.is_dir():
-        print("Skipped: set METATF_MODELS to a folder with the SavedModel distilbert.")
+    model = pretrained_model("distilbert")
+    if model is None:
         return
     _, _, imports = measured("ops", "relu")
     weights = measured("summary", model)[0]["bytes"]

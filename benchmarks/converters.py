@@ -6,22 +6,20 @@ of inputs for each. A figure is the largest difference from the original's logit
 
 import argparse
 import logging
-import os
 import tempfile
-from pathlib import Path
 
 import numpy as np
 import onnxruntime
 import tensorflow as tf
 from tf2onnx import convert, tf_loader
 
+from benchmarks.data import MODELS
 from benchmarks.networks import KERAS, TRANSFORMERS, available, network
 from benchmarks.report import print_table
 from metatf import extract, find, freeze, load, mt, rewrite, save
 from metatf.patterns import attention, gelu, layer_norm
 from metatf.rules import INFERENCE, PORTABLE, SIMPLIFY, STRIP
 
-ROOT = Path(os.environ.get("METATF_MODELS", "models"))
 EDITS = {
     "PORTABLE": lambda model: rewrite(model, PORTABLE),
     "SIMPLIFY": lambda model: rewrite(model, SIMPLIFY),
@@ -60,7 +58,7 @@ def difference(converter, folder, feeds, expected):
 def saved(name, scratch):
     """A network's SavedModel folder, and inputs for it."""
     if name in TRANSFORMERS:
-        return str(ROOT / name), dict(np.load(ROOT / f"{name}.npz"))
+        return str(MODELS / name), dict(np.load(MODELS / f"{name}.npz"))
     frozen = network(name)
     ((place, image),) = frozen.sample(np.random.default_rng(0)).items()
     save(extract(mt(frozen.graph_def), {"logits": frozen.logits}, {"image": place}), scratch)
@@ -86,7 +84,7 @@ def main():
     chosen = parser.parse_args()
     logging.disable(logging.WARNING)
     layers = gelu(), layer_norm(), attention()
-    models = ((name, load(ROOT / name)) for name in available(TRANSFORMERS))
+    models = ((name, load(MODELS / name)) for name in available(TRANSFORMERS))
     counts = ([name, *(len(find(model, layer)) for layer in layers)] for name, model in models)
     print_table(["model", "GELUs", "layer norms", "attentions"], counts)
     rows = (

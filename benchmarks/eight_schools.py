@@ -9,13 +9,10 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
 
+from benchmarks.hierarchical_models import CHAINS, EFFECTS, ERRORS
 from metatf.probability import noncenter
 
 tfd = tfp.distributions
-
-EFFECTS = np.float32([28, 8, -3, 7, -1, 1, 18, 12])
-ERRORS = np.float32([15, 10, 16, 11, 9, 11, 10, 18])
-CHAINS = 4
 
 
 def log_prob(mu, log_tau, theta):

@@ -5,14 +5,13 @@ after its imports. The two take turns, and each figure is the median of five. It
 """
 
 import multiprocessing
-import os
 import resource
 import statistics
 import tempfile
 import time
-from pathlib import Path
 
 from benchmarks.command import RSS_UNIT
+from benchmarks.data import pretrained_model
 from benchmarks.report import print_table
 
 ROUNDS = 5
@@ -36,9 +35,8 @@ def measured(job, model):
 
 
 def main():
-    model = Path(os.environ.get("METATF_MODELS", "")) / "distilbert"
-    if not model.is_dir():
-        print("Skipped: set METATF_MODELS to a folder with the SavedModel distilbert.")
+    model = pretrained_model("distilbert")
+    if model is None:
         return
     weights = sum(file.stat().st_size for file in model.glob("variables/*.data-*"))
     runs = {"tf.saved_model.load": [], "load, freeze, save": []}

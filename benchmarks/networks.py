@@ -4,15 +4,14 @@
 """
 
 import dataclasses
-import os
 from collections.abc import Callable
-from pathlib import Path
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 import metatf
+from benchmarks.data import MODELS, pretrained_model
 
 KERAS = ("MobileNetV2", "MobileNetV3Large", "EfficientNetB0", "ResNet50", "DenseNet121")
 TRANSFORMERS = ("distilbert", "distilgpt2", "vit")
@@ -31,19 +30,12 @@ class Network:
 
 
 def available(names):
-    """The networks among `names` that can be built here. It says which cannot."""
-    found = [name for name in names if name in KERAS or _folder_of(name).is_dir()]
-    if len(found) < len(names):
-        print(f"Skipped, since METATF_MODELS has none: {', '.join(sorted(set(names) - set(found)))}.")
-    return found
+    """The networks among `names` that can be built here. It says how to get the others."""
+    return [name for name in names if name in KERAS or pretrained_model(name)]
 
 
 def network(name):
     return _keras_network(name) if name in KERAS else _transformer(name)
-
-
-def _folder_of(name):
-    return Path(os.environ.get("METATF_MODELS", "models")) / name
 
 
 def _images(count, rng):
@@ -83,7 +75,7 @@ def _transformer_inputs(name, rng):
 
 def _transformer(name):
     shapes = {key: value.shape for key, value in _transformer_inputs(name, np.random.default_rng(0)).items()}
-    frozen = metatf.freeze(metatf.set_shapes(metatf.load(_folder_of(name)), shapes))
+    frozen = metatf.freeze(metatf.set_shapes(metatf.load(MODELS / name), shapes))
     signature = frozen.signatures["serving_default"]
 
     def sample(rng):

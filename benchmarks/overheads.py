@@ -13,6 +13,7 @@ import tensorflow as tf
 from kanren import eq, lall, run
 
 import metatf
+from benchmarks.data import public_file
 from benchmarks.report import print_table, seconds
 from benchmarks.workloads import chain
 from metatf import Rule, find, mt, rewrite, var
@@ -21,7 +22,6 @@ from metatf.relations import fixpointo
 from metatf.rules import SIMPLIFY
 
 NODES = 10_000
-INCEPTION = Path(__file__).parents[2] / "shared/graphs/tensorflow-net/InceptionV3.meta"
 x = var("x")
 RULE = Rule(mt.log(mt.exp(x)), x)
 
@@ -146,8 +146,8 @@ def sums():
 
 
 def inception():
-    if INCEPTION.exists():
-        before = metatf.load(INCEPTION)
+    if path := public_file("graphs/tensorflow-net/InceptionV3.meta"):
+        before = metatf.load(path)
         elapsed, after = seconds(lambda: rewrite(before, SIMPLIFY))
         yield [
             "`SIMPLIFY` on InceptionV3.meta",

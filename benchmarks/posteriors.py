@@ -1,24 +1,22 @@
-"""Samples the models of `../shared/posteriors.py` with NUTS, before and after `marginalize` and `noncenter`.
+"""Samples the models of `hierarchical_models.py` with NUTS, before and after `marginalize` and `noncenter`.
 
-The sampler and its measure are that file's. The whole takes long, so `--model` and `--part` choose a piece.
+The measure is the effective samples of the worse hyperparameter for each gradient that NUTS takes. The whole
+takes long, so `--model` and `--part` choose a piece.
 """
 
 import argparse
 import dataclasses
 import functools
-import importlib
 import sys
-from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
 
+from benchmarks.hierarchical_models import POSTERIORS
 from benchmarks.report import print_table, seconds, verdict
 from metatf.probability import marginalize, noncenter
 
-WORKLOAD = Path(__file__).parents[2] / "shared/posteriors.py"
-MODELS = ("eight_schools", "rat_tumours", "radon")
 SEEDS = 5
 GROUP_EFFECTS = 2
 
@@ -153,20 +151,16 @@ PARTS = {
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", choices=MODELS, action="append")
+    parser.add_argument("--model", choices=POSTERIORS, action="append")
     parser.add_argument("--part", choices=PARTS, action="append")
     options = parser.parse_args()
-    if not WORKLOAD.exists():
-        print("Skipped: ../shared/posteriors.py is absent.")
-        return
-    sys.path.append(str(WORKLOAD.parent))
-    workload, verdicts = importlib.import_module(WORKLOAD.stem), []
+    models = {name: model for name in options.model or POSTERIORS if (model := POSTERIORS[name]())}
+    verdicts = []
     for part in options.part or PARTS:
         measure, header = PARTS[part]
         rows = []
-        for name in options.model or MODELS:
-            as_written, expert, sizes = workload.POSTERIORS[name]
-            found = measure(name, as_written, expert, workload.start(sizes))
+        for name, model in models.items():
+            found = measure(name, model.as_written, model.marginal, model.start())
             rows += [(name.replace("_", " "), *row) for row in found]
         print_table(["model", *header, "target", ""], rows)
         verdicts += [row[-1] for row in rows]

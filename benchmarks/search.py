@@ -1,28 +1,26 @@
 """What the search gains: on array programs, on published e-graphs, and on large models.
 
 A time is the median of interleaved calls, and a mean of speed-ups is geometric. It fails if a result
-disagrees with the original's. `programs` and `egraphs` read `../shared`, and `models` reads DistilBERT from
-the folder that `METATF_MODELS` names.
+disagrees with the original's. `egraphs` needs public data, and `models` DistilBERT: see docs/figures.md.
 """
 
 import argparse
-import runpy
 import statistics
 import time
-from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
 
 from benchmarks import array_programs
+from benchmarks.data import public_file
 from benchmarks.inference import TOLERANCE, WARM_UP_ROUNDS, disagreement, interleaved_times, runner
 from benchmarks.networks import available, network
+from benchmarks.programs import PROGRAMS
 from benchmarks.report import print_table, seconds, verdict
 from metatf import Trace, optimize, rewrite
 from metatf.rules import INFERENCE
 from metatf.search import cheapest
 
-SHARED = Path(__file__).parent.parent.parent / "shared"
 PROGRAM_BUDGET, EGRAPH_BUDGET, MODEL_BUDGET = 15, 10, 30
 MODEL_TIMING_SECONDS = 40
 LEAST_SHARE = 0.75
@@ -87,9 +85,7 @@ def compare(programs):
 
 
 def programs():
-    if not (SHARED / "programs.py").is_file():
-        return print("Skipped the programs, since ../shared is absent.")
-    known, found = compare(runpy.run_path(str(SHARED / "programs.py"))["PROGRAMS"])
+    known, found = compare(PROGRAMS)
     share = found / known
     print(f"That is {share:.2f} of the known mean, at least {LEAST_SHARE}: {verdict(share >= LEAST_SHARE)}.")
 
@@ -99,18 +95,16 @@ def spellings():
 
 
 def egraphs():
-    folder = SHARED / "data" / "extraction-gym"
-    if not folder.is_dir():
-        return print("Skipped the e-graphs, since ../shared is absent.")
+    paths = [public_file(f"data/extraction-gym/{name}.json") for name in BEST_KNOWN]
 
-    def row(name):
-        took, found = seconds(
-            lambda: cheapest((folder / f"{name}.json").read_text(), budget=EGRAPH_BUDGET),
-        )
+    def row(path):
+        name = path.stem
+        took, found = seconds(lambda: cheapest(path.read_text(), budget=EGRAPH_BUDGET))
         holds = round(found.cost, 5) <= BEST_KNOWN[name] and took <= EGRAPH_BUDGET
         return name, BEST_KNOWN[name], f"{found.cost:.5f}", f"{took:.1f}", verdict(holds)
 
-    print_table(["e-graph", "best known", "`cheapest`", "s", "no worse, in time"], map(row, BEST_KNOWN))
+    header = ["e-graph", "best known", "`cheapest`", "s", "no worse, in time"]
+    print_table(header, map(row, filter(None, paths)))
 
 
 def model_row(name):
