@@ -125,9 +125,7 @@ def typed_op(
     free = schema.inferred
     if schema.known and not is_var(inputs):
         found, free = _inferred_attrs(schema, attr, inputs)
-        inputs = tuple(
-            _with_inferred_dtype(arg, entry, found) for arg, entry in zip(schema.inputs, inputs, strict=True)
-        )
+        inputs = tuple(_coerced(arg, entry, found) for arg, entry in zip(schema.inputs, inputs, strict=True))
     else:
         free = free.difference(attr.given.keys() - attr.free)
     if attr.has(SHAPE_HINT):
@@ -177,7 +175,8 @@ def _widest(schema: Schema, key: str, dtypes: list[tf.DType]) -> tf.DType:
     return next((dtype for dtype in choices if schema.allows(key, dtype)), choices[0])
 
 
-def _with_inferred_dtype(arg: Argument, entry: Input, found: dict[str, Any]) -> Input:
+def _coerced(arg: Argument, entry: Input, found: dict[str, Any]) -> Input:
+    """An input whose weak tensors have the dtype that its argument needs."""
     dtype = found.get(arg.type_attr) if arg.type_attr else arg.dtype
     if not isinstance(dtype, tf.DType):
         return entry
