@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from metatf import Rule, find, load, mt, profile, rewrite, save, var
-from tests.loaders import served
+from tests.loaders import in_a_session, in_python, served
 
 HERE = Path(__file__).parent
 x, y = var("x"), var("y")
@@ -41,5 +41,6 @@ def test_a_model_with_a_custom_gradient_keeps_its_values(name, feeds, numbers, t
     model = load(HERE / "1a69b1f" / name)
     for function, version in (np.cos, model), (np.sin, rewrite(model, Rule(mt.cos(x), mt.sin(x)))):
         save(version, tmp_path / function.__name__)
-        (values,) = served(tmp_path / function.__name__, **feeds).values()
-        np.testing.assert_allclose(values, silu(2 * function(numbers)), rtol=1e-5)
+        for loader in in_python, in_a_session:  # their results differ in the last bit
+            (values,) = loader(tmp_path / function.__name__, **feeds).values()
+            np.testing.assert_allclose(values, silu(2 * function(numbers)), rtol=1e-5)
