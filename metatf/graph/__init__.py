@@ -9,7 +9,7 @@ from metatf.graph.surgery.grappler import normalize_tf_graph
 from metatf.graph.surgery.inlining import inline
 from metatf.graph.surgery.queries import find_variables, get_collection
 from metatf.graph.surgery.renaming import rename, rename_signature
-from metatf.graph.surgery.reshaping import set_shapes
+from metatf.graph.surgery.sizes.reshaping import set_shapes
 from metatf.graph.surgery.substitution import substitute
 from metatf.graph.surgery.weights import with_weights
 from metatf.graph.targets.meta_graph import TFlowMetaGraph

@@ -185,7 +185,7 @@ class PythonLoader:
         own = self.stored.objects
         for path, names in _functions_in(objects, own_signatures(self.stored)):
             for trace, name in enumerate(names):
-                if name not in seen and not (name in own.exports and own.is_keras_workings(name)):
+                if name not in seen and not (name in own.exports and own.is_keras_internal(name)):
                     seen.add(name)
                     label = ".".join(path) + (f" (trace {trace + 1})" if len(names) > 1 else "")
                     signature = objects.concrete_functions[name].canonicalized_input_signature

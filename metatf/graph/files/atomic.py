@@ -37,7 +37,7 @@ def replacing(path: paths.PathLike, obsolete: Sequence[str] = (), last: str = ""
         path = paths.resolved(path)
         if paths.is_local(path):
             _check_writable(path, obsolete)
-            with _staging(_beside(path)) as staging:
+            with _staging(_staging_parent(path)) as staging:
                 yield Path(staging, "new")
                 _put_on_disk(staging, path, obsolete, last)
         else:
@@ -53,7 +53,7 @@ def write_chunks(path: Path, chunks: Iterable[bytes | memoryview]) -> None:
 
 
 def _check_writable(path: str, obsolete: Sequence[str]) -> None:
-    """Renaming would get round a write protection, and would remove a pipe or a device."""
+    """Refuse a write-protected or special file. Renaming would replace it without any error."""
     if os.path.lexists(path) and not (os.path.isfile(path) or os.path.isdir(path)):
         raise OSError(errno.EINVAL, "it is not a regular file. Choose another path.")
     for old in (path, *(join(path, name) for name in obsolete)):
@@ -61,8 +61,8 @@ def _check_writable(path: str, obsolete: Sequence[str]) -> None:
             raise OSError(errno.EACCES, f"{old} is write-protected. Allow writing, or choose another path.")
 
 
-def _beside(path: str) -> str:
-    """A folder that exists, from which one rename reaches `path` or what is in it."""
+def _staging_parent(path: str) -> str:
+    """An existing folder to stage in, from which one rename reaches `path` or what is in it."""
     parent = next(parent for parent in Path(path).parents if parent.exists())
     if os.path.isdir(path) and (os.path.ismount(path) or not os.access(parent, os.W_OK)):
         return path
@@ -97,13 +97,13 @@ def _put_on_disk(staging: str, path: str, obsolete: Sequence[str], last: str) ->
     new = Path(staging, "new")
     if os.path.exists(path):
         for each in (*new.rglob("*"), new):
-            _take_over(each, Path(path, each.relative_to(new)))
-    if not (_can_go_whole(path, obsolete) and _exchange(str(new), path)):
+            _prepare_to_replace(each, Path(path, each.relative_to(new)))
+    if not (_can_swap_whole(path, obsolete) and _exchange(str(new), path)):
         _put(staging, path, obsolete, last)
 
 
-def _take_over(new: Path, old: Path) -> None:
-    """Make `new` fit to replace `old`: safely on the disk, and with its owner and permissions."""
+def _prepare_to_replace(new: Path, old: Path) -> None:
+    """Flush `new` to the disk, and give it the owner and permissions of `old`."""
     if new.is_file():
         with new.open("r+b") as file:
             os.fsync(file.fileno())
@@ -117,7 +117,7 @@ def _take_over(new: Path, old: Path) -> None:
         os.utime(new, ns=(written.st_atime_ns, written.st_mtime_ns))
 
 
-def _can_go_whole(path: str, obsolete: Sequence[str]) -> bool:
+def _can_swap_whole(path: str, obsolete: Sequence[str]) -> bool:
     """Whether `path` is a folder that holds only what is obsolete, and that this process is not in."""
     if not obsolete or Path.cwd().is_relative_to(path):
         return False

@@ -14,7 +14,7 @@ _SHARD_BYTES = 2**27
 
 
 def write_checkpoint(entries: Mapping[str, np.ndarray | StoredTensor], prefix: Path) -> None:
-    """Only one shard is in memory at a time. Without entries, nothing is written."""
+    """Write the entries, with one shard in memory at a time. Without entries, nothing is written."""
     parts: list[str] = []
     with tf.__internal__.eager_context.eager_mode(), tf.device("CPU:0"):
         for shard in _shards(entries):

@@ -10,6 +10,7 @@ from google.protobuf.message import Error as ProtobufError
 
 from metatf import _tf, limits
 from metatf.errors import SaveError
+from metatf.graph.targets.result_keys import flatten_with_paths, key_at
 
 TOO_LARGE = (
     f"its graph is over 2 GiB ({limits.FILE_BYTES:,} bytes), the most that TensorFlow can read. "
@@ -51,7 +52,7 @@ def _owners(captures: Sequence[tf.Tensor]) -> Iterator[tf.Module]:
 
 
 def _with_flat_results(trace: _tf.ConcreteFunction) -> _tf.ConcreteFunction:
-    """A signature cannot nest its results. Nested ones get keys such as `heads/0`."""
+    """`trace`, with nested results flattened under keys such as `heads/0`. Signatures cannot nest."""
     results = trace.structured_outputs
     if not tf.nest.is_nested(results):
         parts = [results]
@@ -62,7 +63,7 @@ def _with_flat_results(trace: _tf.ConcreteFunction) -> _tf.ConcreteFunction:
 
     def flat(*args: tf.Tensor, **kwargs: tf.Tensor) -> dict[str, tf.Tensor]:
         pairs = flatten_with_paths(trace(*args, **kwargs))
-        return {_key(path): result for path, result in pairs if result is not None}
+        return {key_at(path): result for path, result in pairs if result is not None}
 
     args, kwargs = _with_named_specs(trace)
     return tf.function(flat, autograph=False).get_concrete_function(*args, **kwargs)
@@ -78,16 +79,3 @@ def _with_named_specs(trace: _tf.ConcreteFunction) -> tuple[tuple[object, ...], 
         return tf.TensorSpec.from_spec(leaf, names[0]) if isinstance(leaf, tf.TensorSpec) else leaf
 
     return tf.nest.map_structure(named, trace.structured_input_signature)
-
-
-def flatten_with_paths(
-    nest: object, expand_composites: bool = False
-) -> Iterator[tuple[Sequence[str | int], tf.Tensor]]:
-    """Each leaf of a nest, after the keys and positions that lead to it."""
-    paths = tf.__internal__.nest.yield_flat_paths(nest, expand_composites)
-    return zip(paths, tf.nest.flatten(nest, expand_composites), strict=True)
-
-
-def _key(path: Sequence[str | int]) -> str:
-    key = "/".join(map(str, path))
-    return key if isinstance(path[0], str) else f"output_{key}"

@@ -26,7 +26,7 @@ ENDINGS = {".pb": GraphDef, ".pbtxt": GraphDef, ".meta": MetaGraphDef, ".metatxt
 
 
 def save_file(graph: TFlowMetaGraph, path: str, ending: str) -> None:
-    """A `MetaGraphDef` gets the model's checkpoint beside it, as from a saver."""
+    """Write a graph file. A `MetaGraphDef` gets the model's checkpoint beside it, as from a saver."""
     message_type, bundle = ENDINGS[ending], graph.bundle or Bundle()
     check_self_contained(graph)
     _check_nothing_is_lost(graph, holds_values=message_type is MetaGraphDef)
@@ -45,11 +45,10 @@ def save_file(graph: TFlowMetaGraph, path: str, ending: str) -> None:
 
 
 def check_self_contained(graph: TFlowMetaGraph) -> None:
-    """A function's graph holds the small constants that it captures, but nothing else that it does."""
-    function = graph.source if isinstance(graph.source, _tf.ConcreteFunction) else None
-    captured = (
-        [] if function is None else function.inputs[len(function.inputs) - len(function.captured_inputs) :]
-    )
+    """Refuse a graph that captures anything but small constants, which are all that it holds itself."""
+    is_function = isinstance(graph.source, _tf.ConcreteFunction)
+    count = len(graph.source.captured_inputs) if is_function else 0
+    captured = graph.source.inputs[-count:] if count else []
     if any(tensor.op.type != "Const" for tensor in captured) or any(map(is_external, graph.ops)):
         raise SaveError(
             "a graph file cannot hold the variables, tables or tensors that this captures. "
@@ -89,7 +88,10 @@ def _check_nothing_is_lost(graph: TFlowMetaGraph, holds_values: bool) -> None:
 
 
 def _without_frozen_functions(graph: TFlowMetaGraph) -> TFlowMetaGraph:
-    """Nothing in a `GraphDef` can call a saved function, and what only that reads would pass for outputs."""
+    """The graph without its frozen saved functions, or the nodes that only they read.
+
+    Nothing in a `GraphDef` can call those functions, and the nodes would look like outputs.
+    """
     if not graph.shell.object_graph_def.nodes:
         return graph
     consumed = {dep.name for op in graph.ops for dep in op.deps}
@@ -109,11 +111,8 @@ def _needs_a_checkpoint(bundle: Bundle, path: str) -> bool:
     if not theirs or (bundle.checkpoint and paths.exists(path)):
         return True
     index = f"{CHECKPOINT_PREFIX}.index"  # It has a checksum of every weight.
-    if (
-        index in ours
-        and not ours[index].has_changed()
-        and paths.have_same_content(ours[index].path, theirs[index].path)
-    ):
+    is_intact = index in ours and not ours[index].has_changed()
+    if is_intact and paths.have_same_content(ours[index].path, theirs[index].path):
         return False
     raise SaveError(
         f"{theirs[index].path} is part of a checkpoint with other weights. Remove it, or choose another path."

@@ -5,9 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
-import shutil
 import tempfile
-import weakref
 import zipfile
 from collections.abc import Iterator
 from typing import Any
@@ -37,10 +35,6 @@ _ARITHMETIC = re.compile(
 """The functions that Keras 2 makes a layer of, where a model applies them to its tensors."""
 
 
-class TemporaryFolder(str):
-    """The path of a folder that is deleted once no model refers to it."""
-
-
 def keras_ending(path: str) -> str | None:
     """The ending that Keras expects of this file, if it starts as Keras's files do."""
     return _ENDINGS.get(paths.read(path, 4))
@@ -52,8 +46,7 @@ def as_saved_model(path: str, ending: str) -> str:
         if not (paths.is_local(path) and path.endswith(ending)):
             paths.copy_file(path, path := os.path.join(scratch, f"model{ending}"))
         _check_holds_a_model(path, ending)
-        folder = TemporaryFolder(os.path.realpath(tempfile.mkdtemp(prefix="metatf-")))
-        weakref.finalize(folder, _delete, str(folder), os.getpid())
+        folder = paths.temporary_folder()
         try:
             export(adapter_for(_read(path)).traces(), folder)
         except MetaTFError:
@@ -63,11 +56,6 @@ def as_saved_model(path: str, ending: str) -> str:
                 f"its Keras model cannot be traced: {_reason(error)}. {_LOAD_IT_YOURSELF}"
             ) from error
     return folder
-
-
-def _delete(folder: str, owner: int) -> None:
-    if os.getpid() == owner:  # not in a forked worker
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _check_holds_a_model(path: str, ending: str) -> None:
@@ -84,7 +72,7 @@ def _read(path: str) -> tf.Module:
     try:
         with tf.init_scope():
             version, config = _header(path)
-            # Keras 3 would take such a file too, but means other functions by some names, as `hard_sigmoid`.
+            # Keras 3 would read a Keras 2 file too, but gives names such as `hard_sigmoid` another meaning.
             return _read_keras_2(path, config) if version.startswith(("1.", "2.")) else _read_keras_3(path)
     except LoadError:
         raise
@@ -116,7 +104,7 @@ def _read_keras_3(path: str) -> tf.Module:
 
 
 def _read_keras_2(path: str, config: str | bytes) -> tf.Module:
-    """Keras 2 has no safe mode for `.h5`, and imports any module that a `.keras` file names."""
+    """Load a Keras 2 file, if it holds no code. Keras 2's safe mode skips `.h5`, and allows imports."""
     import tf_keras
 
     for entry in _entries(json.loads(config)):
@@ -156,8 +144,6 @@ def _code_in(entry: dict[str, Any]) -> str | None:
 
 def _reason(error: BaseException) -> str:
     """The first sentence of the innermost error. The outer ones quote the model's whole configuration."""
-    while (inner := error.__cause__ or error.__context__) is not None and "could not be deserialized" in str(
-        error
-    ):
+    while "could not be deserialized" in str(error) and (inner := error.__cause__ or error.__context__):
         error = inner
     return re.split(r"\.\s|\n", str(error).strip())[0].rstrip(".")[:200]

@@ -8,17 +8,16 @@ import re
 from collections.abc import Collection
 
 from google.protobuf.message import DecodeError
-from tensorflow.core.protobuf.meta_graph_pb2 import AssetFileDef
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from metatf.graph.files import paths
 from metatf.graph.files.paths import gfile, join
 from metatf.graph.targets.bundle import CHECKPOINT_FILE, CHECKPOINT_PREFIX, SourceFile
+from metatf.graph.targets.references import assets_of
 from metatf.graph.targets.warmup import WARMUP_FILE
 
 GRAPH_FILES = ("saved_model.pb", "saved_model.pbtxt")
 FINGERPRINT = "fingerprint.pb"
-ASSETS_COLLECTION = "saved_model_assets"
 ANY_CHECKPOINT = re.compile(r".*\.(data-\d+-of-\d+|index)|(.*/)?checkpoint")
 
 _SIDE_FILES = ("keras_metadata.pb", "tfhub_module.pb")
@@ -32,9 +31,9 @@ def graph_file(folder: str) -> str | None:
 
 
 def side_files(folder: str, assets: Collection[str]) -> dict[str, SourceFile]:
-    """The files that belong with a SavedModel's graph, which names `assets`. Others merely lie there."""
+    """The files that belong with a SavedModel's graph, which names `assets`. Others in `folder` do not."""
     names = [*_SIDE_FILES, _DEBUG_INFO, WARMUP_FILE, *(f"assets/{name}" for name in assets)]
-    # In a cache of downloads every file is a link. Anywhere else, a link leads out of the model.
+    # In a download cache every file is a link, the graph's too. Elsewhere a link leads out of the model.
     takes_links = os.path.islink(graph_file(folder) or folder)
     for part in (part for part in ("variables", "assets", "assets.extra") if gfile.isdir(join(folder, part))):
         for name in paths.leaves(join(folder, part)):
@@ -86,10 +85,7 @@ def _is_file(path: str) -> bool:
 
 def _named_assets(folder: str) -> set[str]:
     """The assets that the graph in `folder` names. If it is damaged or text, they count as the user's."""
-    assets: list[AssetFileDef] = []
     with contextlib.suppress(DecodeError, FileNotFoundError):
-        for graph in SavedModel.FromString(paths.read(join(folder, GRAPH_FILES[0]))).meta_graphs:
-            assets += graph.asset_file_def
-            packed = graph.collection_def[ASSETS_COLLECTION].any_list.value
-            assets += [AssetFileDef.FromString(item.value) for item in packed]
-    return {f"assets/{asset.filename}" for asset in assets}
+        graphs = SavedModel.FromString(paths.read(join(folder, GRAPH_FILES[0]))).meta_graphs
+        return {f"assets/{asset.filename}" for graph in graphs for asset in assets_of(graph)}
+    return set()

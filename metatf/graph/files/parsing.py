@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import codecs
 import io
-import json
 import re
 from typing import TypeAlias
 
@@ -52,7 +52,7 @@ def parse(data: bytes) -> GraphMessage:
 
 
 def _holds_a_graph(message: GraphMessage) -> bool:
-    """Almost any bytes parse as some message, so this asks whether the result makes sense."""
+    """Whether a parsed message looks like a graph. Almost any bytes parse as some message."""
     if isinstance(message, SavedModel):
         return bool(message.meta_graphs) and all(map(_holds_a_graph, message.meta_graphs))
     graph_def = message if isinstance(message, GraphDef) else message.graph_def
@@ -63,12 +63,9 @@ def _holds_a_graph(message: GraphMessage) -> bool:
 
 
 def _parse_text(data: bytes) -> GraphMessage:
-    # Bytes that do not decode are harmless in a comment, and an error of the parser's anywhere else.
-    reader = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "surrogateescape")
-    try:
-        text = reader.read(limits.TEXT_FILE_BYTES).rstrip("\x1a")
-    except UnicodeError as error:
-        raise LoadError(_DAMAGED) from error
+    # A byte-order mark tells UTF-16. A byte that does not decode is harmless in a comment.
+    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    text = io.TextIOWrapper(io.BytesIO(data), encoding, "replace").read(limits.TEXT_FILE_BYTES)
     fields = (found[1] for found in _FIRST_FIELD.finditer(text))
     message_type = next(filter(None, map(_type_with_field, fields)), None)
     if message_type is None and _CONTROL_CHARACTER.search(text):

@@ -12,6 +12,8 @@ import os
 import re
 import shutil
 import stat
+import tempfile
+import weakref
 from collections.abc import Iterator
 
 import tensorflow as tf
@@ -39,8 +41,7 @@ def resolved(path: PathLike) -> str:
     return os.path.realpath(text)
 
 
-def join(folder: str, *names: str) -> str:
-    return os.path.join(folder, *names) if is_local(folder) else "/".join([folder, *names])
+join = gfile.join
 
 
 @contextlib.contextmanager
@@ -98,10 +99,10 @@ def copy_permissions(source: str, copy: str) -> None:
     if not (is_local(source) and is_local(copy) and os.path.exists(source)):
         return
     old, new = os.stat(source), os.stat(copy)
-    allowed = new.st_mode | (new.st_mode & 0o444) >> 2  # what the umask leaves; who may read may also run
+    allowed = new.st_mode | (new.st_mode & 0o444) >> 2  # what the umask allows, with execute for read
     mode = old.st_mode & allowed & 0o777
     if old.st_gid != new.st_gid:
-        mode &= ~stat.S_IRWXG | (mode & stat.S_IRWXO) << 3  # to the source, this group counts as others
+        mode &= ~stat.S_IRWXG | (mode & stat.S_IRWXO) << 3  # another group gets only what others get
     with contextlib.suppress(OSError):  # some file systems have no permissions
         os.chmod(copy, mode | (stat.S_IRWXU if os.path.isdir(copy) else stat.S_IRUSR | stat.S_IWUSR))
 
@@ -135,3 +136,19 @@ def move(source: str, destination: str) -> None:
         shutil.move(source, destination)
     else:
         gfile.rename(source, destination)
+
+
+class _TemporaryPath(str):
+    """A string that can be referred to weakly."""
+
+
+def temporary_folder() -> str:
+    """The path of a new folder, which is deleted once nothing refers to this very string."""
+    folder = _TemporaryPath(os.path.realpath(tempfile.mkdtemp(prefix="metatf-")))
+    weakref.finalize(folder, _delete, str(folder), os.getpid())
+    return folder
+
+
+def _delete(folder: str, owner: int) -> None:
+    if os.getpid() == owner:  # not in a forked worker
+        shutil.rmtree(folder, ignore_errors=True)

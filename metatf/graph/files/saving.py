@@ -87,7 +87,7 @@ def _saving_to(path: str) -> Iterator[None]:
 
 
 def _file_ending(path: str) -> str:
-    """Empty for a SavedModel's folder."""
+    """The ending that chooses a graph file's format; empty for a SavedModel's folder."""
     return "" if gfile.isdir(paths.resolved(path)) else os.path.splitext(path)[1].lower()
 
 
@@ -108,7 +108,7 @@ def _save_folder(target: Any, folder: str) -> None:
 
 
 def _name_anonymous_tables(folder: Path) -> None:
-    """TensorFlow exports such a table so that a Session makes it anew, empty, in every run."""
+    """Give the anonymous tables of an export names. A Session would make them anew, empty, in every run."""
     content = (folder / layout.GRAPH_FILES[0]).read_bytes()
     if any(kind.encode() in content for kind in ANONYMOUS_TABLES):
         message = SavedModel.FromString(content)
@@ -164,12 +164,12 @@ def _write_model(graph: TFlowMetaGraph, outputs: dict[str, str], new: Path, dest
     graphs = [*bundle.others[: bundle.position], graph, *bundle.others[bundle.position :]]
     _write_graphs(graphs, bundle.schema_version, new)
     if bundle.folder is not None:
-        _keep_private(bundle, new)
+        _copy_permissions(bundle, new)
     for note in bundle.notes:
         warn(note)
 
 
-def _keep_private(bundle: Bundle[TFlowMetaGraph], new: Path) -> None:
+def _copy_permissions(bundle: Bundle[TFlowMetaGraph], new: Path) -> None:
     """Give the folders, and the files that were written anew, the permissions of their sources."""
     assert bundle.folder is not None
     for path in (new, *new.rglob("*")):

@@ -3,34 +3,33 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import os
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Mapping
 
 import tensorflow as tf
-from tensorflow.core.protobuf.meta_graph_pb2 import AssetFileDef, MetaGraphDef, TensorInfo
+from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef, TensorInfo
 
 from metatf import _tf
 from metatf.errors import SaveError
-from metatf.graph.files import layout
-from metatf.graph.files.exporting import flatten_with_paths
 from metatf.graph.files.paths import gfile
-from metatf.graph.program.tables import is_mutable_table, restoring_ops
+from metatf.graph.program.body import identity, no_op
+from metatf.graph.program.program import DEFAULT_SIGNATURE, key_for, keyed_by_node
+from metatf.graph.program.tables import STATIC_TABLES, TABLE_FILLS, is_mutable_table, restoring_ops
+from metatf.graph.program.tensors import shape_of
 from metatf.graph.targets.bundle import Bundle, SourceFile
 from metatf.graph.targets.kinds import meta_graph_of
 from metatf.graph.targets.meta_graph import TFlowMetaGraph
 from metatf.graph.targets.protos import copy_without
+from metatf.graph.targets.references import ASSETS_COLLECTION, assets_of
+from metatf.graph.targets.result_keys import flatten_with_paths
+from metatf.graph.targets.saved_model.signatures import PREDICT
+from metatf.graph.targets.saved_model.state_reading import INIT_COLLECTIONS, declared_init_op
 from metatf.meta import mt
-from metatf.meta.facts import dims_of
-from metatf.meta.terms.core import Op, Tensor, Value, op_of, original_of
+from metatf.meta.convert.writing import Names
+from metatf.meta.terms.core import Op, Tensor, op_of, original_of
 from metatf.meta.terms.dtypes import constant_value
 from metatf.meta.terms.traversal import postorder
 from metatf.ops import traits
-
-_INIT_SIGNATURE = "__saved_model_init_op"
-_INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op")
-_STATIC_TABLES = ("HashTable", "HashTableV2")
-_FILLS_A_TABLE = ("InitializeTable", "LookupTableImport")
 
 
 def servable(graph: TFlowMetaGraph, outputs: Mapping[str, str]) -> TFlowMetaGraph:
@@ -48,48 +47,51 @@ def servable(graph: TFlowMetaGraph, outputs: Mapping[str, str]) -> TFlowMetaGrap
     bundle = dataclasses.replace(bundle, files={**bundle.files, **_declare_assets(graph, shell, bundle)})
     ops = list(graph.ops)
     if not shell.signature_def:
-        paths = {asset.tensor_info.name for asset in shell.asset_file_def}
-        results = _by_name(op for op in graph.outputs if f"{op.name}:0" not in paths)
-        if bundle.stored_tensors():  # The saver, the initializers and the variables are no results.
-            results = {
-                key: name for key, name in graph.program().signature().outputs.items() if name not in paths
-            }
-        signature = shell.signature_def["serving_default"]
-        signature.method_name = "tensorflow/serving/predict"
-        inputs = _by_name(op for op in graph.inputs if not op.flat)
-        for key, name in inputs.items():
-            _describe(graph[name], signature.inputs[key])
-        for key, name in (outputs or results).items():
-            tensor = graph[name]
-            if name in inputs.values():  # TensorFlow Serving fetches no tensor that it feeds
-                ops.append(mt.identity(tensor, name=_unused(f"outputs/{len(ops)}", graph.by_name)).op)
-                tensor = ops[-1].output(0)
-            _describe(tensor, signature.outputs[key])
+        ops += _declare_signature(graph, shell, outputs, has_variables=bool(bundle.stored_tensors()))
     ops += _declare_init_op(graph, shell)
     return TFlowMetaGraph(ops, graph.functions, shell, bundle)
 
 
+def _declare_signature(
+    graph: TFlowMetaGraph, shell: MetaGraphDef, outputs: Mapping[str, str], has_variables: bool
+) -> list[Op]:
+    """Give `shell` a default signature. Returns the ops that it needs beside those of `graph`."""
+    # The saver, the initializers and the variables are no results.
+    results = graph.program().signature().outputs if has_variables else keyed_by_node(graph.outputs)
+    paths = {asset.tensor_info.name for asset in shell.asset_file_def}
+    results = {key: name for key, name in results.items() if name not in paths and graph[name].dtype}
+    inputs = keyed_by_node(op for op in graph.inputs if not op.flat)
+    signature, names, added = shell.signature_def[DEFAULT_SIGNATURE], Names(graph.by_name), []
+    signature.method_name = PREDICT
+    for infos, keyed in (signature.inputs, inputs), (signature.outputs, outputs or results):
+        for key, name in keyed.items():
+            tensor = graph.body().tensor(name)
+            if keyed is not inputs and name in inputs.values():  # TensorFlow Serving fetches no fed tensor
+                added.append(identity([tensor], names.claim(f"outputs/{len(graph.ops) + len(added)}")))
+                tensor = added[-1].output(0)
+            dtype, shape = tensor.dtype.as_datatype_enum, shape_of(tensor).as_proto()
+            infos[key].CopyFrom(TensorInfo(name=tensor.name, dtype=dtype, tensor_shape=shape))
+    return added
+
+
 def graph_of_tensors(tensors: tf.types.experimental.TensorLike) -> tuple[TFlowMetaGraph, dict[str, str]]:
     """The graph of a nest of tensors or terms, with its tables' initializers; and their names, by key."""
-    roots = []
+    roots, keys = [], Names()
     outputs: dict[str, str] = {}
     for path, leaf in flatten_with_paths(tensors, expand_composites=True):
         if isinstance(leaf, Tensor | _tf.SymbolicTensor):
             has_key = any(isinstance(step, str) for step in path)
-            key = (
-                "/".join(map(str, path))
-                if has_key
-                else _key_for(leaf.op.name or leaf.op.type, leaf.value_index)
-            )
+            node = leaf.op.name or leaf.op.type
+            key = "/".join(map(str, path)) if has_key else key_for(node, leaf.value_index)
             if isinstance(leaf, Tensor):  # A term's own name may be missing, or be another's too.
                 leaf = mt.identity(leaf, name=f"outputs/{len(outputs)}")
-            outputs[_unused(key, outputs)] = leaf.name
+            outputs[keys.claim(key)] = leaf.name
         roots.append(leaf)
     graph = meta_graph_of(roots)
-    tables = {op.name for op in graph.ops if op.type in _STATIC_TABLES}
+    tables = {op.name for op in graph.ops if op.type in STATIC_TABLES}
     live_graphs = {leaf.graph for leaf in roots if isinstance(leaf, _tf.SymbolicTensor)} if tables else set()
     operations = [op for live in live_graphs for op in live.get_operations()]
-    fills = [op for op in operations if op.type.startswith(_FILLS_A_TABLE) and op.inputs[0].op.name in tables]
+    fills = [op for op in operations if op.type in TABLE_FILLS and op.inputs[0].op.name in tables]
     return meta_graph_of([*roots, *fills]) if fills else graph, outputs
 
 
@@ -114,67 +116,42 @@ def _may_write(op: Op) -> bool:
     return op.op_def.schema.has_effect and not op.type.startswith("LookupTableExport")
 
 
-def _key_for(node: str, index: int) -> str:
-    return f"{node}_{index}" if index else node
-
-
-def _by_name(ops: Iterable[Op]) -> dict[str, str]:
-    """The names of the tensors of `ops` that a caller can feed or fetch, by a key made from each."""
-    tensors = [tensor for op in ops for tensor in op.outputs if tensor.dtype not in (None, tf.resource)]
-    return {_key_for(tensor.op.name, tensor.value_index): str(tensor.name) for tensor in tensors}
-
-
-def _unused(name: str, taken: Collection[str]) -> str:
-    names = itertools.chain([name], (f"{name}_{n}" for n in itertools.count(1)))
-    return next(each for each in names if each not in taken)
-
-
-def _describe(tensor: Value, info: TensorInfo) -> None:
-    assert isinstance(tensor, Tensor)
-    info.name = tensor.name
-    info.dtype = tensor.dtype.as_datatype_enum
-    info.tensor_shape.CopyFrom(tf.TensorShape(dims_of(tensor)).as_proto())
-
-
 def _declare_init_op(graph: TFlowMetaGraph, shell: MetaGraphDef) -> list[Op]:
     """Name an op in `shell` for the loaders to run, which fills the tables. Returns it, if one is needed."""
-    if _INIT_SIGNATURE in shell.signature_def or any(
-        key in shell.collection_def for key in _INIT_COLLECTIONS
-    ):
+    if declared_init_op(shell) is not None:
         return []
-    tables = [op for op in graph.ops if op.type in _STATIC_TABLES]
+    tables = [op for op in graph.ops if op.type in STATIC_TABLES]
     declared = graph.collections.get(tf.compat.v1.GraphKeys.TABLE_INITIALIZERS, [])
     fills = [op_of(value) for value in declared if not isinstance(value, str)]
     filled = {id(tensor.op) for op in postorder(fills) for tensor in op.flat}
     for table in (table for table in tables if id(table) not in filled):
-        found = [op for op in graph.ops if op.type.startswith(_FILLS_A_TABLE) and op.flat[0].op is table]
+        found = [op for op in graph.ops if op.type in TABLE_FILLS and op.flat[0].op is table]
         if not found:
             raise SaveError(f"nothing in the graph fills its table {table.name!r}. Save the whole graph.")
         fills.append(found[0])
     fills += restoring_ops(graph.ops)
     if not fills:
         return []
-    name = _unused("init_all_tables", graph.by_name)
-    shell.collection_def[_INIT_COLLECTIONS[0]].node_list.value.append(name)
-    no_op = mt.noop(name=name)
-    return [Op(no_op.op_def, no_op.node_def, (), control_inputs=fills)]
+    init_op = no_op(fills, Names(graph.by_name).claim("init_all_tables"))
+    shell.collection_def[INIT_COLLECTIONS[0]].node_list.value.append(init_op.name)
+    return [init_op]
 
 
 def _declare_assets(graph: TFlowMetaGraph, shell: MetaGraphDef, bundle: Bundle) -> dict[str, SourceFile]:
     """List in `shell` the files that the graph reads, so that the loaders feed it the paths of the copies."""
     collections = graph.collections
-    declared: list[AssetFileDef] = [*shell.asset_file_def, *collections.get(layout.ASSETS_COLLECTION, [])]
+    declared = assets_of(shell)
     held = {a.tensor_info.name: a.filename for a in declared if f"assets/{a.filename}" in bundle.files}
     tensors: list[object] = [graph[asset.tensor_info.name] for asset in declared]
     tensors += collections.get(tf.compat.v1.GraphKeys.ASSET_FILEPATHS, [])
     tensors += [op.flat[1] for op in graph.ops if op.type.startswith("InitializeTableFromTextFile")]
     del shell.asset_file_def[:]
-    shell.collection_def.pop(layout.ASSETS_COLLECTION, None)
+    shell.collection_def.pop(ASSETS_COLLECTION, None)
     files = {}
     for name, tensor in {tensor.name: tensor for tensor in tensors if isinstance(tensor, Tensor)}.items():
         if name not in held:
             file = _file_named_by(tensor)
-            held[name] = _unused(os.path.basename(file.path), held.values())
+            held[name] = Names(held.values()).claim(os.path.basename(file.path))
             files[f"assets/{held[name]}"] = file
         shell.asset_file_def.add(filename=held[name], tensor_info=TensorInfo(name=name))
     return files

@@ -1,4 +1,4 @@
-"""A body is one dataflow graph: a program's main graph, or a function's. An editor rebuilds one."""
+"""`Body`, one dataflow graph: a program's main graph, or a function's. `Editor` rebuilds one."""
 
 from __future__ import annotations
 
@@ -36,16 +36,16 @@ _BLANK = {name: Attrs(TFlowMetaOpDef(name), {}) for name in ("Identity", "Identi
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Body:
-    """The ops that its results, effects and kept values depend on, and its inputs, used or not."""
+    """The ops that some results, effects and kept values depend on, and the inputs, used or not."""
 
     results: tuple[Value, ...] = ()
-    """What it gives its caller, by position. A whole graph has none: its signatures name what it gives."""
+    """The values that a caller gets, by position. A whole graph has none, since its signatures name them."""
     inputs: tuple[Op, ...] = ()
     _: dataclasses.KW_ONLY
     effects: tuple[Op, ...] = ()
     """The ops that run whether or not a result needs them."""
     kept: tuple[Value, ...] = ()
-    """What else stays: all that is referred to by name, and the nodes that nothing consumes."""
+    """Further values that must stay: those that are referred to by name, and those that nothing consumes."""
     named: bool = True
     """Whether the outputs keep their names, and every op has a name of its own."""
     function: str | None = None
@@ -75,9 +75,9 @@ class Body:
         )
 
     def passed_in(self) -> set[int]:
-        """The identities of the arguments behind which a caller may have effects.
+        """The identities of the arguments that a caller may compute with effects.
 
-        A function starts before its arguments are ready, so a wait for one of them may order something.
+        A function starts before its arguments are ready, so waiting for one of them may order something.
         """
         return {id(op) for op in self.inputs if self.function is not None and op.dtypes != (tf.resource,)}
 
@@ -120,7 +120,7 @@ class Body:
 
     @rare_collections()
     def tensors(self) -> list[Value]:
-        """Each tensor once, inputs first: of several outputs, those in use; for none, the op itself."""
+        """Each tensor once, inputs first: of several outputs, those in use; for an op with none, the op."""
         used: dict[int, dict[int, Tensor]] = {}
         for value in (*(t for op in self.ops for t in op.flat), *self.outputs):
             if type(value) is Tensor and len(value.op.dtypes or ()) != 1:
@@ -169,7 +169,12 @@ def has_same_ops(old: Body, new: Body) -> bool:
     return new is old or (len(new.ops) == len(old.ops) and {*map(id, new.ops)} == {*map(id, old.ops)})
 
 
+def is_stateful(body: Body) -> bool:
+    return any(op.op_def.schema.stateful for op in loops.real(body.ops))
+
+
 def sinks(ops: Sequence[Op], inputs: Iterable[Op]) -> list[Op]:
+    """The ops that nothing consumes, but for the `inputs`."""
     consumed = {id(dep) for op in ops for dep in op.deps}.union(map(id, inputs))
     return [op for op in ops if id(op) not in consumed]
 
@@ -205,7 +210,7 @@ def named_constant(value: ArrayLike, name: str | None) -> Tensor:
 
 
 def distinct(ops: Iterable[Op]) -> tuple[Op, ...]:
-    """Each op once. A set would compare all that they depend on."""
+    """Each op once, by identity. A set would compare all that they depend on."""
     return tuple({id(op): op for op in ops}.values())
 
 
@@ -214,14 +219,14 @@ def with_name(op: Op, name: str | None) -> Op:
 
 
 class Editor(Rebuilder):
-    """Rebuilds a body. It keeps the outputs' names, and drops the static shapes that no longer hold."""
+    """Rebuilds a body. Call `rebuild` on each of its ops in order, `replace` where you will, and `finish`."""
 
     def __init__(self) -> None:
         super().__init__()
         self.stale: set[int] = set()
         """The ops whose consumers' static shapes may no longer hold."""
         self.suspect: set[int] = set()
-        """The ops with new integer values. Their consumers keep their shapes unless inference objects."""
+        """The ops with new integer values. Their consumers keep their shapes unless inference disagrees."""
 
     def remake(self, op: Op, flat: tuple[Tensor, ...], controls: tuple[Op, ...]) -> Op:
         if (self.stale or self.suspect) and self._loses_its_shapes(op, flat):
@@ -235,7 +240,7 @@ class Editor(Rebuilder):
         if not any(id(tensor.op) in self.suspect for tensor in op.flat):
             return False
         if original_of(op) is None and not op.node_def.attr.has(SHAPE_HINT):
-            return True  # it has none but those that inference gives again
+            return True  # it has no recorded shapes, only inferred ones
         if any(map(may_be_a_shape, op.outputs)):
             self.suspect.add(id(op))
         pairs = zip(shapes_of(op), shapes_of(_inferred_again(op, flat, ())), strict=False)
@@ -268,7 +273,7 @@ class Editor(Rebuilder):
         return body.with_outputs(under_its_name, inputs)
 
     def _holder(self, op: Op, count: int) -> Op:
-        """The op that has `op`'s name and what its first `count` outputs became."""
+        """An op with the name of `op`, which gives what the first `count` outputs of `op` became."""
         if id(op) not in self.replaced or not count:
             return self.op(op)
         tensors = [self.tensor(make_tensor(op, index)) for index in range(count)]
@@ -307,6 +312,16 @@ def map_ops(body: Body, change: Callable[[Op], Op | Tensor]) -> Body:
         elif new is not op:
             editor.ops[id(op)] = new
     return editor.finish(body, is_partial=True)
+
+
+def with_replaced(body: Body, pairs: Iterable[tuple[Tensor, Tensor]]) -> Body:
+    """The body with the second tensor of each pair in place of the first. The new ones are not rebuilt."""
+    editor = Editor()
+    for old, new in pairs:
+        editor.replace(old.op, old.value_index, new)
+    for op in body.ops:
+        editor.rebuild(op)
+    return editor.finish(body)
 
 
 def tidied(old: Body, new: Body) -> Body:

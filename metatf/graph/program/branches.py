@@ -30,11 +30,11 @@ def without_dead_switches(body: Body) -> Body:
 
 
 def bypasses(body: Body) -> tuple[list[Plan], set[int]]:
-    """How to go round each `Switch` and `Merge` that a constant decides; and the ops that never run."""
+    """The plans that remove each `Switch` and `Merge` that a constant decides, and the ops that never run."""
     plans: list[Plan] = []
     dead_ops: set[int] = set()
     dead_outputs: set[Identity] = set()
-    if not any(op.type in traits.SWITCHES for op in body.ops):
+    if body.types.isdisjoint(traits.SWITCHES):
         return plans, dead_ops
     used = {identity_of(tensor) for op in body.ops for tensor in op.flat}
 
@@ -65,13 +65,13 @@ def taken_output(op: Op) -> int | None:
         return None
     predicate = op.flat[1]
     while predicate.op.type in ("Enter", "Identity", "Switch") and not predicate.op.node_def.fed:
-        predicate = predicate.op.flat[0]  # that is how it gets into a loop or another branch
+        predicate = predicate.op.flat[0]  # these ops carry it into a loop or another branch
     value = value_of(predicate)
     return int(value) if value is not None and value.shape == () else None
 
 
 def _passed_on(switch: Op) -> Tensor:
-    """A `Switch`'s input, which is alive only where its predicate is, as in a branch of another."""
+    """A `Switch`'s input. It waits for the predicate, which may itself be dead inside another branch."""
     data, predicate = switch.flat
     waits = (identity([predicate], None),) if predicate.op.guarded else ()
     return identity([data], None, (*switch.control_inputs, *waits), switch.node_def.device).output(0)

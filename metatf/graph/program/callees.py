@@ -10,7 +10,7 @@ from metatf.meta.terms.symbol import TFlowMetaOpDef
 
 
 class Callees:
-    """Reads each library function once."""
+    """Tells what the functions of an op contain. It reads each function once."""
 
     def __init__(self) -> None:
         self._types: dict[int, tuple[frozenset[str], object]] = {}

@@ -29,7 +29,7 @@ class Caller:
     function_attrs: tuple[str, ...]
     stateless_type: str
     first_argument: int = 0
-    """The inputs before this one choose the branch."""
+    """The position of the first input that is an argument. The inputs before it choose the branch."""
     is_loop: bool = False
 
 
@@ -38,7 +38,7 @@ _IF = Caller(("then_branch", "else_branch"), "StatelessIf", first_argument=1)
 _CASE = Caller(("branches",), "StatelessCase", first_argument=1)
 _WHILE = Caller(("cond", "body"), "StatelessWhile", is_loop=True)
 INLINED = "_inlined"
-"""It ends the scope in which the ops of an opened call go."""
+"""The suffix of the scope in which the ops of an inlined call go."""
 
 CALLERS = {
     "PartitionedCall": _CALL,
@@ -65,6 +65,7 @@ def entry_of(op: Op, name: str) -> FunctionDef | _tf.AtomicFunction:
 
 
 def arguments_of(op: Op) -> tuple[Tensor, ...]:
+    """The inputs that `op` passes to its functions."""
     return op.flat[CALLERS[op.type].first_argument :]
 
 
@@ -90,7 +91,7 @@ def relinked(op: Op, renames: Mapping[str, str], library: Mapping[str, object]) 
 
 
 def with_types(op: Op, results: Sequence[tuple[tf.DType, Dims]], is_stateless: bool = False) -> Op:
-    """A caller whose attrs describe the inputs that it has, and the dtypes and shapes of `results`."""
+    """`op`, with attrs that describe its present inputs, and the dtypes and shapes of `results`."""
     caller, node = CALLERS[op.type], op.node_def
     inputs = AttrList(tensor.dtype.base_dtype for tensor in arguments_of(op))
     shapes = AttrList(tf.TensorShape(dims) for _, dims in results)

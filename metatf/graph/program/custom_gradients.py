@@ -1,10 +1,15 @@
-"""Which ops a custom gradient stands for. It is written for their formula, and cannot follow a change."""
+"""Finds the ops inside a custom gradient. It is written for their formula, and cannot follow a change.
+
+A *wrapper* is the `IdentityN` that `tf.custom_gradient` puts around a function's results and arguments.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping, Sequence
+
 import tensorflow as tf
 
-from metatf.graph.program.body import Body
+from metatf.graph.program.body import Body, Editor
 from metatf.meta.convert.gradients import without_closure, wraps_a_gradient, written_inputs
 from metatf.meta.terms.attrs import CUSTOM_GRADIENT
 from metatf.meta.terms.core import Op, Tensor, original_of, with_node
@@ -15,9 +20,13 @@ CAPTURES = "_metatf_captures"
 """For each tensor that the saved gradient of an `IdentityN` reads, its position among the op's inputs."""
 
 
+def wrappers_in(body: Body) -> list[Op]:
+    return list(filter(wraps_a_gradient, body.of_type(["IdentityN"])))
+
+
 def wrappers_around(body: Body) -> dict[int, list[Op]]:
-    """For each op inside a `tf.custom_gradient`, by identity, the `IdentityN`s that hold those gradients."""
-    wrappers = [op for op in body.ops if op.type == "IdentityN" and wraps_a_gradient(op)]
+    """For each op inside a `tf.custom_gradient`, by identity, the wrappers that enclose it."""
+    wrappers = wrappers_in(body)
     if not wrappers:
         return {}
     position = {id(op): at for at, op in enumerate(body.ops)}
@@ -48,8 +57,7 @@ def _inside(wrapper: Op, results: int, position: dict[int, int]) -> list[Op]:
         if any(id(tensor.op) in reached for tensor in op.flat):
             reached.add(id(op))
             inside.append(op)
-    # What the gradient does not read, but could compute from constants, variables and what it does read,
-    # it has its own copy of.
+    # The gradient may have its own copy of whatever follows from constants, variables and what it reads.
     known = reached | {id(tensor.op) for tensor in wrapper.flat}
     for op in postorder([tensor for op in inside for tensor in op.flat], lambda op: id(op) in known):
         is_known = (id(tensor.op) in known or tensor.dtype == tf.resource for tensor in op.flat)
@@ -60,7 +68,7 @@ def _inside(wrapper: Op, results: int, position: dict[int, int]) -> list[Op]:
 
 
 def is_made_in(op: Op, file: str) -> bool | None:
-    """Whether a file of TensorFlow's was running when a live op was made; `None` without a stack trace."""
+    """Whether code in `file` made a live op, as its stack trace shows; `None` if it has no stack trace."""
     frames = getattr(original_of(op), "traceback", None)
     return any(frame.filename.endswith(file) for frame in frames) if frames else None
 
@@ -91,3 +99,18 @@ def with_true_gradient(wrapper: Op) -> Op:
     return with_node(
         op, op.node_def.replace(attr=op.node_def.attr.updated({CUSTOM_GRADIENT: None, CAPTURES: None}))
     )
+
+
+def with_closures(
+    body: Body, closures: Mapping[int, Sequence[Tensor]], wrap: Callable[[Op, Op, list[Tensor]], Op]
+) -> Editor:
+    """An editor that has rebuilt `body`, and made the tensors that gradients read inputs of their wrappers.
+
+    `closures` has those tensors by wrapper. `wrap` gets a wrapper, its rebuilt copy, and the rebuilt tensors.
+    """
+    editor, read = Editor(), [tensor for closure in closures.values() for tensor in closure]
+    for op in postorder([*read, *body.ops]) if closures else ():
+        new = editor.rebuild(op)
+        if id(op) in closures:
+            editor.ops[id(op)] = wrap(op, new, list(map(editor.tensor, closures[id(op)])))
+    return editor

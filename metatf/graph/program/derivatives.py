@@ -10,6 +10,7 @@ from metatf import _tf
 from metatf.errors import TargetError
 from metatf.graph.program.callees import Callees
 from metatf.graph.program.custom_gradients import is_dispensable, with_true_gradient
+from metatf.graph.program.dataflow import downstream
 from metatf.meta.convert import live
 from metatf.meta.convert.building import Builder, describe
 from metatf.meta.convert.gradients import is_portable, wraps_a_gradient
@@ -67,7 +68,9 @@ def _derivatives(
         raise TargetError(f"TensorFlow cannot differentiate {describe(ys[0].op)}: {error}") from error
     for op, tensors in built:
         if tensors and len(tensors[0].op.outputs) > len(tensors):
-            _check_repeatable(op)  # it now gives its inner values too, so the gradient needs its own copy
+            _check_repeatable(
+                op
+            )  # TensorFlow made it give its inner values too, so the gradient needs a copy
         else:
             terms.update(zip((tensor.name for tensor in tensors), op.outputs, strict=False))
     return _read_back(found, terms, scope)
@@ -78,10 +81,8 @@ def _between(
 ) -> tuple[list[Op], list[Op]]:
     """The ops to copy, which are those that depend on `xs`; and those that placeholders can stand for."""
     starts, wanted = {id(x.op) for x in xs}, set(map(identity_of, xs))
-    ops, following = postorder(ys, lambda op: len(xs) == 1 and id(op) in starts), set()
-    for op in ops:
-        if any(id(tensor.op) in following or identity_of(tensor) in wanted for tensor in op.flat):
-            following.add(id(op))
+    ops = postorder(ys, lambda op: len(xs) == 1 and id(op) in starts)
+    following = downstream(ops, [op for op in ops if not wanted.isdisjoint(map(identity_of, op.flat))])
     outside: list[Op] = []
 
     def is_outside(op: Op) -> bool:
@@ -97,7 +98,7 @@ def _between(
 
 
 def _differentiable(wrapper: Op) -> Op:
-    """A live custom gradient that is not portable reads no tensor. A stored one is no more than a name."""
+    """A wrapper that TensorFlow can differentiate in a copy. A stored one only names its gradient."""
     if is_portable(wrapper) or original_of(wrapper) is not None:
         return wrapper
     if is_dispensable(wrapper):

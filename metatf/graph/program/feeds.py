@@ -1,4 +1,4 @@
-"""Hides what a fed node computes. A signature may feed any node, and its own value is then only a default."""
+"""Hides what a fed node computes from an edit. A signature may feed any node, and override its value."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from metatf.graph.program.body import Body, Editor, tidied
+from metatf.graph.program.body import Body, Editor, map_ops, tidied
 from metatf.meta import TFlowMetaOperator
 from metatf.meta.facts import dims_of
 from metatf.meta.terms.core import Op
@@ -38,9 +38,4 @@ def behind_feeds(body: Body, edit: Callable[[Body], Body]) -> Body:
     edited = edit(masked)
     if edited is masked:
         return body
-    editor = Editor()
-    for op in edited.ops:
-        new = editor.rebuild(op)
-        if op.node_def.attr.has(_MASK):
-            editor.replace(op, 0, new.flat[0])
-    return tidied(edited, editor.finish(edited))
+    return tidied(edited, map_ops(edited, lambda op: op.flat[0] if op.node_def.attr.has(_MASK) else op))

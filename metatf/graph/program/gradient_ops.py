@@ -1,7 +1,7 @@
 """Finds the gradient ops that a body holds, as a training step does, and the ops that they were derived from.
 
-Nothing marks them but the names that TensorFlow gives, a few types, and the stack trace of a live op. So a
-doubtful op counts too.
+Nothing marks them but the names that TensorFlow gives, a few types, and the stack trace of a live op. So an
+op counts as one whenever that is in doubt.
 """
 
 from __future__ import annotations
@@ -9,22 +9,23 @@ from __future__ import annotations
 import functools
 import itertools
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Sequence
 
 import tensorflow as tf
 
 from metatf.graph.program.body import Body
-from metatf.graph.program.custom_gradients import is_made_in
+from metatf.graph.program.custom_gradients import is_made_in, wrappers_in
+from metatf.graph.program.dataflow import Consumers, consumers_in, downstream
 from metatf.meta.convert.functions import definitions
-from metatf.meta.convert.gradients import wraps_a_gradient
 from metatf.meta.facts import dims_of
 from metatf.meta.terms.core import Op, Tensor
-from metatf.meta.terms.keys import identity_of, is_same
+from metatf.meta.terms.keys import is_same
 from metatf.meta.terms.traversal import postorder
 from metatf.ops import traits
+from metatf.ops.families import SUMS, UNARY, Elementwise, Family
 
 BACKWARD = "__backward_"
-"""It is in the name of the function that differentiates a call."""
+"""A part of the name of each function that differentiates a call."""
 
 _TAPE_SCOPE = re.compile(r"(?:^|/)gradient_tape/")
 _IN_A_GRADIENT = re.compile(r"(?:^|/)(?:gradient_tape|gradients(?:_\d+)?/.*_grad(?:_\d+)?)/")
@@ -38,19 +39,19 @@ _SECOND_DERIVATIVE = re.compile(
     r"(?:_grad(?:_\d+)?|gradient_tape)/(?:.*/)?(?:[^/]*_grad(?:_\d+)?|gradient_tape)/"
 )
 
-ACTIVATION_GRADIENTS = frozenset(f"{name}Grad" for name in traits.SHAPE_PRESERVING) & set(dir(tf.raw_ops))
+ACTIVATION_GRADIENTS = frozenset(f"{name}Grad" for name in UNARY) & set(dir(tf.raw_ops))
 """Ops that are the whole gradient of a function of one tensor, such as `ReluGrad`."""
 
 _ONLY_IN_GRADIENTS = ACTIVATION_GRADIENTS | {
     *("BiasAddGrad", "BroadcastGradientArgs", "Conv2DBackpropFilter", "SymbolicGradient")
 }
-_LEAVE_NO_SCOPE = traits.SUMS | {"Ceil", "Floor", "Rint", "Round", "StopGradient", "Sub"}
+_LEAVE_NO_SCOPE = SUMS | Elementwise.where(rounds=True) | {"StopGradient", "Sub"}
 """Ops whose gradient is the one that they are given, or none. No name shows that they were differentiated."""
 _MAY_LEAVE_NO_SCOPE = _LEAVE_NO_SCOPE | {"Cast", "EnsureShape", "Identity", "IdentityN", "Mul", "Snapshot"}
-"""Also the copies, and an op whose gradient may simplify to a tensor at hand."""
+"""Those ops, the copies, and `Mul`, whose gradient may simplify to a tensor that exists."""
 _AXES = {"axis", "concat_dim", "reduction_indices", "split_dim"}
 """The inputs whose values TensorFlow writes into a gradient's own constants."""
-_FORMULAS = traits.ALLOCATING - {"Fill", "OnesLike", "Rank", "Shape", "Size", "ZerosLike"}
+_FORMULAS = Family.where(allocates=True, reads_only_shapes=False) - {"Fill"}
 
 
 class GradientOps:
@@ -59,35 +60,39 @@ class GradientOps:
     def __init__(self, body: Body) -> None:
         self._body = body
         self._named: list[Op] = []
-        """The ops that the scope of a gradient op is named after."""
+        """The forward ops that the scopes of gradient ops are named after."""
         self._names_all = True
         """Whether every gradient op is in such a scope. A tape's are not."""
-        scopes = tuple(self._scopes_of_tf_gradients())
-        self.ops = {id(op): op for op in body.ops if scopes and (op.name or "").startswith(scopes)}
-        seeds = _seeds_without_a_scope(body)
-        has_custom = any(map(wraps_a_gradient, body.ops))
-        self._may_lack_a_scope = bool(seeds) or has_custom
+        hinted = [op for op in body.ops if "grad" in (name := op.name or "") or "ones" in name]
+        taped = [op for op in hinted if _TAPE_SCOPE.search(op.name)]
+        ones = [op for op in hinted if _ONES.fullmatch(op.name)]
+        scopes = self._scopes_of_tf_gradients([op.name for op in hinted if not _TAPE_SCOPE.search(op.name)])
+        self.ops = {id(op): op for op in body.ops if (op.name or "").startswith(scopes)} if scopes else {}
+        seeds, wrappers = _seeds_without_a_scope(body) if ones else [], wrappers_in(body)
+        self._may_lack_a_scope = bool(seeds or wrappers)
         """A tape gives no scope to the ops of a custom gradient, or to any under version 1 control flow."""
-        if traces := [*seeds, *_left_by_a_tape(body), *_made_by_a_tape(body, has_custom)]:
-            self.ops |= {id(op): op for op in traces}
-            self._names_all = False
-        for op in body.ops:
-            if id(op) not in self.ops and (_is_a_gradient(op) or (self.ops and self._sums_gradients(op))):
-                self.ops[id(op)], self._names_all = op, False
-        calling = [op for op in body.ops if op.node_def.library is not None and id(op) not in self.ops]
-        self._callers = {id(op): op for op in calling if _differentiates_body(op)}
+        # Stack traces are slow to read, so where a tape has scopes, only those of its seeds are.
+        is_scoped = tf.compat.v1.control_flow_v2_enabled() and not wrappers
+        traced = [op for op in (ones if is_scoped else body.ops) if is_made_in(op, "imperative_grad.py")]
+        unscoped = [*seeds, *traced, *_left_by_a_tape(body, wrappers)]
+        backward = [op for op in body.callers if any(BACKWARD in name for name in op.node_def.callees())]
+        known = len(self.ops)
+        self.ops |= {id(op): op for op in (*unscoped, *taped, *backward, *body.of_type(_ONLY_IN_GRADIENTS))}
+        for op in body.of_type(["AddN"]) if self.ops else ():
+            if all(id(tensor.op) in self.ops for tensor in op.flat):
+                self.ops[id(op)] = op
+        self._names_all &= len(self.ops) == known and not unscoped
+        self._callers = {
+            id(op): op for op in body.callers if id(op) not in self.ops and _differentiates_body(op)
+        }
         """The calls, branches and loops that have further gradient ops of this body in their functions."""
 
-    def _sums_gradients(self, op: Op) -> bool:
-        return op.type == "AddN" and all(id(tensor.op) in self.ops for tensor in op.flat)
-
-    def _scopes_of_tf_gradients(self) -> set[str]:
-        names = [name for name in self._body.by_name if "grad" in name and not _TAPE_SCOPE.search(name)]
+    def _scopes_of_tf_gradients(self, names: Sequence[str]) -> tuple[str, ...]:
+        """The scopes that `tf.gradients` made, among `names`. It notes the ops that they are named after."""
         matches = (pattern.match(name) for pattern in (_DEFAULT_SCOPE, _SCOPE_OF_A_SEED) for name in names)
         scopes = {found[1] for found in matches if found}
-        by_name = self._body.by_name
         for path in {found[1] for found in map(_SCOPE_OF_AN_OP.match, names) if found}:
-            parts, known = path.split("/"), len(self._named)
+            parts, known, by_name = path.split("/"), len(self._named), self._body.by_name
             # The op's name is what is left without the scope, before which an import may have put a prefix.
             for start, end in itertools.combinations(range(len(parts)), 2):
                 if (name := "/".join(parts[:start] + parts[end:])) in by_name:
@@ -98,7 +103,7 @@ class GradientOps:
             is_unknown = len(self._named) == known or _SCOPE_OF_AN_OP.match(path)
             if is_unknown and _DEFAULT_SCOPE.match(f"{path}_grad/"):
                 self._names_all = False
-        return scopes
+        return tuple(scopes)
 
     @functools.cached_property
     def differentiated(self) -> set[int]:
@@ -114,28 +119,19 @@ class GradientOps:
         # With no gradient op around it, a loop of training steps is not differentiated itself.
         ops = [op for op in self._body.ops if id(op) not in (self.ops or gradients)]
         ops = list(filter(_may_pass_a_gradient, ops))
-        before = set(map(id, postorder([*self._named, *gradients.values()])))
+        body, upstream = self._body, postorder([*self._named, *gradients.values()])
         if self._named and self._names_all and not self._callers:
-            before = self._and_followers(before, lambda op: op.type in _MAY_LEAVE_NO_SCOPE)
-            variables = [op for op in self._body.ops if op.type in traits.VARIABLES]
+            before = downstream(body.ops, upstream, lambda op: op.type in _MAY_LEAVE_NO_SCOPE)
             # Where a rule made several ops of a named one, they are in the scope of its name.
             scopes = {op.name for op in self._named}
             parts = [op for op in ops if (op.name or "").rpartition("/")[0] in scopes]
-            after = self._and_followers(map(id, [*self._named, *parts, *variables]))
+            after = downstream(body.ops, [*self._named, *parts, *body.of_type(traits.VARIABLES)])
             found = [op for op in ops if id(op) in after or op.type in _LEAVE_NO_SCOPE]
             return before.intersection(map(id, found))
-        # What only uses a gradient, such as an optimizer, is free. Unscoped gradient ops look the same.
-        free = set() if self._may_lack_a_scope else self._and_followers(gradients) - before
+        # An op that only uses a gradient, as an optimizer does, may change, unless it may be an unscoped one.
+        users = set() if self._may_lack_a_scope else downstream(body.ops, gradients.values())
+        free = users.difference(map(id, upstream))
         return set(map(id, ops)) - free
-
-    def _and_followers(
-        self, keys: Iterable[int], follows: Callable[[Op], bool] = lambda op: True
-    ) -> set[int]:
-        found = set(keys)
-        for op in self._body.ops:
-            if follows(op) and any(id(tensor.op) in found for tensor in op.flat):
-                found.add(id(op))
-        return found
 
     def gradients_of(self, activation: Op) -> list[Op]:
         """The ops that are the whole gradient of an op such as `Relu`; none if that is in any doubt."""
@@ -161,15 +157,11 @@ class GradientOps:
         return any("/pfor/" in name or _SECOND_DERIVATIVE.search(name) for name in names)
 
     def _readers(self, tensor: Tensor) -> list[Op]:
-        return self._by_operand.get(identity_of(tensor), [])
+        return [op for op in self._consumers(tensor.op) if any(is_same(each, tensor) for each in op.flat)]
 
     @functools.cached_property
-    def _by_operand(self) -> dict[object, list[Op]]:
-        found: dict[object, list[Op]] = {}
-        for op in self._body.ops:
-            for key in set(map(identity_of, op.flat)):
-                found.setdefault(key, []).append(op)
-        return found
+    def _consumers(self) -> Consumers:
+        return consumers_in(self._body.ops)
 
 
 def read_by(gradient: Op) -> tuple[Tensor, Tensor]:
@@ -178,16 +170,15 @@ def read_by(gradient: Op) -> tuple[Tensor, Tensor]:
     return (first, second) if gradient.op_def.schema.inputs[0].name == "gradients" else (second, first)
 
 
-def _left_by_a_tape(body: Body) -> list[Op]:
-    """A tape gives a custom gradient's ops no scope. But it leaves unused zeros for the arguments."""
-    unused = [op for op in body.kept if isinstance(op, Op) and _ZEROS.fullmatch(op.name or "")]
-    wrappers = filter(wraps_a_gradient, body.ops if unused else ())
-    arguments = {(tensor.dtype, dims_of(tensor)) for op in wrappers for tensor in op.flat[1:]}
+def _left_by_a_tape(body: Body, wrappers: Sequence[Op]) -> list[Op]:
+    """The unused zeros that a tape leaves for the arguments of a custom gradient, whose ops get no scope."""
+    unused = [op for op in body.kept if wrappers and isinstance(op, Op) and _ZEROS.fullmatch(op.name or "")]
+    arguments = {(tensor.dtype, dims_of(tensor)) for op in wrappers if unused for tensor in op.flat[1:]}
     return [op for op in unused if any((each.dtype, dims_of(each)) in arguments for each in op.outputs)]
 
 
 def _seeds_without_a_scope(body: Body) -> list[Op]:
-    """The ones that a tape starts from, known by what reads them: an op that waits, or a sum's gradient."""
+    """The tensors of ones that a tape starts from, known by a control edge or by the gradient of a sum."""
     ops = [op for op in body.ops if op.control_inputs or op.type == "Tile"]
     ops = [op for op in ops if not _IN_A_GRADIENT.search(op.name or "")]
     found = [control for op in ops for control in op.control_inputs if control.op_def.schema.pure]
@@ -196,27 +187,10 @@ def _seeds_without_a_scope(body: Body) -> list[Op]:
     return [op for op in found if _ONES.fullmatch(op.name or "")]
 
 
-def _made_by_a_tape(body: Body, has_custom: bool) -> list[Op]:
-    """The live ops that a tape made outside its scope: its seed, those of a custom gradient, and all of them
-    under version 1 control flow. Stack traces are slow to read, so they are read only in these cases.
-    """
-    is_scoped = tf.compat.v1.control_flow_v2_enabled() and not has_custom
-    seeds = [op for name, op in body.by_name.items() if "ones" in name and _ONES.fullmatch(name)]
-    ops = seeds if is_scoped else body.ops
-    return [op for op in ops if is_made_in(op, "imperative_grad.py")]
-
-
-def _is_a_gradient(op: Op) -> bool:
-    name = op.name or ""
-    if op.type in _ONLY_IN_GRADIENTS or ("gradient_tape/" in name and _TAPE_SCOPE.search(name)):
-        return True
-    return op.node_def.library is not None and any(BACKWARD in callee for callee in op.node_def.callees())
-
-
 def _differentiates_body(op: Op) -> bool:
     """Whether the functions of `op` may have the gradient ops for values that are computed outside them.
 
-    So it is with Jacobians, Hessians and forward mode. A call of a whole training step has its own values.
+    That holds for Jacobians, Hessians and forward mode. A call of a whole training step has its own values.
     """
     names = op.node_def.callees()
     if any("__jvp_" in name for name in names):  # forward mode calls one such function for each op

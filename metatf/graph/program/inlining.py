@@ -7,44 +7,57 @@ import re
 from collections.abc import Callable, Sequence
 
 from metatf import _tf
-from metatf.graph.program.body import Body, Editor, distinct, identity, no_op, recolocated, sinks
+from metatf.graph.program.body import Body, Editor, distinct, identity, no_op, recolocated, sinks, tidied
 from metatf.graph.program.callees import Callees
 from metatf.graph.program.calls import CALLERS, INLINED, arguments_of, entry_of, functions_of
-from metatf.graph.program.cpu_kernels import op_without_a_kernel
+from metatf.graph.program.control_edges import inside_version1_flow, without_redundant_controls
 from metatf.graph.program.library import Library
+from metatf.meta.convert.function_defs import called_function
 from metatf.meta.convert.writing import Names
-from metatf.meta.facts import value_of
-from metatf.meta.terms.core import Op, Tensor, make_op, original_of
+from metatf.meta.facts import family_of, value_of
+from metatf.meta.terms.core import Op, Tensor, make_op, op_of, original_of
+from metatf.meta.terms.traversal import reachable
 from metatf.ops import traits
 
 _MUST_COMPILE = "_XlaMustCompile"
 _NO_INLINE = "_noinline"
 _SEEDED_BY_OPERANDS = re.compile("Stateless(?!If|Case|While)|Stateful(?!PartitionedCall)|Rng|Xla")
-"""Draws from a given seed or generator, for which XLA has algorithms of its own; and XLA's own ops."""
+"""Ops that draw from a given seed or generator, where XLA has its own algorithms; and XLA's own ops."""
 
 
 def plain_call(op: Op) -> str | None:
-    """The function of a call that runs the same once it is opened. XLA has kernels that TensorFlow lacks."""
+    """The function of a call that can be inlined and that XLA need not compile."""
     name = any_call(op)
     return name if name in op.node_def.callees() and not _is_marked(op, _MUST_COMPILE) else None
 
 
 def any_call(op: Op) -> str | None:
-    """The function of a call that gives the same values once it is opened, be it compiled or not."""
-    return functions_of(op)[0] if op.type in traits.CALLS and not reason_to_stay_closed(op) else None
+    """The function of a call that gives the same values once it is inlined, be it compiled or not."""
+    return functions_of(op)[0] if op.type in traits.CALLS and not reason_not_to_inline(op) else None
 
 
-def reason_to_stay_closed(op: Op) -> str | None:
-    """Why the ops of a call would give other values outside it, or none, if they would."""
+def reason_not_to_inline(op: Op) -> str | None:
+    """Why inlining `op` would give other values, or fail; `None` if it would not."""
     is_compiled, is_shared = (_is_marked(op, mark) for mark in (_MUST_COMPILE, _NO_INLINE))
     types = Callees().types_inside(op) if is_compiled or is_shared else frozenset()
     if is_compiled and (found := sorted(filter(_SEEDED_BY_OPERANDS.match, types))):
         return f"XLA compiles it, and its {found[0]} gives other values, or none, without XLA"
-    if is_compiled and (lacking := op_without_a_kernel(op)):
+    if is_compiled and (lacking := _op_without_a_kernel(op)):
         return f"XLA compiles it, and without XLA its {lacking.type} may have no kernel for the CPU"
     if is_shared and (found := sorted(traits.RANDOM & types)):
         return f"its calls share one {found[0]}, where copies with one seed would all draw the same"
     return None
+
+
+def _op_without_a_kernel(call: Op) -> Op | None:
+    """An op in the functions of a call, however deep, that TensorFlow's CPU kernels may not run."""
+
+    def inside(op: Op) -> list[Op]:
+        functions = [called_function(op.node_def, name) for name in op.node_def.callees()]
+        return [each for function in filter(None, functions) for each in function.ops.values()]
+
+    ops = (op for op in reachable([call], inside) if op.flat and not op.op_def.schema.may_call)
+    return next((op for op in ops if not family_of(op).has_cpu_kernel), None)
 
 
 def _is_marked(op: Op, mark: str) -> bool:
@@ -68,7 +81,7 @@ def taken_branch(op: Op) -> str | None:
 
 
 class Inliner:
-    """Opens the ops for which `chosen` gives a function's name, in one body and in all that it opens.
+    """Inlines the ops for which `chosen` gives a function's name, in a body and in all that it inlines.
 
     An op keeps its name where that is free, and else goes in a scope named after its call.
     """
@@ -81,29 +94,31 @@ class Inliner:
         self.unused: list[Op] = []
         """The copies that nothing needs."""
         self._names = Names()
-        self._open: list[tuple[Op, str]] = []
+        self._entered: list[tuple[Op, str]] = []
 
     def inlined(self, body: Body) -> Body:
-        """`body` with the calls opened; `body` itself if there are none."""
-        if not any(op.type in CALLERS for op in body.ops):
+        """`body` with the calls inlined; `body` itself if there are none."""
+        if body.types.isdisjoint(CALLERS):
             return body
         self._names = Names(body.by_name)
-        editor, in_flow = Editor(), _inside_version1_flow(body)
+        # A constant of a function that was inlined in version 1 control flow would run outside it.
+        editor, in_flow = Editor(), inside_version1_flow(body)
         effects = {id(op): [op] for op in body.effects}
         for op in body.ops:
             current = editor.rebuild(op)
-            opened = None if id(op) in in_flow or op.name in body.fed else self._open_in(editor, op, current)
+            stays = id(op) in in_flow or op.name in body.fed
+            inner = None if stays else self.inline_call(editor, op, current)
             if id(op) in effects:
-                effects[id(op)] = [current] if opened is None else opened
+                effects[id(op)] = [current] if inner is None else inner
         if not editor.ops:
             return body
         edited = editor.finish(dataclasses.replace(body, effects=()))
         return dataclasses.replace(edited, effects=distinct(op for ops in effects.values() for op in ops))
 
-    def _open_in(self, editor: Editor, op: Op, current: Op) -> list[Op] | None:
-        """Have the ops of its function stand for `op`, if it is one to open. Returns their effects."""
+    def inline_call(self, editor: Editor, op: Op, current: Op) -> list[Op] | None:
+        """Inline `op`, rebuilt as `current`, if it is chosen. Returns its function's effects if so."""
         name = self.chosen(current) if op.type in CALLERS else None
-        if name is None or any(name == entered for _, entered in self._open):
+        if name is None or any(name == entered for _, entered in self._entered):
             return None
         body = self.library.portable(name, current) if name in current.node_def.callees() else None
         if body is None or not _can_be_copied(body):
@@ -113,9 +128,9 @@ class Inliner:
         waits = current.control_inputs
         if guarded:
             waits += (identity(guarded, self._claim("arguments", current)),)
-        self._open.append((current, name))
+        self._entered.append((current, name))
         results, effects = self._copy(body, current, distinct(waits))
-        self._open.pop()
+        self._entered.pop()
         done = no_op([*waits, *effects], self._claim("done", current)) if waits or effects else None
         for index, result in enumerate(results):
             if done is not None:
@@ -143,12 +158,12 @@ class Inliner:
                 editor.ops[id(op)] = new = make_op(
                     op.op_def, node, new.flat, distinct(controls), None, original_of(op), op.shapes
                 )
-                opened = self._open_in(editor, op, new)
+                inner = self.inline_call(editor, op, new)
                 if id(op) in effects:
-                    effects[id(op)] = [new] if opened is None else opened
-            copy = self._open[0][0], [editor.tensor(tensor) for tensor in op.outputs]
+                    effects[id(op)] = [new] if inner is None else inner
+            copy = self._entered[0][0], [editor.tensor(tensor) for tensor in op.outputs]
             self.copies.setdefault((str(body.function), op.name), []).append(copy)
-        returned = {id(value.op if isinstance(value, Tensor) else value) for value in body.results}
+        returned = {id(op_of(value)) for value in body.results}
         ends = sinks(body.ops, body.inputs)
         self.unused += [editor.op(op) for op in ends if id(op) not in returned and id(op) not in effects]
         results = [editor.tensor(result) for result in body.results if isinstance(result, Tensor)]
@@ -158,31 +173,25 @@ class Inliner:
         return self._names.claim(f"{_scope(call)}/{name}")
 
 
+def with_calls_inlined(body: Body, library: Library, chosen: Callable[[Op], str | None]) -> Body:
+    """`body` with the `chosen` calls inlined, and without the control edges that then order nothing."""
+    return tidied(body, without_redundant_controls(Inliner(library, chosen).inlined(body)))
+
+
 def _scope(call: Op) -> str:
-    """Not the call's own name: TensorFlow inlines any later call of that name under it, and mixes them up."""
+    """The scope for a call's ops. TensorFlow would inline a later call under the call's own name."""
     return f"{call.name or call.type}{INLINED}"
 
 
 def _can_be_copied(body: Body) -> bool:
-    """A version 1 loop is tied together by names, and the outputs of an unknown op have no known order."""
+    """False with a version 1 loop, which names tie together, or an unknown op, whose ports have no order."""
     return all(op.op_def.schema.known and op.type not in traits.ENTERS for op in body.ops)
-
-
-def _inside_version1_flow(body: Body) -> set[int]:
-    """The ops that a `Switch` or a loop governs. A constant in their function would escape it."""
-    if not any(op.type in traits.FLOW for op in body.ops):
-        return set()
-    inside: set[int] = set()
-    for op in body.ops:
-        if op.type in traits.FLOW or any(id(dep) in inside for dep in op.deps):
-            inside.add(id(op))
-    return inside
 
 
 def opened(library: Library, op: Op, name: str) -> tuple[Sequence[Tensor], Op] | None:
     """What stands for the outputs of `op`, and for `op` itself, if its function `name` takes its place."""
     editor = Editor()
     inliner = Inliner(library, lambda each: name if each is op else None)
-    if inliner._open_in(editor, op, op) is None:
+    if inliner.inline_call(editor, op, op) is None:
         return None
     return [editor.tensor(tensor) for tensor in op.outputs], editor.op(op)

@@ -9,18 +9,20 @@ from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Generic, TypeVar
 
+import tensorflow as tf
+
 from metatf.errors import TargetError, warn
-from metatf.graph.program.argument_effects import with_effects_of_arguments
-from metatf.graph.program.body import Body, map_ops
-from metatf.graph.program.calls import relinked
-from metatf.graph.program.workarounds import with_workarounds
+from metatf.graph.program.body import Body, callers_in, is_stateful, map_ops
+from metatf.graph.program.calls import relinked, with_types
+from metatf.graph.program.workarounds.final_pass import with_workarounds
+from metatf.meta.facts import Dims
 from metatf.meta.terms.core import Op, Tensor
 
 Entry = TypeVar("Entry")
 
 
 class Library(abc.ABC, Generic[Entry]):
-    """Stored graphs hold their functions as `FunctionDef`s, and live ones as traced graphs.
+    """The functions of one program. A stored graph has `FunctionDef`s, and a live one has traced graphs.
 
     A function is asked for by its name and an op that calls it, since a live one is found through that op.
     """
@@ -47,7 +49,7 @@ class Library(abc.ABC, Generic[Entry]):
         return True
 
     def stored_gradients(self) -> Mapping[str, str]:
-        """The function that a file has as the gradient of each custom gradient or other function, by name."""
+        """The function that a file stores as the gradient of each custom gradient or function, by name."""
         return {}
 
     def body(self, name: str, caller: Op | None = None) -> Body | None:
@@ -58,11 +60,11 @@ class Library(abc.ABC, Generic[Entry]):
         return self._bodies[name]
 
     def portable(self, name: str, caller: Op) -> Body | None:
-        """The same, with custom gradients that work in a copy of the ops."""
+        """`body`, with custom gradients that still work in a copy of the ops."""
         return self.body(name, caller)
 
     def over_portable_ops(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """Terms that a user built on the target, as terms on the bodies that were made portable."""
+        """Terms that a user built on the target, rebuilt on its bodies with portable gradients."""
         return list(tensors)
 
     def calling(self, op: Op, bodies: Mapping[str, Body]) -> Op:
@@ -70,13 +72,20 @@ class Library(abc.ABC, Generic[Entry]):
         renames = {name: self._define(name, op, body, is_copy=True) for name, body in bodies.items()}
         return self.relinked(op, renames)
 
+    def retyped_call(
+        self, op: Op, bodies: Mapping[str, Body], results: Sequence[tuple[tf.DType, Dims]]
+    ) -> Op:
+        """`calling`, for bodies that take or give other types. The op is stateless if they all are."""
+        return with_types(self.calling(op, bodies), results, not any(map(is_stateful, bodies.values())))
+
     def relinked(self, op: Op, renames: Mapping[str, str]) -> Op:
         if not renames:
             return op
         return relinked(op, renames, ChainMap(self.defined, op.node_def.library))  # type: ignore[arg-type]
 
     def _define(self, name: str, caller: Op | None, body: Body, is_copy: bool) -> str:
-        body = with_workarounds(body, self.reached_from((), [name]))
+        old = self.body(name, caller) or Body()
+        body = with_workarounds(body, old, self.reached_from(old.callers))
         new_name, entry = self._write(name, caller, body, is_copy)
         self.defined[new_name] = entry
         self._bodies.pop(new_name, None)
@@ -90,7 +99,7 @@ class Library(abc.ABC, Generic[Entry]):
                 body = None if name in seen else self.body(name, caller)
                 seen.add(name)
                 if body is not None:
-                    pending += _calls_in(body.ops)
+                    pending += _calls_in(body.callers)
                     yield body
 
     def edited(
@@ -110,10 +119,10 @@ class Library(abc.ABC, Generic[Entry]):
             return library.relinked(op, {old: new for old, new in found.items() if new is not None})
 
         def edited_body(body: Body) -> Body:
-            return edit(map_ops(body, with_edited_callees) if _calls_in(body.ops) else body, library)
+            return edit(map_ops(body, with_edited_callees) if body.callers else body, library)
 
         def edit_functions(calls: list[tuple[str, Op | None]]) -> None:
-            # Calls may nest deeper than Python recurses. An entry has its body once its callees are done.
+            # A stack, since calls may nest deeper than Python recurses. An entry with a body is ready.
             pending: list[tuple[str, Op | None, Body | None]] = [(*call, None) for call in reversed(calls)]
             while pending:
                 name, caller, old = pending.pop()
@@ -122,8 +131,6 @@ class Library(abc.ABC, Generic[Entry]):
                     if name in recursive and new is not old:
                         warn(f"The function {name!r} calls itself, so it is unchanged. Edit its GraphDef.")
                         new = old
-                    elif new is not old:
-                        new = with_effects_of_arguments(new, library, old, self)
                     new_names[name] = None if new is old else library._define(name, caller, new, False)
                 elif name not in entered:
                     entered[name] = None
@@ -131,20 +138,23 @@ class Library(abc.ABC, Generic[Entry]):
                     if old is None:
                         new_names[name] = None
                     else:
-                        pending += [(name, caller, old), *((*c, None) for c in reversed(_calls_in(old.ops)))]
+                        pending += [
+                            (name, caller, old),
+                            *((*c, None) for c in reversed(_calls_in(old.callers))),
+                        ]
                 elif name not in new_names and not library.keeps_names:
-                    # Its calls of itself would go on reaching the old body, so the whole cycle stays.
+                    # A renamed function's calls of itself would reach the old body, so the cycle stays.
                     since = list(entered)
                     recursive.update(each for each in since[since.index(name) :] if each not in new_names)
 
-        edit_functions(_calls_in(main.ops))
+        edit_functions(_calls_in(main.callers))
         main = edited_body(main)
         edit_functions([(name, None) for name in further])
         return main, library
 
 
 def _check_the_stack(name: str) -> None:
-    """Passes that follow a call into its function recurse. Stop them while there is room to say why."""
+    """Raise a clear error before a pass that recurses into functions overflows Python's stack."""
     try:
         sys._getframe(sys.getrecursionlimit() * 4 // 5)
     except ValueError:  # the stack is not that deep
@@ -156,5 +166,4 @@ def _check_the_stack(name: str) -> None:
 
 
 def _calls_in(ops: Iterable[Op]) -> list[tuple[str, Op | None]]:
-    callers = [op for op in ops if getattr(op.node_def, "library", None) is not None]
-    return [(name, op) for op in callers for name in op.node_def.callees()]
+    return [(name, op) for op in callers_in(ops) for name in op.node_def.callees()]

@@ -25,7 +25,7 @@ IS_A_GRADIENT = "it is in a function that computes a gradient"
 
 
 class OldGradients:
-    """The gradients of one body. `from_callers` is what `held_functions` says of it."""
+    """The gradients of one body. `from_callers` is the reason that `held_functions` gives for it, if any."""
 
     def __init__(self, body: Body, from_callers: str | None = None) -> None:
         self._body, self._from_callers = body, from_callers
@@ -42,7 +42,7 @@ class OldGradients:
         """Why `op` may not get another formula, if so. `new` is that formula, over `operand` as it now is."""
         if self._from_callers is not None:
             return self._from_callers
-        if id(op) in self.traced.ops and op.type not in ACTIVATION_GRADIENTS:  # those are named on purpose
+        if id(op) in self.traced.ops and op.type not in ACTIVATION_GRADIENTS:  # a rule may name those
             return "it is a gradient op, and would no longer give the derivative of the value"
         wrappers, differentiated = self._wrappers.get(id(op), ()), self.traced.differentiated
         if any(id(wrapper) in differentiated for wrapper in wrappers) or (
@@ -61,7 +61,7 @@ class OldGradients:
         return None
 
     def obstacle_to_substituting(self, old: Tensor, new: Tensor) -> str | None:
-        """The same for a tensor that a user names. A gradient may be, and a variable may get a value."""
+        """`obstacle`, for a tensor that a user names. Gradients and variables' values may be replaced."""
         op = old.op
         is_a_value = all(each.type == "Const" or each.type in traits.INPUTS for each in postorder([new]))
         is_read = behind_identities(old).op.type in (*traits.VARIABLES, "ReadVariableOp")
@@ -96,7 +96,7 @@ class OldGradients:
         activations = [op for op in self._body.ops if id(op) in keys]
         for op in activations:
             gradients = [each for each in self.traced.gradients_of(op) if id(each) not in editor.replaced]
-            plans += [_derived_anew(editor.op(each), op, editor) for each in gradients]
+            plans += [_derived_again(editor.op(each), op, editor) for each in gradients]
         if not plans:
             return edited
         # A new gradient reads the new activation, so that must be rebuilt first.
@@ -104,7 +104,7 @@ class OldGradients:
         return carried_out(edited, plans, ops)
 
 
-def _derived_anew(gradient: Op, activation: Op, editor: Editor) -> Plan:
+def _derived_again(gradient: Op, activation: Op, editor: Editor) -> Plan:
     operand, result = editor.tensor(activation.flat[0]), editor.tensor(activation.output(0))
     name, (upstream, _) = gradient.node_def.name, read_by(gradient)
     (new,) = derivatives([result], [operand], [upstream], name)
@@ -114,7 +114,7 @@ def _derived_anew(gradient: Op, activation: Op, editor: Editor) -> Plan:
 
 
 def held_functions(program: Program) -> dict[str, str]:
-    """The functions in which no formula may change, because a gradient outside them rests on it; and why."""
+    """The reason for each function in which no formula may change, since a gradient outside rests on it."""
     library, bodies = program.library, program.bodies()
     held: dict[str, str] = {}
 
@@ -124,7 +124,7 @@ def held_functions(program: Program) -> dict[str, str]:
 
     for body in bodies:
         gradients = OldGradients(body)
-        for op in (op for op in body.ops if op.node_def.library is not None):
+        for op in body.callers:
             if op.node_def.attr.custom_gradient:
                 hold(f"{describe(op)} calls its function, and has a custom gradient", [op])
             elif (reason := gradients.obstacle(op)) is not None:
@@ -138,5 +138,5 @@ def held_functions(program: Program) -> dict[str, str]:
             held[name] = IS_A_GRADIENT
         else:
             continue
-        hold(held[name], body.ops)
+        hold(held[name], body.callers)
     return held

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from metatf.errors import TargetError
 from metatf.graph.program.body import Body
-from metatf.graph.program.program import DEFAULT_SIGNATURE, Program
+from metatf.graph.program.program import Program, default_first
 from metatf.meta.convert.conversion import metatize
 from metatf.meta.convert.reading import parse_input
 from metatf.meta.terms.core import Op, Tensor, Value, op_of
@@ -27,8 +27,8 @@ class _Missing(TargetError):
 
 
 @runtime_checkable
-class Found(Protocol):
-    """A `Match`."""
+class MatchLike(Protocol):
+    """A `Match`, which is defined in a higher layer."""
 
     @property
     def root(self) -> Value: ...
@@ -37,13 +37,13 @@ class Found(Protocol):
 
 
 @runtime_checkable
-class Reference(Protocol):
+class TensorReference(Protocol):
     """What `tensor.ref()` gives, for a tensor that is not hashable."""
 
     def deref(self) -> tf.Tensor: ...
 
 
-Place: TypeAlias = str | Value | Found | Reference | tf.Tensor | tf.Operation
+Place: TypeAlias = str | Value | MatchLike | TensorReference | tf.Tensor | tf.Operation
 """A tensor, a term, a `Match`, a signature's key, or a name: `node`, `node:1` or `node@function`."""
 SomePlace = TypeVar("SomePlace", bound=Place)
 """For the keys of a mapping, so that a dict of names alone will do."""
@@ -51,7 +51,7 @@ SomePlace = TypeVar("SomePlace", bound=Place)
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Location:
-    """A place, found."""
+    """A place that has been found: its body, and its tensor or op."""
 
     body: Body
     value: Value
@@ -99,36 +99,36 @@ def locate_all(
         if not inside and parse_input(name)[0] not in program.main.by_name:
             return _by_key(program, name, side) or [_by_name(program, name)]
         return [_by_name(program, name, inside or None)]
-    function = place.function if isinstance(place, Found) else None
+    function = place.function if isinstance(place, MatchLike) else None
     value = _term_for(place)
     for body in _main_first(program):
         if any(op is op_of(value) for op in body.ops):
             return [Location(body, value)]
     if value.name is None:
         raise TargetError(f"The term {value} is not part of the target, and has no name to look for.")
-    # It is from another reading of the target, or from before an edit.
+    # The term is from another reading of the target, or from before an edit, so look it up by name.
     known = function is not None and any(body.function == function for body in program.bodies())
     return [_by_name(program, value.name, function if known else None, op_of(value).type)]
 
 
 def _term_for(place: Place) -> Value:
-    if isinstance(place, Found):
+    if isinstance(place, MatchLike):
         return place.root
-    term = metatize(place.deref() if isinstance(place, Reference) else place)
+    term = metatize(place.deref() if isinstance(place, TensorReference) else place)
     if not isinstance(term, Tensor | Op):
         raise TargetError(f"A place is a name, a tensor, a term or a match, not a {type(place).__name__}.")
     return term
 
 
 def _main_first(program: Program) -> Iterable[Body]:
-    """The bodies, without reading any function unless the main graph does not do."""
+    """The program's bodies. No function is read if the caller stops at the main graph."""
     yield program.main
     yield from program.bodies()[1:]
 
 
 def _by_key(program: Program, key: str, side: Side | None) -> list[Location]:
     found = []
-    for signature_key in sorted(program.signatures, key=lambda each: each != DEFAULT_SIGNATURE):
+    for signature_key in default_first(program.signatures):
         signature = program.signatures[signature_key]
         sides = {"inputs": signature.inputs, "outputs": signature.outputs}
         found_in = {each: tensors[key] for each, tensors in sides.items() if key in tensors}
@@ -166,7 +166,7 @@ def _by_name(
 
 
 def _hint(program: Program, node: str) -> str:
-    """The names that come nearest to one that is missing; or else those by which the program is run."""
+    """A sentence with the names nearest to a missing one, or else with the program's keys or inputs."""
     keys = [key for each in program.signatures.values() for key in (*each.inputs, *each.outputs)]
     names = list(dict.fromkeys([*keys, *(name for body in program.bodies() for name in body.by_name)]))
     in_a_scope = [name for name in names if f"/{node.lower()}/" in f"/{name.lower()}/"]

@@ -1,32 +1,44 @@
 """Finds the plain numbers in a graph's arithmetic, and tells which are parts of a layer's formula.
 
-Python may have computed any other number from a fixed size.
+Any other number may have been computed from a fixed size, by the Python code that was traced.
 """
 
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
 
+from metatf.graph.program.body import Body
+from metatf.graph.program.dataflow import Consumers, consumers_in, downstream, nearby, producers
+from metatf.graph.program.tensors import is_inexact, is_numeric
 from metatf.meta.facts import dims_of, fill_of
 from metatf.meta.terms.core import Op, Tensor
 from metatf.meta.terms.traversal import postorder
 from metatf.ops import traits
-
-ELEMENTWISE = traits.SHAPE_PRESERVING | traits.BROADCASTING | {"AddN", "ClipByValue"}
-SHAPE_READERS = frozenset(["Rank", "Shape", "ShapeN", "Size"])
+from metatf.ops.families import (
+    SUMS,
+    Contraction,
+    Convolution,
+    Elementwise,
+    Gather,
+    ShapeReader,
+    TransposedConvolution,
+)
 
 _ADD, _SUB = traits.versions_of("Add"), frozenset(["Sub"])
 _SCALE = frozenset(["Div", "DivNoNan", "Mul", "RealDiv"])
 _SHIFT = _ADD | {"BiasAdd"}
-_BOUND = frozenset(["ClipByValue", "Maximum", "Minimum"])
+_BOUND = Elementwise.where(clips=True)
 _MOVES = frozenset(["BiasAdd", "ExpandDims", "Identity", "Reshape", "Transpose"])
-_TAKE_FILLS = ELEMENTWISE | {"BiasAdd", "ConcatV2"}
+_TAKE_FILLS = Elementwise.types | {"BiasAdd", "ConcatV2"}
 _GATES = frozenset(["Cast", "Sigmoid"])
+
+_CONVOLUTIONS = Convolution.where(is_depthwise=False) | TransposedConvolution.types
+_WEIGHTED = Contraction.types | Gather.types | {"ResourceGather"}
+"""Products and embeddings, which networks scale by the root of a width."""
 
 _Formula = Sequence[tuple[Collection[str], float]]
 """The type of op and the number of each step. A scale may be written as its reciprocal."""
@@ -47,10 +59,10 @@ _LARGEST_EPSILON = 1.01e-3
 _LEAST_MASK = 9984
 """A mask adds -10,000 or less, as bfloat16 rounds it."""
 RESIDUAL_SCALES = (0.1, 0.17, 0.2)
-"""Those of Inception-ResNet."""
+"""The factors by which Inception-ResNet scales its residual branches."""
 
 
-class Number(NamedTuple):
+class PlainNumber(NamedTuple):
     """A constant that an op computes with, and that is no part of a known formula."""
 
     op: Op
@@ -58,59 +70,54 @@ class Number(NamedTuple):
     """Its magnitude."""
     dtype: tf.DType
     is_usual: bool
-    """Whether layers have such a number there: an epsilon, a 1, a mask's value, the root of a width."""
+    """Whether layers commonly have such a number there: an epsilon, a 1, a mask's value, a width's root."""
 
 
-def plain_numbers(ops: Sequence[Op]) -> list[Number]:
+def plain_numbers(body: Body) -> list[PlainNumber]:
     """The numbers of a body, but for those of activations, norms, dropout and the scaling of pixels."""
-    if {op.type for op in ops}.isdisjoint({"Const", *SHAPE_READERS}):
+    if body.types.isdisjoint({"Const", *ShapeReader.types}):
         return []
-    readers: defaultdict[int, list[Op]] = defaultdict(list)
-    data = data_ops(ops)
-    constant: set[int] = set()
-    static: set[int] = set()  # the constants, and what is made of them and of shapes
-    for op in ops:
-        sources = {id(tensor.op) for tensor in op.flat}
-        for source in sources:
-            readers[source].append(op)
-        is_derived = bool(sources) and op.op_def.schema.pure
-        if op.type == "Const" or (is_derived and sources <= constant):
-            constant.add(id(op))
-        if op.type == "Const" or op.type in SHAPE_READERS or (is_derived and sources <= static):
-            static.add(id(op))
-    ends = [op for op in ops if id(op) in data or (op.type == "Identity" and not readers[id(op)])]
+    ops, readers, data = body.ops, consumers_in(body.ops), data_ops(body.ops)
+    constant, static = _computed_from(body, {"Const"}), _computed_from(body, {"Const", *ShapeReader.types})
+    ends = [op for op in ops if id(op) in data or (op.type == "Identity" and not readers(op))]
     used = set(map(id, postorder(ends)))  # not what only initializes a variable
 
     def neighbours(op: Op) -> list[Op]:
-        return [each for each in (*(t.op for t in op.flat), *readers[id(op)]) if id(each) not in constant]
+        near = (*producers(op), *readers(op))
+        return [each for each in near if id(each) not in constant and each.type in _TAKE_FILLS]
 
-    found: dict[int, list[Number]] = {}
+    found: dict[int, list[PlainNumber]] = {}
     for op in ops:
         if id(op) not in used or (op.type == "IdentityN" and op.node_def.attr.custom_gradient):
             continue
-        takes_integers = op.type in ELEMENTWISE and (id(op) in data or not readers[id(op)])
-        operands = [t for t in op.flat if id(t.op) in static and (takes_integers or _is_inexact(t))]
+        takes_integers = op.type in Elementwise.types and (id(op) in data or not readers(op))
+        operands = [t for t in op.flat if id(t.op) in static and (takes_integers or is_inexact(t))]
         numbers = [
-            Number(op, value, tensor.dtype, _is_usual(op, tensor, value, readers[id(op)]))
+            PlainNumber(op, value, tensor.dtype, _is_usual(op, tensor, value, readers(op)))
             for tensor in operands
             if (value := _number_in(op, tensor)) is not None
         ]
-        is_a_step = id(op) in constant and readers[id(op)]  # to a number that its readers will show
+        is_a_step = id(op) in constant and readers(op)  # towards a number that is found at its readers
         if numbers and not (is_a_step and fill_of(op.output(0)) is not None):
             found[id(op)] = numbers
     for op in ops:
         if formula := _formula_at(op, found.get(id(op), ()), readers):
-            _claim(formula, list(_around(op, neighbours)), found)
+            _claim(formula, nearby([op], neighbours, _FORMULA_STEPS), found)
     return [number for numbers in found.values() for number in numbers]
 
 
-def data_ops(ops: Iterable[Op]) -> set[int]:
+def _computed_from(body: Body, types: Iterable[str]) -> set[int]:
+    """The identities of the ops of these types, and of the pure ops that are computed from those alone."""
+    found = set(map(id, body.of_type(types)))
+    for op in body.ops:
+        if op.flat and op.op_def.schema.pure and found.issuperset(map(id, producers(op))):
+            found.add(id(op))
+    return found
+
+
+def data_ops(ops: Sequence[Op]) -> set[int]:
     """The identities of the ops that depend on the values that callers pass, and not just on their shapes."""
-    data: set[int] = set()
-    for op in ops:
-        if is_input(op) or (op.type not in SHAPE_READERS and any(id(each.op) in data for each in op.flat)):
-            data.add(id(op))
-    return data
+    return downstream(ops, filter(is_input, ops), lambda op: op.type not in ShapeReader.types)
 
 
 def is_input(op: Op) -> bool:
@@ -127,26 +134,25 @@ def is_among(number: float | None, dtype: tf.DType, values: Iterable[float]) -> 
     )
 
 
-def _is_inexact(tensor: Tensor) -> bool:
-    return tensor.dtype is not None and (tensor.dtype.is_floating or tensor.dtype.is_complex)
-
-
-def _fill(tensor: Tensor) -> float | None:
-    is_a_number = _is_inexact(tensor) or (tensor.dtype is not None and tensor.dtype.is_integer)
-    value = fill_of(tensor) if is_a_number else None
+def magnitude_of(tensor: Tensor) -> float | None:
+    """The absolute value of a numeric constant that has one finite value throughout."""
+    value = fill_of(tensor) if is_numeric(tensor) else None
     return None if value is None or not math.isfinite(abs(value)) else float(abs(value))
 
 
 def _scalar(tensor: Tensor) -> float | None:
-    return _fill(tensor) if dims_of(tensor) == () else None
+    return magnitude_of(tensor) if dims_of(tensor) == () else None
 
 
 def _number_in(op: Op, operand: Tensor) -> float | None:
-    """A scalar, or a tensor of one value that cannot be a weight: neither of one unit, nor untrained."""
+    """The magnitude of a scalar operand, or of a tensor of one value that cannot be a layer's weights.
+
+    Weights have one value if the layer has one unit, or if they are untrained zeros or ones.
+    """
     dims = dims_of(operand)
     if dims != () and (op.type not in _TAKE_FILLS or (dims_of(op.output(0)) or (1,))[-1] == 1):
         return None
-    value, is_single = _fill(operand), dims is not None and set(dims) <= {1}
+    value, is_single = magnitude_of(operand), dims is not None and set(dims) <= {1}
     if value == 0:
         is_an_offset = op.type in _ADD and _comes_from(op, lambda each: each.type in _SCALE, ())
         return 0 if is_single and op.type in _ADD | _SUB | _SCALE and not is_an_offset else None
@@ -154,8 +160,8 @@ def _number_in(op: Op, operand: Tensor) -> float | None:
     return None if is_untrained and not is_single else value
 
 
-def _formula_at(op: Op, numbers: Sequence[Number], readers: Mapping[int, Sequence[Op]]) -> _Formula:
-    """The formula that `op` is the heart of."""
+def _formula_at(op: Op, numbers: Sequence[PlainNumber], readers: Consumers) -> _Formula:
+    """The steps of the known formula that `op` is the characteristic op of, if there is one."""
 
     def has(types: Collection[str], *values: float) -> bool:
         return op.type in types and any(is_among(each.value, each.dtype, values) for each in numbers)
@@ -163,19 +169,19 @@ def _formula_at(op: Op, numbers: Sequence[Number], readers: Mapping[int, Sequenc
     if op.type in ("Erf", "Erfc"):
         return _GELU
     if op.type == "Relu6" and (shift := op.flat[0].op).type in _SHIFT:
-        later = [each for reader in readers[id(op)] for each in (reader, *readers[id(reader)])]
-        is_a_gate = any(each.type == "Mul" and {*map(_fill, each.flat)} == {None} for each in later)
-        return _HARD_SIGMOID if is_a_gate or 3 in map(_fill, shift.flat) else ()  # the 3 may be in a bias
-    if op.type in _ADD | _BOUND and any(each.type in ("Rsqrt", "Sqrt") for each in readers[id(op)]):
+        later = [each for reader in readers(op) for each in (reader, *readers(reader))]
+        is_a_gate = any(each.type == "Mul" and {*map(magnitude_of, each.flat)} == {None} for each in later)
+        return (
+            _HARD_SIGMOID if is_a_gate or 3 in map(magnitude_of, shift.flat) else ()
+        )  # the 3 may be in a bias
+    if op.type in _ADD | _BOUND and any(each.type in ("Rsqrt", "Sqrt") for each in readers(op)):
         return [([op.type], each.value) for each in numbers if each.value <= _LARGEST_EPSILON]
     if op.type == "Mul" and any(_is_the_gate_of(*pair) for pair in (op.flat, op.flat[::-1])):
         return _SWISH
     if op.type == "RealDiv" and op.flat[1].op.type == "Maximum" and op.flat[1].op.flat[0].op.type == "Sqrt":
-        means = filter(None, map(_fill, op.flat[0].op.flat)) if op.flat[0].op.type == "Sub" else ()
-        return [
-            *((_SCALE, each.value) for each in numbers),
-            *((_SUB, mean) for mean in means),
-        ]  # Normalization
+        # Keras's `Normalization`
+        means = filter(None, map(magnitude_of, op.flat[0].op.flat)) if op.flat[0].op.type == "Sub" else ()
+        return [*((_SCALE, each.value) for each in numbers), *((_SUB, mean) for mean in means)]
     if has(_SCALE, _CUBIC):
         return _TANH_GELU
     if has(_SCALE, *_PIXEL_RANGES):
@@ -184,7 +190,7 @@ def _formula_at(op: Op, numbers: Sequence[Number], readers: Mapping[int, Sequenc
         return [(_ADD | _SUB, 1)]
     if has(_BOUND, 1) and _comes_from(op, lambda each: each.type in _ADD and 0.5 in map(_scalar, each.flat)):
         return _OLD_HARD_SIGMOID
-    if op.type in ("GreaterEqual", "Less") and numbers and _comes_from(op, _is_a_draw, ELEMENTWISE):
+    if op.type in ("GreaterEqual", "Less") and numbers and _comes_from(op, _is_a_draw, Elementwise.types):
         return [([op.type], numbers[0].value), (_SCALE, 1 - numbers[0].value), (_SCALE, numbers[0].value)]
     if has(_SUB, 1) and _scalar(op.flat[0]) == 1 and _comes_from(op, lambda each: each.type in _GATES):
         return [(_SUB, 1)]
@@ -209,26 +215,13 @@ def _comes_from(op: Op, is_source: Callable[[Op], bool], through: Collection[str
     return any(map(is_source, _sources(op, through)))
 
 
-def _sources(op: Op, through: Collection[str]) -> Iterator[Op]:
-    """The ops that make the operands of `op`, and those a few steps of some types before them."""
-    ring = [tensor.op for tensor in op.flat]
-    for _ in range(_FORMULA_STEPS):
-        yield from ring
-        ring = [tensor.op for each in ring if each.type in through for tensor in each.flat]
+def _sources(op: Op, through: Collection[str]) -> list[Op]:
+    """The ops that make the operands of `op`, and a few steps further back `through` ops of some types."""
+    return nearby(producers(op), lambda it: producers(it) if it.type in through else (), _FORMULA_STEPS - 1)
 
 
-def _around(op: Op, neighbours: Callable[[Op], list[Op]]) -> Iterator[Op]:
-    """The elementwise ops a few steps from `op`, the nearest first."""
-    seen, ring = {id(op)}, [op]
-    for _ in range(_FORMULA_STEPS + 1):
-        yield from ring
-        near = {id(other): other for each in ring for other in neighbours(each) if other.type in _TAKE_FILLS}
-        ring = [other for key, other in near.items() if key not in seen]
-        seen |= near.keys()
-
-
-def _claim(formula: _Formula, near: Sequence[Op], found: dict[int, list[Number]]) -> None:
-    """Take one number from `found` for each step, so that a second one like it is still seen."""
+def _claim(formula: _Formula, near: Sequence[Op], found: dict[int, list[PlainNumber]]) -> None:
+    """Remove from `found` one number for each step of a formula, so that a second one like it stays."""
     for types, value in formula:
         for numbers in (found.get(id(op), []) for op in near if op.type in types):
             if taken := [at for at, each in enumerate(numbers) if is_among(each.value, each.dtype, [value])]:
@@ -248,18 +241,18 @@ def _is_usual(op: Op, operand: Tensor, value: float, readers: Sequence[Op]) -> b
         return value in (6, *_PIXEL_RANGES)
     if op.type in _ADD | _SUB:
         return is_among(value, operand.dtype, [127.5, 128] if _takes_an_input(op) else [127.5])
-    if op.type not in _SCALE or not _is_inexact(operand):
+    if op.type not in _SCALE or not is_inexact(operand):
         return False
     usual: list[float] = [*map(_terms_in, others)]
     if _takes_an_input(op):
         usual += [128, 256]
     is_added = op.type == "Mul" and value < 1 and any(each.type in _ADD for each in readers)
-    if is_added and _comes_from(op, lambda each: each.type.startswith("Conv"), _MOVES | _ADD):
+    if is_added and _comes_from(op, lambda each: each.type in _CONVOLUTIONS, _MOVES | _ADD):
         usual += RESIDUAL_SCALES
     for source in _sources(op, _MOVES | _ADD):
         if source.type == "Sum":
             usual += _widths(source.flat[:1])
-        elif source.type.endswith(("MatMul", "MatMulV2", "MatMulV3", "Einsum", "Gather", "GatherV2")):
+        elif source.type in _WEIGHTED:
             usual += map(math.sqrt, _widths([*others, *source.flat]))
     return is_among(value, operand.dtype, usual)
 
@@ -277,6 +270,6 @@ def _is_round(value: float, dtype: tf.DType) -> bool:
 def _terms_in(total: Tensor) -> int:
     """The count of tensors that were added up, by which an average divides."""
     count = 1
-    while total.op.type in traits.SUMS and all(dims_of(each) == dims_of(total) for each in total.op.flat):
+    while total.op.type in SUMS and all(dims_of(each) == dims_of(total) for each in total.op.flat):
         count, total = count + len(total.op.flat) - 1, total.op.flat[0]
     return count

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 import tensorflow as tf
 from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef, SignatureDef
 
 from metatf.errors import TargetError
-from metatf.graph.program.argument_effects import with_effects_of_arguments
 from metatf.graph.program.body import Body, distinct
 from metatf.graph.program.library import Library
 from metatf.graph.program.state import State
-from metatf.graph.program.workarounds import with_workarounds
+from metatf.graph.program.tensors import spec_for
+from metatf.graph.program.workarounds.final_pass import with_workarounds
 from metatf.meta.terms.core import Op, Value, op_of
 from metatf.meta.terms.traversal import postorder
 from metatf.ops.library import suggestion
@@ -29,7 +28,7 @@ class Signature:
     inputs: Mapping[str, str]
     outputs: Mapping[str, str]
     definition: SignatureDef | None = dataclasses.field(default=None, compare=False, repr=False)
-    """What it was read from, which has its method's name and its defaults."""
+    """The message that it was read from, which has its method's name and its defaults."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,11 +52,11 @@ class Program:
     signatures: Mapping[str, Signature] = dataclasses.field(default_factory=dict)
     state: State = dataclasses.field(default_factory=State)
     exports: Mapping[str, Export] = dataclasses.field(default_factory=dict)
-    """By the function's name."""
+    """The saved functions beside the signatures, by name."""
     renamed: Mapping[str | None, Mapping[str, str]] = dataclasses.field(default_factory=dict)
     """The new names of the nodes that an edit renamed, by function. `None` is the main graph."""
     merged: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    """The tensor that stands for each input and output of a signature that now shares another's nodes."""
+    """For each tensor of a signature that was merged into another, the tensor that now stands for it."""
     is_primary: bool = True
     """False for a SavedModel's further meta graphs, which may lack the places that an edit names."""
     brought_gradients: MetaGraphDef | None = None
@@ -66,13 +65,13 @@ class Program:
     def bodies(self) -> list[Body]:
         """The main graph, the functions that the signatures run, and then the others."""
         served = list(self.served_functions())
-        others = self.library.reached_from(self.main.ops, self.library.uncalled())
+        others = self.library.reached_from(self.main.callers, self.library.uncalled())
         return [self.main, *{body.function: body for body in (*served, *others)}.values()]
 
     def served_functions(self) -> Iterable[Body]:
         """The functions that the signatures run; without signatures, all that the main graph calls."""
-        if self.main.has_arguments or not self.signatures:
-            return self.library.reached_from(self.main.ops)
+        if self.main.has_arguments or not self.signatures or not self.main.callers:
+            return self.library.reached_from(self.main.callers)
         return self.library.reached_from(postorder(self.outputs_of(*self.signatures.values())))
 
     def map(self, edit: Callable[[Body], Body], only_called: bool = False) -> Program:
@@ -87,15 +86,6 @@ class Program:
         """`map`, for an edit that reads or defines functions."""
         main, library = self.library.edited(self.main, edit, () if only_called else self.library.uncalled())
         return dataclasses.replace(self, main=main, library=library)
-
-    def changed(self, change: Callable[[Program], Program]) -> Program:
-        """What `change` makes of the program, fit to be written."""
-        new = change(self)
-        if new.main is self.main:
-            return new
-        main = with_effects_of_arguments(new.main, new.library, self.main, self.library)
-        earlier = itertools.chain([self.main], self.library.reached_from(self.main.ops))
-        return new.with_main(with_workarounds(main, earlier))
 
     def with_main(self, main: Body) -> Program:
         return dataclasses.replace(self, main=main)
@@ -123,23 +113,34 @@ class Program:
         if key is None:
             raise TargetError(f"The model has no default signature. Choose one of {', '.join(keys)}.")
         if key not in keys:
-            hint = suggestion(key, keys) or f" It has {', '.join(keys)}."
-            raise TargetError(f"The model has no signature {key!r}.{hint}")
+            raise TargetError(f"The model has no signature {key!r}.{choices(key, keys)}")
         return key
 
     def signature(self, key: str | None = None) -> Signature:
-        """A signature. A graph that has none takes its placeholders, and gives what nothing consumes."""
+        """A signature. That of a graph with none takes the placeholders, and gives what nothing consumes."""
         key = self.signature_key(key)
         if self.signatures:
             return self.signatures[key]
-        listed = {name.partition(":")[0] for each in self.state.variables.values() for name in each.nodes}
-        ignored = {*listed, *self.state.variables, *self.state.assets}
+        ignored = {*self.state.variable_nodes, *self.state.assets}
         consumed = {id(dep) for op in self.main.ops for dep in op.deps}
         ends = [op for op in distinct(map(op_of, self.main.outputs)) if id(op) not in consumed]
         outputs = [op for op in ends if op.name not in ignored and _gives_data(op)]
         needed = set(map(id, postorder(outputs)))
         inputs = [op for op in self.main.inputs if not op.flat and (id(op) in needed or not outputs)]
-        return Signature(_by_name(inputs), _by_name(outputs))
+        return Signature(keyed_by_node(inputs), keyed_by_node(outputs))
+
+
+def input_specs_of(program: Program) -> dict[str, tf.TensorSpec]:
+    """What the default signature takes, by key."""
+    return {key: spec_for(program.main.tensor(name), key) for key, name in program.signature().inputs.items()}
+
+
+def applied(change: Callable[[Program], Program], program: Program) -> Program:
+    """What `change` makes of `program`, ready to write. Its functions got their workarounds when defined."""
+    new, old = change(program), program.main
+    if new.main is old:
+        return new
+    return new.with_main(with_workarounds(new.main, old, program.library.reached_from(old.callers)))
 
 
 def _gives_data(op: Op) -> bool:
@@ -151,7 +152,20 @@ def _gives_data(op: Op) -> bool:
     return not is_plumbing and any(tensor.dtype != tf.resource for tensor in op.outputs)
 
 
-def _by_name(ops: Iterable[Op]) -> dict[str, str]:
-    """The name of each output, by a key made from it."""
+def keyed_by_node(ops: Iterable[Op]) -> dict[str, str]:
+    """The name of each output of `ops` that is no handle, by a key made from its node's name."""
     tensors = [tensor for op in ops for tensor in op.outputs if tensor.dtype != tf.resource]
-    return {t.op.name + (f"_{t.value_index}" if t.value_index else ""): str(t.name) for t in tensors}
+    return {key_for(tensor.op.name, tensor.value_index): str(tensor.name) for tensor in tensors}
+
+
+def key_for(node: str, index: int) -> str:
+    return f"{node}_{index}" if index else node
+
+
+def default_first(keys: Iterable[str]) -> list[str]:
+    return sorted(keys, key=lambda key: key != DEFAULT_SIGNATURE)
+
+
+def choices(wrong: str, known: Collection[str]) -> str:
+    """A sentence for an error: the nearest of the `known` keys, or else all of them."""
+    return suggestion(wrong, known) or f" It has {', '.join(known) or 'none'}."

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from metatf.graph.program.body import Body, distinct, map_ops, no_op, tidied, with_name
 from metatf.graph.program.program import Program, Signature
@@ -12,7 +12,7 @@ from metatf.graph.program.state import ANONYMOUS_TABLES, State, Variable, makes_
 from metatf.graph.program.tables import RESTORE_TABLES, restoring_ops, shared_between_runs, with_its_values
 from metatf.meta.convert.writing import Names
 from metatf.meta.terms.core import Op, Value, op_of
-from metatf.meta.terms.traversal import postorder
+from metatf.meta.terms.traversal import postorder, reachable
 from metatf.ops import traits
 
 
@@ -22,7 +22,7 @@ def pruned(
     effects: Iterable[Op] = (),
     kept: Iterable[str] = (),
 ) -> Program:
-    """The program with these signatures and `kept` nodes alone. Its target writes its saver anew."""
+    """The program with only these signatures, `effects` and `kept` nodes. It gets a new saver on writing."""
     main, state, effects = program.main, program.state, tuple(effects)
     outputs = program.outputs_of(*signatures.values())
     fed = [main.tensor(name) for signature in signatures.values() for name in signature.inputs.values()]
@@ -35,7 +35,7 @@ def pruned(
         for name, variable in state.variables.items()
         if name in used or (name in main.by_name and resource_of(main.by_name[name]) in resources)
     }
-    listed = [main.lookup(node) for name, each in variables.items() for node in (name, *each.nodes)]
+    listed = list(map(main.lookup, State(variables).variable_nodes))
     arguments = distinct(tensor.op for tensor in fed if tensor.op.type in traits.INPUTS)
     others = [
         op
@@ -54,13 +54,13 @@ def pruned(
     )
     constants = {name: value for name, value in state.constants.items() if name in used}
     state = State(variables, constants, (), tuple(op.name for op in initializers), assets, is_of_a_part=True)
-    if initializers and any(op.type in ANONYMOUS_TABLES for op in body.ops):
+    if initializers and body.types & ANONYMOUS_TABLES:
         body = map_ops(body, shared_between_runs)
     return dataclasses.replace(program, main=tidied(main, body), signatures=signatures, state=state)
 
 
 def _without_borrowed_values(variable: Variable, main: Body, resources: Collection[object]) -> Variable:
-    """A saved variable loses an initializer that reads another one, or that cuts it out of a constant."""
+    """A saved variable, without its initializer if that would bring along another variable or more data."""
 
     def is_borrowed(op: Op) -> bool:
         if op.type == "Const" and op.dtypes == (variable.dtype,):
@@ -102,14 +102,10 @@ def _needed_initializers(program: Program, roots: list[Value]) -> list[Op]:
     return found
 
 
-def _steps(initializer: Op) -> Iterator[Op]:
+def _steps(initializer: Op) -> list[Op]:
     """The ops that a tree of `NoOp`s waits on."""
-    pending = [initializer]
-    for op in pending:
-        if op.type == "NoOp":
-            pending += op.control_inputs
-        else:
-            yield op
+    tree = reachable([initializer], lambda op: op.control_inputs if op.type == "NoOp" else ())
+    return [op for op in tree if op.type != "NoOp"]
 
 
 def _resources_in(program: Program, roots: list[Value]) -> set[tuple[str, str | int]]:

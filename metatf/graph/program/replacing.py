@@ -1,4 +1,4 @@
-"""Puts terms that were written over a body's own ops in the place of some of those."""
+"""Replaces some of a body's tensors and ops by terms that are written over the body's own ops."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def carried_out(
     fixed: Container[int] = (),
     editor: Editor | None = None,
 ) -> Body:
-    """The body with the replacements made. Its `ops` are rebuilt over them, but for the `fixed` ones."""
+    """The body with the `plans` applied. `ops` are rebuilt over the new terms, but for the `fixed` ones."""
     by_op: dict[int, dict[int | None, Value]] = {}
     for plan in plans:
         for old, new in plan:
@@ -43,4 +43,4 @@ def carried_out(
             editor.ops[id(op)] = op_of(values.pop(None))
         for output, value in values.items():
             editor.replace(op, output, value)
-    return editor.finish(body)
+    return editor.finish(body, is_partial=True)

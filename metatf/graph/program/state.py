@@ -22,7 +22,7 @@ ANONYMOUS_TABLES = frozenset(
 
 
 class Readable(Protocol):
-    """An array that is not read until it is needed. What it gives is read-only, and nothing changes it."""
+    """An array that is not read until it is needed. The array is read-only, and never changes."""
 
     def read(self) -> np.ndarray: ...
 
@@ -44,7 +44,7 @@ class Variable:
     part: str = ""
     """Which slice of the tensor under that key it is, if it is not the whole."""
     nodes: tuple[str, ...] = ()
-    """The nodes that a version 1 graph lists with it, such as its initializer."""
+    """The names of the nodes that a version 1 graph lists with it, its initializer first."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Restorer:
 
     op: Op
     values: Mapping[int, Readable]
-    """What the checkpoint gives it, by the position of the input."""
+    """The entry of the checkpoint for each of its inputs, by position."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +71,7 @@ class FrozenFunction:
 
     body: Body
     constants: Mapping[int, str]
-    """Their nodes in the main graph, by their positions among the captures."""
+    """The main graph's node for each such constant, by its position among the captures."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -85,11 +85,16 @@ class State:
     initializers: tuple[str, ...] = ()
     """The ops that run once, after the checkpoint is restored."""
     assets: Mapping[str, File] = dataclasses.field(default_factory=dict)
-    """The nodes that are fed the path of a file for that, and the file."""
+    """The file for each node that is fed a file's path on loading."""
     is_of_a_part: bool = False
     """Whether the program was cut out of a model, and so must carry nothing else of that."""
     frozen_functions: Mapping[str, FrozenFunction] = dataclasses.field(default_factory=dict)
     """What `freeze` has just made of the saved functions, by their names."""
+
+    @property
+    def variable_nodes(self) -> list[str]:
+        """The variables' own nodes, and those that are listed with them."""
+        return [node for name, each in self.variables.items() for node in (name, *each.nodes)]
 
 
 class Weights(Mapping[str, np.ndarray]):

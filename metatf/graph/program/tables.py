@@ -1,4 +1,4 @@
-"""Lookup tables: how a program that loses its saver goes on filling each kind of them."""
+"""Lookup tables: which ops fill them, and how a program that loses its saver keeps their contents."""
 
 from __future__ import annotations
 
@@ -25,27 +25,32 @@ RESTORE_TABLES = "restore_tables"
 """The name of the op that fills mutable tables from constants. A graph file declares no init op."""
 _IN_RESTORE_TABLES = re.compile(rf"(^|/){RESTORE_TABLES}((_\d+)*|/fill(_\d+)*)$")
 
+STATIC_TABLES = ("HashTable", "HashTableV2")
+TABLE_FILLS = frozenset(
+    op for op in dir(tf.raw_ops) if op.startswith(("InitializeTable", "LookupTableImport"))
+)
+
 
 def is_mutable_table(op: Op) -> bool:
     return "Mutable" in op.type and "HashTable" in op.type
 
 
 def restoring_ops(ops: Iterable[Op]) -> tuple[Op, ...]:
-    """Those that fill mutable tables from constants. Their names tell, since those outlast other edits."""
-    named = [op for op in ops if RESTORE_TABLES in (name := str(op.name)) and _IN_RESTORE_TABLES.search(name)]
+    """The ops that fill mutable tables from constants. They are known by their names, which edits keep."""
+    named = [op for op in ops if op.guarded and _IN_RESTORE_TABLES.search(str(op.name))]
     steps = [step for op in named for step in (op.control_inputs if op.type == "NoOp" else [op])]
     return distinct(op for op in steps if op.op_def.schema.has_effect)
 
 
 def restorer_of(table: Op, keys: Readable, values: Readable) -> Restorer:
-    """What a saver would do for `table`."""
+    """The op by which a saver would fill `table` with these keys and values."""
     attr = table.node_def.attr
     given = [placeholder(attr[key], None, None).output(0) for key in ("key_dtype", "value_dtype")]
     return Restorer(mt.LookupTableImportV2(table.output(0), *given), {1: keys, 2: values})
 
 
 def with_its_values(restorer: Restorer) -> Op:
-    """The op, with what it would take from the checkpoint as constants."""
+    """The restorer's op, with constants for what it would take from the checkpoint."""
     op, values = restorer.op, {at: each.read() for at, each in restorer.values.items()}
     table = behind_identities(op.flat[0]).op
     if op.type.startswith("LookupTableImport") and is_mutable_table(table):
@@ -58,7 +63,7 @@ def with_its_values(restorer: Restorer) -> Op:
 
 
 def _entries(table: Op, keys: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The keys and values in a dense table's buckets. TensorFlow imports no buckets of a known shape."""
+    """The keys and values in a dense table's buckets, since TensorFlow cannot import constant buckets."""
     in_use = np.ones(len(keys), bool)
     for marker in map(value_of, table.flat):  # the keys of an empty bucket, and of a deleted one
         if marker is None:
@@ -73,7 +78,7 @@ def _entries(table: Op, keys: np.ndarray, values: np.ndarray) -> tuple[np.ndarra
 
 
 def shared_between_runs(op: Op) -> Op:
-    """`op`; for an anonymous table, one with a name. A Session makes the former anew, empty, in every run."""
+    """`op`, or a named table in place of an anonymous one, which a Session would make anew in every run."""
     if op.type not in ANONYMOUS_TABLES:
         return op
     node, op_def = op.node_def, TFlowMetaOpDef(f"{op.type.removeprefix('Anonymous')}V2")

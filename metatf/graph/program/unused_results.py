@@ -6,24 +6,22 @@ An unused result or argument keeps its position, and becomes `False`.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 import tensorflow as tf
 
 from metatf.graph.program.body import Body, Editor, distinct, named_constant, placeholder, tidied
-from metatf.graph.program.calls import CALLERS, functions_of, with_types
+from metatf.graph.program.calls import CALLERS, functions_of
+from metatf.graph.program.control_edges import with_controls, without_redundant_controls
 from metatf.graph.program.library import Library
-from metatf.graph.program.ordering import without_idle_edges
-from metatf.meta.facts import dims_of
-from metatf.meta.terms import loops
+from metatf.meta.facts import Dims, dims_of
 from metatf.meta.terms.core import Op, Tensor, Value, make_op, op_of
 from metatf.meta.terms.keys import identity_of
-from metatf.meta.terms.rebuilding import with_inputs
 from metatf.meta.terms.traversal import postorder
 from metatf.ops import traits
 
 CHECKS = frozenset(["Assert", "CheckNumerics", "CheckNumericsV2", "PrintV2"])
-"""The effects that change no state."""
+"""The ops that have an effect but change no state."""
 _LOOP_COUNTERS = (0, 1)
 """TensorFlow differentiates a loop by its first two variables: the count of steps, and its bound."""
 
@@ -58,35 +56,34 @@ def without_unused_results(body: Body, library: Library) -> Body:
         new = editor.rebuild(op)
         if id(op) in plans:
             editor.ops[id(op)] = _calling(new, plans[id(op)], library)
-    return tidied(body, without_idle_edges(editor.finish(body))) if plans else body
+    return tidied(body, without_redundant_controls(editor.finish(body))) if plans else body
+
+
+def effect_types(op: Op, library: Library) -> set[str]:
+    """The types of the ops with effects among `op` and the functions that it calls."""
+    ops = op, *(each for inner in library.reached_from([op]) for each in inner.ops)
+    return {each.type for each in ops if each.op_def.schema.has_effect and each.type not in CALLERS}
 
 
 def _without_waits_for_reads(body: Body, library: Library) -> Body:
-    """Tracing has results wait for each call that reads a variable. With no write, that orders nothing."""
-
-    def effects_of(op: Op) -> set[str]:
-        ops = op, *(each for inner in library.reached_from([op]) for each in inner.ops)
-        return {each.type for each in ops if each.op_def.schema.has_effect and each.type not in CALLERS}
-
-    effects = {id(op): effects_of(op) for op in body.ops if op.op_def.schema.has_effect}
-    if any(op.type in traits.FLOW for op in body.ops) or not all(map(CHECKS.issuperset, effects.values())):
+    """`body`, in which ops wait only for checks, if it writes nothing. Tracing makes them wait for reads."""
+    effects = {id(op): effect_types(op, library) for op in body.ops if op.op_def.schema.has_effect}
+    if body.types & traits.FLOW or not all(map(CHECKS.issuperset, effects.values())):
         return body
-    editor = Editor()
-    checks: dict[int, tuple[Op, ...]] = {}
-    """For each op, the nearest ops that it depends on and that check or print something."""
+    nearest: dict[int, tuple[Op, ...]] = {}
+
+    def checks_before(ops: Iterable[Op]) -> tuple[Op, ...]:
+        return distinct(check for op in ops for check in nearest[id(op)])
+
     for op in body.ops:
-        new = editor.rebuild(op)
-        waits = distinct(check for control in op.control_inputs for check in checks[id(control)])
-        if list(map(id, waits)) != list(map(id, op.control_inputs)):
-            editor.ops[id(op)] = with_inputs(new, new.flat, tuple(map(editor.op, waits)))
-        before = distinct(check for dep in op.deps for check in checks[id(dep)])
-        checks[id(op)] = (op,) if effects.get(id(op)) else before
-    staying = distinct(check for op in body.effects for check in checks[id(op)])
-    return editor.finish(dataclasses.replace(body, effects=staying) if body.effects else body)
+        nearest[id(op)] = (op,) if effects.get(id(op)) else checks_before(op.deps)
+    if body.effects:
+        body = dataclasses.replace(body, effects=checks_before(body.effects))
+    return with_controls(body, lambda op: checks_before(op.control_inputs))
 
 
 def _without_gathers(body: Body) -> Body:
-    """An opened call leaves an `IdentityN` of its results, through which each would need all the others."""
+    """`body`, reading past the `IdentityN` with which an inlined call ties its results together."""
 
     def effects_before(value: Value) -> set[int]:
         ops = postorder([value], lambda op: not op.guarded)
@@ -103,7 +100,7 @@ def _without_gathers(body: Body) -> Body:
 
 
 def _trimmed(op: Op, results: set[int], library: Library) -> _Trimmed | None:
-    """`None` if the functions would lose neither an argument nor a constant."""
+    """What the functions of `op` need for `results`; `None` if they would lose no argument or constant."""
     names, is_loop = functions_of(op), CALLERS[op.type].is_loop
     old = {name: body for name in names if (body := library.portable(name, op)) is not None}
     if len(old) < len(set(names)) or any(
@@ -128,9 +125,10 @@ def _trimmed(op: Op, results: set[int], library: Library) -> _Trimmed | None:
 
 
 def _giving(body: Body, positions: Collection[int], library: Library) -> Body:
+    """`body`, computing only the results at `positions`."""
     results = tuple(value if at in positions else _nothing() for at, value in enumerate(body.results))
     effects = tuple(op for op in body.effects if op.type not in traits.READS)
-    cut = without_idle_edges(dataclasses.replace(body, results=results, effects=effects, kept=()))
+    cut = without_redundant_controls(dataclasses.replace(body, results=results, effects=effects, kept=()))
     return without_unused_results(tidied(body, cut), library)
 
 
@@ -156,13 +154,11 @@ def _calling(op: Op, plan: _Trimmed, library: Library) -> Op:
         ]
         return dataclasses.replace(body, inputs=tuple(inputs))
 
-    def type_of(value: Value) -> tuple[tf.DType, tuple[int | None, ...] | None]:
-        assert isinstance(value, Tensor)
+    def type_of(value: Tensor) -> tuple[tf.DType, Dims]:
         return (value.dtype, dims_of(value)) if value.value_index in plan.results else (tf.bool, ())
 
     first = CALLERS[op.type].first_argument
     flat = tuple(t if at < 0 or at in plan.arguments else _nothing() for at, t in enumerate(op.flat, -first))
     bodies = {name: taking_less(body) for name, body in plan.bodies.items()}
-    is_stateless = not any(each.op_def.schema.stateful for b in bodies.values() for each in loops.real(b.ops))
-    caller = library.calling(make_op(op.op_def, op.node_def, flat, op.control_inputs), bodies)
-    return with_types(caller, list(map(type_of, op.outputs)), is_stateless)
+    caller = make_op(op.op_def, op.node_def, flat, op.control_inputs)
+    return library.retyped_call(caller, bodies, list(map(type_of, op.outputs)))

@@ -4,9 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-import shutil
-import tempfile
-import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import cast
 
@@ -14,13 +11,14 @@ import tensorflow as tf
 
 from metatf import _tf
 from metatf.errors import TargetError
-from metatf.graph.files.keras_files import TemporaryFolder
 from metatf.graph.files.loading import load
+from metatf.graph.files.paths import temporary_folder
 from metatf.graph.files.saving import save
-from metatf.graph.program.body import Editor, distinct
-from metatf.graph.program.program import DEFAULT_SIGNATURE, Program, Signature
+from metatf.graph.program.body import distinct, with_replaced
+from metatf.graph.program.program import DEFAULT_SIGNATURE, Program, Signature, choices, input_specs_of
 from metatf.graph.program.pruning import pruned
 from metatf.graph.program.state import State
+from metatf.graph.program.tensors import shape_of, spec_for
 from metatf.graph.surgery.extraction import named_by_keys, with_only_needed_results
 from metatf.graph.surgery.freezing import frozen
 from metatf.graph.surgery.namespaces import free_namespace, in_a_namespace
@@ -33,10 +31,7 @@ from metatf.graph.targets.result_keys import keys_of
 from metatf.graph.targets.saved_model.signatures import with_composites
 from metatf.graph.targets.types import Target
 from metatf.meta import mt
-from metatf.meta.facts import dims_of
 from metatf.meta.terms.collector import rare_collections
-from metatf.meta.terms.core import Tensor
-from metatf.ops.library import suggestion
 
 Specs = Mapping[str, tf.TensorSpec]
 
@@ -62,7 +57,7 @@ def compose(first: Target, second: SomeTarget, links: Mapping[str, str] | None =
     if adapter.is_function:
         (trace,) = adapter.traces()
         function = _composed_function(
-            _traced(first, _input_specs(adapter.programs()[0]), links), trace, links
+            _traced(first, input_specs_of(adapter.programs()[0]), links), trace, links
         )
         (result,) = _tf.existing_traces(function)
         result._metatf_keeps = function
@@ -71,16 +66,8 @@ def compose(first: Target, second: SomeTarget, links: Mapping[str, str] | None =
     return adapter.remade(lambda program: _joined(first, program, links, is_saved_model))
 
 
-def _spec_of(tensor: Tensor, name: str | None = None) -> tf.TensorSpec:
-    return tf.TensorSpec(dims_of(tensor), tensor.dtype.base_dtype, name)
-
-
-def _input_specs(program: Program) -> dict[str, tf.TensorSpec]:
-    return {key: _spec_of(program.main.tensor(name), key) for key, name in program.signature().inputs.items()}
-
-
 def _output_specs(program: Program) -> dict[str, tf.TensorSpec]:
-    return {key: _spec_of(program.main.tensor(name)) for key, name in program.signature().outputs.items()}
+    return {key: spec_for(program.main.tensor(name)) for key, name in program.signature().outputs.items()}
 
 
 def _linked(outputs: Specs, inputs: Specs, links: Mapping[str, str] | None) -> dict[str, str]:
@@ -94,8 +81,7 @@ def _linked(outputs: Specs, inputs: Specs, links: Mapping[str, str] | None) -> d
         (links.values(), inputs, "second model has no input"),
     ):
         for key in (key for key in keys if key not in known):
-            hint = suggestion(str(key), list(known)) or f" It has {', '.join(known) or 'none'}."
-            raise TargetError(f"The {what} {key!r}.{hint}")
+            raise TargetError(f"The {what} {key!r}.{choices(str(key), known)}")
     if len(set(links.values())) < len(links):
         raise TargetError("Two of the links feed one input.")
     return _checked({fed: output for output, fed in links.items()}, outputs, inputs)
@@ -164,6 +150,7 @@ def _traced(target: Target, inputs: Specs, links: Mapping[str, str] | None, whic
 
 
 def _traced_behind(first: Target, second: Callable[..., object], links: Mapping[str, str] | None) -> Target:
+    """The Python function `second`, traced for what `first` gives."""
     function = second if isinstance(second, _tf.Function) else tf.function(second)
     if function.input_signature is None:
         _traced(function, _output_specs(programs_of(first)[0]), links, "second")
@@ -174,8 +161,7 @@ def _traced_behind(first: Target, second: Callable[..., object], links: Mapping[
 
 def _exported(target: Target) -> TFlowMetaGraph:
     """A target as a SavedModel, whose files last as long as something refers to them."""
-    folder = TemporaryFolder(tempfile.mkdtemp(prefix="metatf-"))
-    weakref.finalize(folder, shutil.rmtree, str(folder), ignore_errors=True)
+    folder = temporary_folder()
     save(target, f"{folder}/")
     graph = load(folder)
     assert graph.bundle is not None
@@ -184,7 +170,7 @@ def _exported(target: Target) -> TFlowMetaGraph:
 
 
 def _in_python(target: Target) -> Callable[..., object] | None:
-    """A way to call `target` by which Keras's masks go in and out, as they do not through a graph."""
+    """A Python callable for `target`, if it has one. Keras's masks pass through Python, not graphs."""
     if is_keras_model(target):
         return at_inference(target)
     if isinstance(target, _tf.Function | _tf.ConcreteFunction):
@@ -215,7 +201,7 @@ def _composed_function(
     links: Mapping[str, str] | None,
     in_python: Callable[..., object] | None = None,
 ) -> _tf.Function:
-    inputs = _input_specs(concrete_functions.program_of(second))
+    inputs = input_specs_of(concrete_functions.program_of(second))
 
     def fed(results: object, further: Mapping[str, tf.Tensor]) -> object:
         tensors = [tf.convert_to_tensor(each) for each in tf.nest.flatten(results, True) if each is not None]
@@ -258,7 +244,7 @@ def _with_further_inputs(
         keeps = stored, tf.saved_model.load(stored.bundle.folder)
         trace = keeps[1].signatures[stored.program().signature_key()]
     program = concrete_functions.program_of(trace)
-    own = _input_specs(program)
+    own = input_specs_of(program)
     feeds = _linked(_output_specs(program), inputs, links)
     specs = _all_inputs(own, {key: spec for key, spec in inputs.items() if key not in feeds})
 
@@ -300,7 +286,7 @@ def _cut(whole: Program, part: Signature) -> Program:
 
 
 def _all_inputs(first: Specs, unlinked: Specs) -> dict[str, tf.TensorSpec]:
-    """A key that both have is one input."""
+    """The inputs of the composed model. A key that both models have is one input."""
     for key in (key for key in unlinked if key in first and not first[key].is_compatible_with(unlinked[key])):
         raise TargetError(
             f"Both models take an input {key!r}, of different types. Use `rename_signature` on one."
@@ -311,29 +297,27 @@ def _all_inputs(first: Specs, unlinked: Specs) -> dict[str, tf.TensorSpec]:
 def _joined(
     target: Target, second: Program, links: Mapping[str, str] | None, is_saved_model: bool
 ) -> Program:
+    """The stored program `second`, with the ops of `target` in front of its linked inputs."""
     taken = second.signature()
     second = pruned(dataclasses.replace(second, exports={}), {DEFAULT_SIGNATURE: taken})
-    inputs = _input_specs(second)
+    inputs = input_specs_of(second)
     target = _traced(target, inputs, links)
     origin = adapter_for(target).stored or _exported(target)
-    first = in_a_namespace(_to_take_in(origin, is_saved_model), free_namespace(second, "first"), origin)
+    first = in_a_namespace(_embeddable(origin, is_saved_model), free_namespace(second, "first"), origin)
     given = first.signature()
     outputs = {key: first.main.tensor(name) for key, name in given.outputs.items()}
-    feeds = _linked({key: _spec_of(tensor) for key, tensor in outputs.items()}, inputs, links)
+    feeds = _linked({key: spec_for(tensor) for key, tensor in outputs.items()}, inputs, links)
     unlinked = {key: spec for key, spec in inputs.items() if key not in feeds}
-    _all_inputs(_input_specs(first), unlinked)
+    _all_inputs(input_specs_of(first), unlinked)
     sources = {key: outputs[output] for key, output in feeds.items()}
     sources |= {key: first.main.tensor(given.inputs[key]) for key in unlinked if key in given.inputs}
-    editor = Editor()
+    pairs = []
     for key, source in sources.items():
-        old, shape = second.main.tensor(taken.inputs[key]), inputs[key].shape
-        if not _spec_of(source).shape.is_subtype_of(shape):  # the second model may rest on its declared shape
-            source = mt.EnsureShape(source, shape)
-        editor.replace(old.op, old.value_index, source)
-    for op in second.main.ops:
-        editor.rebuild(op)
-    staying = tuple(op for op in second.main.inputs if id(op) not in editor.replaced)
-    main = editor.finish(dataclasses.replace(second.main, inputs=staying))
+        shape = inputs[key].shape  # the second model may rest on the shape that it declares
+        checked = source if shape_of(source).is_subtype_of(shape) else mt.EnsureShape(source, shape)
+        pairs.append((second.main.tensor(taken.inputs[key]), checked))
+    staying = tuple(op for op in second.main.inputs if all(op is not old.op for old, _ in pairs))
+    main = with_replaced(dataclasses.replace(second.main, inputs=staying), pairs)
     main = dataclasses.replace(
         main,
         inputs=distinct([*first.main.inputs, *main.inputs]),
@@ -356,8 +340,8 @@ def _joined(
     return dataclasses.replace(joined, signatures={DEFAULT_SIGNATURE: signature})
 
 
-def _to_take_in(graph: TFlowMetaGraph, keeps_state: bool) -> Program:
-    """The default signature of `graph`, with its state in a form that a stored model can take in."""
+def _embeddable(graph: TFlowMetaGraph, keeps_state: bool) -> Program:
+    """The default signature of `graph`, with its state in a form that another stored model can hold."""
     program = graph.program()
     # Only a SavedModel holds values, and one of version 2 cannot hold the variables of version 1.
     if _reference_variables(program) or not keeps_state:

@@ -12,10 +12,10 @@ from metatf.errors import TargetError
 from metatf.graph.program.body import Body, map_ops, named_constant
 from metatf.graph.program.calls import CALLERS, arguments_of, functions_of
 from metatf.graph.program.program import Program
+from metatf.graph.program.tensors import shape_of
 from metatf.graph.targets.meta_graph import TFlowMetaGraph
 from metatf.graph.targets.saved_model.objects import of_optimizers, stem
 from metatf.graph.targets.stored_edits import edit_meta_graph
-from metatf.meta.facts import dims_of
 from metatf.meta.terms.core import Op
 from metatf.meta.terms.dtypes import constant_value
 
@@ -56,8 +56,8 @@ def _unserved(model: TFlowMetaGraph, values: Mapping[str, np.ndarray]) -> dict[s
     objects, keys = model.objects, model.stored_objects.keys
     if not objects.graph.nodes:  # a graph of version 1 reads its variables where it needs them
         return {}
-    workings = [name for name in objects.exports if objects.is_keras_workings(name)]
-    functions = set(objects.graph.concrete_functions).difference(workings)
+    internal = filter(objects.is_keras_internal, objects.exports)
+    functions = set(objects.graph.concrete_functions).difference(internal)
     read = {keys.get(at) for name in functions for at in objects.bound_inputs(name)}
     trained = {keys.get(at) for at in of_optimizers(objects.graph)}
     stored = {name: str(model.state.variables[name].key) for name in values if name not in objects.by_node}
@@ -69,15 +69,15 @@ def _unserved(model: TFlowMetaGraph, values: Mapping[str, np.ndarray]) -> dict[s
 
 
 def _may_have_a_copy(program: Program, value: np.ndarray) -> bool:
-    """Whether a constant may have been computed from `value`. A count and a lone literal pass for none."""
+    """Whether a constant may have been computed from `value`. Counters and scalar literals do not count."""
     dtype = tf.as_dtype(value.dtype)
     if dtype.is_integer and not value.ndim:
         return False
     saved = [name for name, export in program.exports.items() if not export.is_alias]
     for body in (program.main, *program.library.reached_from(program.main.ops, saved)):
-        for op in (op for op in body.ops if op.type == "Const"):
+        for op in body.of_type(["Const"]):
             held = op.output(0)
-            size, is_real = tf.TensorShape(dims_of(held)).num_elements(), held.dtype.is_floating
+            size, is_real = shape_of(held).num_elements(), held.dtype.is_floating
             if is_real and (size > 1 or body is program.main or value.size == 1):
                 return True
             if op.dtypes == (dtype,) and size == value.size and dtype != tf.string:
@@ -96,13 +96,10 @@ def _copies(program: Program, name: str, value: np.ndarray) -> list[Op]:
 
     def holds_the_value(op: Op) -> bool:
         held = constant_value(op.output(0)) if op.type == "Const" and op.dtypes != (tf.string,) else None
-        if (
-            held is None
-            or held.size != value.size
-            or (held.dtype.kind in "iub") != (value.dtype.kind in "iub")
-        ):
+        if held is None or held.size != value.size:
             return False
-        return np.array_equal(held.reshape(-1), value.reshape(-1).astype(held.dtype))
+        is_same_kind = (held.dtype.kind in "iub") == (value.dtype.kind in "iub")
+        return is_same_kind and np.array_equal(held.reshape(-1), value.reshape(-1).astype(held.dtype))
 
     if role not in _STATISTICS and len(np.unique(value)) < 2:
         return []  # any constant might hold that number

@@ -27,15 +27,15 @@ def gradients(ys: object, xs: object, grad_ys: object = None, **options: object)
     if any(original_of(op) is not None for op in body.ops):
         library = live = LiveLibrary(for_editing=True)
         body = live.prepared(body)
-    # Only once its call is opened can a custom gradient of a stored function be seen.
-    opened = iter(Inliner(library, any_call).inlined(body).results)
-    values, variables, upstream = ([next(opened) for _ in part] for part in parts)
-    # Under a tape's scope, a later edit knows the new ops for a gradient.
+    # A custom gradient in a stored function can be seen only once its call is inlined.
+    inlined = iter(Inliner(library, any_call).inlined(body).results)
+    values, variables, upstream = ([next(inlined) for _ in part] for part in parts)
+    # A tape's scope lets a later edit recognize the new ops as gradient ops.
     return derivatives(values, variables, upstream, "gradient_tape", **options)  # type: ignore[arg-type]
 
 
 def _with_each_eager_value_once(body: Body) -> Body:
-    """Each `mt(variable)` has its own term for the handle, as each `mt(tensor)` has for an eager tensor."""
+    """`body`, with one term for each eager variable or tensor. Each `mt(variable)` makes its own."""
     first: dict[int, Op] = {}
 
     def shared(op: Op) -> Op:

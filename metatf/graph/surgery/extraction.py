@@ -10,24 +10,23 @@ import tensorflow as tf
 from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
 
 from metatf.errors import TargetError
-from metatf.graph.program.body import Body, Editor, distinct, identity, placeholder, tidied
+from metatf.graph.program.body import Body, identity, placeholder, tidied, with_replaced
 from metatf.graph.program.calls import CALLERS
-from metatf.graph.program.inlining import Inliner, any_call, plain_call, reason_to_stay_closed
-from metatf.graph.program.ordering import without_idle_edges
+from metatf.graph.program.control_edges import with_controls, without_redundant_controls
+from metatf.graph.program.dataflow import downstream, producers
+from metatf.graph.program.inlining import Inliner, any_call, plain_call, reason_not_to_inline
 from metatf.graph.program.places import Location, Place, ambiguous, listed, locate_all
-from metatf.graph.program.program import DEFAULT_SIGNATURE, Program, Signature
+from metatf.graph.program.program import DEFAULT_SIGNATURE, Program, Signature, default_first
 from metatf.graph.program.pruning import pruned
-from metatf.graph.program.unused_results import CHECKS, without_unused_results
-from metatf.graph.surgery.renaming import renamed_body
+from metatf.graph.program.unused_results import CHECKS, effect_types, without_unused_results
+from metatf.graph.surgery.renaming import with_new_names
 from metatf.graph.targets.kinds import SomeTarget, adapter_for
-from metatf.graph.targets.references import renamed
 from metatf.graph.targets.saved_model.signatures import has_fixed_keys, with_composites
 from metatf.meta.convert.writing import Names
 from metatf.meta.facts import dims_of
 from metatf.meta.terms import loops
 from metatf.meta.terms.core import Op, Tensor, Value
-from metatf.meta.terms.rebuilding import with_inputs
-from metatf.meta.terms.traversal import postorder
+from metatf.meta.terms.traversal import postorder, reachable
 
 
 def extract(
@@ -64,33 +63,33 @@ def _check_keys(places: Mapping[str, Place], argument: str) -> None:
         )
 
 
-class _Opened:
-    """A program whose main graph has a copy of the tensor at each of some places."""
+class _InlinedPlaces:
+    """A program with the calls inlined that lead to some places, so that those are in its main graph."""
 
     def __init__(
-        self, program: Program, outputs: Iterable[Place], inputs: Iterable[Place], opens_all: bool
+        self, program: Program, outputs: Iterable[Place], inputs: Iterable[Place], inlines_all: bool
     ) -> None:
         self.original = program
         self.signatures = dict(program.signatures) or {DEFAULT_SIGNATURE: program.signature()}
-        self.keys = sorted(self.signatures, key=lambda key: key != DEFAULT_SIGNATURE)
+        self.keys = default_first(self.signatures)
         self.locations = [locate_all(program, place, side="outputs") for place in outputs]
         self.locations += [locate_all(program, place, side="inputs") for place in inputs]
         wanted = {each.body.function for found in self.locations for each in found}
 
         def chosen(op: Op) -> str | None:
             leads_to_a_place = any(body.function in wanted for body in program.library.reached_from([op]))
-            if leads_to_a_place and (reason := reason_to_stay_closed(op)):
+            if leads_to_a_place and (reason := reason_not_to_inline(op)):
                 raise TargetError(
                     f"Cannot reach into the call {op.name!r}: {reason}. Name a tensor outside it, or return "
                     "the tensor from that function and export the model again."
                 )
-            return any_call(op) if leads_to_a_place else plain_call(op) if opens_all else None
+            return any_call(op) if leads_to_a_place else plain_call(op) if inlines_all else None
 
         self.inliner = Inliner(program.library, chosen)
         here = [each.tensor for found in self.locations for each in found if each.body.function is None]
         main = self.inliner.inlined(program.main.keeping(here))
         copies = [tensor for found in self.locations for each in found for _, tensor in self._copies(each)]
-        main = tidied(program.main, without_idle_edges(main.keeping(copies)))
+        main = tidied(program.main, without_redundant_controls(main.keeping(copies)))
         self.program = program.with_main(main)
 
     def _copies(self, location: Location) -> list[tuple[Op, Tensor]]:
@@ -135,7 +134,7 @@ class _Opened:
             )
         if id(tensor.op) in loops.inside_loops([tensor]):
             raise self.out_of_reach(position)
-        # What holds the name of an opened call gathers all its results, and nothing else reads that.
+        # The op that keeps an inlined call's name only gathers its results, and nothing reads it.
         was = self.original.main.by_name.get(tensor.op.name)
         if was is not None and was.type in CALLERS and tensor.op.type in ("Identity", "IdentityN"):
             return tensor.op.flat[tensor.value_index]
@@ -149,17 +148,17 @@ def _unfed(tensors: Sequence[Value], signature: Signature) -> list[Op]:
 
 
 def _with_more_outputs(program: Program, outputs: Mapping[str, Place]) -> Program:
-    opened = _Opened(program, outputs.values(), (), opens_all=False)
-    main, signatures = opened.program.main, dict(opened.signatures)
+    inlined = _InlinedPlaces(program, outputs.values(), (), inlines_all=False)
+    main, signatures = inlined.program.main, dict(inlined.signatures)
     names, added = Names(main.by_name), []
     copies: dict[str, str] = {}
     for position, new_key in enumerate(outputs):
-        found = {key: name for key in opened.keys if (name := opened.name_for(position, key))}
-        tensors = {key: opened.tensor(position, name) for key, name in found.items()}
+        found = {key: name for key in inlined.keys if (name := inlined.name_for(position, key))}
+        tensors = {key: inlined.tensor(position, name) for key, name in found.items()}
         if program.signatures and not main.has_arguments:
             tensors = {key: t for key, t in tensors.items() if not _unfed([t], signatures[key])}
         if not tensors:
-            raise opened.out_of_reach(position)
+            raise inlined.out_of_reach(position)
         free = {key: tensor for key, tensor in tensors.items() if not has_fixed_keys(signatures[key])}
         if not free:  # TensorFlow Serving would refuse another output, so a copy of the signature gains it
             key = next(iter(tensors))
@@ -177,41 +176,42 @@ def _with_more_outputs(program: Program, outputs: Mapping[str, Place]) -> Progra
         signature = signatures[DEFAULT_SIGNATURE]
         inputs = {**signature.inputs, **{op.name: f"{op.name}:0" for op in _unfed(added, signature)}}
         signatures[DEFAULT_SIGNATURE] = dataclasses.replace(signature, inputs=inputs)
-    return dataclasses.replace(opened.program, main=main.keeping(added), signatures=signatures)
+    return dataclasses.replace(inlined.program, main=main.keeping(added), signatures=signatures)
 
 
 def _extracted(program: Program, outputs: Mapping[str, Place], inputs: Mapping[str, Place]) -> Program:
     whole_outputs, whole_inputs = outputs, inputs
     outputs, inputs = _in_parts(program, outputs, "outputs"), _in_parts(program, inputs, "inputs")
-    opened = _Opened(program, outputs.values(), inputs.values(), opens_all=True)
+    inlined = _InlinedPlaces(program, outputs.values(), inputs.values(), inlines_all=True)
     positions = range(len(outputs) + len(inputs))
-    for key in opened.keys:
-        found = [opened.name_for(position, key) for position in positions]
+    for key in inlined.keys:
+        found = [inlined.name_for(position, key) for position in positions]
         if None not in found:
             break
     else:
-        default = opened.keys[0]
-        raise opened.out_of_reach(next(at for at in positions if opened.name_for(at, default) is None))
-    tensors = [opened.tensor(position, str(name)) for position, name in enumerate(found)]
-    main, names = opened.program.main, Names(opened.program.main.by_name)
+        default = inlined.keys[0]
+        raise inlined.out_of_reach(next(at for at in positions if inlined.name_for(at, default) is None))
+    tensors = [inlined.tensor(position, str(name)) for position, name in enumerate(found)]
+    main, names = inlined.program.main, Names(inlined.program.main.by_name)
     results = [identity([tensor], names.claim("output")).output(0) for tensor in tensors[: len(outputs)]]
     cuts = dict(zip(inputs, tensors[len(outputs) :], strict=True))
     if len({tensor.name for tensor in cuts.values()}) < len(cuts):
         raise TargetError(f"Two of the inputs {', '.join(map(repr, cuts))} name one tensor.")
     arguments = {each: placeholder(t.dtype, dims_of(t), names.claim("input")) for each, t in cuts.items()}
-    main = _cut(main.keeping(results), [(cuts[each], arguments[each]) for each in cuts])
-    main = _without_checks_of_other_inputs(main, [str(result.name) for result in results], opened.program)
+    pairs = [(cuts[each], arguments[each].output(0)) for each in cuts]
+    main = with_replaced(main.keeping(results), pairs).keeping(arguments.values())
+    main = _without_checks_of_other_inputs(main, [str(result.name) for result in results], inlined.program)
     signature = Signature(
         {each: f"{op.name}:0" for each, op in arguments.items()},
         {each: str(result.name) for each, result in zip(outputs, results, strict=True)},
     )
-    part = with_only_needed_results(dataclasses.replace(opened.program, main=main, exports={}), signature)
-    further = _further_inputs(part, signature, [opened.signatures[key], *opened.signatures.values()])
+    part = with_only_needed_results(dataclasses.replace(inlined.program, main=main, exports={}), signature)
+    further = _further_inputs(part, signature, [inlined.signatures[key], *inlined.signatures.values()])
     complete = Signature({**signature.inputs, **further}, signature.outputs)
     part = named_by_keys(pruned(part, {DEFAULT_SIGNATURE: complete}), signature)
-    source = _under_new_keys(opened.signatures[key], whole_inputs, whole_outputs)
+    source = _under_new_keys(inlined.signatures[key], whole_inputs, whole_outputs)
     complete = with_composites(
-        part.signature(), inputs_of=[opened.signatures[key], source], outputs_of=source
+        part.signature(), inputs_of=[inlined.signatures[key], source], outputs_of=source
     )
     return dataclasses.replace(part, signatures={DEFAULT_SIGNATURE: complete})
 
@@ -221,18 +221,17 @@ def with_only_needed_results(program: Program, signature: Signature) -> Program:
     main = program.main
     ends = (*program.outputs_of(signature), *map(main.tensor, signature.inputs.values()))
     cut = dataclasses.replace(main, results=(), effects=(), kept=ends)
-    trimmed = without_unused_results(without_idle_edges(cut), program.library)
+    trimmed = without_unused_results(without_redundant_controls(cut), program.library)
     if trimmed is cut:
         return program
     state = program.state
-    listed = [node for name, each in state.variables.items() for node in (name, *each.nodes)]
-    names = [*listed, *state.initializers, *state.assets, *(op.name for op in main.inputs)]
-    known = [main.lookup(name) for name in names if name.partition(":")[0] in main.by_name]
+    names = [*state.variable_nodes, *state.initializers, *state.assets, *(op.name for op in main.inputs)]
+    known = [main.by_name[name] for name in names if name in main.by_name]
     return program.with_main(tidied(main, trimmed.keeping(known)))
 
 
 def _in_parts(program: Program, places: Mapping[str, Place], side: str) -> dict[str, Place]:
-    """`places`, with the key of a sparse or ragged tensor as the keys of its parts."""
+    """`places`, with the key of each sparse or ragged tensor replaced by the keys of its parts."""
     keys = [key for signature in program.signatures.values() for key in getattr(signature, side)]
     found: dict[str, Place] = {}
     for new_key, place in places.items():
@@ -246,7 +245,7 @@ def _in_parts(program: Program, places: Mapping[str, Place], side: str) -> dict[
 
 
 def _under_new_keys(old: Signature, inputs: Mapping[str, Place], outputs: Mapping[str, Place]) -> Signature:
-    """A signature that only describes the places that are keys of `old`."""
+    """A signature that declares those places that are keys of `old`, as `old` does, under their new keys."""
     definition = SignatureDef()
     for side, places in ("inputs", inputs), ("outputs", outputs):
         infos = getattr(old.definition, side, {})
@@ -256,47 +255,24 @@ def _under_new_keys(old: Signature, inputs: Mapping[str, Place], outputs: Mappin
     return Signature({}, {}, definition)
 
 
-def _cut(body: Body, pairs: Sequence[tuple[Tensor, Op]]) -> Body:
-    """`body` with a new placeholder for each tensor."""
-    editor = Editor()
-    for tensor, argument in pairs:
-        editor.replace(tensor.op, tensor.value_index, argument.output(0))
-    for op in body.ops:
-        editor.rebuild(op)
-    return editor.finish(body).keeping(op for _, op in pairs)
-
-
 def _without_checks_of_other_inputs(body: Body, outputs: Sequence[str], program: Program) -> Body:
-    """An assertion or a print that needs an input or weights which the outputs do not is left out."""
-    data = {id(body.tensor(name).op) for name in outputs}
-    for op in reversed(body.ops):
-        if id(op) in data:
-            data.update(id(tensor.op) for tensor in op.flat)
-    state = program.state
-    outside: set[int] = set()
-    editor = Editor()
-    for op in body.ops:
-        is_input = (
-            op.type == "Placeholder" and op.name not in state.variables and op.name not in state.constants
-        )
-        is_weight = op.name in state.variables and state.variables[op.name].shape.rank != 0
-        if ((is_input or is_weight) and id(op) not in data) or any(
-            id(tensor.op) in outside for tensor in op.flat
-        ):
-            outside.add(id(op))
-        new = editor.rebuild(op)
-        controls = [
-            each for each in op.control_inputs if not (id(each) in outside and _only_checks(each, program))
-        ]
-        if len(controls) < len(op.control_inputs):
-            editor.ops[id(op)] = with_inputs(new, new.flat, distinct(map(editor.op, controls)))
-    return editor.finish(body)
+    """`body`, without the assertions and prints that need an input or weights which `outputs` do not."""
+    data, state = (
+        set(map(id, reachable([body.tensor(name).op for name in outputs], producers))),
+        program.state,
+    )
 
+    def is_input_or_weight(op: Op) -> bool:
+        if op.name in state.variables:
+            return state.variables[op.name].shape.rank != 0
+        return op.type == "Placeholder" and op.name not in state.constants
 
-def _only_checks(op: Op, program: Program) -> bool:
-    inner = [each for body in program.library.reached_from([op]) for each in body.ops]
-    effects = [each for each in (op, *inner) if each.op_def.schema.has_effect]
-    return all(each.type in CHECKS or each.type in CALLERS for each in effects)
+    outside = downstream(body.ops, [op for op in body.ops if id(op) not in data and is_input_or_weight(op)])
+
+    def stays(control: Op) -> bool:
+        return id(control) not in outside or not effect_types(control, program.library) <= CHECKS
+
+    return with_controls(body, lambda op: list(filter(stays, op.control_inputs)))
 
 
 def _further_inputs(program: Program, signature: Signature, old: Sequence[Signature]) -> dict[str, str]:
@@ -327,10 +303,9 @@ def _further_inputs(program: Program, signature: Signature, old: Sequence[Signat
     parts = {key: name for key, name in old[0].inputs.items() if key.rpartition("/")[0] in needed}
     found |= {key: name for key, name in parts.items() if key not in signature.inputs}
     order = [key for each in old for key in each.inputs]
-    return {
-        key: found[key]
-        for key in sorted(found, key=lambda key: order.index(key) if key in order else len(order))
-    }
+    return dict(
+        sorted(found.items(), key=lambda item: order.index(item[0]) if item[0] in order else len(order))
+    )
 
 
 def node_name(key: str) -> str:
@@ -341,9 +316,7 @@ def node_name(key: str) -> str:
 def named_by_keys(program: Program, new: Signature) -> Program:
     """The program, with the nodes of `new` named after their keys. A bare graph is run by those names."""
     main, state = program.main, program.state
-    signature = program.signature()
-    fixed = {*state.variables, *state.constants, *state.assets, *state.initializers}
-    fixed.update(node.partition(":")[0] for variable in state.variables.values() for node in variable.nodes)
+    fixed = {*state.variable_nodes, *state.constants, *state.assets, *state.initializers}
     fixed.update(op.name for op in main.inputs)
     moving = [
         (key, name.partition(":")[0]) for side in (new.inputs, new.outputs) for key, name in side.items()
@@ -353,9 +326,4 @@ def named_by_keys(program: Program, new: Signature) -> Program:
     others.taken.update(new_names.values())
     displaced = [name for name in new_names.values() if name in main.by_name and name not in new_names]
     new_names.update((name, others.claim(name)) for name in displaced)
-
-    def followed(names: Mapping[str, str]) -> dict[str, str]:
-        return {key: renamed(name, new_names) for key, name in names.items()}
-
-    signatures = {DEFAULT_SIGNATURE: Signature(followed(signature.inputs), followed(signature.outputs))}
-    return dataclasses.replace(program, main=renamed_body(main, new_names), signatures=signatures)
+    return dataclasses.replace(with_new_names(program, {None: new_names}), renamed=program.renamed)

@@ -10,14 +10,14 @@ import tensorflow as tf
 
 from metatf import limits
 from metatf.errors import TargetError
-from metatf.graph.program.body import Body, Editor, no_op, tidied
+from metatf.graph.program.body import Body, map_ops, no_op, tidied
 from metatf.graph.program.branches import without_dead_switches
+from metatf.graph.program.control_edges import without_redundant_controls
+from metatf.graph.program.duplicate_signatures import with_duplicate_signatures_merged
 from metatf.graph.program.inlining import Inliner
-from metatf.graph.program.ordering import without_idle_edges
 from metatf.graph.program.program import Export, Program
 from metatf.graph.program.pruning import pruned
-from metatf.graph.program.same_signatures import with_same_signatures_merged
-from metatf.graph.program.state import Readable, Variable, resource_of
+from metatf.graph.program.state import Readable, State, Variable, resource_of
 from metatf.graph.surgery.inlining import without_calls
 from metatf.graph.surgery.saved_functions import call_or_taken_branch, with_frozen_functions
 from metatf.graph.surgery.variable_reads import is_read, with_values
@@ -55,7 +55,7 @@ def freeze(concrete_function: Target, signature: str | None = None) -> Target:
 
 
 def frozen(program: Program, key: str | None = None, objects: Objects | None = None) -> Program:
-    """With the `objects` of its SavedModel, the program keeps its saved functions."""
+    """`program` with constants for its variables. With its SavedModel's `objects`, saved functions stay."""
     chosen = list(program.signatures) if key is None else [program.signature_key(key)]
     signatures = {each: program.signature(each) for each in chosen or [program.signature_key()]}
     variables = {
@@ -64,7 +64,7 @@ def frozen(program: Program, key: str | None = None, objects: Objects | None = N
     exports = {
         name: export
         for name, export in program.exports.items()
-        if export.is_alias or (objects is not None and not objects.is_keras_workings(name))
+        if export.is_alias or (objects is not None and not objects.is_keras_internal(name))
     }
     kept = [] if objects is None else _read_by_objects(program, objects, exports)
     if objects is not None and objects.graph.nodes and not program.signatures:
@@ -73,14 +73,14 @@ def frozen(program: Program, key: str | None = None, objects: Objects | None = N
     cut = cut if cut.main.has_arguments else pruned(cut, signatures, kept=kept)
     inliner = Inliner(cut.library, call_or_taken_branch)
     main = inliner.inlined(cut.main).keeping(inliner.unused)
-    main = _without_idle_assignments(without_dead_switches(without_idle_edges(main)), cut)
+    main = _without_unused_assignments(without_dead_switches(without_redundant_controls(main)), cut)
     cut = pruned(cut.with_main(tidied(cut.main, main)), signatures, main.effects, kept)
     cut = without_calls(cut, call_or_taken_branch, only_called=True)
     values = _values(cut, variables)
     staying = {name: each for name, each in cut.state.variables.items() if name not in values}
     main = _with_constants(cut, values, {name for name in values if name not in cut.state.constants})
     cut = dataclasses.replace(cut, main=main, state=dataclasses.replace(cut.state, variables=staying))
-    cut = with_same_signatures_merged(cut)
+    cut = with_duplicate_signatures_merged(cut)
     cut = pruned(cut, cut.signatures, main.effects, kept)
     cut = dataclasses.replace(cut, state=dataclasses.replace(cut.state, is_of_a_part=key is not None))
     if objects is not None:
@@ -96,7 +96,7 @@ def _read_by_objects(program: Program, objects: Objects, exports: Mapping[str, E
     return [*program.state.assets, *objects.constants_read(but_by={*going, *objects.signature_functions})]
 
 
-def _without_idle_assignments(body: Body, program: Program) -> Body:
+def _without_unused_assignments(body: Body, program: Program) -> Body:
     """Drop the assignments to a variable that is read only for a result that nothing uses.
 
     A generator's seed is such a variable when its draw goes unused. A counter that is never read is not.
@@ -123,15 +123,11 @@ def _without_idle_assignments(body: Body, program: Program) -> Body:
         if idle.isdisjoint(read := frozenset().union(*(uses[id(op)] for op in staying))):
             break
         idle -= read
-    dropped = {id(op) for variable in idle for op in assignments.get(variable, ())}
+    dropped = {op.name for variable in idle for op in assignments.get(variable, ())}
     if not dropped:
         return body
-    editor = Editor()
-    for op in body.ops:
-        new = editor.rebuild(op)
-        if id(op) in dropped:
-            editor.ops[id(op)] = no_op(new.control_inputs, op.name)
-    return without_idle_edges(editor.finish(body))
+    body = map_ops(body, lambda op: no_op(op.control_inputs, op.name) if op.name in dropped else op)
+    return without_redundant_controls(body)
 
 
 def assigned_on_loading(program: Program) -> set[tuple[str, str | int]]:
@@ -174,20 +170,17 @@ def _with_constants(program: Program, values: Mapping[str, Readable], variables:
         *map(main.lookup, program.state.initializers),
     ]
     # The nodes that a graph lists with its variables, such as their initializers, have no use any more.
-    listed = {
-        node.partition(":")[0]
-        for name in variables & program.state.variables.keys()
-        for node in (name, *program.state.variables[name].nodes)
-    }
+    gone = {name: each for name, each in program.state.variables.items() if name in variables}
+    listed = set(State(gone).variable_nodes)
     kept = [*(value for value in main.kept if op_of(value).name not in listed), *needed]
     inputs = tuple(op for op in main.inputs if op.name not in values)
     body = dataclasses.replace(main, inputs=inputs, kept=tuple(kept))
     handles = {name: name for name in variables}
     constants = {name: _constant(value.read(), name) for name, value in values.items()}
-    return tidied(main, without_idle_edges(with_values(body, program.library, constants, handles)))
+    return tidied(main, without_redundant_controls(with_values(body, program.library, constants, handles)))
 
 
 def _constant(value: np.ndarray, name: str) -> Tensor:
-    """A constant that holds `value` itself, where any other would hold a copy."""
+    """A constant that holds `value` itself. The usual constructors would copy it."""
     attr = Attrs(CONST, {"dtype": tf.as_dtype(value.dtype), "value": value})
     return make_op(CONST, make_node_def("Const", name, attr), ()).output(0)

@@ -14,7 +14,7 @@ from metatf import _tf
 from metatf.errors import MetaReificationError, TargetError
 from metatf.graph.program.body import Body, tidied
 from metatf.graph.program.feeds import behind_feeds
-from metatf.graph.program.program import Program
+from metatf.graph.program.program import Program, choices
 from metatf.graph.program.size_history import with_history
 from metatf.graph.targets.kinds import SomeTarget, adapter_for
 from metatf.meta.convert.functions import definitions_for
@@ -28,7 +28,6 @@ from metatf.meta.terms.keys import identity_of
 from metatf.meta.terms.node_def import TFlowMetaNodeDef
 from metatf.meta.terms.symbol import TFlowMetaOpDef
 from metatf.ops import traits
-from metatf.ops.library import suggestion
 
 DEFAULT_OPTIMIZERS = (
     "pruning",
@@ -72,8 +71,7 @@ def normalize_tf_graph(
     options.fail_on_optimizer_errors = True
     for name in DEFAULT_OPTIMIZERS if optimizers is None else tf.nest.flatten(optimizers):
         if name not in _OPTIMIZERS:
-            hint = suggestion(name, _OPTIMIZERS) or f" It has {', '.join(_OPTIMIZERS)}."
-            raise TargetError(f"Grappler has no optimizer {name!r}.{hint}")
+            raise TargetError(f"Grappler has no optimizer {name!r}.{choices(name, _OPTIMIZERS)}")
         options.optimizers.append(name)
     optimized = functools.partial(_optimized, config=config, verbose=verbose)
 
@@ -137,7 +135,7 @@ def _optimized(body: Body, config: ConfigProto, verbose: bool) -> Body:
 
 
 def _must_stay(op: Op) -> bool:
-    """Grappler takes a graph to be final, and would drop the ops that only shape its gradient."""
+    """Whether Grappler must keep `op`: an input, a labelled op, or one that only changes a gradient."""
     attr = op.node_def.attr
     return op.type in _SHAPES_GRADIENTS or op.type in traits.INPUTS or attr.custom_gradient or attr.has(LABEL)
 

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
-from metatf.graph.program.body import Body, tidied
-from metatf.graph.program.inlining import Inliner, any_call, plain_call
-from metatf.graph.program.library import Library
-from metatf.graph.program.ordering import without_idle_edges
+from metatf.graph.program.inlining import any_call, plain_call, with_calls_inlined
 from metatf.graph.program.program import Program
 from metatf.graph.targets.kinds import SomeTarget, edit
 from metatf.meta.terms.core import Op
@@ -28,9 +26,5 @@ def inlined(target: SomeTarget) -> SomeTarget:
 
 
 def without_calls(program: Program, chosen: Callable[[Op], str | None], only_called: bool = False) -> Program:
-    """The program with the functions that `chosen` names in place of the ops that it names them for."""
-
-    def opened(body: Body, library: Library) -> Body:
-        return tidied(body, without_idle_edges(Inliner(library, chosen).inlined(body)))
-
-    return program.map_with_library(opened, only_called=only_called)
+    """The program with each call inlined for which `chosen` gives a function's name."""
+    return program.map_with_library(functools.partial(with_calls_inlined, chosen=chosen), only_called)

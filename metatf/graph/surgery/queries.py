@@ -25,11 +25,11 @@ from metatf.meta.terms.core import Op, Tensor, Value, make_tensor, original_of
 from metatf.meta.terms.traversal import postorder
 from metatf.ops import traits
 
-Found: TypeAlias = tf.Variable | tf.Tensor | Tensor
+FoundVariable: TypeAlias = tf.Variable | tf.Tensor | Tensor
 
 
 @rare_collections()
-def find_variables(target: Target, trainable: bool | None = None) -> list[Found]:
+def find_variables(target: Target, trainable: bool | None = None) -> list[FoundVariable]:
     """The variables that `target` depends on, each once, in a stable order.
 
     It follows data edges, control edges, captures and function bodies.
@@ -47,7 +47,7 @@ def find_variables(target: Target, trainable: bool | None = None) -> list[Found]
     """
     adapter = adapter_for(target)
     owners = _Owners(adapter)
-    found: dict[object, Found] = {}
+    found: dict[object, FoundVariable] = {}
     for op in _state_ops(adapter, owners):
         variable = owners.variable_of(op)
         if variable is None and op.type in traits.VARIABLES:
@@ -62,7 +62,7 @@ def find_variables(target: Target, trainable: bool | None = None) -> list[Found]
     return [variable for variable in found.values() if _is_trainable(variable, flags) == trainable]
 
 
-def _is_trainable(variable: Found, flags: dict[str, bool]) -> bool:
+def _is_trainable(variable: FoundVariable, flags: dict[str, bool]) -> bool:
     flag = variable.trainable if isinstance(variable, tf.Variable) else flags.get(variable.op.name)
     if flag is None:
         raise TargetError(

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from metatf.errors import TargetError
 from metatf.graph.program.body import Body, map_ops, recolocated, with_name
 from metatf.graph.program.places import SomePlace, ambiguous, locate_all
-from metatf.graph.program.program import Program, Signature
+from metatf.graph.program.program import Program, Signature, choices
 from metatf.graph.targets.kinds import SomeTarget, adapter_for, edit
 from metatf.graph.targets.references import renamed
 from metatf.meta.terms import loops
@@ -162,8 +162,7 @@ def _with_new_keys(names: Mapping[str, str], new_keys: Mapping[str, str], side: 
 
     for old, new in new_keys.items():
         if old not in names and f"{old}/0" not in names:
-            hint = suggestion(old, list(names)) or f" It has {', '.join(names) or 'none'}."
-            raise TargetError(f"The signature has no {side} {old!r}.{hint}")
+            raise TargetError(f"The signature has no {side} {old!r}.{choices(old, names)}")
         if not new:
             raise TargetError("A key cannot be empty.")
     result = {new_key(key): name for key, name in names.items()}

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Collection
 
 import tensorflow as tf
 
 from metatf.errors import TargetError
 from metatf.graph.program.body import Body, placeholder, tidied
-from metatf.graph.program.inlining import Inliner, plain_call, taken_branch
-from metatf.graph.program.ordering import without_idle_edges
+from metatf.graph.program.control_edges import without_redundant_controls
+from metatf.graph.program.inlining import Inliner, plain_call, taken_branch, with_calls_inlined
 from metatf.graph.program.program import Export, Program
 from metatf.graph.program.state import Alias, FrozenFunction
 from metatf.graph.surgery.variable_reads import with_values
@@ -45,7 +46,7 @@ def with_frozen_functions(program: Program, objects: Objects, variables: Collect
                     "signatures or hands it on. To keep one signature alone, name it with `signature=`, or "
                     f"with --signature. ({str(error).partition('. ')[0].rstrip('.')}.)"
                 ) from error
-            del exports[name]  # A frozen model cannot train, and a call with `training=True` says so.
+            del exports[name]  # A frozen model cannot train, and a call with `training=True` raises.
             continue
         if alias := _as_an_alias(program, functions[name].body, _captures(objects, name)):
             exports[name] = FoundAlias(export.path, True, export.shares_variables, alias)
@@ -58,17 +59,14 @@ def with_frozen_functions(program: Program, objects: Objects, variables: Collect
 
 
 def found_aliases(program: Program, objects: Objects, names: Collection[str]) -> dict[str, Export]:
-    """Those of some saved functions that were traced apart from a signature, and compute just the same."""
-
-    def opened(body: Body) -> Body:
-        return without_idle_edges(Inliner(program.library, call_or_taken_branch).inlined(body))
-
-    bodies = {name: program.library.body(name) for name in names if not objects.is_keras_workings(name)}
-    flat = program.with_main(opened(program.main)) if bodies else program
+    """Those saved functions among `names` that were traced apart from a signature, but compute the same."""
+    inlined = functools.partial(with_calls_inlined, library=program.library, chosen=call_or_taken_branch)
+    bodies = {name: program.library.body(name) for name in names if not objects.is_keras_internal(name)}
+    flat = program.with_main(inlined(program.main)) if bodies else program
     return {
         name: FoundAlias(program.exports[name].path, True, program.exports[name].shares_variables, alias)
         for name, body in bodies.items()
-        if body is not None and (alias := _as_an_alias(flat, opened(body), _captures(objects, name)))
+        if body is not None and (alias := _as_an_alias(flat, inlined(body), _captures(objects, name)))
     }
 
 
@@ -79,7 +77,7 @@ def _captures(objects: Objects, name: str) -> list[str | None]:
 
 
 def _frozen(program: Program, name: str, bound: list[str | None]) -> FrozenFunction:
-    """`bound` has the node for each captured argument that is to be a constant."""
+    """A saved function, frozen. `bound` has the node for each captured argument that becomes a constant."""
     old = program.library.body(name)
     if old is None:
         raise TargetError("It is a template.")
@@ -87,20 +85,20 @@ def _frozen(program: Program, name: str, bound: list[str | None]) -> FrozenFunct
     body = Inliner(program.library, call_or_taken_branch).inlined(
         program.library.gradients.made_portable(old)
     )
-    body = tidied(old, without_idle_edges(dataclasses.replace(body, kept=())))
+    body = tidied(old, without_redundant_controls(dataclasses.replace(body, kept=())))
     values, variables = {}, {}
     for parameter, node in zip(body.inputs[-len(bound) :], bound, strict=True):
         if node is not None:
             value = program.main.tensor(node)
             values[parameter.name] = placeholder(value.dtype, dims_of(value), parameter.name).output(0)
             variables[parameter.name] = node
-    frozen = without_idle_edges(with_values(body, program.library, values, variables))
+    frozen = without_redundant_controls(with_values(body, program.library, values, variables))
     constants = {position: node for position, node in enumerate(bound) if node is not None}
     return FrozenFunction(tidied(body, frozen), constants)
 
 
 def _as_an_alias(program: Program, body: Body, captures: list[str | None]) -> Alias | None:
-    """Keras 2 traces a model's `__call__` apart from its signature. As one, they share every later gain."""
+    """How a function's `body` repeats a signature, if it does. Keras 2's `__call__` is such a one."""
     arguments = body.inputs[: len(body.inputs) - len(captures)]
     bound = {id(op): f"{node}:0" for op, node in zip(body.inputs[len(arguments) :], captures, strict=True)}
     for signature in program.signatures.values():

@@ -10,16 +10,16 @@ import tensorflow as tf
 from metatf.errors import MetaReificationError, TargetError
 from metatf.graph.program.body import Body, Editor, distinct, identity, may_be_a_shape, tidied
 from metatf.graph.program.callees import Callees
-from metatf.graph.program.inlining import Inliner, any_call
+from metatf.graph.program.inlining import any_call, with_calls_inlined
 from metatf.graph.program.old_gradients import OldGradients, held_functions
-from metatf.graph.program.ordering import without_idle_edges
 from metatf.graph.program.places import Location, Place, SomePlace, locate_all
 from metatf.graph.program.program import Export, Program, Signature
-from metatf.graph.surgery.resized_replacements import check_sizes
+from metatf.graph.program.tensors import may_have_one_shape
 from metatf.graph.surgery.saved_functions import found_aliases
+from metatf.graph.surgery.sizes.resized_replacements import check_sizes
 from metatf.graph.targets.kinds import SomeTarget, edit
 from metatf.graph.targets.meta_graph import TFlowMetaGraph
-from metatf.graph.targets.saved_model.objects import Objects
+from metatf.graph.targets.saved_model.objects import KERAS_CALL_WITH_LOSSES, Objects
 from metatf.meta.convert.building import describe
 from metatf.meta.convert.conversion import as_tensor
 from metatf.meta.convert.gradients import wraps_a_gradient
@@ -126,55 +126,57 @@ def _fixes_an_input(old: Tensor, new: Tensor) -> bool:
 
 
 def _with_constants_passed_in(program: Program, constants: Container[str]) -> Program:
-    """Open the calls that take one of the `constants`, so that rules see it where it is used."""
+    """Inline the calls that take one of the `constants`, so that rules see it where it is used."""
 
     def chosen(op: Op) -> str | None:
         return any_call(op) if any(t.op.type == "Const" and t.op.name in constants for t in op.flat) else None
 
-    main = Inliner(program.library, chosen).inlined(program.main)
-    return (
-        program if main is program.main else program.with_main(tidied(program.main, without_idle_edges(main)))
-    )
+    if not any(map(chosen, program.main.callers)):
+        return program
+    return program.with_main(with_calls_inlined(program.main, program.library, chosen))
 
 
 def _without_stale_exports(
     new: Program, old: Program, places: Sequence[Location], objects: Objects | None
 ) -> Program:
-    """Leave out the saved functions that have their own copy of what was replaced. The writer may refuse."""
+    """`new`, without the saved functions that would compute the old model. Writing it may then be refused."""
     apart = [name for name, each in old.exports.items() if not each.is_alias]
-    missed = {name for name in apart if _is_missed(old, name, places)}
+    by_keras = set(filter(objects.is_made_by_keras, apart)) if objects else set()
+    missed = {name for name in apart if _is_missed(old, name, places, name in by_keras)}
     aliases: dict[str, Export] = {}
-    if objects is not None:  # A function that repeats a signature follows it, be it only in an input.
+    if objects is not None:
+        # A function that repeats a signature follows the edit. Its other traces cannot.
         at_an_input = any(place.op.type == "Placeholder" for place in places)
         aliases = found_aliases(old, objects, [name for name in apart if at_an_input or name in missed])
         paths = {each.path for each in aliases.values()}
+        paths |= {path.replace("__call__", KERAS_CALL_WITH_LOSSES) for path in paths}
         missed.update(name for name in apart if old.exports[name].path in paths)
     exports = {name: each for name, each in old.exports.items() if name not in missed}
     return dataclasses.replace(new, exports=exports | aliases)
 
 
-def _is_missed(program: Program, export: str, places: Sequence[Location]) -> bool:
-    """Whether a saved function has an op like one at `places`, and none of that kind is replaced in it."""
+def _is_missed(program: Program, export: str, places: Sequence[Location], is_by_keras: bool) -> bool:
+    """Whether a saved function has its own copy of an op at `places`, which is not replaced too."""
     results = {id(op_of(value)) for value in program.outputs_of(*program.signatures.values())}
     bodies = {body.function: body for body in program.library.reached_from((), [export])}
-    if any(id(place.op) in results for place in places):
-        # Any function may give the same result, if it takes the data for that.
-        takes_data = export not in bodies or any(op.dtypes != (tf.resource,) for op in bodies[export].inputs)
-        if takes_data or not all(each.inputs for each in program.signatures.values()):
-            return True
-    shares = program.exports[export].shares_variables
-    kinds = [_kind(place.op) for place in places if shares or place.body.function is None]
+    takes_data = export not in bodies or any(op.dtypes != (tf.resource,) for op in bodies[export].inputs)
+    if is_by_keras and not takes_data:
+        return False  # a penalty on the weights, which holds whatever the model computes with them
+    # Any function may give the same result as a signature, if it takes the data for that.
+    may_give_a_result = takes_data or not all(each.inputs for each in program.signatures.values())
+    if may_give_a_result and any(id(place.op) in results for place in places):
+        return True
+    is_of_the_model = is_by_keras or program.exports[export].shares_variables
+    kinds = [_kind(place.op) for place in places if is_of_the_model or place.body.function is None]
     replaced = [_kind(place.op) for place in places if place.body.function in bodies]
     missed = [kind for kind in kinds if kind not in replaced and kind[0] != "Placeholder"]
     return any(_kind(op) in missed for body in bodies.values() for op in body.ops)
 
 
 def _kind(op: Op) -> tuple[object, ...]:
-    return (
-        op.type,
-        str(op.name).rpartition("/")[2],
-        op.node_def.attr.essential() if op.type == "Const" else None,
-    )
+    """What two traces of one line of Python have in common: type, unscoped name and constant value."""
+    value = op.node_def.attr.essential() if op.type == "Const" else None
+    return op.type, str(op.name).rpartition("/")[2], value
 
 
 def substituted(body: Body, pairs: Pairs, gradients: OldGradients | None = None) -> Body:
@@ -187,7 +189,7 @@ def substituted(body: Body, pairs: Pairs, gradients: OldGradients | None = None)
                 f"{old.name!r} is the handle of a variable or a table, not its value. Use `with_weights`, "
                 "or `freeze` the target first."
             )
-        new = _adopted(with_dtype(new, old.dtype.base_dtype) if old.dtype else new, body, members)
+        new = _over_own_ops(with_dtype(new, old.dtype.base_dtype) if old.dtype else new, body, members)
         if gradients is not None and (reason := gradients.obstacle_to_substituting(old, new)):
             raise TargetError(f"Cannot substitute {old.name!r}: {reason}.")
         planned.setdefault(id(old.op), {})[old.value_index] = _in_place_of(old, new, members)
@@ -224,24 +226,18 @@ def substituted(body: Body, pairs: Pairs, gradients: OldGradients | None = None)
 
 
 def _check_is_a_function(old: Body, new: Body) -> None:
-    """A function's callers pass it what they did, and expect the same of it."""
+    """Refuse an edit of a function that changes what it takes from its callers, or gives them."""
     arguments = set(map(id, new.inputs))
     for op in new.ops:
-        if (
-            op.type == "Placeholder"
-            and id(op) not in arguments
-            and op.source is None
-            and op.name not in old.by_name
-        ):
+        is_new = id(op) not in arguments and op.source is None and op.name not in old.by_name
+        if op.type == "Placeholder" and is_new:
             raise TargetError(
                 f"The replacement uses {describe(op)}, which the function does not take. "
                 "Use `extract` to give a function other inputs, or `inline` to reach the main graph's."
             )
     for before, after in zip(old.results, new.results, strict=True) if old.function else ():
         assert isinstance(before, Tensor) and isinstance(after, Tensor)
-        if before.dtype != after.dtype or not tf.TensorShape(dims_of(before)).is_compatible_with(
-            dims_of(after)
-        ):
+        if before.dtype != after.dtype or not may_have_one_shape(before, after):
             raise MetaReificationError(
                 f"The substitution does not fit the function {old.function!r}: its callers expect "
                 f"{before.dtype.name} {before.shape}, not {after.dtype.name} {after.shape}. "
@@ -271,54 +267,50 @@ def _over_edited(
     return local.tensor(new)
 
 
-def _adopted(new: Tensor, body: Body, members: set[int]) -> Tensor:
+def _over_own_ops(new: Tensor, body: Body, members: set[int]) -> Tensor:
     """`new`, over the body's own ops where it uses those of another reading of the same graph."""
-    twins = _twins(new, body, members)
+    counterparts = _counterparts(new, body, members)
 
     def own(op: Op) -> Op | None:
-        return op if id(op) in members else twins.get(id(op))
+        return op if id(op) in members else counterparts.get(id(op))
 
     editor = Editor()
     for op in postorder([new], lambda op: own(op) is not None):
-        if (
-            op.source is not None
-            and op.obj is not None
-            and op.obj.graph is not body.graph
-            and op.type != "Const"
-        ):
+        is_live = op.source is not None and op.obj is not None
+        if is_live and op.obj.graph is not body.graph and op.type != "Const":
             raise TargetError(f"The replacement uses {describe(op)}, which is in another graph.")
         for dep in op.deps:
-            if (twin := own(dep)) is not None and twin is not dep:
-                editor.ops[id(dep)] = twin
+            if (counterpart := own(dep)) is not None and counterpart is not dep:
+                editor.ops[id(dep)] = counterpart
         editor.rebuild(op)
-    twin = own(new.op)
-    return editor.tensor(new) if twin is None else make_tensor(twin, new.value_index)
+    counterpart = own(new.op)
+    return editor.tensor(new) if counterpart is None else make_tensor(counterpart, new.value_index)
 
 
-def _twins(new: Tensor, body: Body, members: set[int]) -> dict[int, Op]:
+def _counterparts(new: Tensor, body: Body, members: set[int]) -> dict[int, Op]:
     """The body's op for each op behind `new` that has its name and attrs, and computes from the same."""
-    twins: dict[int, Op] = {}
+    counterparts: dict[int, Op] = {}
     for op in loops.real(postorder([new], lambda op: id(op) in members)):
-        twin = body.by_name.get(op.name)
-        if twin is None or not _is_the_same_node(op, twin):
+        counterpart = body.by_name.get(op.name)
+        if counterpart is None or not _is_the_same_node(op, counterpart):
             continue
         operands = [
-            [(id(twins.get(id(t.op), t.op)), t.value_index) for t in flat if loops.real([t.op])]
-            for flat in (op.flat, twin.flat[: len(op.flat)])
+            [(id(counterparts.get(id(t.op), t.op)), t.value_index) for t in flat if loops.real([t.op])]
+            for flat in (op.flat, counterpart.flat[: len(op.flat)])
         ]
         if operands[0] == operands[1]:
-            twins[id(op)] = twin
+            counterparts[id(op)] = counterpart
         elif not op.op_def.schema.pure:
             raise TargetError(
                 f"The replacement uses {describe(op)}, which has other inputs in the target. "
                 "Take the term from the target itself."
             )
-    return twins
+    return counterparts
 
 
-def _is_the_same_node(op: Op, twin: Op) -> bool:
-    """In a body that is being edited, a custom gradient has another name, and may have further inputs."""
-    return op.node_def == twin.node_def or (wraps_a_gradient(op) and wraps_a_gradient(twin))
+def _is_the_same_node(op: Op, counterpart: Op) -> bool:
+    """Whether two ops are readings of one node. A portable gradient has another name, and more inputs."""
+    return op.node_def == counterpart.node_def or (wraps_a_gradient(op) and wraps_a_gradient(counterpart))
 
 
 def _in_place_of(old: Tensor, new: Tensor, members: set[int]) -> Tensor:
@@ -341,8 +333,7 @@ def _check_fit(old: Op, new: Op) -> None:
     shapes = shapes_of(new)
     problem = type_problem(new) or (shapes.reason if isinstance(shapes, Rejected) else None)
     for before, after in zip(old.flat, new.flat, strict=True) if old.op_def.schema.may_call else ():
-        fits = tf.TensorShape(dims_of(before)).is_compatible_with(dims_of(after))
-        if before.dtype != after.dtype or not fits:
+        if before.dtype != after.dtype or not may_have_one_shape(before, after):
             problem = (
                 f"it was traced for {before.dtype.name} {before.shape}, not {after.dtype.name} {after.shape}"
             )

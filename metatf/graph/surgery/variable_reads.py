@@ -9,13 +9,12 @@ import tensorflow as tf
 
 from metatf.errors import TargetError
 from metatf.graph.program.body import Body, Editor, identity, named_constant, no_op, placeholder, tidied
-from metatf.graph.program.calls import CALLERS, arguments_of, functions_of, with_types
+from metatf.graph.program.calls import CALLERS, arguments_of, functions_of
+from metatf.graph.program.control_edges import without_redundant_controls
 from metatf.graph.program.library import Library
-from metatf.graph.program.ordering import without_idle_edges
 from metatf.meta import mt
 from metatf.meta.convert.building import describe
 from metatf.meta.facts import dims_of
-from metatf.meta.terms import loops
 from metatf.meta.terms.attrs import SHAPE_HINT
 from metatf.meta.terms.core import Op, Tensor, make_op
 from metatf.meta.terms.dtypes import typed_op
@@ -52,6 +51,8 @@ def with_values(
 
 
 class _Freezer:
+    """Rebuilds one body over the values of variables, and the functions that it passes them to."""
+
     def __init__(self, library: Library, body: Body) -> None:
         self.library, self.body = library, body
         self.editor = Editor()
@@ -80,7 +81,7 @@ class _Freezer:
         return editor.finish(dataclasses.replace(self.body, effects=effects))
 
     def _takes_a_handle(self, op: Op, position: int) -> bool:
-        """An op that takes a reference as an ordinary input only reads it."""
+        """Whether an input is a frozen variable's handle. A reference in an ordinary input is only read."""
         tensor, arguments = op.flat[position], op.op_def.schema.inputs
         if identity_of(tensor) not in self.handles:
             return False
@@ -98,11 +99,8 @@ class _Freezer:
         if op.type == "ReadVariableOp":
             new = identity([value], op.name, controls).output(0) if controls else value
         elif op.type == "ResourceGather":
-            axis = (
-                attr["batch_dims"]
-                if attr["batch_dims"] >= 0
-                else attr["batch_dims"] + len(dims_of(others[0]) or ())
-            )
+            axis = attr["batch_dims"]
+            axis += len(dims_of(others[0]) or ()) if axis < 0 else 0
             new = mt.GatherV2(value, others[0], axis, axis, **options)
         elif op.type == "ResourceGatherNd":
             new = mt.GatherNd(value, others[0], **options)
@@ -143,7 +141,7 @@ class _Freezer:
                     values[parameter.name] = placeholder(new.dtype, dims_of(new), parameter.name).output(0)
                     variables[parameter.name] = self.handles[identity_of(old)]
             inner = _Freezer(self.library, body)
-            bodies[name] = tidied(body, without_idle_edges(inner.run(values, variables)))
+            bodies[name] = tidied(body, without_redundant_controls(inner.run(values, variables)))
             returned.append([inner.handles.get(identity_of(result)) for result in body.results])
         results = bodies[functions_of(op)[-1]].results
         if CALLERS[op.type].is_loop:
@@ -162,11 +160,8 @@ class _Freezer:
             is_one_variable = len({each[tensor.value_index] for each in returned}) == 1
             dims = dims_of(result) if is_one_variable else None
             types.append((tensor.dtype, dims_of(tensor)) if variable is None else (result.dtype, dims))
-        is_stateless = not any(
-            each.op_def.schema.stateful for b in bodies.values() for each in loops.real(b.ops)
-        )
-        caller = self.library.calling(make_op(op.op_def, op.node_def, flat, controls), bodies)
-        self.editor.ops[id(op)] = with_types(caller, types, is_stateless)
+        caller = make_op(op.op_def, op.node_def, flat, controls)
+        self.editor.ops[id(op)] = self.library.retyped_call(caller, bodies, types)
 
     def _refusal(self, op: Op) -> TargetError:
         variable = next(self.handles[key] for key in map(identity_of, op.flat) if key in self.handles)

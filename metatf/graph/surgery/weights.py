@@ -29,7 +29,7 @@ def with_weights(model: TFlowMetaGraph, arrays: Mapping[str, ArrayLike]) -> TFlo
             "variables; for a frozen one, `substitute` its constants."
         )
     entries, weights = model.bundle.stored_tensors(), model.weights
-    has_twins = bool(model.twin_keys) or model.stored_objects.shows_twins(model.state)
+    has_duplicates = bool(model.second_keys) or model.stored_objects.has_unused_duplicates(model.state)
     values, assigned = {}, assigned_on_loading(model.program())
     for name, array in arrays.items():
         variable = model.state.variables[name] if name in weights else None
@@ -42,7 +42,7 @@ def with_weights(model: TFlowMetaGraph, arrays: Mapping[str, ArrayLike]) -> TFlo
                 "would undo a new value. `substitute` what it assigns."
             )
         values[name] = value
-        if has_twins and name not in model.objects.by_node:
+        if has_duplicates and name not in model.objects.by_node:
             if np.array_equal(value, weights[name]):
                 continue
             raise TargetError(
@@ -54,7 +54,7 @@ def with_weights(model: TFlowMetaGraph, arrays: Mapping[str, ArrayLike]) -> TFlo
             whole[saved.slices()] = value
             value = whole
         value.flags.writeable = False
-        entries[saved.key] = entries[model.twin_keys.get(name, saved.key)] = value
+        entries[saved.key] = entries[model.second_keys.get(name, saved.key)] = value
     return with_copies_replaced(model, values).with_bundle(model.bundle.with_checkpoint(entries))
 
 

@@ -1,4 +1,4 @@
-"""What each kind of target needs: an adapter that reads it as programs, and writes them back."""
+"""`Adapter`: reads one kind of target as programs, and writes edited programs back as that kind."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from metatf.graph.targets.meta_graph import TFlowMetaGraph
 from metatf.meta.convert.functions import definitions_for
 from metatf.meta.terms.core import Tensor, Value
 
-Change = Callable[[Program], Program]
+ProgramEdit = Callable[[Program], Program]
 Kind = TypeVar("Kind")
 
 LIVE_VALUES = (_tf.SymbolicTensor, tf.Operation)
@@ -34,6 +34,8 @@ class Adapter(abc.ABC, Generic[Kind]):
     """The Keras model or layer that `function` calls."""
     is_function = False
     """Whether the target is called with arguments. Any other is run with feeds."""
+    is_whole_graph = False
+    """Whether the target is a `tf.Graph`, a `TFlowMetaGraph` or a message that holds a graph."""
 
     def __init__(self, target: Kind) -> None:
         self.target = target
@@ -51,15 +53,15 @@ class Adapter(abc.ABC, Generic[Kind]):
         return self
 
     @abc.abstractmethod
-    def edited(self, change: Change) -> Kind:
+    def edited(self, change: ProgramEdit) -> Kind:
         """A target of the same kind, with `change` made to each program. It keeps their signatures' keys."""
 
-    def remade(self, change: Change) -> Kind:
-        """The same for the one program that the target stands for. `change` may give it other signatures."""
+    def remade(self, change: ProgramEdit) -> Kind:
+        """`edited`, for the target's main program alone. `change` may give it other signatures."""
         return self.edited(change)
 
-    def detached(self, change: Change) -> Kind:
-        """`edited`, with tensors in a graph of their own. Every other kind has one anyway."""
+    def detached(self, change: ProgramEdit) -> Kind:
+        """`edited`, but tensors come back in a new graph. Every other kind of target does so anyway."""
         return self.edited(change)
 
     def bodies(self) -> list[Body]:
@@ -89,4 +91,5 @@ class Adapter(abc.ABC, Generic[Kind]):
 
 
 def with_names(body: Body) -> Body:
+    """`body`, with a distinct name for each op."""
     return tidied(body, dataclasses.replace(body, named=True))

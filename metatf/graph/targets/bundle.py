@@ -134,14 +134,15 @@ class Bundle(Generic[Graph]):
     others: tuple[Graph, ...] = ()
     """The other meta graphs, with this one belonging at `position` among them."""
     edits_others: bool = True
+    """Whether edits apply to the other meta graphs too."""
     checkpoint: Mapping[str, np.ndarray | StoredTensor] | None = None
     """The entries of a checkpoint to write, in place of one among `files`."""
     notes: tuple[str, ...] = ()
-    """What to warn of when it is saved."""
+    """The warnings to give when the model is saved."""
     warmup: Sequence[bytes] | None = None
     """The warm-up requests to write, if an edit has changed those of the model's file."""
     left_out: tuple[str, ...] = ()
-    """The meta graphs and saved functions that `folder` holds, and that a cut has taken from this model."""
+    """The meta graphs and saved functions that `folder` holds, and that this part of the model lacks."""
 
     def with_checkpoint(self, entries: Mapping[str, np.ndarray | StoredTensor]) -> Bundle[Graph]:
         files = {name: file for name, file in self.files.items() if not CHECKPOINT_FILE.fullmatch(name)}

@@ -9,13 +9,13 @@ import tensorflow as tf
 
 from metatf import _tf
 from metatf.graph.program.body import Body, has_same_ops
-from metatf.graph.program.program import DEFAULT_SIGNATURE, Program, Signature
+from metatf.graph.program.program import DEFAULT_SIGNATURE, Program, input_specs_of
+from metatf.graph.program.tensors import spec_for
 from metatf.graph.targets.live_functions import LiveFunction, LiveLibrary
 from metatf.graph.targets.live_state import captured_state, handle_of
-from metatf.graph.targets.result_keys import by_key, composites_in, keys_of
+from metatf.graph.targets.result_keys import by_key, signature_for
 from metatf.meta.convert.building import Builder
 from metatf.meta.convert.writing import Names
-from metatf.meta.facts import dims_of
 from metatf.meta.terms.attrs import HISTORY
 from metatf.meta.terms.core import Op, Tensor, Value, op_of
 
@@ -28,11 +28,7 @@ def program_of(concrete: _tf.ConcreteFunction, for_editing: bool = False) -> Pro
         keys.claim(key): f"{op.name}:0"
         for key, op in zip(_tf.argument_names(concrete), main.inputs, strict=False)
     }
-    keyed = keys_of(concrete.structured_outputs)
-    if len(keyed) != len(main.results):
-        keyed = [f"output_{position}" for position in range(len(main.results))]
-    outputs = {key: str(result.name) for key, result in zip(keyed, main.results, strict=True)}
-    signature = Signature(inputs, outputs, composites_in(concrete.structured_outputs, outputs))
+    signature = signature_for(inputs, concrete.structured_outputs, main.results)
     state = captured_state(_captures(concrete, main), _tf.variables_of(concrete.graph))
     return Program(main, library, {DEFAULT_SIGNATURE: signature}, state)
 
@@ -46,21 +42,15 @@ def written(concrete: _tf.ConcreteFunction, old: Program, new: Program) -> _tf.C
     library = new.library
     assert isinstance(library, LiveLibrary)
     before, after = old.signature(), new.signature()
-    same_inputs, same_outputs = (
-        list(before.inputs) == list(after.inputs),
-        list(before.outputs) == list(after.outputs),
-    )
-    if (
-        same_inputs
-        and same_outputs
-        and new.state is old.state
-        and _specs(old.main.inputs) == _specs(new.main.inputs)
-    ):
+    same_inputs = list(before.inputs) == list(after.inputs)
+    same_outputs = list(before.outputs) == list(after.outputs)
+    same_specs = _specs(old.main.inputs) == _specs(new.main.inputs)
+    if same_inputs and same_outputs and same_specs and new.state is old.state:
         if has_same_ops(old.main, new.main):
             return concrete
         return _tf.concrete_like(concrete, *library.function_graph(concrete.graph, new.main))
     graph = _graph_of(concrete, _captures(concrete, old.main), new, library)
-    specs = _specs([new.main.tensor(name).op for name in after.inputs.values()], list(after.inputs))
+    specs = list(input_specs_of(new).values())
     graph.structured_input_signature = (tuple(specs), {})
     if same_inputs:
         graph.structured_input_signature = _with_specs(concrete.structured_input_signature, specs)
@@ -73,10 +63,8 @@ def written(concrete: _tf.ConcreteFunction, old: Program, new: Program) -> _tf.C
     return _tf.concrete_function(graph, concrete, None if same_inputs else list(after.inputs))
 
 
-def _specs(inputs: Sequence[Op], names: Sequence[str] | None = None) -> list[tf.TensorSpec]:
-    tensors = [op.output(0) for op in inputs]
-    labels: Sequence[str | None] = names or [None] * len(tensors)
-    return [tf.TensorSpec(dims_of(t), t.dtype, name) for t, name in zip(tensors, labels, strict=True)]
+def _specs(inputs: Sequence[Op]) -> list[tf.TensorSpec]:
+    return [spec_for(op.output(0)) for op in inputs]
 
 
 def _with_specs(signature: object, specs: Sequence[tf.TensorSpec]) -> object:

@@ -10,9 +10,9 @@ import tensorflow as tf
 
 from metatf import _tf
 from metatf.errors import TargetError
-from metatf.graph.program.program import Program
+from metatf.graph.program.program import Program, applied
 from metatf.graph.targets import concrete_functions
-from metatf.graph.targets.adapter import Adapter, Change
+from metatf.graph.targets.adapter import Adapter, ProgramEdit
 from metatf.graph.targets.keras_inputs import input_specs
 from metatf.graph.targets.meta_graph import TFlowMetaGraph
 
@@ -32,22 +32,24 @@ class ConcreteAdapter(Adapter[_tf.ConcreteFunction]):
         graph = super().meta_graph()
         return TFlowMetaGraph(graph.ops, graph.functions, graph.shell, source=self.traces()[0])
 
-    def edited(self, change: Change) -> _tf.ConcreteFunction:
+    def edited(self, change: ProgramEdit) -> _tf.ConcreteFunction:
         return _edited_concrete(self.target, change)
 
 
-def _edited_concrete(concrete: _tf.ConcreteFunction, change: Change) -> _tf.ConcreteFunction:
+def _edited_concrete(concrete: _tf.ConcreteFunction, change: ProgramEdit) -> _tf.ConcreteFunction:
     old = concrete_functions.program_of(concrete, for_editing=True)
-    return concrete_functions.written(concrete, old, old.changed(change))
+    return concrete_functions.written(concrete, old, applied(change, old))
 
 
 class ConcreteViewAdapter(ConcreteAdapter):
     """The `TFlowMetaGraph` of a `ConcreteFunction`, whose variables only that function can carry."""
 
+    is_whole_graph = True
+
     def __init__(self, target: TFlowMetaGraph) -> None:
         super().__init__(target.source)
 
-    def edited(self, change: Change) -> TFlowMetaGraph:
+    def edited(self, change: ProgramEdit) -> TFlowMetaGraph:
         return ConcreteAdapter(super().edited(change)).meta_graph()
 
 
@@ -80,7 +82,7 @@ class FunctionAdapter(ConcreteAdapter):
             )
         return ConcreteAdapter(traces[0])
 
-    def edited(self, change: Change) -> _tf.Function:
+    def edited(self, change: ProgramEdit) -> _tf.Function:
         original = self.target
         options = _tf.function_options(original)
         result = _function(
@@ -96,7 +98,7 @@ class FunctionAdapter(ConcreteAdapter):
             result.get_concrete_function(*args, **kwargs)
         return result
 
-    def remade(self, change: Change) -> _tf.Function:
+    def remade(self, change: ProgramEdit) -> _tf.Function:
         concrete = self.with_one_trace().edited(change)
         args, kwargs = _tf.input_specs(concrete)
         only_tensors = not kwargs and all(map(_tf.fits_input_signature, tf.nest.flatten(args)))
@@ -116,17 +118,17 @@ class FunctionAdapter(ConcreteAdapter):
 def _function(
     original: _tf.Function,
     trace_for: Callable[..., _tf.ConcreteFunction],
-    change: Change,
+    change: ProgramEdit,
     signature: inspect.Signature,
     options: dict[str, object],
 ) -> _tf.Function:
-    """A `tf.function` whose graph for some arguments is `trace_for` those, changed."""
+    """A `tf.function` whose graph for some arguments is what `trace_for` gives, with `change` made."""
 
     def edited(*args: object, **kwargs: object) -> object:
         concrete = trace_for(*args, **kwargs)
         if tf.executing_eagerly():  # under tf.config.run_functions_eagerly
             return _edited_concrete(concrete, change)(*args, **kwargs)
-        program = concrete_functions.program_of(concrete, for_editing=True).changed(change)
+        program = applied(change, concrete_functions.program_of(concrete, for_editing=True))
         results = concrete_functions.traced(concrete, program, _tf.flat_arguments(concrete, args, kwargs))
         return concrete.function_type.pack_output(results)
 

@@ -11,9 +11,10 @@ from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.op_def_pb2 import OpDef
 
 from metatf.errors import LoadError, MetaReificationError
-from metatf.graph.program.body import Body, sinks
+from metatf.graph.program.body import Body, is_stateful, sinks
 from metatf.graph.program.calls import rename_calls
 from metatf.graph.program.library import Library
+from metatf.graph.program.tensors import shape_of
 from metatf.graph.targets.protos import copy_without, serialized
 from metatf.graph.targets.python_gradients import storable
 from metatf.graph.targets.saved_gradients import SavedGradients
@@ -21,10 +22,10 @@ from metatf.meta.convert.building import is_external
 from metatf.meta.convert.function_defs import read_function
 from metatf.meta.convert.functions import callees_of, definitions_for
 from metatf.meta.convert.writing import Names, NodeWriter, assign_names
-from metatf.meta.facts import dims_of
 from metatf.meta.terms import loops
 from metatf.meta.terms.attrs import SHAPE_HINT
 from metatf.meta.terms.core import Op, Tensor
+from metatf.meta.terms.traversal import reachable
 
 _INTERCHANGEABLE = (
     "api_implements",
@@ -32,7 +33,7 @@ _INTERCHANGEABLE = (
     "forward_function_name",
     "backward_function_name",
 )
-"""The attrs by which Grappler swaps a function for another with the same inputs. A copy may have others."""
+"""The attrs by which Grappler swaps a function for another. A copy with other inputs must lose them."""
 
 
 class StoredFunction:
@@ -96,10 +97,13 @@ class StoredLibrary(Library[FunctionDef]):
         body = self.body(name, caller)
         return body and self.gradients.made_portable(body)
 
+    def _definitions(self) -> dict[str, FunctionDef]:
+        return {name: function.proto for name, function in self.functions.items()} | self.defined
+
     def _function(self, name: str, caller: Op | None) -> StoredFunction:
         if name in self.functions and name not in self.defined:
             return self.functions[name]
-        scope = {key: function.proto for key, function in self.functions.items()} | self.defined
+        scope = self._definitions()
         if name not in scope and caller is not None:  # it came with a replacement
             scope = definitions_for([caller], scope) | scope
         return StoredFunction(
@@ -113,10 +117,9 @@ class StoredLibrary(Library[FunctionDef]):
         like = self.functions[name] if name in self.functions else self._function(name, caller)
         body = storable(body)
         proto = function_def(body, like.proto, like.unknown_ports if like.body else None)
-        present = {key: function.proto for key, function in self.functions.items()} | self.defined
-        self.defined |= needed_functions(body, present)
+        self.defined |= needed_functions(body, self._definitions())
         if is_copy:
-            proto.signature.is_stateful = _is_stateful(body)
+            proto.signature.is_stateful = is_stateful(body)
             for key in _INTERCHANGEABLE:
                 proto.attr.pop(key, None)
             proto.signature.name = names_by_content({name: proto}, [name])[name]
@@ -170,7 +173,7 @@ def function_def(
         proto.control_ret.clear()
         proto.control_ret.update(zip(effects, effects, strict=True))
         proto.signature.control_output[:] = effects
-    proto.signature.is_stateful |= _is_stateful(body)
+    proto.signature.is_stateful |= is_stateful(body)
     return proto
 
 
@@ -181,10 +184,10 @@ def _describe_arguments(proto: FunctionDef, inputs: Sequence[Op], names: Mapping
         argument = arguments[position] if position < len(arguments) else arguments.add()
         argument.name = names[id(op)]
         _set_dtype(argument, op.output(0).dtype)
-        shape = tf.TensorShape(dims_of(op.output(0)))
+        shape = shape_of(op.output(0))
         if position < len(listed):
             listed[position].CopyFrom(shape.as_proto())
-        # Told that a handle is a scalar, the Python loader takes its variable for one in `gather_nd`.
+        # If a handle has the shape of a scalar, the Python loader's `gather_nd` takes its variable for one.
         if op.output(0).dtype != tf.resource and (shape.rank is not None or position in proto.arg_attr):
             hint = tf.compat.v1.AttrValue(list={"shape": [shape.as_proto()]})
             proto.arg_attr[position].attr[SHAPE_HINT].CopyFrom(hint)
@@ -197,24 +200,17 @@ def _set_dtype(argument: OpDef.ArgDef, dtype: tf.DType | None) -> None:
         argument.ClearField("experimental_full_type")
 
 
-def _is_stateful(body: Body) -> bool:
-    return any(op.op_def.schema.stateful for op in loops.real(body.ops))
-
-
 def with_callers(library: Mapping[str, FunctionDef], changed: Iterable[str]) -> list[str]:
     """The `changed` functions and all that call them, however indirectly."""
     callers: dict[str, list[str]] = {}
     for name, function in library.items():
         for callee in callees_of(function):
             callers.setdefault(callee, []).append(name)
-    found = sorted(changed)
-    for name in found:
-        found += [caller for caller in callers.pop(name, ()) if caller not in found]
-    return found
+    return list(reachable(sorted(changed), lambda name: callers.get(name, ()), str))
 
 
 def names_by_content(library: Mapping[str, FunctionDef], affected: Sequence[str]) -> dict[str, str]:
-    """New names for edited functions. A process refuses, or silently reuses, a second body under one name."""
+    """New names for edited functions, since a process refuses or ignores a second body under one name."""
     digest = hashlib.sha256(b"".join(serialized(library[name]) for name in affected)).hexdigest()[:10]
     return {name: f"{name}_{digest}" for name in affected}
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterable
 from functools import partial
+from typing import TypeAlias
 
 import tensorflow as tf
 from tensorflow.core.framework.graph_pb2 import GraphDef
@@ -12,10 +12,9 @@ from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
 
 from metatf import _tf
 from metatf.graph.program.body import Body, whole_graph
-from metatf.graph.program.differentiable import with_loops_waiting_through_inputs
-from metatf.graph.program.program import Program
+from metatf.graph.program.program import Program, applied
 from metatf.graph.targets import references
-from metatf.graph.targets.adapter import LIVE_VALUES, Adapter, Change
+from metatf.graph.targets.adapter import LIVE_VALUES, Adapter, ProgramEdit
 from metatf.graph.targets.live_functions import LiveLibrary
 from metatf.graph.targets.live_state import with_live_values
 from metatf.graph.targets.meta_graph import TFlowMetaGraph, import_meta_graph
@@ -26,23 +25,23 @@ from metatf.graph.targets.stored_edits import edit_meta_graph, follow_edit
 from metatf.meta.convert import live
 from metatf.meta.convert.building import Builder
 
+StoredTarget: TypeAlias = TFlowMetaGraph | GraphDef | MetaGraphDef
 
-class StoredAdapter(Adapter[TFlowMetaGraph | GraphDef | MetaGraphDef]):
+
+class StoredAdapter(Adapter[StoredTarget]):
     """A `TFlowMetaGraph`, `GraphDef` or `MetaGraphDef`."""
 
     stored: TFlowMetaGraph
+    is_whole_graph = True
 
-    def __init__(self, target: TFlowMetaGraph | GraphDef | MetaGraphDef) -> None:
+    def __init__(self, target: StoredTarget) -> None:
         super().__init__(target)
         self.stored = target if isinstance(target, TFlowMetaGraph) else TFlowMetaGraph.from_proto(target)
 
     def programs(self) -> list[Program]:
         bundle = self.stored.bundle
         others = bundle.others if bundle and bundle.edits_others else ()
-        return [
-            self.stored.program(),
-            *(dataclasses.replace(each.program(), is_primary=False) for each in others),
-        ]
+        return [self.stored.program(), *(each.program(is_primary=False) for each in others)]
 
     def bodies(self) -> list[Body]:
         lists = [program.bodies() for program in self.programs()]
@@ -51,21 +50,20 @@ class StoredAdapter(Adapter[TFlowMetaGraph | GraphDef | MetaGraphDef]):
     def meta_graph(self) -> TFlowMetaGraph:
         return self.stored
 
-    def edited(self, change: Change) -> TFlowMetaGraph | GraphDef | MetaGraphDef:
-        return self._as_its_kind(edit_meta_graph(self.stored, partial(with_python_gradients, change)))
-
-    def remade(self, change: Change) -> TFlowMetaGraph | GraphDef | MetaGraphDef:
-        change = partial(with_python_gradients, change)
-        return self._as_its_kind(edit_meta_graph(self.stored, change, edits_others=False))
-
-    def _as_its_kind(self, edited: TFlowMetaGraph) -> TFlowMetaGraph | GraphDef | MetaGraphDef:
+    def edited(self, change: ProgramEdit, edits_others: bool = True) -> StoredTarget:
+        edited = edit_meta_graph(self.stored, partial(with_python_gradients, change), edits_others)
         if self.stored is self.target:
             return edited
         return edited.as_meta_graph_def() if isinstance(self.target, MetaGraphDef) else edited.as_graph_def()
 
+    def remade(self, change: ProgramEdit) -> StoredTarget:
+        return self.edited(change, edits_others=False)
+
 
 class GraphAdapter(Adapter[tf.Graph]):
     """A `tf.Graph`, with its collections."""
+
+    is_whole_graph = True
 
     def __init__(self, target: tf.Graph) -> None:
         super().__init__(target)
@@ -91,10 +89,9 @@ class GraphAdapter(Adapter[tf.Graph]):
         functions = {name: _tf.definition(f) for name, f in _tf.graph_functions(self.target).items()}
         return TFlowMetaGraph(self.ops, functions, self.shell, source=self.target)
 
-    def edited(self, change: Change) -> tf.Graph:
+    def edited(self, change: ProgramEdit) -> tf.Graph:
         old = self._program(for_editing=True)
-        new, shell = old.changed(change), copy_without(self.shell)
-        new = new.with_main(with_loops_waiting_through_inputs(new.main, old.main))
+        new, shell = applied(change, old), copy_without(self.shell)
         assert isinstance(new.library, LiveLibrary)
         graph = tf.Graph()
         graph.seed = self.target.seed
@@ -105,6 +102,7 @@ class GraphAdapter(Adapter[tf.Graph]):
         return graph
 
     def _copy_plain_collections(self, graph: tf.Graph) -> None:
+        """Copy the collections that a `MetaGraphDef` cannot hold, or in which it loses the variables."""
         restored = [item for key in graph.collections for item in graph.get_collection(key)]
         variables = {item.name: item for item in restored if isinstance(item, tf.Variable)}
         for key in self.target.get_all_collection_keys():

@@ -1,4 +1,4 @@
-"""Calls a Keras model through edited graphs, and carries across what Keras passes on beside them."""
+"""Calls a Keras model through edited graphs, and carries its masks, logits and losses in and out of them."""
 
 from __future__ import annotations
 
@@ -27,12 +27,12 @@ class FunctionEdit(NamedTuple):
     """How many rewrites `apply` has made so far."""
 
 
-class _State(NamedTuple):
+class _LayerState(NamedTuple):
     """What a call leaves on a layer."""
 
     losses: list[tf.Tensor]
     attributes: dict[str, Any]
-    """Such as a tensor that the model keeps for its `compute_loss`."""
+    """The tensors that it set as attributes, such as one that the model keeps for its `compute_loss`."""
 
 
 class _Results(NamedTuple):
@@ -41,10 +41,10 @@ class _Results(NamedTuple):
     marked: dict[int, tf.Tensor]
     """A copy of each output whose logits Keras has marked. It gives those logits in the edited graph."""
     unmarked: dict[int, tf.Tensor]
-    """The same for an output whose logits Keras finds only in a graph, behind its last op."""
+    """A copy of each output whose logits Keras finds only in a graph, behind its last op."""
     outputs: Any
     masks: dict[int, tf.Tensor]
-    layers: list[_State]
+    layers: list[_LayerState]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +55,7 @@ class _Edited:
 
 
 class EditedCalls:
-    """Has one edited graph for each mode, each kind of arguments and each choice of trainable layers."""
+    """Calls a model through one edited graph for each mode, kind of arguments and set of trainable layers."""
 
     def __init__(self, model: keras.Model, edit: FunctionEdit) -> None:
         self.model, self.edit, self.specs = model, edit, input_specs(model)
@@ -104,7 +104,7 @@ class EditedCalls:
         return tf.nest.pack_sequence_as(inputs, fitting)
 
     def _restored(self, results: _Results, endings: Mapping[int, Ending]) -> Any:
-        """The outputs, with all else put where Keras looks for it."""
+        """The outputs, with logits and masks attached. The layers get their losses and attributes."""
         outputs = tf.nest.flatten(results.outputs)
         for position, ending in endings.items():
             logits = (results.marked | results.unmarked)[position]
@@ -159,7 +159,7 @@ class EditedCalls:
         return edited
 
     def _edit_again(self, trace: _tf.ConcreteFunction) -> _tf.ConcreteFunction:
-        """A rule that makes variables gets those that it made before, or training would not reach them."""
+        """Edit a further graph. A rule that makes variables gets those it made before, so that they train."""
         unused = list(self.created)
 
         def reuse(next_creator: Callable[..., tf.Variable], **options: object) -> tf.Variable:
@@ -190,11 +190,14 @@ def run_traced(
     for position, mask in masks.items():
         setattr(tf.nest.flatten((args, kwargs))[position], MASK, mask)
     before = {
-        id(layer): _State(list(added_losses(layer)), dict(vars(layer))) for layer in model._flatten_layers()
+        id(layer): _LayerState(list(added_losses(layer)), dict(vars(layer)))
+        for layer in model._flatten_layers()
     }
     model._clear_losses()
     outputs = model(*args, **kwargs)
-    layers = [_taken_from(layer, before.get(id(layer), _State([], {}))) for layer in model._flatten_layers()]
+    layers = [
+        _taken_from(layer, before.get(id(layer), _LayerState([], {}))) for layer in model._flatten_layers()
+    ]
     copies = {at: each for at, each in enumerate(tf.nest.flatten(outputs)) if may_have_logits(each)}
     marked = {at: each for at, each in copies.items() if hasattr(each, LOGITS)}
     unmarked = {at: each for at, each in copies.items() if at not in marked}
@@ -202,11 +205,11 @@ def run_traced(
 
 
 @tf.autograph.experimental.do_not_convert
-def _taken_from(layer: keras.Layer, before: _State) -> _State:
+def _taken_from(layer: keras.Layer, before: _LayerState) -> _LayerState:
     """Put a layer back as it was `before` the present trace, and return what that trace gave it."""
     graph, losses = tf.compat.v1.get_default_graph(), added_losses(layer)
     symbolic = {name: each for name, each in vars(layer).items() if isinstance(each, _tf.SymbolicTensor)}
-    given = _State(
+    given = _LayerState(
         list(filter(tf.is_tensor, losses)),
         {name: each for name, each in symbolic.items() if each.graph is graph},
     )
@@ -216,7 +219,7 @@ def _taken_from(layer: keras.Layer, before: _State) -> _State:
 
 
 def added_losses(layer: keras.Layer) -> list[tf.Tensor]:
-    """Not the penalties on weights, which Keras finds by itself."""
+    """The list of losses that calls added to a layer. Keras finds penalties on weights by itself."""
     return layer._eager_losses if hasattr(layer, "_eager_losses") else layer._losses
 
 

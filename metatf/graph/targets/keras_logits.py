@@ -70,6 +70,6 @@ def with_logits(
                 logits = with_inputs(op, (logits, *op.flat[1:]), op.control_inputs).output(0)
             editor.replace(result.op, 0, logits)
             endings[output] = Ending(activation.type, is_last=not moves)
-        return program.with_main(tidied(program.main, editor.finish(program.main)))
+        return program.with_main(tidied(program.main, editor.finish(program.main, is_partial=True)))
 
     return (ConcreteAdapter(edited).edited(change) if copies else edited), endings

@@ -85,7 +85,7 @@ def _wrapper(library: ModuleType, calls: EditedCalls) -> keras.Model:
 
 
 def _trainable(library: ModuleType, calls: EditedCalls) -> property:
-    """A flag that follows the original's, but that leaves the weights which rules brought to be trained."""
+    """A `trainable` that follows the original's, but stays true while rules have added weights."""
 
     def is_trainable(self: keras.Model) -> bool:
         return self._trainable and (calls.model.trainable or bool(calls.added))
@@ -94,7 +94,7 @@ def _trainable(library: ModuleType, calls: EditedCalls) -> property:
 
 
 def _adopt_metrics(new: keras.Model, model: keras.Model) -> None:
-    """Keras 3 neither resets nor reports the metrics that a nested model keeps for itself."""
+    """Give `new` the metrics of `model`. Keras 3 neither resets nor reports those of a nested model."""
     if library_of(model).__name__ == "keras" and hasattr(model, "fit"):
         new._metrics.extend([each for each in model._metrics if all(each is not own for own in new._metrics)])
 
@@ -109,9 +109,7 @@ def _adopt_behaviour(library: ModuleType, new: keras.Model, calls: EditedCalls) 
     }
     if isinstance(model, library.Model):
         members["load_weights"] = weights_loader(own.load_weights, model)
-    if (
-        library.__name__ == "tf_keras"
-    ):  # which rebuilds a network from its configuration, but a model from its graph
+    if library.__name__ == "tf_keras":  # it loads a "model" from its graph, not from a configuration
         members["_object_identifier"] = "_tf_keras_model"
     bases = [own]
     if isinstance(model, library.Model) and not type(model).__module__.startswith(f"{library.__name__}.src."):
@@ -133,7 +131,7 @@ def _adopt_behaviour(library: ModuleType, new: keras.Model, calls: EditedCalls) 
 
 
 def _compile_alike(library: ModuleType, new: keras.Model, model: keras.Model, shares_optimizer: bool) -> None:
-    """What a subclass's own `compile` sets beside these is found on the original."""
+    """Compile `new` as `model` was. What else a subclass's `compile` set is read from the original."""
     if getattr(model, "_is_compiled", False):  # tf-keras
         settings = model._get_compile_args() | {"run_eagerly": model._run_eagerly}
         settings |= {
@@ -151,7 +149,7 @@ def _compile_alike(library: ModuleType, new: keras.Model, model: keras.Model, sh
 
 
 def _as_weight(library: ModuleType, variable: tf.Variable) -> keras.Variable:
-    """Keras 3 tracks only its own kind of variable, which can wrap one of TensorFlow's."""
+    """`variable` in a form that Keras tracks. Keras 3 needs its own class, which can wrap TensorFlow's."""
     if library.__name__ == "tf_keras":
         return variable
     return library.Variable(variable, dtype=variable.dtype.name, trainable=variable.trainable)

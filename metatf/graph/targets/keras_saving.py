@@ -1,7 +1,7 @@
-"""A rewritten model and Keras's files: it takes the weights of its original, and refuses to be written whole.
+"""A rewritten model and Keras's files: it loads its original's weights, and refuses to be saved whole.
 
 Keras empties a file first, and asks the model for its configuration afterwards. It calls no method of a
-nested model ahead of that, so the question is put in front of Keras's own writers.
+nested model before that, so the check has to wrap Keras's own writers.
 """
 
 from __future__ import annotations
@@ -59,7 +59,7 @@ def weights_loader(load: Callable[..., Any], original: keras.Model) -> Callable[
 
 @functools.cache
 def guard_writers(library: ModuleType) -> None:
-    """Have the library's writers ask first. They do as before for a model with no rewritten part."""
+    """Make Keras's writers refuse a rewritten model before they touch a file. Others save as before."""
     for path, name in _WRITERS[library.__name__].items():
         module = importlib.import_module(f"{library.__name__}.src.{path}")
         setattr(module, name, _guarded(getattr(module, name), library))
@@ -80,7 +80,7 @@ def _guarded(write: Callable[..., object], library: ModuleType) -> Callable[...,
     def guarded(model: keras.Model, *args: object, **kwargs: object) -> object:
         layers = model._flatten_layers() if isinstance(model, library.layers.Layer) else ()
         if any(type(layer).get_config is refuse_to_save for layer in layers):
-            library.saving.serialize_keras_object(model)  # a model that makes that part anew can be saved
+            library.saving.serialize_keras_object(model)  # raises, unless its config rebuilds that part
         return write(model, *args, **kwargs)
 
     return guarded

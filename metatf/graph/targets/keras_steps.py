@@ -71,7 +71,7 @@ _LOCK = threading.Lock()
 
 @contextlib.contextmanager
 def inside_the_model() -> Iterator[bool]:
-    """Suspends the present run, since the model's graph is edited whole. Gives whether there is one."""
+    """Suspend the present run while the whole edited model is called. Yields whether there is a run."""
     run = _RUN.get()
     if run is not None:
         run.calls_the_model = True
@@ -92,7 +92,7 @@ def _running(run: _Run | None) -> Iterator[None]:
 
 
 def _watch(layers: Sequence[keras.Layer], change: int) -> None:
-    """Python looks `__call__` up on the class, so a layer has another class for as long as it is watched."""
+    """Count `change` more runs that watch each layer. A watched one gets a class with its own `__call__`."""
     with _LOCK:
         for layer in layers:
             _USERS[id(layer)] += change

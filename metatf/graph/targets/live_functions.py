@@ -12,8 +12,8 @@ from metatf import _tf
 from metatf.errors import MetaReificationError
 from metatf.graph.program.body import Body, Editor, map_ops, sinks
 from metatf.graph.program.calls import entry_of
-from metatf.graph.program.gradients import LiveGradients
 from metatf.graph.program.library import Library
+from metatf.graph.targets.live_gradients import LiveGradients
 from metatf.meta.convert import functions, live
 from metatf.meta.convert.building import Builder
 from metatf.meta.convert.reading import NodeReader
@@ -25,7 +25,7 @@ from metatf.ops import traits
 
 @dataclasses.dataclass(frozen=True)
 class LiveFunction:
-    """A function's graph. Differentiating a function appends to its outputs, so `returns` counts its own."""
+    """A function's graph. `returns` counts its own outputs, since differentiating it appends others."""
 
     graph: _tf.FuncGraph
     returns: int
@@ -60,7 +60,7 @@ class LiveFunction:
 
 
 def _may_be_watched(op: Op) -> bool:
-    """Whether `op` is a small float tensor that a function captures. It only looks like a constant."""
+    """Whether `op` is a small float tensor that a function captures, and that a tape may therefore watch."""
     if op.type != "Const" or op.obj is None or not op.obj.graph.building_function:
         return False
     (tensor,) = op.obj.outputs
@@ -71,8 +71,8 @@ def _may_be_watched(op: Op) -> bool:
 def _as_traced(ops: list[Op], definition: FunctionDef) -> list[Op]:
     """The ops of a function's graph without what differentiating it has added since.
 
-    That makes calls and loops return their intermediate values too. A rewrite would have to keep those, and
-    the zero gradient of one that overflows is `nan`.
+    Differentiating makes calls and loops return their intermediate values too. A rewrite would have to keep
+    those, and the zero gradient of one that overflows is `nan`.
     """
     nodes = {node.name: node for node in definition.node_def}
     traced = ops[: len(nodes) + len(definition.signature.input_arg)]
@@ -129,9 +129,9 @@ class LiveLibrary(Library[_tf.AtomicFunction]):
         return self.gradients.made_portable(body, self) if self.for_editing else body
 
     def prepared_in_place(self, body: Body) -> Body:
-        """The same, for an edit in the body's own graph. Pass the result through `gradients.restored`."""
+        """`prepared`, for an edit in the body's own graph. Pass the result through `gradients.restored`."""
         self.gradients.stay_in_graph_of(body)
-        for op in filter(_may_be_watched, body.ops):
+        for op in filter(_may_be_watched, body.of_type(["Const"])):
             mark_fed(op)
         return self.prepared(body)
 
@@ -194,8 +194,7 @@ class LiveLibrary(Library[_tf.AtomicFunction]):
             bodies = {name: self.body(name, op) for name in shared}
             return self.calling(op, {name: found for name, found in bodies.items() if found is not None})
 
-        calls = any(op.node_def.library is not None for op in body.ops)
-        return map_ops(body, with_copies) if calls else body
+        return map_ops(body, with_copies) if body.callers else body
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,7 +17,7 @@ from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef, SignatureDef
 
 from metatf import _tf
 from metatf.errors import MetaReificationError, MetaTFError
-from metatf.graph.program.body import Body, lookup, whole_graph
+from metatf.graph.program.body import Body, distinct, lookup, whole_graph
 from metatf.graph.program.places import Place, locate
 from metatf.graph.program.program import Program
 from metatf.graph.program.state import State, Weights
@@ -53,10 +53,11 @@ class TFlowMetaGraph(TFlowMetaSymbol):
     functions: Mapping[str, FunctionDef]
     """The function library, by name."""
     shell: MetaGraphDef
-    """All but the nodes and the functions."""
+    """The `MetaGraphDef`, without its nodes and functions."""
     bundle: Bundle | None
     source: tf.Graph | _tf.ConcreteFunction | None
     order: Sequence[Op]
+    """The ops with inputs first and the markers of loops, if that order is at hand."""
 
     def __init__(
         self,
@@ -92,7 +93,7 @@ class TFlowMetaGraph(TFlowMetaSymbol):
     def with_bundle(self, bundle: Bundle) -> TFlowMetaGraph:
         graph = TFlowMetaGraph((), {}, self.shell)
         graph.__dict__.update(self.__dict__, bundle=bundle)
-        for read_from_the_bundle in "state", "stored_objects", "twin_keys":
+        for read_from_the_bundle in "state", "stored_objects", "second_keys":
             graph.__dict__.pop(read_from_the_bundle, None)
         return graph
 
@@ -131,7 +132,7 @@ class TFlowMetaGraph(TFlowMetaSymbol):
     @property
     def outputs(self) -> tuple[Op, ...]:
         """The nodes that signatures and collections name, and those that nothing consumes."""
-        return tuple({id(op): op for op in map(op_of, self.body().outputs)}.values())
+        return distinct(map(op_of, self.body().outputs))
 
     @functools.cached_property
     def by_name(self) -> dict[str, Op]:
@@ -141,7 +142,7 @@ class TFlowMetaGraph(TFlowMetaSymbol):
     def weights(self) -> Mapping[str, np.ndarray]:
         """The value of each stored variable, by its node's name. A value is read when it is asked for."""
         variables, used = self.state.variables, self.objects.by_node
-        taken = {*self.twin_keys.values(), *(variables[name].key for name in used if name in variables)}
+        taken = {*self.second_keys.values(), *(variables[name].key for name in used if name in variables)}
         return Weights(
             {name: each for name, each in variables.items() if name in used or each.key not in taken}
         )
@@ -191,7 +192,7 @@ class TFlowMetaGraph(TFlowMetaSymbol):
         }
 
     def library(self) -> StoredLibrary:
-        """The functions, ready for an edit. Only a Session runs a saver's, so an edit must not reach them."""
+        """The functions, ready for an edit. A saver's are not editable, since only a Session runs them."""
         saver = self.shell.saver_def
         names = [name for name in (saver.restore_op_name, saver.save_tensor_name) if name and name in self]
         calls = [self.by_name[parse_input(name)[0]] for name in names if self.shell.object_graph_def.nodes]
@@ -213,12 +214,13 @@ class TFlowMetaGraph(TFlowMetaSymbol):
         return self.stored_objects.completed(state)
 
     @functools.cached_property
-    def twin_keys(self) -> dict[str, str]:
-        """The second key of each variable that a signature uses and that the checkpoint holds twice."""
-        return self.stored_objects.twin_keys(self.state)
+    def second_keys(self) -> dict[str, str]:
+        """By node, the key in the object graph of each served variable that the checkpoint holds twice."""
+        return self.stored_objects.second_keys(self.state)
 
-    def program(self) -> Program:
-        return Program(self.body(), self.library(), self.objects.signatures, self.state, self.objects.exports)
+    def program(self, is_primary: bool = True) -> Program:
+        parts = self.body(), self.library(), self.objects.signatures, self.state, self.objects.exports
+        return Program(*parts, is_primary=is_primary)
 
     def _fill(self, graph_def: GraphDef, functions: Iterable[str]) -> None:
         writer, add = NodeWriter(), graph_def.node.add

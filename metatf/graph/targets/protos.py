@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, MutableSequence
 from typing import TypeAlias, TypeVar
 
 import numpy as np
@@ -14,6 +15,8 @@ from tensorflow.core.framework.tensor_pb2 import TensorProto
 from metatf.ops import values
 
 SomeMessage = TypeVar("SomeMessage", bound=Message)
+
+Item = TypeVar("Item")
 Chunk: TypeAlias = bytes | memoryview
 """A piece of a serialized message. A weight is a view of its array."""
 
@@ -29,6 +32,12 @@ def copy_without(message: SomeMessage, *skipped: str) -> SomeMessage:
     return type(message)(**{f.name: value for f, value in message.ListFields() if f.name not in skipped})
 
 
+def remove_where(items: MutableSequence[Item], is_unwanted: Callable[[Item], object]) -> None:
+    """Remove some items of a repeated field, in place."""
+    for position in reversed([at for at, item in enumerate(items) if is_unwanted(item)]):
+        del items[position]
+
+
 def field(number: int, *chunks: Chunk) -> list[Chunk]:
     """A length-delimited field, as pieces to write one after another, so that weights are not joined."""
     size = sum(map(len, chunks))
@@ -40,7 +49,7 @@ def field(number: int, *chunks: Chunk) -> list[Chunk]:
 
 
 def serialized(message: Message) -> bytes:
-    """The same bytes in every run. Maps are otherwise written in any order."""
+    """The message's bytes, the same in every run. By default, maps are written in any order."""
     return message.SerializeToString(deterministic=True)
 
 

@@ -9,10 +9,15 @@ from __future__ import annotations
 from collections.abc import Callable, Container
 
 from metatf.errors import warn
-from metatf.graph.program.body import Body, Editor, map_ops
-from metatf.graph.program.custom_gradients import is_dispensable, with_true_gradient
-from metatf.graph.program.gradients import exchanged
+from metatf.graph.program.body import Body, map_ops
+from metatf.graph.program.custom_gradients import (
+    is_dispensable,
+    with_closures,
+    with_true_gradient,
+    wrappers_in,
+)
 from metatf.graph.program.program import Program
+from metatf.graph.targets.live_gradients import exchanged
 from metatf.meta.convert.building import describe
 from metatf.meta.convert.gradients import (
     Gradient,
@@ -32,17 +37,11 @@ from metatf.meta.terms.traversal import postorder
 def with_python_gradients(change: Callable[[Program], Program], program: Program) -> Program:
     """What `change` makes of a stored program, with gradients that read the edited tensors."""
     main, saved = program.main, program.library.stored_gradients()
-    wrappers = [op for op in main.ops if wraps_a_gradient(op) and _name(op) not in saved]
-    closures = {id(op): found for op in wrappers if not is_portable(op) and (found := _closure(op, main))}
-    editor, made = Editor(), []
-    read = [tensor for _, closure in closures.values() for tensor in closure]
-    for op in postorder([*read, *main.ops]) if closures else ():
-        new = editor.rebuild(op)
-        if id(op) in closures:
-            gradient, closure = closures[id(op)]
-            editor.ops[id(op)] = new = portable(new, list(map(editor.tensor, closure)), gradient)
-        if new is not op:
-            made.append((new, op))
+    wrappers = [op for op in wrappers_in(main) if _name(op) not in saved]
+    found = {id(op): each for op in wrappers if not is_portable(op) and (each := _closure(op, main))}
+    closures = {key: closure for key, (_, closure) in found.items()}
+    editor = with_closures(main, closures, lambda op, new, read: portable(new, read, found[id(op)][0]))
+    made = [(editor.ops[id(op)], op) for op in main.ops if id(op) in editor.ops] if closures else []
     edited = change(program.with_main(editor.finish(main)) if made else program)
     if edited.main is main:
         return edited
@@ -54,7 +53,7 @@ def with_python_gradients(change: Callable[[Program], Program], program: Program
 
 def _without_stale_gradients(body: Body, wrappers: list[Op]) -> Body:
     """`body`, in which a changed copy of one of `wrappers` raises rather than read the old graph."""
-    kept = set(map(id, body.ops))
+    kept = set(map(id, wrappers_in(body)))
     stale = {_name(op) for op in wrappers if id(op) not in kept and graphs_read_by(op) != set()}
     reason = "it cannot be traced, or reads a tensor that this graph lacks. Edit the tf.Graph itself"
 
@@ -81,7 +80,7 @@ def _closure(op: Op, body: Body) -> tuple[Gradient, list[Tensor]] | None:
 
 
 def storable(body: Body, own: Container[str] = ()) -> Body:
-    """`body`, with its portable gradients fit to store. Those that are not its `own` came with an edit."""
+    """`body`, with portable gradients that can be stored. Those not named in `own` came with an edit."""
 
     def stored(op: Op) -> Op:
         if not (wraps_a_gradient(op) and is_portable(op)):
@@ -99,7 +98,7 @@ def storable(body: Body, own: Container[str] = ()) -> Body:
         )
         return op
 
-    return map_ops(body, stored) if any(op.guarded and is_portable(op) for op in body.ops) else body
+    return map_ops(body, stored) if any(map(is_portable, wrappers_in(body))) else body
 
 
 def _feeds(op: Op) -> set[int]:

@@ -8,13 +8,16 @@ from google.protobuf.message import DecodeError, Message
 from tensorflow.core.protobuf.meta_graph_pb2 import AssetFileDef, CollectionDef, MetaGraphDef
 
 from metatf import _tf
+from metatf.graph.targets.protos import serialized
 from metatf.meta.convert.reading import parse_input
 from metatf.meta.terms.core import Op
 
 DERIVED = "__inference_metatf_"
-"""How the name starts of a function that is made from the main graph, for `tf.saved_model.load`."""
+"""The prefix of the name of a function that is derived from the main graph, for `tf.saved_model.load`."""
 FROZEN = "__inference_frozen_"
-"""The same for the frozen copy of a saved function."""
+"""The prefix of the name of a saved function's frozen copy."""
+
+ASSETS_COLLECTION = "saved_model_assets"
 
 _NOT_NODES = frozenset(["context_name", "filename", "full_name", "method_name"])
 _MEMBERS = "values"
@@ -26,14 +29,7 @@ Visitor = Callable[[str, list[str]], list[str]]
 
 def pinned_names(shell: MetaGraphDef) -> list[str]:
     """The nodes and tensors that must stay. A few of these strings may name neither."""
-    found: list[str] = []
-
-    def collect(field: str, names: list[str]) -> list[str]:
-        found.extend(() if field == _MEMBERS else names)
-        return names
-
-    _visit(shell, collect)
-    return list(dict.fromkeys([*found, *captured_constants(shell)]))
+    return list(dict.fromkeys([*_names_in(shell, but_in=_MEMBERS), *captured_constants(shell)]))
 
 
 def captured_constants(shell: MetaGraphDef) -> list[str]:
@@ -91,14 +87,15 @@ def drop_dangling(shell: MetaGraphDef, gone: Collection[str]) -> None:
             del shell.collection_def[key]
 
 
-def _names_in(message: Message) -> list[str]:
+def _names_in(message: Message, but_in: str | None = None) -> list[str]:
+    """The strings of a shell or a part of one that may name nodes, but for those in one field."""
     found: list[str] = []
 
     def collect(field: str, names: list[str]) -> list[str]:
-        found.extend(names)
+        found.extend(() if field == but_in else names)
         return names
 
-    _visit_message(message, collect)
+    (_visit if isinstance(message, MetaGraphDef) else _visit_message)(message, collect)
     return found
 
 
@@ -132,9 +129,8 @@ def collection_protos(key: str, collection: CollectionDef) -> Iterator[tuple[int
     """The position and message of each item in a collection that holds messages of a known type."""
     kind = collection.WhichOneof("kind")
     message_type = _tf.get_collection_proto_type(key) if kind == "bytes_list" else AssetFileDef
-    for position, item in enumerate(
-        getattr(collection, kind).value if kind in ("bytes_list", "any_list") else ()
-    ):
+    items = getattr(collection, kind).value if kind in ("bytes_list", "any_list") else ()
+    for position, item in enumerate(items):
         if message_type is not None and (kind == "bytes_list" or item.Is(AssetFileDef.DESCRIPTOR)):
             try:
                 yield position, message_type.FromString(getattr(item, "value", item))
@@ -143,12 +139,9 @@ def collection_protos(key: str, collection: CollectionDef) -> Iterator[tuple[int
 
 
 def _visit(shell: MetaGraphDef, visitor: Visitor) -> None:
-    for message in (
-        *(shell.signature_def[key] for key in sorted(shell.signature_def)),
-        *shell.asset_file_def,
-    ):
+    signatures = [shell.signature_def[key] for key in sorted(shell.signature_def)]
+    for message in (*signatures, *shell.asset_file_def, shell.saver_def):
         _visit_message(message, visitor)
-    _visit_message(shell.saver_def, visitor)
     for key in sorted(shell.collection_def):
         collection = shell.collection_def[key]
         if collection.HasField("node_list"):
@@ -157,9 +150,9 @@ def _visit(shell: MetaGraphDef, visitor: Visitor) -> None:
             if not _visit_message(message, visitor):
                 continue
             if collection.HasField("bytes_list"):
-                collection.bytes_list.value[position] = message.SerializeToString(deterministic=True)
+                collection.bytes_list.value[position] = serialized(message)
             else:
-                collection.any_list.value[position].value = message.SerializeToString(deterministic=True)
+                collection.any_list.value[position].value = serialized(message)
 
 
 def _visit_message(message: Message, visitor: Visitor) -> bool:

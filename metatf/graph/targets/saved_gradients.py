@@ -12,18 +12,16 @@ from tensorflow.core.framework.function_pb2 import FunctionDef, RegisteredGradie
 from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
 from tensorflow.core.protobuf.saved_object_graph_pb2 import SavedObject
 
-from metatf.graph.program.body import Body, Editor
-from metatf.graph.program.custom_gradients import CAPTURES
+from metatf.graph.program.body import Body
+from metatf.graph.program.custom_gradients import CAPTURES, with_closures, wrappers_in
 from metatf.graph.targets.protos import copy_without
 from metatf.meta.convert.function_defs import read_function
 from metatf.meta.convert.functions import definitions
-from metatf.meta.convert.gradients import wraps_a_gradient
 from metatf.meta.convert.writing import Names
 from metatf.meta.terms.attrs import CLOSURE, CUSTOM_GRADIENT, SHAPE_HINT
 from metatf.meta.terms.core import Op, Tensor
 from metatf.meta.terms.dtypes import typed_op
 from metatf.meta.terms.keys import identity_of
-from metatf.meta.terms.traversal import postorder
 from metatf.ops.values import AttrList
 
 _NO_FUNCTION = "(left behind)"
@@ -40,16 +38,9 @@ class SavedGradients:
 
     def made_portable(self, body: Body) -> Body:
         """`body`, with the tensors that its saved gradients read as inputs of their ops."""
-        wrappers = [op for op in body.ops if op.guarded and wraps_a_gradient(op)] if self.functions else []
+        wrappers = wrappers_in(body) if self.functions else []
         captures = {id(op): found for op in wrappers if (found := self._captures(op, body))}
-        editor = Editor()
-        for op in postorder(
-            [*(t for found in captures.values() for t in found), *body.ops] if captures else ()
-        ):
-            new = editor.rebuild(op)
-            if id(op) in captures:
-                editor.ops[id(op)] = _with_captures(new, list(map(editor.tensor, captures[id(op)])))
-        return editor.finish(body)
+        return with_closures(body, captures, lambda _, new, read: _with_captures(new, read)).finish(body)
 
     def _captures(self, op: Op, body: Body) -> list[Tensor]:
         """What the gradient of `op` reads, if that is all in `body` and before `op`."""
@@ -82,7 +73,7 @@ class SavedGradients:
                 node.attr.pop(key, None)
             original = self.functions.get(attr[CUSTOM_GRADIENT])
             if original not in library:
-                continue  # It is another model's. TensorFlow says so if the gradient is asked for.
+                continue  # The gradient is another model's. TensorFlow raises if it is asked for.
             gradient, name = gradient_names.claim(attr[CUSTOM_GRADIENT]), function_names.claim(original)
             node.attr[CUSTOM_GRADIENT].s = gradient.encode()
             library[name] = copy_without(library[original])
@@ -109,7 +100,7 @@ class SavedGradients:
             entry, name = objects.concrete_functions[function], function_names[function]
             captures = [objects.nodes[at] for at in entry.bound_inputs]
             if not all(node.HasField("captured_tensor") for node in captures):
-                continue  # It reads a variable. TensorFlow says that it is missing if it is asked for.
+                continue  # The gradient reads a variable, so it goes. TensorFlow raises if it is asked for.
             pack.graph_def.library.registered_gradients.add(
                 gradient_func=name, registered_op_type=gradient_names[gradient]
             )

@@ -10,12 +10,12 @@ from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
 
 from metatf.graph.program.body import Body, has_same_ops, map_ops
 from metatf.graph.program.calls import relinked
-from metatf.graph.program.program import Program
+from metatf.graph.program.program import Program, applied
 from metatf.graph.program.pruning import pruned
 from metatf.graph.targets import function_defs, references, warmup
 from metatf.graph.targets.bundle import Bundle
 from metatf.graph.targets.meta_graph import TFlowMetaGraph
-from metatf.graph.targets.protos import copy_without
+from metatf.graph.targets.protos import copy_without, remove_where
 from metatf.graph.targets.saved_gradients import SavedGradients
 from metatf.graph.targets.saved_model.frozen_objects import drop_frozen_variables, follow_assets
 from metatf.graph.targets.saved_model.object_table import CHECKPOINT_KEY
@@ -26,6 +26,7 @@ from metatf.graph.targets.saved_model.state_writing import with_object_keys, wit
 from metatf.meta.convert.functions import callees_of
 from metatf.meta.terms.attrs import CUSTOM_GRADIENT
 from metatf.meta.terms.core import Op
+from metatf.meta.terms.traversal import reachable
 
 _KERAS_FILE = "keras_metadata.pb"
 _KERAS_NOTE = (
@@ -39,7 +40,7 @@ def edit_meta_graph(
 ) -> TFlowMetaGraph:
     """A new graph, which shares with `graph` all that the edit leaves alone."""
     old = graph.program()
-    new = old.changed(change)
+    new = applied(change, old)
     result = _written(graph, old, new)
     if result.bundle is None:
         return result
@@ -49,15 +50,15 @@ def edit_meta_graph(
     elif new.state is not old.state and bundle.others:  # they go on reading the checkpoint
         bundle = bundle.with_checkpoint({**graph.stored_objects.entries(), **bundle.stored_tensors()})
     elif bundle.others and edits_others and bundle.edits_others:
-        programs = [dataclasses.replace(other.program(), is_primary=False) for other in bundle.others]
-        others = tuple(map(_written, bundle.others, programs, (each.changed(change) for each in programs)))
+        programs = [other.program(is_primary=False) for other in bundle.others]
+        others = tuple(map(_written, bundle.others, programs, (applied(change, each) for each in programs)))
         bundle = dataclasses.replace(bundle, others=others)
     if result.shell.signature_def != graph.shell.signature_def or new.state.is_of_a_part:
-        bundle = _with_requests_followed(graph, result, bundle, old, new)
+        bundle = _with_warmup_updated(graph, result, bundle, old, new)
     return result if bundle is result.bundle else result.with_bundle(bundle)
 
 
-def _with_requests_followed(
+def _with_warmup_updated(
     graph: TFlowMetaGraph, result: TFlowMetaGraph, bundle: Bundle, old: Program, new: Program
 ) -> Bundle:
     """`bundle`, with the warm-up requests that each served meta graph can still answer."""
@@ -81,7 +82,7 @@ def _with_requests_followed(
 
 
 def _of_a_part(graph: TFlowMetaGraph, bundle: Bundle) -> Bundle:
-    """The other meta graphs hold the whole model, so they stay behind, as the saved functions do."""
+    """`bundle` for a part of `graph`: without the other meta graphs, and with a list of what it lacks."""
     exports = {name: each for name, each in graph.objects.exports.items() if not each.is_alias}
     functions = {each.path for name, each in exports.items() if not graph.objects.is_made_by_keras(name)}
     left_out = (
@@ -103,6 +104,7 @@ def follow_edit(shell: MetaGraphDef, old: Program, new: Program, is_saved_model:
 
 
 def _written(graph: TFlowMetaGraph, old: Program, new: Program) -> TFlowMetaGraph:
+    """`graph`, whose program is `old`, with the nodes, functions, objects and checkpoint of `new`."""
     same_ops, changed = has_same_ops(old.main, new.main), list(new.library.defined)
     if same_ops and not changed and (new.signatures, new.state) == (old.signatures, old.state):
         return TFlowMetaGraph(graph.ops, graph.functions, graph.shell, graph.bundle, order=old.main.ops)
@@ -112,11 +114,11 @@ def _written(graph: TFlowMetaGraph, old: Program, new: Program) -> TFlowMetaGrap
     has_objects = bool(shell.object_graph_def.nodes)
     if has_objects and new.brought_gradients is not None:
         SavedGradients(shell).adopt(new.brought_gradients, functions)
-    starts_anew = False
+    has_new_objects = False
     if has_objects:
         new = new.with_main(with_constants_restored(new.main, shell))
-        starts_anew = ObjectWriter(shell, functions, graph.objects, old, new).needs_new_objects()
-    if starts_anew:
+        has_new_objects = ObjectWriter(shell, functions, graph.objects, old, new).needs_new_objects()
+    if has_new_objects:
         if new.state is old.state:
             new = pruned(new, new.signatures, kept=old.state.assets)
             new = dataclasses.replace(new, state=dataclasses.replace(new.state, is_of_a_part=False))
@@ -126,12 +128,12 @@ def _written(graph: TFlowMetaGraph, old: Program, new: Program) -> TFlowMetaGrap
         bundle = with_state(bundle, shell, new.state)
     if has_objects:
         writer = ObjectWriter(shell, functions, graph.objects, old, new)
-        keys = writer.start_anew() if starts_anew else None
+        keys = writer.replace_objects() if has_new_objects else None
         if keys is None:
             writer.update()
         writer.bind_gradients([*changed, *functions.keys() - graph.functions.keys()])
     # A function that never had a use may be the user's, and stays unless the program was cut down.
-    unused = graph.functions.keys() - _reachable(graph.shell, graph.functions, old.main.ops)
+    unused = graph.functions.keys() - _used_functions(graph.shell, graph.functions, old.main.ops)
     _drop_unreachable(shell, functions, main.ops, unused if new.state is old.state else ())
     if has_objects:
         writer.drop_unused()
@@ -151,7 +153,7 @@ def _written(graph: TFlowMetaGraph, old: Program, new: Program) -> TFlowMetaGrap
 
 
 def _without_keras_metadata(shell: MetaGraphDef, bundle: Bundle | None) -> Bundle | None:
-    """Older models keep it in their objects, and newer ones in a file."""
+    """Remove what Keras 2 rebuilds layers from. Old models keep it in their objects, new ones in a file."""
     layers = [node.user_object for node in shell.object_graph_def.nodes if node.user_object.metadata]
     for layer in layers:
         layer.ClearField("metadata")
@@ -161,7 +163,7 @@ def _without_keras_metadata(shell: MetaGraphDef, bundle: Bundle | None) -> Bundl
     return dataclasses.replace(bundle, files=files, notes=(*bundle.notes, _KERAS_NOTE))
 
 
-def _reachable(
+def _used_functions(
     shell: MetaGraphDef, functions: Mapping[str, FunctionDef], ops: Iterable[Op], names: Iterable[str] = ()
 ) -> set[str]:
     """The functions that the ops, the objects or the `names` lead to, by calls and by gradients."""
@@ -170,33 +172,33 @@ def _reachable(
     library = shell.graph_def.library
     gradients = {each.registered_op_type: each.gradient_func for each in library.registered_gradients}
     partners = {each.function_name: each.gradient_func for each in library.gradient}
-    pending = [*names, *(name for node in shell.object_graph_def.nodes for name in function_names(node))]
+
+    def used_by(name: str) -> list[str]:
+        nodes = [node for node in functions[name].node_def if gradients and CUSTOM_GRADIENT in node.attr]
+        custom = [gradients.get(node.attr[CUSTOM_GRADIENT].s.decode(), "") for node in nodes]
+        return [
+            each
+            for each in (*callees_of(functions[name]), partners.get(name, ""), *custom)
+            if each in functions
+        ]
+
+    roots = [*names, *(name for node in shell.object_graph_def.nodes for name in function_names(node))]
     for op in ops:
-        pending += op.node_def.callees()
+        roots += op.node_def.callees()
         if op.node_def.attr.custom_gradient:
-            pending.append(gradients.get(op.node_def.attr[CUSTOM_GRADIENT], ""))
-    found = set()
-    for name in pending:
-        if name in functions and name not in found:
-            found.add(name)
-            function = functions[name]
-            pending += [*callees_of(function), partners.get(name, "")]
-            for node in function.node_def if gradients else ():
-                if CUSTOM_GRADIENT in node.attr:
-                    pending.append(gradients.get(node.attr[CUSTOM_GRADIENT].s.decode(), ""))
-    return found
+            roots.append(gradients.get(op.node_def.attr[CUSTOM_GRADIENT], ""))
+    return set(reachable((name for name in roots if name in functions), used_by, str))
 
 
 def _drop_unreachable(
     shell: MetaGraphDef, functions: dict[str, FunctionDef], ops: list[Op], kept: Iterable[str]
 ) -> None:
-    gone = functions.keys() - _reachable(shell, functions, ops, kept)
+    gone = functions.keys() - _used_functions(shell, functions, ops, kept)
     for name in gone:
         del functions[name]
         shell.meta_info_def.function_aliases.pop(name, None)
     for entries in shell.graph_def.library.gradient, shell.graph_def.library.registered_gradients:
-        for position in reversed([i for i, each in enumerate(entries) if each.gradient_func in gone]):
-            del entries[position]
+        remove_where(entries, lambda each: each.gradient_func in gone)
 
 
 def _relink(main: Body, library: dict[str, FunctionDef], edited: list[str], shell: MetaGraphDef) -> Body:
@@ -210,8 +212,9 @@ def _relink(main: Body, library: dict[str, FunctionDef], edited: list[str], shel
         entries = list(library.items())
         library.clear()
         for name, function in entries:
+            is_renamed = name in new_names
             library[renames[name]] = (
-                function_defs.renamed_function(function, new_names) if name in new_names else function
+                function_defs.renamed_function(function, new_names) if is_renamed else function
             )
         for gradient in (*shell.graph_def.library.gradient, *shell.graph_def.library.registered_gradients):
             for key in ("function_name", "gradient_func"):

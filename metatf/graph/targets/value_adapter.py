@@ -11,11 +11,11 @@ from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
 from metatf import _tf
 from metatf.errors import TargetError
 from metatf.graph.program.body import Body
-from metatf.graph.program.program import DEFAULT_SIGNATURE, Program, Signature
-from metatf.graph.targets.adapter import LIVE_VALUES, Adapter, Change, with_names
+from metatf.graph.program.program import DEFAULT_SIGNATURE, Program, applied
+from metatf.graph.targets.adapter import LIVE_VALUES, Adapter, ProgramEdit, with_names
 from metatf.graph.targets.live_functions import LiveLibrary
 from metatf.graph.targets.live_state import with_live_values
-from metatf.graph.targets.result_keys import by_key, composites_in, keys_of
+from metatf.graph.targets.result_keys import by_key, signature_for
 from metatf.graph.targets.saved_model.state_reading import read_state
 from metatf.graph.targets.types import Target
 from metatf.meta.convert import live
@@ -55,35 +55,30 @@ class ValuesAdapter(Adapter[Target]):
     def results(self) -> Sequence[Value]:
         return self.terms
 
-    def edited(self, change: Change) -> Target:
+    def edited(self, change: ProgramEdit) -> Target:
         library = LiveLibrary(for_editing=True)
-        new = Program(library.prepared_in_place(self.body), library).changed(change)
+        new = applied(change, Program(library.prepared_in_place(self.body), library))
         new = new.with_main(library.gradients.restored(new.main))
         return self._packed(self._in_their_graph(new, new.main.results, self._stay_terms()))
 
-    def remade(self, change: Change) -> Target:
+    def remade(self, change: ProgramEdit) -> Target:
         library = LiveLibrary(for_editing=True)
         main = with_names(library.prepared_in_place(self.body))
         inputs = tuple(op for op in main.ops if op.type == "Placeholder")
         main = dataclasses.replace(main, inputs=inputs)
-        keys = keys_of(self.target)
-        keys = keys if len(keys) == len(main.results) else [f"output_{i}" for i in range(len(main.results))]
-        outputs = {key: str(value.name) for key, value in zip(keys, main.results, strict=True)}
-        signature = Signature(
-            {op.name: f"{op.name}:0" for op in inputs}, outputs, composites_in(self.target, outputs)
-        )
+        signature = signature_for({op.name: f"{op.name}:0" for op in inputs}, self.target, main.results)
         state = with_live_values(read_state(main, library, MetaGraphDef(), None, {}), main)
-        new = Program(main, library, {DEFAULT_SIGNATURE: signature}, state).changed(change)
+        new = applied(change, Program(main, library, {DEFAULT_SIGNATURE: signature}, state))
         new = new.with_main(library.gradients.restored(new.main))
         results = new.outputs_of(new.signature())
-        if list(new.signature().outputs) == keys:
+        if list(new.signature().outputs) == list(signature.outputs):
             return self._packed(self._in_their_graph(new, results, self._stay_terms()))
         values = self._in_their_graph(new, results, [all(self._stay_terms())] * len(results))
         return by_key(new.signature(), values)
 
-    def detached(self, change: Change) -> Target:
+    def detached(self, change: ProgramEdit) -> Target:
         library = LiveLibrary(for_editing=True)
-        new = Program(library.prepared(self.body), library).changed(change)
+        new = applied(change, Program(library.prepared(self.body), library))
         terms, stay = list(self.stand_ins.restore(new.main.results)), self._stay_terms()
         builder = Builder(tf.Graph(), getattr(self.body.graph, "graph_def_versions", None))
         builder.build(Body(tuple(term for term, stays in zip(terms, stay, strict=True) if not stays)).ops)
@@ -92,6 +87,7 @@ class ValuesAdapter(Adapter[Target]):
         )
 
     def _stay_terms(self) -> list[bool]:
+        """For each of the target's values, whether it was given as a term, and so comes back as one."""
         return [type(value) in (Tensor, Op) or is_var(value) for value in self.values]
 
     def _in_their_graph(self, new: Program, results: Sequence[Value], stay: Sequence[bool]) -> list[Target]:

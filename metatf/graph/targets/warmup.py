@@ -73,18 +73,21 @@ def followed(record: bytes, old: Program, new: Program) -> bytes | None:
 
 
 def _follow(request: Message, old: Program, new: Program) -> bool:
+    """Give a request the signature name and the keys of `new`. Returns whether its signature is left."""
     key = _key_of(request)
     if key not in old.signatures:
         return True  # it is for another meta graph
     before = old.signatures[key]
-    heirs = [each for each, signature in new.signatures.items() if signature.definition is before.definition]
-    if key in new.signatures and (key in heirs or new.merged):
-        heirs = [key]
-    if not heirs:
+    successors = [
+        each for each, signature in new.signatures.items() if signature.definition is before.definition
+    ]
+    if key in new.signatures and (key in successors or new.merged):
+        successors = [key]
+    if not successors:
         return False
-    if heirs[0] != key:
-        request.model_spec.signature_name = heirs[0]
-    after = new.signatures[heirs[0]]
+    if successors[0] != key:
+        request.model_spec.signature_name = successors[0]
+    after = new.signatures[successors[0]]
 
     def new_keys(old_names: Mapping[str, str], names: Mapping[str, str]) -> dict[str, str]:
         tensors = {

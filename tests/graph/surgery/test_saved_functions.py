@@ -121,3 +121,48 @@ def test_a_function_that_was_traced_apart_follows_a_substitution(key, tmp_path):
     assert_serves(substitute(model, {key: -model[key]}), tmp_path, {"x": 1.0}, {"y": -np.sin(2)})
     loaded = tf.saved_model.load(str(tmp_path))
     np.testing.assert_allclose([loaded.same(1.0), loaded.weight()], [-np.sin(2), 2], rtol=1e-6)
+
+
+@pytest.fixture(scope="module")
+def keras_2_model(tmp_path_factory):
+    dense = tf_keras.layers.Dense(3, input_shape=[3], kernel_regularizer="l2", name="x")
+    layers = [dense, tf_keras.layers.Activation("tanh", name="gate"), tf_keras.layers.Dropout(0.5)]
+    network, folder = tf_keras.Sequential(layers, "net"), str(tmp_path_factory.mktemp("keras_2"))
+    network.save(folder)
+    return network, load(folder)
+
+
+def substituted_and_loaded(model, replacements, folder):
+    with pytest.warns(match="takes no `training=True`"):
+        edited = substitute(model, replacements)
+    with pytest.warns(match="Keras metadata"):
+        save(edited, folder)
+    return tf.saved_model.load(str(folder))
+
+
+def test_no_function_of_a_keras_2_model_keeps_a_substituted_op(keras_2_model, tmp_path):
+    network, model = keras_2_model
+    gate = model["net/gate/Tanh:0"]
+    loaded = substituted_and_loaded(model, {gate: mt.sin(gate.op.inputs[0])}, tmp_path)
+    np.testing.assert_allclose(loaded(ROWS), np.sin(network.layers[0](ROWS)), atol=1e-6)
+    np.testing.assert_allclose(getattr(loaded, "layer-0")(ROWS), network.layers[0](ROWS), atol=1e-6)
+    assert not callable(getattr(loaded, "layer-1"))  # it has no variables, and its own copy of the tanh
+    with pytest.raises(ValueError, match="Could not find matching concrete function"):
+        loaded(ROWS, training=True)
+    with pytest.raises(ValueError, match="lacks the TF-Keras metadata"):
+        tf_keras.models.load_model(str(tmp_path))
+
+
+def test_a_penalty_on_weights_outlasts_a_substitution(keras_2_model, tmp_path):
+    network, model = keras_2_model
+    kernel = model["net/x/MatMul/ReadVariableOp:0"]
+    loaded = substituted_and_loaded(model, {kernel: 2 * kernel}, tmp_path)
+    np.testing.assert_allclose(loaded(ROWS), network(2 * np.float32(ROWS)), atol=1e-6)
+    np.testing.assert_allclose([loss() for loss in loaded.regularization_losses], network.losses, rtol=1e-6)
+
+
+def test_no_function_of_a_keras_2_model_misses_a_substituted_input(keras_2_model, tmp_path):
+    network, model = keras_2_model
+    loaded = substituted_and_loaded(model, {"x_input": -model["x_input"]}, tmp_path)
+    np.testing.assert_allclose(loaded(ROWS), network(-np.float32(ROWS)), atol=1e-6)
+    assert not hasattr(loaded, "call_and_return_all_conditional_losses")

@@ -97,7 +97,7 @@ def test_a_variable_that_is_stored_twice_changes_for_both_loaders(order, tmp_pat
     model = exported(tmp_path / "old", lambda x: {"y": x * scale}, tf.TensorSpec([], name="x"), kept=kept)
     (name,) = [name for name in model.weights if name.startswith("scale")]
     assert_serves(with_weights(model, {**model.weights, name: 5}), tmp_path / "new", {"x": 3.0}, {"y": 15})
-    if model.twin_keys:
+    if model.second_keys:
         with pytest.raises(TargetError, match="No signature uses"):
             with_weights(model, {name: 1 for name in model.weights if name.startswith("idle")})
 

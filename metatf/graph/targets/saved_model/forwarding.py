@@ -8,6 +8,7 @@ from tensorflow.core.framework.function_pb2 import FunctionDef
 from metatf.graph.program.body import Body, placeholder
 from metatf.graph.program.program import Signature
 from metatf.graph.program.state import Alias
+from metatf.graph.program.tensors import as_dims
 from metatf.graph.targets.function_defs import function_def
 from metatf.meta import mt
 from metatf.meta.convert.writing import Names
@@ -28,8 +29,7 @@ def forwarding(name: str, alias: Alias, old: FunctionDef, callee: FunctionDef) -
         function, at = (callee, parameters[source]) if source in parameters else (old, position)
         argument = function.signature.input_arg[at]
         hints = function.arg_attr[at].attr["_output_shapes"].list.shape if at in function.arg_attr else ()
-        shape = tf.TensorShape(hints[0] if hints else None)
-        dims = None if shape.rank is None else tuple(shape.as_list())
+        dims = as_dims(tf.TensorShape(hints[0] if hints else None))
         arguments[source] = placeholder(tf.as_dtype(argument.type), dims, names.claim(argument.name))
     outputs = list(callee.signature.output_arg)
     called = mt.StatefulPartitionedCall(

@@ -18,7 +18,7 @@ from metatf.graph.targets.saved_model.stored_objects import StoredObjects
 def drop_frozen_variables(
     table: ObjectTable, stored: StoredObjects, old: Program, new: Program
 ) -> dict[str, np.ndarray | StoredTensor]:
-    """Their copies go too, and what only trained them. Returns the checkpoint of the objects that stay."""
+    """Remove the frozen variables, their copies and their optimizer. Returns the checkpoint that is left."""
     nodes, by_node = table.nodes, stored.objects.by_node
     frozen = (old.state.variables.keys() - new.state.variables.keys()) & new.main.by_name.keys()
     keys = {old.state.variables[name].key for name in frozen}
@@ -38,7 +38,7 @@ def drop_frozen_variables(
 
 
 def _remove(table: ObjectTable, variables: Collection[int]) -> None:
-    """A list such as `trainable_variables` closes up, as the loader would fill a gap with `None`."""
+    """Remove the objects, and renumber lists such as `trainable_variables`. A gap would load as `None`."""
     table.remove(variables)
     lists = {c.node_id for node in table.nodes for c in node.children if c.local_name.endswith("variables")}
     for node in (table.nodes[at] for at in lists):
@@ -48,7 +48,7 @@ def _remove(table: ObjectTable, variables: Collection[int]) -> None:
 
 
 def follow_assets(before: MetaGraphDef, shell: MetaGraphDef) -> None:
-    """An asset's object names it by its position in a list, which has been written anew."""
+    """Point each asset's object at its file's position in the list of assets, which was written anew."""
     files = [asset.filename for asset in shell.asset_file_def]
     for asset in (node.asset for node in shell.object_graph_def.nodes if node.HasField("asset")):
         file = before.asset_file_def[asset.asset_file_def_index]

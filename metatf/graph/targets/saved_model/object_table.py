@@ -8,7 +8,7 @@ import numpy as np
 from tensorflow.core.protobuf.saved_object_graph_pb2 import SavedObject, SavedObjectGraph
 from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 
-from metatf.graph.targets.protos import serialized
+from metatf.graph.targets.protos import remove_where, serialized
 from metatf.graph.targets.saved_model.objects import function_names
 
 CHECKPOINT_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
@@ -22,6 +22,8 @@ _VACANT = user_object("metatf_vacant")
 
 
 class ObjectTable:
+    """Edits a `SavedObjectGraph` in place. A removed object leaves a vacant slot, for a new one to take."""
+
     def __init__(self, graph: SavedObjectGraph) -> None:
         self.graph = graph
         self.nodes = graph.nodes
@@ -53,18 +55,16 @@ class ObjectTable:
         self._vacant = sorted({*self._vacant, *numbers}, reverse=True)
         for node in self.nodes if numbers else ():
             for references in node.children, node.dependencies:
-                for position in reversed([i for i, each in enumerate(references) if each.node_id in numbers]):
-                    del references[position]
-            slots = [
-                (each.original_variable_node_id, each.slot_variable_node_id) for each in node.slot_variables
-            ]
-            for position in reversed(
-                [i for i, each in enumerate(slots) if any(at in numbers for at in each)]
-            ):
-                del node.slot_variables[position]
+                remove_where(references, lambda each: each.node_id in numbers)
+            remove_where(
+                node.slot_variables,
+                lambda each: (
+                    each.original_variable_node_id in numbers or each.slot_variable_node_id in numbers
+                ),
+            )
         for entry in self.graph.concrete_functions.values():
             if any(at in numbers for at in entry.bound_inputs):
-                del entry.bound_inputs[:]  # only a gradient that serves as a model for others is left so
+                del entry.bound_inputs[:]  # only a gradient that is kept to be copied has such inputs
 
     def replace_traces(self, new_names: Mapping[str, str | None]) -> None:
         """Have the objects refer to other functions; where the new name is `None`, to none."""

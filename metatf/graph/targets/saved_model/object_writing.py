@@ -18,14 +18,22 @@ from tensorflow.core.protobuf.saved_object_graph_pb2 import SavedObject, SavedOb
 
 from metatf.errors import TargetError, warn
 from metatf.graph.program.body import Body, map_ops, named_constant
-from metatf.graph.program.program import Program
+from metatf.graph.program.dataflow import outline
+from metatf.graph.program.program import Program, Signature
 from metatf.graph.program.state import ANONYMOUS_TABLES, Alias, FrozenFunction, makes_a_resource
 from metatf.graph.targets import references
 from metatf.graph.targets.function_defs import function_def, needed_functions
 from metatf.graph.targets.protos import copy_without
 from metatf.graph.targets.references import DERIVED, FROZEN
 from metatf.graph.targets.saved_gradients import SavedGradients
-from metatf.graph.targets.saved_model import derived
+from metatf.graph.targets.saved_model.derived_functions import (
+    argument_name,
+    describe_tensors,
+    encoded,
+    function_of,
+    in_calling_order,
+    spec_of,
+)
 from metatf.graph.targets.saved_model.forwarding import forwarding, serves
 from metatf.graph.targets.saved_model.object_table import ObjectTable, user_object
 from metatf.graph.targets.saved_model.objects import OUR_ROOT, SIGNATURES, FoundAlias, Objects, function_names
@@ -107,24 +115,23 @@ class ObjectWriter:
         self._rename_arguments()
 
     def _check_may_go(self, names: Sequence[str]) -> None:
-        """Only what Keras adds for its layers, or for training, may be left out."""
-        for name in (name for name in names if not self.objects.is_keras_workings(name)):
-            path = self.old.exports[name].path
+        """Refuse to leave out a saved function, unless Keras added it for its layers or for training."""
+        for name in (name for name in names if not self.objects.is_keras_internal(name)):
+            path, advice = self.old.exports[name].path, f"its own tensors too, as 'name@{name}'"
             if not (self.objects.is_made_by_keras(name) and self.objects.is_for_training(name)):
                 raise TargetError(
                     f"The edit cannot reach the saved function {path}, which would go on computing the old "
-                    f"model. Edit its own tensors too, as 'name@{name}'; or first keep a signature alone, "
-                    "with `extract` or `freeze(model, signature=...)`."
+                    f"model. Edit {advice}; or first keep a signature alone, with `extract` or "
+                    "`freeze(model, signature=...)`."
                 )
             warn(
-                f"The edited model's {path} takes no `training=True`, since the edit cannot reach that trace."
+                f"The edited model's {path} takes no `training=True`: the edit cannot reach that trace. "
+                f"To keep it, use `rewrite`, or edit {advice}."
             )
 
     def _frozen(self, name: str, function: FrozenFunction) -> str:
         """Define the frozen copy of a saved function. Other functions may still call the original."""
-        new_name = self._function_names.claim(
-            f"{FROZEN}{derived.argument_name(self.new.exports[name].path)}_0"
-        )
+        new_name = self._function_names.claim(f"{FROZEN}{argument_name(self.new.exports[name].path)}_0")
         self.functions |= needed_functions(function.body, self.functions)
         proto = self.functions[new_name] = function_def(function.body, self.functions[name])
         proto.signature.name = new_name
@@ -135,7 +142,7 @@ class ObjectWriter:
             entry.bound_inputs[position] = self._object_for(self.new.main.by_name[node])
         return new_name
 
-    def start_anew(self) -> dict[int, str]:
+    def replace_objects(self) -> dict[int, str]:
         """Replace all the objects. Returns the checkpoint key of each variable."""
         before = copy_without(self.shell.object_graph_def)
         graph = self.shell.object_graph_def
@@ -150,11 +157,13 @@ class ObjectWriter:
         return keys
 
     def bind_gradients(self, changed: Sequence[str]) -> None:
+        """Make the saved gradients in the `changed` and derived functions read their tensors by name."""
         gradients = SavedGradients(self.shell)
         for name in [name for name in self.functions if name in changed or name.startswith(DERIVED)]:
             self.functions[name] = gradients.bound(self.functions[name], self.functions, self.table.add)
 
     def _write_state(self) -> dict[int, str]:
+        """Add objects for the variables, assets and resources. Returns each variable's checkpoint key."""
         main, state, table = self.new.main, self.new.state, self.table
         keys, trainable, resources = {}, [], []
         for name, variable in state.variables.items():
@@ -171,7 +180,7 @@ class ObjectWriter:
             assets.append(table.add(SavedObject(asset={"asset_file_def_index": position})))
             self.by_node[asset.tensor_info.name.partition(":")[0]] = assets[-1]
         makers = [op for op in main.ops if makes_a_resource(op) and op.name not in self.by_node]
-        if state.initializers and not makers:  # only a resource is initialized on loading
+        if state.initializers and not makers:  # the loader runs initializers only for resources
             makers = [mt.VarHandleOp(tf.bool, [], name="initialized").op]
         for op in makers:
             creator = self._function_object("create", [op.output(0)], tf.TensorSpec([], tf.resource))
@@ -202,18 +211,11 @@ class ObjectWriter:
         del self.table.nodes[old].children[:]
         for key in self.new.signatures:
             definition = self.shell.signature_def[key]
-            inputs = {
-                each: derived.spec_of(definition.inputs[each], each)
-                for each in derived.in_calling_order(definition.inputs)
-            }
-            outputs = {
-                each: derived.spec_of(definition.outputs[each], each) for each in sorted(definition.outputs)
-            }
-            results = [t for each in outputs for t in self._tensors(each, definition.outputs[each]).values()]
-            arguments = {
-                k: t for each in inputs for k, t in self._tensors(each, definition.inputs[each]).items()
-            }
-            at = self._function_object(key, results, outputs, arguments=arguments, specs=inputs)
+            inputs, arguments = self._specs_and_tensors(
+                definition.inputs, in_calling_order(definition.inputs)
+            )
+            outputs, results = self._specs_and_tensors(definition.outputs, sorted(definition.outputs))
+            at = self._function_object(key, [t for _, t in results], outputs, (), dict(arguments), inputs)
             self.table.link(old, key, at)
             (self._signature_functions[key],) = function_names(self.table.nodes[at])
 
@@ -221,9 +223,13 @@ class ObjectWriter:
         nodes = [node for at, node in enumerate(self.table.nodes) if at != signatures]
         return {child.node_id for node in nodes for child in node.children}
 
-    def _tensors(self, key: str, info: TensorInfo) -> dict[str, Tensor]:
-        names = components(info)
-        return {f"{key}_{i}" if i else key: self.new.main.tensor(name) for i, name in enumerate(names)}
+    def _specs_and_tensors(
+        self, infos: Mapping[str, TensorInfo], keys: Sequence[str]
+    ) -> tuple[dict[str, tf.TypeSpec], list[tuple[str, Tensor]]]:
+        """The type of each of a signature's inputs or outputs; and their flat tensors, each with a name."""
+        parts = [(key, at, name) for key in keys for at, name in enumerate(components(infos[key]))]
+        tensors = [(f"{key}_{at}" if at else key, self.new.main.tensor(name)) for key, at, name in parts]
+        return {key: spec_of(infos[key], key) for key in keys}, tensors
 
     def _function_object(
         self,
@@ -236,11 +242,11 @@ class ObjectWriter:
     ) -> int:
         """A new concrete function that computes `results` as the main graph does."""
         name, arguments = self._name(label), arguments or {}
-        self.functions[name], bound = derived.function_of(name, arguments, results, effects, self._is_bound)
+        self.functions[name], bound = function_of(name, arguments, results, effects, self._is_bound)
         entry = self.shell.object_graph_def.concrete_functions[name]
         entry.bound_inputs[:] = map(self._object_for, bound)
-        entry.canonicalized_input_signature.CopyFrom(derived.encoded(((), dict(specs or {}))))
-        entry.output_signature.CopyFrom(derived.encoded(result_specs))
+        entry.canonicalized_input_signature.CopyFrom(encoded(((), dict(specs or {}))))
+        entry.output_signature.CopyFrom(encoded(result_specs))
         function = {
             "concrete_function_name": name,
             "argument_keywords": list(arguments),
@@ -249,9 +255,10 @@ class ObjectWriter:
         return self.table.add(SavedObject(bare_concrete_function=function))
 
     def _name(self, label: str) -> str:
-        return self._function_names.claim(f"{DERIVED}{derived.argument_name(label)}_0")
+        return self._function_names.claim(f"{DERIVED}{argument_name(label)}_0")
 
     def _is_bound(self, op: Op) -> bool:
+        """Whether a derived function captures `op` as an object, and so holds no copy of it."""
         if op.type == "Const" and not op.deps and op.name in self.new.main.by_name:
             is_large = math.prod(op.node_def.attr.stored_dims() or ()) > _LARGEST_COPIED_CONSTANT
             return is_large or op.name in self.new.state.assets
@@ -283,11 +290,11 @@ class ObjectWriter:
         entry = entries[new_name]
         entry.CopyFrom(self.objects.graph.concrete_functions[name])
         entry.bound_inputs[:] = entries[callee].bound_inputs
-        derived.describe_tensors(entry.canonicalized_input_signature, map(fed.get, alias.inputs))
-        derived.describe_tensors(entry.output_signature, map(infos.get, alias.outputs))
+        describe_tensors(entry.canonicalized_input_signature, map(fed.get, alias.inputs))
+        describe_tensors(entry.output_signature, map(infos.get, alias.outputs))
         for node in (node for node in self.table.nodes if name in function_names(node)):
             function = node.function if node.HasField("function") else node.bare_concrete_function
-            derived.describe_tensors(function.function_spec.input_signature, map(fed.get, alias.inputs))
+            describe_tensors(function.function_spec.input_signature, map(fed.get, alias.inputs))
         return new_name
 
     def _followed(self, tensor: str) -> str:
@@ -306,7 +313,7 @@ class ObjectWriter:
                 )
 
     def _carry_gradients(self, before: SavedObjectGraph) -> None:
-        """Keep the saved gradients. One that read more than tensors of a function is left unable to run."""
+        """Keep the saved gradients. One that reads more than a function's tensors raises if it is used."""
         for name in SavedGradients(self.shell).functions.values():
             if name in before.concrete_functions:
                 entry = self.shell.object_graph_def.concrete_functions[name]
@@ -328,11 +335,8 @@ class ObjectWriter:
         gradients = set(SavedGradients(self.shell).functions.values())
         used = {name for node in graph.nodes for name in function_names(node)} | gradients
         for name in [name for name in graph.concrete_functions if name not in used]:
-            if (
-                name not in self.functions
-                or name in self.old.exports
-                or name in self.objects.signature_functions
-            ):
+            is_replaced = name in self.old.exports or name in self.objects.signature_functions
+            if is_replaced or name not in self.functions:
                 del graph.concrete_functions[name]
         bound = {at for entry in graph.concrete_functions.values() for at in entry.bound_inputs}
         unused = set()
@@ -352,25 +356,14 @@ class ObjectWriter:
 
 def _outline(program: Program, objects: Mapping[str, int]) -> list[object]:
     """What the main graph computes for the signatures, whatever its nodes are called."""
-    outline: list[object] = []
-    for key, signature in sorted(program.signatures.items()):
-        inputs = {id(program.main.tensor(name).op): each for each, name in signature.inputs.items()}
-        outputs = program.outputs_of(signature)
-        labels: dict[int, object] = {}
 
-        def is_leaf(op: Op, labels: dict[int, object] = labels) -> bool:
-            if op.name in objects:
-                labels[id(op)] = "object", objects[op.name]
-            return op.name in objects
+    def of_signature(signature: Signature) -> object:
+        inputs = {id(program.main.tensor(name).op): key for key, name in signature.inputs.items()}
+        ops = outline(
+            program.outputs_of(signature),
+            label=lambda op: (objects.get(op.name), inputs.get(id(op))),
+            is_leaf=lambda op: op.name in objects,
+        )
+        return sorted(signature.inputs), list(signature.outputs), ops
 
-        for op in postorder(outputs, is_leaf):
-            labels[id(op)] = len(outline)
-            operands = [(labels[id(tensor.op)], tensor.value_index) for tensor in op.flat]
-            outline.append(
-                (op.type, op.node_def.attr.essential(), inputs.get(id(op)), operands, len(op.deps))
-            )
-        results = [
-            (labels[id(tensor.op)], tensor.value_index) for tensor in outputs if isinstance(tensor, Tensor)
-        ]
-        outline.append((key, sorted(signature.inputs), list(signature.outputs), results))
-    return outline
+    return [(key, of_signature(program.signatures[key])) for key in sorted(program.signatures)]

@@ -13,17 +13,19 @@ from tensorflow.core.protobuf.saved_object_graph_pb2 import SavedObject, SavedOb
 from metatf.graph.program.body import Body
 from metatf.graph.program.calls import functions_of
 from metatf.graph.program.library import Library
-from metatf.graph.program.program import DEFAULT_SIGNATURE, Export, Signature
+from metatf.graph.program.program import Export, Signature, default_first
 from metatf.graph.program.state import Alias
 from metatf.graph.targets.references import DERIVED
 from metatf.meta.terms.core import Op, Tensor
-from metatf.meta.terms.traversal import behind_identities
+from metatf.meta.terms.traversal import behind_identities, reachable
 from metatf.ops import traits
 
 SIGNATURES = "signatures"
 OUR_ROOT = "metatf_model"
+
+KERAS_CALL_WITH_LOSSES = "call_and_return_all_conditional_losses"
 _OPTIMIZERS = ("optimizer", "_optimizer")
-_KERAS_WORKINGS = re.compile(
+_KERAS_INTERNALS = re.compile(
     r"(^|\.)(keras_api|layers?|layer-\d+|layer_with_weights-\d+|optimizer|\w*regularization_losses)\."
     r"|(^|\.)(call_and_return_\w+|activity_regularizer_fn|_adapt_function)$"
 )
@@ -47,20 +49,20 @@ def of_optimizers(graph: SavedObjectGraph) -> set[int]:
     """The objects that only the attribute `optimizer` of a model leads to."""
 
     def reached(through_optimizers: bool) -> set[int]:
-        found, pending = {0}, [0]
-        for node in (graph.nodes[at] for at in pending):
-            children = [c for c in node.children if through_optimizers or c.local_name not in _OPTIMIZERS]
-            slots = [slot.slot_variable_node_id for slot in node.slot_variables]
-            new = {*(child.node_id for child in children), *slots} - found
-            found |= new
-            pending += new
-        return found
+        def inside(at: int) -> list[int]:
+            node = graph.nodes[at]
+            children = [
+                c.node_id for c in node.children if through_optimizers or c.local_name not in _OPTIMIZERS
+            ]
+            return [*children, *(slot.slot_variable_node_id for slot in node.slot_variables)]
+
+        return set(reachable([0], inside, int))
 
     return reached(True) - reached(False)
 
 
 class Objects:
-    """What the objects of `graph` stand for in `main`."""
+    """Tells what the objects of `graph` stand for in `main`."""
 
     def __init__(
         self,
@@ -82,7 +84,7 @@ class Objects:
     def by_node(self) -> dict[str, int]:
         """The variable, table, asset or constant that a node of the main graph stands for."""
         found: dict[str, int] = {}
-        for call in (op for op in self.main.ops if op.type in traits.CALLS) if self.graph.nodes else ():
+        for call in self.main.of_type(traits.CALLS) if self.graph.nodes else ():
             bound = self.bound_inputs(functions_of(call)[0])
             found.update((t.op.name, at) for t, at in zip(call.flat[::-1], bound[::-1], strict=False))
         for name in (name for name in self.functions if name.startswith(DERIVED)):
@@ -108,8 +110,8 @@ class Objects:
         for variable in unpaired.values():
             by_stem.setdefault(stem(variable.name), set()).add(variable.trainable)
         for_others = {False}.union(*by_stem.values())  # one that holds an asset's path has no object
-        for op in self.main.ops if self.graph.nodes else ():
-            if op.type in traits.VARIABLES and op.name not in flags:
+        for op in self.main.of_type(traits.VARIABLES) if self.graph.nodes else ():
+            if op.name not in flags:
                 candidates = by_stem.get(stem(op.node_def.attr.get("shared_name") or op.name), for_others)
                 if len(candidates) == 1:
                     (flags[op.name],) = candidates
@@ -129,9 +131,9 @@ class Objects:
     def is_made_by_keras(self, name: str) -> bool:
         """Whether a saved function is one that Keras adds to every model."""
         path = self.exports[name].path
-        return self.is_keras_workings(name) or (path.endswith("__call__") and self._owners(path)[-1] != "")
+        return self.is_keras_internal(name) or (path.endswith("__call__") and self._owners(path)[-1] != "")
 
-    def is_keras_workings(self, name: str) -> bool:
+    def is_keras_internal(self, name: str) -> bool:
         """Whether a saved function only serves Keras to rebuild the layers, which it cannot after an edit."""
         path = self.exports[name].path
         owners = self._owners(path)
@@ -139,7 +141,7 @@ class Objects:
             return path.endswith("_default_save_signature")
         inside = ".".join(path.split(".")[next(at for at, each in enumerate(owners) if each) :])
         is_of_a_layer = inside.endswith(".__call__") and owners[-1].endswith("layer")
-        return is_of_a_layer or bool(_KERAS_WORKINGS.search(inside))
+        return is_of_a_layer or bool(_KERAS_INTERNALS.search(inside))
 
     def _owners(self, path: str) -> list[str]:
         """For each object on the way to a function, its kind in Keras 2, if it has one."""
@@ -158,7 +160,7 @@ class Objects:
         return any(each.bool_value for each in (*args.tuple_value.values, *kwargs.dict_value.fields.values()))
 
     def constants_read(self, but_by: Collection[str]) -> list[str]:
-        """The nodes of the main graph that the functions capture, but for some functions."""
+        """The constants of the main graph that saved functions capture, other than those in `but_by`."""
         names = [name for name in self.graph.concrete_functions if name not in but_by]
         nodes = [self.graph.nodes[at] for at in sorted({at for n in names for at in self.bound_inputs(n)})]
         return [node.constant.operation for node in nodes if node.constant.operation in self.main.by_name]
@@ -170,21 +172,21 @@ class Objects:
         return [name for each in maps for c in each.children for name in function_names(nodes[c.node_id])]
 
     def _offered(self) -> Iterator[tuple[str, SavedObject]]:
-        """Each function that a user can reach, but for signatures and the workings of tables."""
+        """Each function that a user can reach, with its path, but for signatures and those of resources."""
         pending, seen = [("", 0)] if self.graph.nodes else [], {0}
         for path, at in pending:
             node = self.graph.nodes[at]
             if function_names(node):
                 yield path[1:], node
             elif not node.HasField("resource") and path != f".{SIGNATURES}":
-                children = [
-                    c for c in node.children if c.node_id not in seen and c.node_id < len(self.graph.nodes)
-                ]
+                count = len(self.graph.nodes)
+                children = [c for c in node.children if c.node_id not in seen and c.node_id < count]
                 seen.update(child.node_id for child in children)
                 pending += [(f"{path}.{child.local_name}", child.node_id) for child in children]
 
     @functools.cached_property
     def aliases(self) -> dict[str, Alias]:
+        """The saved functions that only wrap what a signature calls, or that were derived from one."""
         found: dict[str, Alias] = {}
         offered = {name for _, node in self._offered() for name in function_names(node)}
         for name in (name for name in offered if name.startswith(DERIVED) and name in self.functions):
@@ -193,7 +195,7 @@ class Objects:
             found[name] = Alias(
                 *(tuple(arg.description for arg in args) for args in (arguments, signature.output_arg))
             )
-        for key in sorted(self.signatures, key=lambda each: each != DEFAULT_SIGNATURE):
+        for key in default_first(self.signatures):
             outputs = [self.main.tensor(name) for name in self.signatures[key].outputs.values()]
             for name, alias in self._wrapped_by(outputs):
                 if name in offered:
@@ -213,19 +215,15 @@ class Objects:
             inputs = [names.get(id(tensor.op)) for tensor in call.flat]
             arguments = inputs[: len(inputs) - len(self.bound_inputs(name))]
             if None not in arguments:
-                yield (
-                    name,
-                    Alias(tuple(map(str, arguments)), tuple(by_position[i] for i in sorted(by_position))),
-                )
+                ordered = tuple(by_position[at] for at in sorted(by_position))
+                yield name, Alias(tuple(map(str, arguments)), ordered)
             names = {id(op): given for op, given in zip(body.inputs, inputs, strict=True) if given}
             results = {by_position[i]: t for i, t in enumerate(body.results) if isinstance(t, Tensor)}
-            if any(
-                op is not call and op.type not in _WRAPPING and op.type not in traits.CALLS for op in body.ops
-            ):
+            if not body.types <= _WRAPPING:
                 return
 
 
-_WRAPPING = frozenset(["Identity", "NoOp", "Placeholder"])
+_WRAPPING = traits.CALLS | {"Identity", "NoOp", "Placeholder"}
 
 
 def _only_call(tensors: list[Tensor]) -> Op | None:

@@ -11,6 +11,7 @@ from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef, SignatureDef, 
 from metatf.errors import TargetError
 from metatf.graph.program.body import Body
 from metatf.graph.program.program import Program, Signature
+from metatf.graph.program.tensors import shape_of
 from metatf.graph.targets.protos import copy_without
 from metatf.graph.targets.references import renamed
 from metatf.meta.convert.reading import parse_input
@@ -19,8 +20,8 @@ from metatf.meta.terms.core import Tensor
 from metatf.meta.terms.keys import is_same
 
 INIT_OP = "__saved_model_init_op"
-_NOT_FOR_CALLERS = (INIT_OP, "__saved_model_train_op")
-_PREDICT = "tensorflow/serving/predict"
+NOT_FOR_CALLERS = (INIT_OP, "__saved_model_train_op")
+PREDICT = "tensorflow/serving/predict"
 _FIXED_KEYS = {
     "tensorflow/serving/classify": {"classes", "scores"},
     "tensorflow/serving/regress": {"outputs"},
@@ -57,13 +58,13 @@ def read_signatures(shell: MetaGraphDef, main: Body) -> dict[str, Signature]:
     return {
         key: Signature(flattened(definition.inputs), flattened(definition.outputs), definition)
         for key, definition in definitions.items()
-        if key not in _NOT_FOR_CALLERS
+        if key not in NOT_FOR_CALLERS
     }
 
 
 def with_composites(signature: Signature, inputs_of: Iterable[Signature], outputs_of: Signature) -> Signature:
     """`signature`, with the others' defaults, and with their sparse and ragged tensors in one piece again."""
-    definition = SignatureDef(method_name=_PREDICT)
+    definition = SignatureDef(method_name=PREDICT)
     for side, source in (*(("inputs", each) for each in inputs_of), ("outputs", outputs_of)):
         defaults = getattr(source.definition, "defaults", {})
         for key, info in getattr(source.definition, side, {}).items():
@@ -91,7 +92,7 @@ def write_signatures(shell: MetaGraphDef, old: Program, new: Program) -> None:
     for key in old.signatures.keys() - new.signatures.keys():
         del shell.signature_def[key]
     for key, signature in new.signatures.items():
-        template = signature.definition or SignatureDef(method_name=_PREDICT)
+        template = signature.definition or SignatureDef(method_name=PREDICT)
         definition = copy_without(template, "inputs", "outputs", "defaults")
         writer = _InfoWriter(old, new)
         writer.write(definition.inputs, signature.inputs, template.inputs)
@@ -110,13 +111,10 @@ def write_signatures(shell: MetaGraphDef, old: Program, new: Program) -> None:
 
 
 def _is_served(definition: SignatureDef) -> bool:
-    """Whether it is a signature to classify or regress with, as TensorFlow Serving wants those."""
+    """Whether TensorFlow Serving accepts `definition` as a signature to classify or regress with."""
+    keys = _FIXED_KEYS.get(definition.method_name)
     is_valid = tf.compat.v1.saved_model.is_valid_signature(definition)
-    return (
-        is_valid
-        and definition.method_name in _FIXED_KEYS
-        and set(definition.outputs) <= _FIXED_KEYS[definition.method_name]
-    )
+    return is_valid and keys is not None and set(definition.outputs) <= keys
 
 
 class _InfoWriter:
@@ -161,7 +159,7 @@ class _InfoWriter:
         before = self._before(template)
         if before is not None and is_same(before, tensor):
             return info
-        shape, declared = tf.TensorShape(dims_of(tensor)), tf.TensorShape(info.tensor_shape)
+        shape, declared = shape_of(tensor), tf.TensorShape(info.tensor_shape)
         if tensor.op.type == "Placeholder" and (before is None or dims_of(before) != dims_of(tensor)):
             self.shapes_changed = True
         if template is None or self.shapes_changed or not shape.is_compatible_with(declared):

@@ -15,7 +15,7 @@ from metatf.graph.program.body import Body, sinks
 from metatf.graph.program.inlining import Inliner, any_call
 from metatf.graph.program.library import Library
 from metatf.graph.program.state import Restorer, State, Variable, resource_of
-from metatf.graph.program.tables import restoring_ops
+from metatf.graph.program.tables import STATIC_TABLES, TABLE_FILLS, restoring_ops
 from metatf.graph.targets import references
 from metatf.graph.targets.bundle import CHECKPOINT_FILE, Bundle, StoredTensor
 from metatf.graph.targets.saved_model.signatures import INIT_OP
@@ -28,7 +28,6 @@ from metatf.ops import traits
 INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op")
 _COPIES = ("Identity", "IdentityN")
 _RESTORES = ("Restore", "RestoreSlice", "RestoreV2")
-_FILLS_A_TABLE = ("InitializeTable", "LookupTableImport")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +62,7 @@ class SavedValue:
 def read_state(
     main: Body, library: Library, shell: MetaGraphDef, bundle: Bundle | None, trainable: Mapping[str, bool]
 ) -> State:
-    """`trainable` has what the object graph records, by node."""
+    """The state of a main graph. `trainable` has the flags that its object graph records, by node."""
     bundle = bundle or Bundle()
     has_values = bool(bundle.checkpoint) or any(map(CHECKPOINT_FILE.fullmatch, bundle.files))
     entries = functools.cache(bundle.stored_tensors)
@@ -76,12 +75,12 @@ def read_state(
             restorers.append(Restorer(op, values))
     listed = _listed_variables(shell)
     variables = {}
-    for op in (op for op in main.ops if op.type in traits.VARIABLES):
+    for op in main.of_type(traits.VARIABLES):
         attr, value = op.node_def.attr, saved.get(resource_of(op))
         # A file that lists its variables leaves out only those that no optimizer is meant to see.
         is_trainable, nodes = listed.get(op.name, (trainable.get(op.name, False if listed else None), ()))
-        variable = Variable(attr.get("dtype"), attr.get("shape"), is_trainable)
-        variable = dataclasses.replace(variable, nodes=tuple(n for n in nodes if _node(n) in main.by_name))
+        nodes = tuple(node for node in nodes if node in main.by_name)
+        variable = Variable(attr.get("dtype"), attr.get("shape"), is_trainable, nodes=nodes)
         if value is not None and has_values:  # a part gets an entry of its own, if it is written again
             variable = dataclasses.replace(variable, value=value, key=op.name if value.part else value.key)
         elif value is not None:
@@ -109,10 +108,8 @@ def _restoring_ops(
     entries: Callable[[], Mapping[str, np.ndarray | StoredTensor]],
 ) -> Iterator[tuple[Op, dict[int, SavedValue]]]:
     """Each op with an effect that the saver gives entries of the checkpoint, and those by input."""
-    restore = (
-        main.by_name.get(_node(shell.saver_def.restore_op_name)) if shell.HasField("saver_def") else None
-    )
-    if restore is None:
+    name = shell.saver_def.restore_op_name
+    if not name or (restore := main.by_name.get(_node(name))) is None:
         return
     for op in Inliner(library, any_call).inlined(Body(kept=(restore,))).ops:
         values = {}
@@ -138,17 +135,14 @@ def _listed_variables(shell: MetaGraphDef) -> dict[str, tuple[bool, tuple[str, .
                     item.trainable or key == "trainable_variables" or (node in found and found[node][0])
                 )
                 names = (item.initializer_name, item.snapshot_name, item.initial_value_name)
-                found[node] = trainable, tuple(filter(None, names))
+                found[node] = trainable, tuple(_node(name) for name in names if name)
     return found
 
 
 def declared_init_op(shell: MetaGraphDef) -> str | None:
     """The op that the loaders run after the checkpoint is restored. They look in these three places only."""
-    names = (
-        [info.name for info in shell.signature_def[INIT_OP].outputs.values()]
-        if INIT_OP in shell.signature_def
-        else []
-    )
+    infos = shell.signature_def[INIT_OP].outputs.values() if INIT_OP in shell.signature_def else ()
+    names = [info.name for info in infos]
     for key in INIT_COLLECTIONS:
         names += shell.collection_def[key].node_list.value if key in shell.collection_def else ()
     return _node(names[0]) if names else None
@@ -159,14 +153,9 @@ def _initializers(main: Body, shell: MetaGraphDef) -> tuple[str, ...]:
     declared = declared_init_op(shell)
     if declared and declared in main.by_name:
         return (declared,)
-    fills = {
-        id(op): op
-        for op in main.ops
-        if op.op_def.schema.has_effect and op.type.startswith(_FILLS_A_TABLE)
-        if op.flat[0].op.type in ("HashTable", "HashTableV2")
-    }
-    fills.update((id(op), op) for op in restoring_ops(main.ops))
-    for op in main.ops if fills else ():
-        if op.type == "NoOp" and op.deps and all(id(dep) in fills for dep in op.deps):
+    static = [op for op in main.of_type(TABLE_FILLS) if op.flat[0].op.type in STATIC_TABLES]
+    fills = {id(op): op for op in (*static, *restoring_ops(main.ops))}
+    for op in main.of_type(["NoOp"]) if fills else ():
+        if op.deps and all(id(dep) in fills for dep in op.deps):
             fills[id(op)] = op
     return tuple(op.name for op in sinks(list(fills.values()), ()))

@@ -18,7 +18,9 @@ from metatf.graph.program.program import Program
 from metatf.graph.program.state import State, Variable
 from metatf.graph.targets import references
 from metatf.graph.targets.bundle import Bundle, SourceFile
-from metatf.graph.targets.saved_model.signatures import INIT_OP
+from metatf.graph.targets.protos import remove_where
+from metatf.graph.targets.references import ASSETS_COLLECTION
+from metatf.graph.targets.saved_model.signatures import NOT_FOR_CALLERS
 from metatf.graph.targets.saved_model.state_reading import INIT_COLLECTIONS, SavedValue, declared_init_op
 from metatf.meta import mt
 from metatf.meta.convert.reading import parse_input
@@ -26,7 +28,6 @@ from metatf.meta.convert.writing import Names
 from metatf.meta.terms.core import Op, Tensor
 from metatf.meta.terms.traversal import postorder
 
-_ASSETS_COLLECTION = "saved_model_assets"
 _OBJECT_KEY = "/.ATTRIBUTES/VARIABLE_VALUE"
 
 
@@ -42,13 +43,12 @@ def with_object_keys(state: State) -> State:
 def write_state(shell: MetaGraphDef, old: Program, new: Program, is_saved_model: bool) -> Body:
     """Describe the state of `new` in `shell`. Returns its main graph, with the nodes that this takes."""
     main, state = new.main, new.state
-    gone = (old.main.by_name.keys() - main.by_name.keys()) | (
-        old.state.variables.keys() - state.variables.keys()
-    )
+    gone = old.main.by_name.keys() - main.by_name.keys()
+    gone |= old.state.variables.keys() - state.variables.keys()
     had_init_op = declared_init_op(shell) is not None
     has_saver = shell.HasField("saver_def") or shell.HasField("object_graph_def")
     shell.ClearField("saver_def")
-    for key in (INIT_OP, "__saved_model_train_op"):
+    for key in NOT_FOR_CALLERS:
         shell.signature_def.pop(key, None)
     # A loader that finds no saver builds one for the `saveable_objects`, and fails on them.
     for key in (*INIT_COLLECTIONS, "savers", "saveable_objects"):
@@ -57,10 +57,8 @@ def write_state(shell: MetaGraphDef, old: Program, new: Program, is_saved_model:
     if state.is_of_a_part:
         shell.graph_def.ClearField("debug_info")
     if state.is_of_a_part and is_saved_model:
-        _drop_notes(shell)
-    staying = [asset for asset in shell.asset_file_def if parse_input(asset.tensor_info.name)[0] not in gone]
-    del shell.asset_file_def[:]
-    shell.asset_file_def.extend(staying)
+        _drop_metadata(shell)
+    remove_where(shell.asset_file_def, lambda asset: parse_input(asset.tensor_info.name)[0] in gone)
     names = Names(main.by_name)
     added: list[Op] = []
     if state.initializers and (had_init_op or is_saved_model):
@@ -76,8 +74,8 @@ def write_state(shell: MetaGraphDef, old: Program, new: Program, is_saved_model:
     return main.keeping(added)
 
 
-def _drop_notes(shell: MetaGraphDef) -> None:
-    """Remove what the source says of itself: the collections of plain values, and its `any_info`."""
+def _drop_metadata(shell: MetaGraphDef) -> None:
+    """Remove the source model's metadata: its collections of plain values, and its `any_info`."""
     shell.meta_info_def.ClearField("any_info")
     for key, collection in list(shell.collection_def.items()):
         if not (collection.HasField("node_list") or any(references.collection_protos(key, collection))):
@@ -138,14 +136,13 @@ def _saver(shell: MetaGraphDef, main: Body, variables: Mapping[str, Variable], n
 
 def _read_and_assignment(variable: Tensor, value: Tensor, read: str, assign: str) -> tuple[Tensor, Op]:
     if variable.op.type == "VarHandleOp":
-        return mt.ReadVariableOp(variable, value.dtype, name=read), mt.AssignVariableOp(
-            variable, value, name=assign
-        )
+        assignment = mt.AssignVariableOp(variable, value, name=assign)
+        return mt.ReadVariableOp(variable, value.dtype, name=read), assignment
     return mt.Identity(variable, name=read), mt.Assign(variable, value, name=assign).op
 
 
 def _list_variable(shell: MetaGraphDef, name: str, variable: Variable, read: Tensor, assignment: Op) -> None:
-    """Without an object graph, `tf.saved_model.load` finds variables in the collections."""
+    """Add a variable to the collections, where `tf.saved_model.load` looks if there is no object graph."""
     definition = VariableDef(
         variable_name=f"{name}:0",
         initializer_name=assignment.name,
@@ -168,7 +165,7 @@ def with_state(bundle: Bundle, shell: MetaGraphDef, new: State) -> Bundle:
         if not new.is_of_a_part or file in new.assets.values()
     }
     del shell.asset_file_def[:]
-    shell.collection_def.pop(_ASSETS_COLLECTION, None)
+    shell.collection_def.pop(ASSETS_COLLECTION, None)
     names = Names(files)
     for node, file in new.assets.items():
         assert isinstance(file, SourceFile)

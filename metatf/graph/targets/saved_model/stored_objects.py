@@ -28,7 +28,7 @@ _VALUE = "VARIABLE_VALUE"
 
 
 class StoredObjects:
-    """The checkpoint is not opened until it is needed."""
+    """The checkpoint's entries for each object. The checkpoint is not opened until it is needed."""
 
     def __init__(self, objects: Objects, bundle: Bundle | None) -> None:
         self.objects = objects
@@ -74,6 +74,8 @@ class StoredObjects:
 
     def completed(self, state: State) -> State:
         """`state`, with the values of the variables and tables that only the objects restore."""
+        if not self.objects.by_node:
+            return state
         variables, restorers = dict(state.variables), list(state.restorers)
         fills = [*(each.op for each in restorers), *restoring_ops(self.objects.main.ops)]
         restored = {tensor.op.name for op in fills for tensor in op.flat}
@@ -90,7 +92,7 @@ class StoredObjects:
                     restorers.append(restorer_of(op, keys, values))
         return dataclasses.replace(state, variables=variables, restorers=tuple(restorers))
 
-    def twin_keys(self, state: State) -> dict[str, str]:
+    def second_keys(self, state: State) -> dict[str, str]:
         """By node: the key that `tf.saved_model.load` restores a variable from, if a Session uses another."""
         return {
             name: self.keys[at]
@@ -98,8 +100,8 @@ class StoredObjects:
             if name in state.variables and at in self.keys and state.variables[name].key != self.keys[at]
         }
 
-    def shows_twins(self, state: State) -> bool:
-        """Twins that no signature uses still show: two objects are named as a node that nothing restores."""
+    def has_unused_duplicates(self, state: State) -> bool:
+        """Whether an unserved variable is stored twice: two objects are named as a node with no entry."""
         names = Counter(node.variable.name for node in self.objects.graph.nodes if node.HasField("variable"))
         return any(names[name] > 1 and variable.key is None for name, variable in state.variables.items())
 

@@ -1,4 +1,4 @@
-"""Keeps edits from letting Grappler regroup a sum that it used to leave as written.
+"""Grappler's regrouping of sums, which can ruin a difference that was exact.
 
 Grappler makes `t - (start - 0.3)` of `(t - start) + 0.3`, which rounds the 0.3 away if `start` is large. It
 does not if a slice lies between the two sums, or if the 0.3 is a variable. An edit may change either.
@@ -7,36 +7,34 @@ does not if a slice lies between the two sums, or if the 0.3 is a variable. An e
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 import tensorflow as tf
 
-from metatf.graph.program.body import Body, map_ops, tidied
+from metatf.graph.program.body import Body
 from metatf.graph.program.calls import INLINED
-from metatf.graph.program.repeated_terms import handed_on, shield
+from metatf.graph.program.dataflow import nearby
+from metatf.graph.program.workarounds.barriers import BodyEdit, Operand, forwarded_operand
 from metatf.meta.facts import dims_of, value_of
 from metatf.meta.terms.core import Op, Tensor
-from metatf.meta.terms.rebuilding import with_inputs
 from metatf.ops import traits
+from metatf.ops.families import SUMS, Contraction, Convolution, Family, Slice
 
-_SUMS = traits.SUMS | {"BiasAdd", "Sub"}
+_SUMS = SUMS | {"BiasAdd", "Sub"}
 _STORED = traits.VARIABLES | {"Const", "ReadVariableOp"}
-_MOVING = frozenset(
-    """BroadcastTo Cast ConcatV2 ExpandDims GatherNd GatherV2 MatrixDiagPartV3 Neg Pack Reshape Slice Squeeze
-    StridedSlice Tile Transpose""".split()  # noqa: SIM905
-)
-_ROUNDING = traits.versions_of("BatchMatMul") | frozenset(
-    "Conv2D Conv3D DepthwiseConv2dNative Einsum MatMul Mean Sum".split()  # noqa: SIM905
-)
+_MOVING = Family.where(moves_elements=True) | {"Cast", "Neg"}
+"""Ops that only move or copy elements."""
+_ROUNDING = Contraction.types | Convolution.types | {"Mean", "Sum"}
 """Ops whose results have rounding errors of their own size, so that no order of a sum loses more."""
 _HARMLESS_RATIO = 256
 """A constant that is up to so many times as large as another leaves it most of its digits."""
 _REACH = 16
+"""How many ops that move elements are followed back from an operand."""
 
 
 class _Exposure(enum.IntEnum):
-    """How open a difference lies to the sum that uses it."""
+    """How easily Grappler can regroup a difference with the sum that uses it."""
 
     NONE = 0
     APART = 1
@@ -47,42 +45,32 @@ class _Exposure(enum.IntEnum):
     """Grappler moves the constant into the difference."""
 
 
-def with_differences_shielded(body: Body, earlier: Iterable[Body]) -> Body:
-    """`body`, with a shield after each difference that lies more open than it did in `earlier`."""
-    sums = (op for op in body.ops if op.type in _SUMS and any(_behind(it).op.type in _SUMS for it in op.flat))
-    if not any(max(_exposures(op)) > _Exposure.APART for op in sums):
-        return body
-    bodies = list(earlier)
+def regrouped_differences(edit: BodyEdit) -> Iterator[Operand]:
+    """The operands of sums that are differences, and that the edit has made easier to regroup."""
+    sums = edit.new.of_type(_SUMS)
+    nested = (op for op in sums if any(_behind(each).op.type in _SUMS for each in op.flat))
+    if not any(max(_exposures(op)) > _Exposure.APART for op in nested):
+        return
     before = {
         (op.name, at): each
-        for old in reversed(bodies)  # of two sums of one name, that of the first body counts
-        for op in old.ops
-        if op.type in _SUMS
+        for old in reversed(edit.old_bodies)  # of two sums with one name, that of the first body counts
+        for op in old.of_type(_SUMS)
         for at, each in enumerate(_exposures(op))
     }
+    # A sum with a new name may stand for any of the old ones, so it is held to the least exposed.
     least = min(filter(None, before.values()), default=_Exposure.BESIDE_A_CONSTANT)
-    if any(_is_a_difference(_behind(tensor).op) for tensor in _between_bodies(bodies)):
+    if any(_is_a_difference(_behind(tensor).op) for tensor in _between_bodies(edit.old_bodies)):
         least = min(least, _Exposure.ADJACENT)
-
-    def earlier_exposure(op: Op, at: int) -> _Exposure | None:
+    for op in sums:
         own_name = str(op.name).rpartition(f"{INLINED}/")[2]  # what it was called in its function
-        return before.get((op.name, at), before.get((own_name, at)))
-
-    def shielded(op: Op) -> Op:
-        exposures = _exposures(op) if op.type in _SUMS else []
-        # A new sum may stand for any of the old ones.
-        risks = [each > (earlier_exposure(op, at) or least) for at, each in enumerate(exposures)]
-        if not any(risks):
-            return op
-        flat = [shield(each) if is_at_risk else each for each, is_at_risk in zip(op.flat, risks, strict=True)]
-        return with_inputs(op, tuple(flat), op.control_inputs)
-
-    return tidied(body, map_ops(body, shielded))
+        for at, exposure in enumerate(_exposures(op)):
+            if exposure > (before.get((op.name, at), before.get((own_name, at))) or least):
+                yield op, at
 
 
 def _between_bodies(bodies: list[Body]) -> Iterator[Tensor]:
     """The arguments and results of calls, through which one body's sum may use another's."""
-    yield from (tensor for body in bodies for op in body.ops if op.type in traits.CALLS for tensor in op.flat)
+    yield from (tensor for body in bodies for op in body.of_type(traits.CALLS) for tensor in op.flat)
     yield from (result for body in bodies[1:] for result in body.results if isinstance(result, Tensor))
 
 
@@ -124,22 +112,21 @@ def _is_rounded(op: Op) -> bool:
     return op.type in _ROUNDING or (op.type in _SUMS and _behind(op.flat[0]).op.type in _ROUNDING)
 
 
-def _sources(tensor: Tensor) -> Iterator[Op]:
+def _sources(tensor: Tensor) -> list[Op]:
     """The ops that make a tensor's elements, behind those that only move them."""
-    pending = [tensor]
-    for each in pending:
-        op = _behind(each).op
+
+    def moved(op: Op) -> list[Op]:
         is_look_up = op.type in _ROUNDING and any(operand.op.type == "OneHot" for operand in op.flat)
-        if (op.type in _MOVING or is_look_up) and len(pending) < _REACH:
-            pending += [operand for operand in op.flat if operand.dtype and operand.dtype.is_floating]
-        else:
-            yield op
+        operands = op.flat if op.type in _MOVING or is_look_up else ()
+        return [_behind(each).op for each in operands if each.dtype and each.dtype.is_floating]
+
+    return [op for op in nearby([_behind(tensor).op], moved, _REACH) if not moved(op)]
 
 
 def _behind(tensor: Tensor) -> Tensor:
-    """What Grappler may put in the place of a tensor. A slice of an open size stays."""
-    while (operand := handed_on(tensor)) is not None and dims_of(operand) == dims_of(tensor):
-        if tensor.op.type in ("Slice", "StridedSlice", "ReverseV2", "StopGradient"):
+    """The earliest tensor that Grappler is sure to put in the place of `tensor`. Slices may stay."""
+    while (operand := forwarded_operand(tensor)) is not None and dims_of(operand) == dims_of(tensor):
+        if tensor.op.type in Slice.types or tensor.op.type in ("ReverseV2", "StopGradient"):
             break
         tensor = operand
     return tensor

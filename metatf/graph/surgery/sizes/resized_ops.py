@@ -7,63 +7,66 @@ from __future__ import annotations
 
 import itertools
 import operator
-import re
 from collections.abc import Callable, Container, Sequence
 
-from metatf.graph.program.plain_numbers import ELEMENTWISE
-from metatf.graph.surgery.size_changes import Change, Resized, ResizedOp, counted
-from metatf.meta.facts import Size, dims_of, fill_of, product, sizes_of, value_of
+from metatf.graph.program.dataflow import Consumers
+from metatf.graph.surgery.sizes.size_changes import Resized, ResizedOp, SizeChange, counted
+from metatf.meta.facts import Size, dims_of, family_of, fill_of, product, sizes_of, value_of
 from metatf.meta.terms.core import Op
+from metatf.meta.terms.traversal import reachable
 from metatf.ops import traits
-
-Consumers = Callable[[Op], Sequence[Op]]
-
-
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-TOTALS = _names("Sum Prod EuclideanNorm L2Loss")
-CONTRACTIONS = traits.versions_of("BatchMatMul") | _names("MatMul Einsum")
-AVERAGES = _names("Mean Max Min All Any ArgMax ArgMin")
-
-_OF_ANY_SIZE = traits.FLOW | _names(
-    """Assert IdentityN Print Rank Shape ShapeN Size StringFormat TensorListGetItem TensorListSetItem
-    TensorListPushBack TensorArrayWriteV3"""
+from metatf.ops.families import (
+    Concat,
+    Contraction,
+    Elementwise,
+    Indexing,
+    Pad,
+    Pool,
+    Reduction,
+    Resize,
+    Scan,
+    ShapeReader,
+    Slice,
+    Transpose,
+    TransposedConvolution,
+    Window,
 )
-_FOLLOWERS = _names(
-    """BroadcastTo Conv2DBackpropInput Conv3DBackpropInputV2 DepthToSpace SpaceToDepth ResizeArea
-    ResizeBicubic ResizeBilinear ResizeNearestNeighbor"""
-)
-"""They are safe as long as each size of the result still follows, and was not given as a constant."""
 
-_TAKE_AXES = _names(
-    """ConcatV2 Cumprod Cumsum CumulativeLogsumexp ExpandDims Gather GatherNd GatherV2 IRFFT LookupTableFindV2
-    MirrorPad OneHot Pad PadV2 RFFT ResourceGather ReverseV2 Slice Split SplitV Tile TopKV2 Transpose"""
-)
+_OF_ANY_SIZE = (traits.FLOW | ShapeReader.types | Reduction.types | Contraction.types) | {
+    *("Assert", "IdentityN", "Print", "StringFormat"),
+    *("TensorArrayWriteV3", "TensorListGetItem", "TensorListPushBack", "TensorListSetItem"),
+}
+_FOLLOWERS = Resize.types | TransposedConvolution.types | {"BroadcastTo", "DepthToSpace", "SpaceToDepth"}
+"""Ops that are safe if each size of the result still follows the input, and was not given as a constant."""
+
+_TAKE_AXES = (Indexing.types | Pad.types | Scan.types | Concat.types | Transpose.types) | {
+    *("ExpandDims", "GatherNd", "IRFFT", "LookupTableFindV2", "OneHot", "RFFT"),
+    *("ResourceGather", "ReverseV2", "Tile", "TopKV2"),
+}
 """If an axis comes through one of these unchanged, its integer operands are about other axes."""
 
-_WINDOW = re.compile(
-    r"(_Fused)?(Conv(2D|3D)?|DepthwiseConv2dNative)|(Avg|Max)Pool(3D)?|Dilation2D|ExtractImagePatches"
-)
+_LAYERS = Contraction.types | Window.types
 _SMALL_WINDOW = 3
-"""Networks pool so whatever the size, and so it says nothing that such a window covers a small image."""
+"""Networks use pools of this size on any image, so it is no sign if one covers a small image whole."""
 _MOST_BINS = 8
 """An adaptive pool divides the size by a few bins, to find its window."""
 
 
-def misuse(op: ResizedOp, consumers: Consumers, fed: Container[int]) -> str | None:
+def size_dependence(op: ResizedOp, consumers: Consumers, fed: Container[int]) -> str | None:
     """Why an op may compute something else at the new sizes; `None` if it does not.
 
     `fed` has the identities of the new ops that depend on what callers pass.
     """
     kind, changed = op.new.type, [each for each in op.inputs if each.changes]
-    if not changed or kind in _OF_ANY_SIZE | TOTALS | CONTRACTIONS | AVERAGES:
+    if not changed or kind in _OF_ANY_SIZE:
         return None
-    if kind in ELEMENTWISE:
+    if kind in Elementwise.types:
         return _broadcast(op, [each for each in op.inputs if id(each.new.op) not in fed])
-    if _WINDOW.fullmatch(kind):
-        return _window(op)
+    family = family_of(op.new)
+    if isinstance(family, Window):
+        return _window(op, family)
+    if isinstance(family, Slice) and len(op.inputs) == 4:  # it has strides
+        return _strided_slice(op, family)
     if kind in _RULES:
         return _RULES[kind](op)
     if kind in _FOLLOWERS:
@@ -78,14 +81,14 @@ def misuse(op: ResizedOp, consumers: Consumers, fed: Container[int]) -> str | No
         return f"its constant {min(numbers)} may come from the old size"
     if kind == "ConcatV2" and len(changed) == len(op.inputs) - 1:
         return None
-    if kind in ("Pad", "PadV2", "MirrorPad"):
+    if kind in Pad.types:
         return _padding(op, consumers)
     return "it works along an axis that changes, and may have been built for the old size"
 
 
 def _widens(op: ResizedOp) -> bool:
     """Whether an op makes an axis longer by a constant, other than by repeating one element."""
-    if op.new.type not in ("MirrorPad", "OneHot", "Pad", "PadV2", "Tile"):
+    if op.new.type not in Pad.types and op.new.type not in ("OneHot", "Tile"):
         return False
     amounts = value_of(op.new.flat[1])
     if amounts is not None and op.new.type == "Tile":
@@ -96,15 +99,7 @@ def _widens(op: ResizedOp) -> bool:
 
 def _leads_to_a_layer(op: Op, consumers: Consumers) -> bool:
     """Whether a product or a window comes later, whose weights or size then account for a width."""
-    seen, pending = {id(op)}, [op]
-    while pending:
-        for each in consumers(pending.pop()):
-            if each.type in CONTRACTIONS or _WINDOW.fullmatch(each.type):
-                return True
-            if id(each) not in seen:
-                seen.add(id(each))
-                pending.append(each)
-    return False
+    return any(each.type in _LAYERS for each in reachable([op], consumers))
 
 
 def _broadcast(op: ResizedOp, stored: Sequence[Resized]) -> str | None:
@@ -130,32 +125,25 @@ def _rank(tensor: Resized) -> int:
     return len(sizes_of(tensor.old) or ())
 
 
-def _window_of(op: Op) -> int:
-    """The most elements that a convolution or a pool spans along an axis."""
-    attr = op.node_def.attr
-    sizes = attr.get("ksize") or attr.get("ksizes") or (dims_of(op.flat[1]) or ())[:-2]
-    return (max(filter(None, sizes), default=1) - 1) * max(attr.get("dilations") or [1]) + 1
-
-
-def _only_fills_the_edges(amount: int, op: Op) -> bool:
+def _only_fills_the_edges(amount: int, op: Window) -> bool:
     """Whether so much padding lets overlapping windows reach the edges, and does not pad to some size."""
-    return amount == 0 or max(amount, *op.node_def.attr["strides"]) < _window_of(op)
+    span = (max(filter(None, op.window), default=1) - 1) * max(op.dilations) + 1
+    return amount == 0 or max(amount, *op.strides) < span
 
 
-def _window(op: ResizedOp) -> str | None:
-    attr = op.new.node_def.attr
-    if not _only_fills_the_edges(max(attr.get("explicit_paddings") or [0]), op.new):
+def _window(op: ResizedOp, family: Window) -> str | None:
+    if not _only_fills_the_edges(max(map(max, family.explicit_paddings)), family):
         return "its padding may come from the old size"
-    if "Pool" not in op.new.type:
+    if not isinstance(family, Pool):
         kernel = op.new.flat[:2][-1]
         spanned = {old for old, _ in op.inputs[0].changes.values()} & {*(dims_of(kernel) or ())[:-2]} - {1}
         return f"it sums over the old size {spanned.pop()}" if spanned and fill_of(kernel) else None
-    made = dims_of(op.old.output(0)) or [None] * len(attr["ksize"])
+    made = dims_of(op.old.output(0)) or [None] * len(family.window)
     for axis, (size, _) in op.inputs[0].changes.items():
-        window, stride, bins = attr["ksize"][axis], attr["strides"][axis], made[axis]
+        window, stride, bins = family.window[axis] or 1, family.strides[axis], made[axis]
         is_small = max(window, stride) <= _SMALL_WINDOW
         halves = is_small and stride > 1 and op.old.flat[0].op.type not in traits.INPUTS
-        if window == size != 1 and not (halves or (is_small and stride == 1 and attr["padding"] == "SAME")):
+        if window == size != 1 and not (halves or (is_small and stride == 1 and family.padding == "SAME")):
             return f"its window is the old size {size}"
         if not is_small and bins != size and (bins or 0) <= _MOST_BINS:
             return f"its window of {window} may come from the old size"
@@ -170,13 +158,14 @@ def _padding(op: ResizedOp, consumers: Consumers) -> str | None:
 
     def is_for_windows(padded: Op) -> bool:
         readers = [each for each in consumers(padded) if each.type != "Shape"]
-        return bool(readers) and all(
-            _only_fills_the_edges(amount, each)
-            if _WINDOW.fullmatch(each.type)
-            else (amount == 1 and each.type == "StridedSlice")  # a shift by one, if the slice passes
-            or (each.type in ("ExpandDims", "Identity", "Transpose") and is_for_windows(each))
-            for each in readers
-        )
+        return bool(readers) and all(map(accounts_for_it, readers))
+
+    def accounts_for_it(reader: Op) -> bool:
+        if isinstance(family := family_of(reader), Window):
+            return _only_fills_the_edges(amount, family)
+        if isinstance(family, Slice):
+            return amount == 1 and len(reader.flat) == 4  # a shift by one, if `_strided_slice` accepts it
+        return reader.type in ("ExpandDims", "Identity", "Transpose") and is_for_windows(reader)
 
     return None if is_for_windows(op.new) else f"its padding of {amount} may come from the old size"
 
@@ -206,12 +195,12 @@ def _starts(part: Sequence[Size], whole: Sequence[Size]) -> bool:
     return product(part) in starts or not any(isinstance(size, int) and size != 1 for size in part)
 
 
-def _strided_slice(op: ResizedOp) -> str | None:
+def _strided_slice(op: ResizedOp, family: Slice) -> str | None:
     """Along a changed axis it may take all, the first or the last, all but one, or every second."""
     (source, begin, _, strides), (result,) = op.inputs, op.outputs
     before, after = list(source.changes.values()), list(result.changes.values())
 
-    def follows(whole: Change, part: Change) -> bool:
+    def follows(whole: SizeChange, part: SizeChange) -> bool:
         def is_cut(cut: Callable[[int], int]) -> bool:
             return all(
                 cut(size) == length if isinstance(size, int) else not isinstance(length, int)
@@ -230,7 +219,7 @@ def _strided_slice(op: ResizedOp) -> str | None:
     else:
         dropped = counted(before) - counted(after)
         is_safe = (
-            0 < dropped.total() <= op.new.node_def.attr["shrink_axis_mask"].bit_count()
+            0 < dropped.total() <= family.dropped_axes
             and result.kept_sizes <= source.kept_sizes
             and all(part in before for part in after)
             and {*begin.constants} <= {0, -1}
@@ -253,7 +242,6 @@ def _unstacking(op: ResizedOp) -> str | None:
 
 _RULES: dict[str, Callable[[ResizedOp], str | None]] = {
     "Reshape": _reshape,
-    "StridedSlice": _strided_slice,
     "SpaceToBatchND": _dilation,
     "BatchToSpaceND": _dilation,
     "TensorListFromTensor": _unstacking,

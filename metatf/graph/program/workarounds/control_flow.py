@@ -1,4 +1,4 @@
-"""Keeps edited conditionals and loops in the forms that TensorFlow can differentiate."""
+"""The forms of conditionals and loops that TensorFlow fails to differentiate."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ def with_distinct_arguments(body: Body) -> Body:
 
     TensorFlow cannot differentiate one that takes a tensor twice. `SIMPLIFY` would remove an `Identity`.
     """
-    return tidied(body, map_ops(body, _separated)) if any(map(_repeats_an_argument, body.ops)) else body
+    is_needed = any(map(_repeats_an_argument, body.of_type(traits.CONDITIONALS)))
+    return tidied(body, map_ops(body, _separated)) if is_needed else body
 
 
 def _repeats_an_argument(op: Op) -> bool:
@@ -36,10 +37,13 @@ def _separated(op: Op) -> Op:
 
 
 def with_loops_waiting_through_inputs(body: Body, old: Body) -> Body:
-    """`body`, in which a loop's inputs wait in its place, unless it had control edges in `old` too.
+    """`body`, in which a loop of a live graph has its new control edges on its inputs instead.
 
-    Differentiating a loop appends inputs to its node. A session rejects those if they follow a control edge.
+    Differentiating a loop appends inputs to its node. A Session rejects those if they follow a control edge.
     """
+    is_a_live_graph = body.graph is not None and body.named and not body.has_arguments
+    if not is_a_live_graph or not any(map(_is_waiting_loop, body.of_type(CALLERS))):
+        return body
     waited = {op.name for op in old.ops if _is_waiting_loop(op)}
 
     def moved(op: Op) -> Op:
@@ -48,7 +52,7 @@ def with_loops_waiting_through_inputs(body: Body, old: Body) -> Body:
         inputs = [identity([tensor], None, op.control_inputs).output(0) for tensor in op.flat]
         return with_inputs(op, tuple(inputs), ())
 
-    return tidied(body, map_ops(body, moved)) if any(map(_is_waiting_loop, body.ops)) else body
+    return tidied(body, map_ops(body, moved))
 
 
 def _is_waiting_loop(op: Op) -> bool:

@@ -11,7 +11,7 @@ from metatf.meta.facts import Size, Symbolic, elements_of, sizes_of
 from metatf.meta.terms.core import Op, Tensor
 
 
-class Change(NamedTuple):
+class SizeChange(NamedTuple):
     """The size of an axis, before and after."""
 
     old: Size
@@ -26,11 +26,11 @@ class Resized:
     new: Tensor
 
     @property
-    def changes(self) -> dict[int, Change]:
+    def changes(self) -> dict[int, SizeChange]:
         """By axis, each fixed size that changed or was opened, also as a factor of an open one."""
         before, after = sizes_of(self.old) or (), sizes_of(self.new)
         sizes = after if after is not None and len(after) == len(before) else [None] * len(before)
-        pairs = enumerate(map(Change, before, sizes))
+        pairs = enumerate(map(SizeChange, before, sizes))
         return {axis: change for axis, change in pairs if _differs(*change)}
 
     @property
@@ -74,7 +74,7 @@ class ResizedOp:
         return not wanted or any(wanted <= counted(each.changes.values()) for each in self.outputs)
 
 
-def counted(changes: Iterable[Change]) -> Counter[tuple[int | None, int | None]]:
+def counted(changes: Iterable[SizeChange]) -> Counter[tuple[int | None, int | None]]:
     """Changes in a form that can be compared. Inference does not always keep the name of an open size."""
     return Counter((_factor(old), new if isinstance(new, int) else None) for old, new in changes)
 

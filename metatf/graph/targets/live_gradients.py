@@ -1,4 +1,4 @@
-"""Prepares the custom gradients of live bodies for a copy, so that they read the copy's tensors."""
+"""Makes the custom gradients of live bodies portable, so that in a copy they read the copy's tensors."""
 
 from __future__ import annotations
 
@@ -55,12 +55,12 @@ class LiveGradients:
         self._made: list[tuple[Op, Op]] = []
         """Each op that was rebuilt here, and what it became."""
         self._traced: dict[str, tuple[Op, Gradient]] = {}
-        """By the name of a portable gradient, the wrapper as it was, and what it was made from."""
+        """By the name of a portable gradient: the original wrapper, and its traced gradient."""
         self._untraced: set[str] = set()
         """The names of the gradients that cannot be made portable."""
 
     def stay_in_graph_of(self, body: Body) -> None:
-        """For an edit in `body`'s own graph: a gradient goes on reading what does not depend on `body`."""
+        """Prepare an edit in `body`'s own graph, where a gradient keeps what does not depend on `body`."""
         for original in map(original_of, body.ops):
             if original is not None:
                 self._own.setdefault(original.graph, set()).add(original)
@@ -112,7 +112,7 @@ class LiveGradients:
         return function in self._further
 
     def over_portable_ops(self, tensors: Sequence[Tensor], library: Library) -> list[Tensor]:
-        """Terms over the ops of a body, as portable terms over those of the portable body."""
+        """Terms over the ops of a body, rebuilt over those of its portable copy."""
         editor = exchanged(postorder(tensors), self._made)
         body = self.made_portable(Body(tuple(map(editor.tensor, tensors)), named=False), library)
         return [result for result in body.results if isinstance(result, Tensor)]
@@ -168,6 +168,7 @@ class LiveGradients:
         return _Closure(list({id(tensor): tensor for tensor in tensors}.values())) if lacking else None
 
     def _stays(self, tensor: tf.Tensor) -> bool:
+        """Whether a gradient can go on reading `tensor`, since it does not depend on the edited ops."""
         own = self._own.get(tensor.graph)
         if own is None or tensor.op in own:
             return False

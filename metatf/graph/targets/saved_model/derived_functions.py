@@ -118,10 +118,10 @@ def _tensor_specs(structure: StructuredValue) -> Iterator[TensorSpecProto]:
     if structure.HasField("tensor_spec_value"):
         yield structure.tensor_spec_value
     fields = structure.dict_value.fields
-    parts = [
-        *structure.list_value.values,
-        *structure.tuple_value.values,
-        *(fields[k] for k in sorted(fields)),
+    in_order = [*structure.list_value.values, *structure.tuple_value.values]
+    named = [
+        *(fields[key] for key in sorted(fields)),
+        *(it.value for it in structure.named_tuple_value.values),
     ]
-    for part in (*parts, *(pair.value for pair in structure.named_tuple_value.values)):
+    for part in (*in_order, *named):
         yield from _tensor_specs(part)

@@ -1,16 +1,15 @@
-"""Holds a replacement of another size to what `set_shapes` asks of an input."""
+"""Checks a replacement of another size as `set_shapes` checks an input."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable
 
-import tensorflow as tf
-
 from metatf.errors import TargetError
 from metatf.graph.program.body import Body, Editor
-from metatf.graph.surgery.size_changes import Resized, ResizedOp
-from metatf.graph.surgery.traced_sizes import SizeCheck
+from metatf.graph.program.tensors import may_have_one_shape, shape_of
+from metatf.graph.surgery.sizes.size_changes import Resized, ResizedOp
+from metatf.graph.surgery.sizes.traced_sizes import SizeCheck
 from metatf.meta.convert.building import describe
 from metatf.meta.facts import dims_of
 from metatf.meta.terms import loops
@@ -41,11 +40,11 @@ def check_sizes(body: Body, editor: Editor, replaced: Iterable[Tensor]) -> None:
 
 
 def _is_resized(tensor: Resized) -> bool:
-    """Not one of a lower rank, which broadcasts, nor one whose sizes only inference has lost."""
+    """Whether the size really changed. A lower rank broadcasts, and inference may have lost a size."""
     before, after = dims_of(tensor.old), dims_of(tensor.new)
     if before is None or (after is not None and len(after) < len(before)):
         return False
-    fits = tf.TensorShape(before).is_compatible_with(after)
+    fits = may_have_one_shape(tensor.old, tensor.new)
     is_opened = bool(tensor.changes) and not _inputs_of(tensor.new) <= _inputs_of(tensor.old)
     return not fits or is_opened
 
@@ -53,4 +52,4 @@ def _is_resized(tensor: Resized) -> bool:
 def _inputs_of(tensor: Tensor) -> set[str | None]:
     """The names of the inputs of open size that a tensor depends on."""
     inputs = [op.output(0) for op in postorder([tensor]) if op.type in traits.INPUTS]
-    return {each.op.name for each in inputs if not tf.TensorShape(dims_of(each)).is_fully_defined()}
+    return {each.op.name for each in inputs if not shape_of(each).is_fully_defined()}

@@ -10,21 +10,30 @@ from __future__ import annotations
 import itertools
 import math
 import re
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import tensorflow as tf
 
+from metatf.graph.program.body import Body
 from metatf.graph.program.calls import CALLERS, arguments_of
-from metatf.graph.program.plain_numbers import ELEMENTWISE, RESIDUAL_SCALES, is_among, is_input, plain_numbers
-from metatf.graph.program.repeated_terms import shield_behind
-from metatf.graph.program.size_history import History
-from metatf.graph.surgery.resized_ops import AVERAGES, CONTRACTIONS, TOTALS, Consumers, misuse
-from metatf.graph.surgery.size_changes import Resized, ResizedOp
+from metatf.graph.program.dataflow import Consumers, consumers_in, downstream
+from metatf.graph.program.plain_numbers import (
+    RESIDUAL_SCALES,
+    is_among,
+    is_input,
+    magnitude_of,
+    plain_numbers,
+)
+from metatf.graph.program.size_history import SizeHistory
+from metatf.graph.program.tensors import is_numeric
+from metatf.graph.program.workarounds.barriers import barrier_ending_in
+from metatf.graph.surgery.sizes.resized_ops import size_dependence
+from metatf.graph.surgery.sizes.size_changes import Resized, ResizedOp
 from metatf.meta.facts import dims_of, elements_of, fill_of, sizes_of
 from metatf.meta.terms.core import Op, Tensor
-from metatf.meta.terms.traversal import postorder
+from metatf.meta.terms.traversal import behind_identities, postorder
 from metatf.ops import traits
+from metatf.ops.families import BiasAdd, Contraction, Elementwise, Gather, Reduction, Slice, Softmax
 
 ADVICE = (
     "If its weights fit other sizes, export the model with that size open, as `None`, "
@@ -34,15 +43,14 @@ ADVICE = (
 _MADE_OF_A_SHAPE = re.compile(r"(?:.*/)?(Shape|Size|shape_as_tensor|zeros_like|ones_like)(?:_\d+)*")
 _VECTORIZED = re.compile(r"(?:.*/)?(?:loop_body|pfor)(?:_\d+)?/.*")
 _RANK = re.compile(r"(?:.*/)?Rank(?:_\d+)*")
-_OF_ANY_RANK = (
-    ELEMENTWISE
-    | traits.versions_of("BatchMatMul")
-    | {*CALLERS, "BiasAdd", "IdentityN", "LogSoftmax", "Softmax"}
-)
+_OF_ANY_RANK = Elementwise.types | Contraction.where(is_batched=True) | Softmax.types | BiasAdd.types
+_TOTALS, _AVERAGES = Reduction.where(totals=True), Reduction.where(totals=False)
 _COUNTS_STEPS = ("While", "StatelessWhile", "TensorListReserve")
 _LENGTHS = frozenset(["BroadcastTo", "Fill", "LinSpace", "OneHot", "Range", "Tile", "TopKV2"])
 _SLOPES = (0, 0.01, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3)
-_INDEXING = frozenset(["GatherV2", "ResourceGather", "Slice", "StridedSlice"])
+
+_COPIES = ("Cast", "Identity")
+_INDEXING = Gather.types | Slice.types | {"ResourceGather"}
 
 
 class SizeCheck:
@@ -50,7 +58,7 @@ class SizeCheck:
 
     def __init__(self, sources: Iterable[Resized], reaches_all: bool = True) -> None:
         self.reaches_all = reaches_all
-        """Whether Python may have used the old sizes ahead of the sources too, as it may those of inputs."""
+        """Whether ops that do not depend on the sources are suspect too, as they are for a model's inputs."""
         self.sizes: set[int] = set()
         """The old sizes that Python may have read: of the changed inputs, and of what was reduced."""
         self.products: set[int] = set()
@@ -60,7 +68,7 @@ class SizeCheck:
         """Whether tracing had each changed size open, so that Python made no number of it."""
         for source in sources:
             self._note(source)
-            self.were_open &= source.changes.keys() <= {*History.of(source.old.op).open_axes}
+            self.were_open &= source.changes.keys() <= {*SizeHistory.of(source.old.op).open_axes}
         self.given = frozenset(self.sizes)
         """The old sizes of the sources alone."""
 
@@ -69,39 +77,32 @@ class SizeCheck:
         self.products |= _products(tensor)
 
     def note_lists(self, op: Op) -> None:
-        """Note the lengths of the lists that a loop is given. Call this before its functions are checked."""
+        """Record the lengths of the lists that a loop is given. Call this before checking its functions."""
         lists = [each.op for each in op.flat if each.op.type == "TensorListFromTensor"]
         self.steps |= {size for each in lists for size in (dims_of(each.flat[0]) or ())[:1] if size}
 
     def is_shown_by(self, tensor: Tensor) -> bool:
         """Whether an old size is among a tensor's sizes or entries, or is its one value."""
-        numbers = {
-            *(dims_of(tensor) or ()),
-            *(elements_of(tensor) or ()),
-            _fixed_fill(Resized(tensor, tensor)),
-        }
+        numbers = [*(dims_of(tensor) or ()), *(elements_of(tensor) or ()), magnitude_of(tensor)]
         return not self.sizes.isdisjoint(numbers)
 
     def problems(self, pairs: Iterable[tuple[Op, Op]]) -> Iterator[tuple[Op, str]]:
         """Each op that may rest on an old size, and how. `pairs` has each op of a body, before and after."""
         ops = list(itertools.starmap(ResizedOp, pairs))
-        readers = defaultdict(list)
-        for op in ops:
-            for tensor in op.new.flat:
-                readers[id(tensor.op)].append(op.new)
-
-        def consumers(op: Op) -> list[Op]:
-            return readers[id(op)]
-
+        consumers, upstream = consumers_in(op.new for op in ops), postorder(op.new for op in ops)
+        fed = downstream(upstream, filter(is_input, upstream))
         for op in ops:
             self.note_lists(op.new)
-        fed = _fed_ops(op.new for op in ops)
-        shields = {id(each) for op in ops for each in shield_behind(op.new)}
-        yield from _traced_constants(ops, shields)
+        barriers = {id(each) for op in ops for each in barrier_ending_in(op.new)}
+        yield from _traced_constants(ops, barriers)
         for op in ops:
-            if op.new.type in AVERAGES and not op.passes_on(op.inputs[0]):
+            if op.new.type in _AVERAGES and not op.passes_on(op.inputs[0]):
                 self._note(op.inputs[0])
-            reason = None if op.new.type in CALLERS or id(op.new) in shields else misuse(op, consumers, fed)
+            reason = (
+                None
+                if op.new.type in CALLERS or id(op.new) in barriers
+                else size_dependence(op, consumers, fed)
+            )
             if reason := reason or self._count_in(op) or self._size_in(op, consumers):
                 yield op.new, reason
         suspected = [op for op in ops if self.reaches_all or op.new is not op.old or id(op.new) not in fed]
@@ -110,14 +111,14 @@ class SizeCheck:
         yield from _scaled_totals(ops, fed)
 
     def _count_in(self, op: ResizedOp) -> str | None:
-        """A length or an index along any axis may be the size of the changed one."""
+        """Why a length or an index of `op` is suspect: along any axis, it may be the changed axis's size."""
         kind, operands = op.new.type, op.inputs
         if kind in traits.RANDOM or kind.startswith("StatelessRandom"):
             operands, suspects = operands[:1], self.sizes  # with a 1, one draw would serve all the rows
         elif kind in _LENGTHS:
             suspects = self.sizes - {1}
         elif kind in _INDEXING and elements_of(op.old.flat[0]) is None:  # not into a shape
-            operands = operands[1:3] if "Slice" in kind else operands[1:2]
+            operands = operands[1:3] if kind in Slice.types else operands[1:2]
             suspects = {*self.sizes, *(size - 1 for size in self.sizes)} - {0, 1}
         else:
             return None
@@ -137,7 +138,7 @@ class SizeCheck:
         self, suspected: Sequence[ResizedOp], ops: Sequence[ResizedOp]
     ) -> Iterator[tuple[Op, str]]:
         by_old = {id(op.old): op for op in suspected}
-        for number in plain_numbers(postorder(op.old for op in ops)):
+        for number in plain_numbers(Body(kept=tuple(op.old for op in ops))):
             op = by_old.get(id(number.op))
             if op is None or number.value not in map(_fixed_fill, op.inputs):
                 continue
@@ -157,17 +158,17 @@ class SizeCheck:
         return is_among(number, dtype, self._suspects(op))
 
     def _folded_into(self, op: ResizedOp) -> str | None:
-        history = History.of(op.old)
+        history = SizeHistory.of(op.old)
         like = [each for each in history.numbers if self._is_like_a_size(each, tf.float32, op)]
         loss = history.loss or (like and f"the number {like[0]:g}")
         return f"{loss}, which may rest on the old size, was folded away by a rewrite" if loss else None
 
     def _size_in(self, op: ResizedOp, consumers: Consumers) -> str | None:
-        """The constants that are no plain numbers: tensors of one value, and the entries of shapes."""
+        """Why a constant of `op` that is no plain number is suspect: a tensor of one value, or a shape."""
         kind = op.new.type
         if kind == "LeakyRelu" and round(op.new.node_def.attr["alpha"], 6) not in _SLOPES:
             return "its slope may come from the old size"
-        if kind not in ELEMENTWISE and kind not in CONTRACTIONS and kind not in CALLERS:
+        if kind not in Elementwise.types and kind not in Contraction.types and kind not in CALLERS:
             return None
         fills = [_fixed_fill(each) for each in op.inputs]
         if kind != "Cast" and None not in fills and all(elements_of(each) for each in op.old.outputs):
@@ -204,26 +205,25 @@ def _made_of(size: int) -> list[float]:
 
 def _fixed_fill(tensor: Resized) -> float | None:
     """The magnitude of a real constant that has one value throughout, at both sizes."""
-    dtype = tensor.old.dtype
-    if dtype is None or not (dtype.is_floating or dtype.is_integer or dtype.is_complex):
+    if not is_numeric(tensor.old):
         return None
     before, after = fill_of(tensor.old), fill_of(tensor.new)
     return None if before is None or after is None or before != after else float(abs(before))
 
 
 def _scaled_totals(ops: Sequence[ResizedOp], fed: Collection[int]) -> Iterator[tuple[Op, str]]:
-    """A sum grows with the size, so a constant or a weight that it meets was chosen for the old one."""
+    """The ops that combine a sum over a changed axis with a constant, which was chosen for the old size."""
     totals: set[int] = set()
     for op in ops:
         new = op.new
         summed = [tensor for tensor in new.flat if id(tensor.op) in totals]
-        operands = [each for each in op.inputs if new.type in ELEMENTWISE or not each.constants]  # no axes
+        operands = [
+            each for each in op.inputs if new.type in Elementwise.types or not each.constants
+        ]  # no axes
         stored = [each for each in operands if id(each.new.op) not in fed]
         if summed and any(_fixed_fill(each) != 0 for each in stored if each.new.dtype != tf.resource):
-            yield (
-                new,
-                "it combines a sum over a changed axis with a constant, which may come from the old size",
-            )
+            reason = "it combines a sum over a changed axis with a constant, which may come from the old size"
+            yield new, reason
         elif new.type in CALLERS and any(id(tensor.op) in totals for tensor in arguments_of(new)):
             yield new, "it takes a sum over a changed axis, which it may divide by the old size"
         is_a_ratio = "Div" in new.type and id(new.flat[1].op) in fed
@@ -231,33 +231,19 @@ def _scaled_totals(ops: Sequence[ResizedOp], fed: Collection[int]) -> Iterator[t
             totals.add(id(new))
 
 
-def _fed_ops(ops: Iterable[Op]) -> set[int]:
-    """The identities of the ops that depend on what callers pass."""
-    fed: set[int] = set()
-    for op in postorder(ops):
-        if is_input(op) or any(id(tensor.op) in fed for tensor in op.flat):
-            fed.add(id(op))
-    return fed
-
-
 def _sums_a_changed_axis(op: ResizedOp, fed: Collection[int]) -> bool:
-    if op.new.type not in TOTALS | CONTRACTIONS or all(map(op.passes_on, op.inputs)):
+    if op.new.type not in _TOTALS | Contraction.types or all(map(op.passes_on, op.inputs)):
         return False
     # Weights that were replaced too belong to the new size, and those of a softmax make an average.
-    return op.new.type in TOTALS or not any(
-        (id(each.new.op) not in fed and each.changes) or _behind_copies(each.new).type == "Softmax"
+    return op.new.type in _TOTALS or not any(
+        (id(each.new.op) not in fed and each.changes)
+        or behind_identities(each.new, _COPIES).op.type == "Softmax"
         for each in op.inputs
     )
 
 
-def _behind_copies(tensor: Tensor) -> Op:
-    while tensor.op.type in ("Cast", "Identity"):
-        tensor = tensor.op.flat[0]
-    return tensor.op
-
-
-def _traced_constants(ops: Sequence[ResizedOp], shields: Collection[int]) -> Iterator[tuple[Op, str]]:
-    """What TensorFlow itself makes of a fixed shape. It is known by its name or use, even for a size of 1."""
+def _traced_constants(ops: Sequence[ResizedOp], barriers: Collection[int]) -> Iterator[tuple[Op, str]]:
+    """The ops that TensorFlow's tracing made from a fixed shape. Their names or uses show it."""
     outputs = [each for op in ops for each in op.outputs]
     shapes = {dims_of(each.old) for each in outputs if each.changes}
     unstacked = [op.inputs[0].changes for op in ops if op.new.type == "TensorListFromTensor"]
@@ -265,9 +251,10 @@ def _traced_constants(ops: Sequence[ResizedOp], shields: Collection[int]) -> Ite
     changes_rank = any(each.has_another_rank for each in outputs)
     for op in ops:
         new, name = op.new, str(op.new.name)
-        if not (new.type in _OF_ANY_RANK or id(new) in shields) and any(
-            t.has_another_rank for t in op.inputs
-        ):
+        takes_any_rank = (
+            new.type in _OF_ANY_RANK or new.type in (*CALLERS, "IdentityN") or id(new) in barriers
+        )
+        if not takes_any_rank and any(each.has_another_rank for each in op.inputs):
             yield new, "its axes were chosen for the old rank"
         elif changes_rank and new.type == "Const" and _RANK.fullmatch(name):
             yield new, "tracing made that constant from the old rank"
@@ -293,10 +280,7 @@ def _is_made_of(constant: Op, dims: tuple[int | None, ...]) -> bool:
 
 def constant_outputs(ops: Sequence[Op], outputs: Iterable[Tensor]) -> Iterator[tuple[Op, str]]:
     """The numeric outputs that depend on no input and no state. Nothing shows what they were made of."""
-    varying: set[int] = set()
-    for op in ops:
-        if not op.op_def.schema.pure or any(id(tensor.op) in varying for tensor in op.flat):
-            varying.add(id(op))
+    varying = downstream(ops, [op for op in ops if not op.op_def.schema.pure])
     for tensor in outputs:
         if id(tensor.op) not in varying and tensor.dtype != tf.string:
             yield tensor.op, "that output is a constant, which may come from the old size"

@@ -9,7 +9,7 @@ from metatf.meta import mt
 from metatf.meta.terms.core import Op, make_op
 
 _PADDINGS = "_paddings"
-"""The attr of the `EnsureShape` that the rule puts before the convolution: the amounts of the old `Pad`."""
+"""The attr that holds the old `Pad`'s amounts, on the `EnsureShape` that the rule adds."""
 
 
 def with_padding_unfolded(body: Body) -> Body:

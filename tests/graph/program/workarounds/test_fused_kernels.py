@@ -47,3 +47,35 @@ def test_a_bias_that_was_fused_before_is_left():
     old = tf.function(lambda t: -(tf.sin(t) @ normal(4, 4) + normal(1, 1, 4)), autograph=False)
     new = rewrite(old.get_concrete_function(given), Rule(mt.sin(x), x))
     assert (op_counts(new)["Sin"], op_counts(new)["Unpack"], new(given).shape) == (0, 0, old(given).shape)
+
+
+@pytest.mark.parametrize(
+    "total",
+    [
+        lambda product, row, one: product + row,
+        lambda product, row, one: product + (row + one),
+        lambda product, row, one: (product + one) + row[0],
+        lambda product, row, one: product - (-row),
+    ],
+)
+@pytest.mark.parametrize("is_folded", [False, True])
+def test_a_row_may_be_added_to_a_transposed_product(total, is_folded):
+    def product(a, b):
+        return tf.matmul(a, b, transpose_a=True) if is_folded else tf.transpose(a) @ b
+
+    given = [tf.constant(normal(*shape)) for shape in [(5, 3), (5, 4), (1, 4), (1, 1)]]
+    old = tf.function(lambda a, b, *rest: -total(tf.sin(product(a, b)), *rest), autograph=False)
+    new = rewrite(old.get_concrete_function(*given), Rule(mt.sin(x), x))
+    assert not op_counts(new)["Sin"] and op_counts(new)["Unpack"]
+    np.testing.assert_allclose(new(*given), -total(product(*given[:2]), *given[2:]), atol=1e-5)
+
+
+@pytest.mark.parametrize("was_fused", [False, True])
+def test_a_convolution_that_may_be_in_groups_gains_no_bias(was_fused):
+    def layer(t):
+        return tf.nn.bias_add(conv(tf.sin(t)) if was_fused else tf.sin(conv(t)), normal(4))
+
+    old = tf.function(layer, autograph=False).get_concrete_function(tf.TensorSpec([1, 4, 4, None]))
+    new, image = rewrite(old, Rule(mt.sin(x), x)), tf.constant(normal(1, 4, 4, 4 if was_fused else 8))
+    assert (op_counts(new)["Sin"], op_counts(new)["Unpack"]) == (0, not was_fused)
+    np.testing.assert_allclose(new(image), tf.nn.bias_add(conv(image), normal(4)), atol=1e-5)

@@ -17,10 +17,11 @@ from metatf.graph.program.inlining import Inliner, any_call
 from metatf.graph.program.library import Library
 from metatf.graph.program.places import Location, Place, SomePlace, locate_all
 from metatf.graph.program.program import Program
-from metatf.graph.program.size_history import History
-from metatf.graph.surgery.pinned_padding import with_padding_unfolded
-from metatf.graph.surgery.size_changes import Resized
-from metatf.graph.surgery.traced_sizes import ADVICE, SizeCheck, constant_outputs
+from metatf.graph.program.size_history import SizeHistory
+from metatf.graph.program.tensors import as_dims
+from metatf.graph.surgery.sizes.pinned_padding import with_padding_unfolded
+from metatf.graph.surgery.sizes.size_changes import Resized
+from metatf.graph.surgery.sizes.traced_sizes import ADVICE, SizeCheck, constant_outputs
 from metatf.graph.targets.kinds import SomeTarget, adapter_for
 from metatf.meta.convert.building import describe
 from metatf.meta.convert.writing import Names
@@ -82,29 +83,26 @@ def _reshaped(program: Program, shapes: Sequence[tuple[Place, Dims]]) -> Program
         if any((old[name] or ())[1:] != (inputs[name] or ())[1:] for name in inputs):
             program = program.map(with_padding_unfolded, only_called=True)
         _check_is_safe(program, {name: _open_where(old[name], inputs[name]) for name in inputs})
-    refitter = _Refitter(program.library, narrows)
-    main = refitter.refitted(program.main, inputs)
-    histories = {name: History.of(main.by_name[name]) for name in inputs}
+    propagator = _ShapePropagator(program.library, narrows)
+    main = propagator.propagated(program.main, inputs)
+    histories = {name: SizeHistory.of(main.by_name[name]) for name in inputs}
     for name, history in histories.items():
-        if history.is_read and not (narrows or refitter.reads_a_size):
+        if history.is_read and not (narrows or propagator.reads_a_size):
             reason = "the model computed with its size, and that has since been folded away"
             raise _unsafe(main.by_name[name], main, reason)
-        were_open = {
-            axis
-            for axis, size in enumerate(old[name] or inputs[name] or ())
-            if old[name] is None or size is None
-        }
+        sizes = old[name] or [None] * len(inputs[name] or ())
+        were_open = {axis for axis, size in enumerate(sizes) if size is None}
         fixed = {axis for axis, size in enumerate(inputs[name] or ()) if size is not None}
         histories[name] = dataclasses.replace(
             history,
             open_axes=sorted(fixed & {*were_open, *history.open_axes}),
-            is_read=history.is_read or refitter.reads_a_size,
+            is_read=history.is_read or propagator.reads_a_size,
         )
     return program.with_main(map_ops(main, lambda op: histories[op.name].on(op) if op.name in inputs else op))
 
 
 def _check_is_safe(program: Program, inputs: Mapping[str, Dims]) -> None:
-    """Try the shapes on a copy whose calls are opened, so that each op sees the constants that reach it."""
+    """Try the shapes on a copy whose calls are inlined, so that each op sees the constants that reach it."""
     main = program.main
     signatures = [
         each
@@ -122,7 +120,7 @@ def _check_is_safe(program: Program, inputs: Mapping[str, Dims]) -> None:
         new = {name: placeholder(old[name].dtype, shapes[name], None).output(0) for name in inputs}
         check = SizeCheck(Resized(old[name], new[name]) for name in inputs)
         try:
-            _Refitter(program.library, narrows=False, check=check).refitted(main, shapes)
+            _ShapePropagator(program.library, narrows=False, check=check).propagated(main, shapes)
         except TargetError as error:
             if shapes is inputs:
                 raise
@@ -155,14 +153,10 @@ def _inputs_at(program: Program, place: Place) -> list[Location]:
 def _keys_that_feed(program: Program, location: Location) -> list[tuple[str, str]]:
     """Each signature that takes the tensor at `location`, and its key for that."""
     inputs = [
-        (signature_key, key, program.main.tensor(name))
-        for signature_key, signature in program.signatures.items()
-        for key, name in signature.inputs.items()
+        (each, *item) for each, signature in program.signatures.items() for item in signature.inputs.items()
     ]
     found = [
-        (signature_key, key)
-        for signature_key, key, tensor in inputs
-        if tensor.name == str(location.tensor.name)
+        (each, key) for each, key, name in inputs if program.main.tensor(name).name == location.tensor.name
     ]
     if not found or location.body.function is not None:
         known = ", ".join(dict.fromkeys(repr(key) for _, key, _ in inputs)) or "its placeholders"
@@ -203,7 +197,9 @@ def _doubled_where_opened(old: Dims, new: Dims) -> Dims:
 
 
 @dataclasses.dataclass
-class _Refitter:
+class _ShapePropagator:
+    """Infers shapes again from new ones of some inputs, through calls, branches and loops."""
+
     library: Library
     narrows: bool
     """Whether the new shapes only say more, so that all that was known of the old ones still holds."""
@@ -212,7 +208,7 @@ class _Refitter:
     """Whether the graph makes a float of a size that has changed."""
     entered: list[str] = dataclasses.field(default_factory=list)
 
-    def refitted(self, body: Body, inputs: Mapping[str, Dims]) -> Body:
+    def propagated(self, body: Body, inputs: Mapping[str, Dims]) -> Body:
         """`body` with other shapes for some inputs, and all that depends on them inferred again."""
         editor, changed = Editor(), set()
         for op in body.ops:
@@ -264,7 +260,7 @@ class _Refitter:
 
     def _known(self, old: Tensor, dims: Dims) -> Dims:
         """`dims`, with what was known of the tensor before, if that still holds."""
-        return _as_dims(tf.TensorShape(dims).merge_with(dims_of(old))) if self.narrows else dims
+        return as_dims(tf.TensorShape(dims).merge_with(dims_of(old))) if self.narrows else dims
 
     def _caller(self, old: Op, op: Op, is_changed: Sequence[bool]) -> Op:
         names, caller = functions_of(op), CALLERS[op.type]
@@ -303,15 +299,15 @@ class _Refitter:
                 raise _misfit(
                     parameter.op, body, f"it was traced for {parameter.shape}, not {dims}"
                 ) from error
-        return self.refitted(body, shapes)
+        return self.propagated(body, shapes)
 
     def _invariants(self, body: Body, old: Op, op: Op, arguments: Mapping[int, Dims]) -> dict[int, Dims]:
         """The shapes that hold in every iteration, for each loop variable that depends on the new shapes."""
         assumed = dict(arguments)
         while True:
-            refitted = self._function(body, assumed)
+            propagated = self._function(body, assumed)
             after = dict(assumed)
-            for position, (before, result) in enumerate(zip(body.results, refitted.results, strict=True)):
+            for position, (before, result) in enumerate(zip(body.results, propagated.results, strict=True)):
                 if position in assumed or op_of(result) is not op_of(before):
                     start = assumed.get(position, dims_of(op.flat[position]))
                     after[position] = self._known(old.outputs[position], _common([start, dims_of(result)]))
@@ -329,12 +325,8 @@ def _unsafe(op: Op, body: Body, reason: str) -> TargetError:
     return _misfit(op, body, f"{reason}. {ADVICE}")
 
 
-def _as_dims(shape: tf.TensorShape) -> Dims:
-    return None if shape.rank is None else tuple(shape.as_list())
-
-
 def _common(shapes: Sequence[Dims]) -> Dims:
     common = tf.TensorShape(shapes[0])
     for dims in shapes[1:]:
         common = common.most_specific_compatible_shape(tf.TensorShape(dims))
-    return _as_dims(common)
+    return as_dims(common)

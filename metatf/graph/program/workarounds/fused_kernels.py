@@ -1,0 +1,135 @@
+"""Grappler fuses a layer with its bias. Each function here names a case in which the fused kernel fails."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, cast
+
+from metatf.graph.program.body import Body
+from metatf.graph.program.callees import Callees
+from metatf.graph.program.tensors import may_have_one_shape
+from metatf.graph.program.workarounds.barriers import BodyEdit, Operand, stand_ins
+from metatf.meta.convert.function_defs import called_function
+from metatf.meta.facts import dims_of, family_of
+from metatf.meta.terms.core import Op, Tensor
+from metatf.meta.terms.keys import identity_of
+from metatf.meta.terms.traversal import reachable
+from metatf.ops import traits
+from metatf.ops.families import SUMS, Convolution, Copy, PerChannel, Repeat, Reshape, Transpose
+
+_LAYERS = Convolution.types | {"MatMul"}
+_ADDS = SUMS | {"Sub"}
+_BIASES = _ADDS | PerChannel.types | traits.CALLS
+_ELEMENT_MOVES = (Copy.types - {"CheckNumerics"}) | Reshape.types | Repeat.types | Transpose.types
+_MAY_BE_REMOVED = _ADDS | _ELEMENT_MOVES | {"Cast", "Mul", "Neg", "RealDiv"}
+"""Ops that Grappler may remove from between a layer and a bias, or regroup."""
+_REACH = 32
+"""How many tensors before a bias are searched for a layer."""
+
+
+class _Fusion(NamedTuple):
+    """A layer's output, and an op that may add a bias to it."""
+
+    layer: Tensor
+    user: Op
+    position: int
+    """The input of `user` that the layer leads to."""
+
+    @property
+    def operand(self) -> Tensor:
+        return self.user.flat[self.position]
+
+    @property
+    def row_rank(self) -> int:
+        """The rank of the bias, if it has the shape `[1, ..., 1, n]` and is added; or else 0."""
+        is_added = self.user.type != "Sub" or self.user.flat[1].op.type == "Neg"
+        if self.user.type not in ("Add", "AddV2", "Sub") or not is_added:
+            return 0
+        dims = dims_of(self.user.flat[1 - self.position]) or ()
+        return len(dims) if set(dims[:-1]) == {1} else 0
+
+    @property
+    def convolution(self) -> Convolution | None:
+        """The layer, if it is a convolution whose shape reaches the bias unchanged."""
+        if self.layer.op.type not in Convolution.types or self.user.type == "Sub":
+            return None
+        return (
+            cast(Convolution, family_of(self.layer.op))
+            if may_have_one_shape(self.layer, self.operand)
+            else None
+        )
+
+
+def _has_no_fused_kernel(fusion: _Fusion) -> bool:
+    """Grappler aborts on an explicitly padded depthwise convolution. Without oneDNN, one in groups raises."""
+    return (layer := fusion.convolution) is not None and layer.fails_when_fused
+
+
+def _adds_along_the_wrong_axis(fusion: _Fusion) -> bool:
+    """A bias of another data format is fused too, and then added along the layer's channels."""
+    layer = fusion.convolution if fusion.user.type in PerChannel.types else None
+    return layer is not None and layer.channels_first != family_of(fusion.user).channels_first
+
+
+def _adds_a_row_to_a_transposed_product(fusion: _Fusion) -> bool:
+    """oneDNN's kernel raises on `transpose(a) @ b + row`, unless the row is a vector."""
+    product = fusion.layer.op
+    if product.type != "MatMul":
+        return False
+    has_a_transpose = any(each.op.type == "Transpose" for each in stand_ins(product.flat[0]))
+    return (has_a_transpose or product.node_def.attr["transpose_a"]) and fusion.row_rank > 0
+
+
+def _drops_axes(fusion: _Fusion) -> bool:
+    """oneDNN's kernel loses the axes that a bias such as `[1, 1, n]` has beyond those of the layer."""
+    return bool(fusion.row_rank) and 0 < len(dims_of(fusion.operand) or ()) < fusion.row_rank
+
+
+def _may_have_groups(fusion: _Fusion) -> bool:
+    """A convolution over an unknown number of channels may turn out to be one in groups."""
+    layer = fusion.convolution
+    return (
+        layer is not None and layer.spatial_rank == 2 and not layer.is_depthwise and layer.is_grouped is None
+    )
+
+
+_ALWAYS_PREVENTED = (_has_no_fused_kernel, _adds_along_the_wrong_axis, _adds_a_row_to_a_transposed_product)
+_PREVENTED_IF_NEW = (_drops_axes, _may_have_groups)
+"""Where the target had such a fusion before the edit, it goes on running as it did."""
+
+
+def bad_fusions(edit: BodyEdit) -> Iterator[Operand]:
+    """The operands behind which lies a layer that must not be fused with their op."""
+    fusions = list(_fusions(edit.new))
+    bad = _having(_ALWAYS_PREVENTED, fusions)
+    if doubtful := _having(_PREVENTED_IF_NEW, fusions):
+        old = _having(_PREVENTED_IF_NEW, [each for body in edit.old_bodies for each in _fusions(body)])
+        fused = {each.user.name for each in old if stand_ins(each.operand)[-1].op is each.layer.op}
+        bad += [each for each in doubtful if each.user.name not in fused]
+    return ((each.user, each.position) for each in bad)
+
+
+def _having(faults: Sequence[Callable[[_Fusion], bool]], fusions: Iterable[_Fusion]) -> list[_Fusion]:
+    return [fusion for fusion in fusions if any(fault(fusion) for fault in faults)]
+
+
+def _fusions(body: Body) -> Iterator[_Fusion]:
+    """Each fusion that Grappler might make. It inlines calls, so a call may hold the layer or the bias."""
+    types = body.types.union(*map(Callees().types_inside, body.callers))
+    users = _ADDS if types.isdisjoint(Convolution.types) else _BIASES
+    for user in () if types.isdisjoint(_LAYERS) else body.of_type(users):
+        for position, operand in enumerate(user.flat):
+            behind = itertools.islice(reachable([operand], _removable_towards, identity_of), _REACH)
+            yield from (_Fusion(each, user, position) for each in behind if each.op.type in _LAYERS)
+
+
+def _removable_towards(tensor: Tensor) -> Sequence[Tensor]:
+    """The tensors that would take the place of `tensor` if Grappler removed or inlined its op."""
+    op = tensor.op
+    if not (tensor.dtype and tensor.dtype.is_floating):
+        return ()
+    if op.type in traits.CALLS and not op.node_def.attr.get("_XlaMustCompile"):
+        function = called_function(op.node_def, op.node_def.attr["f"].name)
+        return function.results[tensor.value_index : tensor.value_index + 1] if function else ()
+    return op.flat if op.type in _MAY_BE_REMOVED else ()
