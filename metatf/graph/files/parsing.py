@@ -63,9 +63,10 @@ def _holds_a_graph(message: GraphMessage) -> bool:
 
 
 def _parse_text(data: bytes) -> GraphMessage:
-    # A byte-order mark tells UTF-16. A byte that does not decode is harmless in a comment.
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    text = io.TextIOWrapper(io.BytesIO(data), encoding, "replace").read(limits.TEXT_FILE_BYTES)
+    # Bytes that are not UTF-8 are harmless in a comment. Anywhere else the parser reports them.
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    decoding = ("utf-16", "replace") if is_utf16 else ("utf-8-sig", "surrogateescape")
+    text = io.TextIOWrapper(io.BytesIO(data), *decoding).read(limits.TEXT_FILE_BYTES)
     fields = (found[1] for found in _FIRST_FIELD.finditer(text))
     message_type = next(filter(None, map(_type_with_field, fields)), None)
     if message_type is None and _CONTROL_CHARACTER.search(text):

@@ -25,7 +25,7 @@ from metatf.graph.surgery.namespaces import free_namespace, in_a_namespace
 from metatf.graph.targets import concrete_functions
 from metatf.graph.targets.function_adapters import ConcreteViewAdapter
 from metatf.graph.targets.keras_inputs import MASK, at_inference, is_keras_model
-from metatf.graph.targets.kinds import SomeTarget, adapter_for, meta_graph_of, programs_of
+from metatf.graph.targets.kinds import SomeTarget, adapter_for, is_python_function, meta_graph_of, programs_of
 from metatf.graph.targets.meta_graph import TFlowMetaGraph
 from metatf.graph.targets.result_keys import keys_of
 from metatf.graph.targets.saved_model.signatures import with_composites
@@ -114,10 +114,8 @@ def _checked(feeds: dict[str, str], outputs: Specs, inputs: Specs) -> dict[str, 
     return feeds
 
 
-def _is_untraced(first: Target) -> bool:
-    if isinstance(first, _tf.Function):
-        return not _tf.existing_traces(first)
-    return callable(first) and not (is_keras_model(first) or isinstance(first, _tf.ConcreteFunction))
+def _is_untraced(target: Target) -> bool:
+    return not _tf.existing_traces(target) if isinstance(target, _tf.Function) else is_python_function(target)
 
 
 def _traced(target: Target, inputs: Specs, links: Mapping[str, str] | None, which: str = "first") -> Target:

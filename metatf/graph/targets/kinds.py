@@ -38,9 +38,15 @@ def adapter_for(target: Target) -> Adapter:
         return ConcreteAdapter(target)
     if isinstance(target, _tf.Function):
         return FunctionAdapter(target)
-    if callable(target) and is_keras_model(target):
+    if is_keras_model(target):
         return FunctionAdapter(tf.function(at_inference(target)), target)
     return ValuesAdapter(target)
+
+
+def is_python_function(target: object) -> bool:
+    """Whether `target` can be called, but is no `tf.function`, `ConcreteFunction` or Keras model."""
+    is_traced = isinstance(target, _tf.Function | _tf.ConcreteFunction) or is_keras_model(target)
+    return callable(target) and not is_traced
 
 
 @rare_collections()
