@@ -1,1 +1,1 @@
-"""What TensorFlow's registry says about ops: schemas, signatures, attr values and traits."""
+"""What is true of op types: TensorFlow's registry, their effects, and the families that decode them."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import abc
 import dataclasses
-import operator
 import random
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -17,6 +16,8 @@ from metatf.ops.schema import Schema
 
 T = TypeVar("T")
 Shape = tuple[int, ...]
+Partner = Callable[[list[Shape]], Shape]
+"""Gives a shape for the next tensor of a list that suits those before it."""
 
 
 class Unfit(Exception):
@@ -120,26 +121,12 @@ class Draft(abc.ABC):
         """What the pattern says of an attr, else one of the proposals. `None` if the op has no such attr."""
 
     @abc.abstractmethod
-    def operand(
-        self,
-        position: int,
-        shape: Sequence[int] | None = None,
-        *,
-        value: npt.ArrayLike | None = None,
-        dtype: tf.DType | None = None,
-        style: str | None = None,
-        is_invertible: bool = False,
-    ) -> Any:
-        """Build an operand, unless it is built already, and give its term. `Want` has the options."""
+    def operand(self, position: int, shape: Sequence[int] | None = None, **wanted: Any) -> Any:
+        """Build an operand, unless it is built already, and give its term. `wanted` are fields of `Want`."""
 
     @abc.abstractmethod
-    def operands(
-        self,
-        position: int,
-        shape: Sequence[int] | None = None,
-        like: Callable[[list[Shape]], Shape] = operator.itemgetter(0),
-    ) -> tuple[Any, ...]:
-        """Build an operand that is a list. `like` gives a shape that suits those built before it."""
+    def operands(self, position: int, shape: Sequence[int] | None = None, like: Partner | None = None) -> Any:
+        """Build an operand that is a list, and give its terms."""
 
     @abc.abstractmethod
     def constant(self, position: int, value: npt.ArrayLike) -> np.ndarray | None:

@@ -12,7 +12,6 @@ from metatf.ops.examples import Draft
 from metatf.ops.facts import Elements
 from metatf.ops.families.base import Axes, Family, Variant, decoded
 from metatf.ops.families.operands import (
-    axes_in,
     axis_in,
     entries,
     known,
@@ -22,7 +21,7 @@ from metatf.ops.families.operands import (
     require,
     with_size,
 )
-from metatf.ops.families.reduction import Reduction
+from metatf.ops.families.reduction import Reduction, Scan
 from metatf.ops.sizes import (
     Shape,
     Size,
@@ -171,13 +170,8 @@ class Transpose(Layout, ops="Transpose"):
 Variant.register("ConjugateTranspose", like="Transpose")
 
 
-class Reverse(Layout, ops="ReverseV2"):
+class Reverse(Layout, Scan, ops="ReverseV2"):
     keeps_fill = True
-
-    @decoded
-    def axes(self) -> tuple[int, ...]:
-        """The reversed axes, counted from the front, in rising order."""
-        return axes_in(self.inputs[1], len(ranked(self.inputs[0])))
 
     def shape(self) -> Sizes:
         sizes = ranked(self.inputs[0])
@@ -186,9 +180,6 @@ class Reverse(Layout, ops="ReverseV2"):
 
     def entries(self) -> list[Elements]:
         return [entries(self.inputs[0])[:: -1 if self.axes else 1]]
-
-    def axis_map(self, axis: int) -> Axes | None:
-        return None if axis in known(self.axes) else [axis]
 
     @classmethod
     def example(cls, draft: Draft) -> None:

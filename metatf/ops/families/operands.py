@@ -61,11 +61,6 @@ def axis_in(axis: int | Facts, rank: int) -> int:
     return number % rank
 
 
-def axes_in(listed: Facts, rank: int) -> tuple[int, ...]:
-    """The axes that a constant vector or scalar names, counted from the front, in rising order."""
-    return tuple(sorted({axis_in(axis, rank) for axis in numbers(listed, None)}))
-
-
 def listed_shape(vector: Facts) -> Shape:
     """The shape that an integer vector lists."""
     if isinstance(vector.entries, Unranked):

@@ -7,7 +7,7 @@ from typing import ClassVar
 from metatf.ops.examples import Draft
 from metatf.ops.facts import Elements
 from metatf.ops.families.base import Axes, Family, decoded
-from metatf.ops.families.operands import axes_in, axis_in, count, entries, known, numbers, ranked, require
+from metatf.ops.families.operands import axis_in, count, entries, known, numbers, ranked, require
 from metatf.ops.shape_arithmetic import is_size
 from metatf.ops.sizes import Shape, Sizes, Symbolic, agreed_shape, product, shape_from
 
@@ -15,23 +15,33 @@ from metatf.ops.sizes import Shape, Sizes, Symbolic, agreed_shape, product, shap
 class Combining(Family):
     """Ops whose `flops_per_element` are for each element of the first operand."""
 
-    flops_per_element: ClassVar[float] = 1
+    flops_per_element: ClassVar[float | None] = 1
 
-    def flops(self) -> float:
-        return self.flops_per_element * count(self.inputs[0])
+    def flops(self) -> float | None:
+        return self.flops_per_element and self.flops_per_element * count(self.inputs[0])
 
 
-class Reduction(Combining):
-    """Ops that give one element for all those along some axes."""
+class AlongAxes(Combining):
+    """Ops that work along the axes that their second operand names."""
 
     is_computable = True
-    totals: ClassVar[bool] = False
-    """Whether the result grows with the number of elements, as a sum does and a mean does not."""
 
     @decoded
     def axes(self) -> tuple[int, ...]:
-        """The reduced axes, counted from the front, in rising order."""
-        return axes_in(self.inputs[1], len(ranked(self.inputs[0])))
+        """Those axes, counted from the front, in rising order."""
+        rank = len(ranked(self.inputs[0]))
+        return tuple(sorted({axis_in(axis, rank) for axis in numbers(self.inputs[1], None)}))
+
+    @classmethod
+    def example(cls, draft: Draft) -> None:
+        draft.operand(1, value=draft.axis(len(draft.dims(0, draft.shape(1)))))
+
+
+class Reduction(AlongAxes):
+    """Ops that give one element for all those along some axes."""
+
+    totals: ClassVar[bool] = False
+    """Whether the result grows with the number of elements, as a sum does and a mean does not."""
 
     @property
     def keeps_rank(self) -> bool:
@@ -78,13 +88,13 @@ class Prod(Reduction, ops="Prod"):
 
 
 class ArgExtreme(Reduction, ops="ArgMax ArgMin"):
-    @decoded
-    def axes(self) -> tuple[int, ...]:
-        return (axis_in(self.inputs[1], len(ranked(self.inputs[0]))),)
+    def shape(self) -> Sizes:
+        require(self.inputs[1].sizes == ())
+        return super().shape()
 
     @classmethod
     def example(cls, draft: Draft) -> None:
-        Scan.example(draft)
+        AlongAxes.example(draft)
 
 
 class L2Loss(Reduction, ops="L2Loss"):
@@ -103,25 +113,14 @@ class L2Loss(Reduction, ops="L2Loss"):
         draft.operand(0)
 
 
-class Scan(Combining):
+class Scan(AlongAxes):
     """Ops that keep their operand's shape, and mix its elements along some axes only."""
-
-    is_computable = True
-
-    @decoded
-    def axes(self) -> tuple[int, ...]:
-        """The axes that it works along, counted from the front, in rising order."""
-        return axes_in(self.inputs[1], len(ranked(self.inputs[0])))
 
     def shape(self) -> Shape:
         return self.inputs[0].shape
 
     def axis_map(self, axis: int) -> Axes | None:
         return None if axis in known(self.axes) else [axis]
-
-    @classmethod
-    def example(cls, draft: Draft) -> None:
-        draft.operand(1, value=draft.axis(len(draft.dims(0, draft.shape(1)))))
 
 
 Scan.register("Cumsum", linear_in=(0,))

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import ClassVar, TypeVar
 
 from metatf.ops.examples import Draft
+from metatf.ops.facts import Facts
 from metatf.ops.families.base import Axes, Family, Variant
 from metatf.ops.families.operands import count, entries, fixed, ranked, require
 from metatf.ops.sizes import Shape, Size, Sizes, Symbolic, Undecided, agreed, derived, shape_from
@@ -124,6 +125,12 @@ class Window(Family):
         return shape[1 if first else -1], [height] * (cls.spatial_rank - 1) + [width], first
 
 
+def _filtering(image: Facts, kernel: Facts) -> int:
+    """The operations of a convolution, from the image that has the channels of the kernel's last axis."""
+    return 2 * count(image) * math.prod(fixed(kernel)[:-1])
+
+
+Window.register("Conv", flops=lambda op: _filtering(op.outputs[0], op.inputs[1]))
 Window.register("Dilation2D")
 Window.register("ExtractImagePatches", flops_per_element=0)
 
@@ -229,11 +236,6 @@ FusedConvolution.register("_FusedConv2D", like="Conv2D")
 FusedConvolution.register("_FusedDepthwiseConv2dNative", like="DepthwiseConv2dNative")
 
 
-class AnyRankConvolution(Window, ops="Conv"):
-    def flops(self) -> int:
-        return 2 * count(self.outputs[0]) * math.prod(fixed(self.inputs[1])[:-1])
-
-
 class TransposedConvolution(Family, ops="Conv2DBackpropInput Conv3DBackpropInputV2"):
     """Its operands are the result's shape, a filter whose last axis is the input channels, and the image."""
 
@@ -241,14 +243,12 @@ class TransposedConvolution(Family, ops="Conv2DBackpropInput Conv3DBackpropInput
     linear_in = (1, 2)
 
     def flops(self) -> int:
-        return 2 * count(self.inputs[2]) * math.prod(fixed(self.inputs[1])[:-1])
+        return _filtering(self.inputs[2], self.inputs[1])
 
 
-class FilterGradient(Family, ops="Conv2DBackpropFilter Conv3DBackpropFilterV2"):
-    linear_in = (0, 2)
-
-    def flops(self) -> int:
-        return 2 * count(self.inputs[2]) * math.prod(fixed(self.outputs[0])[:-1])
+Family.register(
+    "Conv2DBackpropFilter Conv3DBackpropFilterV2", flops=lambda op: _filtering(op.inputs[2], op.outputs[0])
+)
 
 
 class Resize(Family, ops="ResizeArea ResizeBicubic"):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -20,7 +20,7 @@ from metatf.meta.terms.dtypes import constant, constant_value, type_problem, wea
 from metatf.meta.terms.types import Attr, Input, Term
 from metatf.meta.terms.variables import is_form, is_var
 from metatf.ops import traits
-from metatf.ops.examples import Choices, Draft, Shape, Unfit, Want, fixed_dims
+from metatf.ops.examples import Choices, Draft, Partner, Shape, Unfit, Want, fixed_dims
 from metatf.ops.families import Family
 from metatf.ops.sizes import Undecided
 from metatf.rewriting.forms import AnyOf, Approx, Bind, Chain, Const, Form, OfType, ProductOf, Rest, SumOf
@@ -85,8 +85,8 @@ class Instantiation(Choices):
         index = 0 if is_var(pattern.value_index) else pattern.value_index
         return self._built[id(pattern.op)][1].output(index)
 
-    def tensors(self, patterns: Input, want: Want, like: Callable[[list[Shape]], Shape]) -> list[Tensor]:
-        """The tensors of a list, a sum or a product. `like` gives a shape that suits those before it."""
+    def tensors(self, patterns: Input, want: Want, like: Partner) -> list[Tensor]:
+        """The tensors of a list, a sum or a product."""
         parts: list[Term] = []
         for pattern in (
             patterns if isinstance(patterns, tuple) else self.bound.setdefault(patterns, (var(), var()))
@@ -268,30 +268,17 @@ class _PatternDraft(Draft):
     def freedom(self, position: int) -> int:
         return self.instance.freedom(self.patterns[position])
 
-    def operand(
-        self,
-        position: int,
-        shape: Sequence[int] | None = None,
-        *,
-        value: npt.ArrayLike | None = None,
-        dtype: tf.DType | None = None,
-        style: str | None = None,
-        is_invertible: bool = False,
-    ) -> Tensor:
+    def operand(self, position: int, shape: Sequence[int] | None = None, **wanted: Any) -> Tensor:
         if position not in self._operands:
-            shape = shape if value is None else np.shape(value)
-            want = Want(dtype or self._dtype_at(position), self._shape(shape), value, style, is_invertible)
+            dtype = wanted.pop("dtype", None) or self._dtype_at(position)
+            shape = shape if wanted.get("value") is None else np.shape(wanted["value"])
+            want = Want(dtype, self._shape(shape), **wanted)
             self._keep(position, [self.instance.tensor(self.patterns[position], want)])
         return self._operands[position][0]
 
-    def operands(
-        self,
-        position: int,
-        shape: Sequence[int] | None = None,
-        like: Callable[[list[Shape]], Shape] = operator.itemgetter(0),
-    ) -> tuple[Tensor, ...]:
+    def operands(self, position: int, shape: Sequence[int] | None = None, like: Partner | None = None) -> Any:
         if position not in self._operands:
-            want = Want(self._dtype_at(position), self._shape(shape))
+            want, like = Want(self._dtype_at(position), self._shape(shape)), like or operator.itemgetter(0)
             self._keep(position, self.instance.tensors(self.patterns[position], want, like))
         return self._operands[position]
 
