@@ -47,7 +47,7 @@ def summary(
 def find(
     job: Job,
     model: options.Model,
-    pattern: Annotated[str, Argument(metavar="PATTERN", help="Such as 'relu(x + const(c))', or Conv2D.")],
+    pattern: Annotated[str, Argument(metavar="PATTERN", help="Such as 'relu(x + const(c))', or MatMul.")],
 ) -> None:
     """List the places where a pattern matches."""
     from metatf.cli import inspecting
@@ -134,13 +134,13 @@ def profile(
     ] = None,
 ) -> None:
     """Run a model and time its ops."""
-    from metatf.cli import loading, profiling
+    from metatf.cli import inspecting, loading
 
     graph, feeds = job.load(model), loading.feeds(inputs)
-    labels = profiling.labels(graph, label or [])
+    labels = inspecting.profile_labels(graph, label or [])
     job.doing(f"Timing {runs} runs")
     result = metatf.profile(graph, *feeds, labels=labels, runs=runs, optimize=optimize, signature=signature)
-    profiling.report(job, result, by, depth, logdir)
+    inspecting.times(job, result, by, depth, logdir)
 
 
 def _check_rewrite(**given: Any) -> None:
@@ -207,10 +207,9 @@ def optimize(
 
     edit = editing.Edit(job, model, output, inputs)
     edit.optimize(budget)
+    failure = f"The optimized model could not be verified, so {output} was not written."
     advice = "Give real inputs with --inputs, or other tolerances with --rtol and --atol."
-    edit.verify(
-        rtol, atol, f"The optimized model could not be verified, so {output} was not written. {advice}"
-    )
+    edit.verify(rtol, atol, f"{failure} {advice}")
     edit.time()
     edit.save()
 

@@ -1,4 +1,4 @@
-"""The work of the commands that only read: `show`, `summary`, `find`, `variables`, `draw` and `diff`."""
+"""The work of the commands that only read a model, such as `show`, `find`, `diff` and `profile`."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import tensorflow as tf
 import metatf
 from metatf._tables import Table
 from metatf._text import Json, counted, listed
-from metatf.cli import loading
+from metatf.cli import loading, options
 from metatf.cli.pattern_text import parse_pattern
 from metatf.cli.terminal import CommandError, Terminal
 from metatf.graph import TFlowMetaGraph, find_variables
@@ -24,11 +24,13 @@ from metatf.meta.terms import loops
 from metatf.meta.terms.core import Op, Tensor, Value, op_of
 from metatf.meta.terms.dtypes import constant_value
 from metatf.meta.terms.symbol import Dims, dims_in
+from metatf.meta.terms.types import Term
 from metatf.ops.library import suggestion
 from metatf.ops.values import Attr
 from metatf.printing import TFlowPrinter, diff, draw, tf_dprint
 from metatf.printing.nodes import brief
 from metatf.printing.tree import shown_type
+from metatf.profiling import Profile
 from metatf.rewriting import Match, find
 
 _MOST_LISTED = 20
@@ -249,3 +251,21 @@ def differences(
     if output is not None:
         found.save(output)
     terminal.finish(data | {"output": output}, str(found), f"Wrote {output}" if output else "")
+
+
+def profile_labels(graph: TFlowMetaGraph, texts: Sequence[str]) -> dict[str | Term, str]:
+    """The values of `--label`, by op type or by pattern."""
+    types = loading.op_types(graph)
+    return {
+        key if key.isidentifier() or key in types else parse_pattern(key, types): label
+        for key, label in options.pairs(texts, "TYPE=NAME").items()
+    }
+
+
+def times(terminal: Terminal, result: Profile, view: str, depth: int, logdir: str | None) -> None:
+    rows = result.by_scope(depth) if view == "scope" else getattr(result, f"by_{view}")()
+    saved = None if logdir is None else str(result.save(logdir))
+    terminal.add({"rows": list(map(dataclasses.asdict, rows))})
+    terminal.add({key: getattr(result, key) for key in ("runs", "time_us", "wall_us", "notes")})
+    text = str(result) if view == "type" else "\n".join([str(rows), *result.notes])
+    terminal.finish({"output": saved}, text, f"Wrote {saved}" if saved else "")

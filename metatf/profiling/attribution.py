@@ -43,7 +43,7 @@ class Attribution(NamedTuple):
     """False for a further kernel of a call that is already counted."""
 
 
-class Labels(NamedTuple):
+class TypeLabels(NamedTuple):
     """The types to report: by op type, and by the function and name of an op."""
 
     types: Mapping[str, str]
@@ -56,7 +56,7 @@ class Labels(NamedTuple):
         return label or self.types.get(written or "") or self.types.get(instance.op.type) or written
 
 
-def attribute(kernels: Sequence[Kernel], tree: CallTree, labels: Labels) -> list[Attribution]:
+def attribute(kernels: Sequence[Kernel], tree: CallTree, labels: TypeLabels) -> list[Attribution]:
     """The attribution of each kernel. `kernels` must be sorted by their starts."""
     located = _locate({(kernel.node, kernel.type): None for kernel in kernels}, tree)
     ran = {instance.name for instances in located.values() for instance in instances}
@@ -115,7 +115,7 @@ def _attribution(
     kernel_type: str,
     instances: list[OpInstance],
     tree: CallTree,
-    labels: Labels,
+    labels: TypeLabels,
     ran: Container[str],
 ) -> Attribution:
     if not instances:
@@ -129,7 +129,7 @@ def _attribution(
 
 
 def _type_of(
-    kernel_type: str, instance: OpInstance, tree: CallTree, labels: Labels, ran: Container[str]
+    kernel_type: str, instance: OpInstance, tree: CallTree, labels: TypeLabels, ran: Container[str]
 ) -> str:
     if _is_compiled(kernel_type, instance):
         return labels.of(instance) or XLA

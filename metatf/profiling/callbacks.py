@@ -53,13 +53,13 @@ class _Dispatcher:
         (add_op_callback if self.internal or self.added else remove_op_callback)(self)
 
 
-class _Thread(threading.local):
+class _ThreadState(threading.local):
     def __init__(self) -> None:
         self.dispatcher = _Dispatcher()
         self.is_in_callback = False
 
 
-_thread = _Thread()
+_thread = _ThreadState()
 
 
 def _plain_attrs(op_type: str, attrs: Sequence[object]) -> tuple[object, ...]:

@@ -29,7 +29,7 @@ def rename_type(type_or_pattern: str | Term, new_type: str, *, as_function: bool
     `rewrite` the first that matches holds; a later `rewrite` may label the op anew.
 
     Args:
-        type_or_pattern: An op type such as `"Conv2D"`, or a pattern, which labels the op that it ends in.
+        type_or_pattern: An op type such as `"MatMul"`, or a pattern, which labels the op that it ends in.
         new_type: The name.
         as_function: Really change the type, for tools such as `tf.compat.v1.profiler`: the op becomes a call
             of a library function named `new_type`. Each further set of attrs needs a function of its own,

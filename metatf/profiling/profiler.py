@@ -8,10 +8,9 @@ from collections.abc import Callable, Mapping, Sequence
 
 import tensorflow as tf
 
-from metatf._tf import ConcreteFunction, Function
 from metatf.errors import TargetError, TermError
 from metatf.graph.program.body import Body
-from metatf.graph.targets.kinds import adapter_for, bodies_of
+from metatf.graph.targets.kinds import adapter_for, bodies_of, is_python_function
 from metatf.graph.targets.types import Target
 from metatf.meta import TFlowMetaOperator
 from metatf.meta.convert.writing import Names
@@ -19,7 +18,7 @@ from metatf.meta.terms.attrs import LABEL
 from metatf.meta.terms.core import op_of
 from metatf.meta.terms.types import Term
 from metatf.ops import traits
-from metatf.profiling.attribution import Labels, attribute
+from metatf.profiling.attribution import TypeLabels, attribute
 from metatf.profiling.call_tree import CallTree
 from metatf.profiling.callbacks import internal_callback
 from metatf.profiling.kernels import XLA, kernels_in, mark, traced
@@ -66,7 +65,7 @@ def profile(
     if not isinstance(labels, Mapping | None):
         raise TermError(f"labels= maps op types or patterns to names, and is not a {type(labels).__name__}.")
     labels = {key: checked_label(label) for key, label in (labels or {}).items()}
-    if callable(target) and not _is_traced(target):
+    if is_python_function(target):
         with contextlib.nullcontext() if optimize else without_grappler():
             return _profile_eagerly(functools.partial(target, *args), labels, runs)
     with contextlib.ExitStack() as stack:
@@ -82,7 +81,7 @@ def profile(
                 target = program
             else:  # the copy has tensors of its own, so feed it by name
                 args = ({getattr(key, "name", None) or key: value for key, value in feeds_in(args).items()},)
-                if not adapter.programs()[0].main.named:  # edited tensors would join the user's graph
+                if not adapter.is_whole_graph:  # edited tensors would join the user's graph
                     target = adapter.results()
             runner = stack.enter_context(
                 runner_to_time(unfused(target), args, as_it_is=True, optimize=False, signature=signature)
@@ -90,11 +89,6 @@ def profile(
         runner.step()
         runner.step()
         return _measure(runner.step, program, bodies, labels, runs, runner.notes)
-
-
-def _is_traced(target: Target) -> bool:
-    is_function = isinstance(target, Function | ConcreteFunction)
-    return is_function or hasattr(target, "trainable_weights")
 
 
 def _profile_eagerly(call: Callable[[], object], labels: Mapping[str | Term, str], runs: int) -> Profile:
@@ -141,7 +135,7 @@ def _measure(
 
 def _labels(
     labels: Mapping[str | Term, str], target: Target, bodies: Sequence[Body]
-) -> tuple[Labels, list[str]]:
+) -> tuple[TypeLabels, list[str]]:
     """The labels by type and by node, and a note on each that covers nothing, or part of its pattern."""
     ops = [op for body in bodies for op in body.ops]
     present = {op.type for op in ops} | {op.node_def.attr[LABEL] for op in ops if op.node_def.attr.has(LABEL)}
@@ -165,4 +159,4 @@ def _labels(
                 )
         if not is_used:
             notes.append(f"No op has the label {label!r}: nothing matches its type or pattern.")
-    return Labels(versions | exact, nodes), notes
+    return TypeLabels(versions | exact, nodes), notes

@@ -131,7 +131,7 @@ class Profile(Tabular):
         exports.relabel(space, kernels)
 
     def by_type(self) -> TimeRows:
-        """A row for each op type or label. A fused kernel lists its parts: `Conv2D+BiasAdd+Relu`."""
+        """A row for each op type or label. A fused kernel lists its parts: `MatMul+BiasAdd+Relu`."""
         return TimeRows("type", self._rows(TimeRow, lambda attribution: (attribution.type,)))
 
     def by_node(self) -> TimeRows:
