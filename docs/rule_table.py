@@ -14,10 +14,10 @@ LISTS = ("SIMPLIFY", "ALGEBRA", "STABILIZE", "INFERENCE", "STRIP", "PORTABLE")
 def descriptions():
     """The first paragraph of each rule's docstring, by name. It is in the function, or below the rule."""
     found = {rule.name: rule.__doc__ for name in LISTS for rule in getattr(metatf.rules, name)}
-    for path in sorted(Path(metatf.rules.__file__).parent.glob("*.py")):
+    for path in sorted(Path(metatf.rules.__file__).parent.rglob("*.py")):
         for statement, following in itertools.pairwise(ast.parse(path.read_text("utf-8")).body):
             for keyword in getattr(getattr(statement, "value", None), "keywords", ()):
-                if keyword.arg == "name":
+                if keyword.arg == "name" and not ast.unparse(statement.value.func).startswith("Law"):
                     found[keyword.value.value] = following.value.value
     return {name: " ".join(text.split("\n\n")[0].split()) for name, text in found.items()}
 

@@ -10,11 +10,10 @@ import tensorflow as tf
 from metatf.extend import Tensor, identity_of, postorder
 from metatf.guards import No, guard, has_dtype, is_float
 from metatf.meta import mt, var
-from metatf.meta.terms.rebuilding import retyped
 from metatf.meta.terms.types import TensorTerm
 from metatf.patterns import any_of, approx, bind, const
 from metatf.rewriting import Match, rule
-from metatf.rules.definitions import equation
+from metatf.rules.definitions import applied, equation
 from metatf.rules.rounding import tolerable_ratio
 
 x, h, dense, product, w, b, attrs = map(var, ["x", "h", "dense", "product", "w", "b", "attrs"])
@@ -51,8 +50,7 @@ def activation_earlier(m: Match) -> Tensor:
     reshape = m[h].op
     copies = {id(reshape): m[dense]}
     for op in postorder([m.root], lambda op: op is reshape or not any(op is own for own in m.ops)):
-        operands = tuple(copies.get(id(tensor.op), tensor) for tensor in op.flat)
-        copies[id(op)] = retyped(op, operands, ()).outputs[0]
+        copies[id(op)] = applied(op, [copies.get(id(tensor.op), tensor) for tensor in op.flat])
     return mt.reshape(copies[id(m.root.op)], reshape.flat[1])
 
 

@@ -11,7 +11,7 @@ from metatf.meta import mt, var
 from metatf.meta.terms.types import TensorTerm
 from metatf.patterns import any_of, bind, const
 from metatf.rewriting import Match
-from metatf.rules.definitions import equation
+from metatf.rules.definitions import equation, matrix_product
 from metatf.rules.linear_layers import linear, x
 from metatf.rules.weight_folding import ScaleShift, aligned, along_channels, folded_into_layer
 
@@ -145,8 +145,7 @@ FURTHER_ON = bind(
     output,
     any_of(
         mt.relu(any_of(LAYER, y)),
-        mt.batchmatmulv2(y, z, attrs=var()),
-        mt.matmul(y, z, attrs=var()),
+        matrix_product(y, z),
         mt.Einsum([y, z], equation=var()),
         mt.Einsum([y, z], equation=var()) + const(),
     ),

@@ -13,7 +13,6 @@ from metatf.meta import mt, var
 from metatf.meta.facts import covers, fill_of
 from metatf.meta.terms.core import with_node
 from metatf.meta.terms.rebuilding import with_inputs
-from metatf.ops import traits
 from metatf.patterns import any_of
 from metatf.rewriting import Match, Rule, rule
 from metatf.rewriting.functions import Functions
@@ -21,7 +20,7 @@ from metatf.rewriting.functions import Functions
 condition, a, b = var("condition"), var("a"), var("b")
 
 _MARK = "_has_manual_control_dependencies"
-_INSTANT = {"Const", "Identity", "IdentityN", "NoOp", "Placeholder", *traits.TABLES}
+_INSTANT = {"Const", "Identity", "IdentityN", "NoOp", "Placeholder"}
 """Ops that compute nothing and cannot fail, so that waiting for one only means waiting for its inputs."""
 
 
@@ -104,11 +103,13 @@ def drop_idle_waits(body: Body, functions: Functions) -> Iterator[Plan]:
     idle: set[int] = set()
     passed_in = body.passed_in()
     for op in body.ops:
-        if op.type in _INSTANT and id(op) not in passed_in and all(id(dep) in idle for dep in op.deps):
+        traits = op.op_def.schema.traits
+        is_instant = op.type in _INSTANT or traits.is_table
+        if is_instant and id(op) not in passed_in and all(id(dep) in idle for dep in op.deps):
             idle.add(id(op))
         operands = {id(tensor.op) for tensor in op.flat if tensor.op.op_def.schema.pure}
         waits = tuple(each for each in op.control_inputs if id(each) not in idle and id(each) not in operands)
-        if len(waits) < len(op.control_inputs) and op.type not in traits.FLOW:
+        if len(waits) < len(op.control_inputs) and not traits.is_flow:
             yield [(op, with_waits(op, waits))]
 
 

@@ -13,14 +13,15 @@ from typing import NamedTuple
 from metatf.extend import Op, Tensor, identity_of
 from metatf.guards import No, guard
 from metatf.meta.facts import fill_of
+from metatf.ops.families import Elementwise, Reshape
 from metatf.rewriting import Match
 
 _CHOICES = frozenset(["Cast", "Identity", "Maximum", "Minimum", "Select", "SelectV2", "StopGradient"])
 """Ops whose result is one of their operands."""
-_SUMS = frozenset(["Add", "AddN", "AddV2", "Sub"])
+_SUMS = Elementwise.where(adds=True) | {"Sub"}
 _DIVISORS = {"Div": 1, "DivNoNan": 1, "Inv": 0, "RealDiv": 1, "Reciprocal": 0, "Xdivy": 1}
 """Which operand each op divides by."""
-_RESHAPES = frozenset(["ExpandDims", "Reshape", "Squeeze", "Transpose"])
+_RESHAPES = Reshape.types | {"Transpose"}
 _ARITHMETIC = _CHOICES | _SUMS | _RESHAPES | {"Abs", "Mul", "MulNoNan", "Neg", "Sqrt", "Square", *_DIVISORS}
 _REACH = 24
 """How many ops a walk visits. A compensated formula has about a dozen."""
@@ -107,7 +108,7 @@ def key_of(tensor: Tensor, depth: int = 3) -> Hashable:
     op = tensor.op
     if (number := fill_of(tensor)) is not None:
         return number.item()
-    if not depth or op.type not in _ARITHMETIC | {"Exp", "Sigmoid"}:
+    if not depth or (op.type not in _ARITHMETIC and op.type not in ("Exp", "Sigmoid")):
         return identity_of(tensor)
     operands = [key_of(operand, depth - 1) for operand in op.flat]
     return op.type, frozenset(operands) if op.op_def.schema.traits.commutative else tuple(operands)

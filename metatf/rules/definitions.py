@@ -1,16 +1,36 @@
-"""How the library writes a rule, and how it collects the rules of a module."""
+"""What the modules of rules share: ways to write a rule and its terms, and to collect a module's rules."""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterable
 from types import ModuleType
 
+from metatf.extend import Op, Tensor
+from metatf.meta import mt, var
+from metatf.meta.terms.rebuilding import retyped
+from metatf.meta.terms.types import TensorTerm
+from metatf.ops.families import Contraction
+from metatf.patterns import any_of
 from metatf.rewriting import Rule
 
 equation = functools.partial(Rule, same_gradient=True)
 """A rule whose two sides have the same derivative, so that a gradient that was traced before stays right."""
 
 
+def matrix_product(a: TensorTerm, b: TensorTerm, *flags: TensorTerm) -> TensorTerm:
+    """The pattern for a matrix product, batched or not. `flags` bind whether it transposes each operand."""
+    transposed = flags or (var(), var())
+    return any_of(*(Contraction.matmul(mt, a, b, transposed, is_batched) for is_batched in (False, True)))
+
+
+def applied(op: Op, operands: Iterable[Tensor]) -> Tensor:
+    """The first output of a copy of `op` over other operands, of any shapes and dtypes."""
+    copy = retyped(op, tuple(operands), ())
+    return Op(op.op_def, copy.node_def.replace(name=None), copy.inputs).output(0)
+
+
 def rules_in(*modules: ModuleType) -> list[Rule]:
-    """The rules that some modules define, in the order in which they are written."""
-    return [value for module in modules for value in vars(module).values() if isinstance(value, Rule)]
+    """The public rules that some modules define, in the order in which they are written."""
+    named = (item for module in modules for item in vars(module).items())
+    return [value for name, value in named if isinstance(value, Rule) and not name.startswith("_")]

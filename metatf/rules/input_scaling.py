@@ -7,11 +7,11 @@ import numpy as np
 from metatf.extend import Op, Tensor
 from metatf.guards import is_float, is_unshared
 from metatf.meta import mt, var
-from metatf.meta.terms.rebuilding import retyped
+from metatf.ops.families import Reshape
 from metatf.patterns import any_of, bind, const
 from metatf.rewriting import Match
 from metatf.rules.batch_norm import batch_norm, epsilon, from_statistics, mean, variance
-from metatf.rules.definitions import equation
+from metatf.rules.definitions import applied, equation
 from metatf.rules.linear_layers import LinearLayer, linear, x
 from metatf.rules.rounding import rescaled, tolerable_offset
 from metatf.rules.weight_folding import ScaleShift, aligned
@@ -71,7 +71,7 @@ def with_scale_in_weights(m: Match) -> Tensor | None:
     if not (np.isfinite(affine.scale).all() and affine.scale.all()):
         return None
     source, between = m[x], layer.source.op
-    is_direct = between.type not in ("Relu", "Reshape", "ExpandDims")
+    is_direct = between.type != "Relu" and between.type not in Reshape.types
     scale = affine.scale if is_direct else after(between, affine.scale)
     weights = None if scale is None else layer.with_scaled_inputs(scale)
     if weights is None:
@@ -82,7 +82,7 @@ def with_scale_in_weights(m: Match) -> Tensor | None:
             return None
         source = shifted(source, shift, subtracts=minus in m)
     if not is_direct:
-        source = retyped(between, (source, *between.flat[1:]), ()).outputs[0]
+        source = applied(between, [source, *between.flat[1:]])
     return layer.over(source, weights)
 
 

@@ -8,7 +8,6 @@ from metatf.meta import var
 from metatf.meta.facts import covers, fill_of
 from metatf.meta.terms.keys import is_same
 from metatf.meta.terms.traversal import behind_identities
-from metatf.ops import traits
 from metatf.rewriting import Match
 
 x = var("x")
@@ -36,7 +35,7 @@ def is_a_fed_rate(tensor: Tensor) -> bool:
     op = behind_identities(tensor).op
     if op.type == "Sub" and fill_of(op.flat[0]) == 1:
         op = behind_identities(op.flat[1]).op
-    return tensor.shape.rank is None and op.type in traits.INPUTS
+    return tensor.shape.rank is None and op.op_def.schema.traits.is_input
 
 
 @guard

@@ -6,16 +6,16 @@ import numpy as np
 import tensorflow as tf
 
 from metatf import extend
-from metatf.extend import Tensor
+from metatf.extend import Tensor, sizes_of
 from metatf.guards import guard, is_real
 from metatf.meta import mt, var
-from metatf.meta.facts import element_count, elements_of
-from metatf.patterns import any_of, const
+from metatf.meta.facts import elements_of, family_of
+from metatf.ops.families import Contraction
+from metatf.patterns import any_of, bind, const
 from metatf.rewriting import Match, rule
-from metatf.rules.axes import order_of
-from metatf.rules.definitions import equation
+from metatf.rules.definitions import equation, matrix_product
 
-x, a, b, p, q, shape = map(var, ["x", "a", "b", "p", "q", "shape"])
+x, a, b, p, q, shape, inner = map(var, ["x", "a", "b", "p", "q", "shape", "inner"])
 flip_a, flip_b = var("flip_a"), var("flip_b")
 
 RESHAPED = any_of(mt.reshape(x, var()), mt.expanddims(x, var()), mt.squeeze(x, axis=var()))
@@ -54,8 +54,8 @@ same_extent = equation(
 @guard
 def needs_only_the_count(m: Match) -> bool:
     """The reshape needs only the count of elements. For a -1 beside a 0, it would read its input's sizes."""
-    count, wanted = element_count(m[x]), elements_of(m[shape])
-    if isinstance(count, int) and count > 0:
+    sizes, wanted = sizes_of(m[x]), elements_of(m[shape])
+    if sizes is not None and all(isinstance(size, int) and size > 0 for size in sizes):
         return True
     if wanted is None or None in wanted:
         return bool(m[shape].op.type == "Shape")
@@ -71,17 +71,17 @@ reshape_chain = equation(
 
 @guard
 def moves_no_axis(m: Match) -> bool:
-    return order_of(m[p]) == list(range(m[p].size))
+    return family_of(m.root.op).order == tuple(range(m[p].size))
 
 
 same_order = equation(mt.transpose(x, const(p)), x, when=moves_no_axis, name="same_order")
 """`transpose(x, [0, 1, ...])` → `x`. Left by two transposes that undo each other."""
 
 
-@rule(mt.transpose(mt.transpose(x, const(p)), const(q)), same_gradient=True)
+@rule(mt.transpose(bind(inner, mt.transpose(x, const(p))), const(q)), same_gradient=True)
 def transpose_chain(m: Match) -> Tensor | None:
     """`transpose(transpose(x, p), q)` → `transpose(x, p[q])`. Each transpose copies the tensor."""
-    first, second = order_of(m[p]), order_of(m[q])
+    first, second = family_of(m[inner].op).order, family_of(m.root.op).order
     if first is None or second is None or len(first) != len(second):
         return None
     return mt.transpose(x, np.array([first[axis] for axis in second], np.int32))
@@ -90,31 +90,19 @@ def transpose_chain(m: Match) -> Tensor | None:
 @guard
 def swaps_the_last_axes(m: Match) -> bool:
     rank = m[p].size
-    return order_of(m[p]) == [*range(rank - 2), rank - 1, rank - 2]
+    return family_of(m[inner].op).order == (*range(rank - 2), rank - 1, rank - 2)
 
 
-OPERANDS = [(mt.transpose(x, const(p)), b), (a, mt.transpose(b, const(p)))]
+OPERANDS = [(bind(inner, mt.transpose(x, const(p))), b), (a, bind(inner, mt.transpose(b, const(p))))]
+PRODUCT = any_of(*(matrix_product(*operands, flip_a, flip_b) for operands in OPERANDS))
 
 
-@rule(
-    any_of(
-        *(mt.matmul(*operands, transpose_a=flip_a, transpose_b=flip_b) for operands in OPERANDS),
-        *(mt.batchmatmulv2(*operands, adj_x=flip_a, adj_y=flip_b) for operands in OPERANDS),
-    ),
-    when=swaps_the_last_axes,
-    same_gradient=True,
-)
+@rule(PRODUCT, when=swaps_the_last_axes, same_gradient=True)
 def transposed_product(m: Match) -> Tensor | None:
     """`transpose(a) @ b` → `matmul(a, b, transpose_a=True)`. The product can read either operand transposed,
-    without a copy.
-
-    The product of the untransposed operand. A batched product's flag also conjugates.
-    """
-    on_left = x in m
-    operands = (x, b) if on_left else (a, b)
+    without a copy."""
+    on_left, product = x in m, family_of(m.root.op)
+    if product.is_batched and not (is_real(m) and product.is_plain):
+        return None  # the flags of a batched product also conjugate
     flags = m[flip_a] != on_left, m[flip_b] == on_left
-    if m.root.op.type == "MatMul":
-        return mt.matmul(*operands, transpose_a=flags[0], transpose_b=flags[1])
-    if not is_real(m) or any(operand.dtype != m.root.dtype for operand in m.root.op.flat):
-        return None
-    return mt.batchmatmulv2(*operands, adj_x=flags[0], adj_y=flags[1])
+    return Contraction.matmul(mt, x if on_left else a, b, flags, product.is_batched)

@@ -8,9 +8,8 @@ import tensorflow as tf
 from metatf.extend import Tensor
 from metatf.guards import guard, has_dtype, has_shape
 from metatf.meta import mt, var
-from metatf.meta.terms.types import TensorTerm
-from metatf.patterns import any_of
 from metatf.rewriting import Match, Rule, rule
+from metatf.rules.definitions import matrix_product
 from metatf.rules.precision import is_wide_float
 from metatf.rules.ranks import has_few_axes
 
@@ -55,14 +54,7 @@ def transposed(matrix: Tensor, rank: int) -> Tensor:
     return mt.transpose(matrix, np.array([*range(rank - 2), rank - 1, rank - 2], np.int32))
 
 
-def product(left: TensorTerm, right: TensorTerm, flip_left: TensorTerm, flip_right: TensorTerm) -> TensorTerm:
-    return any_of(
-        mt.matmul(left, right, transpose_a=flip_left, transpose_b=flip_right),
-        mt.batchmatmulv2(left, right, adj_x=flip_left, adj_y=flip_right),
-    )
-
-
-@rule(product(INVERSE, b, flip_a, flip_b), when=can_be_solved)
+@rule(matrix_product(INVERSE, b, flip_a, flip_b), when=can_be_solved)
 def solve(m: Match) -> Tensor:
     """`inv(a) @ b` → `solve(a, b)`. Solving is more accurate, and less work."""
     rank = m.root.shape.rank or 2
@@ -70,7 +62,7 @@ def solve(m: Match) -> Tensor:
     return mt.matrix_solve(m[a], right, adjoint=m[adjoint] != m[flip_a])
 
 
-@rule(product(b, INVERSE, flip_b, flip_a), when=can_be_solved)
+@rule(matrix_product(b, INVERSE, flip_b, flip_a), when=can_be_solved)
 def solve_right(m: Match) -> Tensor:
     """`b @ inv(a)` → `transpose(solve(transpose(a), transpose(b)))`. It is more accurate, and less work."""
     rank = m.root.shape.rank or 2

@@ -8,32 +8,30 @@ from metatf.rules import (
     cancellation,
     casts,
     exponentials,
-    factoring,
     fusion,
     input_scaling,
     layout,
     linear_algebra,
     log_sums,
     logistic,
-    matrix_chains,
     neutral,
     padding,
     portable,
     powers,
     redundancy,
     shapes,
-    slices,
     softmax,
     strides,
     strip,
 )
 from metatf.rules.definitions import rules_in
+from metatf.rules.laws import factoring, regrouping, selection
 
 SIMPLIFY: list[Rule] = rules_in(neutral, layout, casts, fusion, redundancy, branches)
 """Removes ops and changes no value, `nan` and `inf` included. -0.0 and subnormal numbers count as 0,
 and a matrix product may sum in any order."""
 
-ALGEBRA: list[Rule] = rules_in(cancellation, exponentials, powers, factoring, matrix_chains, fusion)
+ALGEBRA: list[Rule] = rules_in(cancellation, exponentials, powers, factoring, regrouping, fusion)
 """Identities of real numbers. They may change rounding, and results at or beyond the edge of a domain."""
 
 STABILIZE: list[Rule] = [
@@ -44,7 +42,7 @@ STABILIZE: list[Rule] = [
 """Replaces formulas that overflow or cancel by ones that do not, in their gradients too."""
 
 INFERENCE: list[Rule] = (
-    rules_in(shapes, batch_norm, input_scaling, padding, strides, activations, slices) + SIMPLIFY
+    rules_in(shapes, batch_norm, input_scaling, padding, strides, activations, selection) + SIMPLIFY
 )
 """Makes a frozen network faster, and may change its rounding. It includes `SIMPLIFY`."""
 

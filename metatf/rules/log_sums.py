@@ -9,12 +9,13 @@ import numpy as np
 from metatf.extend import Op, Tensor, value_of
 from metatf.guards import guard, is_float
 from metatf.meta import mt, var
-from metatf.meta.facts import fill_of
-from metatf.meta.terms.rebuilding import retyped
+from metatf.meta.facts import family_of, fill_of
+from metatf.ops.families import Elementwise
 from metatf.patterns import any_of, rest
 from metatf.rewriting import Match, Rule, rule
 from metatf.rules.cancellation import stretched
 from metatf.rules.compensation import is_uncompensated
+from metatf.rules.definitions import applied
 from metatf.rules.precision import in_dtype, widened
 from metatf.rules.ranks import broadcast_in_any_order, has_few_axes
 
@@ -98,12 +99,8 @@ def weight_of(tensor: Tensor) -> np.ndarray | None:
 
 def parts_of(weight: np.ndarray, op: Op) -> list[Weighted]:
     """The weighted terms whose sum is `weight` times the result of `op`; none if `op` is not linear."""
-    if op.type in ("Add", "AddV2", "AddN"):
-        return [(weight, operand) for operand in op.flat]
-    if op.type == "Sub":
-        return [(weight, op.flat[0]), (-weight, op.flat[1])]
-    if op.type == "Neg":
-        return [(-weight, op.flat[0])]
+    if op.type in Elementwise.types and (signs := family_of(op).signs):
+        return [(sign * weight, operand) for sign, operand in zip(signs, op.flat, strict=True)]
     if op.type == "RealDiv" and (divisor := weight_of(op.flat[1])) is not None:
         return [(weight / divisor, op.flat[0])]
     for first, second in (op.flat, op.flat[::-1]) if op.type == "Mul" else ():
@@ -161,7 +158,7 @@ def scaled_down(total: Tensor, shift: Tensor) -> Tensor:
         return exp(op.flat[0] - shift) if op.type == "Exp" else total * exp(-shift)
     is_part = [any(operand is part for _, part in parts) for operand in op.flat]
     operands = [scaled_down(each, shift) if own else each for each, own in zip(op.flat, is_part, strict=True)]
-    return retyped(op, tuple(operands), ()).outputs[0]
+    return applied(op, operands)
 
 
 ANY_SUM = any_of(x + y, x - y, mt.addn([x, rest()]), x * y, x / y)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from metatf.extend import Tensor
+from metatf.extend import Tensor, sizes_of
 from metatf.guards import Guard, broadcasts_into, guard, is_float, is_real
 from metatf.meta import mt, var
-from metatf.meta.facts import element_count, fill_of
+from metatf.meta.facts import fill_of
 from metatf.meta.terms.types import TensorTerm
 from metatf.patterns import any_of, bind, const
 from metatf.rewriting import Match
@@ -21,7 +21,7 @@ def full_of(number: int, like: Tensor) -> TensorTerm:
 
 
 def holds_only(number: int) -> Guard:
-    return guard(lambda m: fill_of(m[e]) == number or element_count(m[e]) == 0, f"holds_only({number})")
+    return guard(lambda m: fill_of(m[e]) == number or 0 in (sizes_of(m[e]) or ()), f"holds_only({number})")
 
 
 ZEROS, ONES = full_of(0, mt.zeroslike(y)), full_of(1, mt.oneslike(y))

@@ -21,12 +21,14 @@ from metatf.graph.program.inlining import any_call
 from metatf.guards import has_dtype, is_float, is_real
 from metatf.meta import mt, var
 from metatf.meta.convert.function_defs import called_function
+from metatf.meta.facts import family_of
+from metatf.ops.families import Convolution, Slice
 from metatf.patterns import any_of, gelu
 from metatf.relations import matcho
 from metatf.rewriting import Match, rule
 from metatf.rules.definitions import equation
 from metatf.rules.layer_guards import keeps_shape, passes_gradient
-from metatf.rules.padding import same_padding, with_fixed_sizes
+from metatf.rules.padding import with_fixed_sizes
 from metatf.rules.precision import in_dtype, widened
 from metatf.rules.ranks import MOST_AXES, has_few_axes
 
@@ -315,7 +317,7 @@ def patches(m: Match) -> Tensor | None:
         count, stride, rate = (attr[key][axis] for key in ("ksizes", "strides", "rates"))
         reach = (count - 1) * rate
         if attr["padding"] == "SAME":
-            sides = same_padding(dims[axis], reach + 1, stride)
+            sides = Convolution.same_padding(dims[axis], reach + 1, stride)
             if sides is None:
                 return None
             result = with_fixed_sizes(result, [axis]) if stride > 1 else result
@@ -326,30 +328,17 @@ def patches(m: Match) -> Tensor | None:
     return result
 
 
-@rule(mt.stridedslice(x, var(), var(), var(), attrs=attrs), same_gradient=True)
+@rule(Slice, same_gradient=True)
 def new_axes(m: Match) -> Tensor | None:
     """`x[None, :n]` → `expand_dims(x, 0)[:, :n]`. TFLite cannot add an axis to a slice of two open sizes."""
-    op = m.root.op
-    masks = {key: op.node_def.attr[f"{key}_mask"] for key in ("begin", "end", "ellipsis", "shrink_axis")}
-    added, dims = op.node_def.attr["new_axis_mask"] & ~masks["ellipsis"], m[x].shape.dims
-    (length,) = op.flat[1].shape.dims or (None,)
-    if not added or length is None or (dims is not None and dims.count(None) < 2):
+    op, split = m.root.op, family_of(m.root.op).without_new_axes()
+    source, dims = op.flat[0], op.flat[0].shape.dims
+    if split is None or (dims is not None and dims.count(None) < 2):
         return None
-    result, positions = m[x], [position for position in range(length) if added >> position & 1]
-    if len(dims or ()) + len(positions) > MOST_AXES:
+    axes, masks = split
+    if len(dims or ()) + len(axes) > MOST_AXES:
         return None
-    ellipsis = masks["ellipsis"].bit_length() - 1 if masks["ellipsis"] else length
-    from_the_back = [position - length for position in reversed(positions) if position > ellipsis]
-    for axis in [position for position in positions if position < ellipsis] + from_the_back:
-        result = mt.expanddims(result, axis)
-    return mt.stridedslice(
-        result,
-        *op.flat[1:],
-        begin_mask=masks["begin"] | added,
-        end_mask=masks["end"] | added,
-        ellipsis_mask=masks["ellipsis"],
-        shrink_axis_mask=masks["shrink_axis"] & ~added,
-    )
+    return getattr(mt, op.type)(functools.reduce(mt.expanddims, axes, source), *op.flat[1:], **masks)
 
 
 @rule("ShapeN", same_gradient=True)

@@ -9,6 +9,7 @@ from metatf.meta import mt, var
 from metatf.patterns import any_of, const
 from metatf.rewriting import Match
 from metatf.rules.definitions import equation
+from metatf.rules.laws import elementwise
 from metatf.rules.precision import is_wide_float
 from metatf.rules.ranks import may_regroup
 
@@ -17,7 +18,7 @@ x, a, b, n = var("x"), var("a"), var("b"), var("n")
 first_power = equation(x**1, x, when=is_float, name="first_power")
 """`x ** 1` → `x`. Left by a norm or a polynomial of general degree."""
 
-second_power = equation(x**2, mt.square(x), when=is_float, name="second_power")
+second_power = elementwise.power_of_two.forwards.where(name="second_power")
 """`x ** 2` → `square(x)`. `Pow` goes through a logarithm and an exponential."""
 
 half_power = equation(x**0.5, mt.sqrt(x), when=is_float, name="half_power")

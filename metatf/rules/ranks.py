@@ -1,4 +1,4 @@
-"""The ranks past which TensorFlow's kernels raise. A rule brings in no op that is known to be past one."""
+"""Guards that keep a rule from bringing in an op whose kernel cannot take so many axes."""
 
 from __future__ import annotations
 
@@ -6,15 +6,13 @@ from collections.abc import Sequence
 
 from metatf.extend import Tensor, same_shape
 from metatf.guards import No, guard
+from metatf.ops.families import Elementwise
 from metatf.rewriting import Match
 
-MOST_AXES = 8
-"""For `SelectV2` and `StridedSlice`, and for the gradients of `Maximum`, `Minimum` and `Softplus`."""
+MOST_AXES = Elementwise.max_rank or 0
+"""For selections and slices, and for the gradients of some elementwise ops."""
 
-MOST_SOFTMAX_AXES = 5
-"""For oneDNN's `Softmax`."""
-
-MOST_BROADCAST_AXES = 5
+MOST_BROADCAST_AXES = Elementwise.max_broadcast_rank
 """For an op that broadcasts. Neighbouring axes that broadcast alike count as one."""
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Sequence
 
@@ -14,8 +15,7 @@ from metatf.guards import No, guard
 from metatf.meta import mt, var
 from metatf.meta.facts import Size, Symbolic, elements_of
 from metatf.meta.terms.keys import is_same
-from metatf.ops import traits
-from metatf.patterns import any_of
+from metatf.ops.families import Gather, Indexing, Slice
 from metatf.rewriting import Match, rule
 
 x = var("x")
@@ -35,20 +35,27 @@ def origin_of(m: Match, symbol: str, start: Tensor) -> Origin | None:
         sizes = sizes_of(tensor) or ()
         if wanted in sizes:
             found = tensor, sizes.index(wanted)
-        if tensor.op.type in traits.FLOW:
+        if tensor.op.op_def.schema.traits.is_flow:
             break  # what lies before may be in another frame of a version 1 loop
         # A reshape's last operand, its shape, is the shorter way back.
-        tensor = next(
-            (operand for operand in reversed(tensor.op.flat) if depends_on_symbol(operand, symbol)), None
-        )
+        tensor = next((operand for operand in reversed(tensor.op.flat) if has_symbol(operand, symbol)), None)
     if found is not None and not found[0].op.deps:
         inputs[symbol] = found  # any other op may be rebuilt
     return found
 
 
-def depends_on_symbol(tensor: Tensor, symbol: str) -> bool:
+def has_symbol(tensor: Tensor, symbol: str) -> bool:
     sizes = (*(sizes_of(tensor) or ()), *(elements_of(tensor) or ()))
     return any(isinstance(size, Symbolic) and symbol in size.symbols for size in sizes)
+
+
+def axis_before_reshape(before: Sequence[Size], after: Sequence[Size], axis: int, length: Size) -> int | None:
+    """The axis of a reshape's operand whose innermost `length` indices are those of the result's `axis`."""
+    stride = math.prod(after[axis + 1 :])
+    for found, size in enumerate(before if 0 not in before else ()):
+        if math.prod(before[found + 1 :]) == stride and size // length * length == size:
+            return found
+    return None
 
 
 def shape_tensor(m: Match, sizes: Sequence[Size], start: Tensor, dtype: tf.DType = tf.int32) -> Tensor | None:
@@ -64,17 +71,14 @@ def shape_tensor(m: Match, sizes: Sequence[Size], start: Tensor, dtype: tf.DType
             if origin is None:
                 return None
             tensor, axis = origin
-            shape = mt.Shape(tensor, out_type=dtype)
-            factors.append(mt.StridedSlice(shape, [axis], [axis + 1], [1], shrink_axis_mask=1))
+            factors.append(Indexing.build(mt, mt.Shape(tensor, out_type=dtype), [axis]))
         entries.append(functools.reduce(operator.mul, factors))
     return mt.Pack(entries)
 
 
 @rule(
-    any_of(
-        *(mt.Shape(x, out_type=var()), mt.Size(x, out_type=var()), mt.Rank(x)),
-        *(mt.StridedSlice(x, var(), var(), var(), attrs=var()), mt.GatherV2(x, var(), var())),
-    ),
+    ["Shape", "Size", "Rank", Slice, Gather],
+    examples=[(lambda t: tf.raw_ops.Shape(input=t)[1], tf.TensorSpec([None, 3]))],
     same_gradient=True,
 )
 def fixed_sizes(m: Match) -> Tensor | None:
@@ -89,7 +93,7 @@ def fixed_sizes(m: Match) -> Tensor | None:
 
 @guard
 def is_unconditional(m: Match) -> bool | No:
-    """Otherwise the new ops would still have to wait for `x`."""
+    """No control flow or effect comes before `x`. Otherwise the new ops would still have to wait for it."""
     return not m[x].op.guarded or No("control flow or an effect comes before the tensor")
 
 

@@ -13,12 +13,13 @@ from metatf.guards import No, guard, is_float
 from metatf.meta import mt, var
 from metatf.meta.terms.keys import is_same
 from metatf.meta.terms.types import TensorTerm
+from metatf.ops.families import Family
 from metatf.patterns import any_of, bind, const
 from metatf.rewriting import Match, Rule, rule
 from metatf.rules.compensation import is_uncompensated
 from metatf.rules.log_sums import finite_or_zero
 from metatf.rules.precision import in_dtype, widened
-from metatf.rules.ranks import MOST_BROADCAST_AXES, MOST_SOFTMAX_AXES, exceeds, has_few_axes
+from metatf.rules.ranks import MOST_BROADCAST_AXES, exceeds, has_few_axes
 
 x, total, perm, every = var("x"), var("total"), var("perm"), var("every")
 axes, listed, keep, restored = var("axes"), var("listed"), var("keep"), var("restored")
@@ -113,7 +114,7 @@ def log_sum_exp(m: Match) -> Tensor:
 def written_softmax(m: Match) -> Tensor | None:
     """`exp(x) / sum(exp(x))` → `softmax(x)`, along any axes. It is `inf / inf` for a large `x`."""
     values, rank = widened(m[x]), m[x].shape.rank
-    has_a_kernel = rank is not None and rank <= MOST_SOFTMAX_AXES
+    has_a_kernel = rank is not None and rank <= (Family.of("Softmax").max_rank or rank)
     if has_a_kernel and listed in m and from_the_back(m, m[listed]) == [-1]:
         return in_dtype(mt.softmax(values), m.root.dtype)
     if is_shifted(m):

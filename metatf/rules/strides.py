@@ -8,9 +8,9 @@ from metatf.extend import Tensor
 from metatf.guards import guard, has_shape, is_float, is_unshared
 from metatf.meta import mt, var
 from metatf.meta.terms.types import TensorTerm
-from metatf.patterns import any_of, bind, const
+from metatf.patterns import any_of, bind
 from metatf.rewriting import Match, rule
-from metatf.rules.linear_layers import LinearLayer, x
+from metatf.rules.linear_layers import PLAIN_2D, LinearLayer, convolution, x
 from metatf.rules.padding import takes_explicit_padding
 
 y, b, source, convolved, strides = map(var, ["y", "b", "source", "convolved", "strides"])
@@ -24,24 +24,22 @@ def sampled(image: TensorTerm, steps: Sequence[int] | TensorTerm = strides) -> T
 
 
 def is_pointwise(layer: LinearLayer) -> bool:
-    return layer.weights.shape[:2] == (1, 1) and layer.attr["padding"] != "EXPLICIT"
+    return layer.weights.shape[:2] == (1, 1) and layer.family.padding != "EXPLICIT"
 
 
 BLOCK = bind(source, mt.relu(x + y))
 
 
-@rule(
-    (mt.conv2d(BLOCK, const(), attrs=var()), mt.conv2d(BLOCK, const(), attrs=var())),
-    when=is_float,
-    same_gradient=True,
-)
+@rule(tuple(convolution(BLOCK, PLAIN_2D, var()) for _ in range(2)), when=is_float, same_gradient=True)
 def share_stride(m: Match) -> tuple[Tensor, ...] | None:
     """Two strided 1x1 convolutions of `x` → two plain ones of `x[:, ::2, ::2]`. Where a residual network
     halves its image, this lets the next rules move the stride into the block before."""
     layers = [layer for layer in map(LinearLayer.at, m.roots) if layer is not None]
-    if len(layers) < 2 or not all(is_pointwise(layer) and not layer.channels_first for layer in layers):
+    if len(layers) < 2 or not all(
+        is_pointwise(layer) and not layer.family.channels_first for layer in layers
+    ):
         return None
-    first, second = (tuple(layer.attr["strides"]) for layer in layers)
+    first, second = (layer.family.strides for layer in layers)
     if first != second or first == ONES:
         return None
     image = sampled(m[source], first)
@@ -63,8 +61,7 @@ has_equal_images = has_shape(x, [None, "H", "W", "C"]) & has_shape(y, [None, "H"
     same_gradient=True,
 )
 def stride_earlier(m: Match) -> Tensor:
-    """`relu(x + y)[:, ::2, ::2]` → `relu(x[:, ::2, ::2] + y[:, ::2, ::2])`. The other pixels were for
-    nothing."""
+    """`relu(x + y)[:, ::2, ::2]` → `relu(x[:, ::2, ::2] + y[:, ::2, ::2])`. No one reads the rest."""
     if y in m:
         return sampled(x) + sampled(y)
     if b in m:
@@ -77,8 +74,11 @@ def skips_only_pixels(m: Match) -> bool:
     return bool(m[strides][0] == m[strides][3] == 1)
 
 
+UNSTRIDED = convolution(x, PLAIN_2D, strides=ONES, padding=var(), explicit_paddings=var())
+
+
 @rule(
-    sampled(bind(convolved, mt.conv2d(x, const(), strides=ONES, padding=var(), explicit_paddings=var()))),
+    sampled(bind(convolved, UNSTRIDED)),
     when=is_float & skips_only_pixels,
     pays=is_unshared,
     same_gradient=True,
@@ -90,9 +90,9 @@ def stride_into_layer(m: Match) -> Tensor | None:
         return None  # the pool may be all that keeps a bias from being fused
     if is_pointwise(layer):
         return layer.over(sampled(m[x], m[strides]))
-    if layer.attr["padding"] != "SAME":
+    if layer.family.padding != "SAME":
         return layer.over(m[x], strides=m[strides])
-    if not takes_explicit_padding(layer):
+    if not takes_explicit_padding(layer.family):
         return None
     # What SAME adds depends on the stride, so the padding is spelt out as it was.
     pads = [pad for size in layer.weights.shape[:2] for pad in ((size - 1) // 2, size // 2)]

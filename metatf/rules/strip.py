@@ -10,11 +10,8 @@ from metatf.extend import Body, Op, op_of, value_of
 from metatf.graph.program.replacing import Plan
 from metatf.meta import mt, var
 from metatf.meta.convert.function_defs import called_function
-from metatf.meta.terms.core import with_node
 from metatf.meta.terms.keys import is_same
-from metatf.meta.terms.rebuilding import with_inputs
 from metatf.meta.terms.traversal import behind_identities
-from metatf.ops import traits
 from metatf.patterns import dropout
 from metatf.rewriting import Match, Rule, rule
 from metatf.rewriting.functions import Functions
@@ -99,15 +96,15 @@ def drop_unused_steps(body: Body, functions: Functions) -> Iterator[Plan]:
         return
     # Find the ops whose values are read. A control input alone does not count.
     needed = {id(op_of(value)) for value in body.results}
-    needed |= {id(op_of(value)) for value in body.kept if op_of(value).type not in traits.READS}
+    needed |= {id(op_of(value)) for value in body.kept if not op_of(value).op_def.schema.traits.only_reads}
     for op in reversed(body.ops):
         if id(op) in needed or (op.op_def.schema.has_effect and id(op) not in steps):
             needed.update(id(tensor.op) for tensor in op.flat)
     for step in steps.values():
         if id(step.flat[0].op) not in needed:
             idle = mt(np.zeros(3, np.int64)).op if step.outputs else mt.NoOp()
-            idle = with_node(idle, idle.node_def.replace(name=step.name))
-            yield [(step, with_inputs(idle, (), step.control_inputs))]
+            node = idle.node_def.replace(name=step.name)
+            yield [(step, Op(idle.op_def, node, (), control_inputs=step.control_inputs))]
 
 
 idle_generator = Rule.from_plan(drop_unused_steps, name="idle_generator", same_gradient=True)

@@ -8,12 +8,13 @@ import numpy as np
 import tensorflow as tf
 
 from metatf.extend import Op, Tensor, dims_of, is_pure_value, sizes_of, value_of
-from metatf.graph.program.fused_kernels import has_channels_first
-from metatf.meta.terms.rebuilding import retyped
+from metatf.meta.facts import family_of
+from metatf.ops.families import Contraction, Reshape
 from metatf.rewriting import Match
-from metatf.rules.axes import RESHAPES, axis_before_reshape, order_of
-from metatf.rules.linear_layers import PRODUCTS, LinearLayer
+from metatf.rules.definitions import applied
+from metatf.rules.linear_layers import LinearLayer
 from metatf.rules.rounding import EXTREME_SCALE, are_short, short_columns, tolerable_offset
+from metatf.rules.shapes import axis_before_reshape
 
 _LONGEST_PATH = 12
 """How many ops may lie between a layer and its scale."""
@@ -36,7 +37,7 @@ class ScaleShift:
         """The map of the first operand of `op` that has the same effect, if there is one."""
         if op.type == "Relu":
             return self if self.shift is None and self.scale is not None and (self.scale > 0).all() else None
-        if op.type in PRODUCTS:
+        if op.type in Contraction.types:
             # The scaled operand may leave the range that the product stays in, so float16 is excluded.
             is_wide = op.flat[0].dtype in (tf.float32, tf.float64)
             if is_wide and self.shift is None and self.scale is not None and self.scale.size == 1:
@@ -69,19 +70,19 @@ def along_channels(vector: np.ndarray, op: Op) -> np.ndarray | None:
     source = op.flat[0]
     if vector.ndim != 1:
         return None
-    if has_channels_first(op):
+    if family_of(op).channels_first:
         vector = vector.reshape([-1] + [1] * (len(dims_of(source) or ()) - 2))
     return aligned(vector, source)
 
 
 def _before_move(op: Op, constant: np.ndarray) -> np.ndarray | None:
     """Where the elements of a constant were before `op` moved those of a tensor."""
-    if op.type not in RESHAPES and op.type not in ("Transpose", "BatchToSpaceND"):
+    if op.type not in Reshape.types and op.type not in ("Transpose", "BatchToSpaceND"):
         return None
     if constant.size == 1:
         return constant.reshape(())
     if op.type == "Transpose":
-        order = order_of(value_of(op.flat[1]))
+        order = family_of(op).order
         return None if order is None else constant.transpose(np.argsort(order))
     if op.type == "BatchToSpaceND":
         (spatial,) = dims_of(op.flat[1]) or (None,)
@@ -127,7 +128,7 @@ def folded_into_layer(m: Match, tensor: Tensor, affine: ScaleShift | None) -> Te
             if result is None:
                 return None
             for later in reversed(passed):
-                result = retyped(later, (result, *later.flat[1:]), ()).outputs[0]
+                result = applied(later, [result, *later.flat[1:]])
             return result
         if (bias := _bias_of(op)) is not None:
             affine = affine.after(bias)

@@ -15,15 +15,15 @@ from typing import Literal
 import numpy as np
 import tensorflow as tf
 
-from metatf.meta.facts import Size, fill_of, value_of
+from metatf.meta.facts import family_of, fill_of, value_of
 from metatf.meta.terms.core import Tensor
 from metatf.meta.terms.keys import is_same
+from metatf.ops.families import DiagonalMatrix, Family, Indexing, Pool, Repeat, Reshape, Segments
 from metatf.rewriting import Decline
-from metatf.rules.laws.building import GUESSED_SIZE, sizes
-from metatf.rules.laws.indexing import SELECTIONS, source_of
-from metatf.rules.laws.linear import LINEAR, SEGMENTS
+from metatf.rules.laws.building import guessed_count, sizes
+from metatf.rules.laws.linear import LINEAR
 from metatf.rules.laws.notation import DTYPES, Product, labels_in
-from metatf.rules.laws.reading import DIAGONAL_MATRICES, PRODUCTS, read_once
+from metatf.rules.laws.reading import PRODUCTS, read_once
 from metatf.rules.laws.sums import SUMS
 from metatf.rules.rounding import short_columns
 
@@ -31,14 +31,12 @@ Kind = Literal["leaf", "reciprocal", "product", "contraction", "sum", "choice"]
 """A contraction adds up products, as `MatMul` and `Sum` do. A choice takes each element from one of its
 operands, as a slice and a concatenation do. A leaf is any other op."""
 
-_JOINING = frozenset(["ConcatV2", "Pack"])
-_RESHAPING = frozenset(["BroadcastTo", "Reshape", "Tile"])
-_PICKING = SELECTIONS | {"GatherNd", "Pad"}
+_CHOOSING = Indexing.types | {"ConcatV2", "GatherNd", "Pack", "Pad"}
+_RESHAPING = Reshape.types | Repeat.types
+_SUMMING = LINEAR & (Pool.types | Segments.types | {"Cumsum"})
+"""The linear ops that are known to add elements up, with no negative weight."""
 _SHUFFLING = frozenset(["Cast", "MatrixBandPart", "ReverseV2", "Roll", "StopGradient"])
 """Ops that count as leaves, but whose result is a mask if their operand is one."""
-_NEVER_NEGATIVE = frozenset(
-    "Abs Exp Relu Relu6 Rsqrt Sigmoid Softmax Softplus Sqrt SquaredDifference".split()  # noqa: SIM905
-)
 _BRACKETS_SEARCHED = 3
 """How many levels of a sum are searched for a term and its opposite. Error-free summation uses three."""
 _SERIALS = itertools.count()
@@ -109,17 +107,17 @@ def quantity_of(tensor: Tensor, read: Callable[[Tensor], Quantity]) -> Quantity:
 
 
 def _arithmetic(tensor: Tensor, read: Callable[[Tensor], Quantity]) -> Quantity:
-    op, count = tensor.op, _count(sizes(tensor))
+    op, count = tensor.op, guessed_count(sizes(tensor))
     if (fill := fill_of(tensor)) is not None and np.isfinite(fill):
         return Quantity("product", (), count, abs(float(fill)), -1 if fill < 0 else 1, rounds=True)
     if op.type == "Cast" and op.flat[0].dtype == tf.bool:
         return Quantity("product", (), count, sign=1, is_mask=True)
     if op.type == "OneHot" and fill_of(op.flat[2]) == 1 and fill_of(op.flat[3]) == 0:
-        return Quantity("product", (), count, _count(sizes(op.flat[0])) / count, sign=1, is_mask=True)
-    if op.type in DIAGONAL_MATRICES:
+        return Quantity("product", (), count, guessed_count(sizes(op.flat[0])) / count, sign=1, is_mask=True)
+    if op.type in DiagonalMatrix.types:
         return _diagonal_matrix(read(op.flat[0]), count)
     if op.type in SUMS:
-        return _sum(tuple(map(read, op.flat)), op.type == "Sub", count)
+        return _sum(tuple(map(read, op.flat)), family_of(op).signs or (1, 1), count)
     if op.type == "Reciprocal":
         return _reciprocal(read(op.flat[0]))
     if op.type == "RealDiv" and not fill_of(op.flat[1]):
@@ -128,21 +126,21 @@ def _arithmetic(tensor: Tensor, read: Callable[[Tensor], Quantity]) -> Quantity:
         return _in_index_notation(product, read, count)
     if op.type == "Pow" and fill_of(op.flat[1]) == 2:
         return _product([read(op.flat[0])] * 2, count, sign=1)
-    if op.type in LINEAR:
-        total = _product([read(op.flat[0])], count, _count(sizes(op.flat[0])) / count, is_summed=True)
-        total.is_rounded &= op.type not in SEGMENTS  # a segment may have one element
+    if op.type in _SUMMING:
+        total = _product([read(op.flat[0])], count, guessed_count(sizes(op.flat[0])) / count, is_summed=True)
+        total.is_rounded &= op.type not in Segments.types  # a segment may have one element
         return total
-    if op.type in _PICKING:
-        return _choice([read(source_of(tensor) if op.type in SELECTIONS else op.flat[0])], count)
+    if op.type in LINEAR:  # any other linear op may take differences
+        return _product([read(op.flat[0]), _short(0, count)], count, is_summed=True)
+    if op.type in _CHOOSING:
+        return _choice([read(op.flat[at]) for at in family_of(op).data_inputs], count)
     if op.type in _RESHAPING:  # index notation cannot split an open size
         return _product([read(op.flat[0])], count)
-    if op.type in _JOINING:
-        return _choice([read(part) for part in op.flat if part.dtype == tensor.dtype], count)
     if (value := value_of(tensor)) is not None and value.size:
         return _table(value, count)
     if op.type in _SHUFFLING and (source := read(op.flat[0])).is_short:
         return _short(source.sign, count)
-    return Quantity("leaf", (), count, sign=int(op.type in _NEVER_NEGATIVE))
+    return Quantity("leaf", (), count, sign=int(Family.of(op.type).never_negative))
 
 
 def _table(value: np.ndarray, count: float) -> Quantity:
@@ -158,13 +156,6 @@ def _table(value: np.ndarray, count: float) -> Quantity:
 
 def _short(sign: int, count: float) -> Quantity:
     return Quantity("leaf", (), count, sign=sign, is_mask=bool(sign), subtracts=not sign)
-
-
-def _count(shape: Iterable[Size]) -> float:
-    return math.prod(
-        size if isinstance(size, int) else size.coefficient * float(GUESSED_SIZE) ** len(size.symbols)
-        for size in shape
-    )
 
 
 def _common_sign(signs: Iterable[int]) -> int:
@@ -189,8 +180,7 @@ def _choice(parts: list[Quantity], count: float) -> Quantity:
     return choice
 
 
-def _sum(terms: tuple[Quantity, ...], is_difference: bool, count: float) -> Quantity:
-    signs = (1, -1) if is_difference else (1,) * len(terms)
+def _sum(terms: tuple[Quantity, ...], signs: tuple[int, ...], count: float) -> Quantity:
     sign = _common_sign(own * term.sign for own, term in zip(signs, terms, strict=True))
     total = Quantity("sum", terms, count, sign=sign, term_signs=signs, rounds=True)
     # One exact term is no larger than the sum and the other terms together, so their errors cover it too.
@@ -203,7 +193,7 @@ def _sum(terms: tuple[Quantity, ...], is_difference: bool, count: float) -> Quan
 
 def _in_index_notation(product: Product, read: Callable[[Tensor], Quantity], count: float) -> Quantity:
     summed = product.used_labels() - set(labels_in(product.output))
-    terms = _count(product.sizes[label] for label in summed - set(product.averaged))
+    terms = guessed_count(product.sizes[label] for label in summed - set(product.averaged))
     factors = [read(factor.tensor) for factor in product.factors]
     is_square = len(factors) == 2 and is_same(*(it.tensor for it in product.factors))
     is_square = is_square and product.factors[0].axes == product.factors[1].axes

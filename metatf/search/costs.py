@@ -17,16 +17,14 @@ from metatf.errors import TargetError
 from metatf.meta.convert import eager
 from metatf.meta.facts import facts_of
 from metatf.meta.terms.core import Op, Tensor
-from metatf.ops.families import op_flops
+from metatf.ops.families import Convolution, DiagonalPart, Family, Gather, ShapeReader, Slice, op_flops
 from metatf.search.example_shapes import ExampleShapes
 
 CostName = str | Callable[[Op], float]
 
-_VIEWS = frozenset(["ExpandDims", "Identity", "Reshape", "Shape", "Size", "Squeeze", "StopGradient"])
-_READ_IN_PART = frozenset(
-    ["Gather", "GatherV2", "MatrixDiagPart", "MatrixDiagPartV3", "Slice", "StridedSlice"]
-)
-_FUSING_LAYERS = frozenset(["Conv2D", "Conv3D", "DepthwiseConv2dNative", "MatMul"])
+_VIEWS = (Family.where(keeps_order=True) - {"CheckNumerics", "Snapshot"}) | ShapeReader.types
+_READ_IN_PART = Slice.types | Gather.types | DiagonalPart.types
+_FUSING_LAYERS = Convolution.types | {"MatMul"}
 _FUSED_ACTIVATIONS = frozenset(["Elu", "LeakyRelu", "Relu", "Relu6"])
 _DISPATCH_SECONDS = 2e-6
 _FLOPS_PER_SECOND, _BYTES_PER_SECOND = 1e11, 3e10

@@ -10,24 +10,13 @@ from collections.abc import Hashable
 
 import tensorflow as tf
 
-from metatf.meta.facts import same_shape
+from metatf.meta.facts import family_of
 from metatf.meta.terms.core import Op, Tensor
-from metatf.ops import traits
 from metatf.rewriting import Rule
 from metatf.rewriting.egraph.classes import Classes
 from metatf.rules.laws.catalogue import DIRECTIONS
-from metatf.rules.ranks import MOST_AXES, MOST_BROADCAST_AXES
 
 _COMMON_DTYPES = frozenset([tf.float32, tf.float64, tf.int32, tf.int64, tf.bool])
-_FOR_ANY_TENSOR = frozenset(["Const", "ExpandDims", "Identity", "Reshape", "Squeeze"])
-_FOR_MANY_AXES = traits.SHAPE_PRESERVING | {
-    "ConcatV2",
-    "GatherV2",
-    "Mean",
-    "StridedSlice",
-    "Sum",
-    "Transpose",
-}
 
 
 def _use(op: Op) -> Hashable:
@@ -36,7 +25,7 @@ def _use(op: Op) -> Hashable:
 
 
 class Kernels:
-    """The judge of whether an e-graph's new forms can run."""
+    """Refuses the new forms of an e-graph that may not run."""
 
     def __init__(self, classes: Classes) -> None:
         self.classes = classes
@@ -44,19 +33,13 @@ class Kernels:
 
     def __call__(self, rule: Rule, root: int, new: Tensor) -> str | None:
         for op in self.classes.unknown_ops(new) if rule in DIRECTIONS else ():
-            if op.type in _FOR_ANY_TENSOR:
+            most = family_of(op).rank_limit
+            if most is None:  # the op takes any tensor
                 continue
             tensors = *op.flat, *op.outputs
             rare = [it.dtype for it in tensors if it.dtype is not None and it.dtype not in _COMMON_DTYPES]
             if rare and _use(op) not in self._written:
                 return f"TensorFlow may have no kernel of {op.type} for {rare[0].name}"
-            if max(it.shape.rank or 0 for it in tensors) > (most := _most_axes(op)):
+            if max(it.shape.rank or 0 for it in tensors) > most:
                 return f"TensorFlow may have no kernel of {op.type} for more than {most} axes"
         return None
-
-
-def _most_axes(op: Op) -> int:
-    is_aligned = op.type in traits.BROADCASTING and all(
-        operand.shape.rank == 0 or same_shape(operand, op.outputs[0]) for operand in op.flat
-    )
-    return MOST_AXES if is_aligned or op.type in _FOR_MANY_AXES else MOST_BROADCAST_AXES

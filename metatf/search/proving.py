@@ -84,7 +84,7 @@ def _sizes_that_meet(result: Tensor) -> Iterator[tuple[Size, Size]]:
     if product is not None:
         for tensor, axes in product.factors:
             for size, axis in zip(sizes(tensor), axes, strict=True):
-                if size != product.size(axis) and product.loose_labels().isdisjoint(axis):
+                if size != product.size(axis) and product.broadcast_labels().isdisjoint(axis):
                     yield size, product.size(axis)
 
 

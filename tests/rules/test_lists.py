@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from metatf import Rule, check_rule, mt, rewrite, var
 from metatf.rules import ALGEBRA, INFERENCE, PORTABLE, SIMPLIFY, STABILIZE, STRIP
-from metatf.rules.matrix_chains import LONGEST_CHAIN
+from metatf.rules.laws.regrouping import LONGEST_CHAIN
 from metatf.rules.redundancy import FOLDED_ELEMENTS
 from metatf.verification.rule_check import checking
 from tests.rules.trial import EDGES, normal

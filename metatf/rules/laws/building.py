@@ -1,28 +1,28 @@
-"""Small terms that the laws build, and the facts that they read to build them."""
+"""How a law is written: its directions, the small terms that it builds, and the facts that it needs."""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Container, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import tensorflow as tf
 
-from metatf.extend import Op, Tensor, sizes_of, value_of
+from metatf.extend import Tensor, sizes_of
 from metatf.meta import mt
-from metatf.meta.facts import Size
-from metatf.meta.terms.core import make_tensor
-from metatf.meta.terms.rebuilding import retyped
+from metatf.meta.facts import Size, family_of
 from metatf.rewriting import Decline, Match, Rule, rule
 
+T = TypeVar("T")
+
 GUESSED_SIZE = 256
-"""What an open size is taken to be, where one form has to be preferred to another."""
+"""The value assumed for an open size, where one form has to be preferred to another."""
 
 
 def direction(
-    types: Container[str], *examples: Sequence[object], looks_into: Container[str] = ()
+    types: Collection[str], *examples: Sequence[object], looks_into: Collection[str] = ()
 ) -> Callable[[Callable[[Match], Any]], Rule]:
     """As `@rule`, for one direction of a law. It offers only forms that broadcast as the original does."""
     decorate = rule(types, same_gradient=True, examples=examples, looks_into=looks_into)
@@ -43,41 +43,39 @@ def sizes(tensor: Tensor) -> tuple[Size, ...]:
     """The size of each axis of a tensor that has a known rank and may have elements."""
     found = sizes_of(tensor)
     if found is None or 0 in found:
-        raise Decline
+        raise Decline("a tensor is empty, or its rank is not known")
     return found
 
 
 def fixed(size: Size) -> int:
     """A size that has to be a number."""
     if not isinstance(size, int):
-        raise Decline
+        raise Decline("a size is open")
     return size
 
 
+def known(value: T | None) -> T:
+    """A field of an op's family, which has to be known."""
+    if value is None:
+        raise Decline("a rank or a constant is not known")
+    return value
+
+
 def is_broadcast(size: Size) -> bool:
-    """Whether a size comes of broadcasting open sizes, each of which may turn out to be 1."""
+    """Whether a size results from broadcasting open sizes, each of which may turn out to be 1."""
     return not isinstance(size, int) and bool(size.broadcast_of)
 
 
 def guessed_count(shape: Iterable[Size]) -> int:
     """About how many elements a shape has."""
-    return math.prod(size if isinstance(size, int) else GUESSED_SIZE for size in shape)
+    count = math.prod(shape)
+    return count if isinstance(count, int) else count.coefficient * GUESSED_SIZE ** len(count.symbols)
 
 
-def integers(tensor: Tensor) -> list[int]:
-    """The elements of a tensor that has to be a constant."""
-    value = value_of(tensor)
-    if value is None:
-        raise Decline
-    return [int(element) for element in value.ravel()]
-
-
-def axes_in(tensor: Tensor, rank: int) -> list[int]:
-    """The axes that a constant names, counted from the front."""
-    axes = integers(tensor)
-    if not all(-rank <= axis < rank for axis in axes):
-        raise Decline
-    return [axis % rank for axis in axes]
+def operand_axes(tensor: Tensor, axis: int) -> list[int | None] | None:
+    """The axis of each operand that runs along an axis of `tensor`; `None` if its op mixes that axis."""
+    axes = None if tensor.value_index else family_of(tensor.op).operand_axes(axis)
+    return axes if axes is not None and any(own is not None for own in axes) else None
 
 
 @functools.lru_cache(maxsize=4096)
@@ -89,13 +87,6 @@ def index(value: int | tuple[int, ...]) -> Tensor:
 
 def scalar(value: float, dtype: tf.DType) -> Tensor:
     return mt(np.array(value, dtype.as_numpy_dtype))
-
-
-def applied(op: Op, operands: Iterable[Tensor]) -> Tensor:
-    """An op of one output, over other operands."""
-    unnamed = op.node_def.replace(name=None)
-    copy = retyped(op, tuple(operands), ())
-    return make_tensor(type(op)(op.op_def, unnamed.replace(attr=copy.node_def.attr), copy.inputs), 0)
 
 
 def reshaped(tensor: Tensor, shape: Sequence[Size]) -> Tensor:

@@ -1,11 +1,20 @@
 """The list of all the shipped laws."""
 
 from metatf.rewriting import Law
-from metatf.rules.laws import algebra, concatenation, distances, elementwise, linear, one_hot, selection
+from metatf.rules.laws import (
+    concatenation,
+    distances,
+    elementwise,
+    factoring,
+    linear,
+    one_hot,
+    regrouping,
+    selection,
+)
 
 LAWS: list[Law] = [
     law
-    for module in (algebra, distances, selection, one_hot, concatenation, linear, elementwise)
+    for module in (regrouping, factoring, distances, selection, one_hot, concatenation, linear, elementwise)
     for law in vars(module).values()
     if isinstance(law, Law)
 ]

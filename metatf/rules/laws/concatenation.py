@@ -9,19 +9,19 @@ import tensorflow as tf
 
 from metatf.extend import Tensor, value_key
 from metatf.meta import mt
-from metatf.meta.facts import Size, elements_of
+from metatf.meta.facts import Size, elements_of, family_of
 from metatf.meta.terms.keys import is_same
+from metatf.ops.families import Contraction, Repeat
 from metatf.rewriting import Decline, Law, Match
-from metatf.rules.laws.axiswise import AXISWISE, free_axes
+from metatf.rules.definitions import applied
 from metatf.rules.laws.building import (
-    applied,
-    axes_in,
     direction,
     example,
     fixed,
     index,
-    integers,
     joined,
+    known,
+    operand_axes,
     scalar,
     sizes,
     stretched,
@@ -31,17 +31,17 @@ from metatf.rules.laws.elementwise import ELEMENTWISE, UNARY
 from metatf.rules.laws.lowering import lowered
 from metatf.rules.laws.notation import DTYPES, Factor, Product, labels_in
 from metatf.rules.laws.reading import ARITHMETIC, LAYOUT, opened, shallow
-from metatf.rules.laws.selection import with_pick
+from metatf.rules.laws.selection import MAPPED, with_pick
 from metatf.rules.laws.sums import MOST_TERMS, added_up
 
-_REPEATS = frozenset(["BroadcastTo", "Tile"])
+_MERGEABLE = UNARY | {"MatMul"}
+"""Ops whose operands cannot broadcast, so that those of several parts are sure to fit together."""
 
 
 def _in_blocks(product: Product, position: int) -> Tensor:
     """A product with a concatenated factor, as the sum or the concatenation of a product for each part."""
     tensor, axes = product.factors[position]
-    *parts, joint = tensor.op.flat
-    (axis,) = axes_in(joint, len(axes))
+    parts, axis = tensor.op.flat[:-1], known(family_of(tensor.op).axis)
     if len(axes[axis]) != 1 or labels_in(axes).count(axes[axis][0]) > 1 or len(parts) > MOST_TERMS:
         raise Decline
     (label,), start, blocks = axes[axis], 0, []
@@ -83,22 +83,20 @@ def _split(m: Match) -> Iterator[Tensor]:
     ["ConcatV2"],
     example(lambda a, b, w: tf.concat([w @ a, w @ b], 1), (3, 1), (3, 2), (None, 3)),
     example(lambda a, b: tf.concat([tf.tanh(a), tf.tanh(b)], 0), (2,), (3,)),
-    looks_into=UNARY | {"MatMul"},
+    looks_into=_MERGEABLE,
 )
-def _merged(m: Match) -> Iterator[Tensor]:
-    *parts, joint = m.root.op.flat
-    first, (axis,) = parts[0].op, axes_in(joint, len(sizes(m.root)))
-    if len({value_key(part.op, lambda operand: operand.dtype) for part in parts}) > 1:
-        return
-    if first.type in UNARY:
-        yield applied(first, [joined([part.op.flat[0] for part in parts], axis)])
-    elif first.type == "MatMul" and all(
-        is_same(part.op.flat[1 - axis], first.flat[1 - axis]) for part in parts
-    ):
-        is_flipped = first.node_def.attr["transpose_b" if axis else "transpose_a"]
-        operands = list(first.flat)
-        operands[axis] = joined([part.op.flat[axis] for part in parts], 1 - axis if is_flipped else axis)
-        yield applied(first, operands)
+def _merged(m: Match) -> Tensor | None:
+    parts, axis = m.root.op.flat[:-1], known(family_of(m.root.op).axis)
+    first = parts[0].op
+    if first.type not in _MERGEABLE or len({value_key(part.op, lambda it: it.dtype) for part in parts}) > 1:
+        return None
+    operands = []
+    for position, own in enumerate(known(operand_axes(parts[0], axis))):
+        pieces = [part.op.flat[position] for part in parts]
+        if own is None and not all(is_same(piece, pieces[0]) for piece in pieces):
+            return None
+        operands.append(pieces[0] if own is None else joined(pieces, own))
+    return applied(first, operands)
 
 
 blocks = Law.from_rules(_split, _merged, name="blocks")
@@ -106,8 +104,8 @@ blocks = Law.from_rules(_split, _merged, name="blocks")
 
 
 def _unrepeated(tensor: Tensor) -> Tensor:
-    """The tensor that broadcasts to this one, if that is all that its op does."""
-    if tensor.op.type not in _REPEATS:
+    """The operand of a repeat that only broadcasts it; otherwise `tensor` itself."""
+    if tensor.op.type not in Repeat.types:
         return tensor
     source = tensor.op.flat[0]
     pairs = zip(reversed(sizes(source)), reversed(sizes(tensor)), strict=False)
@@ -115,43 +113,43 @@ def _unrepeated(tensor: Tensor) -> Tensor:
 
 
 def _repeated_like(tensor: Tensor, whole: Tensor) -> Tensor:
-    """A tensor, broadcast to the shape of `whole`. An open size is read where an operand was given it."""
+    """A tensor, broadcast to the shape of `whole`. Open sizes are read from the repeats in `whole`."""
     if sizes(tensor) == sizes(whole):
         return tensor
-    known: dict[Size, Tensor] = {size: index(size) for size in sizes(whole) if isinstance(size, int)}
-    if len(known) == len({*sizes(whole)}):
+    entries: dict[Size, Tensor] = {size: index(size) for size in sizes(whole) if isinstance(size, int)}
+    if len(entries) == len({*sizes(whole)}):
         return stretched(tensor, sizes(whole))
-    for listed in (operand.op.flat[1] for operand in whole.op.flat if operand.op.type in _REPEATS):
+    for listed in (operand.op.flat[1] for operand in whole.op.flat if operand.op.type in Repeat.types):
         for at, size in enumerate(elements_of(listed) or ()):
-            if size is not None and size not in known and listed.dtype == tf.int32:
+            if size is not None and size not in entries and listed.dtype == tf.int32:
                 is_packed = listed.op.type == "Pack"
-                known[size] = listed.op.flat[at] if is_packed else mt.gatherv2(listed, index(at), index(0))
-    if not known.keys() >= {*sizes(whole)}:
+                entries[size] = listed.op.flat[at] if is_packed else mt.gatherv2(listed, index(at), index(0))
+    if not entries.keys() >= {*sizes(whole)}:
         raise Decline
-    return mt.broadcastto(tensor, mt.pack([known[size] for size in sizes(whole)]))
+    return mt.broadcastto(tensor, mt.pack([entries[size] for size in sizes(whole)]))
 
 
 @direction(
-    ELEMENTWISE | AXISWISE | {"MatMul", "BatchMatMulV2"},
+    (MAPPED - LAYOUT) | ELEMENTWISE,
     example(lambda a: tf.nn.softmax(tf.tile(a, [4, 1])), (1, 3)),
     example(lambda x, a, w: tf.tile(a, [tf.shape(x)[0], 1]) @ w, (None,), (1, 3), (3, 2)),
     example(lambda a: tf.tanh(tf.tile(a, [2, 3])), (2, 1)),
     example(lambda a, b: tf.maximum(tf.tile(a, [4, 1]), b), (1, 3), (4, 1)),
-    looks_into=_REPEATS | {"Reshape"},
+    looks_into=Repeat.types | {"Reshape"},
 )
 def _repeated_last(m: Match) -> Iterator[Tensor]:
     op = m.root.op
     inner = op.flat[0].op
     if op.type in UNARY:
-        if inner.type in _REPEATS or (inner.type == "Reshape" and inner.flat[0].op.type in _REPEATS):
+        if inner.type in Repeat.types or (inner.type == "Reshape" and inner.flat[0].op.type in Repeat.types):
             yield applied(inner, [applied(op, inner.flat[:1]), *inner.flat[1:]])
     elif op.type in ELEMENTWISE:
         operands = list(map(_unrepeated, op.flat))
         if all(map(is_same, operands, op.flat)):
             return
-        if op.type == "BiasAdd" and op.node_def.attr["data_format"] == "NHWC":
+        if op.type == "BiasAdd" and family_of(op).is_elementwise:
             yield _repeated_like(mt.addv2(*operands), m.root)
-        elif op.type not in ("AddN", "BiasAdd"):
+        elif op.type != "BiasAdd" and family_of(op).broadcasts:
             yield _repeated_like(applied(op, operands), m.root)
     else:
         yield _on_one_copy(m.root)
@@ -159,23 +157,23 @@ def _repeated_last(m: Match) -> Iterator[Tensor]:
 
 def _on_one_copy(tensor: Tensor) -> Tensor:
     """An op that treats some axes position by position, done before its operand is repeated along them."""
-    op = tensor.op
-    if op.type in AXISWISE:
-        free = set(free_axes(tensor).values())
-    else:
-        rank = len(sizes(op.flat[0]))
-        is_flipped = op.node_def.attr["transpose_a" if op.type == "MatMul" else "adj_x"]
-        free = {*range(rank)} - {rank - 2 if is_flipped else rank - 1}
-    repeated = op.flat[0]
+    op, family = tensor.op, family_of(tensor.op)
+    repeated, *others = op.flat
     source = _unrepeated(repeated)
     if source is repeated or len(sizes(source)) != len(sizes(repeated)):
         raise Decline
+    # Only a matrix product can broadcast the one copy against another operand.
+    broadcasts = isinstance(family, Contraction) and family.is_batched and family.is_plain
+    maps = filter(None, (operand_axes(tensor, axis) for axis in range(len(sizes(tensor)))))
+    free = {own for own, *theirs in maps if broadcasts or all(it is None for it in theirs)}
     if any(sizes(source)[axis] != size for axis, size in enumerate(sizes(repeated)) if axis not in free):
         raise Decline
-    return _repeated_like(applied(op, [source, *op.flat[1:]]), tensor)
+    if broadcasts:
+        return _repeated_like(Contraction.matmul(mt, source, *others, family.transposed, True), tensor)
+    return _repeated_like(applied(op, [source, *others]), tensor)
 
 
-@direction(_REPEATS, example(lambda a: tf.tile(tf.tanh(a), [2]), (None,)), looks_into=UNARY)
+@direction(Repeat.types, example(lambda a: tf.tile(tf.tanh(a), [2]), (None,)), looks_into=UNARY)
 def _repeated_first(m: Match) -> Iterator[Tensor]:
     op = m.root.op
     inner = op.flat[0].op
@@ -200,21 +198,20 @@ def _concatenated(m: Match) -> Iterator[Tensor]:
         if m.root.dtype in DTYPES:  # a list of sizes is better left as it is
             yield joined([with_units(part, [], [axis]) for part in op.flat], axis)
         return
-    source, amounts = op.flat[0], integers(op.flat[1])
-    padded = {position // 2 for position, amount in enumerate(amounts) if amount}
+    source, amounts = op.flat[0], known(family_of(op).amounts)
+    padded = [axis for axis, pair in enumerate(amounts) if any(pair)]
     if len(padded) == 1 and m.root.dtype in DTYPES:
         (axis,), zero = padded, scalar(0, m.root.dtype)
         before, after = (
             [stretched(zero, (*shape[:axis], amount, *shape[axis + 1 :]))] if amount else []
-            for amount in amounts[2 * axis : 2 * axis + 2]
+            for amount in amounts[axis]
         )
         yield joined([*before, source, *after], axis)
 
 
 @direction(["ConcatV2"], example(lambda a, b: tf.concat([a, b], 1), (2, 1), (2, 1)))
 def _stacked(m: Match) -> Iterator[Tensor]:
-    *parts, joint = m.root.op.flat
-    (axis,) = axes_in(joint, len(sizes(m.root)))
+    parts, axis = m.root.op.flat[:-1], known(family_of(m.root.op).axis)
     if m.root.dtype in DTYPES and all(sizes(part)[axis] == 1 for part in parts):
         yield mt.pack([with_units(part, [axis], []) for part in parts], axis=axis)
 

@@ -9,6 +9,7 @@ import tensorflow as tf
 from metatf.extend import Tensor
 from metatf.meta import mt
 from metatf.meta.terms.keys import is_same
+from metatf.ops.families import Contraction, Convolution, Elementwise
 from metatf.rewriting import Decline, Law, Match
 from metatf.rules.laws.building import direction, example, index, scalar, sizes
 from metatf.rules.laws.lowering import lowered
@@ -26,22 +27,17 @@ def _pairwise(a: Tensor, b: Tensor) -> Tensor:
     of_a, of_b = (mt.sum(mt.square(points), index((-1,))) for points in (wide_a, wide_b))
     squares = mt.addv2(mt.expanddims(of_a, index(-1)), mt.expanddims(of_b, index(-2)))
     twice_a, batch = mt.addv2(wide_a, wide_a), len(sizes(a)) - 2
-    products = (
-        mt.batchmatmulv2(twice_a, wide_b, adj_y=True)
-        if batch
-        else mt.matmul(twice_a, wide_b, transpose_b=True)
-    )
-    estimate = mt.sub(squares, products)
+    estimate = mt.sub(squares, Contraction.matmul(mt, twice_a, wide_b, (False, True), bool(batch)))
     # A comparison with nan is false, so the pairs with an infinite coordinate are computed as written too.
     # Grappler would turn `not (a > b)` into `a <= b`.
     is_trusted = mt.greater(estimate, mt.mul(squares, scalar(_TRUSTED, tf.float64)))
-    doubtful = mt.Where(mt.equal(is_trusted, False))
+    close_pairs = mt.Where(mt.equal(is_trusted, False))
     left, right = (
-        mt.gathernd(points, mt.gatherv2(doubtful, index((*range(batch), batch + side)), index(1)))
+        mt.gathernd(points, mt.gatherv2(close_pairs, index((*range(batch), batch + side)), index(1)))
         for side, points in enumerate((a, b))
     )
     exact = mt.sum(mt.squareddifference(left, right), index((-1,)))
-    return mt.tensorscatterupdate(mt.Cast(estimate, DstT=tf.float32), doubtful, exact)
+    return mt.tensorscatterupdate(mt.Cast(estimate, DstT=tf.float32), close_pairs, exact)
 
 
 def _one_side(product: Product, operand: Tensor) -> Product:
@@ -73,7 +69,7 @@ def _by_a_matrix_product(product: Product) -> Tensor:
     columns = tuple(label for label in output if label in others - own)
     batch = tuple((label,) for label in output if label in own & others)
     inner = tuple(label for label in product.factors[0].labels if label not in output)
-    if not (rows and columns and inner) or product.averaged or product.loose_labels() & {*rows, *columns}:
+    if not (rows and columns and inner) or product.averaged or product.broadcast_labels() & {*rows, *columns}:
         raise Decline
     a, b = _as_points(left, (*batch, rows, inner)), _as_points(right, (*batch, columns, inner))
     if op.type != "Sub":
@@ -89,7 +85,7 @@ def _zeros_for_batch(points: Tensor) -> Tensor:
 
 
 @direction(
-    ARITHMETIC - {"Conv2D", "Mul", "RealDiv", "Square"},
+    ARITHMETIC - Convolution.types - Elementwise.types,
     example(lambda a, b: tf.reduce_sum(tf.square(a[:, None] - b), -1), (2, 3), (4, 3)),
     example(lambda a: tf.reduce_mean(tf.square(a[:, :, None] - a[:, None]), -1), (None, 2, 3)),
     looks_into=PRODUCTS,

@@ -1,18 +1,21 @@
-"""The law that lets a running sum, an average pool or a segment sum change places with a product."""
+"""The law that lets a linear op, such as a running sum or an average pool, change places with a product."""
 
 from __future__ import annotations
 
 import tensorflow as tf
 
 from metatf.extend import Tensor
+from metatf.meta.facts import family_of
+from metatf.ops.families import Elementwise, Family
 from metatf.rewriting import Decline, Law, Match
-from metatf.rules.laws.axiswise import free_axes
-from metatf.rules.laws.building import applied, direction, example, sizes
+from metatf.rules.definitions import applied
+from metatf.rules.laws.building import direction, example, known, operand_axes, sizes
 from metatf.rules.laws.notation import DTYPES
+from metatf.rules.laws.reading import PRODUCTS
 
-SEGMENTS = frozenset(["SegmentMean", "SegmentSum", "UnsortedSegmentSum"])
-LINEAR = SEGMENTS | {"AvgPool", "Cumsum"}
-_MATRIX_PRODUCTS = frozenset(["BatchMatMulV2", "MatMul"])
+LINEAR = Family.where(linear_in=(0,)) - Elementwise.types - PRODUCTS
+"""The linear ops that index notation cannot express."""
+_MATRIX_PRODUCTS = Family.where(symbol="@")
 
 
 def _swapped(outer: Tensor, linear: Tensor, product: Tensor) -> Tensor:
@@ -20,15 +23,12 @@ def _swapped(outer: Tensor, linear: Tensor, product: Tensor) -> Tensor:
 
     The linear op has to leave the last axis alone, and the product has to work along that axis only.
     """
-    if linear.op.type not in LINEAR or product.op.type not in _MATRIX_PRODUCTS:
+    if linear.op.type not in LINEAR or product.op.type not in _MATRIX_PRODUCTS or product.dtype not in DTYPES:
         raise Decline
-    op, rank = linear.op, len(sizes(linear))
-    if op.type in SEGMENTS:
-        is_free = rank > 1 and len(sizes(op.flat[1])) == 1
-    else:
-        is_free = rank - 1 in free_axes(linear)
-    is_flipped = product.op.node_def.attr["transpose_a" if product.op.type == "MatMul" else "adj_x"]
-    if product.dtype not in DTYPES or not is_free or is_flipped or len(sizes(product.op.flat[1])) != 2:
+    family, last = family_of(product.op), len(sizes(linear)) - 1
+    own, *others = known(operand_axes(linear, last))
+    keeps_columns = own == last == len(sizes(linear.op.flat[0])) - 1 and all(it is None for it in others)
+    if not (keeps_columns and family.is_plain) or family.transposed[0] or len(sizes(product.op.flat[1])) != 2:
         raise Decline
     inner = outer.op.flat[0].op
     return applied(inner, [applied(outer.op, [inner.flat[0], *outer.op.flat[1:]]), *inner.flat[1:]])

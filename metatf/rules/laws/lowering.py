@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import string
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import opt_einsum
@@ -11,6 +10,7 @@ import opt_einsum
 from metatf.extend import Tensor
 from metatf.meta import mt
 from metatf.meta.terms.keys import is_same
+from metatf.ops.families import Contraction
 from metatf.rewriting import Decline
 from metatf.rules.laws.building import (
     GUESSED_SIZE,
@@ -22,11 +22,10 @@ from metatf.rules.laws.building import (
     with_units,
 )
 from metatf.rules.laws.notation import Axes, Factor, Product, labels_in
+from metatf.rules.ranks import MOST_BROADCAST_AXES
 
-_LARGEST_RANK = 5
-"""TensorFlow's kernels broadcast over this many axes at most."""
 _EXHAUSTIVE = 5
-"""Up to this many factors, every order of contraction is tried."""
+"""Up to this many factors, every order of contraction is tried, outer products included."""
 
 
 def lowered(product: Product, guesses: Mapping[int, int] | None = None) -> Tensor:
@@ -34,7 +33,7 @@ def lowered(product: Product, guesses: Mapping[int, int] | None = None) -> Tenso
     return _Lowering(product).whole(guesses or {}, stretch=True)
 
 
-def unstretched(product: Product) -> Tensor:
+def lowered_unbroadcast(product: Product) -> Tensor:
     """As `lowered`, but an axis along which the result only repeats has the size 1."""
     return _Lowering(product).whole({}, stretch=False)
 
@@ -58,7 +57,9 @@ def _among(labels: Iterable[int], others: Collection[int]) -> tuple[int, ...]:
 def _contraction_order(
     inputs: tuple[frozenset[int], ...], output: frozenset[int], label_sizes: tuple[tuple[int, int], ...]
 ) -> Sequence[tuple[int, ...]]:
-    search = opt_einsum.paths.optimal if len(inputs) <= _EXHAUSTIVE else opt_einsum.paths.branch_2
+    # Along an axis of size 1, an outer product would tie with a matrix product.
+    is_exhaustive = len(inputs) <= _EXHAUSTIVE and all(size > 1 for _, size in label_sizes)
+    search = opt_einsum.paths.optimal if is_exhaustive else opt_einsum.paths.dynamic_programming
     return search(list(inputs), output, dict(label_sizes))
 
 
@@ -68,7 +69,7 @@ class _Lowering:
     def __init__(self, product: Product) -> None:
         self.product = product
         self.output = labels_in(product.output)
-        self.loose = product.loose_labels()
+        self.broadcast = product.broadcast_labels()
 
     def count(self, factor: Factor) -> int:
         return guessed_count(self.product.sizes[label] for label in factor.labels)
@@ -101,7 +102,7 @@ class _Lowering:
     def finished(self, factor: Factor, stretch: bool) -> Tensor:
         """A factor that has only labels of the output, in the output's shape."""
         axes = self.product.output
-        if any(len(axis) > 1 and _among(axis, self.loose) for axis in axes):
+        if any(len(axis) > 1 and _among(axis, self.broadcast) for axis in axes):
             raise Decline
         if not stretch:
             axes = tuple(axis if _among(axis, factor.labels) else () for axis in axes)
@@ -110,7 +111,7 @@ class _Lowering:
             return self.arranged(factor, axes)
         is_tiled = any(0 < len(_among(axis, factor.labels)) < len(axis) for axis in axes)
         wide = _single(labels) if is_tiled else axes
-        if len(wide) > _LARGEST_RANK:
+        if len(wide) > MOST_BROADCAST_AXES:
             raise Decline
         narrow = self.arranged(factor, tuple(_among(axis, factor.labels) for axis in wide))
         return self.reshaped(Factor(stretched(narrow, list(map(self.product.size, wide))), wide), axes)
@@ -126,7 +127,7 @@ class _Lowering:
         """A factor with its labels in another order and grouping."""
         have, wanted = factor.labels, labels_in(axes)
         if have != wanted:
-            if len(have) > _LARGEST_RANK + 1:
+            if len(have) > MOST_BROADCAST_AXES + 1:
                 raise Decline
             flat = self.reshaped(factor, _single(have))
             factor = Factor(mt.transpose(flat, index(tuple(map(have.index, wanted)))), _single(wanted))
@@ -142,19 +143,11 @@ class _Lowering:
         return self.einsum([factor], labels)
 
     def einsum(self, factors: Sequence[Factor], labels: Sequence[int]) -> Factor:
-        if len(factors) > 1 and self.loose.intersection(*(factor.labels for factor in factors)):
+        if len(factors) > 1 and self.broadcast.intersection(*(factor.labels for factor in factors)):
             raise Decline  # a named axis of an einsum does not broadcast
-        letters = dict(
-            zip(
-                _among((label for f in factors for label in f.labels), self.product.sizes),
-                string.ascii_letters,
-                strict=False,
-            )
-        )
-        inputs = ",".join("".join(map(letters.__getitem__, factor.labels)) for factor in factors)
         operands = [self.reshaped(factor, _single(factor.labels)) for factor in factors]
-        equation = f"{inputs}->{''.join(map(letters.__getitem__, labels))}"
-        return Factor(mt.Einsum(operands, equation=equation), _single(labels))
+        result = Contraction.einsum(mt, operands, [factor.labels for factor in factors], labels)
+        return Factor(result, _single(labels))
 
     def summed(self, factor: Factor, needed: Collection[int]) -> Factor:
         """A factor, summed over the labels that are not needed."""
@@ -181,7 +174,9 @@ class _Lowering:
             if {*vector.labels} <= {*matrix.labels}:
                 is_row = bool(vector.axes[-1]) and (() in vector.axes or matrix.labels[-1] in needed)
                 return (vector, matrix) if is_row else (matrix, vector)
-        first = next((label for label in self.output if (label in a.labels) != (label in b.labels)), None)
+        # The last product follows the order of the output. An earlier one avoids transposing its operands.
+        order = self.output if {*needed} <= {*self.output} else ()
+        first = next((label for label in order if (label in a.labels) != (label in b.labels)), None)
         is_swapped = (
             a.labels[-1] in needed and b.labels[-1] not in needed if first is None else first in b.labels
         )
@@ -195,12 +190,12 @@ class _Lowering:
             return Factor(mt.square(a.tensor), a.axes)
         labels = _among([*a.labels, *b.labels], self.product.sizes)
         fits = all(len(_among(x, b.labels)) in (0, len(x)) for x in a.axes)
-        merges_loose = any(len(x) > 1 and _among(x, self.loose) for x in a.axes)
-        if len(labels) == len(a.labels) and fits and not merges_loose:
+        merges_broadcast = any(len(x) > 1 and _among(x, self.broadcast) for x in a.axes)
+        if len(labels) == len(a.labels) and fits and not merges_broadcast:
             axes = a.axes
         else:
             axes = _single(_among(self.output, labels) if {*labels} <= {*self.output} else labels)
-        if len(axes) > _LARGEST_RANK:
+        if len(axes) > MOST_BROADCAST_AXES:
             raise Decline
         operands = []
         for factor in a, b:
@@ -229,8 +224,4 @@ class _Lowering:
             )
             flips.append(is_flipped)
             operands.append(self.arranged(factor, flipped if is_flipped else (*batch, first, second)))
-        if batch:
-            return Factor(
-                mt.batchmatmulv2(*operands, adj_x=flips[0], adj_y=flips[1]), (*batch, rows, columns)
-            )
-        return Factor(mt.matmul(*operands, transpose_a=flips[0], transpose_b=flips[1]), (rows, columns))
+        return Factor(Contraction.matmul(mt, *operands, flips, bool(batch)), (*batch, rows, columns))

@@ -49,6 +49,7 @@ class Product:
     Attributes:
         sizes: The size of each label.
         averaged: The summed labels of open size that the result is also divided by.
+        labels_units: Whether an axis of size 1 gets a label too, so that a vector stays a matrix.
     """
 
     dtype: tf.DType
@@ -57,24 +58,25 @@ class Product:
     sizes: dict[int, Size]
     scale: float = 1.0
     averaged: Axis = ()
+    labels_units: bool = False
 
     @classmethod
-    def of(cls, tensor: Tensor) -> Product:
+    def of(cls, tensor: Tensor, labels_units: bool = False) -> Product:
         """The product whose one factor is `tensor`."""
         if tensor.dtype not in DTYPES:
             raise Decline
-        product = cls(tensor.dtype, [], (), {})
+        product = cls(tensor.dtype, [], (), {}, labels_units=labels_units)
         product.output = tuple(map(product.new_axis, sizes(tensor)))
         product.factors.append(Factor(tensor, product.output))
         return product
 
     def copy(self) -> Product:
-        return Product(self.dtype, [*self.factors], self.output, {**self.sizes}, self.scale, self.averaged)
+        return dataclasses.replace(self, factors=[*self.factors], sizes={**self.sizes})
 
     def new_axis(self, *equal_sizes: Size) -> Axis:
-        """An axis with a label of its own. Of several names for its size, a number is the most useful."""
+        """An axis with a new label. Its size is the first of `equal_sizes`, or a number among them."""
         size = next((size for size in equal_sizes if isinstance(size, int)), equal_sizes[0])
-        if size == 1:
+        if size == 1 and not self.labels_units:
             return ()
         label = max(self.sizes, default=-1) + 1
         self.sizes[label] = size
@@ -87,7 +89,7 @@ class Product:
         """The labels that some factor has."""
         return {label for factor in self.factors for label in factor.labels}
 
-    def loose_labels(self) -> set[int]:
+    def broadcast_labels(self) -> set[int]:
         """The labels of the output along which some factor may have the size 1, and be broadcast.
 
         A product of inputs with open batch sizes has one. Only ops that broadcast may work along it.
@@ -102,7 +104,7 @@ class Product:
     def operand_axes(self, operand: Sequence[Size], result: Sequence[Size], axes: Sequence[Axis]) -> Axes:
         """The axes of an operand that is broadcast to a result, given the sizes of both.
 
-        An open size may be 1. So it has to equal the result's, unless its label can be loose.
+        An open size may be 1. So it has to equal the result's, unless its label is one of `broadcast_labels`.
         """
         extra = len(result) - len(operand)
         found = []
@@ -151,8 +153,8 @@ class Product:
         self.relabel(label, parts)
         return parts
 
-    def settle(self) -> None:
-        """Sum over the labels that nothing has any more, which only scales the result."""
+    def drop_unused_labels(self) -> None:
+        """Drop the labels that neither a factor nor the output has. A sum over one only scales the result."""
         for label in sorted(self.sizes.keys() - self.used_labels() - set(labels_in(self.output))):
             size = self.sizes.pop(label)
             if label in self.averaged:

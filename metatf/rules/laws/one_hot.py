@@ -12,16 +12,7 @@ from metatf.extend import Tensor, value_of
 from metatf.meta import mt
 from metatf.meta.facts import fill_of
 from metatf.rewriting import Decline, Law, Match
-from metatf.rules.laws.building import (
-    direction,
-    example,
-    fixed,
-    index,
-    integers,
-    scalar,
-    sizes,
-    with_units,
-)
+from metatf.rules.laws.building import direction, example, fixed, index, known, scalar, sizes, with_units
 from metatf.rules.laws.lowering import lowered
 from metatf.rules.laws.notation import DTYPES, Axes, Axis, Factor, Product, labels_in
 from metatf.rules.laws.reading import ARITHMETIC, PRODUCTS, readings
@@ -36,7 +27,7 @@ def _read(factor: Factor) -> tuple[Tensor, int, Axis, Axes]:
     is_plain = fill_of(on) == 1 and fill_of(off) == 0 and indices.dtype in (tf.int32, tf.int64)
     if not is_plain or len(hot) != 1 or hot[0] in labels_in(others):
         raise Decline
-    return indices, integers(depth)[0], hot, others
+    return indices, known(value_of(depth)).item(), hot, others
 
 
 def _looked_up(product: Product, position: int) -> Tensor:
@@ -53,10 +44,10 @@ def _looked_up(product: Product, position: int) -> Tensor:
     axis, batch = table_axes.index(hot), 0
     if {*labels_in(others)} & {*labels_in(table_axes)}:
         batch = len(others)
-        if table_axes[:batch] != others or axis < batch or product.loose_labels():
+        if table_axes[:batch] != others or axis < batch or product.broadcast_labels():
             raise Decline
-    known = value_of(indices)
-    if known is None or known.min() < 0 or known.max() >= count:
+    value = value_of(indices)
+    if value is None or value.min() < 0 or value.max() >= count:
         # An index out of range is hot nowhere, so its row is 0.
         inside = mt.minimum(mt.maximum(indices, scalar(0, indices.dtype)), scalar(count - 1, indices.dtype))
         result.factors.append(Factor(mt.Cast(mt.equal(inside, indices), DstT=product.dtype), others))
@@ -118,10 +109,10 @@ def _compared(m: Match) -> Iterator[Tensor]:
         return
     count = fixed(sizes(m.root)[-1])
     for indices, classes in comparison.flat, comparison.flat[::-1]:
-        known = value_of(classes, count)
-        is_row = known is not None and known.shape[-1:] == (count,)
+        value = value_of(classes, count)
         is_column = indices.dtype in (tf.int32, tf.int64) and sizes(indices) == (*sizes(m.root)[:-1], 1)
-        if known is not None and is_row and is_column and np.array_equal(known.ravel(), np.arange(count)):
+        is_row = value is not None and value.shape[-1:] == (count,)
+        if is_column and is_row and np.array_equal(np.ravel(value), np.arange(count)):
             flat = with_units(indices, [len(sizes(indices)) - 1], [])
             yield mt.onehot(flat, index(count), scalar(1, m.root.dtype), scalar(0, m.root.dtype))
 

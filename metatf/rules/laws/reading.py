@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection, Sequence
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Collection, Sequence, Set
 
 import numpy as np
 
 from metatf.extend import Tensor, value_of
 from metatf.meta import mt
-from metatf.meta.facts import fill_of
+from metatf.meta.facts import family_of, fill_of
+from metatf.ops.families import Contraction, Convolution, DiagonalMatrix, DiagonalPart, Reshape, Slice
 from metatf.rewriting import Decline
-from metatf.rules.laws.building import (
-    axes_in,
-    fixed,
-    guessed_count,
-    integers,
-    is_broadcast,
-    sizes,
-)
+from metatf.rules.laws.building import fixed, guessed_count, is_broadcast, known, sizes
 from metatf.rules.laws.indexing import selection_of
 from metatf.rules.laws.notation import Axes, Axis, Factor, Product, labels_in
 
@@ -64,12 +61,12 @@ def _division(product: Product, tensor: Tensor, axes: Axes) -> None:
 
 
 def _transposition(product: Product, tensor: Tensor, axes: Axes) -> None:
-    order = axes_in(tensor.op.flat[1], len(axes))
+    order = known(family_of(tensor.op).order)
     _add(product, tensor.op.flat[0], [axes[order.index(axis)] for axis in range(len(axes))])
 
 
 def _reshape(product: Product, tensor: Tensor, axes: Axes) -> None:
-    if tensor.op.type == "StridedSlice" and selection_of(tensor).picks:
+    if tensor.op.type in Slice.types and selection_of(tensor).picks:
         raise Decline
     operand = tensor.op.flat[0]
     long = [(size, axis) for size, axis in zip(sizes(tensor), axes, strict=True) if size != 1]
@@ -91,12 +88,10 @@ def _tiling(product: Product, tensor: Tensor, axes: Axes) -> None:
 
 
 def _reduction(product: Product, tensor: Tensor, axes: Axes) -> None:
-    operand = tensor.op.flat[0]
-    shape = sizes(operand)
-    reduced = axes_in(tensor.op.flat[1], len(shape))
-    keeps_rank, remaining, found = tensor.op.node_def.attr["keep_dims"], iter(axes), []
-    for position, size in enumerate(shape):
-        axis = next(remaining) if keeps_rank or position not in reduced else ()
+    operand, family = tensor.op.flat[0], family_of(tensor.op)
+    reduced, remaining, found = known(family.axes), iter(axes), []
+    for position, size in enumerate(sizes(operand)):
+        axis = next(remaining) if family.keeps_rank or position not in reduced else ()
         if position in reduced:
             axis = product.new_axis(size)
             if tensor.op.type == "Mean" and isinstance(size, int):
@@ -113,77 +108,52 @@ def _half_sum_of_squares(product: Product, tensor: Tensor, axes: Axes) -> None:
     product.scale /= 2
 
 
-def _matrix_product(product: Product, tensor: Tensor, axes: Axes) -> None:
-    op = tensor.op
-    flags = ("transpose_a", "transpose_b") if op.type == "MatMul" else ("adj_x", "adj_y")
-    flip_left, flip_right = (op.node_def.attr[flag] for flag in flags)
-    left, right = map(sizes, op.flat)
-    inner = product.new_axis(left[-2 if flip_left else -1], right[-1 if flip_right else -2])
-    matrices = (axes[-2], inner), (inner, axes[-1])
-    for operand, matrix, flip in zip(op.flat, matrices, (flip_left, flip_right), strict=True):
-        batch = product.operand_axes(sizes(operand)[:-2], sizes(tensor)[:-2], axes[:-2])
-        _add(product, operand, batch + (matrix[::-1] if flip else matrix))
+def _contraction(product: Product, tensor: Tensor, axes: Axes) -> None:
+    family, shapes = family_of(tensor.op), list(map(sizes, tensor.op.flat))
+    operands, result = known(family.labels)
+    if not family.is_plain or len({*result}) < len(result):
+        raise Decline
+    axis_of = dict(zip(result, axes, strict=True))
+    sized = [list(zip(labels, shape, strict=True)) for labels, shape in zip(operands, shapes, strict=True)]
+    pairs = list(itertools.chain(*sized))
+    for summed in dict.fromkeys(label for label, _ in pairs if label not in result):
+        axis_of[summed] = product.new_axis(*(size for label, size in pairs if label == summed))
+    # The labels that are numbers are those of batch axes, which broadcast.
+    batch = [at for at, label in enumerate(result) if isinstance(label, int)]
+    batch_sizes, batch_axes = [sizes(tensor)[at] for at in batch], [axes[at] for at in batch]
+    for operand, own in zip(tensor.op.flat, sized, strict=True):
+        own_batch = [size for label, size in own if isinstance(label, int)]
+        found = iter(product.operand_axes(own_batch, batch_sizes, batch_axes))
+        _add(
+            product, operand, [next(found) if isinstance(label, int) else axis_of[label] for label, _ in own]
+        )
 
 
 def _convolution(product: Product, tensor: Tensor, axes: Axes) -> None:
     """A convolution with a kernel of one pixel multiplies each pixel by a matrix."""
-    (image, kernel), attr = tensor.op.flat, tensor.op.node_def.attr
-    is_plain = attr["data_format"] == "NHWC" and attr["padding"] != "EXPLICIT" and {*attr["strides"]} == {1}
-    if not is_plain or sizes(kernel)[:3] != (1, 1, sizes(image)[-1]):
+    (image, kernel), conv = tensor.op.flat, family_of(tensor.op)
+    is_plain = not conv.channels_first and conv.padding != "EXPLICIT" and conv.is_grouped is False
+    if not is_plain or {*conv.strides, *conv.window} != {1}:
         raise Decline
     channels = product.new_axis(sizes(image)[-1])
     _add(product, image, (*axes[:-1], channels))
-    _add(product, kernel, ((), (), channels, axes[-1]))
-
-
-def _einsum(product: Product, tensor: Tensor, axes: Axes) -> None:
-    equation = tensor.op.node_def.attr["equation"]
-    inputs, _, output = equation.replace("...", ".").partition("->")
-
-    def spelt_out(letters: str, rank: int) -> str:
-        return letters.replace(".", "." * (rank - len(letters) + 1))
-
-    output = spelt_out(output, len(axes))
-    known = dict(zip(output, axes, strict=True))
-    if len(known.keys() - {"."}) < len(output.replace(".", "")):
-        raise Decline
-    batch = [position for position, letter in enumerate(output) if letter == "."]
-    for operand, written in zip(tensor.op.flat, inputs.split(","), strict=True):
-        pairs = list(zip(spelt_out(written, len(sizes(operand))), sizes(operand), strict=True))
-        own_batch = [size for letter, size in pairs if letter == "."]
-        if len(own_batch) > len(batch):
-            raise Decline
-        dots = iter(
-            product.operand_axes(own_batch, [sizes(tensor)[at] for at in batch], [axes[at] for at in batch])
-        )
-        for letter, size in pairs:
-            if letter != "." and letter not in known:
-                known[letter] = product.new_axis(size)
-        _add(product, operand, [next(dots) if letter == "." else known[letter] for letter, _ in pairs])
+    _add(product, kernel, (*[()] * conv.spatial_rank, channels, axes[-1]))
 
 
 def _diagonal_part(product: Product, tensor: Tensor, axes: Axes) -> None:
-    matrix, *settings = tensor.op.flat
-    is_square = len(sizes(matrix)) == len(axes) + 1 and sizes(matrix)[-1] == sizes(matrix)[-2]
-    if not is_square or (settings and integers(settings[0]) != [0]):
+    if not family_of(tensor.op).is_main:
         raise Decline
-    _add(product, matrix, (*axes, axes[-1]))
+    _add(product, tensor.op.flat[0], (*axes, axes[-1]))
 
 
 def _diagonal_matrix(product: Product, tensor: Tensor, axes: Axes) -> None:
-    vector, *settings = tensor.op.flat
-    if len(sizes(vector)) + 1 != len(axes):
+    if not family_of(tensor.op).is_main:
         raise Decline
-    if settings:
-        offset, rows, columns, padding = settings
-        is_square = all(integers(count) in ([-1], [sizes(vector)[-1]]) for count in (rows, columns))
-        if not is_square or integers(offset) != [0] or _number_in(padding) != 0:
-            raise Decline
-    _on_the_diagonal(product, vector, axes)
+    _on_the_diagonal(product, tensor.op.flat[0], axes)
 
 
 def _on_the_diagonal(product: Product, vector: Tensor, axes: Axes) -> None:
-    """A diagonal matrix is its vector, where its two labels are one."""
+    """Add a diagonal matrix as its vector, and merge the labels of its rows and its columns."""
     rows, columns = axes[-2:]
     _add(product, vector, axes[:-1])
     if rows == columns:
@@ -218,58 +188,50 @@ def _number_in(tensor: Tensor) -> float | None:
     return None if fill is None else float(fill)
 
 
-def _table(readers: dict[str, Reader]) -> dict[str, Reader]:
-    return {op_type: reader for types, reader in readers.items() for op_type in types.split()}
-
-
-_LAYOUT = _table(
-    {
-        "Identity BroadcastTo": _first_operand,
-        "Neg": _negation,
-        "Transpose": _transposition,
-        "Reshape ExpandDims Squeeze StridedSlice": _reshape,
-        "Tile": _tiling,
-        "DiagPart MatrixDiagPart MatrixDiagPartV2 MatrixDiagPartV3": _diagonal_part,
-        "Diag MatrixDiag MatrixDiagV2 MatrixDiagV3": _diagonal_matrix,
-        "Const Fill OnesLike": _constant,
-    }
-)
-_ARITHMETIC = _table(
-    {
-        "Mul Square": _multiplication,
-        "RealDiv": _division,
-        "Sum Mean": _reduction,
-        "MatMul BatchMatMul BatchMatMulV2": _matrix_product,
-        "Einsum": _einsum,
-        "L2Loss": _half_sum_of_squares,
-        "Conv2D": _convolution,
-    }
-)
+_LAYOUT: dict[Reader, Set[str]] = {
+    _first_operand: {"Identity", "BroadcastTo"},
+    _negation: {"Neg"},
+    _transposition: {"Transpose"},
+    _reshape: Reshape.types | Slice.types,
+    _tiling: {"Tile"},
+    _diagonal_part: DiagonalPart.types,
+    _diagonal_matrix: DiagonalMatrix.types,
+    _constant: {"Const", "Fill", "OnesLike"},
+}
+_ARITHMETIC: dict[Reader, Set[str]] = {
+    _multiplication: {"Mul", "Square"},
+    _division: {"RealDiv"},
+    _reduction: {"Sum", "Mean"},
+    _contraction: Contraction.types,
+    _half_sum_of_squares: {"L2Loss"},
+    _convolution: Convolution.where(is_depthwise=False),
+}
 _READERS = _LAYOUT | _ARITHMETIC
 
-LAYOUT = frozenset(_LAYOUT)
+LAYOUT = functools.reduce(operator.or_, _LAYOUT.values())
 """The ops that only move or repeat elements, or change their sign."""
-DIAGONAL_PARTS = frozenset(op_type for op_type, reader in _LAYOUT.items() if reader is _diagonal_part)
-DIAGONAL_MATRICES = frozenset(op_type for op_type, reader in _LAYOUT.items() if reader is _diagonal_matrix)
-ARITHMETIC = frozenset(_ARITHMETIC)
+ARITHMETIC = functools.reduce(operator.or_, _ARITHMETIC.values())
 """The ops that multiply or sum."""
-PRODUCTS = (LAYOUT | ARITHMETIC) - {"Const", "Fill", "OnesLike"}
+_READABLE = LAYOUT | ARITHMETIC
+PRODUCTS = _READABLE - _LAYOUT[_constant]
 """The ops that are worth reading as a product."""
 
 
-def _opened(product: Product, position: int) -> Product | None:
+def opened_once(product: Product, position: int) -> Product | None:
+    """The product with one factor replaced by its operands, if that can be read as a product."""
     result = product.copy()
     tensor, axes = result.factors.pop(position)
+    reader = next(reader for reader, types in _READERS.items() if tensor.op.type in types)
     with contextlib.suppress(Decline):
-        _READERS[tensor.op.type](result, tensor, axes)
-        result.settle()
+        reader(result, tensor, axes)
+        result.drop_unused_labels()
         return result
     return None
 
 
 def read_once(tensor: Tensor) -> Product | None:
     """A tensor's own op as a product of its operands, if it can be read as one."""
-    return _opened(Product.of(tensor), 0)
+    return opened_once(Product.of(tensor), 0)
 
 
 def opened(product: Product, types: Collection[str] = LAYOUT) -> Product:
@@ -280,7 +242,7 @@ def opened(product: Product, types: Collection[str] = LAYOUT) -> Product:
             break
         op_type = product.factors[position].tensor.op.type
         may_open = op_type in types and (op_type in LAYOUT or len(product.factors) < MOST_FACTORS)
-        if may_open and (result := _opened(product, position)):
+        if may_open and (result := opened_once(product, position)):
             product = result
         else:
             position += 1
@@ -291,7 +253,7 @@ def opened_at(product: Product, position: int) -> Product | None:
     """The product with one multiplication or sum opened, and the layout of its operands; or `None`."""
     if product.factors[position].tensor.op.type not in ARITHMETIC:
         return None
-    result = _opened(product, position)
+    result = opened_once(product, position)
     return result and opened(result)
 
 
@@ -303,11 +265,11 @@ def shallow(tensor: Tensor) -> Product:
 
 def deep(product: Product) -> Product:
     """The product, opened as far as it goes."""
-    return opened(product, _READERS)
+    return opened(product, _READABLE)
 
 
 def readings(tensor: Tensor) -> list[Product]:
-    """A tensor read to several depths. What is left closed can go on being shared with other users."""
+    """A tensor read to several depths. A factor that stays closed can still be shared with other ops."""
     first = shallow(tensor)
     found = [deep(first), first, *(opened_at(first, position) for position in range(len(first.factors)))]
     return list({product.key(): product for product in found if product is not None}.values())

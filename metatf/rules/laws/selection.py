@@ -1,54 +1,61 @@
-"""The laws that move a slice or a gather through the ops before it."""
+"""The laws that move a slice or a gather through the ops before it, and the greedy rule that does so."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from typing import NamedTuple
 
 import tensorflow as tf
 
-from metatf.extend import Tensor
+from metatf.extend import Op, Tensor, identity_of, sizes_of
+from metatf.guards import is_float
 from metatf.meta import mt
-from metatf.ops import traits
-from metatf.rewriting import Decline, Law, Match
-from metatf.rules.laws.axiswise import AXISWISE, free_axes
+from metatf.meta.facts import Size, family_of
+from metatf.ops.families import (
+    Convolution,
+    DiagonalPart,
+    Elementwise,
+    Family,
+    Gather,
+    Indexing,
+    Reshape,
+    Slice,
+)
+from metatf.rewriting import Decline, Law, Match, rule
+from metatf.rules.definitions import applied
 from metatf.rules.laws.building import (
-    applied,
-    axes_in,
     direction,
     example,
     fixed,
-    guessed_count,
     index,
     joined,
+    known,
+    operand_axes,
     reshaped,
     sizes,
     with_units,
 )
-from metatf.rules.laws.elementwise import ELEMENTWISE, TOTAL
-from metatf.rules.laws.indexing import (
-    GATHERS,
-    SELECTIONS,
-    SLICES,
-    PerExample,
-    Pick,
-    picked,
-    selection_of,
-    source_of,
-)
-from metatf.rules.laws.lowering import lowered, unstretched
+from metatf.rules.laws.elementwise import ELEMENTWISE
+from metatf.rules.laws.indexing import PerExample, Pick, picked, selection_of
+from metatf.rules.laws.lowering import lowered, lowered_unbroadcast
 from metatf.rules.laws.notation import Axes, Factor, Product, labels_in
-from metatf.rules.laws.reading import ARITHMETIC, DIAGONAL_PARTS, LAYOUT, PRODUCTS, opened, shallow
+from metatf.rules.laws.reading import ARITHMETIC, LAYOUT, PRODUCTS, opened, shallow
+from metatf.rules.shapes import axis_before_reshape, shape_tensor
 
-_OF_ONE_SHAPE = frozenset(["OnesLike", "Select", "ZerosLike"])
-"""Elementwise where all operands have the result's shape. `Select` may also choose whole rows."""
-_CROSSED = ELEMENTWISE | _OF_ONE_SHAPE | PRODUCTS | AXISWISE | SELECTIONS | {"ConcatV2"}
+MAPPED = Family.types - Family.where(axis_map=Family.axis_map)
+"""The ops whose family says which axes of the operands run along an axis of the result."""
+_CROSSED = MAPPED | PRODUCTS | Indexing.types
+_SINGLE = Slice.types | Gather.types
+"""The selections that have one result."""
 
 
 def with_pick(product: Product, label: int, pick: Pick) -> Product:
     """The product in which only some positions of a label are left, in every factor that has it."""
     result = product.copy()
-    if label not in product.used_labels() or label in {*product.averaged, *product.loose_labels()}:
+    if label not in product.used_labels() or label in {*product.averaged, *product.broadcast_labels()}:
         raise Decline
     for position, (tensor, axes) in enumerate(product.factors):
         if any(label in axis and len(axis) > 1 for axis in axes):
@@ -68,7 +75,7 @@ def with_pick(product: Product, label: int, pick: Pick) -> Product:
 def _picked_per_example(product: Product, factor: Factor, at: int, pick: PerExample) -> Factor:
     """A factor that is the same for all examples gains their axis."""
     (tensor, axes), examples = factor, product.output[0]
-    if len(examples) > 1 or len({*factor.labels}) < len(factor.labels) or product.loose_labels():
+    if len(examples) > 1 or len({*factor.labels}) < len(factor.labels) or product.broadcast_labels():
         raise Decline
     if at and axes[0] == examples:
         return Factor(picked(tensor, at, pick), axes)
@@ -92,41 +99,28 @@ def _through_product(source: Tensor, axis: int, pick: Pick) -> Tensor:
     return lowered(product)
 
 
-def _through_elementwise(source: Tensor, axis: int, pick: Pick) -> Tensor:
-    shape, operands = sizes(source), []
-    if source.op.node_def.attr.get("data_format", "NHWC") != "NHWC":
-        raise Decline
-    for operand in source.op.flat:
-        own = axis - len(shape) + len(sizes(operand))
-        if own >= 0 and sizes(operand)[own] == shape[axis]:
-            if isinstance(pick, PerExample) and (own != axis or sizes(operand)[0] != shape[0]):
-                spread = Product.of(source)
-                own_axes = spread.operand_axes(sizes(operand), shape, spread.output)
-                spread.factors = [Factor(operand, own_axes)]
-                if len(spread.output[axis]) != 1 or operand.dtype != source.dtype:
-                    raise Decline
-                operand = unstretched(with_pick(spread, spread.output[axis][0], pick))
-            else:
-                operand = picked(operand, own, pick)
-        elif own >= 0 and sizes(operand)[own] != 1:
-            raise Decline
+def _per_example_through_elementwise(source: Tensor, axis: int, pick: PerExample) -> Tensor:
+    """An operand that is the same for all examples gains their axis."""
+    operands = []
+    for operand, own in zip(source.op.flat, known(operand_axes(source, axis)), strict=True):
+        if own is not None:
+            spread = Product.of(source)
+            spread.factors = [
+                Factor(operand, spread.operand_axes(sizes(operand), sizes(source), spread.output))
+            ]
+            if len(spread.output[axis]) != 1 or operand.dtype != source.dtype:
+                raise Decline
+            operand = lowered_unbroadcast(with_pick(spread, spread.output[axis][0], pick))
         operands.append(operand)
-    if all(new is old for new, old in zip(operands, source.op.flat, strict=True)):
-        raise Decline
-    if source.op.type == "BiasAdd" and len(sizes(operands[1])) > 1:
-        return mt.addv2(*operands)
-    return applied(source.op, operands)
+    return mt.addv2(*operands) if source.op.type == "BiasAdd" else applied(source.op, operands)
 
 
 def _through_concat(source: Tensor, axis: int, pick: Pick) -> Tensor:
-    *parts, joint = source.op.flat
-    (joined_axis,) = axes_in(joint, len(sizes(source)))
-    if joined_axis != axis and (joined_axis or not isinstance(pick, PerExample)):
-        return applied(source.op, [*(picked(part, axis, pick) for part in parts), joint])
+    """A range of the joined axis comes from the parts that it overlaps."""
     if not isinstance(pick, slice) or pick.step not in (None, 1):
         raise Decline
     wanted, start, kept = range(fixed(sizes(source)[axis]))[pick], 0, []
-    for part in parts:
+    for part in source.op.flat[:-1]:
         size = fixed(sizes(part)[axis])
         low, high = max(wanted.start - start, 0), min(wanted.stop - start, size)
         if low < high:
@@ -137,7 +131,8 @@ def _through_concat(source: Tensor, axis: int, pick: Pick) -> Tensor:
 
 def _through_selection(source: Tensor, axis: int, pick: Pick) -> Tensor:
     """Picks of two axes change places, and two ranges of one axis are one range."""
-    inner, table = selection_of(source), source_of(source)
+    inner = selection_of(source)
+    table = inner.source
     if inner.added or inner.indices is not None or isinstance(pick, PerExample):
         raise Decline
     own = [at for at in range(len(sizes(table))) if at not in inner.dropped][axis]
@@ -152,32 +147,40 @@ def _through_selection(source: Tensor, axis: int, pick: Pick) -> Tensor:
     return inner.finish(picked(table, own, pick), own)
 
 
+def _axes_to_pick(source: Tensor, axis: int, pick: Pick) -> list[int | None] | None:
+    """The axis to pick in each operand, so that the same op gives the pick of `source`; or `None`."""
+    axes = operand_axes(source, axis)
+    if isinstance(pick, PerExample):  # each picked operand must have the examples on its first axis
+        rows = operand_axes(source, 0)
+        if not (axes and rows) or any(
+            own is not None and row != 0 for own, row in zip(axes, rows, strict=True)
+        ):
+            return None
+    # A gather may keep nothing, and a convolution fails on an empty filter.
+    return None if source.op.type in Convolution.types and axis and not isinstance(pick, slice) else axes
+
+
 def _pushed(source: Tensor, axis: int, pick: Pick) -> Tensor:
     """What a pick keeps of an op's result, computed from what it keeps of the operands."""
-    op = source.op
-    if op.type in _OF_ONE_SHAPE and any(sizes(operand) != sizes(source) for operand in op.flat):
-        raise Decline
-    if op.type in ELEMENTWISE | _OF_ONE_SHAPE:
-        return _through_elementwise(source, axis, pick)
-    if op.type == "ConcatV2":
+    op, family = source.op, family_of(source.op)
+    if (axes := _axes_to_pick(source, axis, pick)) is not None:
+        return applied(op, _operands(op, axes, lambda operand, own: picked(operand, own, pick)))
+    if isinstance(pick, PerExample) and family.is_elementwise:
+        return _per_example_through_elementwise(source, axis, pick)
+    if op.type == "ConcatV2" and family.axis == axis:
         return _through_concat(source, axis, pick)
-    if op.type in SELECTIONS and selection_of(source).picks:
+    if isinstance(family, Indexing) and selection_of(source).picks:
         return _through_selection(source, axis, pick)
-    if op.type == "Conv2D" and axis == op.node_def.attr["data_format"].index("C"):
-        image, kernel = op.flat
-        if not isinstance(pick, slice) or sizes(image)[axis] != sizes(kernel)[2]:  # groups would shift
-            raise Decline
-        return applied(op, [image, picked(kernel, 3, pick)])
-    if op.type not in AXISWISE or (op.type == "Conv2D" and axis):
-        return _through_product(source, axis, pick)
-    free = free_axes(source)
-    if axis not in free or (isinstance(pick, PerExample) and free.get(0) != 0):
-        raise Decline
-    return applied(op, [picked(op.flat[0], free[axis], pick), *op.flat[1:]])
+    return _through_product(source, axis, pick)
+
+
+def _operands(op: Op, axes: list[int | None], part_of: Callable[[Tensor, int], Tensor]) -> list[Tensor]:
+    """The operands of `op`, each that has an entry in `axes` replaced by its part along that axis."""
+    return [it if own is None else part_of(it, own) for it, own in zip(op.flat, axes, strict=True)]
 
 
 @direction(
-    SELECTIONS,
+    Indexing.types,
     example(lambda a, b: (a @ b)[:, -1], (2, None, 3), (3, 4)),
     example(lambda a, b: tf.gather(a + b, [[2, 0], [0, 0]], axis=1), (2, 3), (2, 1)),
     example(lambda a: tf.nn.softmax(a)[None, ::-2, 1:], (5, 3)),
@@ -188,38 +191,37 @@ def _pushed(source: Tensor, axis: int, pick: Pick) -> Tensor:
     looks_into=_CROSSED,
 )
 def _inwards(m: Match) -> Iterator[Tensor]:
-    source = source_of(m.root)
-    if source.op.type in _CROSSED and guessed_count(sizes(m.root)):
-        selection = selection_of(m.root)
+    selection = selection_of(m.root)
+    if selection.source.op.type in _CROSSED and math.prod(sizes(m.root)):
         for axis, pick in selection.picks.items():
             with contextlib.suppress(Decline):
-                yield selection.finish(_pushed(source, axis, pick), axis)
+                yield selection.finish(_pushed(selection.source, axis, pick), axis)
 
 
 @direction(
-    TOTAL | (ARITHMETIC - traits.BROADCASTING),
+    Elementwise.where(is_total=True) | (ARITHMETIC - {"Mul", "RealDiv"}),
     example(lambda a: tf.tanh(a[1:]), (3, 2)),
     example(lambda a, b: tf.gather(a, [1, 1, 0]) @ b, (2, 3), (3, 4)),
-    looks_into=GATHERS | SLICES,
+    looks_into=_SINGLE,
 )
 def _outwards(m: Match) -> Iterator[Tensor]:
-    """It pays where a gather repeats the rows of a small table, or where the whole is needed anyway."""
+    """Select last. That pays where a gather repeats the rows of a small table, or all are needed anyway."""
     op = m.root.op
-    if op.type in TOTAL:
+    if op.type in Elementwise.types and Family.of(op.type).is_total:
         inner = op.flat[0].op
-        if inner.type in GATHERS | SLICES and selection_of(op.flat[0]).picks:
+        if inner.type in _SINGLE and selection_of(op.flat[0]).picks:
             yield applied(inner, [applied(op, inner.flat[:1]), *inner.flat[1:]])
         return
     product = shallow(m.root)
     for position, (tensor, axes) in enumerate(product.factors):
-        if tensor.op.type in GATHERS and not tensor.op.node_def.attr.get("batch_dims"):
+        if tensor.op.type in Gather.types and not family_of(tensor.op).batch_dims:
             with contextlib.suppress(Decline):
                 yield _gathered_last(product, position, tensor, axes)
 
 
 def _gathered_last(product: Product, position: int, gather: Tensor, axes: Axes) -> Tensor:
     table, indices = gather.op.flat[:2]
-    (start,) = selection_of(gather).picks
+    start = known(family_of(gather.op).axis)
     end = start + len(sizes(indices))
     own = axes[start:end]
     elsewhere = [label for factor in product.factors for label in factor.labels]
@@ -244,6 +246,100 @@ select = Law.from_rules(_inwards, _outwards, name="select")
 """`f(a, b)[i]` = `f(a[i], b[i])`, for a slice or a gather, along any axis that `f` does not mix."""
 
 
+class _Crossing(NamedTuple):
+    """A tensor that a slice moves past: its picked axis, and those of its op's operands."""
+
+    tensor: Tensor
+    axis: int
+    operand_axes: list[int | None]
+
+
+def _kept_if_it_pays(pick: Pick, length: Size) -> int | None:
+    """How many positions a pick keeps, if that is one, or a run of at most half. A slice is a copy."""
+    if isinstance(pick, slice) and isinstance(length, int) and pick.step is None:
+        kept = len(range(length)[pick])
+        return kept if 0 < 2 * kept <= length else None
+    return 1 if isinstance(pick, int) else None
+
+
+def _region(m: Match, source: Tensor, axis: int, pick: Pick) -> list[_Crossing]:
+    """The tensors of which only the pick is ever read, last first.
+
+    A reshape may merge the picked axis with others, as in `[B * S, D]`. It has to stay the innermost of them.
+    """
+    region, length = [], sizes(source)[axis]
+    reads: defaultdict[Hashable, list[int]] = defaultdict(list)
+    pending = [(source, axis)]
+    for tensor, at in pending:
+        op, wanted = tensor.op, reads[identity_of(tensor)]
+        wanted.append(at)
+        uses = sum(len(m.users(output)) for output in op.outputs)
+        if len(wanted) < uses or len({*wanted}) > 1 or not m.is_pure(op) or op.control_inputs:
+            continue
+        if op.type in Reshape.types:
+            own = axis_before_reshape(sizes_of(op.flat[0]) or (), sizes(tensor), at, length)
+            axes = None if own is None else [own, None][: len(op.flat)]
+        else:
+            axes = _axes_to_pick(tensor, at, pick)
+        if axes is not None:
+            region.append(_Crossing(tensor, at, axes))
+            pending += [(operand, own) for operand, own in zip(op.flat, axes, strict=True) if own is not None]
+    return region
+
+
+def _through_region(m: Match, region: list[_Crossing], pick: Pick, length: Size, kept: int) -> Tensor:
+    """The pick of a region's result, computed from picks of its inputs. It keeps `kept` of `length`."""
+    parts: dict[Hashable, Tensor] = {}
+
+    def with_axis_as(part: Tensor, whole: Tensor, axis: int, *inner: Size) -> Tensor:
+        """`part` in the shape of `whole`, with `inner` in place of the `length` that is in `axis`."""
+        shape = sizes(whole)
+        wanted = (*shape[:axis], shape[axis] // length * inner[0], *inner[1:], *shape[axis + 1 :])
+        return mt.reshape(part, known(shape_tensor(m, wanted, part)))
+
+    def part_of(tensor: Tensor, axis: int) -> Tensor:
+        key = identity_of(tensor), axis
+        if key not in parts and sizes(tensor)[axis] == length:
+            parts[key] = picked(tensor, axis, pick)
+        elif key not in parts:
+            unmerged = with_axis_as(tensor, tensor, axis, 1, length)
+            parts[key] = with_axis_as(picked(unmerged, axis + 1, pick), tensor, axis, kept)
+        return parts[key]
+
+    for tensor, axis, axes in reversed(region):
+        operands = _operands(tensor.op, axes, part_of)
+        is_reshape = tensor.op.type in Reshape.types
+        new = with_axis_as(operands[0], tensor, axis, kept) if is_reshape else applied(tensor.op, operands)
+        parts[identity_of(tensor), axis] = new
+    return new
+
+
+@rule(
+    _SINGLE,
+    when=is_float,
+    examples=[example(lambda t: tf.tanh(t - tf.reduce_mean(t, 2, keepdims=True))[:, 0], (2, 5, 3))],
+    same_gradient=True,
+)
+def slice_earlier(m: Match) -> Tensor | None:
+    """`f(x)[:, 0]` → `f(x[:, 0])`, as far back as nothing else needs the other rows. A classifier reads one
+    token of its last layer, which then needs the rest only for attention's keys and values.
+
+    It is `select` where that pays. A layer norm or a residual sum reads one tensor by several paths, so no
+    single op can be passed alone. The slice therefore crosses the whole region that only it needs.
+    """
+    selection = selection_of(m.root)
+    source, shape = selection.source, sizes(selection.source)
+    if m.is_shared(source) or selection.added:
+        return None
+    kept = {axis: _kept_if_it_pays(pick, shape[axis]) for axis, pick in selection.picks.items()}
+    regions = {axis: _region(m, source, axis, selection.picks[axis]) for axis in kept if kept[axis]}
+    axis = max(regions, key=lambda axis: len(regions[axis]), default=None)
+    if axis is None or all(it.tensor.op.type in Reshape.types for it in regions[axis]):
+        return None
+    moved = _through_region(m, regions[axis], selection.picks[axis], shape[axis], known(kept[axis]))
+    return selection.finish(moved, axis)
+
+
 @direction(["GatherNd"], example(lambda a: tf.gather_nd(a, [[0, 2], [1, 1]]), (2, 3, 2)))
 def _axis_by_axis(m: Match) -> Iterator[Tensor]:
     table, indices = m.root.op.flat
@@ -260,13 +356,13 @@ gather_points = Law.from_rules(_axis_by_axis, name="gather_points")
 
 
 @direction(
-    DIAGONAL_PARTS,
+    DiagonalPart.types,
     example(lambda a, b: tf.linalg.diag_part(tf.maximum(a, b)), (2, 3, 3), (3, 1)),
     looks_into=ELEMENTWISE,
 )
 def _diagonal_first(m: Match) -> Iterator[Tensor]:
     source = m.root.op.flat[0]
-    if source.op.type in ELEMENTWISE and source.op.node_def.attr.get("data_format", "NHWC") == "NHWC":
+    if source.op.type in ELEMENTWISE and family_of(source.op).is_elementwise:
         diagonal = opened(Product.of(m.root))
         if len(diagonal.factors) != 1 or diagonal.factors[0].tensor.op is not source.op:
             return
@@ -276,7 +372,7 @@ def _diagonal_first(m: Match) -> Iterator[Tensor]:
             part.factors = [
                 Factor(operand, part.operand_axes(sizes(operand), sizes(source), diagonal.factors[0].axes))
             ]
-            operands.append(unstretched(part) if sizes(operand) else operand)
+            operands.append(lowered_unbroadcast(part) if sizes(operand) else operand)
         yield mt.addv2(*operands) if source.op.type == "BiasAdd" else applied(source.op, operands)
 
 

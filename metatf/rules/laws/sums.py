@@ -7,31 +7,31 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 
 from metatf.extend import Tensor, identity_of
 from metatf.meta import mt
-from metatf.meta.facts import fill_of
+from metatf.meta.facts import family_of, fill_of
+from metatf.ops.families import Elementwise
 from metatf.rewriting import Decline, Match
 from metatf.rules.laws.building import guessed_count, scalar, sizes, stretched
-from metatf.rules.laws.lowering import unstretched
+from metatf.rules.laws.lowering import lowered_unbroadcast
 from metatf.rules.laws.notation import Factor, Product, labels_in
 from metatf.rules.laws.reading import opened
 
-SUMS = frozenset(["Add", "AddV2", "AddN", "Sub", "BiasAdd"])
+SUMS = Elementwise.where(adds=True) | {"Sub", "BiasAdd"}
 MOST_TERMS = 12
 
 
 def distributed(product: Product, position: int) -> list[Product] | None:
-    """The products that one becomes if a factor that is a sum is multiplied out; or `None`."""
+    """The terms of a product after multiplying out one factor; `None` if that factor is no sum."""
     tensor, axes = product.factors[position]
-    op = tensor.op
-    if op.type not in SUMS or op.node_def.attr.get("data_format", "NHWC") != "NHWC":
+    signs = family_of(tensor.op).signs if tensor.op.type in SUMS else None
+    if signs is None:
         return None
     with contextlib.suppress(Decline):
         terms = []
-        for place, operand in enumerate(op.flat):
+        for sign, operand in zip(signs, tensor.op.flat, strict=True):
             term = product.copy()
             term.factors[position] = Factor(operand, term.operand_axes(sizes(operand), sizes(tensor), axes))
-            if op.type == "Sub" and place == 1:
-                term.scale = -term.scale
-            term.settle()
+            term.scale *= sign
+            term.drop_unused_labels()
             terms.append(opened(term))
         return terms
     return None
@@ -53,7 +53,7 @@ def addends(tensor: Tensor, read: Callable[[Product], Product] = opened) -> list
     return terms
 
 
-def in_order(product: Product, match: Match) -> Product:
+def with_sorted_factors(product: Product, match: Match) -> Product:
     """The product with its factors in the order that the search met them, so that equal ones look alike."""
     result = product.copy()
     result.factors.sort(key=lambda factor: _rank_of(factor.tensor, match))
@@ -69,7 +69,7 @@ def collected(terms: Iterable[Product], match: Match) -> list[Product]:
     """The terms of a sum in a fixed order, with like terms added up. One that cancels keeps the scale 0."""
     found: dict[Hashable, Product] = {}
     for term in terms:
-        term = in_order(term, match)
+        term = with_sorted_factors(term, match)
         if any(fill_of(factor.tensor) == 0 for factor in term.factors):
             term.scale = 0.0
         first = found.setdefault(term.key(), term)
@@ -93,7 +93,7 @@ def added_up(terms: Sequence[Product]) -> Tensor:
         if term.scale:
             positive = term.copy()
             positive.scale = abs(term.scale)
-            parts.append((unstretched(positive), term.scale < 0))
+            parts.append((lowered_unbroadcast(positive), term.scale < 0))
             spanned |= {at for at, axis in enumerate(term.output) if term.used_labels().intersection(axis)}
     parts.sort(key=lambda part: guessed_count(sizes(part[0])))
     total, is_negated = parts[0] if parts else (scalar(0, terms[0].dtype), False)

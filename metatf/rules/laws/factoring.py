@@ -1,4 +1,4 @@
-"""The laws of products and sums: regrouping, distributing, factoring and collecting."""
+"""The laws of sums: distributing, factoring and collecting. Greedy rules factor where that saves an op."""
 
 from __future__ import annotations
 
@@ -8,73 +8,30 @@ from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
-from metatf.extend import Tensor
+from metatf.extend import Tensor, value_key
+from metatf.guards import Guard, is_unshared
+from metatf.meta import mt, var
 from metatf.meta.terms.keys import is_same
-from metatf.rewriting import Decline, Law, Match
-from metatf.rules.laws.building import direction, example
-from metatf.rules.laws.lowering import as_einsum, lowered
-from metatf.rules.laws.notation import Axis, Factor, Product, labels_in
-from metatf.rules.laws.reading import ARITHMETIC, PRODUCTS, deep, opened, opened_at, readings, shallow
-from metatf.rules.laws.sums import MOST_TERMS, SUMS, added_up, addends, collected, distributed, in_order
-
-_SMALL, _LARGE = 2, 2**16
-_LAYERS = frozenset(["Conv2D"])
-"""These are read only as part of another product. Alone, their own kernels are the fastest."""
-
-
-def _guesses(product: Product) -> list[dict[int, int]]:
-    """The best order of a product depends on its open sizes: all may be small or large, or one large."""
-    labels = [label for label, size in product.sizes.items() if not isinstance(size, int)]
-    if not labels or len(product.factors) < 3:
-        return [{}]
-    alone = [{label: _LARGE} for label in labels if len(labels) > 1]
-    return [{}, dict.fromkeys(labels, _SMALL), dict.fromkeys(labels, _LARGE), *alone]
-
-
-@direction(
-    PRODUCTS - _LAYERS,
-    example(lambda a, b, c: tf.transpose(a) @ b @ c, (4, 3), (4, 5), (5, 1)),
-    example(lambda a, b: tf.linalg.trace(a @ b), (2, 3, 4), (4, 3)),
-    example(lambda a, w: tf.linalg.diag(w) @ a / 8, (3, 4), (3,)),
-    example(lambda a, b: tf.reduce_sum(a[:, None] * b, -1), (None, 3), (4, 3)),
-    example(lambda a, b: tf.reduce_mean(a @ b, 0), (None, 3), (3, 2)),
-    looks_into=PRODUCTS,
+from metatf.ops.families import Convolution, Family
+from metatf.patterns import any_of
+from metatf.rewriting import Decline, Law, Match, Rule
+from metatf.rules.definitions import applied, equation
+from metatf.rules.laws.building import direction, example, sizes
+from metatf.rules.laws.notation import DTYPES, Axis, Factor, Product, labels_in
+from metatf.rules.laws.reading import ARITHMETIC, PRODUCTS, deep, opened, opened_at, shallow
+from metatf.rules.laws.sums import (
+    MOST_TERMS,
+    SUMS,
+    added_up,
+    addends,
+    collected,
+    distributed,
 )
-def _regrouped(m: Match) -> Iterator[Tensor]:
-    known = m.memo.setdefault(_regrouped, {})
-    for reading in readings(m.root):
-        product = in_order(reading, m)
-        key = product.key(), product.scale
-        if key not in known:
-            known[key] = []
-            for guesses in _guesses(product):
-                with contextlib.suppress(Decline):
-                    known[key].append(lowered(product, guesses))
-        yield from known[key]
+from metatf.rules.precision import is_wide_float
+from metatf.rules.ranks import may_regroup
 
-
-regroup = Law.from_rules(_regrouped, name="regroup")
-"""`(a @ b) @ c` = `a @ (b @ c)`, `trace(a @ b)` = `sum(a * transpose(b))`, and every other equation between
-two spellings of one product in index notation."""
-
-
-@direction(["Sum"], example(lambda a, b: tf.reduce_sum(a * b, -1), (2, 3), (2, 3)), looks_into=["Mul"])
-def _as_einsum(m: Match) -> Iterator[Tensor]:
-    product = shallow(m.root)
-    inner = opened_at(product, 0) if len(product.factors) == 1 else None
-    if inner is not None and len(inner.factors) == 2 and inner.scale == 1 and not inner.averaged:
-        first, second = inner.factors
-        if {*first.labels} == {*second.labels} and not inner.used_labels() <= {*labels_in(inner.output)}:
-            yield as_einsum(inner)
-
-
-@direction(["Einsum"], example(lambda a, b: tf.einsum("...ij,kj->...ki", a, b), (2, 3, 4), (5, 4)))
-def _from_einsum(m: Match) -> Tensor:
-    return lowered(shallow(m.root))
-
-
-einsum = Law.from_rules(_as_einsum, _from_einsum, name="einsum")
-"""`sum(a * b, axes)` = `einsum(a, b)`. One op needs no memory for the product, and two may be vectorized."""
+_DISTRIBUTIVE = {"Mul", "RealDiv", "MatMul"}
+"""The ops in which a sum of results is the result for a sum of operands, however those broadcast."""
 
 
 def _multiplied_out(product: Product) -> list[Product]:
@@ -93,7 +50,7 @@ def _multiplied_out(product: Product) -> list[Product]:
 
 
 @direction(
-    ARITHMETIC - _LAYERS,
+    ARITHMETIC - Convolution.types,
     example(lambda a, b, c: a @ (b - c), (2, 3), (3, 4), (1, 4)),
     example(lambda a, b: tf.reduce_sum(tf.square(a[:, None] - b), -1), (2, 3), (4, 3)),
     looks_into=SUMS | PRODUCTS,
@@ -113,7 +70,7 @@ def _boundary(term: Product, position: int) -> list[int]:
 
 
 def _layout(term: Product, position: int) -> tuple[object, ...]:
-    """What two terms share if one factor has the same part in both."""
+    """A key that two terms share if the factor at `position` plays the same role in both."""
     labels = _boundary(term, position)
     axes = (*term.output, *term.factors[position].axes)
     return (
@@ -147,6 +104,20 @@ def _factored_out(group: Sequence[tuple[Product, int]]) -> Product:
     return Product(first.dtype, factors, first.output, {it: first.sizes[it] for it in rests[0][1]})
 
 
+def _with_common_operand(m: Match) -> Iterator[Tensor]:
+    """`f(x, a) ± f(x, b)` as `f(x, a ± b)`, for a product or a quotient `f`. It needs no ranks."""
+    if m.root.op.type not in ("Add", "AddV2", "Sub"):
+        return
+    left, right = (term.op for term in m.root.op.flat)
+    if left.type in _DISTRIBUTIVE and len({value_key(op, lambda it: it.dtype) for op in (left, right)}) == 1:
+        orders = [right.flat, right.flat[::-1]] if left.op_def.schema.commutative else [right.flat]
+        for theirs, at in itertools.product(orders, reversed(Family.of(left.type).linear_in)):
+            if is_same(left.flat[1 - at], theirs[1 - at]):
+                operands = list(left.flat)
+                operands[at] = applied(m.root.op, [left.flat[at], theirs[at]])
+                yield applied(left, operands)
+
+
 @direction(
     SUMS,
     example(lambda a, b, c: a @ b - a @ c, (None, 3), (3, 4), (3, 4)),
@@ -158,6 +129,8 @@ def _factored(m: Match) -> Iterator[Tensor]:
         term = opened(term)
         return (opened_at(term, 0) if len(term.factors) == 1 else None) or term
 
+    if m.root.dtype in DTYPES and sizes(m.root):
+        yield from _with_common_operand(m)
     seen = set()
     for read in once, deep:
         terms = [term for term in collected(addends(m.root, read), m) if term.scale]
@@ -180,6 +153,26 @@ def _factored(m: Match) -> Iterator[Tensor]:
 
 distribute = Law.from_rules(_distributed, _factored, name="distribute")
 """`a @ (b + c)` = `a @ b + a @ c`, for any product and any sum."""
+
+x, a, b = var("x"), var("a"), var("b")
+
+
+def _factoring(left: Tensor, right: Tensor, when: Guard, name: str) -> Rule:
+    """The greedy rule that factors `left ± right`. It pays if nothing else needs the two terms."""
+    return equation(any_of(left + right, left - right), _with_common_operand, when, name, pays=is_unshared)
+
+
+common_factor = _factoring(x * a, x * b, is_wide_float & may_regroup, name="common_factor")
+"""`x*a ± x*b` → `x * (a ± b)`. It saves a product."""
+
+common_divisor = _factoring(a / x, b / x, is_wide_float & may_regroup, name="common_divisor")
+"""`a/x ± b/x` → `(a ± b) / x`. It saves a division."""
+
+common_left_matrix = _factoring(mt.matmul(x, a), mt.matmul(x, b), is_wide_float, name="common_left_matrix")
+"""`x@a ± x@b` → `x @ (a ± b)`. It saves a matrix product."""
+
+common_right_matrix = _factoring(mt.matmul(a, x), mt.matmul(b, x), is_wide_float, name="common_right_matrix")
+"""`a@x ± b@x` → `(a ± b) @ x`. It saves a matrix product."""
 
 
 @direction(
