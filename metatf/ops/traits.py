@@ -1,4 +1,4 @@
-"""What is true of each op type: from its `OpDef` where that tells, and from lists otherwise."""
+"""State, control flow and memory of each op type: from its `OpDef` where that tells, else from lists."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import tensorflow as tf
 from tensorflow.core.framework.op_def_pb2 import OpDef
 
 from metatf import _tf
+from metatf.ops.synonyms import ALSO_COMMUTATIVE, HINT_ATTRS, versions_of  # noqa: F401
 
 
 def _names(text: str) -> frozenset[str]:
@@ -17,31 +18,7 @@ def _names(text: str) -> frozenset[str]:
 
 # Algebra.
 
-ALSO_COMMUTATIVE = _names("Add Maximum Minimum")
-"""`OpDef.is_commutative` leaves these out. `Add` commutes except on strings."""
-
-FAVOURS_FIRST_OPERAND = _names("Maximum Minimum")
-"""Commutative in value, but not in gradient: at a tie, all of it goes to the first operand."""
-
-ASSOCIATIVE = _names("Add AddV2 Mul Maximum Minimum LogicalAnd LogicalOr BitwiseAnd BitwiseOr BitwiseXor")
-
 SUMS = _names("Add AddV2 AddN")
-PRODUCTS = _names("Mul")
-
-VERSIONS = (
-    _names("Add AddV2"),
-    _names("BatchMatMul BatchMatMulV2 BatchMatMulV3"),
-    _names("BiasAdd BiasAddV1"),
-    _names("FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3"),
-    _names("FusedBatchNormGrad FusedBatchNormGradV2"),
-    _names("Inv Reciprocal"),
-)
-"""Ops that take the same inputs and mean the same. `Select` and `SelectV2` broadcast differently."""
-
-HINT_ATTRS = _names(
-    "use_cudnn_on_gpu grad_a grad_b grad_x grad_y parallel_iterations swap_memory a_is_sparse b_is_sparse"
-)
-"""Attrs that choose how an op runs, not what it computes."""
 
 # Shapes.
 
@@ -101,11 +78,6 @@ ALIASING = (
     )
 )
 """Ops whose output may be their input's own memory: the others hand it on when they have nothing to do."""
-
-ALLOCATING = (
-    SHAPE_PRESERVING | BROADCASTING | _names("BatchMatMulV2 DeepCopy Empty Fill MatMul Rank Shape Size")
-) - ALIASING
-"""Ops whose output is sure to have memory that nothing else uses."""
 
 IN_PLACE = _names("InplaceAdd InplaceSub InplaceUpdate _ParallelConcatUpdate")
 """Ops that overwrite their first input, although that is neither a reference nor a resource."""
@@ -200,8 +172,3 @@ RANDOM = frozenset(
     name for name in dir(tf.raw_ops) if (op_def := _tf.registered_op_def(name)) and _has_seeds(op_def)
 )
 """TensorFlow's own ops that have the trait `random`."""
-
-
-def versions_of(op_type: str) -> frozenset[str]:
-    """`op_type` and the other versions of that op."""
-    return next((family for family in VERSIONS if op_type in family), frozenset([op_type]))

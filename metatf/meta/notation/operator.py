@@ -27,6 +27,7 @@ from metatf.meta.terms.variables import LVAR_DEFAULTS, default_var, is_var, var
 from metatf.ops import traits, values
 from metatf.ops.library import MetaOpDefLibrary, argument_names, suggestion
 from metatf.ops.schema import Schema
+from metatf.ops.synonyms import HINT_ATTRS
 
 OpType: TypeAlias = TFlowMetaOpDef | OpDef | str | Var
 
@@ -87,7 +88,7 @@ def with_others(attr: Attrs, others: Mapping[str, object] | Var) -> Attrs:
     if isinstance(others, Attrs) and others.op_def != attr.op_def:
         theirs = others.schema
         for key, value in list(kept.items()):
-            says_nothing = key in traits.HINT_ATTRS or values.same(value, theirs.defaults.get(key))
+            says_nothing = key in HINT_ATTRS or values.same(value, theirs.defaults.get(key))
             if key[0] == "_" or key in theirs.inferred or (key not in attr.schema.attrs and says_nothing):
                 del kept[key]
     return Attrs(attr.op_def, Attrs.of(attr.op_def, kept).given | attr.given, attr.free.difference(kept))

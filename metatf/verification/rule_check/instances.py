@@ -19,10 +19,10 @@ from metatf.meta.terms.core import Op, Tensor, op_of
 from metatf.meta.terms.dtypes import constant, constant_value, type_problem, weak_attr, with_dtype
 from metatf.meta.terms.types import Attr, Input, Term
 from metatf.meta.terms.variables import is_form, is_var
-from metatf.ops import traits
 from metatf.ops.examples import Choices, Draft, Partner, Shape, Unfit, Want, fixed_dims
 from metatf.ops.families import Family
 from metatf.ops.sizes import Undecided
+from metatf.ops.synonyms import HINT_ATTRS, versions_of
 from metatf.rewriting.forms import AnyOf, Approx, Bind, Chain, Const, Form, OfType, ProductOf, Rest, SumOf
 from metatf.running.effects import changes_state, reaches_outside
 from metatf.verification.rule_check import trial_values
@@ -192,7 +192,7 @@ class _PatternDraft(Draft):
         attr = pattern.node_def if is_var(pattern.node_def) else pattern.node_def.attr
         self._rest = attr if is_var(attr) else attr.rest
         self._written = {} if is_var(attr) else {key: attr[key] for key in attr.given if key not in attr.free}
-        version = TFlowMetaOpDef(instance.random.choice(sorted(traits.versions_of(op_type))))
+        version = TFlowMetaOpDef(instance.random.choice(sorted(versions_of(op_type))))
         differs = instance.random.random() < 0.3 and self._written.keys() <= version.schema.attrs.keys()
         self._op_def = version if differs else TFlowMetaOpDef(op_type)
         super().__init__(self._op_def.schema, instance, want)
@@ -226,11 +226,7 @@ class _PatternDraft(Draft):
         if kind == "type":
             return [self._dtype_for(key)]
         is_seed = key in ("seed", "seed2")
-        if (
-            key in traits.HINT_ATTRS
-            or is_seed
-            or (default and kind not in ("bool", "float", "int", "string"))
-        ):
+        if key in HINT_ATTRS or is_seed or (default and kind not in ("bool", "float", "int", "string")):
             return default
         least = definition.minimum if definition.has_minimum else -1 if "axis" in key else 0
         choices: Mapping[str, list[Attr]] = {
