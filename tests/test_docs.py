@@ -1,4 +1,4 @@
-"""Runs every example in the README, the docs and `examples/`.
+"""Runs every example in the README, CONTRIBUTING.md, the docs and `examples/`.
 
 A page's `python` blocks run in order, in one namespace and an empty folder. A `text` block that directly
 follows one is its output. In a `console` block, each `$ metatf ...` line runs, and the lines below it are its
@@ -12,10 +12,11 @@ import shutil
 
 import pytest
 
+from metatf.ops.families import Family
 from tests.command import run_command
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^```(python|console)\n(.*?)^```\n(?:\n*```text\n(.*?)^```$)?", re.DOTALL | re.MULTILINE)
 INCLUDE = re.compile(r'^--8<-- "(.*)"\n', re.MULTILINE)
 RADON = ROOT.parent / "shared/data/posteriordb/radon_mn.json"
@@ -38,9 +39,13 @@ def run_commands(block):
 
 @pytest.fixture(autouse=True)
 def as_a_new_program(tmp_path, monkeypatch):
-    """An empty folder to work in."""
+    """An empty folder to work in, and no op families but the shipped ones."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("COLUMNS", "100")
+    shipped = set(Family.types)
+    yield
+    for op_type in set(Family.types) - shipped:
+        Family.unregister(op_type)
 
 
 @pytest.mark.filterwarnings("ignore::metatf.errors.RewriteWarning")
