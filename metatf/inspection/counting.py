@@ -78,7 +78,7 @@ class CostCounter:
     def _walk(
         self, roots: Sequence[Value], known: dict[int, list[_Abstract]], outer: tuple[str, ...]
     ) -> list[_Abstract]:
-        """CostCounter the ops behind `roots`, and return what is known of the roots that are tensors."""
+        """Count the ops behind `roots`, and return what is known of the roots that are tensors."""
 
         def of(tensor: Tensor) -> _Abstract:
             outputs, index = known[id(tensor.op)], tensor.value_index

@@ -109,7 +109,7 @@ def _with_si_prefix(figure: int) -> str:
 
 @rare_collections()
 def summary(target: Target, signature: str | None = None) -> Summary:
-    """CostCounter the parameters that one run of `target` uses, and its FLOPs. Nothing is run.
+    """Count the parameters that one run of `target` uses, and its FLOPs. Nothing is run.
 
     Each open size of an input counts as 1: use `set_shapes` first for others. A conditional counts as its
     costliest branch.

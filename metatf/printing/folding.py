@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from metatf.printing.nodes import OpNode
 
 _MAX_PARTS_OPENED = 12
-"""A stretch of more scopes or ops than this is cut in two, rather than opened in one unit."""
+"""A stretch of more scopes or ops than this is cut in two, rather than opened at once."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -58,7 +58,7 @@ def fold(nodes: Sequence[OpNode], limit: int) -> list[Box]:
     done: list[Box] = []
     sizes: dict[Box, int] = {}
     queue: list[tuple[bool, int, int, Box]] = []
-    tie_breakers = itertools.count()
+    serials = itertools.count()
 
     def add(box: Box) -> None:
         inside = box.main_nodes
@@ -66,9 +66,7 @@ def fold(nodes: Sequence[OpNode], limit: int) -> list[Box]:
         if len(inside) == 1:
             done.append(box)
         else:
-            heapq.heappush(
-                queue, (not any(node.mark for node in inside), -len(inside), next(tie_breakers), box)
-            )
+            heapq.heappush(queue, (not any(node.mark for node in inside), -len(inside), next(serials), box))
 
     # Start with one box, and open the largest while there is room.
     add(Box((), [units]))

@@ -55,14 +55,17 @@ class TypeLabels(NamedTuple):
         label = self.nodes.get((instance.frame.body.function, instance.op.name))
         return label or self.types.get(written or "") or self.types.get(instance.op.type) or written
 
+    def of_kernel(self, kernel_type: str) -> str:
+        plain = _ONEDNN.sub("", kernel_type)
+        return self.types.get(plain, plain)
+
 
 def attribute(kernels: Sequence[Kernel], tree: CallTree, labels: TypeLabels) -> list[Attribution]:
     """The attribution of each kernel. `kernels` must be sorted by their starts."""
     located = _locate({(kernel.node, kernel.type): None for kernel in kernels}, tree)
     ran = {instance.name for instances in located.values() for instance in instances}
-    attributions = {
-        key: _attribution(*key, instances, tree, labels, ran) for key, instances in located.items()
-    }
+    attributor = _Attributor(tree, labels, ran)
+    attributions = {key: attributor.of(*key, instances) for key, instances in located.items()}
     # What `rename_type` wraps in a function runs as two kernels: the call, and one named as the function.
     calls: defaultdict[str, deque[Attribution]] = defaultdict(deque)
     result = []
@@ -110,75 +113,66 @@ def _is_compiled(kernel_type: str, instance: OpInstance) -> bool:
     return kernel_type in (XLA, "_XlaCompile", "_XlaRun") or bool(is_marked)
 
 
-def _attribution(
-    node: str,
-    kernel_type: str,
-    instances: list[OpInstance],
-    tree: CallTree,
-    labels: TypeLabels,
-    ran: Container[str],
-) -> Attribution:
-    if not instances:
-        if _TRANSFER.fullmatch(kernel_type) or (kernel_type in _RUNTIME_TYPES and node != kernel_type):
-            return Attribution(RUNTIME, RUNTIME, f"{RUNTIME}/")
-        plain = _ONEDNN.sub("", kernel_type)
-        return Attribution(node, labels.types.get(plain, plain), node)
-    types = dict.fromkeys(_type_of(kernel_type, instance, tree, labels, ran) for instance in instances)
-    name, path = (instances[0].name, instances[0].path) if len(instances) == 1 else (node, node)
-    return Attribution(name, "|".join(types), path)
+class _Attributor(NamedTuple):
+    """Names the kernels of one trace. `ran` holds the names of the ops that have a kernel of their own."""
 
+    tree: CallTree
+    labels: TypeLabels
+    ran: Container[str]
 
-def _type_of(
-    kernel_type: str, instance: OpInstance, tree: CallTree, labels: TypeLabels, ran: Container[str]
-) -> str:
-    if _is_compiled(kernel_type, instance):
-        return labels.of(instance) or XLA
-    if _is_plain(kernel_type, instance):
-        return labels.of(instance) or instance.op.type
-    parts = _parts(kernel_type, instance, tree, ran, _POSSIBLE_PARTS.get(kernel_type))
-    # Grappler may have made the fused ops out of others, such as a `Log1p` out of a sum and a `Log`.
-    if len(parts) < 2 and kernel_type in _POSSIBLE_PARTS:
-        parts = _parts(kernel_type, instance, tree, ran, None)
-    if len(parts) > 1:
-        return "+".join(labels.of(part) or part.op.type for part in parts)
-    plain = _ONEDNN.sub("", kernel_type)  # Grappler put another op in its instance
-    return labels.of(instance) or labels.types.get(plain, plain)
+    def of(self, node: str, kernel_type: str, candidates: list[OpInstance]) -> Attribution:
+        if not candidates:
+            if _TRANSFER.fullmatch(kernel_type) or (kernel_type in _RUNTIME_TYPES and node != kernel_type):
+                return Attribution(RUNTIME, RUNTIME, f"{RUNTIME}/")
+            return Attribution(node, self.labels.of_kernel(kernel_type), node)
+        types = dict.fromkeys(self._type(kernel_type, instance) for instance in candidates)
+        name, path = (candidates[0].name, candidates[0].path) if len(candidates) == 1 else (node, node)
+        return Attribution(name, "|".join(types), path)
 
+    def _type(self, kernel_type: str, instance: OpInstance) -> str:
+        label = self.labels.of(instance)
+        if _is_compiled(kernel_type, instance):
+            return label or XLA
+        if _is_plain(kernel_type, instance):
+            return label or instance.op.type
+        parts = self._parts(kernel_type, instance, _POSSIBLE_PARTS.get(kernel_type))
+        # Grappler may have made the fused ops out of others, such as a `Log1p` out of a sum and a `Log`.
+        if len(parts) < 2 and kernel_type in _POSSIBLE_PARTS:
+            parts = self._parts(kernel_type, instance, None)
+        if len(parts) > 1:
+            return "+".join(self.labels.of(part) or part.op.type for part in parts)
+        return label or self.labels.of_kernel(kernel_type)  # Grappler replaced the op by another
 
-def _parts(
-    kernel_type: str, last: OpInstance, tree: CallTree, ran: Container[str], allowed: Container[str] | None
-) -> list[OpInstance]:
-    """The ops that are fused into a kernel, inputs first. The trace names only the `last` of them.
+    def _parts(self, kernel_type: str, last: OpInstance, allowed: Container[str] | None) -> list[OpInstance]:
+        """The ops that are fused into a kernel, inputs first. The trace names only the `last` of them.
 
-    The candidates are the ops before it that ran no kernel of their own. Folded constants and merged
-    duplicates ran none either, so a part must also follow a *head*: an op that the kernel's type mentions, as
-    `_FusedMatMul` mentions `MatMul`. Without a head, it must follow a value that some other kernel computed.
-    """
-    heads: dict[str, str] = {}
-    sources: set[str] = set()
-    inputs: dict[str, list[str]] = {}
-    found = {last.name: last}
-    pending = [(last, False)]
-    for instance, is_past_head in pending:
-        op_type = instance.op.type
-        is_head = (
-            _mentions(kernel_type, op_type) and heads.setdefault(op_type, instance.name) == instance.name
-        )
-        if is_past_head and not is_head:
-            continue
-        producers = [tree.producer(instance.frame, tensor) for tensor in instance.op.flat]
-        inputs[instance.name] = [producer.name for producer in producers]
-        for producer in producers:
-            may_join = allowed is None or producer.op.type in allowed
-            if producer.name in ran or not (may_join and producer.op.op_def.schema.pure):
-                sources.add(instance.name)
-            elif producer.name not in found and len(found) < _MAX_PARTS:
-                found[producer.name] = producer
-                pending.append((producer, is_head))
-    starts = heads.values() or (sources if kernel_type.startswith("_") else ())
-    parts = set(reachable(starts, lambda part: [name for name in inputs if part in inputs[name]], key=str))
-    graph = {name: [other for other in inputs[name] if other in parts] for name in found if name in parts}
-    return [found[name] for name in graphlib.TopologicalSorter(graph).static_order()]
+        The candidates are the ops before it that ran no kernel of their own. Folded constants and merged
+        duplicates ran none either, so a part must also follow a *head*: an op that the kernel's type
+        mentions. Without a head, it must follow a value that some other kernel computed.
+        """
+        heads: dict[str, str] = {}
+        sources: set[str] = set()
+        inputs: dict[str, list[str]] = {}
+        found = {last.name: last}
+        pending = [(last, False)]
+        for part, is_past_head in pending:
+            op_type = part.op.type
+            is_head = _mentions(kernel_type, op_type) and heads.setdefault(op_type, part.name) == part.name
+            if is_past_head and not is_head:
+                continue
+            producers = [self.tree.producer(part.frame, tensor) for tensor in part.op.flat]
+            inputs[part.name] = [producer.name for producer in producers]
+            for producer in producers:
+                may_join = allowed is None or producer.op.type in allowed
+                if producer.name in self.ran or not (may_join and producer.op.op_def.schema.pure):
+                    sources.add(part.name)
+                elif producer.name not in found and len(found) < _MAX_PARTS:
+                    found[producer.name] = producer
+                    pending.append((producer, is_head))
+        starts = heads.values() or (sources if kernel_type.startswith("_") else ())
+        parts = set(reachable(starts, lambda name: [it for it in inputs if name in inputs[it]], key=str))
+        graph = {name: [other for other in inputs[name] if other in parts] for name in found if name in parts}
+        return [found[name] for name in graphlib.TopologicalSorter(graph).static_order()]
 
 
 def _mentions(kernel_type: str, op_type: str) -> bool:
