@@ -9,11 +9,10 @@ from collections.abc import Sequence
 
 import graphviz
 
-from metatf._text import listed
 from metatf.errors import SaveError, TargetError, printable
 from metatf.graph.files.atomic import replacing
 from metatf.ops import traits
-from metatf.ops.families import Contraction, Convolution, Family, TransposedConvolution
+from metatf.ops.families import Contraction, Convolution, Family, ShapeReader, TransposedConvolution
 from metatf.printing.folding import Box, common_prefix, fold
 from metatf.printing.nodes import OpNode
 
@@ -35,6 +34,7 @@ COLOURS = {
 }
 _EDGE_STYLES = {"data": "solid", "loop": "solid", "control": "dashed", "call": "dotted"}
 _HEAVY = Contraction.types | Convolution.types | TransposedConvolution.types
+_TRIVIAL = Family.where(keeps_order=True) | ShapeReader.types | {"Cast", "Const", "NoOp", "Placeholder"}
 _LONGEST_LINE = 60
 _DEEPEST_SCOPE = 8
 """Scopes nest no deeper than this in a picture. The rest of a name goes in its box."""
@@ -132,7 +132,7 @@ def _box_attributes(box: Box, depth: int) -> dict[str, str]:
     else:
         counted = Counter(node.title for node in main_nodes)
         types = sorted(counted, key=lambda name: (_importance(name), -counted[name]))
-        contents = listed((f"{counted[name]} {name}" for name in types), 4)
+        contents = ", ".join(f"{counted[name]} {name}" for name in types[:4]) + (", ..." if types[4:] else "")
         counts = ", ".join([f"{len(nodes):,} ops", *(f"{count:,} {mark}" for mark, count in marks.items())])
         last = f"to {names[1]}" if len(names) > 1 and names[1] else ""
         text = label(names[0] or "ops", [last, counts, contents, main_nodes[-1].detail()])
@@ -144,8 +144,8 @@ def _box_attributes(box: Box, depth: int) -> dict[str, str]:
 
 
 def _importance(op_type: str) -> int:
-    """The rank of an op type in a folded box: products first, and last the ops that do no arithmetic."""
-    return 0 if op_type in _HEAVY else 2 if Family.of(op_type).flops_per_element == 0 else 1
+    """The rank of an op type in a folded box: products first, and copies, casts and constants last."""
+    return 0 if op_type in _HEAVY else 2 if op_type in _TRIVIAL else 1
 
 
 def _add_edges(dot: graphviz.Digraph, boxes: list[Box]) -> None:

@@ -16,7 +16,7 @@ from metatf.meta.convert.conversion import metatize
 from metatf.meta.terms import loops
 from metatf.meta.terms.attrs import LABEL
 from metatf.meta.terms.collector import rare_collections
-from metatf.meta.terms.core import Op, Tensor, Value, attrs_of, make_tensor, op_of
+from metatf.meta.terms.core import Op, Tensor, attrs_of, make_tensor, op_of
 from metatf.meta.terms.printer import attr_keyword
 from metatf.meta.terms.traversal import postorder
 from metatf.meta.terms.types import Term
@@ -118,14 +118,14 @@ def tf_dprint(
                 called += list(printer._printed.values())[seen:]
 
 
-def _distinct(values: Sequence[Value]) -> list[Value]:
-    """One value for each op: its first, at the position of its last."""
-    return list({id(op_of(value) or value): value for value in reversed(values)}.values())[::-1]
+def _distinct(values: Sequence[Term], by_output: bool = False) -> list[Term]:
+    """One value for each op, or for each of its outputs: the first, at the position of the last."""
+    keys = [(id(op_of(it) or it), by_output and getattr(it, "value_index", 0)) for it in values]
+    return list(dict(zip(reversed(keys), reversed(values), strict=True)).values())[::-1]
 
 
 def _print_tree(roots: Sequence[Term], printer: TFlowPrinter) -> None:
-    roots = [metatize(root) for root in roots]
-    roots = list({(id(op_of(it) or it), getattr(it, "value_index", 0)): it for it in roots}.values())
+    roots = _distinct(list(map(metatize, roots)), by_output=True)
     by_name: dict[str, Op] = {}
     pending: list[Term | str | None] = [*reversed(roots)]  # `None` ends a level
     while pending:

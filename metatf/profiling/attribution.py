@@ -12,6 +12,7 @@ from metatf.meta.terms.attrs import LABEL
 from metatf.meta.terms.traversal import reachable
 from metatf.ops import traits
 from metatf.ops.families import UNARY
+from metatf.ops.synonyms import versions_of
 from metatf.profiling.call_tree import CallTree, OpInstance
 from metatf.profiling.kernels import XLA, Kernel
 
@@ -105,7 +106,7 @@ def _locate(kernels: Iterable[tuple[str, str]], tree: CallTree) -> dict[tuple[st
 def _is_plain(kernel_type: str, instance: OpInstance) -> bool:
     """Whether a kernel runs just the op as it is written, neither fused nor replaced."""
     plain = _ONEDNN.sub("", kernel_type).partition("_specialized_for_")[0]
-    return plain.lstrip("_") in traits.versions_of(instance.op.type.lstrip("_"))
+    return plain.lstrip("_") in versions_of(instance.op.type.lstrip("_"))
 
 
 def _is_compiled(kernel_type: str, instance: OpInstance) -> bool:

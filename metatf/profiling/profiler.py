@@ -17,7 +17,7 @@ from metatf.meta.convert.writing import Names
 from metatf.meta.terms.attrs import LABEL
 from metatf.meta.terms.core import op_of
 from metatf.meta.terms.types import Term
-from metatf.ops import traits
+from metatf.ops.synonyms import versions_of
 from metatf.profiling.attribution import TypeLabels, attribute
 from metatf.profiling.call_tree import CallTree
 from metatf.profiling.callbacks import internal_callback
@@ -147,8 +147,8 @@ def _labels(
         if isinstance(key, str):
             op_type = key if key in present else TFlowMetaOperator.get_metaopdef(key).name
             exact[op_type] = label
-            versions |= dict.fromkeys(traits.versions_of(op_type), label)
-            is_used = not present.isdisjoint(traits.versions_of(op_type))
+            versions |= dict.fromkeys(versions_of(op_type), label)
+            is_used = not present.isdisjoint(versions_of(op_type))
         else:
             matches = find(target, key) if ops else []
             nodes = {(m.function, op_of(root).name): label for m in matches for root in m.roots} | nodes

@@ -19,6 +19,7 @@ def test_no_two_terms_print_alike():
         *(mt.matmul(p, q, transpose_a=flag).base_operator for flag in (True, False)),
         *(mt.cast(x, dtype) for dtype in (tf.int32, tf.int64)),
         *(mt(value) for value in (np.float32(2), np.float64(2), np.int32(2), np.int64(2), "a b", "a  b")),
+        *(mt.StringLength("a" * 300 + last) for last in "bc"),
         *(mt(np.array([1 + step])) for step in (1e-10, 2e-10)),
         *(mt(np.full(dims, value)) for dims in ([20], [4, 5], [5000]) for value in (1.0, 2.0)),
         *(mt.addn([x] * 9 + [last]) for last in (x, y)),

@@ -15,9 +15,10 @@ from unification import Var
 from metatf.errors import TermError
 from metatf.meta.terms.symbol import Dims, TFlowMetaOpDef, TFlowMetaTensorShape, dims_in
 from metatf.meta.terms.variables import is_var
-from metatf.ops import traits, values
+from metatf.ops import values
 from metatf.ops.library import suggestion
 from metatf.ops.schema import Schema
+from metatf.ops.synonyms import HINT_ATTRS
 from metatf.ops.values import Attr, FunctionRef
 
 SHAPE_HINT = "_output_shapes"
@@ -217,7 +218,7 @@ class Attrs(Mapping[str, Any]):
 
     def settings(self) -> list[str]:
         """The attrs that say what the op computes, less defaults and those that its inputs decide."""
-        ignored = self.schema.inferred | traits.HINT_ATTRS
+        ignored = self.schema.inferred | HINT_ATTRS
         keys = [key for key in self if not key.startswith("_") and key not in ignored]
         return [key for key in keys if not values.same(self[key], self.schema.defaults.get(key))]
 

@@ -46,7 +46,7 @@ class Printer:
         """The text of each term. One name means one operand in all of them."""
         for op in postorder(self.terms, self.is_leaf):
             operands = list(map(self.operand, op.flat))
-            self._texts[id(op)] = self.constant(op) or self.shortened(op, self.call(op, operands))
+            self._texts[id(op)] = self.shortened(op, self.constant(op) or self.call(op, operands))
         return [printable(self.operand(term)) for term in self.terms]
 
     def operand(self, term: Term) -> str:
