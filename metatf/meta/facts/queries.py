@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from metatf.meta.facts.inference import are_fixed, infer, output_of, recorded_shapes
@@ -54,8 +56,8 @@ def facts_of_outputs(root: Op) -> tuple[Facts, ...]:
     return root.facts
 
 
-def family_of(op: Op) -> Family:
-    """An op as its family decodes it, with the facts of its operands and results.
+def family_of(op: Op) -> Any:
+    """An op as its `Family` decodes it. The fields depend on the family, but all have the op's facts.
 
     That infers those facts. To ask only about the op's type, use a family's `types`, or `Family.of`.
     """

@@ -129,7 +129,7 @@ class Contraction(Family):
         return mt.Einsum(list(operands), equation=f"{','.join(inputs)}->{output}")
 
     @staticmethod
-    def matmul(mt: Any, a: Any, b: Any, transposed: Sequence[bool], is_batched: bool) -> Any:
+    def matmul(mt: Any, a: Any, b: Any, transposed: Sequence[Any], is_batched: bool) -> Any:
         """The matrix product of two terms, built by `mt`. A batched one conjugates what it transposes."""
         if is_batched:
             return mt.BatchMatMulV2(a, b, adj_x=transposed[0], adj_y=transposed[1])
