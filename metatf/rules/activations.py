@@ -7,13 +7,13 @@ import math
 import numpy as np
 import tensorflow as tf
 
-from metatf.extend import Tensor, identity_of, postorder
+from metatf.extend import Tensor, identity_of, rebuilt
 from metatf.guards import No, guard, has_dtype, is_float
 from metatf.meta import mt, var
 from metatf.meta.terms.types import TensorTerm
 from metatf.patterns import any_of, approx, bind, const
 from metatf.rewriting import Match, rule
-from metatf.rules.definitions import applied, equation
+from metatf.rules.definitions import equation
 from metatf.rules.rounding import tolerable_ratio
 
 x, h, dense, product, w, b, attrs = map(var, ["x", "h", "dense", "product", "w", "b", "attrs"])
@@ -47,11 +47,8 @@ def is_the_only_use(m: Match) -> bool:
 def activation_earlier(m: Match) -> Tensor:
     """`gelu(reshape(x @ w + b))` → `reshape(gelu(x @ w + b))`, and so for `relu`, `relu6` and `elu`. A dense
     layer over a sequence ends in a reshape, which keeps its activation from being fused."""
-    reshape = m[h].op
-    copies = {id(reshape): m[dense]}
-    for op in postorder([m.root], lambda op: op is reshape or not any(op is own for own in m.ops)):
-        copies[id(op)] = applied(op, [copies.get(id(tensor.op), tensor) for tensor in op.flat])
-    return mt.reshape(copies[id(m.root.op)], reshape.flat[1])
+    (activated,) = rebuilt([m.root], [(m[h], m[dense])], keep_shapes=False)
+    return mt.reshape(activated, m[h].op.flat[1])
 
 
 @guard

@@ -8,7 +8,6 @@ import tensorflow as tf
 
 from metatf.extend import Body, Op, Tensor, same_shape
 from metatf.graph.program.branches import bypasses
-from metatf.graph.program.replacing import Plan
 from metatf.meta import mt, var
 from metatf.meta.facts import covers, fill_of
 from metatf.meta.terms.core import with_node
@@ -44,7 +43,7 @@ constant_branch = Rule.from_plan(
 `training` is a constant."""
 
 
-def specialize_calls(body: Body, functions: Functions) -> Iterator[Plan]:
+def specialize_calls(body: Body, functions: Functions) -> Iterator[list[tuple[Op, Op]]]:
     for op in body.callers:
         if (specialized := functions.specialized(op)) is not None:
             yield [(op, specialized)]
@@ -97,7 +96,7 @@ def constant_select(m: Match) -> Tensor | None:
     return chosen if keeps_shape or (covers(chosen, other) and covers(chosen, m[condition])) else None
 
 
-def drop_idle_waits(body: Body, functions: Functions) -> Iterator[Plan]:
+def drop_idle_waits(body: Body, functions: Functions) -> Iterator[list[tuple[Op, Op]]]:
     if not any(op.control_inputs for op in body.ops):
         return
     idle: set[int] = set()

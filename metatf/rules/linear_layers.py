@@ -23,7 +23,6 @@ from metatf.rules.rounding import as_offset, rescaled
 
 x, w = var("x"), var("w")
 
-PLAIN_2D = Convolution.where(spatial_rank=2, is_depthwise=False)
 _LAYERS = Contraction.types | Convolution.types | TransposedConvolution.types
 
 
@@ -71,13 +70,6 @@ class LinearLayer:
     @property
     def is_depthwise(self) -> bool:
         return isinstance(self.family, Convolution) and self.family.is_depthwise
-
-    @property
-    def takes_a_bias(self) -> bool:
-        """Whether TensorFlow is sure to survive fusing a bias into the layer."""
-        if self.op.type in PLAIN_2D:
-            return self.family.is_grouped is False
-        return not (isinstance(self.family, Convolution) and self.family.fails_when_fused)
 
     @property
     def channel_axes(self) -> list[int | None]:
@@ -163,7 +155,7 @@ class LinearLayer:
     def plus(self, output: Tensor, shift: np.ndarray) -> Tensor | None:
         """`output` plus a constant that broadcasts into it: a `BiasAdd`, if there is one per channel."""
         rounded, dims = self.offset(shift), self.op.outputs[0].shape.dims
-        if rounded is None or not self.takes_a_bias or dims is None:
+        if rounded is None or dims is None:
             return None
         channels_first = self.family.channels_first
         vector, channels = self.per_channel(rounded), dims[1 if channels_first else -1] if dims else None

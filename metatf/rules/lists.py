@@ -8,7 +8,6 @@ from metatf.rules import (
     cancellation,
     casts,
     exponentials,
-    fusion,
     input_scaling,
     layout,
     linear_algebra,
@@ -27,11 +26,11 @@ from metatf.rules import (
 from metatf.rules.definitions import rules_in
 from metatf.rules.laws import factoring, regrouping, selection
 
-SIMPLIFY: list[Rule] = rules_in(neutral, layout, casts, fusion, redundancy, branches)
+SIMPLIFY: list[Rule] = rules_in(neutral, layout, casts, redundancy, branches)
 """Removes ops and changes no value, `nan` and `inf` included. -0.0 and subnormal numbers count as 0,
 and a matrix product may sum in any order."""
 
-ALGEBRA: list[Rule] = rules_in(cancellation, exponentials, powers, factoring, regrouping, fusion)
+ALGEBRA: list[Rule] = rules_in(cancellation, exponentials, powers, factoring, regrouping)
 """Identities of real numbers. They may change rounding, and results at or beyond the edge of a domain."""
 
 STABILIZE: list[Rule] = [

@@ -365,6 +365,4 @@ def compiled_call(m: Match) -> Tensor | None:
         if not is_plain and op.type not in ("NoOp", "Placeholder", "ReadVariableOp"):
             return None
     arguments = [op.outputs[0] for op in function.arguments]
-    (result,) = rebuilt(function.results, list(zip(arguments, call.flat, strict=True)))
-    # Without oneDNN, TensorFlow fails on a convolution in groups that it has fused with the bias after it.
-    return mt.ensureshape(result, shape=m.root.shape.dims)
+    return rebuilt(function.results, zip(arguments, call.flat, strict=True))[0]

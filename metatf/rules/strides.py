@@ -8,14 +8,16 @@ from metatf.extend import Tensor
 from metatf.guards import guard, has_shape, is_float, is_unshared
 from metatf.meta import mt, var
 from metatf.meta.terms.types import TensorTerm
+from metatf.ops.families import Convolution
 from metatf.patterns import any_of, bind
 from metatf.rewriting import Match, rule
-from metatf.rules.linear_layers import PLAIN_2D, LinearLayer, convolution, x
+from metatf.rules.linear_layers import LinearLayer, convolution, x
 from metatf.rules.padding import takes_explicit_padding
 
 y, b, source, convolved, strides = map(var, ["y", "b", "source", "convolved", "strides"])
 
 ONES = (1, 1, 1, 1)
+PLAIN_2D = Convolution.where(spatial_rank=2, is_depthwise=False)
 
 
 def sampled(image: TensorTerm, steps: Sequence[int] | TensorTerm = strides) -> Tensor:
@@ -86,8 +88,8 @@ UNSTRIDED = convolution(x, PLAIN_2D, strides=ONES, padding=var(), explicit_paddi
 def stride_into_layer(m: Match) -> Tensor | None:
     """`conv(x, w)[:, ::2, ::2]` → `conv(x, w, strides=2)`. It is a quarter of the work."""
     layer = LinearLayer.at(m[convolved])
-    if layer is None or not layer.takes_a_bias:
-        return None  # the pool may be all that keeps a bias from being fused
+    if layer is None:
+        return None
     if is_pointwise(layer):
         return layer.over(sampled(m[x], m[strides]))
     if layer.family.padding != "SAME":

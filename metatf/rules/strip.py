@@ -7,7 +7,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from metatf.extend import Body, Op, op_of, value_of
-from metatf.graph.program.replacing import Plan
 from metatf.meta import mt, var
 from metatf.meta.convert.function_defs import called_function
 from metatf.meta.terms.keys import is_same
@@ -90,7 +89,7 @@ def is_generator_step(op: Op) -> bool:
     return is_own_value and step is not None and step.tolist() == [0, 1]
 
 
-def drop_unused_steps(body: Body, functions: Functions) -> Iterator[Plan]:
+def drop_unused_steps(body: Body, functions: Functions) -> Iterator[list[tuple[Op, Op]]]:
     steps = {id(op): op for op in body.ops if is_generator_step(op)}
     if not steps:
         return

@@ -160,8 +160,6 @@ def spoils_an_exact_difference(layer: LinearLayer, affine: ScaleShift) -> bool:
 
 def _changed(m: Match, layer: LinearLayer, affine: ScaleShift) -> Tensor | None:
     output = layer.op.outputs[0]
-    if not layer.takes_a_bias:
-        return None  # even a scale alone may be all that keeps a later bias from being fused
     if spoils_an_exact_difference(layer, affine):
         return None
     if affine.scale is not None:

@@ -75,9 +75,9 @@ def test_a_fused_batch_norm_becomes_a_bias(kind):
     assert result.ops["BiasAdd"] == 1 and result.ops.total() == 2
 
 
-def test_a_grouped_convolution_gets_no_bias_for_the_fused_kernel_to_raise_on():
+def test_a_grouped_convolution_takes_a_batch_norm_but_is_not_fused_with_its_bias():
     result = inferred(lambda x: nn.relu(spelt_out_norm(conv(x * 2.0))), normal(2, 5, 5, 8))
-    assert "BiasAdd" not in result.ops
+    assert result.ops == {"Conv2D": 1, "Pack": 1, "Unpack": 1, "BiasAdd": 1, "Relu": 1}
 
 
 @pytest.mark.parametrize(
@@ -151,9 +151,9 @@ def test_padding_joins_a_convolution(layer, window, stride, pads):
     assert ("Pad" not in inferred(build, normal(1, 8, 8, 4)).ops) == (is_explicit or is_same)
 
 
-def test_an_explicitly_padded_depthwise_convolution_gets_no_bias_for_grappler_to_abort_on():
+def test_an_explicitly_padded_depthwise_convolution_is_not_fused_with_the_bias_that_it_takes():
     result = inferred(lambda x: nn.relu(spelt_out_norm(depthwise(x, stride=2, padding=RING))), IMAGE)
-    assert result.ops["Mul"] == 1 and "BiasAdd" not in result.ops
+    assert result.ops == {"DepthwiseConv2dNative": 1, "Pack": 1, "Unpack": 1, "BiasAdd": 1, "Relu": 1}
 
 
 @pytest.mark.parametrize(("window", "size"), [(3, 8), (3, 7), (2, 8), (4, 7)])

@@ -71,7 +71,15 @@ class Product:
         return product
 
     def copy(self) -> Product:
-        return dataclasses.replace(self, factors=[*self.factors], sizes={**self.sizes})
+        return Product(
+            self.dtype,
+            [*self.factors],
+            self.output,
+            {**self.sizes},
+            self.scale,
+            self.averaged,
+            self.labels_units,
+        )
 
     def new_axis(self, *equal_sizes: Size) -> Axis:
         """An axis with a new label. Its size is the first of `equal_sizes`, or a number among them."""

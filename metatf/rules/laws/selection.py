@@ -15,6 +15,7 @@ from metatf.guards import is_float
 from metatf.meta import mt
 from metatf.meta.facts import Size, family_of
 from metatf.ops.families import (
+    Contraction,
     Convolution,
     DiagonalPart,
     Elementwise,
@@ -163,6 +164,9 @@ def _axes_to_pick(source: Tensor, axis: int, pick: Pick) -> list[int | None] | N
 def _pushed(source: Tensor, axis: int, pick: Pick) -> Tensor:
     """What a pick keeps of an op's result, computed from what it keeps of the operands."""
     op, family = source.op, family_of(source.op)
+    if op.type in Contraction.types:
+        with contextlib.suppress(Decline):  # index notation finds the fastest kernel for the new shapes
+            return _through_product(source, axis, pick)
     if (axes := _axes_to_pick(source, axis, pick)) is not None:
         return applied(op, _operands(op, axes, lambda operand, own: picked(operand, own, pick)))
     if isinstance(pick, PerExample) and family.is_elementwise:
