@@ -3,8 +3,7 @@
 These names are supported, like those of `metatf` itself.
 """
 
-from metatf.graph.program.body import Body, tidied
-from metatf.graph.program.passes import Editor, map_ops
+from metatf.graph.program.body import Body, Editor, map_ops, tidied
 from metatf.graph.program.places import Place
 from metatf.graph.program.program import Program, Signature
 from metatf.graph.targets.kinds import bodies_of, edit, map_bodies, programs_of

@@ -17,7 +17,6 @@ from metatf.cli import loading, options
 from metatf.cli.pattern_text import parse_pattern
 from metatf.cli.terminal import CommandError, Terminal
 from metatf.graph import TFlowMetaGraph, find_variables
-from metatf.graph.surgery.queries import trainable_flags
 from metatf.graph.targets.kinds import bodies_of
 from metatf.meta import TFlowMetaTensorShape
 from metatf.meta.terms import loops
@@ -193,7 +192,8 @@ def variables(terminal: Terminal, graph: TFlowMetaGraph, node: str | None, train
     if node is not None:
         reached = {term.name for term in find_variables(graph[node])}
         found = [term for term in found if term.name in reached]
-    flags, words = trainable_flags(graph), {True: "yes", False: "no", None: "not recorded"}
+    flags = {name: each.trainable for name, each in graph.state.variables.items()}
+    words = {True: "yes", False: "no", None: "not recorded"}
     data, rows, total = [], [], 0
     for op in (term.op for term in found):
         variable = _TensorInfo.of(op.name, op.node_def.attr.get("dtype"), op.node_def.attr.get("shape"))

@@ -6,9 +6,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from metatf.graph.program.body import Body
+from metatf.graph.program.body import Body, Editor
 from metatf.graph.program.feeds import behind_feeds
-from metatf.graph.program.passes import Editor
 from metatf.graph.targets.kinds import map_bodies
 from metatf.graph.targets.types import Target
 from metatf.meta.terms.core import Op, Tensor

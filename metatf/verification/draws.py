@@ -10,8 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from metatf._tf import ConcreteFunction
-from metatf.graph.program.body import Body, tidied
-from metatf.graph.program.passes import map_ops
+from metatf.graph.program.body import Body, map_ops, tidied
 from metatf.graph.targets.kinds import bodies_of, map_bodies
 from metatf.meta import mt
 from metatf.meta.terms.core import Op, Tensor, make_op, op_of

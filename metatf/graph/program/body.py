@@ -218,6 +218,11 @@ def with_name(op: Op, name: str | None) -> Op:
     return op if name == op.node_def.name else with_node(op, op.node_def.replace(name=name))
 
 
+def with_attrs(op: Op, changes: Mapping[str, object]) -> Op:
+    """`op` with some attrs changed, or removed where the value is `None`. Its dtypes and shapes must hold."""
+    return with_node(op, op.node_def.replace(attr=op.node_def.attr.updated(changes)))
+
+
 class Editor(Rebuilder):
     """Rebuilds a body. Call `rebuild` on each of its ops in order, `replace` where you will, and `finish`."""
 
@@ -249,10 +254,16 @@ class Editor(Rebuilder):
     def finish(self, body: Body, *, is_partial: bool = False) -> Body:
         """The edited body, or `body` itself if nothing changed. Its outputs keep their names.
 
-        With `is_partial`, the ops that were not rebuilt stay on their old inputs.
+        An op that was not rebuilt over a changed input is an error, unless `is_partial` is set.
         """
         if not self.ops:
             return body
+        for op in () if is_partial else body.ops:
+            if id(op) not in self.ops and not self.ops.keys().isdisjoint(map(id, op.deps)):
+                raise TermError(
+                    f"The {op.type} {op.name!r} would keep its old inputs. "
+                    "Call `rebuild` on every op of the body, in order."
+                )
         inputs = [self.ops.get(id(op), op) for op in body.inputs]
         if not body.named:
             return body.with_outputs(self.value, inputs)
@@ -311,7 +322,7 @@ def map_ops(body: Body, change: Callable[[Op], Op | Tensor]) -> Body:
             raise TermError(f"For the {op.type} {op.name!r}, `change` must return an op, but gave {new!r}.")
         elif new is not op:
             editor.ops[id(op)] = new
-    return editor.finish(body, is_partial=True)
+    return editor.finish(body)
 
 
 def with_replaced(body: Body, pairs: Iterable[tuple[Tensor, Tensor]]) -> Body:
@@ -334,12 +345,8 @@ def tidied(old: Body, new: Body) -> Body:
         known = {id(op.node_def) for op in old.ops}
         unchanged = [op for op in new.ops if id(op.node_def) in known]
         assigned = assign_names(new.ops, [*new.inputs, *loops.real(map(op_of, new.outputs)), *unchanged])
-        pending = iter(new.ops)
-
-        def named(op: Op) -> Op:
-            return with_name(op, assigned.get(id(next(pending))))
-
-        new = map_ops(new, named)
+        in_order = map(assigned.get, map(id, new.ops))
+        new = map_ops(new, lambda op: with_name(op, next(in_order)))
         names = set(assigned.values())
     if not any(attr.has(COLOCATION) for attr in {id(node.attr): node.attr for node in nodes}.values()):
         return new
@@ -352,12 +359,11 @@ def recolocated(op: Op, rename: Callable[[str], str | None]) -> Op:
     attr = op.node_def.attr
     if not attr.has(COLOCATION) or not isinstance(attr[COLOCATION], tuple):
         return op
-    names = [rename(group[5:]) if str(group).startswith("loc:@") else group for group in attr[COLOCATION]]
-    groups = AttrList(
-        f"loc:@{name}" if name != group else group
-        for name, group in zip(names, attr[COLOCATION], strict=True)
-        if name is not None
-    )
-    if groups == attr[COLOCATION]:
-        return op
-    return with_node(op, op.node_def.replace(attr=attr.updated({COLOCATION: groups or None})))
+
+    def renamed(group: str) -> str | None:
+        if not str(group).startswith("loc:@"):
+            return group
+        return (name := rename(group.removeprefix("loc:@"))) and f"loc:@{name}"
+
+    groups = AttrList(filter(None, map(renamed, attr[COLOCATION])))
+    return op if groups == attr[COLOCATION] else with_attrs(op, {COLOCATION: groups or None})

@@ -9,10 +9,10 @@ from collections.abc import Callable, Mapping, Sequence
 
 import tensorflow as tf
 
-from metatf.graph.program.body import Body, Editor
+from metatf.graph.program.body import Body, Editor, with_attrs
 from metatf.meta.convert.gradients import without_closure, wraps_a_gradient, written_inputs
 from metatf.meta.terms.attrs import CUSTOM_GRADIENT
-from metatf.meta.terms.core import Op, Tensor, original_of, with_node
+from metatf.meta.terms.core import Op, Tensor, original_of
 from metatf.meta.terms.keys import is_same
 from metatf.meta.terms.traversal import postorder
 
@@ -95,10 +95,7 @@ def is_dispensable(wrapper: Op) -> bool:
 
 def with_true_gradient(wrapper: Op) -> Op:
     """A plain `IdentityN`, through which TensorFlow differentiates the ops inside."""
-    op = without_closure(wrapper)
-    return with_node(
-        op, op.node_def.replace(attr=op.node_def.attr.updated({CUSTOM_GRADIENT: None, CAPTURES: None}))
-    )
+    return with_attrs(without_closure(wrapper), {CUSTOM_GRADIENT: None, CAPTURES: None})
 
 
 def with_closures(

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from metatf.errors import TargetError, warn
 from metatf.graph.program.body import Body, callers_in, is_stateful, map_ops
-from metatf.graph.program.calls import relinked, with_types
+from metatf.graph.program.calls import functions_of, relinked, with_types
 from metatf.graph.program.workarounds.final_pass import with_workarounds
 from metatf.meta.facts import Dims
 from metatf.meta.terms.core import Op, Tensor
@@ -62,6 +62,11 @@ class Library(abc.ABC, Generic[Entry]):
     def portable(self, name: str, caller: Op) -> Body | None:
         """`body`, with custom gradients that still work in a copy of the ops."""
         return self.body(name, caller)
+
+    def bodies_of(self, op: Op) -> dict[str, Body] | None:
+        """The `portable` functions of a call, conditional or loop; `None` unless all can be entered."""
+        bodies = {name: body for name in functions_of(op) if (body := self.portable(name, op)) is not None}
+        return bodies if len(bodies) == len(set(functions_of(op))) else None
 
     def over_portable_ops(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Terms that a user built on the target, rebuilt on its bodies with portable gradients."""
@@ -138,10 +143,8 @@ class Library(abc.ABC, Generic[Entry]):
                     if old is None:
                         new_names[name] = None
                     else:
-                        pending += [
-                            (name, caller, old),
-                            *((*c, None) for c in reversed(_calls_in(old.callers))),
-                        ]
+                        pending.append((name, caller, old))
+                        pending += [(*call, None) for call in reversed(_calls_in(old.callers))]
                 elif name not in new_names and not library.keeps_names:
                     # A renamed function's calls of itself would reach the old body, so the cycle stays.
                     since = list(entered)

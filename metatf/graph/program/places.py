@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, Protocol, TypeAlias, TypeVar, runtime_checkable
 
 import tensorflow as tf
 
+from metatf import _text
 from metatf.errors import TargetError
 from metatf.graph.program.body import Body
 from metatf.graph.program.program import Program, default_first
+from metatf.meta.convert.building import describe
 from metatf.meta.convert.conversion import metatize
 from metatf.meta.convert.reading import parse_input
 from metatf.meta.terms.core import Op, Tensor, Value, op_of
 from metatf.ops.library import suggestion
-
-_LISTED = 8
 
 Side: TypeAlias = Literal["inputs", "outputs"]
 
@@ -126,6 +126,13 @@ def _main_first(program: Program) -> Iterable[Body]:
     yield from program.bodies()[1:]
 
 
+def bodies_with(program: Program, has_it: Callable[[Body], bool]) -> list[Body]:
+    """The main graph if it `has_it`; else the functions that signatures run and that do; else any that do."""
+    if has_it(program.main):
+        return [program.main]
+    return list(filter(has_it, program.served_functions())) or list(filter(has_it, program.bodies()))
+
+
 def _by_key(program: Program, key: str, side: Side | None) -> list[Location]:
     found = []
     for signature_key in default_first(program.signatures):
@@ -145,15 +152,13 @@ def _by_name(
 ) -> Location:
     node = parse_input(name)[0]
 
-    def having_it(bodies: Iterable[Body]) -> list[Body]:
-        found = [body for body in bodies if node in body.by_name]
-        return [body for body in found if op_type in (None, body.by_name[node].type)]
+    def has_it(body: Body) -> bool:
+        return node in body.by_name and op_type in (None, body.by_name[node].type)
 
-    if function is not None:
-        found = having_it([_function(program, function)])
+    if function is None:
+        found = bodies_with(program, has_it)
     else:
-        found = having_it([program.main]) or having_it(program.served_functions())
-        found = found or having_it(program.bodies())
+        found = list(filter(has_it, [_function(program, function)]))
     if not found and op_type is not None:
         return _by_name(program, name, function)
     if not found:
@@ -193,9 +198,12 @@ def ambiguous(name: str, candidates: Sequence[Location | str]) -> TargetError:
 
 def listed(places: Sequence[Location | str]) -> str:
     """The first few places, for a message."""
-    names = list(dict.fromkeys(map(str, places)))
-    more = f" and {len(names) - _LISTED} more" if len(names) > _LISTED else ""
-    return ", ".join(map(repr, names[:_LISTED])) + more
+    return _text.listed((repr(str(place)) for place in places), limit=8)
+
+
+def described_in(op: Op, body: Body) -> str:
+    """An op and its function, for a message."""
+    return f"{describe(op)} in the function {body.function!r}" if body.function else describe(op)
 
 
 def name_of(program: Program, body: Body, value: Value) -> str:

@@ -11,7 +11,7 @@ from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef, SignatureDef
 from metatf.errors import TargetError
 from metatf.graph.program.body import Body, distinct
 from metatf.graph.program.library import Library
-from metatf.graph.program.state import State
+from metatf.graph.program.state import Alias, State
 from metatf.graph.program.tensors import spec_for
 from metatf.graph.program.workarounds.final_pass import with_workarounds
 from metatf.meta.terms.core import Op, Value, op_of
@@ -37,8 +37,8 @@ class Export:
 
     path: str
     """The attributes that lead to it from the loaded object."""
-    is_alias: bool
-    """Whether it computes just what a signature does, so that it can follow any edit of that."""
+    alias: Alias | None
+    """Its tensors, if it computes just what a signature does, so that it can follow any edit of that."""
     shares_variables: bool
     """Whether it uses a variable that a signature uses."""
 
@@ -72,7 +72,7 @@ class Program:
         """The functions that the signatures run; without signatures, all that the main graph calls."""
         if self.main.has_arguments or not self.signatures or not self.main.callers:
             return self.library.reached_from(self.main.callers)
-        return self.library.reached_from(postorder(self.outputs_of(*self.signatures.values())))
+        return self.library.reached_from(postorder(self.results))
 
     def map(self, edit: Callable[[Body], Body], only_called: bool = False) -> Program:
         """The program with `edit` applied to every body, each function before those that call it.
@@ -96,6 +96,16 @@ class Program:
             return self
         known = [name for name in names if self.is_primary or name.partition(":")[0] in self.main.by_name]
         return self.with_main(self.main.keeping(map(self.main.lookup, known))) if known else self
+
+    @property
+    def results(self) -> list[Value]:
+        """What all the signatures give."""
+        return self.outputs_of(*self.signatures.values())
+
+    @property
+    def initializers(self) -> list[Op]:
+        """The ops that run once, after the checkpoint is restored."""
+        return [self.main.by_name[name] for name in self.state.initializers]
 
     def outputs_of(self, *signatures: Signature) -> list[Value]:
         """What the signatures give: tensors, and ops such as a training step."""

@@ -11,7 +11,7 @@ from metatf.graph.program.program import Program, Signature
 from metatf.graph.program.state import ANONYMOUS_TABLES, State, Variable, makes_a_resource, resource_of
 from metatf.graph.program.tables import RESTORE_TABLES, restoring_ops, shared_between_runs, with_its_values
 from metatf.meta.convert.writing import Names
-from metatf.meta.terms.core import Op, Value, op_of
+from metatf.meta.terms.core import Op, Value
 from metatf.meta.terms.traversal import postorder, reachable
 from metatf.ops import traits
 
@@ -37,11 +37,8 @@ def pruned(
     }
     listed = list(map(main.lookup, State(variables).variable_nodes))
     arguments = distinct(tensor.op for tensor in fed if tensor.op.type in traits.INPUTS)
-    others = [
-        op
-        for op in postorder([*outputs, *effects, *initializers, *listed, *named])
-        if op.type in traits.INPUTS
-    ]
+    needed = postorder([*outputs, *effects, *initializers, *listed, *named])
+    others = [op for op in needed if op.type in traits.INPUTS]
     assets = {name: path for name, path in state.assets.items() if name in used}
     pinned = [*initializers, *map(main.lookup, assets), *named]
     body = dataclasses.replace(
@@ -75,12 +72,9 @@ def _without_borrowed_values(variable: Variable, main: Body, resources: Collecti
 def _needed_initializers(program: Program, roots: list[Value]) -> list[Op]:
     """The program's initializers, each with only the steps that touch what `roots` use."""
     main, names = program.main, Names(program.main.by_name)
-    initializers = {name: op_of(main.lookup(name)) for name in program.state.initializers}
-    restored = list(restoring_ops(postorder(initializers.values())))
+    restored = list(restoring_ops(postorder(program.initializers)))
     known = set(map(id, restored))
-    groups = {
-        name: [step for step in _steps(op) if id(step) not in known] for name, op in initializers.items()
-    }
+    groups = {op.name: [step for step in _steps(op) if id(step) not in known] for op in program.initializers}
     for restorer in program.state.restorers:
         restored.append(with_name(with_its_values(restorer), names.claim(f"{RESTORE_TABLES}/fill")))
     steps = [*restored, *(step for group in groups.values() for step in group)]

@@ -13,12 +13,12 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import cast
 
-from metatf.graph.program.body import Body, map_ops
+from metatf.graph.program.body import Body, map_ops, with_attrs
 from metatf.graph.program.plain_numbers import data_ops, is_input, plain_numbers
 from metatf.graph.program.program import Program
 from metatf.meta.facts import dims_of, family_of, value_of
 from metatf.meta.terms.attrs import HISTORY
-from metatf.meta.terms.core import Op, with_node
+from metatf.meta.terms.core import Op
 from metatf.ops import traits
 from metatf.ops.families import Gather, Pad, Pool, Reduction, Resize, Scan, ShapeReader, Slice, Softmax
 
@@ -49,9 +49,7 @@ class SizeHistory:
         """`op`, with this history in place of its own."""
         fields = {name: value for name, value in dataclasses.asdict(self).items() if value}
         text = json.dumps(fields) if fields else None
-        if text == op.node_def.attr.get(HISTORY):
-            return op
-        return with_node(op, op.node_def.replace(attr=op.node_def.attr.updated({HISTORY: text})))
+        return op if text == op.node_def.attr.get(HISTORY) else with_attrs(op, {HISTORY: text})
 
     def joined(self, other: SizeHistory) -> SizeHistory:
         numbers = sorted({*self.numbers, *other.numbers})

@@ -102,10 +102,8 @@ def _without_gathers(body: Body) -> Body:
 def _trimmed(op: Op, results: set[int], library: Library) -> _Trimmed | None:
     """What the functions of `op` need for `results`; `None` if they would lose no argument or constant."""
     names, is_loop = functions_of(op), CALLERS[op.type].is_loop
-    old = {name: body for name in names if (body := library.portable(name, op)) is not None}
-    if len(old) < len(set(names)) or any(
-        name in each.node_def.callees() for name in old for each in old[name].ops
-    ):
+    old = library.bodies_of(op)
+    if old is None or any(name in each.node_def.callees() for name in old for each in old[name].callers):
         return None
     results = results.union(_LOOP_COUNTERS if is_loop else ())
     while True:

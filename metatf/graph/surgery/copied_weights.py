@@ -73,7 +73,7 @@ def _may_have_a_copy(program: Program, value: np.ndarray) -> bool:
     dtype = tf.as_dtype(value.dtype)
     if dtype.is_integer and not value.ndim:
         return False
-    saved = [name for name, export in program.exports.items() if not export.is_alias]
+    saved = [name for name, export in program.exports.items() if not export.alias]
     for body in (program.main, *program.library.reached_from(program.main.ops, saved)):
         for op in body.of_type(["Const"]):
             held = op.output(0)

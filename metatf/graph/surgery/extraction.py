@@ -257,10 +257,8 @@ def _under_new_keys(old: Signature, inputs: Mapping[str, Place], outputs: Mappin
 
 def _without_checks_of_other_inputs(body: Body, outputs: Sequence[str], program: Program) -> Body:
     """`body`, without the assertions and prints that need an input or weights which `outputs` do not."""
-    data, state = (
-        set(map(id, reachable([body.tensor(name).op for name in outputs], producers))),
-        program.state,
-    )
+    data = set(map(id, reachable([body.tensor(name).op for name in outputs], producers)))
+    state = program.state
 
     def is_input_or_weight(op: Op) -> bool:
         if op.name in state.variables:

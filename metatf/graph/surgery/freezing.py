@@ -64,7 +64,7 @@ def frozen(program: Program, key: str | None = None, objects: Objects | None = N
     exports = {
         name: export
         for name, export in program.exports.items()
-        if export.is_alias or (objects is not None and not objects.is_keras_internal(name))
+        if export.alias or (objects is not None and not objects.is_keras_internal(name))
     }
     kept = [] if objects is None else _read_by_objects(program, objects, exports)
     if objects is not None and objects.graph.nodes and not program.signatures:
@@ -92,7 +92,7 @@ def _read_by_objects(program: Program, objects: Objects, exports: Mapping[str, E
     """The nodes that must stay for `tf.saved_model.load`, whether or not a signature needs them."""
     if not objects.graph.nodes:
         return []
-    going = [name for name, export in program.exports.items() if export.is_alias or name not in exports]
+    going = [name for name, export in program.exports.items() if export.alias or name not in exports]
     return [*program.state.assets, *objects.constants_read(but_by={*going, *objects.signature_functions})]
 
 
@@ -111,8 +111,8 @@ def _without_unused_assignments(body: Body, program: Program) -> Body:
         if op.type.startswith("Assign") and op.dtypes == () and id(op.flat[0].op) in variables:
             assignments.setdefault(id(op.flat[0].op), []).append(op)
     writes = {id(op) for ops in assignments.values() for op in ops}
-    needed = list(map(op_of, program.with_main(body).outputs_of(*program.signatures.values())))
-    needed += [body.by_name[name] for name in program.state.initializers]
+    program = program.with_main(body)
+    needed = [*map(op_of, program.results), *program.initializers]
     needed += [op for op in postorder([*needed, *body.effects]) if op.op_def.schema.has_effect]
     in_use = frozenset().union(*(uses[id(op)] for op in needed if id(op) not in writes))
     alive = set(map(id, postorder([*needed, *body.effects])))
@@ -132,8 +132,7 @@ def _without_unused_assignments(body: Body, program: Program) -> Body:
 
 def assigned_on_loading(program: Program) -> set[tuple[str, str | int]]:
     """The resources that the init op may change."""
-    initializers = Body(kept=tuple(map(program.main.lookup, program.state.initializers)))
-    ops = Inliner(program.library).inlined(initializers).ops
+    ops = Inliner(program.library).inlined(Body(kept=tuple(program.initializers))).ops
     effects = [op for op in ops if op.op_def.schema.has_effect and not is_read(op)]
     return {resource_of(tensor.op) for op in effects for tensor in op.flat}
 
@@ -141,9 +140,9 @@ def assigned_on_loading(program: Program) -> set[tuple[str, str | int]]:
 def _values(program: Program, known: Mapping[tuple[str, str | int], Variable]) -> dict[str, Readable]:
     """What to freeze each node to. A variable that the init op assigns stays a variable."""
     main, state = program.main, program.state
-    initializing = [op for op in postorder(map(main.lookup, state.initializers)) if not is_read(op)]
+    initializing = [op for op in postorder(program.initializers) if not is_read(op)]
     assigned = assigned_on_loading(program)
-    used = postorder([*program.outputs_of(*program.signatures.values()), *main.effects, *initializing])
+    used = postorder([*program.results, *main.effects, *initializing])
     values, size = dict(state.constants), 0
     for op in used:
         if (op.type in traits.VARIABLES or op.name in state.variables) and resource_of(op) not in assigned:
@@ -165,14 +164,11 @@ def _values(program: Program, known: Mapping[tuple[str, str | int], Variable]) -
 
 def _with_constants(program: Program, values: Mapping[str, Readable], variables: set[str]) -> Body:
     main = program.main
-    needed = [
-        *program.outputs_of(*program.signatures.values()),
-        *map(main.lookup, program.state.initializers),
-    ]
     # The nodes that a graph lists with its variables, such as their initializers, have no use any more.
     gone = {name: each for name, each in program.state.variables.items() if name in variables}
     listed = set(State(gone).variable_nodes)
-    kept = [*(value for value in main.kept if op_of(value).name not in listed), *needed]
+    kept = [*(value for value in main.kept if op_of(value).name not in listed), *program.results]
+    kept += program.initializers
     inputs = tuple(op for op in main.inputs if op.name not in values)
     body = dataclasses.replace(main, inputs=inputs, kept=tuple(kept))
     handles = {name: name for name in variables}

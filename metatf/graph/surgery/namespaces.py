@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 
 from tensorflow.core.framework.function_pb2 import FunctionDef
 
-from metatf.graph.program.body import map_ops
+from metatf.graph.program.body import map_ops, with_attrs
 from metatf.graph.program.calls import relinked
 from metatf.graph.program.program import Program
 from metatf.graph.program.state import State, makes_a_resource, resource_of
@@ -18,7 +18,7 @@ from metatf.graph.targets.saved_gradients import SavedGradients
 from metatf.meta.convert.functions import definitions, definitions_for
 from metatf.meta.convert.writing import Names
 from metatf.meta.terms.attrs import CUSTOM_GRADIENT
-from metatf.meta.terms.core import Op, with_node
+from metatf.meta.terms.core import Op
 
 _SAVED_GRADIENT = "CustomGradient"
 
@@ -60,8 +60,7 @@ def in_a_namespace(program: Program, prefix: str, origin: TFlowMetaGraph) -> Pro
             changes["frame_name"] = f"{prefix}/{attr['frame_name']}"
         if attr.custom_gradient:
             changes[CUSTOM_GRADIENT] = gradient_name(attr[CUSTOM_GRADIENT])
-        op = with_node(op, op.node_def.replace(attr=attr.updated(changes))) if changes else op
-        return relinked(op, function_names, functions)
+        return relinked(with_attrs(op, changes) if changes else op, function_names, functions)
 
     def node(name: str) -> str:
         return f"{prefix}/{name}"

@@ -17,7 +17,6 @@ from metatf.graph.program.state import resource_of
 from metatf.graph.targets.adapter import Adapter
 from metatf.graph.targets.kinds import adapter_for
 from metatf.graph.targets.live_state import handle_of
-from metatf.graph.targets.meta_graph import TFlowMetaGraph
 from metatf.graph.targets.types import Target
 from metatf.meta.convert.conversion import metatize
 from metatf.meta.terms.collector import rare_collections
@@ -58,11 +57,12 @@ def find_variables(target: Target, trainable: bool | None = None) -> list[FoundV
             found.setdefault(id(variable), variable)
     if trainable is None:
         return list(found.values())
-    flags = trainable_flags(adapter.stored) if adapter.stored else {}
+    stored = adapter.stored.state.variables if adapter.stored else {}
+    flags = {name: each.trainable for name, each in stored.items()}
     return [variable for variable in found.values() if _is_trainable(variable, flags) == trainable]
 
 
-def _is_trainable(variable: FoundVariable, flags: dict[str, bool]) -> bool:
+def _is_trainable(variable: FoundVariable, flags: dict[str, bool | None]) -> bool:
     flag = variable.trainable if isinstance(variable, tf.Variable) else flags.get(variable.op.name)
     if flag is None:
         raise TargetError(
@@ -154,12 +154,6 @@ class _Owners:
                 # A function captures one copy of a distributed variable, and an optimizer needs the whole.
                 whole = getattr(handle, "_distributed_container", lambda: None)()
                 self._variables.setdefault(id(handle), found if whole is None else whole)
-
-
-def trainable_flags(graph: TFlowMetaGraph) -> dict[str, bool]:
-    """Whether each variable is trainable, by its node's name, as far as the file records that."""
-    variables = graph.state.variables
-    return {name: each.trainable for name, each in variables.items() if each.trainable is not None}
 
 
 def get_collection(graph: Target, key: str, scope: str | None = None, *, exact: bool = False) -> list[object]:

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 from metatf.errors import TargetError
 from metatf.graph.program.body import Body, map_ops, recolocated, with_name
-from metatf.graph.program.places import SomePlace, ambiguous, locate_all
+from metatf.graph.program.places import SomePlace, ambiguous, bodies_with, locate_all
 from metatf.graph.program.program import Program, Signature, choices
 from metatf.graph.targets.kinds import SomeTarget, adapter_for, edit
 from metatf.graph.targets.references import renamed
@@ -65,11 +65,7 @@ def _has_scope(body: Body, scope: str) -> bool:
 def _having_scope(program: Program, place: str) -> list[Body]:
     """The main graph if it has the scope, and else the one function that does."""
     scope, _, function = place.partition("@")
-    if not function and _has_scope(program.main, scope):
-        return [program.main]
-    found = [body for body in program.bodies() if _has_scope(body, scope) and function in ("", body.function)]
-    served = {body.function for body in program.served_functions()}
-    found = [body for body in found if body.function in served] or found
+    found = bodies_with(program, lambda body: _has_scope(body, scope) and function in ("", body.function))
     if len(found) > 1:
         raise ambiguous(place, [f"{scope}@{body.function}" for body in found])
     if not found and program.is_primary:

@@ -16,7 +16,7 @@ from metatf.graph.program.program import Export, Program
 from metatf.graph.program.state import Alias, FrozenFunction
 from metatf.graph.surgery.variable_reads import with_values
 from metatf.graph.targets.function_defs import StoredLibrary
-from metatf.graph.targets.saved_model.objects import FoundAlias, Objects
+from metatf.graph.targets.saved_model.objects import Objects
 from metatf.meta.facts import dims_of
 from metatf.meta.terms.attrs import CUSTOM_GRADIENT
 from metatf.meta.terms.core import Op, Tensor, Value
@@ -35,7 +35,7 @@ def with_frozen_functions(program: Program, objects: Objects, variables: Collect
     nodes = {objects.by_node[name]: name for name in variables if name in objects.by_node}
     exports, functions = dict(program.exports), {}
     for name, export in program.exports.items():
-        if export.is_alias or nodes.keys().isdisjoint(objects.bound_inputs(name)):
+        if export.alias or nodes.keys().isdisjoint(objects.bound_inputs(name)):
             continue
         try:
             functions[name] = _frozen(program, name, [nodes.get(at) for at in objects.bound_inputs(name)])
@@ -49,7 +49,7 @@ def with_frozen_functions(program: Program, objects: Objects, variables: Collect
             del exports[name]  # A frozen model cannot train, and a call with `training=True` raises.
             continue
         if alias := _as_an_alias(program, functions[name].body, _captures(objects, name)):
-            exports[name] = FoundAlias(export.path, True, export.shares_variables, alias)
+            exports[name] = dataclasses.replace(export, alias=alias)
             del functions[name]
     constants = [
         program.main.by_name[node] for each in functions.values() for node in each.constants.values()
@@ -64,7 +64,7 @@ def found_aliases(program: Program, objects: Objects, names: Collection[str]) ->
     bodies = {name: program.library.body(name) for name in names if not objects.is_keras_internal(name)}
     flat = program.with_main(inlined(program.main)) if bodies else program
     return {
-        name: FoundAlias(program.exports[name].path, True, program.exports[name].shares_variables, alias)
+        name: dataclasses.replace(program.exports[name], alias=alias)
         for name, body in bodies.items()
         if body is not None and (alias := _as_an_alias(flat, inlined(body), _captures(objects, name)))
     }
@@ -103,9 +103,8 @@ def _as_an_alias(program: Program, body: Body, captures: list[str | None]) -> Al
     bound = {id(op): f"{node}:0" for op, node in zip(body.inputs[len(arguments) :], captures, strict=True)}
     for signature in program.signatures.values():
         ends = program.outputs_of(signature)
-        if any(
-            op.op_def.schema.has_effect or op.type in traits.RANDOM for op in (*body.ops, *postorder(ends))
-        ):
+        ops = (*body.ops, *postorder(ends))
+        if any(op.op_def.schema.has_effect or op.type in traits.RANDOM for op in ops):
             continue
         sources, outputs = dict(bound), []
         for result in body.results:

@@ -16,7 +16,7 @@ from metatf.graph.program.places import Location, Place, SomePlace, locate_all
 from metatf.graph.program.program import Export, Program, Signature
 from metatf.graph.program.tensors import may_have_one_shape
 from metatf.graph.surgery.saved_functions import found_aliases
-from metatf.graph.surgery.sizes.resized_replacements import check_sizes
+from metatf.graph.surgery.sizes.traced_sizes import check_resized_replacements
 from metatf.graph.targets.kinds import SomeTarget, edit
 from metatf.graph.targets.meta_graph import TFlowMetaGraph
 from metatf.graph.targets.saved_model.objects import KERAS_CALL_WITH_LOSSES, Objects
@@ -108,12 +108,8 @@ def _followed(signature: Signature, old: Program, new: Program) -> Signature:
     needed_before = {op.name for op in postorder(old.outputs_of(signature))}
     fed = {new.main.tensor(name).op.name for name in signature.inputs.values()}
     added = [op for op in needed if op.name not in fed and op.name not in needed_before]
-    gone = [
-        key
-        for key, name in signature.inputs.items()
-        if old.main.tensor(name).op.type in traits.INPUTS
-        and new.main.tensor(name).op.type not in traits.INPUTS
-    ]
+    before, after = ({op.name for op in each.main.of_type(traits.INPUTS)} for each in (old, new))
+    gone = [key for key, name in signature.inputs.items() if name.partition(":")[0] in before - after]
     inputs = {key: name for key, name in signature.inputs.items() if key not in gone}
     keys = Names(inputs)
     for op in added:
@@ -140,7 +136,7 @@ def _without_stale_exports(
     new: Program, old: Program, places: Sequence[Location], objects: Objects | None
 ) -> Program:
     """`new`, without the saved functions that would compute the old model. Writing it may then be refused."""
-    apart = [name for name, each in old.exports.items() if not each.is_alias]
+    apart = [name for name, each in old.exports.items() if not each.alias]
     by_keras = set(filter(objects.is_made_by_keras, apart)) if objects else set()
     missed = {name for name in apart if _is_missed(old, name, places, name in by_keras)}
     aliases: dict[str, Export] = {}
@@ -157,7 +153,7 @@ def _without_stale_exports(
 
 def _is_missed(program: Program, export: str, places: Sequence[Location], is_by_keras: bool) -> bool:
     """Whether a saved function has its own copy of an op at `places`, which is not replaced too."""
-    results = {id(op_of(value)) for value in program.outputs_of(*program.signatures.values())}
+    results = {id(op_of(value)) for value in program.results}
     bodies = {body.function: body for body in program.library.reached_from((), [export])}
     takes_data = export not in bodies or any(op.dtypes != (tf.resource,) for op in bodies[export].inputs)
     if is_by_keras and not takes_data:
@@ -204,7 +200,7 @@ def substituted(body: Body, pairs: Pairs, gradients: OldGradients | None = None)
             editor.replace(op, index, new)
             if may_be_a_shape(old) or (old.dtype, dims_of(old)) != (new.dtype, dims_of(new)):
                 editor.stale.add(id(op))
-    check_sizes(body, editor, [old for old, _ in pairs])
+    check_resized_replacements(body, editor, [old for old, _ in pairs])
 
     def finished(body: Body) -> Body:
         edited = editor.finish(body)
@@ -219,10 +215,9 @@ def substituted(body: Body, pairs: Pairs, gradients: OldGradients | None = None)
     inputs = [op for op in body.inputs if id(op) not in planned or any(op is each for each in used)]
     edited = finished(dataclasses.replace(body, inputs=tuple(inputs)))
     brought = [op for op in edited.ops if op.type in traits.INPUTS and id(op) not in members]
-    return tidied(
-        body,
-        dataclasses.replace(edited, inputs=distinct([*edited.inputs, *brought])) if body.named else edited,
-    )
+    if body.named:
+        edited = dataclasses.replace(edited, inputs=distinct([*edited.inputs, *brought]))
+    return tidied(body, edited)
 
 
 def _check_is_a_function(old: Body, new: Body) -> None:
@@ -269,22 +264,15 @@ def _over_edited(
 
 def _over_own_ops(new: Tensor, body: Body, members: set[int]) -> Tensor:
     """`new`, over the body's own ops where it uses those of another reading of the same graph."""
-    counterparts = _counterparts(new, body, members)
-
-    def own(op: Op) -> Op | None:
-        return op if id(op) in members else counterparts.get(id(op))
-
     editor = Editor()
-    for op in postorder([new], lambda op: own(op) is not None):
+    editor.ops |= _counterparts(new, body, members)
+    known = members.union(editor.ops)
+    for op in postorder([new], lambda op: id(op) in known):
         is_live = op.source is not None and op.obj is not None
         if is_live and op.obj.graph is not body.graph and op.type != "Const":
             raise TargetError(f"The replacement uses {describe(op)}, which is in another graph.")
-        for dep in op.deps:
-            if (counterpart := own(dep)) is not None and counterpart is not dep:
-                editor.ops[id(dep)] = counterpart
         editor.rebuild(op)
-    counterpart = own(new.op)
-    return editor.tensor(new) if counterpart is None else make_tensor(counterpart, new.value_index)
+    return editor.tensor(new)
 
 
 def _counterparts(new: Tensor, body: Body, members: set[int]) -> dict[int, Op]:

@@ -12,8 +12,8 @@ from metatf.graph.program.body import Body, Editor, identity, named_constant, no
 from metatf.graph.program.calls import CALLERS, arguments_of, functions_of
 from metatf.graph.program.control_edges import without_redundant_controls
 from metatf.graph.program.library import Library
+from metatf.graph.program.places import described_in
 from metatf.meta import mt
-from metatf.meta.convert.building import describe
 from metatf.meta.facts import dims_of
 from metatf.meta.terms.attrs import SHAPE_HINT
 from metatf.meta.terms.core import Op, Tensor, make_op
@@ -107,9 +107,8 @@ class _Freezer:
         elif op.type == "VariableShape":
             new = mt.Shape(value, attr["out_type"], **options)
         else:
-            new = with_inputs(
-                named_constant(True, op.name).op, (), (*controls, identity([value], None))
-            ).output(0)
+            waits = (*controls, identity([value], None))  # the op asks whether the variable is initialized
+            new = with_inputs(named_constant(True, op.name).op, (), waits).output(0)
         self.editor.replace(op, 0, new)
 
     def _pass_on(self, op: Op) -> None:
@@ -131,10 +130,9 @@ class _Freezer:
         passed = list(zip(arguments_of(op), flat[CALLERS[op.type].first_argument :], strict=True))
         bodies: dict[str, Body] = {}
         returned: list[list[str | None]] = []
-        for name in functions_of(op):
-            body = self.library.portable(name, op)
-            if body is None:
-                raise self._refusal(op)
+        if (functions := self.library.bodies_of(op)) is None:
+            raise self._refusal(op)
+        for name, body in functions.items():
             values, variables = {}, {}
             for parameter, (old, new) in zip(body.inputs, passed, strict=True):
                 if identity_of(old) in self.handles and old.dtype == tf.resource:
@@ -148,9 +146,7 @@ class _Freezer:
             returned[0] = [
                 self.handles.get(identity_of(t)) if t.dtype == tf.resource else None for t in op.flat
             ]
-        if any(
-            [name is None for name in each] != [name is None for name in returned[0]] for each in returned
-        ):
+        if len({tuple(name is None for name in each) for each in returned}) > 1:
             raise self._refusal(op)
         types = []
         for tensor, result, variable in zip(op.outputs, results, returned[-1], strict=True):
@@ -165,9 +161,7 @@ class _Freezer:
 
     def _refusal(self, op: Op) -> TargetError:
         variable = next(self.handles[key] for key in map(identity_of, op.flat) if key in self.handles)
-        where = (
-            f"{describe(op)} in the function {self.body.function!r}" if self.body.function else describe(op)
-        )
+        where = described_in(op, self.body)
         if op.op_def.schema.may_call:
             return TargetError(
                 f"Cannot freeze the variable {variable!r}: metatf cannot follow it into {where}."

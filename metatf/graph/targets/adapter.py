@@ -76,10 +76,7 @@ class Adapter(abc.ABC, Generic[Kind]):
         main = program.main
         if main.has_arguments:
             return main.results or main.effects
-        tensors = [
-            value for value in program.outputs_of(*program.signatures.values()) if isinstance(value, Tensor)
-        ]
-        return tensors or main.outputs
+        return [value for value in program.results if isinstance(value, Tensor)] or main.outputs
 
     def meta_graph(self) -> TFlowMetaGraph:
         """The target as a graph of its own."""

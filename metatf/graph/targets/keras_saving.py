@@ -44,11 +44,8 @@ def weights_loader(load: Callable[..., Any], original: keras.Model) -> Callable[
         if tf.io.gfile.exists(f"{filepath}.index"):  # a checkpoint restores what it can, and raises nothing
             keys = [key.split("/") for key, _ in tf.train.list_variables(str(filepath))]
             is_own = any(part in ("original", "added") for key in keys for part in key)
-            return (
-                load(self, filepath, *args, **kwargs)
-                if is_own
-                else original.load_weights(filepath, *args, **kwargs)
-            )
+            loader = functools.partial(load, self) if is_own else original.load_weights
+            return loader(filepath, *args, **kwargs)
         try:
             return load(self, filepath, *args, **kwargs)
         except ValueError:

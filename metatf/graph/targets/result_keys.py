@@ -49,10 +49,8 @@ def signature_for(inputs: Mapping[str, str], results: object, values: Sequence[V
     """The signature that gives `values`, the flat terms of a nest of `results`. It records the composites."""
     keys = keys_of(results)
     keys = keys if len(keys) == len(values) else [f"output_{at}" for at in range(len(values))]
-    outputs, definition = (
-        {key: str(each.name) for key, each in zip(keys, values, strict=True)},
-        SignatureDef(),
-    )
+    outputs = {key: str(each.name) for key, each in zip(keys, values, strict=True)}
+    definition = SignatureDef()
     for leaf, keys in _leaves(results):
         if isinstance(leaf, _COMPOSITES) and all(key in outputs for key in keys):
             composite = definition.outputs[keys[0].removesuffix("/0")].composite_tensor

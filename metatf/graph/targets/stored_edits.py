@@ -83,7 +83,7 @@ def _with_warmup_updated(
 
 def _of_a_part(graph: TFlowMetaGraph, bundle: Bundle) -> Bundle:
     """`bundle` for a part of `graph`: without the other meta graphs, and with a list of what it lacks."""
-    exports = {name: each for name, each in graph.objects.exports.items() if not each.is_alias}
+    exports = {name: each for name, each in graph.objects.exports.items() if not each.alias}
     functions = {each.path for name, each in exports.items() if not graph.objects.is_made_by_keras(name)}
     left_out = (
         *bundle.left_out,
@@ -176,11 +176,8 @@ def _used_functions(
     def used_by(name: str) -> list[str]:
         nodes = [node for node in functions[name].node_def if gradients and CUSTOM_GRADIENT in node.attr]
         custom = [gradients.get(node.attr[CUSTOM_GRADIENT].s.decode(), "") for node in nodes]
-        return [
-            each
-            for each in (*callees_of(functions[name]), partners.get(name, ""), *custom)
-            if each in functions
-        ]
+        names = [*callees_of(functions[name]), partners.get(name, ""), *custom]
+        return [each for each in names if each in functions]
 
     roots = [*names, *(name for node in shell.object_graph_def.nodes for name in function_names(node))]
     for op in ops:

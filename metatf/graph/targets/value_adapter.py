@@ -105,11 +105,9 @@ class ValuesAdapter(Adapter[Target]):
 
         def rebuilt(leaf: object) -> object:
             parts = [next(remaining) if _is_value(part) else part for part in _components(leaf)]
-            return (
-                tf.nest.pack_sequence_as(leaf, parts, expand_composites=True)
-                if _is_composite(leaf)
-                else parts[0]
-            )
+            if not _is_composite(leaf):
+                return parts[0]
+            return tf.nest.pack_sequence_as(leaf, parts, expand_composites=True)
 
         return tf.nest.map_structure(rebuilt, self.target)
 

@@ -48,7 +48,8 @@ class _Exposure(enum.IntEnum):
 def regrouped_differences(edit: BodyEdit) -> Iterator[Operand]:
     """The operands of sums that are differences, and that the edit has made easier to regroup."""
     sums = edit.new.of_type(_SUMS)
-    nested = (op for op in sums if any(_behind(each).op.type in _SUMS for each in op.flat))
+    keys = set(map(id, sums))
+    nested = (op for op in sums for each in op.flat if id(_behind(each).op) in keys)
     if not any(max(_exposures(op)) > _Exposure.APART for op in nested):
         return
     before = {

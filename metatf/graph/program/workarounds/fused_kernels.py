@@ -54,11 +54,8 @@ class _Fusion(NamedTuple):
         """The layer, if it is a convolution whose shape reaches the bias unchanged."""
         if self.layer.op.type not in Convolution.types or self.user.type == "Sub":
             return None
-        return (
-            cast(Convolution, family_of(self.layer.op))
-            if may_have_one_shape(self.layer, self.operand)
-            else None
-        )
+        layer = cast(Convolution, family_of(self.layer.op))
+        return layer if may_have_one_shape(self.layer, self.operand) else None
 
 
 def _has_no_fused_kernel(fusion: _Fusion) -> bool:

@@ -15,7 +15,7 @@ from metatf.graph.program.body import Body, Editor, map_ops, placeholder, tidied
 from metatf.graph.program.calls import CALLERS, arguments_of, functions_of, with_types
 from metatf.graph.program.inlining import Inliner, any_call
 from metatf.graph.program.library import Library
-from metatf.graph.program.places import Location, Place, SomePlace, locate_all
+from metatf.graph.program.places import Location, Place, SomePlace, described_in, locate_all
 from metatf.graph.program.program import Program
 from metatf.graph.program.size_history import SizeHistory
 from metatf.graph.program.tensors import as_dims
@@ -23,7 +23,6 @@ from metatf.graph.surgery.sizes.pinned_padding import with_padding_unfolded
 from metatf.graph.surgery.sizes.size_changes import Resized
 from metatf.graph.surgery.sizes.traced_sizes import ADVICE, SizeCheck, constant_outputs
 from metatf.graph.targets.kinds import SomeTarget, adapter_for
-from metatf.meta.convert.building import describe
 from metatf.meta.convert.writing import Names
 from metatf.meta.facts import Dims, Rejected, dims_of, shapes_of, value_of
 from metatf.meta.terms import loops
@@ -264,9 +263,8 @@ class _ShapePropagator:
 
     def _caller(self, old: Op, op: Op, is_changed: Sequence[bool]) -> Op:
         names, caller = functions_of(op), CALLERS[op.type]
-        found = {name: self.library.portable(name, op) for name in names if name not in self.entered}
-        bodies = {name: body for name, body in found.items() if body is not None}
-        if len(bodies) < len(set(names)):
+        bodies = self.library.bodies_of(op)
+        if bodies is None or not bodies.keys().isdisjoint(self.entered):
             return self._plain(old, op, Body())
         self.entered += names
         if self.check is not None:
@@ -317,8 +315,7 @@ class _ShapePropagator:
 
 
 def _misfit(op: Op, body: Body, reason: str) -> TargetError:
-    where = f" in the function {body.function!r}" if body.function else ""
-    return TargetError(f"The shapes do not fit {describe(op)}{where}: {reason.rstrip('.')}.")
+    return TargetError(f"The shapes do not fit {described_in(op, body)}: {reason.rstrip('.')}.")
 
 
 def _unsafe(op: Op, body: Body, reason: str) -> TargetError:

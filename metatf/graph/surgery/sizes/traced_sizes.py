@@ -1,4 +1,4 @@
-"""Decides whether a graph may have other sizes than it was traced for.
+"""Decides whether a graph may have other sizes than it was traced for, after `set_shapes` or `substitute`.
 
 Each op that meets a changed axis must be one that `resized_ops` knows to be safe, and each plain number one
 that `plain_numbers` knows from a layer. Even then a constant is refused if it looks like the size, or meets a
@@ -14,7 +14,8 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import tensorflow as tf
 
-from metatf.graph.program.body import Body
+from metatf.errors import TargetError
+from metatf.graph.program.body import Body, Editor
 from metatf.graph.program.calls import CALLERS, arguments_of
 from metatf.graph.program.dataflow import Consumers, consumers_in, downstream
 from metatf.graph.program.plain_numbers import (
@@ -25,11 +26,13 @@ from metatf.graph.program.plain_numbers import (
     plain_numbers,
 )
 from metatf.graph.program.size_history import SizeHistory
-from metatf.graph.program.tensors import is_numeric
+from metatf.graph.program.tensors import is_numeric, may_have_one_shape, shape_of
 from metatf.graph.program.workarounds.barriers import barrier_ending_in
 from metatf.graph.surgery.sizes.resized_ops import size_dependence
 from metatf.graph.surgery.sizes.size_changes import Resized, ResizedOp
+from metatf.meta.convert.building import describe
 from metatf.meta.facts import dims_of, elements_of, fill_of, sizes_of
+from metatf.meta.terms import loops
 from metatf.meta.terms.core import Op, Tensor
 from metatf.meta.terms.traversal import behind_identities, postorder
 from metatf.ops import traits
@@ -98,11 +101,8 @@ class SizeCheck:
         for op in ops:
             if op.new.type in _AVERAGES and not op.passes_on(op.inputs[0]):
                 self._note(op.inputs[0])
-            reason = (
-                None
-                if op.new.type in CALLERS or id(op.new) in barriers
-                else size_dependence(op, consumers, fed)
-            )
+            is_exempt = op.new.type in CALLERS or id(op.new) in barriers
+            reason = None if is_exempt else size_dependence(op, consumers, fed)
             if reason := reason or self._count_in(op) or self._size_in(op, consumers):
                 yield op.new, reason
         suspected = [op for op in ops if self.reaches_all or op.new is not op.old or id(op.new) not in fed]
@@ -284,3 +284,40 @@ def constant_outputs(ops: Sequence[Op], outputs: Iterable[Tensor]) -> Iterator[t
     for tensor in outputs:
         if id(tensor.op) not in varying and tensor.dtype != tf.string:
             yield tensor.op, "that output is a constant, which may come from the old size"
+
+
+def check_resized_replacements(body: Body, editor: Editor, replaced: Iterable[Tensor]) -> None:
+    """Refuse to give the `replaced` tensors other sizes, unless the rest of `body` shows that to be safe."""
+    sources = list(filter(_is_resized, (Resized(old, editor.tensor(old)) for old in replaced)))
+    if not sources:
+        return
+    staying = set(map(id, postorder(map(editor.value, body.outputs))))
+    kept = [op for op in loops.real(body.ops) if id(op) not in editor.replaced]
+    pairs = [(op, editor.op(op)) for op in kept if id(editor.op(op)) in staying]
+    calls = [
+        (new, "its function was traced for the old size, so `inline` it first")
+        for old, new in pairs
+        if new.op_def.schema.may_call and any(each.changes for each in ResizedOp(old, new).inputs)
+    ]
+    for op, reason in itertools.chain(calls, SizeCheck(sources, reaches_all=False).problems(pairs)):
+        old, new = sources[0].old, sources[0].new
+        raise TargetError(
+            f"The replacement of {old.name!r} has the shape {new.shape} for {old.shape}, which does not fit "
+            f"{describe(op)}: {reason}. Replace that op too, or trace the model with the size open."
+        )
+
+
+def _is_resized(tensor: Resized) -> bool:
+    """Whether the size really changed. A lower rank broadcasts, and inference may have lost a size."""
+    before, after = dims_of(tensor.old), dims_of(tensor.new)
+    if before is None or (after is not None and len(after) < len(before)):
+        return False
+    fits = may_have_one_shape(tensor.old, tensor.new)
+    is_opened = bool(tensor.changes) and not _inputs_of(tensor.new) <= _inputs_of(tensor.old)
+    return not fits or is_opened
+
+
+def _inputs_of(tensor: Tensor) -> set[str | None]:
+    """The names of the inputs of open size that a tensor depends on."""
+    inputs = [op.output(0) for op in postorder([tensor]) if op.type in traits.INPUTS]
+    return {each.op.name for each in inputs if not shape_of(each).is_fully_defined()}

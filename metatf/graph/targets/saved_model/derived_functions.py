@@ -1,4 +1,7 @@
-"""Makes functions of parts of the main graph, so that `tf.saved_model.load` runs what a Session does."""
+"""Makes functions from the main graph, so that `tf.saved_model.load` runs what a Session does.
+
+A signature gets a copy of its ops. An alias, such as the `serve` of a Keras export, calls that copy.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,11 @@ from tensorflow.core.protobuf.struct_pb2 import StructuredValue, TensorSpecProto
 from metatf import _tf
 from metatf.errors import TargetError
 from metatf.graph.program.body import Body, identity, placeholder, recolocated
+from metatf.graph.program.program import Signature
+from metatf.graph.program.state import Alias
+from metatf.graph.program.tensors import as_dims
 from metatf.graph.targets.function_defs import function_def
+from metatf.meta import mt
 from metatf.meta.convert.writing import Names
 from metatf.meta.facts import dims_of
 from metatf.meta.terms.core import Op, Tensor, Value
@@ -30,10 +37,7 @@ def function_of(
     effects: Sequence[Op],
     is_bound: Callable[[Op], bool],
 ) -> tuple[FunctionDef, list[Op]]:
-    """The function from `inputs` to `results`, and the ops whose objects fill its further arguments.
-
-    The description of each argument names what it stands for in the main graph.
-    """
+    """The function from `inputs` to `results`, and the ops whose objects fill its further arguments."""
     fed = {id(tensor.op) for tensor in inputs.values() if tensor.op.has_one_output}
     bound: list[Op] = []
 
@@ -61,18 +65,14 @@ def function_of(
         identity([rebuilder.tensor(t)], names.claim("Identity")).output(0) for t in results
     ]
     body = Body(tuple(returned), tuple(arguments), effects=tuple(map(rebuilder.op, effects)))
-    proto = function_def(body, FunctionDef(signature={"name": name}))
     sources = [*(tensor.name for tensor in inputs.values()), *(op.name for op in bound)]
-    for argument, source in zip(proto.signature.input_arg, sources, strict=True):
-        argument.description = source
+    proto = _described(name, body, [*sources, *(tensor.name or "" for tensor in results)])
     for position, key in enumerate(inputs):
         proto.arg_attr[position].attr["_user_specified_name"].s = key.encode()
     for argument, op in zip(proto.signature.input_arg[len(inputs) :], bound, strict=True):
         if op.type == "VarHandleOp":
             attr = op.node_def.attr
             argument.handle_data.add(dtype=attr["dtype"].as_datatype_enum, shape=attr["shape"].as_proto())
-    for output, tensor in zip(proto.signature.output_arg, results, strict=True):
-        output.description = tensor.name or ""
     return proto, bound
 
 
@@ -117,11 +117,48 @@ def _tensor_specs(structure: StructuredValue) -> Iterator[TensorSpecProto]:
     """In the order of `tf.nest.flatten`."""
     if structure.HasField("tensor_spec_value"):
         yield structure.tensor_spec_value
-    fields = structure.dict_value.fields
-    in_order = [*structure.list_value.values, *structure.tuple_value.values]
-    named = [
-        *(fields[key] for key in sorted(fields)),
-        *(it.value for it in structure.named_tuple_value.values),
-    ]
-    for part in (*in_order, *named):
+    parts = [*structure.list_value.values, *structure.tuple_value.values]
+    parts += [structure.dict_value.fields[key] for key in sorted(structure.dict_value.fields)]
+    for part in (*parts, *(pair.value for pair in structure.named_tuple_value.values)):
         yield from _tensor_specs(part)
+
+
+def serves(signature: Signature, alias: Alias) -> bool:
+    """Whether an alias can get its results from a signature."""
+    has_the_inputs = set(alias.inputs).issuperset(signature.inputs.values())
+    return has_the_inputs and set(alias.outputs).issubset(signature.outputs.values())
+
+
+def forwarding(name: str, alias: Alias, old: FunctionDef, callee: FunctionDef) -> FunctionDef:
+    """A function with the arguments and results of `alias`, which `old` had, and which calls `callee`."""
+    parameters = {arg.description: position for position, arg in enumerate(callee.signature.input_arg)}
+    sources = [*alias.inputs, *(source for source in parameters if source not in alias.inputs)]
+    names, arguments = Names(["call", "Identity"]), {}
+    for position, source in enumerate(sources):
+        function, at = (callee, parameters[source]) if source in parameters else (old, position)
+        argument = function.signature.input_arg[at]
+        hints = function.arg_attr[at].attr["_output_shapes"].list.shape if at in function.arg_attr else ()
+        dims = as_dims(tf.TensorShape(hints[0] if hints else None))
+        arguments[source] = placeholder(tf.as_dtype(argument.type), dims, names.claim(argument.name))
+    outputs = list(callee.signature.output_arg)
+    called = mt.StatefulPartitionedCall(
+        [arguments[source].output(0) for source in parameters],
+        [tf.as_dtype(output.type) for output in outputs],
+        callee.signature.name,
+        name="call",
+    )
+    results = {output.description: tensor for output, tensor in zip(outputs, called, strict=True)}
+    returned = tuple(mt.Identity(results[source]) for source in alias.outputs)
+    body = Body(returned, tuple(arguments.values()), effects=(called[0].op,))
+    proto = _described(name, body, [*sources, *alias.outputs])
+    for argument in (each for each in proto.signature.input_arg if each.description in parameters):
+        argument.handle_data.extend(callee.signature.input_arg[parameters[argument.description]].handle_data)
+    return proto
+
+
+def _described(name: str, body: Body, sources: Sequence[str]) -> FunctionDef:
+    """A function whose arguments and then results name, as their descriptions, what they stand for."""
+    proto = function_def(body, FunctionDef(signature={"name": name}))
+    for each, source in zip((*proto.signature.input_arg, *proto.signature.output_arg), sources, strict=True):
+        each.description = source
+    return proto

@@ -56,12 +56,8 @@ class ObjectTable:
         for node in self.nodes if numbers else ():
             for references in node.children, node.dependencies:
                 remove_where(references, lambda each: each.node_id in numbers)
-            remove_where(
-                node.slot_variables,
-                lambda each: (
-                    each.original_variable_node_id in numbers or each.slot_variable_node_id in numbers
-                ),
-            )
+            remove_where(node.slot_variables, lambda slot: slot.original_variable_node_id in numbers)
+            remove_where(node.slot_variables, lambda slot: slot.slot_variable_node_id in numbers)
         for entry in self.graph.concrete_functions.values():
             if any(at in numbers for at in entry.bound_inputs):
                 del entry.bound_inputs[:]  # only a gradient that is kept to be copied has such inputs

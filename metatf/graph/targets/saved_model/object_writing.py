@@ -7,7 +7,6 @@ gets new objects altogether.
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 
@@ -30,13 +29,14 @@ from metatf.graph.targets.saved_model.derived_functions import (
     argument_name,
     describe_tensors,
     encoded,
+    forwarding,
     function_of,
     in_calling_order,
+    serves,
     spec_of,
 )
-from metatf.graph.targets.saved_model.forwarding import forwarding, serves
 from metatf.graph.targets.saved_model.object_table import ObjectTable, user_object
-from metatf.graph.targets.saved_model.objects import OUR_ROOT, SIGNATURES, FoundAlias, Objects, function_names
+from metatf.graph.targets.saved_model.objects import OUR_ROOT, SIGNATURES, Objects, function_names
 from metatf.graph.targets.saved_model.signatures import components
 from metatf.meta import mt
 from metatf.meta.convert.writing import Names
@@ -91,7 +91,7 @@ class ObjectWriter:
         is_ours = self.table.nodes[0].user_object.identifier == OUR_ROOT
         if self.new.state.is_of_a_part or (is_ours and self.new.state is not self.old.state):
             return True
-        served = postorder(self.new.outputs_of(*self.new.signatures.values()), self._has_an_object)
+        served = postorder(self.new.results, self._has_an_object)
         return any(map(makes_a_resource, served))
 
     def _has_an_object(self, op: Op) -> bool:
@@ -108,7 +108,7 @@ class ObjectWriter:
         self.table.replace_traces({name: self._frozen(name, frozen[name]) for name in frozen})
         is_derived = any(name.startswith(DERIVED) for name in self.objects.signature_functions)
         outlines = _outline(self.old, self.objects.by_node), _outline(self.new, self.by_node)
-        has_new_aliases = any(isinstance(export, FoundAlias) for export in self.new.exports.values())
+        has_new_aliases = any(each != self.old.exports[name] for name, each in self.new.exports.items())
         if is_derived or is_frozen or has_new_aliases or outlines[0] != outlines[1]:
             self._write_signatures()
             self.table.replace_traces({name: self._alias(name) for name in self._aliases()})
@@ -153,7 +153,7 @@ class ObjectWriter:
         self._write_signatures()
         self._carry_gradients(before)
         self._carry_aliases(before)
-        self._check_may_go([name for name, export in self.new.exports.items() if not export.is_alias])
+        self._check_may_go([name for name, export in self.new.exports.items() if not export.alias])
         return keys
 
     def bind_gradients(self, changed: Sequence[str]) -> None:
@@ -187,7 +187,7 @@ class ObjectWriter:
             resources.append(table.add(SavedObject(resource={}), {"_create_resource": creator}))
             self.by_node[op.name] = resources[-1]
         if state.initializers:
-            effects = [main.by_name[name] for name in state.initializers]
+            effects = self.new.initializers
             done = named_constant(True, name="initialized/done")
             initialize = self._function_object("initialize", [done], tf.TensorSpec([], tf.bool), effects)
             table.link(resources[0], "_initialize", initialize)
@@ -270,13 +270,13 @@ class ObjectWriter:
         return self.by_node[op.name]
 
     def _aliases(self) -> list[str]:
-        return [name for name, export in self.new.exports.items() if export.is_alias]
+        return [name for name, export in self.new.exports.items() if export.alias]
 
     def _alias(self, name: str) -> str | None:
         """A function that is called as the alias `name` is, and that calls its signature's function."""
-        export = self.new.exports[name]
-        old = export.alias if isinstance(export, FoundAlias) else self.objects.aliases[name]
-        alias = Alias(*(tuple(map(self._followed, tensors)) for tensors in dataclasses.astuple(old)))
+        old = self.new.exports[name].alias
+        assert old is not None
+        alias = Alias(tuple(map(self._followed, old.inputs)), tuple(map(self._followed, old.outputs)))
         key = next((key for key, each in self.new.signatures.items() if serves(each, alias)), None)
         if key is None:
             if not self.new.state.is_of_a_part:
@@ -359,11 +359,11 @@ def _outline(program: Program, objects: Mapping[str, int]) -> list[object]:
 
     def of_signature(signature: Signature) -> object:
         inputs = {id(program.main.tensor(name).op): key for key, name in signature.inputs.items()}
-        ops = outline(
-            program.outputs_of(signature),
-            label=lambda op: (objects.get(op.name), inputs.get(id(op))),
-            is_leaf=lambda op: op.name in objects,
-        )
+
+        def label(op: Op) -> object:
+            return objects.get(op.name), inputs.get(id(op))
+
+        ops = outline(program.outputs_of(signature), label, is_leaf=lambda op: op.name in objects)
         return sorted(signature.inputs), list(signature.outputs), ops
 
     return [(key, of_signature(program.signatures[key])) for key in sorted(program.signatures)]

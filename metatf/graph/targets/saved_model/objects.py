@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import re
 from collections.abc import Collection, Iterator, Mapping
@@ -29,13 +28,6 @@ _KERAS_INTERNALS = re.compile(
     r"(^|\.)(keras_api|layers?|layer-\d+|layer_with_weights-\d+|optimizer|\w*regularization_losses)\."
     r"|(^|\.)(call_and_return_\w+|activity_regularizer_fn|_adapt_function)$"
 )
-
-
-@dataclasses.dataclass(frozen=True)
-class FoundAlias(Export):
-    """A saved function that an edit has just found to repeat a signature, by comparing their ops."""
-
-    alias: Alias
 
 
 def function_names(node: SavedObject) -> list[str]:
@@ -123,7 +115,7 @@ class Objects:
         bound = {at for name in self.signature_functions for at in self.bound_inputs(name)}
         served = {at for at in bound if nodes[at].HasField("variable")}
         return {
-            name: Export(path, name in self.aliases, not served.isdisjoint(self.bound_inputs(name)))
+            name: Export(path, self.aliases.get(name), not served.isdisjoint(self.bound_inputs(name)))
             for path, node in reversed(list(self._offered()))  # so that the shortest path stays
             for name in function_names(node)
         }

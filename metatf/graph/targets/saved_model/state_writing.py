@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -62,7 +62,7 @@ def write_state(shell: MetaGraphDef, old: Program, new: Program, is_saved_model:
     names = Names(main.by_name)
     added: list[Op] = []
     if state.initializers and (had_init_op or is_saved_model):
-        added.append(_init_op(shell, main, state, names))
+        added.append(_init_op(shell, new.initializers, names))
     else:  # whoever runs a bare graph fills its tables with `tables_initializer`
         for name in (name for name in state.initializers if name not in old.state.initializers):
             shell.collection_def[tf.compat.v1.GraphKeys.TABLE_INITIALIZERS].node_list.value.append(name)
@@ -70,7 +70,7 @@ def write_state(shell: MetaGraphDef, old: Program, new: Program, is_saved_model:
     if saved and (has_saver or is_saved_model):
         added += _saver(shell, main, saved, names)
     if is_saved_model:
-        _check_all_have_values(main, state)
+        _check_all_have_values(new)
     return main.keeping(added)
 
 
@@ -82,9 +82,9 @@ def _drop_metadata(shell: MetaGraphDef) -> None:
             del shell.collection_def[key]
 
 
-def _check_all_have_values(main: Body, state: State) -> None:
-    initialized = {op.name for op in postorder(map(main.lookup, state.initializers))}
-    for name, variable in state.variables.items():
+def _check_all_have_values(program: Program) -> None:
+    initialized = {op.name for op in postorder(program.initializers)}
+    for name, variable in program.state.variables.items():
         if variable.value is None and name not in initialized:
             raise TargetError(
                 f"Neither the checkpoint nor the init op gives the variable {name!r} a value that metatf "
@@ -92,9 +92,9 @@ def _check_all_have_values(main: Body, state: State) -> None:
             )
 
 
-def _init_op(shell: MetaGraphDef, main: Body, state: State, names: Names) -> Op:
-    ops = [main.by_name[name] for name in state.initializers]
-    # A group that nothing waits for keeps its name in a graph file, where it is run by that.
+def _init_op(shell: MetaGraphDef, ops: Sequence[Op], names: Names) -> Op:
+    """Declare one op that runs all of `ops` as the model's init op."""
+    # Wait for a group's members, not the group. It then stays an output, which a graph file runs by name.
     steps = [step for op in ops for step in (op.control_inputs if op.type == "NoOp" else [op])]
     op = ops[0] if len(ops) == 1 else no_op(steps, names.claim("init_op"))
     shell.collection_def[INIT_COLLECTIONS[0]].node_list.value.append(op.name)
@@ -175,11 +175,6 @@ def with_state(bundle: Bundle, shell: MetaGraphDef, new: State) -> Bundle:
         shell.asset_file_def.add(
             filename=name.removeprefix("assets/"), tensor_info=TensorInfo(name=f"{node}:0")
         )
-    checkpoint = {
-        variable.key: variable.value.stored()
-        if isinstance(variable.value, SavedValue)
-        else variable.value.read()
-        for variable in new.variables.values()
-        if variable.key is not None and variable.value is not None
-    }
+    values = {each.key: each.value for each in new.variables.values() if each.key and each.value}
+    checkpoint = {key: it.stored() if isinstance(it, SavedValue) else it.read() for key, it in values.items()}
     return dataclasses.replace(bundle, files=files).with_checkpoint(checkpoint)

@@ -6,7 +6,19 @@ import pytest
 import tensorflow as tf
 import tf_keras
 
-from metatf import TargetError, compose, extract, freeze, load, normalize_tf_graph, rewrite, save, set_shapes
+from metatf import (
+    TargetError,
+    compose,
+    extract,
+    freeze,
+    load,
+    mt,
+    normalize_tf_graph,
+    rewrite,
+    save,
+    set_shapes,
+    substitute,
+)
 from metatf.rules import INFERENCE
 from tests.support import placeholder, run
 
@@ -216,3 +228,23 @@ def test_the_numbers_of_an_activation_are_not_taken_for_a_batch_size(size):
     np.testing.assert_allclose(
         set_shapes(traced(function, size, 3), {"x": [None, 3]})(x), function(x), atol=1e-5
     )
+
+
+def graph_of(function):
+    with tf.Graph().as_default() as graph:
+        tf.identity(function(placeholder([4], "x")), name="y")
+    return graph.as_graph_def()
+
+
+@pytest.mark.parametrize("function", [lambda x: tf.reduce_sum(x) / 4, lambda x: x[3], lambda x: x[:4]])
+def test_a_replacement_cannot_change_a_size_that_python_may_have_read(function):
+    for new in np.ones(8, "float32"), mt.placeholder(tf.float32, shape=[None], name="longer"):
+        with pytest.raises(TargetError, match="replacement of 'x:0' has the shape"):
+            substitute(graph_of(function), {"x": new})
+
+
+def test_it_can_where_nothing_read_it_or_the_reader_goes_too():
+    longer = np.arange(8, dtype="float32")
+    assert run("y:0", {}, substitute(graph_of(tf.reduce_mean), {"x": longer})) == 3.5
+    graph = graph_of(lambda x: tf.divide(x, tf.constant(4.0, name="size")))
+    np.testing.assert_array_equal(run("y:0", {}, substitute(graph, {"x": longer, "size": 8.0})), longer / 8)
