@@ -26,7 +26,7 @@ class Unfit(Exception):
 
 @dataclasses.dataclass(frozen=True)
 class Want:
-    """What would suit the op that uses a tensor. The pattern may insist on something else."""
+    """The dtype, shape and value that the user of a tensor asks for. The pattern may overrule them."""
 
     dtype: tf.DType
     shape: Shape
@@ -53,7 +53,7 @@ class Choices:
         self.rng = np.random.default_rng(self.random.getrandbits(32))
         self.dtype, self.dtypes, self.styles, self.largest_rank = dtype, dtypes, styles, largest_rank
         self.only_size = self.random.choice([None, None, None, 2, 3])
-        """If all axes have one size, operands fit in any order, so a rule that swaps them is not refused."""
+        """The size of every axis, if set. Operands then fit in any order, so a wrong swap is not refused."""
         self._has_long_axis = has_long_axis
 
     def size(self) -> int:
@@ -84,7 +84,7 @@ class Choices:
         )
 
     def opened(self, shapes: dict[str, Shape]) -> dict[str, list[int | None] | None]:
-        """Static shapes that say less than `shapes`. Often they look alike, though the sizes differ."""
+        """`shapes` with some sizes or ranks left open, often so that different shapes come to look alike."""
         kind = self.random.choice(["ranks", "sizes", "sizes", "first axis", "same axes", "any", "any"])
         same_axes = {axis for axis in range(-8, 0) if self.random.random() < 0.5}
 

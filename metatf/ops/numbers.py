@@ -14,7 +14,7 @@ _DEFAULTS = {
 
 
 def default_dtype(number: np.ndarray) -> tf.DType:
-    """The dtype that a number has when nothing stands beside it."""
+    """The dtype that a Python number gets when no other operand decides it."""
     return next(dtype for dtype in _DEFAULTS[number.dtype.kind] if held(number, dtype) is not None)
 
 

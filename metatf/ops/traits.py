@@ -77,7 +77,7 @@ ALIASING = (
         SpaceToBatchND Split SplitV StatelessWhile StridedSlice Sum Tile Transpose Unpack While"""
     )
 )
-"""Ops whose output may be their input's own memory: the others hand it on when they have nothing to do."""
+"""Ops whose output may be their input's own memory. Those listed here pass it on when they change nothing."""
 
 IN_PLACE = _names("InplaceAdd InplaceSub InplaceUpdate _ParallelConcatUpdate")
 """Ops that overwrite their first input, although that is neither a reference nor a resource."""
@@ -92,7 +92,7 @@ TABLES = _names(
     """HashTable HashTableV2 MutableDenseHashTable MutableDenseHashTableV2 MutableHashTable
     MutableHashTableOfTensors MutableHashTableOfTensorsV2 MutableHashTableV2"""
 )
-"""Ops that give a lookup table's handle. As for a variable's, waiting for one orders nothing."""
+"""Ops that give a lookup table's handle. A control edge from one orders nothing, as for a variable."""
 
 READS = VARIABLES | _names(
     """ReadVariableOp ResourceGather ResourceGatherNd VariableShape VarIsInitializedOp IsVariableInitialized

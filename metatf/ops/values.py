@@ -131,7 +131,7 @@ def same(a: object, b: object) -> bool:
 
 
 def hash_key(value: Attr | AttrValue) -> Hashable:
-    """A key that `same` values share. It reads no large tensor, decoded or not."""
+    """A hashable key that is equal for values that are `same`. It reads no large tensor."""
     if isinstance(value, AttrValue):
         if element_count(value) > WEIGHT_ELEMENTS:
             return tuple(dim.size for dim in value.tensor.tensor_shape.dim)
@@ -172,7 +172,7 @@ def frozen_array(value: np.ndarray | np.generic | tf.Tensor) -> np.ndarray:
 
 
 def _is_immutable(array: np.ndarray) -> bool:
-    """Whether neither an array of numbers nor anything that it is a view of can be written."""
+    """Whether an array of numbers is read-only, and so is every array that it is a view of."""
     base: object = array
     while isinstance(base, np.ndarray) and not base.flags.writeable:
         base = base.base

@@ -1,4 +1,4 @@
-"""TensorFlow's own shape inference, run on one op, for the cases that no direct rule decides."""
+"""TensorFlow's own shape inference, run on one op, for the cases that its family does not decide."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _LONGEST_AXIS = 32
 
 
 class _Input(NamedTuple):
-    """What inference can use of an input, in hashable form."""
+    """What TensorFlow's inference can use of an input's facts, in hashable form."""
 
     dtype: tf.DType
     dims: Dims

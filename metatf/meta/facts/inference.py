@@ -30,18 +30,18 @@ _DECLARED = traits.INPUTS | {"Variable", "VariableV2"}
 _WITH_OUTPUT_SHAPES = traits.CONDITIONALS | {"While", "StatelessWhile"}
 _CALL_DEPTH = 32
 _CALLED_OPS = 200_000
-"""With `_CALL_DEPTH`, how far one call is followed. Functions may call themselves, or each other twice."""
+"""With `_CALL_DEPTH`, the limit for following one call, since functions may recurse or branch without end."""
 
 
 @dataclasses.dataclass
-class _Allowance:
-    """What is left for following one call, and the calls inside it."""
+class _CallBudget:
+    """How many more ops, and how many more nested calls, inference may follow within one call."""
 
     ops: int = _CALLED_OPS
     depth: int = _CALL_DEPTH
 
 
-def infer(op: Op, inputs: Sequence[Facts], allowance: _Allowance | None = None) -> Outputs:
+def infer(op: Op, inputs: Sequence[Facts], budget: _CallBudget | None = None) -> Outputs:
     """The facts of each output of `op`, if its inputs have these. `Rejected` if TensorFlow rejects it.
 
     An op that TensorFlow does not know, or that holds logic variables, may give fewer than it has outputs.
@@ -53,7 +53,7 @@ def infer(op: Op, inputs: Sequence[Facts], allowance: _Allowance | None = None) 
     for control in op.control_inputs:
         problem = problem or _problem_in(getattr(control, "facts", None))
     try:
-        outputs = _from_inputs(op, inputs, recorded, allowance)
+        outputs = _from_inputs(op, inputs, recorded, budget)
     except LoadError as error:
         outputs = Rejected.because(str(error))
     if recorded is not None:
@@ -97,7 +97,7 @@ def output_of(outputs: Outputs, tensor: Tensor) -> Facts:
 
 
 def _from_inputs(
-    op: Op, inputs: Sequence[Facts], recorded: tuple[Dims, ...] | None, allowance: _Allowance | None
+    op: Op, inputs: Sequence[Facts], recorded: tuple[Dims, ...] | None, budget: _CallBudget | None
 ) -> Outputs:
     attr, dtypes = attrs_of(op), op.dtypes
     given = [facts.dtype for facts in inputs]
@@ -108,7 +108,7 @@ def _from_inputs(
     if op.type == "Const":
         return _stored(attr, dtypes[0])
     if attr.schema.may_call:
-        return _called(op, inputs, recorded, allowance or _Allowance())
+        return _called(op, inputs, recorded, budget or _CallBudget())
     if recorded is None and attr.accepted_dtypes != given:
         if problem := type_problem(op):
             return Rejected.because(problem)
@@ -130,7 +130,7 @@ def _from_inputs(
     except UNDECIDED:
         shapes = recorded if recorded and are_fixed(recorded) else inferred_by_tensorflow(attr, inputs)
     if isinstance(shapes, Rejected):
-        # The stand-ins for its inputs may be all that is wrong with an op that needs a real variable.
+        # TensorFlow saw placeholders for the inputs, so it may wrongly reject an op that needs a variable.
         return shapes if attr.schema.pure else ()
     return with_constants(family, attr, list(map(Facts, dtypes, map(shape_from, shapes))))
 
@@ -143,7 +143,7 @@ def _stored(attr: Attrs, dtype: tf.DType | None) -> Outputs:
 
 
 def _with_recorded(op: Op, outputs: Outputs, recorded: tuple[Dims, ...]) -> Outputs:
-    """`outputs` with the sizes that only the record knows, as after a `set_shape`."""
+    """`outputs`, refined by the shapes that the graph or file records, as after a `set_shape`."""
     if not outputs:
         dtypes = op.dtypes or [None] * len(recorded)
         return tuple(map(Facts, dtypes, map(shape_from, recorded)))
@@ -157,14 +157,14 @@ def _with_recorded(op: Op, outputs: Outputs, recorded: tuple[Dims, ...]) -> Outp
 
 
 def _called(
-    op: Op, inputs: Sequence[Facts], recorded: tuple[Dims, ...] | None, allowance: _Allowance
+    op: Op, inputs: Sequence[Facts], recorded: tuple[Dims, ...] | None, budget: _CallBudget
 ) -> Outputs:
     attr, dtypes = op.node_def.attr, op.dtypes or ()
     gives_floats = all(dtype and dtype.is_floating for dtype in dtypes)
     if gives_floats and recorded and are_fixed(recorded) and not all(facts.constant for facts in inputs):
-        return ()  # reading the function would hardly add to the record
+        return ()  # the recorded shapes say nearly all that the function's body would
     names, arguments = _callees(op, inputs)
-    results = [_results(called_function(op.node_def, name), arguments, allowance) for name in names]
+    results = [_results(called_function(op.node_def, name), arguments, budget) for name in names]
     if results and all([facts.dtype for facts in each] == list(dtypes) for each in results):
         return tuple(functools.reduce(either, alternatives) for alternatives in zip(*results, strict=True))
     declared = attr.get("output_shapes") if op.type in _WITH_OUTPUT_SHAPES else ()
@@ -173,7 +173,7 @@ def _called(
 
 
 def _callees(op: Op, inputs: Sequence[Facts]) -> tuple[list[str], Sequence[Facts]]:
-    """The functions, one of which gives the op's outputs, and their arguments."""
+    """The functions that the op may call for its outputs, and the facts of their arguments."""
     attr = op.node_def.attr
     if attr.schema.is_function:
         return [op.type], inputs
@@ -185,21 +185,21 @@ def _callees(op: Op, inputs: Sequence[Facts]) -> tuple[list[str], Sequence[Facts
     return [], ()
 
 
-def _results(function: FunctionTerms | None, arguments: Sequence[Facts], allowance: _Allowance) -> Outputs:
+def _results(function: FunctionTerms | None, arguments: Sequence[Facts], budget: _CallBudget) -> Outputs:
     """The facts of a function's results for these arguments; none if it cannot be followed."""
-    if function is None or len(function.arguments) != len(arguments) or not allowance.depth:
+    if function is None or len(function.arguments) != len(arguments) or not budget.depth:
         return ()
     found: dict[int, Outputs] = {
         id(op): (facts,) for op, facts in zip(function.arguments, arguments, strict=True)
     }
     ops = postorder(function.results, lambda op: id(op) in found)
-    allowance.ops -= len(ops)
-    if allowance.ops < 0:
+    budget.ops -= len(ops)
+    if budget.ops < 0:
         return ()
-    allowance.depth -= 1
+    budget.depth -= 1
     for op in ops:
-        found[id(op)] = infer(op, [output_of(found[id(t.op)], t) for t in op.flat], allowance)
-    allowance.depth += 1
+        found[id(op)] = infer(op, [output_of(found[id(t.op)], t) for t in op.flat], budget)
+    budget.depth += 1
     results = tuple(output_of(found[id(tensor.op)], tensor) for tensor in function.results)
     # A branch that is never taken may well be wrong for these arguments.
     return () if any(facts.problem for facts in results) else results

@@ -24,13 +24,13 @@ _PLACEHOLDER = TFlowMetaOpDef("Placeholder")
 
 
 def facts_of(tensor: TensorTerm) -> Facts:
-    """All that is known of a tensor. Little is, where it depends on a logic variable."""
+    """All that is known of a tensor. For one that depends on a logic variable, that is little."""
     if type(tensor) is not Tensor or not (tensor.ground or _has_known_op(tensor)):
         return Facts(None, Unranked())
     op, index = tensor.op, tensor.value_index
     outputs = op.facts if op.facts is not None else facts_of_outputs(op)
     if index >= len(outputs) and not isinstance(outputs, Rejected):
-        # Nothing is known of them but that each has the shape that it has.
+        # Give each unknown output a named shape once, so that it is at least known to equal itself.
         dtypes = op.dtypes or [None] * (index + 1)
         problem = next(filter(None, (problem_of(dep) for dep in op.deps)), None)
         outputs += tuple(Facts(dtype, Unranked(), problem=problem) for dtype in dtypes[len(outputs) :])
@@ -169,7 +169,7 @@ def stand_in(facts: Facts, name: str | None = None) -> Tensor:
 
 
 def mark_fed(op: Op) -> None:
-    """Say that callers may feed an op's outputs, so that nothing follows from what it would compute.
+    """Mark an op whose outputs callers may feed, so that no value is inferred for them.
 
     Call it before any facts are asked of the ops that read it. Copies of the op stay marked.
     """

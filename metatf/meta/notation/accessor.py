@@ -80,7 +80,7 @@ class TFlowMetaAccessor:
             else:
                 yield getattr(namespace, name, _MISSING)
         if self._namespaces is None or tf.raw_ops in self._namespaces:
-            # Without the underscores between its words. One in front is part of a name.
+            # Try the name without the underscores between its words. A leading one belongs to the name.
             yield TFlowMetaOpDef.named(name[:1] + name[1:].replace("_", "")) or _MISSING
         if self._namespaces is None:
             yield from (getattr(namespace, name, _MISSING) for namespace in _probability())

@@ -30,14 +30,14 @@ _OPERATORS = {
 }
 _NAMES = {apply.op_def.name: name for name, apply in _OPERATORS.items()}
 _PROVISIONAL = "operator"
-"""Among the free attrs of an op: it stands for a Python operator, whose operands were not all known."""
+"""A mark among the free attrs of an op chosen for a Python operator before its operands were known."""
 _KEEP_THEIR_RANK = Elementwise.where(broadcasts=True) | Contraction.where(is_batched=True)
 
 
 def apply_python_operator(name: str, *operands: TensorLike) -> Tensor:
-    """The term for `operator.<name>(*operands)`: one op in the plain cases, else what tracing gives.
+    """The term for `operator.<name>(*operands)`: one op where TensorFlow builds one, else its trace.
 
-    A logic variable counts as the plain case, a matrix or a number, unless an operand beside it is not.
+    A logic variable is taken for a matrix or a number, unless the operand beside it shows otherwise.
     """
     if name in _OPERATORS:
         terms = [as_tensor(operand) for operand in operands]
@@ -48,7 +48,7 @@ def apply_python_operator(name: str, *operands: TensorLike) -> Tensor:
 
 
 def for_its_operands(op: Op) -> Op:
-    """An op that was chosen for logic variables, chosen again now that they have values."""
+    """Choose the op for a Python operator again, now that its logic variables have values."""
     attr = attrs_of(op)
     if attr is None or not attr.free:
         return op
@@ -61,7 +61,7 @@ def for_its_operands(op: Op) -> Op:
     # An unknown rank is left alone, since the variable may have matched a `MatMul` of it.
     is_batched = name == "matmul" and any((_rank(term) or 0) > 2 for term in op.flat)
     if is_batched or not _is_one_op(name, op.flat):
-        with contextlib.suppress(TermError):  # whoever builds the op says what is wrong with it
+        with contextlib.suppress(TermError):  # the error is reported when the op is built
             return traced(getattr(operator, name))(*op.flat).op
     return _marked(op, is_provisional=not op.ground)
 

@@ -37,7 +37,7 @@ _OPEN_INPUT_HINT = (
     "call it on the matched tensor, as in lambda m: mt(function)(m[x])."
 )
 _OPEN_RANK = "rank"
-"""Among the free attrs of a batched product: tracing chose that op only because it knew no rank."""
+"""A mark among the free attrs of a batched product that tracing chose only because it knew no rank."""
 
 
 def traced(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -151,17 +151,17 @@ def _names_a_node(key: object, value: object) -> bool:
 
 def _evaluate(recipe: Recipe) -> Any:
     """What a recipe gives, with a term for each tensor. Any other object stays `Deferred`."""
-    trace = _first_that_works(recipe)
+    trace = _first_valid_trace(recipe)
     if not trace.leaves:
         is_plain = all(isinstance(leaf, _PLAIN) for leaf in tf.nest.flatten(trace.result))
         return trace.result if is_plain else Deferred(recipe)
-    # What differs in a float64 trace follows the inputs' dtype, and that trace has the exact constants.
-    twins: list[Any] = [None] * len(trace.ops)
+    # Trace again in float64. That shows which dtypes follow the inputs', and gives the exact constants.
+    wide_ops: list[Any] = [None] * len(trace.ops)
     wide_gradients: dict[str, Gradient] = {}
     if trace.open_inputs:
         with contextlib.suppress(TypeError, ValueError):
             wide = _Trace(tf.float64, trace.guesses).run(recipe)
-            twins, wide_gradients = _twins(trace.ops, wide.ops), wide.gradients
+            wide_ops, wide_gradients = _float64_ops(trace.ops, wide.ops), wide.gradients
     copies: dict[int, Op] = {}
 
     def copy_of(value: Input | Op | tuple[Op, ...]) -> Any:
@@ -174,12 +174,12 @@ def _evaluate(recipe: Recipe) -> Any:
             trace.terms[op.name] if op.name in trace.terms else make_tensor(copies[id(op)], value.value_index)
         )
 
-    for op, twin in zip(trace.ops, twins, strict=True):
+    for op, wide_op in zip(trace.ops, wide_ops, strict=True):
         controls = tuple(filter(None, copy_of(op.control_inputs)))
-        copies[id(op)] = _unnamed(op, twin, copy_of(op.inputs), controls)
+        copies[id(op)] = _unnamed(op, wide_op, copy_of(op.inputs), controls)
         if gradient := trace.gradients.get(op.name):
             closure = copy_of(tuple(map(metatize, gradient.closure)))
-            widest = wide_gradients.get(getattr(twin, "name", ""), gradient)
+            widest = wide_gradients.get(getattr(wide_op, "name", ""), gradient)
             reads_the_same = [t.name for t in widest.closure] == [t.name for t in gradient.closure]
             variants = [gradient, widest] if reads_the_same else [gradient]
             copies[id(op)] = portable(copies[id(op)], closure, *variants)
@@ -199,20 +199,21 @@ def _evaluate(recipe: Recipe) -> Any:
     return tf.nest.map_structure(result_for, trace.result)
 
 
-def _twins(ops: list[Op], wide: list[Op]) -> list[Any]:
-    """Each op in the float64 trace, where a constant may gain a `Cast`, and `Tanh` a custom gradient."""
+def _float64_ops(ops: list[Op], wide: list[Op]) -> list[Any]:
+    """Each op's counterpart in the float64 trace, which may add casts of constants and a `Tanh` gradient."""
     types = [op.type for op in ops]
     if [op.type for op in wide] == types:
         return wide
     casts = {id(op): id(op.flat[0].op) for op in wide if cast_number(op) is not None}
     extra = {id(op) for op in wide if wraps_a_gradient(op) and op.flat[0].op.type == "Tanh"}
     extra.update(casts.values())
-    twins = [op for op in wide if id(op) not in extra]
-    return twins if ["Const" if id(op) in casts else op.type for op in twins] == types else [None] * len(ops)
+    paired = [op for op in wide if id(op) not in extra]
+    is_alike = ["Const" if id(op) in casts else op.type for op in paired] == types
+    return paired if is_alike else [None] * len(ops)
 
 
-def _first_that_works(recipe: Recipe) -> _Trace:
-    """Trace open inputs as float32; or else as another input, or a few as integers or booleans."""
+def _first_valid_trace(recipe: Recipe) -> _Trace:
+    """Trace inputs of open dtype as float32. Failing that, try another input's dtype, then int and bool."""
     first = _Trace(tf.float32, {})
     try:
         return first.run(recipe)
@@ -239,17 +240,17 @@ def _guesses(inputs: int) -> Iterator[dict[int, tf.DType]]:
             yield from (dict.fromkeys(chosen, dtype) for dtype in (tf.int32, tf.bool))
 
 
-def _unnamed(op: Op, twin: Op | None, inputs: tuple[Any, ...], controls: tuple[Op, ...]) -> Op:
-    """A traced op as a user would have written it. `twin` is the same op in the float64 trace."""
+def _unnamed(op: Op, wide_op: Op | None, inputs: tuple[Any, ...], controls: tuple[Op, ...]) -> Op:
+    """A traced op as a user would have written it. `wide_op` is the same op in the float64 trace."""
     attr, schema = op.node_def.attr, op.op_def.schema
-    if twin is not None and op.type == "Const" and not controls:
+    if wide_op is not None and op.type == "Const" and not controls:
         value = attr["value"]
-        exact = twin.node_def.attr["value"] if twin.type == "Const" else cast_number(twin)
+        exact = wide_op.node_def.attr["value"] if wide_op.type == "Const" else cast_number(wide_op)
         if exact is not None and (value.dtype != exact.dtype or value.dtype == np.int32):
             return literal(exact, value).op
     given = {k: v for k, v in attr.given.items() if k not in schema.inferred and k != COLOCATION}
     types = [key for key in given if schema.kinds.get(key) == "type"]
-    weak = _differing(op, twin, types)
+    weak = _differing(op, wide_op, types)
     name = default_var() if "names" in LVAR_DEFAULTS.get() and op.type != "Const" else None
     free = weak.union(attr.accidents())
     if op.type == "BatchMatMulV2" and None in map(dims_of, op.flat):
@@ -257,20 +258,20 @@ def _unnamed(op: Op, twin: Op | None, inputs: tuple[Any, ...], controls: tuple[O
     attr, node = Attrs(op.op_def, given, free), op.node_def
     node = make_node_def(op.type, name, attr, node.device, token_for(schema), node.library)
     typed = typed_op(op.op_def, node, inputs, controls)
-    # A draw is never retyped, so its users infer a firm dtype from it, though that followed the inputs too.
+    # A random op is never retyped, so its users get a fixed dtype. Reopen those that followed the inputs.
     attr = typed.node_def.attr
-    followers = _differing(op, twin, schema.inferred) - attr.free
+    followers = _differing(op, wide_op, schema.inferred) - attr.free
     if not followers:
         return typed
     node = typed.node_def.replace(attr=attr.updated({}, attr.free | followers))
     return assemble_op(op.op_def, node, typed.inputs, controls)
 
 
-def _differing(op: Op, twin: Op | None, keys: Iterable[str]) -> frozenset[str]:
+def _differing(op: Op, wide_op: Op | None, keys: Iterable[str]) -> frozenset[str]:
     """The attrs among `keys` that have other values in the float64 trace."""
-    if twin is None:
+    if wide_op is None:
         return frozenset()
-    return frozenset(key for key in keys if twin.node_def.attr.get(key) != op.node_def.attr.get(key))
+    return frozenset(key for key in keys if wide_op.node_def.attr.get(key) != op.node_def.attr.get(key))
 
 
 def may_be_matmul(op: Op) -> bool:
@@ -280,7 +281,7 @@ def may_be_matmul(op: Op) -> bool:
 
 
 def as_matmul(op: Op, dtype: tf.DType | None) -> Op:
-    """What such a product is for two matrices of `dtype`. A `MatMul` can transpose, but not conjugate."""
+    """For an op that `may_be_matmul`, the `MatMul` of two matrices; or the op, if it has to conjugate."""
     node = op.node_def
     flips = {"transpose_a": node.attr["adj_x"], "transpose_b": node.attr["adj_y"]}
     if any(flips.values()) and getattr(dtype, "is_complex", False):

@@ -105,7 +105,7 @@ class Instantiation(Choices):
         return [built[position] for position in range(len(parts))]
 
     def freedom(self, pattern: Term) -> int:
-        """Operands with the least say over their shape are built first, and the others made to fit."""
+        """How freely a pattern's shape can be chosen. The least free are built first."""
         if is_form(pattern):
             return {Const: 2, Approx: 3}.get(type(pattern), 0)
         if is_var(pattern):
@@ -166,7 +166,7 @@ class Instantiation(Choices):
         return leaf
 
     def attr_value(self, written: Attr, proposal: Attr) -> Attr:
-        """A value that what is `written` for an attr matches: `proposal`, as far as that is free."""
+        """An attr value that matches the pattern `written`. Where the pattern is open, it is `proposal`."""
         if type(written) is AnyOf:
             return self.attr_value(self.random.choice(written.options), proposal)
         if type(written) is Bind:
