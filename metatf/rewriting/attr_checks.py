@@ -16,7 +16,7 @@ from metatf.meta.terms.node_def import TFlowMetaNodeDef
 from metatf.meta.terms.symbol import TFlowMetaOpDef
 from metatf.meta.terms.types import Var
 from metatf.meta.terms.variables import is_form, is_var
-from metatf.ops import traits, values
+from metatf.ops import synonyms, values
 from metatf.rewriting.forms import AnyOf, Bind
 from metatf.rewriting.machine import Machine, Registers
 
@@ -92,13 +92,13 @@ def node_checks(pattern: TFlowMetaNodeDef, op_type: str, slot_of: SlotOf) -> tup
         if wanted is not None:
             checks.append(AttrCheck(field, wanted, attrgetter(field), test_of(wanted)))
     for key, wanted in written.items():
-        is_free = key in attr.free or key in traits.HINT_ATTRS or key in _BOOKKEEPING
+        is_free = key in attr.free or key in synonyms.HINT_ATTRS or key in _BOOKKEEPING
         says_nothing = key not in schema.attrs and values.same(wanted, attr.schema.defaults.get(key))
         if key in schema.function_attrs or holds_variable(wanted) or not (is_free or says_nothing):
             checks.append(attr_check(key, wanted))
     if others is not None:
         return (*checks, AttrCheck("attrs", others, lambda n: n.attr.apart_from(written), test_of(others)))
     for key, default in schema.defaults.items():
-        if key not in written and key not in schema.inferred and key not in traits.HINT_ATTRS:
+        if key not in written and key not in schema.inferred and key not in synonyms.HINT_ATTRS:
             checks.append(attr_check(key, default))
     return tuple(checks)

@@ -11,7 +11,7 @@ from metatf.meta.terms.core import Op, Tensor, Value, op_of
 from metatf.meta.terms.dtypes import type_problem
 from metatf.meta.terms.keys import Identity, identity_of
 from metatf.meta.terms.traversal import reachable
-from metatf.ops import traits, values
+from metatf.ops import synonyms, traits, values
 from metatf.ops.families import BROADCASTING, UNARY
 from metatf.rewriting.safety import Refused
 
@@ -116,5 +116,5 @@ def _repeats(before: Op, after: Op, fresh: Container[int]) -> bool:
         return False
     if not set(map(id, before.control_inputs)).issuperset(map(id, after.control_inputs)):
         return False
-    keys = [key for key in now.attr.compared() if key not in traits.HINT_ATTRS or key in now.attr.given]
+    keys = [key for key in now.attr.compared() if key not in synonyms.HINT_ATTRS or key in now.attr.given]
     return was.attr is now.attr or all(values.same(now.attr[key], was.attr.get(key)) for key in keys)

@@ -21,7 +21,7 @@ from metatf.meta.terms.node_def import TFlowMetaNodeDef
 from metatf.meta.terms.traversal import postorder
 from metatf.meta.terms.types import TensorLike, Term, Var
 from metatf.meta.terms.variables import is_form, is_var
-from metatf.ops import traits
+from metatf.ops import synonyms
 from metatf.rewriting import forms, instructions, unordered
 from metatf.rewriting.attr_checks import node_checks, unifies_with
 from metatf.rewriting.machine import Code, Instruction
@@ -74,7 +74,7 @@ def root_types(pattern: Term) -> frozenset[str] | None:
         elif op.type == "Const" or _tensor_with_all_axes(op) is not None:
             found |= _NUMBERS | {op.type}
         else:
-            found |= traits.versions_of(op.type) | ({"MatMul"} if may_be_matmul(op) else set())
+            found |= synonyms.versions_of(op.type) | ({"MatMul"} if may_be_matmul(op) else set())
     return frozenset(found)
 
 
@@ -169,7 +169,7 @@ class Compiler:
         if wraps_a_gradient(op):
             self.wrappers.append(at)
         schema = op.op_def.schema
-        versions = sorted(traits.versions_of(op.type))
+        versions = sorted(synonyms.versions_of(op.type))
         checks = {version: node_checks(op.node_def, version, self.slot_of) for version in versions}
         if may_be_matmul(op):
             checks["MatMul"] = node_checks(_as_matmul(op.node_def), "MatMul", self.slot_of)

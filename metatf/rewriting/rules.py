@@ -142,8 +142,6 @@ class Rule:
                 yield from ((match, new) for (new,) in self.replacements(match))
 
     # To be deleted with their last users: `rules/laws/two_way.py` and `verification/rule_check/cases.py`.
-    compiled = property(lambda self: self)
-    types = property(None, lambda self, types: setattr(self, "searcher", Searcher(forms.OfType(types))))
     relation = property(lambda self: self.searcher)
 
     def __repr__(self) -> str:

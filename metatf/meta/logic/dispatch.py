@@ -30,7 +30,7 @@ from metatf.meta.terms.symbol import TFlowMetaOpDef, TFlowMetaSymbol
 from metatf.meta.terms.traversal import postorder
 from metatf.meta.terms.types import Bindings, Input, TensorTerm
 from metatf.meta.terms.variables import is_var
-from metatf.ops import traits
+from metatf.ops import synonyms
 from metatf.ops.families import Elementwise
 from metatf.ops.library import MetaOpDefLibrary
 from metatf.ops.values import AttrList
@@ -141,7 +141,7 @@ def register() -> None:
     # An operator without a `node_def` unifies with every node of its type, so one fact per type is enough.
     for name in MetaOpDefLibrary.lower_op_name_to_raw.values():
         proto = _tf.registered_op_def(name)
-        if len(proto.input_arg) == 2 and (proto.is_commutative or name in traits.ALSO_COMMUTATIVE):
+        if len(proto.input_arg) == 2 and (proto.is_commutative or name in synonyms.ALSO_COMMUTATIVE):
             fact(commutative, TFlowMetaOperator(TFlowMetaOpDef(name)))
         if name in _ASSOCIATIVE:
             fact(associative, TFlowMetaOperator(TFlowMetaOpDef(name)))
