@@ -80,7 +80,7 @@ def _staging(parent: str) -> Iterator[str]:
             gfile.makedirs(staging)
         yield staging
     except BaseException:
-        if not paths.exists(join(staging, "old")):  # else it holds what could not be put back
+        if not paths.exists(join(staging, "old")):  # old files that could not be put back must stay
             _remove(staging)
         raise
     _remove(staging)
@@ -139,7 +139,7 @@ def _put(staging: str, path: str, obsolete: Sequence[str], last: str) -> None:
     new, aside = join(staging, "new"), join(staging, "old")
     if gfile.isdir(path) and not gfile.isdir(new):
         raise OSError(errno.EISDIR, "a folder is in the way. Choose another path.")
-    # Other file systems than the disk's do not move a folder in one step, and some not at all.
+    # Only the local disk moves a folder in one step.
     if not gfile.isdir(new) or (paths.is_local(path) and not paths.exists(path)):
         gfile.makedirs(os.path.dirname(path))
         gfile.rename(new, path, overwrite=True)

@@ -19,7 +19,7 @@ TOO_LARGE = (
 
 
 def export(traces: Sequence[_tf.ConcreteFunction], folder: str) -> None:
-    """The first trace becomes the default signature, and the others `trace_1`, `trace_2` and so on."""
+    """Write a SavedModel. The first trace is its default signature, and the others `trace_1` and so on."""
     keys = [tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY, *(f"trace_{n}" for n in range(1, len(traces)))]
     root = tf.Module()
     root.weights = _distinct([variable for trace in traces for variable in trace.variables])
@@ -46,7 +46,7 @@ def _owners(captures: Sequence[tf.Tensor]) -> Iterator[tf.Module]:
             yield resource
     file_names = {id(capture) for capture in captures if capture.dtype == tf.string}
     if file_names:
-        # Nothing leads from an asset's path back to the asset.
+        # An asset's path does not refer to the asset, so search the heap for it.
         assets = [each for each in gc.get_objects() if issubclass(type(each), tf.saved_model.Asset)]
         yield from (asset for asset in assets if id(asset.asset_path) in file_names)
 
@@ -70,7 +70,7 @@ def _with_flat_results(trace: _tf.ConcreteFunction) -> _tf.ConcreteFunction:
 
 
 def _with_named_specs(trace: _tf.ConcreteFunction) -> tuple[tuple[object, ...], dict[str, object]]:
-    """What `trace` takes, named by its keys. Its own specs have the names of its nodes, in lower case."""
+    """The arguments of `trace` as specs that are named by its keys. Its own have lower-case node names."""
     keys = iter(_tf.argument_names(trace))
 
     def named(leaf: object) -> object:

@@ -45,7 +45,7 @@ def save_file(graph: TFlowMetaGraph, path: str, ending: str) -> None:
 
 
 def check_self_contained(graph: TFlowMetaGraph) -> None:
-    """Refuse a graph that captures anything but small constants, which are all that it holds itself."""
+    """Refuse a graph that captures variables, tables or large tensors, since their values lie outside it."""
     is_function = isinstance(graph.source, _tf.ConcreteFunction)
     count = len(graph.source.captured_inputs) if is_function else 0
     captured = graph.source.inputs[-count:] if count else []
@@ -103,14 +103,14 @@ def _without_frozen_functions(graph: TFlowMetaGraph) -> TFlowMetaGraph:
 
 
 def _needs_a_checkpoint(bundle: Bundle, path: str) -> bool:
-    """False if there are no values, or if they lie beside `path` already."""
+    """Whether to write a checkpoint: the model has values, and they do not lie beside `path` already."""
     ours = {name: file for name, file in bundle.files.items() if CHECKPOINT_FILE.fullmatch(name)}
     if not (ours or bundle.checkpoint):
         return False
     theirs = layout.checkpoint_beside(path) if paths.exists(os.path.dirname(path)) else {}
     if not theirs or (bundle.checkpoint and paths.exists(path)):
         return True
-    index = f"{CHECKPOINT_PREFIX}.index"  # It has a checksum of every weight.
+    index = f"{CHECKPOINT_PREFIX}.index"  # equal indexes mean equal weights, by their checksums
     is_intact = index in ours and not ours[index].has_changed()
     if is_intact and paths.have_same_content(ours[index].path, theirs[index].path):
         return False

@@ -39,7 +39,7 @@ def side_files(folder: str, assets: Collection[str]) -> dict[str, SourceFile]:
         for name in paths.leaves(join(folder, part)):
             is_linked = any(map(os.path.islink, (join(folder, part), join(folder, part, name))))
             is_stray = "/." in f"/{name}" or (is_linked and not takes_links)
-            # Some savers write a folder of their own beside the checkpoint, in a format of their own.
+            # Keep subfolders of `variables`, in which custom savers write, but no other checkpoint.
             is_stray |= part == "variables" and ("/" not in name or bool(ANY_CHECKPOINT.fullmatch(name)))
             if CHECKPOINT_FILE.fullmatch(f"{part}/{name}") or not is_stray:
                 names.append(f"{part}/{name}")
@@ -61,7 +61,7 @@ def checkpoint_beside(meta_file: str) -> dict[str, SourceFile]:
 
 
 def is_needed(name: str) -> bool:
-    """Whether the model depends on this file of its folder, as it does not on debug information."""
+    """Whether the model needs this file of its folder to run. It can do without debug information."""
     return name.partition("/")[0] in ("variables", "assets", *_SIDE_FILES)
 
 
@@ -84,7 +84,7 @@ def _is_file(path: str) -> bool:
 
 
 def _named_assets(folder: str) -> set[str]:
-    """The assets that the graph in `folder` names. If it is damaged or text, they count as the user's."""
+    """The assets that the graph in `folder` names; none if the graph is damaged or is text."""
     with contextlib.suppress(DecodeError, FileNotFoundError):
         graphs = SavedModel.FromString(paths.read(join(folder, GRAPH_FILES[0]))).meta_graphs
         return {f"assets/{asset.filename}" for graph in graphs for asset in assets_of(graph)}

@@ -29,7 +29,7 @@ def is_local(path: str) -> bool:
 
 
 def resolved(path: PathLike) -> str:
-    """The one name of what `path` leads to: absolute, and past any symbolic links."""
+    """The canonical form of `path`: absolute, and with symbolic links resolved."""
     text = os.fspath(path).removeprefix("file://")
     if not text:
         raise OSError(errno.ENOENT, "The path is empty")
@@ -56,7 +56,7 @@ def os_errors() -> Iterator[None]:
 
 
 def exists(path: str) -> bool:
-    """Whether anything has that name, if only a link that leads nowhere."""
+    """Whether `path` exists. A dangling link counts."""
     return os.path.lexists(path) if is_local(path) else gfile.exists(path)
 
 
@@ -81,7 +81,7 @@ def leaves(folder: str) -> Iterator[str]:
 
 
 def read(path: str, size: int = -1) -> bytes:
-    # A `GFile` holds two copies of what it reads, which counts for a graph with weights.
+    # A `GFile` holds two copies of what it reads, which matters for a graph with weights.
     with open(path, "rb") if is_local(path) else gfile.GFile(path, "rb") as file:
         return file.read(size)
 
@@ -95,7 +95,7 @@ def have_same_content(first: str, second: str) -> bool:
 
 
 def copy_permissions(source: str, copy: str) -> None:
-    """Allow others no more in `copy` than in `source`, nor than in a new file. Its owner may always write."""
+    """Give `copy` the permissions of `source`, within the umask. Its owner may always read and write."""
     if not (is_local(source) and is_local(copy) and os.path.exists(source)):
         return
     old, new = os.stat(source), os.stat(copy)
@@ -130,7 +130,7 @@ def copy_tree(source: str, copy: str) -> None:
 
 
 def move(source: str, destination: str) -> None:
-    """Give a file, link or folder a name that is free."""
+    """Move a file, link or folder to a `destination` that does not exist."""
     gfile.makedirs(os.path.dirname(destination))
     if is_local(source):
         shutil.move(source, destination)

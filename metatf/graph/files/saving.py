@@ -24,7 +24,7 @@ from metatf.graph.files.paths import gfile, join
 from metatf.graph.files.serving import graph_of_tensors, servable
 from metatf.graph.program.body import map_ops
 from metatf.graph.program.state import ANONYMOUS_TABLES
-from metatf.graph.program.tables import shared_between_runs
+from metatf.graph.program.tables import as_named_table
 from metatf.graph.targets import warmup
 from metatf.graph.targets.bundle import CHECKPOINT_FILE, CHECKPOINT_PREFIX, Bundle
 from metatf.graph.targets.kinds import adapter_for, meta_graph_of
@@ -113,7 +113,7 @@ def _name_anonymous_tables(folder: Path) -> None:
     if any(kind.encode() in content for kind in ANONYMOUS_TABLES):
         message = SavedModel.FromString(content)
         graph = TFlowMetaGraph.from_proto(message.meta_graphs[0])
-        ops = map_ops(graph.body(), shared_between_runs).ops
+        ops = map_ops(graph.body(), as_named_table).ops
         _write_graphs(
             [TFlowMetaGraph(ops, graph.functions, graph.shell)], message.saved_model_schema_version, folder
         )
@@ -139,6 +139,7 @@ def _write_requests(records: Sequence[bytes], folder: Path) -> None:
 
 
 def _write_model(graph: TFlowMetaGraph, outputs: dict[str, str], new: Path, destination: str) -> None:
+    """Write a stored graph and its bundle into the staging folder `new`, which will become `destination`."""
     if graph.bundle is None or graph.bundle.folder is None:
         check_self_contained(graph)
         graph = servable(graph, outputs)
@@ -178,7 +179,7 @@ def _copy_permissions(bundle: Bundle[TFlowMetaGraph], new: Path) -> None:
         if name == layout.GRAPH_FILES[0]:
             sources = [join(bundle.folder, each) for each in layout.GRAPH_FILES]
         elif CHECKPOINT_FILE.fullmatch(name) and paths.is_local(bundle.folder):
-            sources = list(map(str, Path(bundle.folder).glob(f"{CHECKPOINT_PREFIX}*")))  # shards may differ
+            sources = list(map(str, Path(bundle.folder).glob(f"{CHECKPOINT_PREFIX}*")))  # of any shard
         for source in sources if name not in bundle.files else ():
             paths.copy_permissions(source, str(path))
 
@@ -187,7 +188,7 @@ def _carry_over(source: str, copy: Path, is_in_place: bool) -> None:
     copy.parent.mkdir(parents=True, exist_ok=True)
     if is_in_place and paths.is_local(source) and paths.resolved(source) == source:
         with contextlib.suppress(OSError):
-            return os.link(source, copy)  # Only one of the two names will stay, so nothing need be copied.
+            return os.link(source, copy)  # the old file is about to go, so a hard link saves the copy
     paths.copy_file(source, str(copy))
 
 
@@ -202,7 +203,7 @@ def _write_graphs(graphs: Sequence[TFlowMetaGraph], schema_version: int, folder:
 def _write_fingerprint(folder: Path) -> None:
     fingerprint = FingerprintDef.FromString(_tf.CreateFingerprintDef(str(folder)))
     if getattr(fingerprint, "uuid", ""):
-        # TensorFlow draws this at random, and one model should always give the same bytes.
+        # Replace TensorFlow's random UUID by a hash, so that one model always gives the same bytes.
         fingerprint.uuid = ""
         fingerprint.uuid = str(int.from_bytes(hashlib.sha256(serialized(fingerprint)).digest()[:16], "big"))
     write_chunks(folder / layout.FINGERPRINT, [serialized(fingerprint)])

@@ -66,7 +66,7 @@ def _declare_signature(
     for infos, keyed in (signature.inputs, inputs), (signature.outputs, outputs or results):
         for key, name in keyed.items():
             tensor = graph.body().tensor(name)
-            if keyed is not inputs and name in inputs.values():  # TensorFlow Serving fetches no fed tensor
+            if keyed is not inputs and name in inputs.values():  # Serving cannot fetch a tensor that it feeds
                 added.append(identity([tensor], names.claim(f"outputs/{len(graph.ops) + len(added)}")))
                 tensor = added[-1].output(0)
             dtype, shape = tensor.dtype.as_datatype_enum, shape_of(tensor).as_proto()
@@ -96,6 +96,7 @@ def graph_of_tensors(tensors: tf.types.experimental.TensorLike) -> tuple[TFlowMe
 
 
 def _check_holds_no_state(graph: TFlowMetaGraph) -> None:
+    """Refuse a graph without a checkpoint if it has variables, or tables whose contents would be lost."""
     for op in graph.ops:
         is_saved_table = op.type.startswith("Mutable") and graph.shell.HasField("saver_def")
         if op.type in traits.VARIABLES or is_saved_table:

@@ -297,7 +297,7 @@ class Editor(Rebuilder):
 
 def _inferred_again(op: Op, flat: tuple[Tensor, ...], controls: tuple[Op, ...]) -> Op:
     same_dtypes = all(new.dtype is old.dtype for new, old in zip(flat, op.flat, strict=True))
-    if same_dtypes and op.op_def.schema.may_call:  # its function was traced for the old shapes
+    if same_dtypes and op.op_def.schema.may_call:  # a call keeps the shapes that it was traced for
         return with_inputs(op, flat, controls)
     return retyped(op, flat, controls)
 

@@ -114,6 +114,6 @@ def with_types(op: Op, results: Sequence[tuple[tf.DType, Dims]], is_stateless: b
 def scope_beside(op: Op, name: str) -> str:
     """The scope for new ops that stem from `op`, whose name is `name`.
 
-    TensorFlow inlines a call under the call's own name, and aborts if another op has a name that it gives.
+    A call gets another scope. TensorFlow inlines it under its own name, and aborts if names then clash.
     """
     return f"{name}_new" if op.op_def.schema.may_call else name

@@ -66,7 +66,10 @@ def _is_a_seeded_draw(op: Op) -> bool:
 
 
 def _takes_a_result_with_effects(op: Op) -> bool:
-    """Whether `op` reads a call, branch or loop with effects. Waiting on that op itself may run fewer."""
+    """Whether `op` reads a call, branch or loop that has effects.
+
+    A control edge from such a caller runs only its control outputs, while its results may need other effects.
+    """
     return any(tensor.op.type in CALLERS and tensor.op.op_def.schema.has_effect for tensor in op.flat)
 
 

@@ -51,7 +51,8 @@ def _inside(wrapper: Op, results: int, position: dict[int, int]) -> list[Op]:
     reached = {id(tensor.op) for tensor in arguments}
     earliest = min(position[key] for key in reached)
     inside = []
-    # The function may have computed a slope for its gradient to read. Only a stack trace can rule that out.
+    # A tensor that the gradient reads may be a derivative that the function computed, unless a stack
+    # trace shows that it was made outside.
     slopes = [t for t in wrapper.flat[len(written) :] if is_made_in(t.op, "custom_gradient.py") is not False]
     for op in postorder([*written[:results], *slopes], lambda op: position[id(op)] <= earliest):
         if any(id(tensor.op) in reached for tensor in op.flat):

@@ -35,7 +35,7 @@ def derivatives(
     Raises:
         TargetError: if there is no gradient to be had for one of the ops.
     """
-    # Under an eager context, the functions of a stored graph would be registered under names in use.
+    # The outer graph keeps a stored graph's functions out of the eager context, where names may clash.
     with tf.Graph().as_default(), _tf.FuncGraph("derivatives").as_default() as graph:
         return _derivatives(graph, ys, xs, upstream, scope, options)
 

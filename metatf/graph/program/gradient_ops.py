@@ -71,7 +71,7 @@ class GradientOps:
         seeds, wrappers = _seeds_without_a_scope(body) if ones else [], wrappers_in(body)
         self._may_lack_a_scope = bool(seeds or wrappers)
         """A tape gives no scope to the ops of a custom gradient, or to any under version 1 control flow."""
-        # Stack traces are slow to read, so where a tape has scopes, only those of its seeds are.
+        # Stack traces are slow to read. Where a tape gives its ops a scope, only its seeds need them.
         is_scoped = tf.compat.v1.control_flow_v2_enabled() and not wrappers
         traced = [op for op in (ones if is_scoped else body.ops) if is_made_in(op, "imperative_grad.py")]
         unscoped = [*seeds, *traced, *_left_by_a_tape(body, wrappers)]
@@ -93,13 +93,13 @@ class GradientOps:
         scopes = {found[1] for found in matches if found}
         for path in {found[1] for found in map(_SCOPE_OF_AN_OP.match, names) if found}:
             parts, known, by_name = path.split("/"), len(self._named), self._body.by_name
-            # The op's name is what is left without the scope, before which an import may have put a prefix.
+            # The path is `<import prefix>/<scope>/<op name>`. Find a middle part whose removal names an op.
             for start, end in itertools.combinations(range(len(parts)), 2):
                 if (name := "/".join(parts[:start] + parts[end:])) in by_name:
                     self._named.append(by_name[name])
                     scopes.add("/".join(parts[:end]) + "/")
                     break
-            # One gradient's scope within another's is an inlined function's, whose ops have other names now.
+            # Nested gradient scopes come from an inlined function, whose ops have other names now.
             is_unknown = len(self._named) == known or _SCOPE_OF_AN_OP.match(path)
             if is_unknown and _DEFAULT_SCOPE.match(f"{path}_grad/"):
                 self._names_all = False
@@ -116,13 +116,13 @@ class GradientOps:
 
     def _differentiated_formulas(self) -> set[int]:
         gradients = self.ops | self._callers
-        # With no gradient op around it, a loop of training steps is not differentiated itself.
+        # A caller with gradient ops inside, such as a training loop, counts only if there are some outside.
         ops = [op for op in self._body.ops if id(op) not in (self.ops or gradients)]
         ops = list(filter(_may_pass_a_gradient, ops))
         body, upstream = self._body, postorder([*self._named, *gradients.values()])
         if self._named and self._names_all and not self._callers:
             before = downstream(body.ops, upstream, lambda op: op.type in _MAY_LEAVE_NO_SCOPE)
-            # Where a rule made several ops of a named one, they are in the scope of its name.
+            # A rule that split a named op into several has put them in the scope of its name.
             scopes = {op.name for op in self._named}
             parts = [op for op in ops if (op.name or "").rpartition("/")[0] in scopes]
             after = downstream(body.ops, [*self._named, *parts, *body.of_type(traits.VARIABLES)])
@@ -144,9 +144,9 @@ class GradientOps:
             readers = [
                 op for op in self._readers(given) if op.type == kind and is_same(read_by(op)[1], given)
             ]
-            # Another activation's gradient may read that activation's result.
+            # If the operand is the result of such an activation too, these may be that one's gradients.
             readers = [] if given.op.type == activation.type else readers
-        # Several are either the gradients of several losses, or else a second derivative.
+        # Accept several only if their scopes show gradients of several losses, not a second derivative.
         scope = re.compile(rf".*/{re.escape(str(activation.name).rpartition('/')[2])}_grad/[^/]+")
         return readers if len(readers) == 1 or all(scope.fullmatch(str(op.name)) for op in readers) else []
 

@@ -123,7 +123,7 @@ class Inliner:
         body = self.library.portable(name, current) if name in current.node_def.callees() else None
         if body is None or not _can_be_copied(body):
             return None
-        # An op with an effect may lie behind the choice of a branch, or an argument that goes unused.
+        # Wait for the operands with effects behind them: a branch's predicate, or an unused argument.
         guarded = [tensor for tensor in current.flat if tensor.op.guarded]
         waits = current.control_inputs
         if guarded:
@@ -143,6 +143,7 @@ class Inliner:
         return effects
 
     def _copy(self, body: Body, call: Op, waits: tuple[Op, ...]) -> tuple[list[Tensor], list[Op]]:
+        """Copy a function's ops over the arguments of `call`. Returns the copies' results and effects."""
         editor = Editor()
         effects = {id(op): [op] for op in body.effects}
         for parameter, argument in zip(body.inputs, arguments_of(call), strict=True):
@@ -179,7 +180,7 @@ def with_calls_inlined(body: Body, library: Library, chosen: Callable[[Op], str 
 
 
 def _scope(call: Op) -> str:
-    """The scope for a call's ops. TensorFlow would inline a later call under the call's own name."""
+    """The scope for a call's ops. Its own name could clash with TensorFlow's inlining of a later call."""
     return f"{call.name or call.type}{INLINED}"
 
 

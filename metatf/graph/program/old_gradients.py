@@ -42,7 +42,7 @@ class OldGradients:
         """Why `op` may not get another formula, if so. `new` is that formula, over `operand` as it now is."""
         if self._from_callers is not None:
             return self._from_callers
-        if id(op) in self.traced.ops and op.type not in ACTIVATION_GRADIENTS:  # a rule may name those
+        if id(op) in self.traced.ops and op.type not in ACTIVATION_GRADIENTS:  # a rule may target these
             return "it is a gradient op, and would no longer give the derivative of the value"
         wrappers, differentiated = self._wrappers.get(id(op), ()), self.traced.differentiated
         if any(id(wrapper) in differentiated for wrapper in wrappers) or (
@@ -79,7 +79,7 @@ class OldGradients:
         reads = [tensor for each in between for tensor in each.flat if tensor.op is operand.op]
         if any(tensor.value_index != operand.value_index for tensor in reads):
             return False
-        # A gradient may be taken for any tensor behind the operand, even a constant.
+        # `new` must not use an earlier op, even a constant: a gradient may be taken with respect to it.
         earlier = set(map(id, postorder(operand.op.flat)))
         return all(each.op_def.schema.pure and id(each) not in earlier for each in between)
 
@@ -108,7 +108,7 @@ def _derived_again(gradient: Op, activation: Op, editor: Editor) -> Plan:
     operand, result = editor.tensor(activation.flat[0]), editor.tensor(activation.output(0))
     name, (upstream, _) = gradient.node_def.name, read_by(gradient)
     (new,) = derivatives([result], [operand], [upstream], name)
-    # The name stays with an op of its own, since the derivative may be a tensor that exists.
+    # A new op keeps the gradient's name, since the derivative itself may be an existing tensor.
     holder = mt.ZerosLike(operand) if new is None else mt.Identity(new)
     return [(gradient.output(0), with_name(op_of(holder), name).output(0))]
 

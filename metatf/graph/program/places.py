@@ -127,7 +127,7 @@ def _main_first(program: Program) -> Iterable[Body]:
 
 
 def bodies_with(program: Program, has_it: Callable[[Body], bool]) -> list[Body]:
-    """The main graph if it `has_it`; else the functions that signatures run and that do; else any that do."""
+    """The bodies that pass a test: the main graph alone, else the served functions, else any functions."""
     if has_it(program.main):
         return [program.main]
     return list(filter(has_it, program.served_functions())) or list(filter(has_it, program.bodies()))

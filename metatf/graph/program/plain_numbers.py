@@ -28,7 +28,7 @@ from metatf.ops.families import (
     TransposedConvolution,
 )
 
-_ADD, _SUB = traits.versions_of("Add"), frozenset(["Sub"])
+_ADD, _SUB = frozenset(["Add", "AddV2"]), frozenset(["Sub"])
 _SCALE = frozenset(["Div", "DivNoNan", "Mul", "RealDiv"])
 _SHIFT = _ADD | {"BiasAdd"}
 _BOUND = Elementwise.where(clips=True)
@@ -80,7 +80,7 @@ def plain_numbers(body: Body) -> list[PlainNumber]:
     ops, readers, data = body.ops, consumers_in(body.ops), data_ops(body.ops)
     constant, static = _computed_from(body, {"Const"}), _computed_from(body, {"Const", *ShapeReader.types})
     ends = [op for op in ops if id(op) in data or (op.type == "Identity" and not readers(op))]
-    used = set(map(id, postorder(ends)))  # not what only initializes a variable
+    used = set(map(id, postorder(ends)))  # leaves out the ops that only initialize a variable
 
     def neighbours(op: Op) -> list[Op]:
         near = (*producers(op), *readers(op))
@@ -97,7 +97,7 @@ def plain_numbers(body: Body) -> list[PlainNumber]:
             for tensor in operands
             if (value := _number_in(op, tensor)) is not None
         ]
-        is_a_step = id(op) in constant and readers(op)  # towards a number that is found at its readers
+        is_a_step = id(op) in constant and readers(op)  # it computes a number that its readers report
         if numbers and not (is_a_step and fill_of(op.output(0)) is not None):
             found[id(op)] = numbers
     for op in ops:
@@ -216,7 +216,7 @@ def _comes_from(op: Op, is_source: Callable[[Op], bool], through: Collection[str
 
 
 def _sources(op: Op, through: Collection[str]) -> list[Op]:
-    """The ops that make the operands of `op`, and a few steps further back `through` ops of some types."""
+    """The ops that make the operands of `op`, and those a few steps further back, `through` some types."""
     return nearby(producers(op), lambda it: producers(it) if it.type in through else (), _FORMULA_STEPS - 1)
 
 
@@ -230,6 +230,7 @@ def _claim(formula: _Formula, near: Sequence[Op], found: dict[int, list[PlainNum
 
 
 def _is_usual(op: Op, operand: Tensor, value: float, readers: Sequence[Op]) -> bool:
+    """Whether ordinary layers have such a number as this operand of `op`. `readers` are its consumers."""
     others = [tensor for tensor in op.flat if tensor is not operand]
     if value in (0, 1) or (value >= _LEAST_MASK and _is_round(value, operand.dtype)):
         return True
@@ -268,7 +269,7 @@ def _is_round(value: float, dtype: tf.DType) -> bool:
 
 
 def _terms_in(total: Tensor) -> int:
-    """The count of tensors that were added up, by which an average divides."""
+    """How many tensors of one shape `total` adds up. An average divides by that."""
     count = 1
     while total.op.type in SUMS and all(dims_of(each) == dims_of(total) for each in total.op.flat):
         count, total = count + len(total.op.flat) - 1, total.op.flat[0]

@@ -146,7 +146,7 @@ def input_specs_of(program: Program) -> dict[str, tf.TensorSpec]:
 
 
 def applied(change: Callable[[Program], Program], program: Program) -> Program:
-    """What `change` makes of `program`, ready to write. Its functions got their workarounds when defined."""
+    """`change(program)`, with the workarounds in its main graph. The library adds them to functions."""
     new, old = change(program), program.main
     if new.main is old:
         return new

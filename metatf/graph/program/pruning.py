@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Mapping
 from metatf.graph.program.body import Body, distinct, map_ops, no_op, tidied, with_name
 from metatf.graph.program.program import Program, Signature
 from metatf.graph.program.state import ANONYMOUS_TABLES, State, Variable, makes_a_resource, resource_of
-from metatf.graph.program.tables import RESTORE_TABLES, restoring_ops, shared_between_runs, with_its_values
+from metatf.graph.program.tables import RESTORE_TABLES, as_named_table, restorer_with_constants, restoring_ops
 from metatf.meta.convert.writing import Names
 from metatf.meta.terms.core import Op, Value
 from metatf.meta.terms.traversal import postorder, reachable
@@ -52,7 +52,7 @@ def pruned(
     constants = {name: value for name, value in state.constants.items() if name in used}
     state = State(variables, constants, (), tuple(op.name for op in initializers), assets, is_of_a_part=True)
     if initializers and body.types & ANONYMOUS_TABLES:
-        body = map_ops(body, shared_between_runs)
+        body = map_ops(body, as_named_table)
     return dataclasses.replace(program, main=tidied(main, body), signatures=signatures, state=state)
 
 
@@ -76,7 +76,7 @@ def _needed_initializers(program: Program, roots: list[Value]) -> list[Op]:
     known = set(map(id, restored))
     groups = {op.name: [step for step in _steps(op) if id(step) not in known] for op in program.initializers}
     for restorer in program.state.restorers:
-        restored.append(with_name(with_its_values(restorer), names.claim(f"{RESTORE_TABLES}/fill")))
+        restored.append(with_name(restorer_with_constants(restorer), names.claim(f"{RESTORE_TABLES}/fill")))
     steps = [*restored, *(step for group in groups.values() for step in group)]
     touched = {id(step): _resources_in(program, [step]) for step in steps}
     needed = _resources_in(program, roots)

@@ -49,12 +49,12 @@ def restorer_of(table: Op, keys: Readable, values: Readable) -> Restorer:
     return Restorer(mt.LookupTableImportV2(table.output(0), *given), {1: keys, 2: values})
 
 
-def with_its_values(restorer: Restorer) -> Op:
+def restorer_with_constants(restorer: Restorer) -> Op:
     """The restorer's op, with constants for what it would take from the checkpoint."""
     op, values = restorer.op, {at: each.read() for at, each in restorer.values.items()}
     table = behind_identities(op.flat[0]).op
     if op.type.startswith("LookupTableImport") and is_mutable_table(table):
-        # An import would empty the table of what the init op puts in it at the same time.
+        # Insert rather than import, which would erase what the init op inserts at the same time.
         insert = mt.LookupTableInsertV2 if op.flat[0].dtype == tf.resource else mt.LookupTableInsert
         entries = _entries(table, values[1], values[2]) if "Dense" in table.type else (values[1], values[2])
         return insert(op.flat[0], *map(constant, entries))
@@ -77,7 +77,7 @@ def _entries(table: Op, keys: np.ndarray, values: np.ndarray) -> tuple[np.ndarra
     return keys[in_use].reshape(-1, *key_shape), values[in_use].reshape(-1, *value_shape)
 
 
-def shared_between_runs(op: Op) -> Op:
+def as_named_table(op: Op) -> Op:
     """`op`, or a named table in place of an anonymous one, which a Session would make anew in every run."""
     if op.type not in ANONYMOUS_TABLES:
         return op

@@ -74,7 +74,7 @@ def _linked(outputs: Specs, inputs: Specs, links: Mapping[str, str] | None) -> d
     """The output that feeds each linked input."""
     if links is None:
         links = _default_links(outputs, inputs)
-    elif not _fits(links, outputs, inputs) and _fits(links, inputs, outputs):  # written from input to output
+    elif not _fits(links, outputs, inputs) and _fits(links, inputs, outputs):  # the links are reversed
         return _checked(dict(links), outputs, inputs)
     for keys, known, what in (
         (links, outputs, "first model has no output"),
@@ -179,7 +179,7 @@ def _in_python(target: Target) -> Callable[..., object] | None:
 def _called(
     trace: _tf.ConcreteFunction, in_python: Callable[..., object] | None, tensors: Sequence[tf.Tensor]
 ) -> object:
-    """What `trace` gives for its flat arguments; through the Python that made it, if that is given."""
+    """The results of `trace` for its flat arguments. `in_python`, if given, is called in its place."""
     if in_python is None:
         return _tf.call_flat(trace, tensors, trace.captured_inputs)
     signature, remaining = trace.structured_input_signature, iter(tensors)
@@ -199,6 +199,7 @@ def _composed_function(
     links: Mapping[str, str] | None,
     in_python: Callable[..., object] | None = None,
 ) -> _tf.Function:
+    """A `tf.function` that calls `first` and then `second`, through `in_python` if that is given."""
     inputs = input_specs_of(concrete_functions.program_of(second))
 
     def fed(results: object, further: Mapping[str, tf.Tensor]) -> object:
@@ -220,7 +221,7 @@ def _composed_function(
     try:
         guessed = _traced(first, inputs, links)
     except TargetError:
-        return function  # it is traced for what it is called with
+        return function  # without a guess at its inputs, it is traced when it is called
     return _with_further_inputs(guessed, _in_python(first), inputs, links, fed)
 
 
@@ -253,7 +254,7 @@ def _with_further_inputs(
     composed.__signature__ = _tf.signature_of_keys(specs)  # type: ignore[attr-defined]
     function = tf.function(composed, input_signature=list(specs.values()), autograph=False)
     function.get_concrete_function()
-    if _output_specs(program).keys() - feeds.values():  # Python has traced those outputs too
+    if _output_specs(program).keys() - feeds.values():  # cut away the outputs that feed nothing
         function = adapter_for(function).remade(lambda whole: _cut(whole, whole.signature()))
     function._metatf_in_python = composed
     function._metatf_keeps = whole, first, keeps  # a graph holds its variables weakly

@@ -48,9 +48,9 @@ def extract(
 def add_outputs(target: SomeTarget, outputs: Mapping[str, Place]) -> SomeTarget:
     """A copy of `target` that also gives the tensor at each place, under its key.
 
-    Each signature that computes the tensor gains it. One to classify or regress with cannot, so without any
-    other there is a new one, `predict`. Tensors and functions then give a dict, with their old results under
-    keys such as `output_0`.
+    Each signature that computes the tensor gains it. A signature to classify or regress with has fixed keys,
+    so if there is no other, the outputs go in a new one, `predict`. Tensors and functions then give a dict,
+    with their old results under keys such as `output_0`.
     """
     _check_keys(outputs, "outputs")
     return adapter_for(target).remade(lambda program: _with_more_outputs(program, outputs))
@@ -116,7 +116,7 @@ class _InlinedPlaces:
     def out_of_reach(self, position: int) -> TargetError:
         location, served = self.locations[position][0], list(self.original.served_functions())
         if location.body.function not in (None, *(body.function for body in served)):
-            # Keras saves each layer several times over, and a search finds every copy.
+            # Keras saves each layer several times, and `find` reports every copy. Suggest the served ones.
             bodies = self.original.main, *served
             alike = [op.name for body in bodies for op in body.ops if op.type == location.op.type]
             advice = f" They run {listed(alike)}." if alike else ""
@@ -127,6 +127,7 @@ class _InlinedPlaces:
         )
 
     def tensor(self, position: int, name: str) -> Tensor:
+        """The main graph's tensor `name`, for the place at `position`, if a signature can take or give it."""
         tensor = self.program.main.tensor(name)
         if tensor.dtype in (tf.resource, tf.variant):
             raise TargetError(
@@ -297,7 +298,7 @@ def _further_inputs(program: Program, signature: Signature, old: Sequence[Signat
 
     postorder(program.outputs_of(signature), is_an_input)
     composites = {key for key, info in getattr(old[0].definition, "inputs", {}).items() if not info.name}
-    needed = {key.rpartition("/")[0] for key in found} & composites  # callers give such an input whole
+    needed = {key.rpartition("/")[0] for key in found} & composites  # a composite input needs all its parts
     parts = {key: name for key, name in old[0].inputs.items() if key.rpartition("/")[0] in needed}
     found |= {key: name for key, name in parts.items() if key not in signature.inputs}
     order = [key for each in old for key in each.inputs]

@@ -69,6 +69,7 @@ def frozen(program: Program, key: str | None = None, objects: Objects | None = N
     kept = [] if objects is None else _read_by_objects(program, objects, exports)
     if objects is not None and objects.graph.nodes and not program.signatures:
         signatures = {}
+    # Inline and prune first, so that only the variables which are really read become constants.
     cut = dataclasses.replace(program, signatures=signatures, exports=exports)
     cut = cut if cut.main.has_arguments else pruned(cut, signatures, kept=kept)
     inliner = Inliner(cut.library, call_or_taken_branch)
@@ -76,6 +77,7 @@ def frozen(program: Program, key: str | None = None, objects: Objects | None = N
     main = _without_unused_assignments(without_dead_switches(without_redundant_controls(main)), cut)
     cut = pruned(cut.with_main(tidied(cut.main, main)), signatures, main.effects, kept)
     cut = without_calls(cut, call_or_taken_branch, only_called=True)
+
     values = _values(cut, variables)
     staying = {name: each for name, each in cut.state.variables.items() if name not in values}
     main = _with_constants(cut, values, {name for name in values if name not in cut.state.constants})
@@ -118,7 +120,7 @@ def _without_unused_assignments(body: Body, program: Program) -> Body:
     alive = set(map(id, postorder([*needed, *body.effects])))
     unused = [op for op in body.ops if id(op) not in alive and op.op_def.schema.pure]
     idle = frozenset().union(*(uses[id(op)] for op in unused)) - in_use
-    while True:  # an assignment that stays may read a variable that seemed idle
+    while True:  # an assignment that stays may read a variable that seemed unused
         staying = [op for variable, ops in assignments.items() if variable not in idle for op in ops]
         if idle.isdisjoint(read := frozenset().union(*(uses[id(op)] for op in staying))):
             break

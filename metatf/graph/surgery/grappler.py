@@ -93,7 +93,7 @@ def _optimized(body: Body, config: ConfigProto, verbose: bool) -> Body:
         node = meta_graph.graph_def.node.add()
         writer.write(node, op)
         if op.type == "Placeholder" and op.shapes == (None,):
-            node.attr["shape"].shape.unknown_rank = True  # as an old producer meant it
+            node.attr["shape"].shape.unknown_rank = True  # an old file writes an unknown shape as `[]`
     library = definitions_for(nodes, {})
     meta_graph.graph_def.library.function.extend(library.values())
     kept = [*body.inputs, *map(op_of, body.outputs), *filter(_must_stay, nodes)]
@@ -144,7 +144,7 @@ def _is_unchanged(
     old: Op, node_def: TFlowMetaNodeDef, flat: tuple[Tensor, ...], controls: tuple[Op, ...]
 ) -> bool:
     if not (old.deps or old.op_def.schema.pure or controls):
-        return True  # an input or a variable
+        return True  # an input or a variable, which must keep its identity
     return (
         list(map(identity_of, old.flat)) == list(map(identity_of, flat))
         and set(map(id, old.control_inputs)) == set(map(id, controls))

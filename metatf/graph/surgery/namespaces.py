@@ -24,7 +24,7 @@ _SAVED_GRADIENT = "CustomGradient"
 
 
 def free_namespace(program: Program, wanted: str) -> str:
-    """A prefix that `program` uses for nothing. Resources and checkpoint keys outlast their nodes' names."""
+    """A prefix that no node, resource, loop frame or checkpoint key of `program` has."""
     ops = program.main.ops
     used = [
         *program.main.by_name,
@@ -36,7 +36,7 @@ def free_namespace(program: Program, wanted: str) -> str:
 
 
 def in_a_namespace(program: Program, prefix: str, origin: TFlowMetaGraph) -> Program:
-    """Nodes, resources, checkpoint keys, loop frames, functions and saved gradients all get new names.
+    """`program`, with new names for its nodes, resources, checkpoint keys, frames, functions and gradients.
 
     The program takes its saved gradients along from `origin`, the graph that it was read from.
     """

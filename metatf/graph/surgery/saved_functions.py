@@ -98,7 +98,7 @@ def _frozen(program: Program, name: str, bound: list[str | None]) -> FrozenFunct
 
 
 def _as_an_alias(program: Program, body: Body, captures: list[str | None]) -> Alias | None:
-    """How a function's `body` repeats a signature, if it does. Keras 2's `__call__` is such a one."""
+    """The tensors by which `body` repeats a signature, as Keras 2's `__call__` does, or `None`."""
     arguments = body.inputs[: len(body.inputs) - len(captures)]
     bound = {id(op): f"{node}:0" for op, node in zip(body.inputs[len(arguments) :], captures, strict=True)}
     for signature in program.signatures.values():

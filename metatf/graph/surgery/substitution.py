@@ -81,7 +81,9 @@ def _substituted_program(
     if planned.keys() != {None}:
         edited = edited.map(changed)
     if not program.main.has_arguments and None in planned:
-        signatures = {key: _followed(each, program, edited) for key, each in program.signatures.items()}
+        signatures = {
+            key: _with_inputs_updated(each, program, edited) for key, each in program.signatures.items()
+        }
         edited = dataclasses.replace(edited, signatures=signatures)
     constants = {old.op.name for old, new in planned.get(None, ()) if _fixes_an_input(old, new)}
     edited = _with_constants_passed_in(edited, constants) if constants and program.main.named else edited
@@ -89,7 +91,7 @@ def _substituted_program(
 
 
 def _for_signature(new: Tensor, program: Program, key: str | None) -> Tensor:
-    """`new`, over one signature's own tensors where it uses those that another has under the same keys."""
+    """`new`, for the signature `key`: over its own inputs and outputs, where it uses another signature's."""
     if key is None:
         return new
     own, tensor, pairs = program.signatures[key], program.main.tensor, []
@@ -102,7 +104,7 @@ def _for_signature(new: Tensor, program: Program, key: str | None) -> Tensor:
     return result
 
 
-def _followed(signature: Signature, old: Program, new: Program) -> Signature:
+def _with_inputs_updated(signature: Signature, old: Program, new: Program) -> Signature:
     """The signature, less the inputs that were replaced, and with the placeholders that came instead."""
     needed = [op for op in postorder(new.outputs_of(signature)) if op.type == "Placeholder"]
     needed_before = {op.name for op in postorder(old.outputs_of(signature))}
@@ -138,20 +140,20 @@ def _without_stale_exports(
     """`new`, without the saved functions that would compute the old model. Writing it may then be refused."""
     apart = [name for name, each in old.exports.items() if not each.alias]
     by_keras = set(filter(objects.is_made_by_keras, apart)) if objects else set()
-    missed = {name for name in apart if _is_missed(old, name, places, name in by_keras)}
+    stale = {name for name in apart if _has_a_stale_copy(old, name, places, name in by_keras)}
     aliases: dict[str, Export] = {}
     if objects is not None:
         # A function that repeats a signature follows the edit. Its other traces cannot.
         at_an_input = any(place.op.type == "Placeholder" for place in places)
-        aliases = found_aliases(old, objects, [name for name in apart if at_an_input or name in missed])
+        aliases = found_aliases(old, objects, [name for name in apart if at_an_input or name in stale])
         paths = {each.path for each in aliases.values()}
         paths |= {path.replace("__call__", KERAS_CALL_WITH_LOSSES) for path in paths}
-        missed.update(name for name in apart if old.exports[name].path in paths)
-    exports = {name: each for name, each in old.exports.items() if name not in missed}
+        stale.update(name for name in apart if old.exports[name].path in paths)
+    exports = {name: each for name, each in old.exports.items() if name not in stale}
     return dataclasses.replace(new, exports=exports | aliases)
 
 
-def _is_missed(program: Program, export: str, places: Sequence[Location], is_by_keras: bool) -> bool:
+def _has_a_stale_copy(program: Program, export: str, places: Sequence[Location], is_by_keras: bool) -> bool:
     """Whether a saved function has its own copy of an op at `places`, which is not replaced too."""
     results = {id(op_of(value)) for value in program.results}
     bodies = {body.function: body for body in program.library.reached_from((), [export])}
@@ -165,8 +167,8 @@ def _is_missed(program: Program, export: str, places: Sequence[Location], is_by_
     is_of_the_model = is_by_keras or program.exports[export].shares_variables
     kinds = [_kind(place.op) for place in places if is_of_the_model or place.body.function is None]
     replaced = [_kind(place.op) for place in places if place.body.function in bodies]
-    missed = [kind for kind in kinds if kind not in replaced and kind[0] != "Placeholder"]
-    return any(_kind(op) in missed for body in bodies.values() for op in body.ops)
+    stale = [kind for kind in kinds if kind not in replaced and kind[0] != "Placeholder"]
+    return any(_kind(op) in stale for body in bodies.values() for op in body.ops)
 
 
 def _kind(op: Op) -> tuple[object, ...]:
@@ -243,7 +245,7 @@ def _check_is_a_function(old: Body, new: Body) -> None:
 def _over_edited(
     new: Tensor, old: Op, editor: Editor, visited: set[int], planned: Container[int], members: set[int]
 ) -> Tensor:
-    """`new`, with the other replacements made in the tensors that it uses, but not in place of those."""
+    """`new`, over the edited copies of the ops that it uses. A replaced tensor keeps its old meaning."""
     local = Editor()
     fresh = postorder([new], lambda op: id(op) in members)
     for used in [dep for op in fresh for dep in op.deps] + [new.op]:

@@ -72,6 +72,8 @@ class StoredFunction:
 
 
 class StoredLibrary(Library[FunctionDef]):
+    """The functions of a stored graph."""
+
     keeps_names = True
 
     def __init__(
@@ -104,7 +106,7 @@ class StoredLibrary(Library[FunctionDef]):
         if name in self.functions and name not in self.defined:
             return self.functions[name]
         scope = self._definitions()
-        if name not in scope and caller is not None:  # it came with a replacement
+        if name not in scope and caller is not None:  # the function came with a replacement term
             scope = definitions_for([caller], scope) | scope
         return StoredFunction(
             scope[name], scope, self.functions[name].pinned if name in self.functions else ()

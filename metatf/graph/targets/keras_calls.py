@@ -79,7 +79,7 @@ class EditedCalls:
         if has_mask and "mask" in parameters:
             further["mask"] = mask
         kwargs = with_keywords(model, args, kwargs, **further)
-        if _only_shapes_count(model):
+        if _is_inferring_shapes(model):
             return model(*args, **kwargs)
         masks = _masks_of((args, kwargs))
         if has_mask and "mask" not in parameters:
@@ -244,8 +244,8 @@ def _unnamed(spec: tf.TypeSpec) -> tf.TypeSpec:
     return tf.TensorSpec(spec.shape, spec.dtype) if isinstance(spec, tf.TensorSpec) else spec
 
 
-def _only_shapes_count(model: keras.Model) -> bool:
-    """Whether Keras 3 is calling the model to find its output shapes. A trace would then lack all updates."""
+def _is_inferring_shapes(model: keras.Model) -> bool:
+    """Whether Keras 3 is only inferring output shapes. A trace made then would lack variable updates."""
     if library_of(model).__name__ != "keras":
         return False
     scopes = sys.modules["keras.src.backend.common.global_state"]

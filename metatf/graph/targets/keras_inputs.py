@@ -39,7 +39,7 @@ def symbolic_inputs(model: keras.Model) -> keras.KerasTensor | None:
 
 
 def input_specs(model: keras.Model) -> tf.TypeSpec | list[tf.TypeSpec] | dict[str, tf.TypeSpec] | None:
-    """What the model takes, with the inputs' names; `None` for one that does not say, as a subclass."""
+    """The named specs of the model's inputs; `None` for a subclassed model, which declares none."""
     inputs = symbolic_inputs(model)
     return None if inputs is None else tf.nest.map_structure(_spec_of, inputs)
 

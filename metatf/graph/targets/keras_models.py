@@ -48,6 +48,7 @@ def as_keras_model(model: keras.Model, edit: FunctionEdit) -> keras.Model:
 
 
 def _wrapper(library: ModuleType, calls: EditedCalls) -> keras.Model:
+    """A model that has the original as its only layer, and calls it through the edited graphs."""
     model = calls.model
     infers_by_default = getattr(call_parameters(model).get("training"), "default", False) is None
 
@@ -64,7 +65,7 @@ def _wrapper(library: ModuleType, calls: EditedCalls) -> keras.Model:
                 if training is None and infers_by_default and not is_in_a_method:
                     training = False  # else a layer such as `RandomFlip` trains
                 outputs = calls((inputs, *args), kwargs, training, mask)
-            # tf-keras, while it saves, clears only the losses of `self` and of `layers`.
+            # Move the losses here, since tf-keras does not clear those of the original while it saves.
             added_losses(self).extend(added_losses(model))
             added_losses(model).clear()
             _adopt_metrics(self, model)  # a model may build itself in its first call
@@ -143,7 +144,7 @@ def _compile_alike(library: ModuleType, new: keras.Model, model: keras.Model, sh
     else:
         return
     optimizer = model.optimizer
-    if optimizer is not None and not shares_optimizer:  # one that was built takes no further weights
+    if optimizer is not None and not shares_optimizer:  # a built optimizer takes no new weights
         optimizer = type(optimizer).from_config(optimizer.get_config())
     library.Model.compile(new, **settings | {"optimizer": optimizer})
 

@@ -41,7 +41,7 @@ def weights_loader(load: Callable[..., Any], original: keras.Model) -> Callable[
     """A `load_weights` that also takes a file of the original, whose layers lie one level higher."""
 
     def load_weights(self: keras.Model, filepath: object, *args: Any, **kwargs: Any) -> Any:
-        if tf.io.gfile.exists(f"{filepath}.index"):  # a checkpoint restores what it can, and raises nothing
+        if tf.io.gfile.exists(f"{filepath}.index"):  # a wrong checkpoint raises nothing, so check its keys
             keys = [key.split("/") for key, _ in tf.train.list_variables(str(filepath))]
             is_own = any(part in ("original", "added") for key in keys for part in key)
             loader = functools.partial(load, self) if is_own else original.load_weights

@@ -106,6 +106,8 @@ def _watch(layers: Sequence[keras.Layer], change: int) -> None:
 
 @functools.lru_cache(maxsize=256)
 def _watched(kind: type) -> type:
+    """A subclass of a layer's class, whose calls go through edited graphs during a run."""
+
     def watching(name: str) -> Callable[..., Any]:
         @functools.wraps(getattr(kind, name), updated=())
         def call(layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
@@ -164,6 +166,7 @@ class EditedMethods:
 
     @contextlib.contextmanager
     def _watching(self, name: str, args: Sequence[Any]) -> Iterator[None]:
+        """Have the layers run edited during the method `name`, and then check that it missed no edit."""
         outer = _RUN.get()
         if outer is not None and outer.calls is self.parts:
             yield

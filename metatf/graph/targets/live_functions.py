@@ -49,7 +49,7 @@ class LiveFunction:
         return Body(
             tuple(make_tensor(terms[t.op.name], t.value_index) for t in graph.outputs[: self.returns]),
             inputs,
-            # TensorFlow collects these in a set.
+            # Sorted, since TensorFlow collects these in a set.
             effects=tuple(terms[name] for name in sorted(op.name for op in graph.control_outputs)),
             kept=tuple(sinks(ops, inputs)),
             function=self.name,

@@ -32,7 +32,7 @@ class _LiveValue:
 
 
 def _eager(value: tf.Tensor | tf.Variable, held: tf.DType | None = None) -> _LiveValue:
-    """With `held`, the value is the handle of a variable of that dtype."""
+    """The value of an eager tensor or variable; with `held`, that of a handle's variable of that dtype."""
 
     def fetch() -> ArrayLike:
         with _tf.eager_mode():

@@ -139,6 +139,7 @@ def collection_protos(key: str, collection: CollectionDef) -> Iterator[tuple[int
 
 
 def _visit(shell: MetaGraphDef, visitor: Visitor) -> None:
+    """Pass each string of `shell` that may name a node through `visitor`, and store what that returns."""
     signatures = [shell.signature_def[key] for key in sorted(shell.signature_def)]
     for message in (*signatures, *shell.asset_file_def, shell.saver_def):
         _visit_message(message, visitor)

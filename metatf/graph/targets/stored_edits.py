@@ -47,7 +47,7 @@ def edit_meta_graph(
     bundle = result.bundle
     if new.state.is_of_a_part:
         bundle = _of_a_part(graph, bundle)
-    elif new.state is not old.state and bundle.others:  # they go on reading the checkpoint
+    elif new.state is not old.state and bundle.others:  # the other meta graphs need the old entries
         bundle = bundle.with_checkpoint({**graph.stored_objects.entries(), **bundle.stored_tensors()})
     elif bundle.others and edits_others and bundle.edits_others:
         programs = [other.program(is_primary=False) for other in bundle.others]
@@ -74,7 +74,7 @@ def _with_warmup_updated(
         answering = [each for each in served if warmup.fits(record, each)]
         if warmup.fits(record, own) or not answering:
             answering.append(result.shell.signature_def)
-        edited = warmup.followed(record, old, new)
+        edited = warmup.updated_record(record, old, new)
         if edited is not None and all(warmup.fits(edited, each) for each in answering):
             kept.append(edited)
     files = {name: each for name, each in bundle.files.items() if name != warmup.WARMUP_FILE}
@@ -132,7 +132,7 @@ def _written(graph: TFlowMetaGraph, old: Program, new: Program) -> TFlowMetaGrap
         if keys is None:
             writer.update()
         writer.bind_gradients([*changed, *functions.keys() - graph.functions.keys()])
-    # A function that never had a use may be the user's, and stays unless the program was cut down.
+    # A function that was unused before the edit is the user's, and stays unless the program was pruned.
     unused = graph.functions.keys() - _used_functions(graph.shell, graph.functions, old.main.ops)
     _drop_unreachable(shell, functions, main.ops, unused if new.state is old.state else ())
     if has_objects:

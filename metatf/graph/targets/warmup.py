@@ -66,13 +66,15 @@ def _key_of(request: Message) -> str:
     return request.model_spec.signature_name or DEFAULT_SIGNATURE
 
 
-def followed(record: bytes, old: Program, new: Program) -> bytes | None:
+def updated_record(record: bytes, old: Program, new: Program) -> bytes | None:
     """A record with the keys that an edit gave; `None` if its signature has gone."""
     log = _PredictionLog.FromString(record)
-    return log.SerializeToString() if all(_follow(each, old, new) for each in _requests(log)) else None
+    return (
+        log.SerializeToString() if all(_update_request(each, old, new) for each in _requests(log)) else None
+    )
 
 
-def _follow(request: Message, old: Program, new: Program) -> bool:
+def _update_request(request: Message, old: Program, new: Program) -> bool:
     """Give a request the signature name and the keys of `new`. Returns whether its signature is left."""
     key = _key_of(request)
     if key not in old.signatures:

@@ -80,6 +80,7 @@ def _exposures(total: Op) -> list[_Exposure]:
 
 
 def _exposure(term: Tensor, others: tuple[Tensor, ...]) -> _Exposure:
+    """The exposure of one `term` of a sum, whose other terms are `others`."""
     inner = _behind(term).op
     if not _is_a_difference(inner):
         is_apart = any(_is_a_difference(op) or _sums_a_stack(op) for op in _sources(term))

@@ -36,7 +36,7 @@ class _Terms:
 
 
 def repeated_terms(edit: BodyEdit) -> Iterator[Operand]:
-    """The operands that are such a term.
+    """The operands of sums and calls that are a repeated term from a `Switch` or an argument.
 
     Any function may end up in a branch, so the arguments of all count. Grappler inlines calls, so a sum
     goes on through them. To keep a user's outermost function plain, only sums that broadcast count there.

@@ -113,7 +113,7 @@ def _check_is_safe(program: Program, inputs: Mapping[str, Dims]) -> None:
         main = dataclasses.replace(main, results=results, kept=())
     main = Inliner(program.library, any_call).inlined(main)
     old = {name: main.tensor(name) for name in inputs}
-    # Inference accepts an open size, whichever sizes the model can really take.
+    # Inference accepts any open size, so also try a concrete one: twice the old size.
     doubled = {name: _doubled_where_opened(dims_of(old[name]), inputs[name]) for name in inputs}
     for shapes in [inputs] if doubled == inputs else [doubled, inputs]:
         new = {name: placeholder(old[name].dtype, shapes[name], None).output(0) for name in inputs}
@@ -133,7 +133,7 @@ def _check_is_safe(program: Program, inputs: Mapping[str, Dims]) -> None:
 
 
 def _open_where(old: Dims, new: Dims) -> Dims:
-    """`new`, less the sizes that it fixes, since fixing an open size is always safe."""
+    """`new`, with the sizes left open that are open in `old`. Fixing an open size needs no check."""
     if old is None or new is None or len(old) != len(new):
         return None if old is None else new
     return tuple(None if was is None else size for was, size in zip(old, new, strict=True))
@@ -234,6 +234,7 @@ class _ShapePropagator:
         return editor.finish(body)
 
     def _plain(self, old: Op, op: Op, body: Body) -> Op:
+        """`op`, which is `old` over new inputs and is no caller, with its shapes inferred again."""
         if op.op_def.schema.may_call and not self.narrows:
             raise _misfit(op, body, "metatf cannot follow sizes into its functions")
         new = retyped(op, op.flat, op.control_inputs)
@@ -262,6 +263,7 @@ class _ShapePropagator:
         return as_dims(tf.TensorShape(dims).merge_with(dims_of(old))) if self.narrows else dims
 
     def _caller(self, old: Op, op: Op, is_changed: Sequence[bool]) -> Op:
+        """`op`, a call, conditional or loop, with copies of its functions for the inputs that changed."""
         names, caller = functions_of(op), CALLERS[op.type]
         bodies = self.library.bodies_of(op)
         if bodies is None or not bodies.keys().isdisjoint(self.entered):

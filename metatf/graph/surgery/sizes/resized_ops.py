@@ -103,7 +103,7 @@ def _leads_to_a_layer(op: Op, consumers: Consumers) -> bool:
 
 
 def _broadcast(op: ResizedOp, stored: Sequence[Resized]) -> str | None:
-    """A constant must not keep a size that another has lost, as a mask or a table of positions would."""
+    """Refuse a `stored` operand that keeps a size which another has lost, as a table of positions would."""
     from_last = {axis - _rank(each) for each in op.inputs for axis in each.changes}
     for each, axis in itertools.product(stored, from_last):
         size = (dims_of(each.old) or ())[axis] if -axis <= _rank(each) else None
@@ -114,7 +114,7 @@ def _broadcast(op: ResizedOp, stored: Sequence[Resized]) -> str | None:
 
 
 def _may_be_a_table(operand: Resized, result: Resized, axis: int) -> bool:
-    """Whether an axis of 1 may be the old size. Layers' weights have one for the batch and the pixels."""
+    """Whether an operand's axis of 1 may be the old size, and not one that a layer's weights broadcast."""
     dims, traced = dims_of(operand.old) or (), dims_of(result.old) or ()
     if len(traced) < -axis or traced[axis] != 1 or len(dims) > 3:
         return False
@@ -132,6 +132,7 @@ def _only_fills_the_edges(amount: int, op: Window) -> bool:
 
 
 def _window(op: ResizedOp, family: Window) -> str | None:
+    """Refuse a convolution or pool whose padding or window may have been chosen for the old size."""
     if not _only_fills_the_edges(max(map(max, family.explicit_paddings)), family):
         return "its padding may come from the old size"
     if not isinstance(family, Pool):
@@ -151,6 +152,7 @@ def _window(op: ResizedOp, family: Window) -> str | None:
 
 
 def _padding(op: ResizedOp, consumers: Consumers) -> str | None:
+    """Accept constant padding of a changed axis only if it is for the windows that read it."""
     amounts = value_of(op.new.flat[1])
     if amounts is None:
         return None if op.outputs[0].changes else "its padding may come from the old size"
@@ -171,7 +173,7 @@ def _padding(op: ResizedOp, consumers: Consumers) -> str | None:
 
 
 def _reshape(op: ResizedOp) -> str | None:
-    """The axes before the first change, and those after the last, must be made of whole unchanged axes."""
+    """Accept a reshape if the axes before and after the changed ones consist of whole unchanged axes."""
     (source, _), (result,) = op.inputs, op.outputs
     before, after = sizes_of(source.new), sizes_of(result.new)
     reason = "its shape has constants that may come from the old size"
@@ -184,7 +186,7 @@ def _reshape(op: ResizedOp) -> str | None:
     if not is_kept or any(isinstance(size, int) and size != 1 for size in between):
         return reason
     ones = {axis: change for axis, change in source.changes.items() if change.old == 1}
-    if 0 in ones:  # A constant 1 may be that axis, and the -1 would then take up the change.
+    if 0 in ones:  # a constant 1 may be the old batch size, and a -1 would then absorb the change
         return reason if first else None
     return reason if ones and not (op.passes_on(source) and first == len(head)) else None
 
@@ -196,7 +198,7 @@ def _starts(part: Sequence[Size], whole: Sequence[Size]) -> bool:
 
 
 def _strided_slice(op: ResizedOp, family: Slice) -> str | None:
-    """Along a changed axis it may take all, the first or the last, all but one, or every second."""
+    """Accept a slice that takes all of a changed axis, its first or last, all but one, or every second."""
     (source, begin, _, strides), (result,) = op.inputs, op.outputs
     before, after = list(source.changes.values()), list(result.changes.values())
 
@@ -229,7 +231,7 @@ def _strided_slice(op: ResizedOp, family: Slice) -> str | None:
 
 
 def _dilation(op: ResizedOp) -> str | None:
-    """Tracing pads a dilated convolution of a fixed size to a multiple of the rate."""
+    """Refuse a dilated convolution's padding, which tracing computed from the size and the rate."""
     is_safe = set(op.inputs[0].changes) <= {0} or op.old.flat[2].op is not op.new.flat[2].op
     return None if is_safe else "its padding was computed for the old size"
 

@@ -114,10 +114,10 @@ class SizeCheck:
         """Why a length or an index of `op` is suspect: along any axis, it may be the changed axis's size."""
         kind, operands = op.new.type, op.inputs
         if kind in traits.RANDOM or kind.startswith("StatelessRandom"):
-            operands, suspects = operands[:1], self.sizes  # with a 1, one draw would serve all the rows
+            operands, suspects = operands[:1], self.sizes  # even a 1: one draw would serve all the rows
         elif kind in _LENGTHS:
             suspects = self.sizes - {1}
-        elif kind in _INDEXING and elements_of(op.old.flat[0]) is None:  # not into a shape
+        elif kind in _INDEXING and elements_of(op.old.flat[0]) is None:  # an index into a shape is an axis
             operands = operands[1:3] if kind in Slice.types else operands[1:2]
             suspects = {*self.sizes, *(size - 1 for size in self.sizes)} - {0, 1}
         else:
@@ -153,7 +153,7 @@ class SizeCheck:
         if number == 1:
             counts_steps = dtype.is_integer and all(dims_of(each) == () for each in op.old.flat)
             return not (counts_steps or self.sizes.isdisjoint({1, 2}))
-        if number < 1 and is_among(number, dtype, RESIDUAL_SCALES):  # a small feature map proves nothing
+        if number < 1 and is_among(number, dtype, RESIDUAL_SCALES):  # compare only with the inputs' sizes
             return is_among(number, dtype, [each for size in self.given for each in _made_of(size)])
         return is_among(number, dtype, self._suspects(op))
 
@@ -219,7 +219,7 @@ def _scaled_totals(ops: Sequence[ResizedOp], fed: Collection[int]) -> Iterator[t
         summed = [tensor for tensor in new.flat if id(tensor.op) in totals]
         operands = [
             each for each in op.inputs if new.type in Elementwise.types or not each.constants
-        ]  # no axes
+        ]  # not axes
         stored = [each for each in operands if id(each.new.op) not in fed]
         if summed and any(_fixed_fill(each) != 0 for each in stored if each.new.dtype != tf.resource):
             reason = "it combines a sum over a changed axis with a constant, which may come from the old size"
@@ -234,7 +234,7 @@ def _scaled_totals(ops: Sequence[ResizedOp], fed: Collection[int]) -> Iterator[t
 def _sums_a_changed_axis(op: ResizedOp, fed: Collection[int]) -> bool:
     if op.new.type not in _TOTALS | Contraction.types or all(map(op.passes_on, op.inputs)):
         return False
-    # Weights that were replaced too belong to the new size, and those of a softmax make an average.
+    # A product is no such sum if its weights were resized too, or come from a softmax, and so average.
     return op.new.type in _TOTALS or not any(
         (id(each.new.op) not in fed and each.changes)
         or behind_identities(each.new, _COPIES).op.type == "Softmax"
@@ -279,7 +279,7 @@ def _is_made_of(constant: Op, dims: tuple[int | None, ...]) -> bool:
 
 
 def constant_outputs(ops: Sequence[Op], outputs: Iterable[Tensor]) -> Iterator[tuple[Op, str]]:
-    """The numeric outputs that depend on no input and no state. Nothing shows what they were made of."""
+    """The numeric outputs that depend on no input or state. Python may have computed them from the size."""
     varying = downstream(ops, [op for op in ops if not op.op_def.schema.pure])
     for tensor in outputs:
         if id(tensor.op) not in varying and tensor.dtype != tf.string:

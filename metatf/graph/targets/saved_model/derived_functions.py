@@ -114,7 +114,7 @@ def describe_tensors(structure: StructuredValue, infos: Iterable[TensorInfo | No
 
 
 def _tensor_specs(structure: StructuredValue) -> Iterator[TensorSpecProto]:
-    """In the order of `tf.nest.flatten`."""
+    """The tensor specs in a structure, in the order of `tf.nest.flatten`."""
     if structure.HasField("tensor_spec_value"):
         yield structure.tensor_spec_value
     parts = [*structure.list_value.values, *structure.tuple_value.values]

@@ -30,7 +30,7 @@ class ObjectTable:
         self._vacant = [at for at, node in enumerate(graph.nodes) if node == _VACANT][::-1]
 
     def add(self, node: SavedObject, children: Mapping[str, int] | None = None) -> int:
-        """The number of a new object."""
+        """Add an object with these children, and return its number."""
         if not self._vacant:
             self._vacant.append(len(self.nodes))
             self.nodes.add()
@@ -63,7 +63,7 @@ class ObjectTable:
                 del entry.bound_inputs[:]  # only a gradient that is kept to be copied has such inputs
 
     def replace_traces(self, new_names: Mapping[str, str | None]) -> None:
-        """Have the objects refer to other functions; where the new name is `None`, to none."""
+        """Point the function objects at other traces. `None` removes one, and then an empty object."""
         emptied = set()
         for at, node in enumerate(self.nodes):
             old = function_names(node)

@@ -49,7 +49,7 @@ _LARGEST_COPIED_CONSTANT = 128
 
 
 def with_constants_restored(main: Body, shell: MetaGraphDef) -> Body:
-    """`main`, in which each captured constant that an edit made an op over constants is a `Const` again."""
+    """`main`, with each captured constant that an edit has turned into an expression folded again."""
     names = {name for name in references.captured_constants(shell) if name in main.by_name}
     if all(main.by_name[name].type == "Const" for name in names):
         return main
@@ -62,7 +62,7 @@ def with_constants_restored(main: Body, shell: MetaGraphDef) -> Body:
 
 
 class ObjectWriter:
-    """Changes `shell` and `functions`, which are those of `new`, in place."""
+    """Writes the object graph of the program `new`, an edit of `old`, into `shell` and `functions`."""
 
     def __init__(
         self,
@@ -112,7 +112,7 @@ class ObjectWriter:
         if is_derived or is_frozen or has_new_aliases or outlines[0] != outlines[1]:
             self._write_signatures()
             self.table.replace_traces({name: self._alias(name) for name in self._aliases()})
-        self._rename_arguments()
+        self._rename_captures()
 
     def _check_may_go(self, names: Sequence[str]) -> None:
         """Refuse to leave out a saved function, unless Keras added it for its layers or for training."""
@@ -322,7 +322,7 @@ class ObjectWriter:
                 can_run = all(node.HasField("captured_tensor") for node in captures)
                 entry.bound_inputs[:] = map(self.table.add, captures if can_run else ())
 
-    def _rename_arguments(self) -> None:
+    def _rename_captures(self) -> None:
         """Make the objects follow the nodes that were renamed inside functions."""
         for node in self.table.nodes if self.new.renamed else ():
             if node.HasField("captured_tensor"):

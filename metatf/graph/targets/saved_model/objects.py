@@ -74,7 +74,7 @@ class Objects:
 
     @functools.cached_property
     def by_node(self) -> dict[str, int]:
-        """The variable, table, asset or constant that a node of the main graph stands for."""
+        """The number of the variable, table, asset or constant object for each node of the main graph."""
         found: dict[str, int] = {}
         for call in self.main.of_type(traits.CALLS) if self.graph.nodes else ():
             bound = self.bound_inputs(functions_of(call)[0])
@@ -101,7 +101,7 @@ class Objects:
         by_stem: dict[str, set[bool]] = {}
         for variable in unpaired.values():
             by_stem.setdefault(stem(variable.name), set()).add(variable.trainable)
-        for_others = {False}.union(*by_stem.values())  # one that holds an asset's path has no object
+        for_others = {False}.union(*by_stem.values())  # a variable for an asset's path has no object
         for op in self.main.of_type(traits.VARIABLES) if self.graph.nodes else ():
             if op.name not in flags:
                 candidates = by_stem.get(stem(op.node_def.attr.get("shared_name") or op.name), for_others)

@@ -63,7 +63,7 @@ def read_signatures(shell: MetaGraphDef, main: Body) -> dict[str, Signature]:
 
 
 def with_composites(signature: Signature, inputs_of: Iterable[Signature], outputs_of: Signature) -> Signature:
-    """`signature`, with the others' defaults, and with their sparse and ragged tensors in one piece again."""
+    """`signature`, with the defaults and the sparse and ragged tensors that the other signatures declare."""
     definition = SignatureDef(method_name=PREDICT)
     for side, source in (*(("inputs", each) for each in inputs_of), ("outputs", outputs_of)):
         defaults = getattr(source.definition, "defaults", {})
@@ -134,6 +134,7 @@ class _InfoWriter:
         names: Mapping[str, str],
         before: Mapping[str, TensorInfo],
     ) -> None:
+        """Fill `infos` for the tensors `names`, by key. What `before` declared of them stays where it holds."""
         templates = {self.followed(components(info)[0]): info for info in before.values()}
         written: set[str] = set()
         for key, name in names.items():

@@ -77,11 +77,11 @@ def read_state(
     variables = {}
     for op in main.of_type(traits.VARIABLES):
         attr, value = op.node_def.attr, saved.get(resource_of(op))
-        # A file that lists its variables leaves out only those that no optimizer is meant to see.
+        # If a file lists its variables, one that it leaves out is not trainable.
         is_trainable, nodes = listed.get(op.name, (trainable.get(op.name, False if listed else None), ()))
         nodes = tuple(node for node in nodes if node in main.by_name)
         variable = Variable(attr.get("dtype"), attr.get("shape"), is_trainable, nodes=nodes)
-        if value is not None and has_values:  # a part gets an entry of its own, if it is written again
+        if value is not None and has_values:  # a slice of a variable is saved again under its own key
             variable = dataclasses.replace(variable, value=value, key=op.name if value.part else value.key)
         elif value is not None:
             variable = dataclasses.replace(variable, key=value.key, part=value.part)
@@ -107,7 +107,7 @@ def _restoring_ops(
     shell: MetaGraphDef,
     entries: Callable[[], Mapping[str, np.ndarray | StoredTensor]],
 ) -> Iterator[tuple[Op, dict[int, SavedValue]]]:
-    """Each op with an effect that the saver gives entries of the checkpoint, and those by input."""
+    """Each op that the saver gives entries of the checkpoint, with those entries by the input's position."""
     name = shell.saver_def.restore_op_name
     if not name or (restore := main.by_name.get(_node(name))) is None:
         return

@@ -102,6 +102,8 @@ def _init_op(shell: MetaGraphDef, ops: Sequence[Op], names: Names) -> Op:
 
 
 def _saver(shell: MetaGraphDef, main: Body, variables: Mapping[str, Variable], names: Names) -> list[Op]:
+    """Declare a new saver for `variables` in `shell`. Returns its ops that save and restore."""
+
     def named(name: str) -> str:
         return names.claim(f"save/{name}")
 
