@@ -46,9 +46,9 @@ def save_file(graph: TFlowMetaGraph, path: str, ending: str) -> None:
 
 def check_self_contained(graph: TFlowMetaGraph) -> None:
     """Refuse a graph that captures variables, tables or large tensors, since their values lie outside it."""
-    is_function = isinstance(graph.source, _tf.ConcreteFunction)
-    count = len(graph.source.captured_inputs) if is_function else 0
-    captured = graph.source.inputs[-count:] if count else []
+    function, captured = graph.source, []
+    if isinstance(function, _tf.ConcreteFunction) and function.captured_inputs:
+        captured = function.inputs[-len(function.captured_inputs) :]
     if any(tensor.op.type != "Const" for tensor in captured) or any(map(is_external, graph.ops)):
         raise SaveError(
             "a graph file cannot hold the variables, tables or tensors that this captures. "

@@ -56,16 +56,18 @@ def _declare_signature(
     graph: TFlowMetaGraph, shell: MetaGraphDef, outputs: Mapping[str, str], has_variables: bool
 ) -> list[Op]:
     """Give `shell` a default signature. Returns the ops that it needs beside those of `graph`."""
+    main = graph.body()
+    added: list[Op] = []
     # The saver, the initializers and the variables are no results.
     results = graph.program().signature().outputs if has_variables else keyed_by_node(graph.outputs)
     paths = {asset.tensor_info.name for asset in shell.asset_file_def}
-    results = {key: name for key, name in results.items() if name not in paths and graph[name].dtype}
+    results = {key: name for key, name in results.items() if name not in paths and main.tensor(name).dtype}
     inputs = keyed_by_node(op for op in graph.inputs if not op.flat)
-    signature, names, added = shell.signature_def[DEFAULT_SIGNATURE], Names(graph.by_name), []
+    signature, names = shell.signature_def[DEFAULT_SIGNATURE], Names(graph.by_name)
     signature.method_name = PREDICT
     for infos, keyed in (signature.inputs, inputs), (signature.outputs, outputs or results):
         for key, name in keyed.items():
-            tensor = graph.body().tensor(name)
+            tensor = main.tensor(name)
             if keyed is not inputs and name in inputs.values():  # Serving cannot fetch a tensor that it feeds
                 added.append(identity([tensor], names.claim(f"outputs/{len(graph.ops) + len(added)}")))
                 tensor = added[-1].output(0)

@@ -88,10 +88,13 @@ class Library(abc.ABC, Generic[Entry]):
             return op
         return relinked(op, renames, ChainMap(self.defined, op.node_def.library))  # type: ignore[arg-type]
 
-    def _define(self, name: str, caller: Op | None, body: Body, is_copy: bool) -> str:
+    def with_workarounds(self, name: str, body: Body, caller: Op | None = None) -> Body:
+        """`body`, an edit of the function `name`, ready to be written."""
         old = self.body(name, caller) or Body()
-        body = with_workarounds(body, old, self.reached_from(old.callers))
-        new_name, entry = self._write(name, caller, body, is_copy)
+        return with_workarounds(body, old, self.reached_from(old.callers))
+
+    def _define(self, name: str, caller: Op | None, body: Body, is_copy: bool) -> str:
+        new_name, entry = self._write(name, caller, self.with_workarounds(name, body, caller), is_copy)
         self.defined[new_name] = entry
         self._bodies.pop(new_name, None)
         return new_name

@@ -204,12 +204,3 @@ def listed(places: Sequence[Location | str]) -> str:
 def described_in(op: Op, body: Body) -> str:
     """An op and its function, for a message."""
     return f"{describe(op)} in the function {body.function!r}" if body.function else describe(op)
-
-
-def name_of(program: Program, body: Body, value: Value) -> str:
-    """The shortest name by which `locate` finds a tensor or op of one of the program's bodies."""
-    name = str(value.name)
-    with contextlib.suppress(TargetError):
-        if body.function is None or locate(program, name).body.function == body.function:
-            return name
-    return f"{name}@{body.function}"

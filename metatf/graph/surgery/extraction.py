@@ -170,7 +170,7 @@ def _with_more_outputs(program: Program, outputs: Mapping[str, Place]) -> Progra
         for key, tensor in free.items():
             if new_key in signatures[key].outputs:
                 raise TargetError(f"The model has an output {new_key!r} already. Choose another key.")
-            added.append(identity([tensor], names.claim(node_name(new_key))))
+            added.append(identity([tensor], names.claim(_node_name(new_key))))
             more = {**signatures[key].outputs, new_key: f"{added[-1].name}:0"}
             signatures[key] = dataclasses.replace(signatures[key], outputs=more)
     if not program.signatures:  # a bare graph takes whichever placeholders its outputs need
@@ -307,7 +307,7 @@ def _further_inputs(program: Program, signature: Signature, old: Sequence[Signat
     )
 
 
-def node_name(key: str) -> str:
+def _node_name(key: str) -> str:
     name = re.sub(r"[^A-Za-z0-9_./-]", "_", key)
     return name if name[0].isalnum() else f"key{name}"
 
@@ -321,7 +321,7 @@ def named_by_keys(program: Program, new: Signature) -> Program:
         (key, name.partition(":")[0]) for side in (new.inputs, new.outputs) for key, name in side.items()
     ]
     wanted, others = Names(fixed - {node for _, node in moving}), Names(main.by_name)
-    new_names = {node: wanted.claim(node_name(key)) for key, node in moving}
+    new_names = {node: wanted.claim(_node_name(key)) for key, node in moving}
     others.taken.update(new_names.values())
     displaced = [name for name in new_names.values() if name in main.by_name and name not in new_names]
     new_names.update((name, others.claim(name)) for name in displaced)

@@ -77,10 +77,10 @@ def _having_scope(program: Program, place: str) -> list[Body]:
 def with_new_names(program: Program, planned: Mapping[str | None, Mapping[str, str]]) -> Program:
     """The program with the nodes of each function, and under `None` of its main graph, renamed."""
     in_main = planned.get(None, {})
-    edited = program.with_main(renamed_body(program.main, in_main))
+    edited = program.with_main(_renamed_body(program.main, in_main))
     if planned.keys() - {None}:
         edited = edited.map(
-            lambda body: renamed_body(body, planned.get(body.function, {})) if body.function else body
+            lambda body: _renamed_body(body, planned.get(body.function, {})) if body.function else body
         )
 
     def followed(names: Mapping[str, str]) -> dict[str, str]:
@@ -93,7 +93,7 @@ def with_new_names(program: Program, planned: Mapping[str | None, Mapping[str, s
     return dataclasses.replace(edited, signatures=signatures, renamed=planned)
 
 
-def renamed_body(body: Body, new_names: Mapping[str, str]) -> Body:
+def _renamed_body(body: Body, new_names: Mapping[str, str]) -> Body:
     if not new_names:
         return body
     counts = Counter(new_names.get(name, name) for name in body.by_name)

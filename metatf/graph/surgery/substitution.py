@@ -67,7 +67,7 @@ def _substituted_program(
     held = held_functions(program) if planned.keys() - {None} else {}
 
     def replaced(body: Body, pairs: Pairs) -> Body:
-        return substituted(body, pairs, OldGradients(body, held.get(str(body.function))))
+        return _substituted(body, pairs, OldGradients(body, held.get(str(body.function))))
 
     def changed(body: Body) -> Body:
         if body.function is None or body.function not in planned:
@@ -177,8 +177,8 @@ def _kind(op: Op) -> tuple[object, ...]:
     return op.type, str(op.name).rpartition("/")[2], value
 
 
-def substituted(body: Body, pairs: Pairs, gradients: OldGradients | None = None) -> Body:
-    """`body` with each of its tensors in `pairs` replaced. Its `gradients`, if given, follow."""
+def _substituted(body: Body, pairs: Pairs, gradients: OldGradients) -> Body:
+    """`body` with each of its tensors in `pairs` replaced. Its `gradients` follow."""
     members = set(map(id, body.ops))
     planned: dict[int, dict[int, Tensor]] = {}
     for old, new in pairs:
@@ -188,7 +188,7 @@ def substituted(body: Body, pairs: Pairs, gradients: OldGradients | None = None)
                 "or `freeze` the target first."
             )
         new = _over_own_ops(with_dtype(new, old.dtype.base_dtype) if old.dtype else new, body, members)
-        if gradients is not None and (reason := gradients.obstacle_to_substituting(old, new)):
+        if reason := gradients.obstacle_to_substituting(old, new):
             raise TargetError(f"Cannot substitute {old.name!r}: {reason}.")
         planned.setdefault(id(old.op), {})[old.value_index] = _in_place_of(old, new, members)
     editor, visited = Editor(), set()
@@ -205,8 +205,7 @@ def substituted(body: Body, pairs: Pairs, gradients: OldGradients | None = None)
     check_resized_replacements(body, editor, [old for old, _ in pairs])
 
     def finished(body: Body) -> Body:
-        edited = editor.finish(body)
-        return gradients.followed(edited, editor, (old.op for old, _ in pairs)) if gradients else edited
+        return gradients.followed(editor.finish(body), editor, (old.op for old, _ in pairs))
 
     if body.has_arguments:
         edited = tidied(body, finished(body))
@@ -270,8 +269,7 @@ def _over_own_ops(new: Tensor, body: Body, members: set[int]) -> Tensor:
     editor.ops |= _counterparts(new, body, members)
     known = members.union(editor.ops)
     for op in postorder([new], lambda op: id(op) in known):
-        is_live = op.source is not None and op.obj is not None
-        if is_live and op.obj.graph is not body.graph and op.type != "Const":
+        if isinstance(op.source, tf.Operation) and op.source.graph is not body.graph and op.type != "Const":
             raise TargetError(f"The replacement uses {describe(op)}, which is in another graph.")
         editor.rebuild(op)
     return editor.tensor(new)

@@ -87,7 +87,7 @@ def _as_traced(ops: list[Op], definition: FunctionDef) -> list[Op]:
     return list(map(editor.op, traced))
 
 
-def callee(op: Op, name: str) -> LiveFunction:
+def _callee(op: Op, name: str) -> LiveFunction:
     """The graph of a function that `op` calls."""
     entry = entry_of(op, name)
     if isinstance(entry, _tf.AtomicFunction):
@@ -116,7 +116,7 @@ class LiveLibrary(Library[_tf.AtomicFunction]):
 
     def _function(self, name: str, caller: Op) -> LiveFunction:
         if name not in self._functions:
-            self._functions[name] = callee(caller, name)
+            self._functions[name] = _callee(caller, name)
         return self._functions[name]
 
     def _read(self, name: str, caller: Op | None) -> Body | None:

@@ -65,7 +65,7 @@ def function_of(
         identity([rebuilder.tensor(t)], names.claim("Identity")).output(0) for t in results
     ]
     body = Body(tuple(returned), tuple(arguments), effects=tuple(map(rebuilder.op, effects)))
-    sources = [*(tensor.name for tensor in inputs.values()), *(op.name for op in bound)]
+    sources = [*(str(tensor.name) for tensor in inputs.values()), *(op.name for op in bound)]
     proto = _described(name, body, [*sources, *(tensor.name or "" for tensor in results)])
     for position, key in enumerate(inputs):
         proto.arg_attr[position].attr["_user_specified_name"].s = key.encode()

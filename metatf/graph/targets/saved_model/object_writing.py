@@ -132,8 +132,9 @@ class ObjectWriter:
     def _frozen(self, name: str, function: FrozenFunction) -> str:
         """Define the frozen copy of a saved function. Other functions may still call the original."""
         new_name = self._function_names.claim(f"{FROZEN}{argument_name(self.new.exports[name].path)}_0")
-        self.functions |= needed_functions(function.body, self.functions)
-        proto = self.functions[new_name] = function_def(function.body, self.functions[name])
+        body = self.old.library.with_workarounds(name, function.body)
+        self.functions |= needed_functions(body, self.functions)
+        proto = self.functions[new_name] = function_def(body, self.functions[name])
         proto.signature.name = new_name
         entries = self.shell.object_graph_def.concrete_functions
         entry = entries[new_name]

@@ -134,7 +134,7 @@ class _InfoWriter:
         names: Mapping[str, str],
         before: Mapping[str, TensorInfo],
     ) -> None:
-        """Fill `infos` for the tensors `names`, by key. What `before` declared of them stays where it holds."""
+        """Fill `infos` for the tensors `names`, by key. What `before` declared stays where it holds."""
         templates = {self.followed(components(info)[0]): info for info in before.values()}
         written: set[str] = set()
         for key, name in names.items():
