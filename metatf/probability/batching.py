@@ -2,35 +2,12 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import tensorflow as tf
 
-from metatf.probability.models import Model
-
-OfState = Callable[[list[tf.Tensor]], list[tf.Tensor]]
-
-
-@dataclasses.dataclass(frozen=True)
-class Chains:
-    """The chains of a traced state. As in `tfp.mcmc`, they are the shape of the log-probability."""
-
-    shape: tf.TensorShape
-    ranks: tuple[int, ...]
-    """How many dimensions of each argument are chains: none, if all chains share it."""
-
-    @classmethod
-    def of(cls, model: Model) -> Chains:
-        total = tf.TensorShape(model.total.shape.dims)
-        rank = total.rank or 0
-        return cls(total, tuple(rank if spec.shape[:rank] == total else 0 for spec in model.specs))
-
-    def are_in(self, shape: tf.TensorShape, spec: tf.TensorSpec, position: int) -> bool:
-        """Whether a part's shape is known to have these very chains, just before its event."""
-        start, rank = shape.rank - spec.shape.rank, self.ranks[position]
-        return start >= 0 and shape[start : start + rank] == spec.shape[:rank]
+from metatf.probability.analysis.models import StateFunction
 
 
 def ends_in(tensor: tf.Tensor, shape: tf.TensorShape) -> bool:
@@ -40,7 +17,7 @@ def ends_in(tensor: tf.Tensor, shape: tf.TensorShape) -> bool:
 
 
 def over_samples(
-    function: OfState, state: Sequence[tf.Tensor], shapes: Sequence[tf.TensorShape], vectorize: bool
+    function: StateFunction, state: Sequence[tf.Tensor], shapes: Sequence[tf.TensorShape], vectorize: bool
 ) -> list[tf.Tensor]:
     """`function` at each index of the dimensions that lead `shapes` in `state`. Those broadcast together.
 

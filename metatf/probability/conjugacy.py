@@ -5,17 +5,14 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING
 
 import numpy as np
 import tensorflow as tf
 from kanren import Relation, fact
 
-from metatf.probability.runtime import tfp
+from metatf.probability.families import HALF_LOG_TAU
+from metatf.probability.runtime import tfd
 from metatf.probability.vectors import flat, sum_by, take
-
-if TYPE_CHECKING:
-    from tensorflow_probability.python.distributions import Distribution
 
 conjugateo = Relation("conjugateo")
 """`conjugateo(prior, likelihood, marginal, posterior)`. Add a pair with `kanren.fact(conjugateo, ...)`.
@@ -27,8 +24,6 @@ conjugateo = Relation("conjugateo")
 
 Those two get the prior as a TFP distribution in double precision, which broadcasts against `data.sum(...)`.
 """
-
-HALF_LOG_TAU = 0.5 * math.log(2 * math.pi)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -50,7 +45,7 @@ class Observations:
 
 
 Statistics = Callable[..., tuple[tf.Tensor | float, ...]]
-"""From a likelihood's value and parameters to what each row adds to the prior's, and its own constant."""
+"""From a likelihood's operands to what each row adds to each parameter of the prior, and to the density."""
 
 log, lgamma = tf.math.log, tf.math.lgamma
 
@@ -67,13 +62,12 @@ def _add_pair(
     `log_ratio(*parameters, *added)` is the log of the posterior's normalizer over the prior's.
     """
 
-    def posterior(before: Distribution, data: Observations) -> Distribution:
+    def posterior(before: tfd.Distribution, data: Observations) -> tfd.Distribution:
         *added, _ = statistics(data.value, **data.parameters)
-        return type(before)(
-            **{n: getattr(before, n) + data.sum(a) for n, a in zip(names, added, strict=True)}
-        )
+        sums = zip(names, map(data.sum, added), strict=True)
+        return type(before)(**{name: getattr(before, name) + total for name, total in sums})
 
-    def marginal(before: Distribution, data: Observations) -> tf.Tensor:
+    def marginal(before: tfd.Distribution, data: Observations) -> tf.Tensor:
         *added, constant = map(data.sum, statistics(data.value, **data.parameters))
         return log_ratio(*(getattr(before, name) for name in names), *added) + constant
 
@@ -111,13 +105,13 @@ def _dirichlet_ratio(a: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:
     return tf.reduce_sum(_log_rising(a, counts), -1) - whole
 
 
-def _where(is_outside: tf.Tensor, log_prob: float) -> tf.Tensor:
-    """What a density is outside its support, which may be all that keeps a sampler from there; else 0."""
+def _outside(is_outside: tf.Tensor, log_prob: float) -> tf.Tensor:
+    """`log_prob` outside a density's support, and 0 inside. It may be all that keeps a sampler inside."""
     return tf.where(is_outside, tf.constant(log_prob, tf.float64), 0)
 
 
 def _trials(successes: tf.Tensor, failures: tf.Tensor, free_failures: tf.Tensor) -> tuple[tf.Tensor, ...]:
-    """The statistics of trials in any order of the successes and `free_failures`. None count if none fits."""
+    """The statistics of successes and `free_failures` in any order. An impossible row adds no trials."""
     orders = lgamma(successes + free_failures + 1) - lgamma(successes + 1) - lgamma(free_failures + 1)
     is_impossible = orders == -math.inf
     return *(tf.where(is_impossible, tf.zeros_like(n), n) for n in (successes, failures)), orders
@@ -125,26 +119,26 @@ def _trials(successes: tf.Tensor, failures: tf.Tensor, free_failures: tf.Tensor)
 
 def _categorical(y: tf.Tensor, probs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     labels, count = tf.cast(y, tf.int32), probs.shape[-1]
-    return tf.one_hot(labels, count, dtype=tf.float64), _where((labels < 0) | (labels >= count), math.nan)
+    return tf.one_hot(labels, count, dtype=tf.float64), _outside((labels < 0) | (labels >= count), math.nan)
 
 
 def _multinomial(y: tf.Tensor, total_count: tf.Tensor, probs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     return y, lgamma(total_count + 1) - tf.reduce_sum(lgamma(y + 1), -1)
 
 
-def _spread(y: tf.Tensor, loc: tf.Tensor, scale: tf.Tensor) -> tuple[float, tf.Tensor, tf.Tensor]:
+def _normal_precision(y: tf.Tensor, loc: tf.Tensor, scale: tf.Tensor) -> tuple[tf.Tensor, ...]:
     return 0.5, 0.5 * tf.square((y - loc) / scale), -log(scale) - HALF_LOG_TAU
 
 
-def _spread_of_logs(y: tf.Tensor, loc: tf.Tensor, scale: tf.Tensor) -> tuple[float, tf.Tensor, tf.Tensor]:
+def _log_normal_precision(y: tf.Tensor, loc: tf.Tensor, scale: tf.Tensor) -> tuple[tf.Tensor, ...]:
     logs = log(tf.where(y == 0, tf.ones_like(y), y))
-    shape, rate, constant = _spread(logs, loc, scale)
-    return shape, rate, constant - logs + _where(y == 0, -math.inf)
+    shape, rate, constant = _normal_precision(logs, loc, scale)
+    return shape, rate, constant - logs + _outside(y == 0, -math.inf)
 
 
 def _poisson(y: tf.Tensor, rate: tf.Tensor) -> tuple[tf.Tensor, ...]:
     count = tf.maximum(y, 0)
-    outside = _where(y < 0, -math.inf) + _where(rate < 0, math.nan)
+    outside = _outside(y < 0, -math.inf) + _outside(rate < 0, math.nan)
     return count, rate, tf.math.xlogy(count, rate) - lgamma(count + 1) + outside
 
 
@@ -164,29 +158,28 @@ _OF_A_RATE: dict[tuple[str, str, float], Statistics] = {
     ("Poisson", "rate", 1): _poisson,
     ("Exponential", "rate", 1): lambda y, rate: (1.0, rate * y, log(rate)),
     ("Gamma", "rate", 1): _gamma,
-    ("Normal", "scale", -0.5): _spread,
-    ("LogNormal", "scale", -0.5): _spread_of_logs,
+    ("Normal", "scale", -0.5): _normal_precision,
+    ("LogNormal", "scale", -0.5): _log_normal_precision,
 }
 """Each row is `v ** shape * exp(constant - rate * v)`."""
 
 
-def _normal_posterior(prior: Distribution, data: Observations) -> Distribution:
+def _normal_posterior(prior: tfd.Distribution, data: Observations) -> tfd.Distribution:
     weights = data.parameters["scale"] ** -2
     precision = prior.scale**-2 + data.sum(weights)
     mean = (prior.loc * prior.scale**-2 + data.sum(weights * data.value)) / precision
-    return tfp().distributions.Normal(mean, tf.math.rsqrt(precision))
+    return tfd.Normal(mean, tf.math.rsqrt(precision))
 
 
-def _normal_marginal(prior: Distribution, data: Observations) -> tf.Tensor:
+def _normal_marginal(prior: tfd.Distribution, data: Observations) -> tf.Tensor:
     posterior = _normal_posterior(prior, data)
-    fit = tfp().distributions.Normal(take(flat(posterior.loc), data.groups), data.parameters["scale"])
-    return (
-        prior.log_prob(posterior.loc) + data.sum(fit.log_prob(data.value)) - posterior.log_prob(posterior.loc)
-    )
+    fit = tfd.Normal(take(flat(posterior.loc), data.groups), data.parameters["scale"])
+    joint = prior.log_prob(posterior.loc) + data.sum(fit.log_prob(data.value))
+    return joint - posterior.log_prob(posterior.loc)
 
 
 def _add_pairs() -> None:
-    # Where all the densities of an argument are normal, `gaussian` takes over, and allows any affine map.
+    # Where all the densities of an argument are normal, Gaussian elimination is used instead of this pair.
     fact(conjugateo, "Normal", ("Normal", "loc", 1), _normal_marginal, _normal_posterior)
     for family, statistics in _OF_A_CHANCE.items():
         _add_pair("Beta", (family, "probs", 1), ("concentration1", "concentration0"), _beta_ratio, statistics)

@@ -11,21 +11,16 @@ from kanren import eq, lall
 from unification import Var, isvar, reify
 
 from metatf.errors import TermError
-from metatf.extend import bodies_of
-from metatf.meta import TFlowMetaTensor, mt
-from metatf.probability.elements import Graph
-from metatf.probability.families import FAMILIES, NORMAL, pattern_of
-from metatf.probability.formulas import Formulas
-from metatf.probability.models import Model, count_of, dims_of, key_of, size_of
-from metatf.probability.multivariate import (
-    CATEGORICALS,
-    DIAGONAL,
-    TRIANGULAR,
-    categoricals,
-    multivariate_normals,
-)
-from metatf.probability.sites import Site, source_of
-from metatf.probability.states import LogProb, Signature, State
+from metatf.extend import Tensor, bodies_of, identity_of
+from metatf.meta import mt, var
+from metatf.patterns import any_of, bind
+from metatf.probability.analysis.elements import ModelGraph
+from metatf.probability.analysis.models import Model, static_shape, static_size
+from metatf.probability.arguments import LogProb, ModelArguments, State
+from metatf.probability.families import DIAGONAL, FAMILIES, NORMAL, family_named, pattern_of
+from metatf.probability.multivariate import categoricals, multivariate_normals
+from metatf.probability.normal_form import NormalForm
+from metatf.probability.sites import SampleSite, before_rearranging
 from metatf.probability.vectors import numbered, spread
 from metatf.rewriting import find
 
@@ -38,11 +33,11 @@ class Density:
 
     family: str
     """The name of the class in `tfp.distributions`."""
-    value: TFlowMetaTensor
+    value: Tensor
     """What it is the density of."""
-    parameters: Mapping[str, TFlowMetaTensor]
+    parameters: Mapping[str, Tensor]
     """The distribution's parameters, under the names that its class gives them."""
-    log_prob: TFlowMetaTensor
+    log_prob: Tensor
     """The log-density of each draw, before any sum over them."""
     argument: int | None
     """The position of the argument that `value` is, perhaps reshaped or transposed; else `None`."""
@@ -59,37 +54,32 @@ def find_densities(log_prob: LogProb, *example_args: State) -> list[Density]:
     Raises:
         TargetError: if the examples do not fit the function, or it does not return one float tensor.
     """
-    signature = Signature.of(log_prob, example_args)
-    model = signature.trace(signature.specs)
-    positions = {key_of(argument): position for position, argument in enumerate(model.arguments)}
+    arguments = ModelArguments.of(log_prob, example_args)
+    model = arguments.trace(arguments.specs)
+    positions = {identity_of(argument): position for position, argument in enumerate(model.arguments)}
+    inner = [tuple(t for t in body.outputs if isinstance(t, Tensor)) for body in bodies_of(model.total)[1:]]
     found = []
-    inner = [
-        [t for t in body.outputs if isinstance(t, TFlowMetaTensor)] for body in bodies_of(model.total)[1:]
-    ]
-    for part in [model, *(Model(tuple(outputs)) for outputs in inner)]:
-        graph = Graph(part)
-        for site in sites_in(graph):
-            position = positions.get(key_of(source_of(graph, site.value)))
+    for graph in map(ModelGraph, [model, *map(Model, inner)]):
+        for site in _sites_in(graph):
+            position = positions.get(identity_of(before_rearranging(graph, site.value)))
             found.append(Density(site.family.name, site.value, site.parameters, site.log_prob, position))
     return found
 
 
-def sites_in(graph: Graph) -> list[Site]:
+def _sites_in(graph: ModelGraph) -> list[SampleSite]:
     """The densities of a graph, inputs first, but for those that are only a part of another's formula."""
-    formulas = Formulas(graph)
-    found: dict[int, Site] = {}
-    inner: set[int] = set()
-    for dtype in (tf.float32, tf.float64):
-        views = [tensor for tensor in formulas.tensors if tensor.dtype == dtype]
-        for family in FAMILIES if views else ():
-            pattern, variables = pattern_of(family, dtype)
-            for match in find(views, pattern):
-                root = id(match.root.op)
-                if match.function is None and formulas.is_whole(match.root) and root not in found:
-                    value, *parameters = (formulas.original(match[variable]) for variable in variables)
-                    named = dict(zip(family.parameters, parameters, strict=True))
-                    found[root] = Site(family, value, named, formulas.original(match.root))
-                    inner.update(id(op) for op in match.ops if id(op) != root)
+    normal_form = NormalForm(graph)
+    forms, found, inner = list(map(normal_form, graph.tensors)), {}, set()
+    for dtype in {tf.float32, tf.float64}.intersection(form.dtype for form in forms):
+        roots = {family: var() for family in FAMILIES}
+        any_family = any_of(*(bind(root, pattern_of(family, dtype)[0]) for family, root in roots.items()))
+        for match in find([form for form in forms if form.dtype == dtype], any_family):
+            if match.function is None and not normal_form.has_new_axes(match.root):
+                family = next(family for family, root in roots.items() if root in match)
+                value, *parameters = (normal_form.original(match[v]) for v in pattern_of(family, dtype)[1])
+                named = dict(zip(family.parameters, parameters, strict=True))
+                found[id(match.root.op)] = SampleSite(family, value, named, normal_form.original(match.root))
+                inner.update(id(op) for op in match.ops if op is not match.root.op)
     sites = [site for root, site in found.items() if root not in inner]
     for site, standard in list(multivariate_normals(graph, sites)):
         sites = [site, *(other for other in sites if other is not standard)]
@@ -97,24 +87,22 @@ def sites_in(graph: Graph) -> list[Site]:
     return sorted([*sites, *categoricals(graph)], key=lambda site: order[id(site.log_prob.op)])
 
 
-def read_model(model: Model) -> tuple[Graph, list[Site]]:
+def read_model(model: Model) -> tuple[ModelGraph, list[SampleSite]]:
     """A model's graph and densities, as the transforms want them: a diagonal normal is a sum of normals."""
-    graph = Graph(model)
-    sites = []
-    for site in sites_in(graph):
-        if site.family is DIAGONAL:
-            parameters = {"loc": site.parameters["loc"], "scale": mt.Abs(site.parameters["scale_diag"])}
-            site = Site(NORMAL, site.value, parameters, site.log_prob, is_summed=True)
-        sites.append(site)
-    graph.include(term for site in sites for term in site.operands.values())
-    return graph, sites
+
+    def as_normals(site: SampleSite) -> SampleSite:
+        parameters = {"loc": site.parameters["loc"], "scale": mt.Abs(site.parameters["scale_diag"])}
+        return SampleSite(NORMAL, site.value, parameters, site.log_prob, is_summed=True)
+
+    graph = ModelGraph(model)
+    return graph, [as_normals(site) if site.family is DIAGONAL else site for site in _sites_in(graph)]
 
 
 def densityo(
-    term: TFlowMetaTensor | tf.Tensor | Var,
+    term: Tensor | tf.Tensor | Var,
     family: str | type | Var,
-    value: TFlowMetaTensor | tf.Tensor | Var,
-    parameters: Mapping[str, TFlowMetaTensor | tf.Tensor | float | Var] | Var,
+    value: Tensor | tf.Tensor | Var,
+    parameters: Mapping[str, Tensor | tf.Tensor | float | Var] | Var,
 ) -> Callable[[Bindings], Iterator[Bindings]]:
     """A goal: `term` is the log-density of `value` under a family, by name, with a dict of parameters.
 
@@ -136,43 +124,41 @@ def densityo(
     return goal
 
 
-def _built(
-    name: str | Var, value: TFlowMetaTensor | Var, parameters: Mapping[str, TFlowMetaTensor] | Var
-) -> TFlowMetaTensor:
+def _built(name: str | Var, value: Tensor | Var, parameters: Mapping[str, Tensor] | Var) -> Tensor:
     if isvar(name) or isvar(parameters):
         raise TermError("densityo needs its term to be known, or else its family and parameters.")
-    for family in (*FAMILIES, *CATEGORICALS, DIAGONAL, TRIANGULAR):
-        if family.name == name and set(family.parameters) == set(parameters):
-            return mt(family.log_prob)(value, *(parameters[key] for key in family.parameters))
-    raise TermError(f"No family {name!r} with the parameters {', '.join(parameters)} is registered.")
+    family = family_named(name, parameters)
+    return mt(family.log_prob)(value, *(parameters[key] for key in family.parameters))
 
 
-def _site_at(term: TFlowMetaTensor) -> Site | None:
-    graph = Graph(Model((term,)))
-    sites = {key_of(site.log_prob): site for site in sites_in(graph)}
-    term = source_of(graph, term)
-    while key_of(term) not in sites and term.op.type == "Sum":
-        term = source_of(graph, term.op.flat[0])
-    return _in_own_layout(graph, sites[key_of(term)]) if key_of(term) in sites else None
+def _site_at(term: Tensor) -> SampleSite | None:
+    """The density that `term` is, or is a sum of."""
+    graph = ModelGraph(Model((term,)))
+    sites = {identity_of(site.log_prob): site for site in _sites_in(graph)}
+    term = before_rearranging(graph, term)
+    while identity_of(term) not in sites and term.op.type == "Sum":
+        term = before_rearranging(graph, term.op.flat[0])
+    return _in_own_layout(graph, sites[identity_of(term)]) if identity_of(term) in sites else None
 
 
-def _in_own_layout(graph: Graph, site: Site) -> Site:
-    source = source_of(graph, site.value)
-    if site.family.vectors or size_of(source) is None or size_of(source) != size_of(site.log_prob):
+def _in_own_layout(graph: ModelGraph, site: SampleSite) -> SampleSite:
+    """The site with the reshapes and transposes of its value undone, and its parameters laid out to match."""
+    source = before_rearranging(graph, site.value)
+    size = static_size(source)
+    if site.family.vectors or size is None or size != static_size(site.log_prob):
         return site
-    tensor, origins = site.value, np.arange(count_of(source))
-    while key_of(tensor) != key_of(source):
-        moves = graph.moves(tensor)
-        if moves is None:
+    tensor, dims, origins = site.value, static_shape(source), np.arange(size)
+    while identity_of(tensor) != identity_of(source):
+        if (copies := graph.copies(tensor)) is None:
             return site
-        tensor, origins = moves[0].source, moves[0].origins[origins]
-    if dims_of(source) == site.dims and np.all(np.diff(origins) > 0):
+        tensor, origins = copies[0].source, copies[0].origins[origins]
+    if dims == site.dims and np.all(np.diff(origins) > 0):
         return dataclasses.replace(site, value=source)
 
-    def laid_out(parameter: TFlowMetaTensor) -> TFlowMetaTensor:
-        if dims_of(parameter) == ():
+    def laid_out(parameter: Tensor) -> Tensor:
+        if static_shape(parameter) == ():
             return parameter
-        indices = spread(dims_of(parameter), site.dims)[np.argsort(origins)].reshape(dims_of(source))
+        indices = spread(static_shape(parameter), site.dims)[np.argsort(origins)].reshape(dims)
         for axis in range(indices.ndim):
             if np.all(indices == indices.take([0], axis)):
                 indices = indices.take([0], axis)
@@ -180,4 +166,5 @@ def _in_own_layout(graph: Graph, site: Site) -> Site:
             return mt.reshape(parameter, np.array(indices.shape, np.int32))
         return mt.GatherV2(mt.reshape(parameter, np.array([-1], np.int32)), indices, np.int32(0))
 
-    return Site(site.family, source, {k: laid_out(p) for k, p in site.parameters.items()}, site.log_prob)
+    parameters = {name: laid_out(parameter) for name, parameter in site.parameters.items()}
+    return SampleSite(site.family, source, parameters, site.log_prob)

@@ -5,25 +5,23 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+import math
 import warnings
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 import numpy as np
 import tensorflow as tf
 from unification import Var
 
-from metatf.errors import TargetError
-from metatf.extend import postorder
-from metatf.meta import TFlowMetaTensor, mt, var
-from metatf.probability import models
-from metatf.probability.elements import Graph
-from metatf.probability.formulas import Formulas
-from metatf.probability.runtime import eagerly, tfp
+from metatf.errors import TargetError, TermError
+from metatf.extend import Tensor, postorder
+from metatf.meta import mt, var
+from metatf.probability.analysis.elements import ModelGraph
+from metatf.probability.analysis.models import trace
+from metatf.probability.normal_form import NormalForm
+from metatf.probability.runtime import eagerly, tfd
 
-if TYPE_CHECKING:
-    from tensorflow_probability.python.distributions import Distribution
-
+HALF_LOG_TAU = 0.5 * math.log(2 * math.pi)
 SUPPORTS = ("real", "positive", "unit", "simplex")
 
 
@@ -38,30 +36,30 @@ class Family:
     """Whether `loc + scale * z` has this density if `z` has it at `loc=0, scale=1`."""
     vectors: tuple[str, ...] = ()
     """Which of the parameters, and of "value", have a last axis that belongs to one draw."""
-    given_class: type[Distribution] | None = None
+    given_class: type[tfd.Distribution] | None = None
     """The class, if it is not the one of that name in `tfp.distributions`."""
 
-    def __call__(self, **parameters: tf.Tensor) -> Distribution:
-        return (self.given_class or getattr(tfp().distributions, self.name))(**parameters)
+    def __call__(self, **parameters: tf.Tensor) -> tfd.Distribution:
+        return (self.given_class or getattr(tfd, self.name))(**parameters)
 
     def log_prob(self, value: tf.Tensor, *parameters: tf.Tensor) -> tf.Tensor:
         return self(**dict(zip(self.parameters, parameters, strict=True))).log_prob(value)
 
 
-_PLACED = ("loc", "scale")
-NORMAL = Family("Normal", _PLACED, location_scale=True)
-LOG_NORMAL = Family("LogNormal", _PLACED, "positive")
+_LOC_SCALE = ("loc", "scale")
+NORMAL = Family("Normal", _LOC_SCALE, location_scale=True)
+LOG_NORMAL = Family("LogNormal", _LOC_SCALE, "positive")
 
 FAMILIES = [
     NORMAL,
     Family("HalfNormal", ("scale",), "positive", location_scale=True),
     LOG_NORMAL,
-    Family("Cauchy", _PLACED, location_scale=True),
-    Family("HalfCauchy", _PLACED, "positive", location_scale=True),
-    Family("Laplace", _PLACED, location_scale=True),
-    Family("Logistic", _PLACED, location_scale=True),
-    Family("Gumbel", _PLACED, location_scale=True),
-    Family("StudentT", ("df", *_PLACED), location_scale=True),
+    Family("Cauchy", _LOC_SCALE, location_scale=True),
+    Family("HalfCauchy", _LOC_SCALE, "positive", location_scale=True),
+    Family("Laplace", _LOC_SCALE, location_scale=True),
+    Family("Logistic", _LOC_SCALE, location_scale=True),
+    Family("Gumbel", _LOC_SCALE, location_scale=True),
+    Family("StudentT", ("df", *_LOC_SCALE), location_scale=True),
     Family("Uniform", ("low", "high")),
     Family("Exponential", ("rate",), "positive"),
     Family("Gamma", ("concentration", "rate"), "positive"),
@@ -87,15 +85,28 @@ FAMILIES = [
 ]
 """Where two fit one tensor, the first counts: a special case stands before the general one."""
 
+DIAGONAL = Family("MultivariateNormalDiag", ("loc", "scale_diag"), vectors=("value", "loc", "scale_diag"))
+TRIANGULAR = Family("MultivariateNormalTriL", ("loc", "scale_tril"), vectors=("value", "loc", "scale_tril"))
+_CATEGORICALS = [Family("Categorical", (name,), vectors=(name,)) for name in ("probs", "logits")]
+"""These, and the two above, have no one formula. `multivariate.py` recognises them."""
+
+
+def family_named(name: str, parameters: Iterable[str]) -> Family:
+    """The family of that name which takes those parameters."""
+    for family in (*FAMILIES, *_CATEGORICALS, DIAGONAL, TRIANGULAR):
+        if family.name == name and set(family.parameters) == set(parameters):
+            return family
+    raise TermError(f"No family {name!r} with the parameters {', '.join(parameters)} is registered.")
+
 
 def register_family(
-    distribution_class: type[Distribution],
+    distribution_class: type[tfd.Distribution],
     parameters: Iterable[str] | None = None,
     *,
     location_scale: bool = False,
     support: str | None = None,
     vectors: Iterable[str] = (),
-) -> type[Distribution]:
+) -> type[tfd.Distribution]:
     """Teach `find_densities`, `densityo`, `noncenter` and `marginalize` a further distribution.
 
     Its formula is traced from its `log_prob`, and the family is named after the class, which is returned.
@@ -125,9 +136,7 @@ def register_family(
     try:
         pattern_of(family, tf.float32)
     except (TypeError, ValueError) as error:
-        raise TargetError(
-            f"Cannot read the formula of {name} with the parameters {names}: {error}"
-        ) from error
+        raise TargetError(f"Cannot read the formula of {name} with parameters {names}: {error}") from error
     if location_scale and not _is_location_scale(family):
         raise TargetError(f"{name} is not a location-scale family in parameters named `loc` and `scale`.")
     # It goes first, since it may be a special case of a known family, and replaces an earlier registration.
@@ -136,7 +145,7 @@ def register_family(
     return distribution_class
 
 
-def _example(family: Family, **given: float) -> Distribution:
+def _example(family: Family, **given: float) -> tfd.Distribution:
     dims = {name: [3] if name in family.vectors else [] for name in family.parameters}
     return family(**{name: tf.fill(dims[name], given.get(name, 0.75)) for name in family.parameters})
 
@@ -165,18 +174,16 @@ def _support_of(family: Family) -> str:
 
 
 @functools.cache
-def pattern_of(family: Family, dtype: tf.DType) -> tuple[TFlowMetaTensor, list[Var]]:
-    """The family's formula as `Formulas` shows it, and the variables for its value and its parameters.
+def pattern_of(family: Family, dtype: tf.DType) -> tuple[Tensor, list[Var]]:
+    """The family's formula in normal form, and the variables for its value and its parameters.
 
     There is one for each dtype because some constants, such as thresholds, depend on the precision.
     """
     names = ("value", *family.parameters)
     with eagerly(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        model = models.trace(
-            family.log_prob, [tf.TensorSpec([3] * (n in family.vectors), dtype) for n in names]
-        )
-    formula = Formulas(Graph(model)).view(model.total)
+        model = trace(family.log_prob, [tf.TensorSpec([3] * (n in family.vectors), dtype) for n in names])
+    formula = NormalForm(ModelGraph(model))(model.total)
     variables = [var() for _ in names]
     parts = {id(tensor.op): variable for tensor, variable in zip(model.arguments, variables, strict=True)}
     unused = dict(zip(parts, names, strict=True))
@@ -187,9 +194,7 @@ def pattern_of(family: Family, dtype: tf.DType) -> tuple[TFlowMetaTensor, list[V
             parts[id(op)] = getattr(mt, op.type)(*(parts[id(tensor.op)] for tensor in op.flat))
             unused = {key: name for key, name in unused.items() if all(id(t.op) != key for t in op.flat)}
         else:
-            raise TargetError(
-                f"it holds a {op.type}, and only elementwise ops and sums of vectors can match."
-            )
+            raise TargetError(f"it holds a {op.type}, but only elementwise ops and vector sums can match.")
     if unused:
         raise TargetError(f"it does not use {', '.join(unused.values())}.")
     return parts[id(formula.op)], variables

@@ -2,123 +2,104 @@
 
 from __future__ import annotations
 
-import math
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
+from kanren import conde, eq, run
+from unification import Var
 
-from metatf.meta import TFlowMetaOp, TFlowMetaTensor, mt, var
+from metatf.extend import Tensor, dims_of, identity_of
+from metatf.meta import mt, var
 from metatf.meta.terms.traversal import behind_identities
-from metatf.probability.elements import Graph
-from metatf.probability.families import NORMAL, Family
-from metatf.probability.models import size_of
-from metatf.probability.replay import Evaluation
-from metatf.probability.sites import Site, source_of
+from metatf.patterns import any_of, rest
+from metatf.probability.analysis.elements import ModelGraph, inferred
+from metatf.probability.analysis.models import static_size
+from metatf.probability.analysis.replay import Evaluation, sources_of
+from metatf.probability.families import DIAGONAL, HALF_LOG_TAU, NORMAL, TRIANGULAR, family_named
+from metatf.probability.sites import SampleSite, before_rearranging
+from metatf.relations import matcho
 from metatf.rewriting import find
 
-CATEGORICALS = tuple(Family("Categorical", (name,), vectors=(name,)) for name in ("probs", "logits"))
-DIAGONAL = Family("MultivariateNormalDiag", ("loc", "scale_diag"), vectors=("value", "loc", "scale_diag"))
-TRIANGULAR = Family("MultivariateNormalTriL", ("loc", "scale_tril"), vectors=("value", "loc", "scale_tril"))
 
+def categoricals(graph: ModelGraph) -> Iterator[SampleSite]:
+    """A categorical density is minus a cross-entropy, whose operands TFP broadcasts and flattens."""
 
-def categoricals(graph: Graph) -> Iterator[Site]:
-    """A categorical density is minus a cross-entropy, of operands that were broadcast by hand."""
-    for op in graph.ops:
-        loss = _unreshaped(op.flat[0]) if op.type == "Neg" else None
-        if loss is None or loss.op.type != "SparseSoftmaxCrossEntropyWithLogits" or loss.value_index:
+    def unreshaped(tensor: Tensor) -> Tensor:
+        return tensor.op.flat[0] if tensor.op.type == "Reshape" else tensor
+
+    def unbroadcast(tensor: Tensor) -> Tensor:
+        is_times_one = tensor.op.type == "Mul" and graph.number(tensor.op.flat[1]) == 1
+        return tensor.op.flat[0] if is_times_one else tensor
+
+    for log_prob in (tensor for tensor in graph.tensors if tensor.op.type == "Neg"):
+        loss, dims = unreshaped(log_prob.op.flat[0]), dims_of(log_prob)
+        if loss.op.type != "SparseSoftmaxCrossEntropyWithLogits" or loss.value_index:
             continue
-        dims = op.outputs[0].shape.dims
-        logits, labels = loss.op.flat if loss.shape.dims == dims else map(_unreshaped, loss.op.flat)
-        if logits.shape.dims is None or logits.shape.dims[:-1] != dims or labels.shape.dims != dims:
-            continue
-        logits, labels = (_unbroadcast(graph, tensor) for tensor in (logits, labels))
-        logits = behind_identities(logits)
-        if logits.op.type == "Log":
-            yield Site(CATEGORICALS[0], labels, {"probs": logits.op.flat[0]}, op.outputs[0])
-        else:
-            yield Site(CATEGORICALS[1], labels, {"logits": logits}, op.outputs[0])
+        logits, labels = loss.op.flat if dims_of(loss) == dims else map(unreshaped, loss.op.flat)
+        if logits.shape.dims is not None and logits.shape.dims[:-1] == dims == dims_of(labels):
+            logits = behind_identities(unbroadcast(logits))
+            parameters = {"probs": logits.op.flat[0]} if logits.op.type == "Log" else {"logits": logits}
+            family = family_named("Categorical", parameters)
+            yield SampleSite(family, unbroadcast(labels), parameters, log_prob)
 
 
-def _unreshaped(tensor: TFlowMetaTensor) -> TFlowMetaTensor:
-    """A tensor as it was before the cross-entropy made it a matrix or a vector."""
-    return tensor.op.flat[0] if tensor.op.type == "Reshape" else tensor
-
-
-def _unbroadcast(graph: Graph, tensor: TFlowMetaTensor) -> TFlowMetaTensor:
-    return tensor.op.flat[0] if tensor.op.type == "Mul" and graph.number(tensor.op.flat[1]) == 1 else tensor
-
-
-def multivariate_normals(graph: Graph, sites: list[Site]) -> Iterator[tuple[Site, Site | None]]:
+def multivariate_normals(
+    graph: ModelGraph, sites: list[SampleSite]
+) -> Iterator[tuple[SampleSite, SampleSite | None]]:
     """Each multivariate normal density, and the standard normal one among `sites` that it is made of.
 
-    The ops only suggest the operands. A suggestion counts if the result then follows from those operands
+    Patterns only suggest the operands. A suggestion counts if the result then follows from those operands
     alone, and equals the density at random values of them.
     """
-    users: dict[int, list[TFlowMetaOp]] = defaultdict(list)
-    for op in graph.ops:
-        for tensor in op.flat:
-            users[id(tensor.op)].append(op)
-    for site in sites:
-        if site.family is NORMAL and [graph.number(p) for p in site.parameters.values()] == [0, 1]:
-            sums = [op for copy in users[id(site.log_prob.op)] for op in users[id(copy)] if op.type == "Sum"]
-            results = [op.outputs[0] for total in sums for op in users[id(total)] if op.type == "Sub"]
-            yield from (
-                (found, site) for result in results for found in _confirmed(graph, site.value, result)
-            )
-    if any(op.type == "MatrixTriangularSolve" for op in graph.ops):
-        # A Gaussian process spells its density out, with a custom gradient around the quadratic form.
-        form = var()
-        for match in find(list(graph.model.outputs), -0.5 * form - var()):
-            path = [match[form]]
-            while len(path) < 5 and path[-1].op.flat:
-                path.append(path[-1].op.flat[0])
-            if match.function is None and [t.op.type for t in path[:4]] == [
-                "AddV2",
-                "IdentityN",
-                "Sum",
-                "Square",
-            ]:
-                yield from ((found, None) for found in _confirmed(graph, path[4], match.root))
+    normals = {id(site.log_prob.op): site for site in sites if site.family is NORMAL}
+    standard = {key: s for key, s in normals.items() if [*map(graph.number, s.parameters.values())] == [0, 1]}
+    summed, white = var(), var()
+    # A transformed distribution sums its base's densities, and takes off a log-determinant.
+    transformed = mt.Sum(summed, var(), attrs=var()) - var()
+    # A Gaussian process spells its density out, with a custom gradient around the quadratic form.
+    form = mt.IdentityN([mt.Sum(mt.square(white), var()), rest()], attrs=var()).outputs[0]
+    for match in find(list(graph.model.outputs), any_of(transformed, -0.5 * (form + var()) - var())):
+        bases = [standard.get(id(t.op)) for t in match[summed].op.flat] if summed in match else []
+        base = next(filter(None, bases), None)
+        if match.function is None and (base or white in match):
+            site = _multivariate_normal(graph, base.value if base else match[white], match.root)
+            yield from [(site, base)] if site else []
 
 
-def _confirmed(graph: Graph, white: TFlowMetaTensor, log_prob: TFlowMetaTensor) -> list[Site]:
+def _whiteningo(white: Tensor, family: Var, centred: Var, scale: Var) -> Callable:
+    """A goal: `white` is `centred` over a `scale` of that family, spelt as TFP's linear operators do."""
+    column, tril = mt.ExpandDims(centred, var()), any_of(mt.MatrixBandPart(scale, var(), var()), scale)
+    return conde(
+        [matcho(mt.MatrixTriangularSolve(tril, column, attrs=var()), white), eq(family, TRIANGULAR)],
+        [matcho(column * mt.ExpandDims(mt.RealDiv(var(), scale), var()), white), eq(family, DIAGONAL)],
+    )
+
+
+def _multivariate_normal(graph: ModelGraph, white: Tensor, log_prob: Tensor) -> SampleSite | None:
     """The density `log_prob`, if it is a multivariate normal one whose standardized value is `white`."""
-    scaled = source_of(graph, white)
-    op = scaled.op
-    if op.type == "MatrixTriangularSolve" and op.flat[1].op.type == "ExpandDims":
-        scale = op.flat[0].op.flat[0] if op.flat[0].op.type == "MatrixBandPart" else op.flat[0]
-        options = [(TRIANGULAR, op.flat[1].op.flat[0], scale)]
-    elif op.type == "Mul" and all(t.op.type == "ExpandDims" for t in op.flat):
-        centred, inverse = (t.op.flat[0] for t in op.flat)
-        options = [(DIAGONAL, centred, inverse.op.flat[1])] if inverse.op.type == "RealDiv" else []
-    else:
-        options = []
-    for family, centred, scale in options:
-        zero = mt(np.zeros((), centred.dtype.as_numpy_dtype))
-        value, loc = centred.op.flat if centred.op.type == "Sub" else (centred, zero)
-        site = Site(family, value, dict(zip(family.parameters, (loc, scale), strict=True)), log_prob)
-        if _is_its_density(graph, site, centred):
-            return [site]
-    return []
+    unknowns = var(), var(), var()
+    for family, centred, scale in run(0, unknowns, _whiteningo(before_rearranging(graph, white), *unknowns)):
+        if _is_density(graph, log_prob, centred, scale, family is TRIANGULAR):
+            zero = mt(np.zeros((), centred.dtype.as_numpy_dtype))
+            value, loc = centred.op.flat if centred.op.type == "Sub" else (centred, zero)
+            return SampleSite(family, value, {"loc": loc, family.parameters[1]: scale}, log_prob)
+    return None
 
 
-def _is_its_density(graph: Graph, site: Site, centred: TFlowMetaTensor) -> bool:
-    scale = site.parameters[site.family.parameters[1]]
-    if None in map(size_of, (centred, scale, site.log_prob)) or not graph.follows_from(
-        site.log_prob, [centred, scale]
-    ):
+def _is_density(graph: ModelGraph, log_prob: Tensor, centred: Tensor, scale: Tensor, is_tril: bool) -> bool:
+    @inferred
+    def needs_more(term: Tensor) -> bool:
+        is_given = identity_of(term) in (identity_of(centred), identity_of(scale))
+        return not is_given and (graph.is_unknown(term.op) or any(map(needs_more, sources_of(term))))
+
+    if None in map(static_size, (centred, scale, log_prob)) or needs_more(log_prob):
         return False
-    random, evaluation = np.random.default_rng(0), Evaluation(graph.model)
+    random, evaluation = np.random.default_rng(0), Evaluation(graph.model, ())
     x, s = random.normal(size=centred.shape.dims), random.uniform(0.5, 1.5, scale.shape.dims)
-    if site.family is TRIANGULAR:
-        s = np.tril(s, -1) / s.shape[-1] + s * np.eye(s.shape[-1])
+    s = np.tril(s, -1) / s.shape[-1] + s * np.eye(s.shape[-1]) if is_tril else s
     evaluation.bind(centred, x)
     evaluation.bind(scale, s)
-    if site.family is TRIANGULAR:
-        x, s = np.linalg.solve(s, x[..., None])[..., 0], np.diagonal(s, axis1=-2, axis2=-1)
-    else:
-        x = x / s
-    expected = np.sum(-0.5 * x**2 - np.log(s) - 0.5 * math.log(2 * math.pi), -1)
-    found = evaluation(site.log_prob)
+    white = np.linalg.solve(s, x[..., None])[..., 0] if is_tril else x / s
+    diagonal = np.diagonal(s, axis1=-2, axis2=-1) if is_tril else s
+    found, expected = evaluation(log_prob), np.sum(-0.5 * white**2 - np.log(diagonal) - HALF_LOG_TAU, -1)
     return found.shape == expected.shape and np.allclose(found, expected, rtol=1e-6)

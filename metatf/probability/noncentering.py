@@ -2,28 +2,22 @@
 
 from __future__ import annotations
 
-import math
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Iterable, Mapping
+from typing import Literal
 
 import numpy as np
 import tensorflow as tf
 
 from metatf.errors import TargetError
-from metatf.probability import centering as learning
-from metatf.probability.batching import Chains
+from metatf.probability import auto_centering
+from metatf.probability.analysis.models import Ineligible, Model
+from metatf.probability.arguments import LogProb, ModelArguments, Part, State
+from metatf.probability.centred_blocks import NonCenteringPlan, plan_for
 from metatf.probability.densities import read_model
-from metatf.probability.models import Model, Refusal
-from metatf.probability.reparameterization import Centering, check, reparameterize
-from metatf.probability.replay import replayed
-from metatf.probability.runtime import tfp
-from metatf.probability.selection import Selection, select
-from metatf.probability.states import LogProb, Part, Signature, State
-from metatf.probability.transformed import Functions, Transformed, reasons
-
-if TYPE_CHECKING:
-    from tensorflow_probability.python.bijectors import Bijector
+from metatf.probability.reparameterization import Centering, reparameterize
+from metatf.probability.runtime import tfb
+from metatf.probability.transformed import Functions, Transformed
 
 
 def noncenter(
@@ -51,34 +45,30 @@ def noncenter(
     Raises:
         TargetError: if one of `arguments` cannot be changed, or the examples do not fit the function.
     """
-    if not (
-        centering is None
-        or isinstance(centering, Mapping)
-        or (isinstance(centering, str) and centering == "auto")
-    ):
+    is_auto = isinstance(centering, str) and centering == "auto"
+    if not (centering is None or is_auto or isinstance(centering, Mapping)):
         raise TargetError(f'centering is "auto" or a dict from arguments to numbers, not {centering!r}.')
-    signature = Signature.of(log_prob, example_args)
-    model, names = signature.trace(signature.static_specs), signature.names
-    chosen = range(len(names)) if arguments is None else signature.positions(arguments)
-    selection = select(*read_model(model), names, chosen)
-    shares = _shares(centering, signature, model) if isinstance(centering, Mapping) else {}
+    known = ModelArguments.of(log_prob, example_args)
+    chosen = known.positions(arguments)
+    plan = plan_for(*read_model(known.model), chosen)
+    shares = _shares(centering, known) if isinstance(centering, Mapping) else {}
     required = {*shares, *(() if arguments is None else chosen)}
-    if failed := sorted(required & selection.skipped.keys()):
-        raise TargetError(f"Cannot non-centre {reasons(names, selection.skipped, failed)}")
+    if failed := sorted(p for p in required if p in plan.skipped or p not in chosen):
+        raise TargetError(f"Cannot non-centre {known.reasons(plan.skipped, failed)}")
     try:
-        if centering == "auto" and selection.changes:
-            shares = _learned(signature, model, selection)
-        result = NonCentered(signature, model, selection, shares)
-    except Refusal as refusal:
+        if is_auto and plan.changes:
+            shares = _learned(known, plan)
+        result = NonCentered(known, plan, shares)
+    except Ineligible as reason:
         if required:
-            raise TargetError(f"Cannot non-centre the model: {refusal}.") from refusal
-        selection = Selection([], selection.skipped | dict.fromkeys(selection.changed, str(refusal)), [])
-        result = NonCentered(signature, model, selection, {})
-    if not selection.changes:
-        why = reasons(names, selection.skipped, selection.skipped)
+            raise TargetError(f"Cannot non-centre the model: {reason}.") from reason
+        plan = NonCenteringPlan([], plan.skipped | dict.fromkeys(plan.changed, str(reason)), [])
+        result = NonCentered(known, plan, {})
+    if not plan.changes:
+        why = known.reasons(plan.skipped, plan.skipped)
         warnings.warn(f"No argument qualifies, so the model is unchanged. {why}", stacklevel=2)
-    elif selection.refused:
-        warnings.warn(f"Left centred: {reasons(names, selection.skipped, selection.refused)}", stacklevel=2)
+    elif plan.refused:
+        warnings.warn(f"Left centred: {known.reasons(plan.skipped, plan.refused)}", stacklevel=2)
     return result
 
 
@@ -91,34 +81,16 @@ class NonCentered(Transformed):
     centering: dict[int, np.ndarray]
     """How centred the elements of an argument stayed, by position, if that was given or learned."""
 
-    def __init__(
-        self, signature: Signature, model: Model, selection: Selection, centering: Centering
-    ) -> None:
-        changed = selection.changed
+    def __init__(self, arguments: ModelArguments, plan: NonCenteringPlan, centering: Centering) -> None:
+        super().__init__(arguments, plan.changed, plan.skipped)
+        self.centering, self._plan = dict(centering), plan
+        self._functions = _functions(self._model, plan, centering)
 
-        def functions(model: Model, selection: Selection) -> Functions:
-            result = reparameterize(model, selection.changes, centering)
-            if selection.changes:
-                check(model, result, signature.examples)
-            forward, backward = (
-                replayed(result.forward, slice(1, None)),
-                replayed(result.backward, slice(1, None)),
-            )
-            return {
-                "log_prob": replayed(result.forward, slice(1), effects=True),
-                "to_original": lambda state: [x for p, x in enumerate(forward(state)) if p in changed],
-                "from_original": lambda state: [z for p, z in enumerate(backward(state)) if p in changed],
-            }
-
-        def again(other: Model) -> Functions:
-            repeated = select(*read_model(other), signature.names, changed)
-            if _events(repeated) != _events(selection):
-                raise Refusal("it changes in another way")
-            return functions(other, repeated)
-
-        super().__init__(signature, model, functions(model, selection), again)
-        self.changed, self.skipped = changed, dict(sorted(selection.skipped.items()))
-        self.centering, self._changes = dict(centering), selection.changes
+    def _functions_for(self, model: Model) -> Functions:
+        plan = plan_for(*read_model(model), self.changed)
+        if _events(plan) != _events(self._plan):
+            raise Ineligible("other elements change in a single chain")
+        return _functions(model, plan, self.centering)
 
     def to_original(self, *state: State, **named: State) -> State:
         """The original model's arguments at a state of the new one."""
@@ -129,95 +101,91 @@ class NonCentered(Transformed):
         return self._mapped("from_original", self._state(state, named))
 
     def _mapped(self, name: str, state: list[tf.Tensor]) -> State:
-        changed = sorted({change.position for change in self._changes})
-        return self._signature.structured(
-            dict(enumerate(state)) | dict(zip(changed, self._run(name, state), strict=True))
-        )
+        changed = dict(zip(self.changed, self._run(name, state), strict=True))
+        return self._arguments.structured(dict(enumerate(state)) | changed)
 
-    def _own_bijectors(self) -> dict[str, Bijector | None]:
-        own: dict[str, Bijector | None] = {}
+    def _own_bijectors(self) -> dict[str, tfb.Bijector | None]:
+        own: dict[str, tfb.Bijector | None] = {}
         for position in self.changed:
-            changes = [change for change in self._changes if change.position == position]
-            name, size = self._signature.names[position], self._specs[position].shape.num_elements()
+            changes = [change for change in self._plan.changes if change.position == position]
+            name, size = self._model.names[position], self._model.specs[position].shape.num_elements()
             if all(change.site.family.support == "real" for change in changes):
                 is_whole = sum(change.focus.size for change in changes) == size
-                own[name] = tfp().bijectors.Identity() if is_whole else None
+                own[name] = tfb.Identity() if is_whole else None
             elif changes[0].focus.size == size:
-                own[name] = tfp().bijectors.Softplus()
+                own[name] = tfb.Softplus()
             else:
                 raise TargetError(f"The elements of {name!r} now differ in support. Sample `log_prob`.")
         return own
 
 
-def _events(selection: Selection) -> list[tuple[int, list[int]]]:
+def _functions(model: Model, plan: NonCenteringPlan, centering: Centering) -> Functions:
+    forward, backward = reparameterize(model, plan.changes, centering)
+    return {
+        "log_prob": forward.giving([forward.total]),
+        "to_original": forward.giving([forward.outputs[1 + position] for position in plan.changed]),
+        "from_original": backward.giving([backward.outputs[1 + position] for position in plan.changed]),
+    }
+
+
+def _events(plan: NonCenteringPlan) -> list[tuple[int, list[int]]]:
     """The elements that change within one chain."""
     found = []
-    for change in selection.changes:
-        rank = Chains.of(change.focus.graph.model).ranks[change.position]
-        size = math.prod(change.focus.argument.shape.dims[rank:])
+    for change in plan.changes:
+        size = change.focus.model.event(change.position).num_elements()
         found.append((change.position, np.unique(change.focus.block.elements % size).tolist()))
     return sorted(found)
 
 
-def _shares(given: Mapping[int | str, Part], signature: Signature, model: Model) -> dict[int, np.ndarray]:
-    shares, chains = {}, Chains.of(model)
+def _shares(given: Mapping[int | str, Part], known: ModelArguments) -> dict[int, np.ndarray]:
+    """The centering that the user gave, by position, with a number for each element."""
+    shares = {}
     for argument, value in given.items():
-        position = signature.position(argument)
-        name, event = (
-            signature.names[position],
-            model.arguments[position].shape.dims[chains.ranks[position] :],
-        )
+        position = known.position(argument)
+        name, event = known.names[position], known.model.event(position).as_list()
         try:
             shares[position] = np.broadcast_to(np.asarray(value, float), event)
         except (TypeError, ValueError) as error:
-            raise TargetError(
-                f"The centering of {name!r} is a number or an array of shape {list(event)}."
-            ) from error
+            raise TargetError(f"The centering of {name!r} is a number, or has the shape {event}.") from error
         if not np.all((shares[position] >= 0) & (shares[position] <= 1)):
             raise TargetError(f"The centering of {name!r} has to be from 0 to 1.")
     return shares
 
 
-def _learned(signature: Signature, model: Model, selection: Selection) -> dict[int, np.ndarray]:
+def _learned(known: ModelArguments, plan: NonCenteringPlan) -> dict[int, np.ndarray]:
     if not tf.executing_eagerly():
         raise TargetError('centering="auto" runs the model, so call it outside any graph or `tf.function`.')
-    chains = Chains.of(model)
-    events = [spec.shape[rank:] for spec, rank in zip(model.specs, chains.ranks, strict=True)]
-    shares = {
-        p: tf.Variable(tf.fill(events[p], tf.constant(0.5, model.specs[p].dtype))) for p in selection.changed
-    }
-    trial = NonCentered(signature, model, selection, shares)
-    start = _first_chain(signature, model, chains)
-    dims = [max(learning.DRAWS // chains.shape.num_elements(), 1), *chains.shape]
-    if signature.joint is None:
-        free = [p for p, part in enumerate(start) if part.dtype.is_floating]
-
-        def log_prob(parts: list[tf.Tensor]) -> tf.Tensor:
-            state = dict(enumerate(start)) | dict(zip(free, parts, strict=True))
-            return trial._run("log_prob", list(state.values()))[0]
-
-        learning.learn(log_prob, list(shares.values()), [start[p] for p in free], dims)
-    else:
-        bijector = trial.experimental_pin().experimental_default_event_space_bijector()
-        origin = bijector.inverse_event_shape(trial.event_shape)
-        ranks = tf.nest.map_structure(lambda shape: shape.rank, origin)
-
-        def log_prob(parts: list[tf.Tensor]) -> tf.Tensor:
-            state = tf.nest.pack_sequence_as(origin, parts)
-            return trial.log_prob(bijector.forward(state)) + bijector.forward_log_det_jacobian(state, ranks)
-
-        zeros = [
-            tf.zeros(shape, dtype)
-            for shape, dtype in zip(*map(tf.nest.flatten, (origin, trial.dtype)), strict=True)
-        ]
-        learning.learn(log_prob, list(shares.values()), zeros, dims)
-    return {position: share.numpy().astype(float) for position, share in shares.items()}
+    model = known.model
+    half = {p: tf.constant(0.5, model.specs[p].dtype, model.event(p)) for p in plan.changed}
+    shares = {position: tf.Variable(value) for position, value in half.items()}
+    trial = NonCentered(known, plan, shares)
+    log_prob, start = _of_floats(trial, model) if known.joint is None else _unconstrained(trial)
+    learned = auto_centering.learn(log_prob, list(shares.values()), start, model.chains)
+    return dict(zip(shares, learned, strict=True))
 
 
-def _first_chain(signature: Signature, model: Model, chains: Chains) -> Sequence[tf.Tensor]:
-    parts = zip(signature.examples, model.specs, chains.ranks, strict=True)
-    whole = [
-        (tf.zeros(spec.shape, spec.dtype) if isinstance(x, tf.TensorSpec) else x, rank)
-        for x, spec, rank in parts
-    ]
-    return [part[(0,) * rank] if rank else part for part, rank in whole]
+def _of_floats(trial: NonCentered, model: Model) -> tuple[auto_centering.FlatLogProb, list[tf.Tensor]]:
+    """A function's log-probability in its float arguments, and their values in the examples' first chain."""
+    start = {}
+    for position, (example, spec) in enumerate(zip(model.examples, model.specs, strict=True)):
+        part = tf.zeros(spec.shape, spec.dtype) if isinstance(example, tf.TensorSpec) else example
+        start[position] = part[(0,) * model.chain_rank(position) + (...,)]
+    free = [position for position, part in start.items() if part.dtype.is_floating]
+
+    def log_prob(parts: list[tf.Tensor]) -> tf.Tensor:
+        return trial._run("log_prob", list((start | dict(zip(free, parts, strict=True))).values()))[0]
+
+    return log_prob, [start[position] for position in free]
+
+
+def _unconstrained(trial: NonCentered) -> tuple[auto_centering.FlatLogProb, list[tf.Tensor]]:
+    """A joint distribution's log-probability behind its default bijector, and a state of zeros."""
+    bijector = trial.experimental_pin().experimental_default_event_space_bijector()
+    shapes = bijector.inverse_event_shape(trial.event_shape)
+    ranks = tf.nest.map_structure(lambda shape: shape.rank, shapes)
+
+    def log_prob(parts: list[tf.Tensor]) -> tf.Tensor:
+        state = tf.nest.pack_sequence_as(shapes, parts)
+        return trial.log_prob(bijector.forward(state)) + bijector.forward_log_det_jacobian(state, ranks)
+
+    return log_prob, list(map(tf.zeros, tf.nest.flatten(shapes), tf.nest.flatten(trial.dtype)))

@@ -1,4 +1,4 @@
-"""Carries out a selection: the new log-probability, and the maps between the two states.
+"""Non-centres blocks: the new log-probability, and the maps between the two states.
 
 An element `x = loc + scale * e`, where `e` is standard, becomes `z = c * loc + scale ** c * e`. The
 centering `c` runs from 0, where `z` is `e`, to 1, where it is `x` (Gorinova, Moore and Hoffman, 2020).
@@ -7,23 +7,21 @@ centering `c` runs from 0, where `z` is `e`, to 1, where it is `x` (Gorinova, Mo
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Mapping
 
 import numpy as np
 import tensorflow as tf
 
-from metatf.probability import models
-from metatf.probability.affine import Affine, Linear, check_size
-from metatf.probability.batching import Chains
-from metatf.probability.elements import Graph, Reader
-from metatf.probability.families import NORMAL, takes_a_negative_scale
-from metatf.probability.models import Model, Refusal, dims_of
-from metatf.probability.multivariate import TRIANGULAR
-from metatf.probability.replay import Evaluation, Replay
-from metatf.probability.selection import Change
-from metatf.probability.solving import placed
-from metatf.probability.steps import agree, finite_total, probes
-from metatf.probability.vectors import Vector, as_tensor, flat, plus, spread, take, times, updated
+from metatf.probability.analysis.affine import SparseMatrix, check_size
+from metatf.probability.analysis.blocks import PartialEvaluation
+from metatf.probability.analysis.elements import ModelGraph
+from metatf.probability.analysis.models import Ineligible, Model, static_shape
+from metatf.probability.analysis.probes import agree, finite_probes
+from metatf.probability.analysis.replay import Evaluation, Replay
+from metatf.probability.centred_blocks import CentredBlock
+from metatf.probability.families import NORMAL, TRIANGULAR, takes_a_negative_scale
+from metatf.probability.vectors import Vector, as_tensor, flat, scattered, spread, take, times, updated
 
 Centering = Mapping[int, Vector | tf.Variable]
 """For some arguments, by position, how centred each element stays. It broadcasts against the argument."""
@@ -32,16 +30,8 @@ _STANDARD = {"loc": 0, "scale": 1}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Reparameterization:
-    forward: Model
-    """From a new state to its log-probability, and the original state."""
-    backward: Model
-    """From an original state to the sum of the log-Jacobians over all chains, and the new state."""
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
 class _Moved:
-    """The other form of a block, and what its standard noise `e` is."""
+    """A block's values on the other side of the map, `x` for `z` or `z` for `x`, and its noise `e`."""
 
     values: tf.Tensor
     noise: tf.Tensor
@@ -51,7 +41,13 @@ class _Moved:
     """What the standard density of `e` lacks to be the site's density times that Jacobian."""
 
 
-def reparameterize(model: Model, changes: Sequence[Change], centering: Centering) -> Reparameterization:
+def reparameterize(model: Model, changes: list[CentredBlock], centering: Centering) -> tuple[Model, Model]:
+    """The forward and the backward map, checked against the model.
+
+    The first gives the log-probability of a new state, and then the original state. The second gives the sum
+    of the log-Jacobians at an original state, over all chains, and then the new state.
+    """
+
     def forward(state: list[tf.Tensor]) -> list[tf.Tensor]:
         moved = []
         for change in changes:
@@ -70,37 +66,31 @@ def reparameterize(model: Model, changes: Sequence[Change], centering: Centering
             total += tf.reduce_sum(as_tensor(moved.log_jacobian, tf.float64))
         return [total, *new]
 
-    return Reparameterization(models.derive(forward, model), models.derive(backward, model))
+    maps = model.derived(forward), model.derived(backward)
+    if changes and model.can_run_now and not ModelGraph(model).is_random([model.total]):
+        _check(model, *maps)
+    return maps
 
 
-def check(model: Model, result: Reparameterization, examples: Sequence[tf.Tensor | tf.TensorSpec]) -> None:
-    """Refuse the result unless, at some states, its maps are inverses and its density has their Jacobian."""
-    if not model.can_run_now or Graph(model).is_random([model.total]):
-        return
-    checked = 0
-    for state in probes(model, examples):
-        if (before := finite_total(model, state)) is None or not np.all(np.isfinite(before)):
-            continue
-        log_jacobian, *new = map(Evaluation(result.backward, state), result.backward.outputs)
-        after, *again = map(Evaluation(result.forward, new), result.forward.outputs)
+def _check(model: Model, forward: Model, backward: Model) -> None:
+    """Raise unless, at some states, the maps are inverses and the new density has their Jacobian."""
+    for state, before in itertools.islice(finite_probes(model), 2):
+        log_jacobian, *new = map(Evaluation(backward, state), backward.outputs)
+        after, *again = map(Evaluation(forward, new), forward.outputs)
         is_undone = all(np.allclose(a, b, 1e-4, 1e-4) for a, b in zip(again, state, strict=True))
-        if not is_undone or not agree(
-            np.asarray(after.sum()), np.asarray(before.sum() + log_jacobian), model
-        ):
-            raise Refusal("the new density did not agree with the model's in a check")
-        checked += 1
-        if checked == 2:
-            return
+        if not is_undone or not agree(after.sum(), before.sum() + log_jacobian, model):
+            raise Ineligible("the new density did not agree with the model's in a check")
 
 
-def _move(change: Change, state: list[tf.Tensor], centering: Centering, to_original: bool) -> _Moved:
-    """The block's other form. `state` holds the original values of all that its density depends on."""
+def _move(change: CentredBlock, state: list[tf.Tensor], centering: Centering, to_original: bool) -> _Moved:
+    """Maps a block to `x`, or from it. `state` holds the original values that its density depends on."""
     site, block, dtype = change.site, change.focus.block, change.focus.argument.dtype
-    read, dims = Reader(change.focus, 0.0, state), site.dims_for("value")
+    read, dims = PartialEvaluation(change.focus, 0.0, state), site.dims_for("value")
     given = take(flat(state[block.position]), block.elements)
     share = centering.get(block.position)
     if share is not None:
-        share = as_tensor(take(flat(_tensor(share), dims_of(change.focus.argument)), block.elements), dtype)
+        share = tf.convert_to_tensor(share) if isinstance(share, tf.Variable) else share
+        share = as_tensor(take(flat(share, static_shape(change.focus.argument)), block.elements), dtype)
     base = -read(site.value) + read(site.parameters["loc"]) if "loc" in site.parameters else -read(site.value)
     base = as_tensor(take(flat(base, dims), change.rows), dtype)
     if site.family is TRIANGULAR:
@@ -108,17 +98,12 @@ def _move(change: Change, state: list[tf.Tensor], centering: Centering, to_origi
         return _move_vectors(change, given, base, tril, share, to_original)
 
     # A row says `slope * x + others @ x - base = scale * e`, which gives `x` a location and a scale.
-    matrix = change.matrix(Affine(change.focus, read))
-    slope, others = (
-        matrix.where(matrix.rows == matrix.columns).slopes,
-        matrix.where(matrix.rows != matrix.columns),
-    )
-    scale = site.parameters["scale"]
-    scale = as_tensor(
-        times(take(flat(read(scale)), spread(dims_of(scale), dims)[change.rows]), 1 / slope), dtype
-    )
+    diagonal, others = change.matrix(read).split()
+    slope = diagonal.slopes
+    which = spread(static_shape(site.parameters["scale"]), dims)[change.rows]
+    scale = as_tensor(times(take(flat(read(site.parameters["scale"])), which), 1 / slope), dtype)
     slopes = as_tensor(-times(others.slopes, take(1 / slope, others.rows)), dtype)
-    parents = Linear(others.rows, others.columns, slopes)
+    parents = SparseMatrix(others.rows, others.columns, slopes)
     base, log_scale = as_tensor(times(base, 1 / slope), dtype), tf.math.log(tf.abs(scale))
     correction = -np.log(abs(slope)) if isinstance(slope, np.ndarray) else -tf.math.log(tf.abs(slope))
     if share is None:
@@ -126,7 +111,7 @@ def _move(change: Change, state: list[tf.Tensor], centering: Centering, to_origi
     else:
         # The location of a half family is the end of its support, which has to stay at zero.
         stretch, pull = tf.exp(share * log_scale), share if site.family.support == "real" else None
-        log_jacobian, correction = (1 - share) * log_scale, plus(correction, -share * log_scale)
+        log_jacobian, correction = (1 - share) * log_scale, as_tensor(correction, dtype) - share * log_scale
 
     def loc_at(x: tf.Tensor) -> tf.Tensor:
         return base + parents.apply(x, len(change.rows)) if len(parents.rows) else base
@@ -134,23 +119,18 @@ def _move(change: Change, state: list[tf.Tensor], centering: Centering, to_origi
     if not to_original:
         loc = loc_at(given)
         noise = (given - loc) / scale
-        return _Moved(
-            stretch * noise if pull is None else pull * loc + stretch * noise, noise, log_jacobian, correction
-        )
+        z = stretch * noise if pull is None else pull * loc + stretch * noise
+        return _Moved(z, noise, log_jacobian, correction)
     if pull is None:
         noise = given if share is None else given / stretch
         return _Moved(_unrolled(change, base + scale * noise, parents), noise, log_jacobian, correction)
     kept = 1 - pull * scale / stretch
-    damped = Linear(parents.rows, parents.columns, parents.slopes * take(kept, parents.rows))
+    damped = SparseMatrix(parents.rows, parents.columns, parents.slopes * take(kept, parents.rows))
     x = _unrolled(change, kept * base + scale / stretch * given, damped)
     return _Moved(x, (given - pull * loc_at(x)) / stretch, log_jacobian, correction)
 
 
-def _tensor(share: Vector | tf.Variable) -> Vector:
-    return share if isinstance(share, np.ndarray) else tf.convert_to_tensor(share)
-
-
-def _unrolled(change: Change, x: tf.Tensor, parents: Linear) -> tf.Tensor:
+def _unrolled(change: CentredBlock, x: tf.Tensor, parents: SparseMatrix) -> tf.Tensor:
     """The solution of `result = x + parents @ result`, where no element is its own ancestor."""
     size = x.shape[0]
     if not len(parents.rows):
@@ -158,32 +138,31 @@ def _unrolled(change: Change, x: tf.Tensor, parents: Linear) -> tf.Tensor:
     slopes = as_tensor(parents.slopes, x.dtype)
     if np.all(np.diff(parents.rows) > 0):
         # With one parent each, every round skips to the parent's parent: a walk takes `log(size)` rounds.
-        parent, slopes = np.full(size, -1), placed(slopes, parents.rows, (size,))
+        parent, slopes = np.full(size, -1), scattered(slopes, parents.rows, size)
         parent[parents.rows] = parents.columns
         while np.any(parent >= 0):
             sources = np.where(parent >= 0, parent, np.arange(size))
             x, slopes = x + slopes * take(x, sources), slopes * take(slopes, sources)
             parent = np.where(parent >= 0, parent[sources], -1)
         return x
-    chains = Chains.of(change.focus.graph.model).shape.num_elements()
-    is_by_chain = size % chains == 0 and np.all(
-        parents.rows * chains // size == parents.columns * chains // size
-    )
-    width = size // chains if is_by_chain else size
+    chains = change.focus.model.chains.num_elements()
+    is_by_chain = np.all(parents.rows * chains // size == parents.columns * chains // size)
+    width = size // chains if is_by_chain and size % chains == 0 else size
     check_size(size * width)
-    matrix = placed(slopes, parents.rows * width + parents.columns % width, (size // width, width, width))
+    cells = scattered(slopes, parents.rows * width + parents.columns % width, size * width)
+    matrix = tf.reshape(cells, [-1, width, width])
     return flat(tf.linalg.solve(tf.eye(width, dtype=x.dtype) - matrix, tf.reshape(x, [-1, width, 1])))
 
 
 def _move_vectors(
-    change: Change,
+    change: CentredBlock,
     given: tf.Tensor,
     loc: tf.Tensor,
     tril: tf.Tensor,
     share: tf.Tensor | None,
     to_original: bool,
 ) -> _Moved:
-    """The same for `x = loc + tril @ e`. Partly centred, `z = c * loc + stretch @ e` for another triangle."""
+    """`_move` for `x = loc + tril @ e`. Partly centred, `z = c * loc + stretch @ e` for another triangle."""
     dims, order = change.site.dims_for("value"), np.argsort(change.rows)
 
     def vectors(values: tf.Tensor) -> tf.Tensor:
@@ -206,13 +185,12 @@ def _move_vectors(
     power = tf.exp(share * log_scale)
     stretch = tf.linalg.set_diag((share * power / diagonal)[..., None] * tril, power)
     noise = solved(stretch, given - share * loc) if to_original else solved(tril, given - loc)
-    values = (
-        loc + tf.linalg.matvec(tril, noise) if to_original else share * loc + tf.linalg.matvec(stretch, noise)
-    )
+    offset, matrix = (loc, tril) if to_original else (share * loc, stretch)
+    values = offset + tf.linalg.matvec(matrix, noise)
     return _Moved(*map(elements, (values, noise, (1 - share) * log_scale, -share * log_scale)))
 
 
-def _density(change: Change, moved: _Moved, replay: Replay) -> tf.Tensor:
+def _density(change: CentredBlock, moved: _Moved, replay: Replay) -> tf.Tensor:
     """What replaces the site. The Jacobian has cancelled, so it stays exact however small the scale."""
     site, dtype = change.site, change.site.log_prob.dtype
     family, dims = NORMAL if site.family is TRIANGULAR else site.family, site.dims_for("value")
@@ -232,7 +210,6 @@ def _density(change: Change, moved: _Moved, replay: Replay) -> tf.Tensor:
     if len(change.rows) < zeros.shape.num_elements():
         is_changed = np.isin(np.arange(zeros.shape.num_elements()), change.rows).reshape(dims)
         value = tf.where(is_changed, tf.ones([], dtype), replay(site.value))
-        densities = tf.where(
-            is_changed, densities, family.log_prob(value, *map(replay, site.parameters.values()))
-        )
+        unchanged = family.log_prob(value, *map(replay, site.parameters.values()))
+        densities = tf.where(is_changed, densities, unchanged)
     return site.result(densities)

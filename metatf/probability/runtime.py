@@ -1,21 +1,30 @@
-"""What the package needs of its surroundings: TensorFlow Probability, and a way to run ops at once."""
+"""TensorFlow Probability's modules, and a context in which ops run at once."""
 
 from __future__ import annotations
 
 import contextlib
+import importlib
 from collections.abc import Iterator
-from types import ModuleType
+from typing import Any
 
 import tensorflow as tf
 
 from metatf._tf import eager_mode
 
 
-def tfp() -> ModuleType:
-    """TensorFlow Probability, which is imported on first use because that takes seconds."""
-    import tensorflow_probability
+class _LazyModule:
+    """A module of TensorFlow Probability, which is imported on first use because that takes seconds."""
 
-    return tensorflow_probability
+    def __init__(self, name: str) -> None:
+        self._path = f"tensorflow_probability.python.{name}"
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(importlib.import_module(self._path), name)
+
+
+tfd: Any = _LazyModule("distributions")
+tfb: Any = _LazyModule("bijectors")
+tfp_random: Any = _LazyModule("random")
 
 
 @contextlib.contextmanager

@@ -13,8 +13,6 @@ from typing import TypeAlias
 import numpy as np
 import tensorflow as tf
 
-from metatf.probability.models import Dims
-
 Vector: TypeAlias = np.ndarray | tf.Tensor
 
 
@@ -23,12 +21,12 @@ def numbered(dims: Sequence[int]) -> np.ndarray:
     return np.arange(math.prod(dims)).reshape(dims)
 
 
-def spread(dims: Dims, target: Dims) -> np.ndarray:
+def spread(dims: Sequence[int], target: Sequence[int]) -> np.ndarray:
     """For each element of `target`, the flat index of the element of `dims` that is broadcast to it."""
     return np.broadcast_to(numbered(dims), target).ravel()
 
 
-def flat(value: Vector, dims: Dims | None = None) -> Vector:
+def flat(value: Vector, dims: Sequence[int] | None = None) -> Vector:
     """The elements in one row, after broadcasting to `dims`."""
     if isinstance(value, np.ndarray | np.generic):  # arithmetic makes a scalar of an array of rank 0
         return (value if dims is None else np.broadcast_to(value, dims)).ravel()
@@ -60,25 +58,17 @@ def times(a: Vector, b: Vector) -> Vector:
     """The product of two vectors of one length."""
     if isinstance(a, np.ndarray) and np.all(a == 1):
         return b
-    return a if isinstance(b, np.ndarray) and np.all(b == 1) else operator.mul(*promoted(a, b))
+    return a if isinstance(b, np.ndarray) and np.all(b == 1) else operator.mul(*_promoted(a, b))
 
 
 def plus(a: Vector, b: Vector) -> Vector:
     """The sum of two vectors of one length."""
-    return operator.add(*promoted(a, b))
+    return operator.add(*_promoted(a, b))
 
 
 def joined(vectors: Sequence[Vector]) -> Vector:
-    vectors = promoted(*vectors)
+    vectors = _promoted(*vectors)
     return tf.concat(vectors, 0) if tf.is_tensor(vectors[0]) else np.concatenate(vectors)
-
-
-def promoted(*vectors: Vector) -> Sequence[Vector]:
-    """The vectors in the widest dtype of the tensors among them. A model may cast, as a marginal does."""
-    dtypes: list[tf.DType] = [vector.dtype for vector in vectors if isinstance(vector, tf.Tensor)]
-    if not dtypes:
-        return vectors
-    return [as_tensor(vector, max(dtypes, key=lambda dtype: dtype.size)) for vector in vectors]
 
 
 def as_tensor(value: Vector, dtype: tf.DType, dims: Sequence[int] | None = None) -> tf.Tensor:
@@ -90,12 +80,31 @@ def as_tensor(value: Vector, dtype: tf.DType, dims: Sequence[int] | None = None)
 
 def updated(tensor: tf.Tensor, indices: np.ndarray, values: Vector) -> tf.Tensor:
     """`tensor` with `values` at some flat indices."""
-    size = tensor.shape.num_elements()
-    if len(indices) == size:
+    if len(indices) == tensor.shape.num_elements():
         return as_tensor(take(values, np.argsort(indices)), tensor.dtype, tensor.shape)
-    sources = np.arange(size)
-    sources[indices] = size + np.arange(len(indices))
-    return tf.reshape(take(joined([flat(tensor), values]), sources), tensor.shape)
+    return tf.reshape(with_columns(flat(tensor), indices, as_tensor(values, tensor.dtype)), tensor.shape)
+
+
+def with_columns(tensor: tf.Tensor, columns: np.ndarray, values: tf.Tensor) -> tf.Tensor:
+    """`tensor` with `values` at some distinct indices of its last axis."""
+    sources = np.arange(tensor.shape[-1], dtype=np.int32)
+    sources[columns] = len(sources) + np.arange(len(columns))
+    return tf.gather(tf.concat([tensor, values], -1), sources, axis=values.shape.rank - 1)
+
+
+def scattered(values: tf.Tensor, columns: np.ndarray, width: int) -> tf.Tensor:
+    """A tensor of zeros but for `values`, at some distinct indices of a last axis of size `width`."""
+    sources, last = np.full(width, len(columns), np.int32), values.shape.rank - 1
+    sources[columns] = np.arange(len(columns))
+    return tf.gather(tf.pad(values, [[0, 0]] * last + [[0, 1]]), sources, axis=last)
+
+
+def _promoted(*vectors: Vector) -> Sequence[Vector]:
+    """The vectors in the widest dtype of the tensors among them, since a model may mix precisions."""
+    dtypes: list[tf.DType] = [vector.dtype for vector in vectors if isinstance(vector, tf.Tensor)]
+    if not dtypes:
+        return vectors
+    return [as_tensor(vector, max(dtypes, key=lambda dtype: dtype.size)) for vector in vectors]
 
 
 def _repeats(indices: np.ndarray, count: int) -> bool:

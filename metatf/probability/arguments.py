@@ -9,28 +9,27 @@ import inspect
 import operator
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, TypeAlias, TypeVar, Union, cast
+from typing import Any, TypeAlias, TypeVar, Union, cast
 
 import numpy as np
 import tensorflow as tf
 
 from metatf.errors import TargetError
-from metatf.probability import models
-from metatf.probability.shapes import with_static_shapes
-
-if TYPE_CHECKING:
-    from tensorflow_probability.python.distributions import JointDistribution
+from metatf.probability.analysis import models
+from metatf.probability.analysis.elements import with_static_shapes
+from metatf.probability.runtime import tfd
 
 Part: TypeAlias = tf.Tensor | tf.TensorSpec | np.ndarray | float
 State = Union[Part, Sequence["State"], Mapping[str, "State"]]  # noqa: UP007 (it refers to itself)
-LogProb = Union[Callable[..., tf.Tensor], "JointDistribution"]
+LogProb = Union[Callable[..., tf.Tensor], "tfd.JointDistribution"]
 Outline = Union[int, Sequence["Outline"], Mapping[str, "Outline"]]  # noqa: UP007
 """A structure with the position of each part in that part's place."""
+NOT_CHOSEN = "it was not chosen"
 _Key = TypeVar("_Key", bound=str | int)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Signature:
+class ModelArguments:
     """The arguments of a model. Each tensor in them is a part, with a position and a name."""
 
     function: Callable[..., tf.Tensor]
@@ -38,11 +37,12 @@ class Signature:
     """The structure of each argument, by its name."""
     names: tuple[str, ...]
     examples: tuple[tf.Tensor | tf.TensorSpec, ...]
-    joint: JointDistribution | None
+    joint: tfd.JointDistribution | None
 
     @classmethod
-    def of(cls, model: LogProb, examples: Sequence[State]) -> Signature:
-        joint = cast("JointDistribution", model) if _is_joint(model) else None
+    def of(cls, model: LogProb, examples: Sequence[State]) -> ModelArguments:
+        is_joint = hasattr(model, "experimental_pin") and hasattr(model, "_flat_resolve_names")
+        joint: tfd.JointDistribution = model if is_joint else None
         if joint is not None:
             names = joint._flat_resolve_names()  # TFP has no public way to the names of a sequential model
             arguments = _by_name(examples or [_example_of(joint)], names)
@@ -50,9 +50,7 @@ class Signature:
             hint = " Pass its `log_prob` method." if hasattr(model, "log_prob") else ""
             raise TargetError(f"A log-probability is a function, not a {type(model).__name__}.{hint}")
         elif not examples:
-            raise TargetError(
-                "Pass an example of each argument after the function: `(log_prob, mu, tau, ...)`."
-            )
+            raise TargetError("Pass an example of each argument after the function, as in `(f, mu, tau)`.")
         else:
             arguments = dict(zip(_argument_names(model, len(examples)), examples, strict=True))
         parts: list[tuple[list[str], State]] = []
@@ -68,26 +66,25 @@ class Signature:
     def specs(self) -> list[tf.TensorSpec]:
         return [tf.TensorSpec(example.shape, example.dtype) for example in self.examples]
 
-    @property
-    def static_specs(self) -> list[tf.TensorSpec]:
-        """The specs, with one chain for an unknown number of them."""
-        for position, spec in enumerate(self.specs):
+    @functools.cached_property
+    def model(self) -> models.Model:
+        """The trace at the examples' shapes, with one chain for an unknown number of them."""
+        for name, spec in zip(self.names, self.specs, strict=True):
             if spec.shape.rank is None or None in spec.shape[1:].as_list():
-                raise TargetError(
-                    f"Example argument {position} has the shape {spec.shape}. "
-                    "Only its first size may be unknown."
-                )
-        return [tf.TensorSpec([1 if n is None else n for n in spec.shape], spec.dtype) for spec in self.specs]
+                raise TargetError(f"{name!r} has the shape {spec.shape}. Only its first size may be unknown.")
+        shapes = ([1 if size is None else size for size in spec.shape] for spec in self.specs)
+        return self.trace(list(map(tf.TensorSpec, shapes, (spec.dtype for spec in self.specs))))
 
     def trace(self, specs: Sequence[tf.TensorSpec]) -> models.Model:
         def log_prob(*parts: tf.Tensor) -> tf.Tensor:
-            # Its own `tf.function` gives it AutoGraph, which leaves this package's code and callees alone.
+            # A `tf.function` of its own applies AutoGraph to the user's code, and not to this package's.
             function, arguments = tf.function(self.function), self._arguments(dict(enumerate(parts)))
             return function(*arguments.values()) if self.joint is None else function(**arguments)
 
         labels = [name if re.fullmatch("[A-Za-z][A-Za-z0-9_.]*", name) else "argument" for name in self.names]
         named = [tf.TensorSpec(s.shape, s.dtype, label) for s, label in zip(specs, labels, strict=True)]
-        return with_static_shapes(models.trace(log_prob, named))
+        model = dataclasses.replace(models.trace(log_prob, named), names=self.names, examples=self.examples)
+        return with_static_shapes(model)
 
     def position(self, argument: int | str) -> int:
         if argument in self.names:
@@ -96,8 +93,14 @@ class Signature:
             return operator.index(argument) % len(self.names)
         raise TargetError(f"The model has no argument {argument!r}. It has {', '.join(self.names)}.")
 
-    def positions(self, arguments: Iterable[int | str] | int | str) -> list[int]:
-        return sorted(set(map(self.position, [arguments] if isinstance(arguments, str | int) else arguments)))
+    def positions(self, arguments: Iterable[int | str] | int | str | None) -> list[int]:
+        """The positions of the arguments that the user chose; all of them for `None`."""
+        chosen = range(len(self.names)) if arguments is None else arguments
+        return sorted(set(map(self.position, [chosen] if isinstance(chosen, str | int) else chosen)))
+
+    def reasons(self, skipped: Mapping[int, str], positions: Iterable[int]) -> str:
+        """For a message, why each of some arguments was skipped."""
+        return " ".join(f"{self.names[p]!r}: {skipped.get(p, NOT_CHOSEN)}." for p in positions)
 
     def structured(self, parts: Mapping[int, Part]) -> State:
         """Some parts in the model's own structure: a list of arguments, or a joint distribution's draw."""
@@ -113,10 +116,9 @@ class Signature:
             arguments = _by_name(given, list(outlines))
         else:
             arguments = dict(zip(outlines, given, strict=False)) | dict(named)
-        if arguments.keys() != outlines.keys() or (
-            self.joint is None and len(given) + len(named) != len(outlines)
-        ):
-            raise _wrong_count(list(outlines), len(given) + len(named))
+        count = len(given) + len(named)
+        if arguments.keys() != outlines.keys() or (self.joint is None and count != len(outlines)):
+            raise _wrong_count(list(outlines), count)
         found: dict[int, State] = {}
         for name, outline in outlines.items():
             _collect(cast(Outline, outline), arguments[name], name, found)
@@ -135,17 +137,13 @@ class Signature:
         return tensor
 
 
-def _is_joint(model: LogProb) -> bool:
-    return hasattr(model, "experimental_pin") and hasattr(model, "_flat_resolve_names")
-
-
-def draw_from(joint: JointDistribution, seed: int) -> State:
+def draw_from(joint: tfd.JointDistribution, seed: int) -> State:
     """A draw of the variables that are not pinned."""
     sample = getattr(joint, "sample_unpinned", None) or joint.sample
     return sample(seed=tf.constant([0, seed]))
 
 
-def _example_of(joint: JointDistribution) -> State:
+def _example_of(joint: tfd.JointDistribution) -> State:
     """A draw; or only its shapes, if a vague prior gives a value that the rest of the model rejects."""
     try:
         return draw_from(joint, 0)
@@ -158,7 +156,7 @@ def _by_name(given: Sequence[State], names: Sequence[str]) -> dict[str, State]:
     """The parts of a joint distribution's state, which come one by one or in one structure."""
     if len(given) == 1 and isinstance(given[0], Mapping) and set(given[0]) == set(names):
         return {name: given[0][name] for name in names}
-    if len(given) == 1 and isinstance(given[0], list | tuple) and (len(names) > 1 or _items(given[0])):
+    if len(given) == 1 and isinstance(given[0], list | tuple) and (len(names) > 1 or _is_structure(given[0])):
         given = given[0]
     if len(given) != len(names):
         raise _wrong_count(names, len(given))
@@ -171,15 +169,17 @@ def _wrong_count(names: Sequence[str], count: int) -> TargetError:
     )
 
 
-def _items(state: State) -> list[tuple[str | int, State]]:
-    """The entries of a structure. A part has none, and a list of plain numbers is a part."""
-    if isinstance(state, Mapping):
-        return list(state.items())
-    if isinstance(state, Sequence) and hasattr(state, "_fields"):
-        return list(zip(state._fields, state, strict=True))
-    if isinstance(state, list | tuple) and not all(map(np.isscalar, tf.nest.flatten(state))):
-        return list(enumerate(state))
-    return []
+def _is_structure(state: State) -> bool:
+    """Whether it has entries, rather than being one part. A list of plain numbers is a part."""
+    if isinstance(state, Mapping) or hasattr(state, "_fields"):
+        return bool(state)
+    return isinstance(state, list | tuple) and not all(map(np.isscalar, tf.nest.flatten(state)))
+
+
+def _entries(structure: Any) -> list[tuple[str | int, Any]]:
+    if isinstance(structure, Mapping):
+        return list(structure.items())
+    return list(zip(getattr(structure, "_fields", range(len(structure))), structure, strict=True))
 
 
 def _like(structure: State, entries: Mapping[_Key, State]) -> State:
@@ -196,17 +196,11 @@ _named_tuple = functools.cache(collections.namedtuple)
 
 
 def _outline(state: State, path: list[str], parts: list[tuple[list[str], State]]) -> Outline:
-    if not (items := _items(state)):
+    if not _is_structure(state):
         parts.append((path, state))
         return len(parts) - 1
-    entries = {key: _outline(entry, [*path, str(key)], parts) for key, entry in items}
+    entries = {key: _outline(entry, [*path, str(key)], parts) for key, entry in _entries(state)}
     return cast(Outline, _like(state, entries))
-
-
-def _entries(outline: Sequence[Outline] | Mapping[str, Outline]) -> list[tuple[str | int, Outline]]:
-    if isinstance(outline, Mapping):
-        return list(outline.items())
-    return list(zip(getattr(outline, "_fields", range(len(outline))), outline, strict=True))
 
 
 def _filled(outline: Outline, parts: Mapping[int, Part]) -> State | None:
@@ -237,9 +231,7 @@ def _example(name: str, part: State) -> tf.Tensor | tf.TensorSpec:
     try:
         return part if isinstance(part, tf.TensorSpec) else tf.convert_to_tensor(part)
     except (TypeError, ValueError, tf.errors.InvalidArgumentError) as error:
-        raise TargetError(
-            f"The example of {name!r} is a {type(part).__name__} that is not a tensor."
-        ) from error
+        raise TargetError(f"The example of {name!r}, a {type(part).__name__}, is not a tensor.") from error
 
 
 def _argument_names(log_prob: Callable[..., tf.Tensor], count: int) -> list[str]:

@@ -1,0 +1,1 @@
+"""Traces a model, and follows the single elements of its tensors."""

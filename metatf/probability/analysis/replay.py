@@ -1,0 +1,122 @@
+"""Computes tensors of a traced model again, at another state and with some of them replaced."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from metatf.extend import Op, Tensor, dims_of, identity_of, postorder, value_of
+from metatf.meta import mt
+from metatf.ops.families import Family
+from metatf.probability.analysis.models import Model
+from metatf.probability.runtime import eagerly
+
+_OWN_PRECISION = frozenset(["Bitcast", "Cast", "Complex", "IRFFT", "NextAfter", "RFFT"])
+"""Ops with an attr that fixes the precision of their input."""
+
+
+def reads_only_shapes(op: Op) -> bool:
+    """Whether an op's results follow from static shapes, whatever its inputs hold."""
+    return Family.of(op.type).reads_only_shapes and all(value_of(output) is not None for output in op.outputs)
+
+
+def sources_of(term: Tensor) -> Sequence[Tensor]:
+    """The inputs that a tensor's value depends on. The other inputs of an `IdentityN` serve its gradient."""
+    if term.op.type == "IdentityN":
+        return [term.op.flat[term.value_index]]
+    return () if reads_only_shapes(term.op) else term.op.flat
+
+
+def applied(op: Op, inputs: Sequence[Tensor | np.ndarray], waits: Sequence[Op] = ()) -> Op:
+    """A new op of the same type and attrs over other inputs, which may have other dtypes."""
+    # A name such as "PartitionedCall/Identity" would clash with what TensorFlow inlines from a new call.
+    node_def = op.node_def.replace(name=op.type)
+    return Op(op.op_def, node_def, tf.nest.pack_sequence_as(op.inputs, inputs), control_inputs=waits)
+
+
+def in_precision(term: Tensor, dtype: tf.DType) -> Tensor:
+    """A float cast to `dtype`. Any other tensor comes back as it is."""
+    return mt.Cast(term, DstT=dtype) if term.dtype.is_floating and term.dtype != dtype else term
+
+
+class Replay:
+    """Called with a term of `model`, it builds a copy in the function being traced, and gives that tensor.
+
+    With `effects`, control inputs are copied too, so that checks and assignments still run.
+    """
+
+    def __init__(self, model: Model, state: Sequence[tf.Tensor | np.ndarray], effects: bool = False) -> None:
+        self._model, self._effects = model, effects
+        self._captures = {id(term.op): tensor for term, tensor in model.captures}
+        self._tensors: dict[Hashable, Tensor] = {}
+        self._ops: dict[int, tuple[Op, Op]] = {}
+        """Each op that was copied, by identity, and its copy."""
+        for argument, value in zip(model.arguments, state, strict=False):
+            self.bind(argument, value)
+
+    def bind(self, term: Tensor, value: tf.Tensor | np.ndarray) -> None:
+        """Let `value` stand for `term` in all that has not been copied yet."""
+        self._tensors[identity_of(term)] = mt(value)
+
+    def __call__(self, term: Tensor) -> tf.Tensor:
+        ops = postorder([term], self._has_values)
+        for op in ops:
+            for old, new in zip(op.outputs, self._copy(op), strict=True):
+                self._tensors.setdefault(identity_of(old), new)
+        result = self._tensors[identity_of(term)].reify()
+        # A copy has only the shape that inference finds, where the original may have had a `set_shape`.
+        for old in (output for op in ops for output in op.outputs):
+            if tf.is_symbolic_tensor(new := self._tensors[identity_of(old)].obj):
+                new.set_shape(dims_of(old))
+        return result
+
+    def _has_values(self, op: Op) -> bool:
+        """Whether an op needs no copy. Captured tensors and static shapes are bound as they are met."""
+        if id(op) in self._ops or (op.outputs and all(identity_of(t) in self._tensors for t in op.outputs)):
+            return True
+        if id(op) in self._captures:
+            self.bind(op.outputs[0], self._captured(self._captures[id(op)]))
+        elif reads_only_shapes(op):
+            for output in op.outputs:
+                self.bind(output, value_of(output))
+        else:
+            return False
+        return True
+
+    def _captured(self, tensor: tf.Tensor) -> tf.Tensor:
+        for variable in self._model.function.variables:  # type: ignore[union-attr]
+            if variable.handle is tensor:
+                variable.value()  # a tape watches only the variables that it sees read
+        return tf.identity(tensor)
+
+    def _copy(self, op: Op) -> Sequence[Tensor]:
+        waits = [self._ops[id(c)][1] for c in op.control_inputs if self._effects and id(c) in self._ops]
+        copy = applied(op, [self._tensors[identity_of(tensor)] for tensor in op.flat], waits)
+        self._ops[id(op)] = op, copy
+        return copy.outputs
+
+
+class Evaluation(Replay):
+    """Called with a term of `model`, it gives its value now. Floats are computed in double precision."""
+
+    def bind(self, term: Tensor, value: tf.Tensor | np.ndarray) -> None:
+        super().bind(term, in_precision(mt(value), tf.float64))
+
+    def __call__(self, term: Tensor) -> np.ndarray:
+        with eagerly():
+            return np.asarray(super().__call__(term))
+
+    def _captured(self, tensor: tf.Tensor) -> tf.Tensor:
+        return tensor
+
+    def _copy(self, op: Op) -> Sequence[Tensor]:
+        self._ops[id(op)] = op, op
+        inputs = [self._tensors[identity_of(tensor)] for tensor in op.flat]
+        casts_a_float = op.type == "Cast" and all(t.dtype.is_floating for t in (*op.flat, *op.outputs))
+        if op.type == "IdentityN" or casts_a_float:
+            return inputs
+        if not op.op_def.schema.pure or op.node_def.callees() or op.type in _OWN_PRECISION:
+            inputs = [in_precision(new, old.dtype) for new, old in zip(inputs, op.flat, strict=True)]
+        return [in_precision(output, tf.float64) for output in applied(op, inputs).outputs]

@@ -1,0 +1,1 @@
+"""Integrates blocks out of a model, with one module for each method."""
