@@ -1,6 +1,5 @@
 """Ready-made rules. Each name is a plain list, so they combine with `+`."""
 
-from metatf.rules.laws import LAWS
-from metatf.rules.lists import ALGEBRA, INFERENCE, PORTABLE, SIMPLIFY, STABILIZE, STRIP
+from metatf.rules.lists import ALGEBRA, INFERENCE, LAWS, PORTABLE, SIMPLIFY, STABILIZE, STRIP
 
 __all__ = ["ALGEBRA", "INFERENCE", "LAWS", "PORTABLE", "SIMPLIFY", "STABILIZE", "STRIP"]

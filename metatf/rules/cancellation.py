@@ -35,14 +35,14 @@ def holding_y(join: Join) -> TensorTerm:
 SUM, PRODUCT = holding_y(operator.add), holding_y(operator.mul)
 
 
-def stretched(rest: Tensor, like: Tensor) -> Tensor:
+def broadcast_against(rest: Tensor, like: Tensor) -> Tensor:
     """`rest`, in the shape that broadcasting against `like` gives it."""
     return rest if covers(rest, like) else rest + mt.zeroslike(like)
 
 
-def joined(m: Match, join: Join) -> Tensor:
+def without_y(m: Match, join: Join) -> Tensor:
     """What remains of a sum or product without `y`, in the shape that it had."""
-    return stretched(functools.reduce(join, [m[other] for other in OTHERS if other in m]), m[y])
+    return broadcast_against(functools.reduce(join, [m[other] for other in OTHERS if other in m]), m[y])
 
 
 @guard
@@ -60,7 +60,7 @@ minus_itself = equation(any_of(x - x, x + -x), mt.zeroslike(x), when=is_float, n
 
 cancel_term = equation(
     any_of(SUM - y, SUM + -y),
-    lambda m: joined(m, operator.add),
+    lambda m: without_y(m, operator.add),
     when=can_cancel,
     pays=is_no_more_work,
     name="cancel_term",
@@ -69,7 +69,7 @@ cancel_term = equation(
 
 cancel_minuend = equation(
     y - SUM,
-    lambda m: -joined(m, operator.add),
+    lambda m: -without_y(m, operator.add),
     when=can_cancel,
     pays=is_no_more_work,
     name="cancel_minuend",
@@ -77,7 +77,7 @@ cancel_minuend = equation(
 """`y - (x + y + ...)` → `-(x + ...)`. A large `y` rounds `x` away."""
 
 add_back = equation(
-    any_of((x - y) + y, y - (y - x)), lambda m: stretched(m[x], m[y]), when=is_float, name="add_back"
+    any_of((x - y) + y, y - (y - x)), lambda m: broadcast_against(m[x], m[y]), when=is_float, name="add_back"
 )
 """`(x - y) + y`, `y - (y - x)` → `x`. Left by a shift and its inverse."""
 
@@ -86,7 +86,7 @@ over_itself = equation(x / x, mt.oneslike(x), when=is_float, name="over_itself")
 
 cancel_factor = equation(
     PRODUCT / y,
-    lambda m: joined(m, operator.mul),
+    lambda m: without_y(m, operator.mul),
     when=can_cancel,
     pays=is_no_more_work,
     name="cancel_factor",
@@ -95,7 +95,7 @@ cancel_factor = equation(
 
 cancel_numerator = equation(
     y / PRODUCT,
-    lambda m: mt.reciprocal(joined(m, operator.mul)),
+    lambda m: mt.reciprocal(without_y(m, operator.mul)),
     when=can_cancel,
     pays=is_no_more_work,
     name="cancel_numerator",
@@ -103,7 +103,10 @@ cancel_numerator = equation(
 """`y / (x * y * ...)` → `1 / (x * ...)`. The product may overflow, and `y` may be 0."""
 
 multiply_back = equation(
-    any_of((x / y) * y, y / (y / x)), lambda m: stretched(m[x], m[y]), when=is_float, name="multiply_back"
+    any_of((x / y) * y, y / (y / x)),
+    lambda m: broadcast_against(m[x], m[y]),
+    when=is_float,
+    name="multiply_back",
 )
 """`(x / y) * y`, `y / (y / x)` → `x`. Left by a scaling and its inverse."""
 

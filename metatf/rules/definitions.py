@@ -12,7 +12,7 @@ from metatf.meta.terms.rebuilding import retyped
 from metatf.meta.terms.types import TensorTerm
 from metatf.ops.families import Contraction
 from metatf.patterns import any_of
-from metatf.rewriting import Rule
+from metatf.rewriting import Law, Rule
 
 equation = functools.partial(Rule, same_gradient=True)
 """A rule whose two sides have the same derivative, so that a gradient that was traced before stays right."""
@@ -34,3 +34,8 @@ def rules_in(*modules: ModuleType) -> list[Rule]:
     """The public rules that some modules define, in the order in which they are written."""
     named = (item for module in modules for item in vars(module).items())
     return [value for name, value in named if isinstance(value, Rule) and not name.startswith("_")]
+
+
+def laws_in(*modules: ModuleType) -> list[Law]:
+    """The laws that some modules define, in the order in which they are written."""
+    return [value for module in modules for value in vars(module).values() if isinstance(value, Law)]

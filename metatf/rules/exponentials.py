@@ -1,7 +1,5 @@
 """The laws of logarithms and exponentials."""
 
-from __future__ import annotations
-
 from metatf.guards import is_float, is_unshared
 from metatf.meta import mt, var
 from metatf.patterns import any_of

@@ -73,7 +73,7 @@ def with_scale_in_weights(m: Match) -> Tensor | None:
     source, between = m[x], layer.source.op
     is_direct = between.type != "Relu" and between.type not in Reshape.types
     scale = affine.scale if is_direct else after(between, affine.scale)
-    weights = None if scale is None else layer.with_scaled_inputs(scale)
+    weights = None if scale is None else layer.scaled_weights(scale, "input")
     if weights is None:
         return None
     if affine.shift is not None:

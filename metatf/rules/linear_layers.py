@@ -1,10 +1,11 @@
-"""What the rules for frozen networks know of a layer: a linear op with constant weights."""
+"""A linear op with constant weights, as the rules for frozen networks read and rebuild it."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
 from collections.abc import Iterable
+from typing import Any, Literal
 
 import numpy as np
 
@@ -14,11 +15,11 @@ from metatf.meta import mt, var
 from metatf.meta.facts import family_of
 from metatf.meta.terms.dtypes import constant_value
 from metatf.meta.terms.types import TensorTerm
-from metatf.ops.families import Contraction, Convolution, Family, TransposedConvolution
+from metatf.ops.families import Contraction, Convolution, TransposedConvolution
 from metatf.patterns import any_of, const
 from metatf.rewriting import Match
 from metatf.rules.definitions import matrix_product
-from metatf.rules.redundancy import FOLDED_GROWTH
+from metatf.rules.redundancy import FOLDED_GROWTH, stored_bytes
 from metatf.rules.rounding import as_offset, rescaled
 
 x, w = var("x"), var("w")
@@ -51,7 +52,7 @@ class LinearLayer:
 
     op: Op
     weights: np.ndarray
-    family: Family
+    family: Any
 
     @classmethod
     def at(cls, tensor: Tensor) -> LinearLayer | None:
@@ -99,21 +100,13 @@ class LinearLayer:
             return constant.ravel()
         return None
 
-    def with_scaled_outputs(self, scale: np.ndarray) -> np.ndarray | None:
-        """The weights that give the output times `scale`, which broadcasts into it."""
-        if self.is_depthwise and scale.size > 1:
-            vector = self.per_channel(scale)
-            return None if vector is None else rescaled(self.weights, vector.reshape(self.weights.shape[-2:]))
-        return self._scaled(scale, side=1)
-
-    def with_scaled_inputs(self, scale: np.ndarray) -> np.ndarray | None:
-        """The weights that treat an input as if it were times `scale`, which broadcasts into it."""
-        return self._scaled(scale, side=0)
-
-    def _scaled(self, scale: np.ndarray, side: int) -> np.ndarray | None:
+    def scaled_weights(self, scale: np.ndarray, side: Literal["input", "output"]) -> np.ndarray | None:
+        """The weights that act as if the input or the output were times `scale`, which broadcasts into it."""
         if scale.size == 1:
             return rescaled(self.weights, scale.reshape(()))
-        vector, axis = self.per_channel(scale), self.channel_axes[side]
+        vector, axis = self.per_channel(scale), self.channel_axes[side == "output"]
+        if vector is not None and self.is_depthwise and side == "output":
+            return rescaled(self.weights, vector.reshape(self.weights.shape[-2:]))
         if vector is None or axis is None or vector.size != self.weights.shape[axis]:
             return None
         return rescaled(self.weights, vector.reshape([-1] + [1] * (-1 - axis)))
@@ -129,7 +122,7 @@ class LinearLayer:
             return False
         if self.weights.flat[-1] != self.weights.flat[-2]:
             return True  # a file omits only a run of equal values at the end
-        return bool(stored.op.node_def.attr.encoded("value").ByteSize() * 2 > self.weights.nbytes)
+        return stored_bytes(stored) * 2 > self.weights.nbytes
 
     def offset(self, values: np.ndarray) -> np.ndarray | None:
         """`values` as a constant to add, if the dtype holds them and they are few beside the weights.

@@ -13,7 +13,7 @@ from metatf.meta.facts import family_of, fill_of
 from metatf.ops.families import Elementwise
 from metatf.patterns import any_of, rest
 from metatf.rewriting import Match, Rule, rule
-from metatf.rules.cancellation import stretched
+from metatf.rules.cancellation import broadcast_against
 from metatf.rules.compensation import is_uncompensated
 from metatf.rules.definitions import applied
 from metatf.rules.precision import in_dtype, widened
@@ -52,7 +52,7 @@ def log1mexp(t: Tensor) -> Tensor:
 
 def log_add(a: Tensor, b: Tensor) -> Tensor:
     """`log(exp(a) + exp(b))`. With `maximum` and `abs`, the gradient would be wrong where `a == b`."""
-    a, b = stretched(a, b), stretched(b, a)
+    a, b = broadcast_against(a, b), broadcast_against(b, a)
     is_first = a >= b
     larger, smaller = where(is_first, a, b), where(is_first, b, a)
     return larger + mt.softplus(smaller - finite_or_zero(larger))

@@ -16,7 +16,7 @@ from kanren import run
 from numpy.polynomial import Chebyshev, Polynomial
 
 from metatf._tf import eager_mode
-from metatf.extend import Tensor, op_of, rebuilt, value_of
+from metatf.extend import Tensor, Value, op_of, rebuilt, value_of
 from metatf.graph.program.inlining import any_call
 from metatf.guards import has_dtype, is_float, is_real
 from metatf.meta import mt, var
@@ -352,7 +352,7 @@ def shape_n(m: Match) -> Tensor:
 
 
 @rule(["PartitionedCall", "StatefulPartitionedCall"], same_gradient=True)
-def compiled_call(m: Match) -> Tensor | None:
+def compiled_call(m: Match) -> Value | None:
     """A call with `jit_compile=True` → its ops. ONNX lacks it, and Keras puts grouped convolutions in one."""
     call = op_of(m.root)
     if not call.node_def.attr.get("_XlaMustCompile") or not call.has_one_output or not any_call(call):

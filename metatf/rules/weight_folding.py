@@ -163,7 +163,7 @@ def _changed(m: Match, layer: LinearLayer, affine: ScaleShift) -> Tensor | None:
     if spoils_an_exact_difference(layer, affine):
         return None
     if affine.scale is not None:
-        weights = layer.with_scaled_outputs(affine.scale) if layer.may_get_new_weights(m) else None
+        weights = layer.scaled_weights(affine.scale, "output") if layer.may_get_new_weights(m) else None
         if weights is None:
             return None
         output = layer.over(layer.source, weights)

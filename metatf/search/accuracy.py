@@ -18,10 +18,10 @@ from metatf.meta.terms.core import Tensor
 from metatf.meta.terms.keys import Identity, identity_of
 from metatf.rewriting import Rule
 from metatf.rewriting.egraph.classes import Classes
-from metatf.rules.laws.catalogue import DIRECTIONS
 from metatf.rules.laws.distances import distances
 from metatf.rules.laws.factoring import collect, distribute
 from metatf.rules.laws.regrouping import einsum, regroup
+from metatf.rules.lists import DIRECTIONS
 from metatf.search.arithmetic import Quantity, quantity_of
 from metatf.search.error_bounds import AtLeast, AtMost, Unbounded, error_source, excess
 from metatf.search.ranges import behind_layout, needed_scalings

@@ -15,7 +15,7 @@ from metatf.meta.terms.traversal import postorder
 from metatf.rewriting import Rule
 from metatf.rewriting.egraph.bodies import replaced
 from metatf.rewriting.trace import Step
-from metatf.rules.laws.catalogue import DIRECTIONS
+from metatf.rules.lists import DIRECTIONS
 
 
 class Replacement(NamedTuple):

@@ -14,7 +14,7 @@ from metatf.meta.facts import family_of
 from metatf.meta.terms.core import Op, Tensor
 from metatf.rewriting import Rule
 from metatf.rewriting.egraph.classes import Classes
-from metatf.rules.laws.catalogue import DIRECTIONS
+from metatf.rules.lists import DIRECTIONS
 
 _COMMON_DTYPES = frozenset([tf.float32, tf.float64, tf.int32, tf.int64, tf.bool])
 

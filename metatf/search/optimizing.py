@@ -13,17 +13,16 @@ import tensorflow as tf
 from rich.console import Console
 from rich.progress import Progress
 
-from metatf._tf import ConcreteFunction, Function, existing_traces
+from metatf._tf import Function, existing_traces
 from metatf.errors import TargetError, printable_lines
 from metatf.graph.targets.keras_inputs import is_keras_model
-from metatf.graph.targets.kinds import bodies_of, map_bodies
+from metatf.graph.targets.kinds import bodies_of, is_python_function, map_bodies
 from metatf.graph.targets.types import Target
 from metatf.meta.facts import facts_of
 from metatf.rewriting import Rule, Trace, rewrite
 from metatf.rewriting.law import Rules, directions
 from metatf.rewriting.trace import Step
-from metatf.rules import INFERENCE
-from metatf.rules.laws import LAWS
+from metatf.rules import INFERENCE, LAWS
 from metatf.running import ANY_ONE, runner_for
 from metatf.running.effects import EffectError
 from metatf.search.changes import GraphEdit, agreeing, steps_of, with_changes
@@ -125,7 +124,7 @@ def _traced(target: Target, args: tuple[object, ...]) -> Target:
     """The target, with a graph for the example arguments if it is a function."""
     if is_keras_model(target):
         target = map_bodies(target, lambda body: body)
-    elif callable(target) and not isinstance(target, Function | ConcreteFunction):
+    elif is_python_function(target):
         target = tf.function(target)
     if isinstance(target, Function) and (args or not existing_traces(target)):
         try:

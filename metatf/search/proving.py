@@ -23,7 +23,7 @@ from metatf.rewriting.egraph.classes import Classes
 from metatf.rewriting.egraph.explanation import Explanation
 from metatf.rewriting.egraph.saturation import Saturation, Stop
 from metatf.rewriting.law import Law, Rules, directions
-from metatf.rules.laws import LAWS
+from metatf.rules import LAWS
 from metatf.rules.laws.building import sizes
 from metatf.rules.laws.reading import ARITHMETIC, read_once
 from metatf.search.serialized import check_budget

@@ -1,5 +1,1 @@
-"""The laws of tensor algebra, for `optimize` and `prove`."""
-
-from metatf.rules.laws.catalogue import LAWS
-
-__all__ = ["LAWS"]
+"""The laws of tensor algebra, and the greedy rules that use one direction of a law where that pays."""

@@ -10,10 +10,11 @@ from typing import Any, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from metatf.extend import Tensor, sizes_of
+from metatf.extend import Op, Tensor, sizes_of
 from metatf.meta import mt
 from metatf.meta.facts import Size, family_of
 from metatf.rewriting import Decline, Match, Rule, rule
+from metatf.rules.definitions import applied
 
 T = TypeVar("T")
 
@@ -87,6 +88,12 @@ def index(value: int | tuple[int, ...]) -> Tensor:
 
 def scalar(value: float, dtype: tf.DType) -> Tensor:
     return mt(np.array(value, dtype.as_numpy_dtype))
+
+
+def swapped(op: Op) -> Tensor:
+    """`f(g(x, ...), ...)` as `g(f(x, ...), ...)`, where `op` is the `f`."""
+    inner = op.flat[0].op
+    return applied(inner, [applied(op, [inner.flat[0], *op.flat[1:]]), *inner.flat[1:]])
 
 
 def reshaped(tensor: Tensor, shape: Sequence[Size]) -> Tensor:

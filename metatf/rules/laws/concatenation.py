@@ -25,6 +25,7 @@ from metatf.rules.laws.building import (
     scalar,
     sizes,
     stretched,
+    swapped,
     with_units,
 )
 from metatf.rules.laws.elementwise import ELEMENTWISE, UNARY
@@ -142,7 +143,7 @@ def _repeated_last(m: Match) -> Iterator[Tensor]:
     inner = op.flat[0].op
     if op.type in UNARY:
         if inner.type in Repeat.types or (inner.type == "Reshape" and inner.flat[0].op.type in Repeat.types):
-            yield applied(inner, [applied(op, inner.flat[:1]), *inner.flat[1:]])
+            yield swapped(op)
     elif op.type in ELEMENTWISE:
         operands = list(map(_unrepeated, op.flat))
         if all(map(is_same, operands, op.flat)):
@@ -169,17 +170,15 @@ def _on_one_copy(tensor: Tensor) -> Tensor:
     if any(sizes(source)[axis] != size for axis, size in enumerate(sizes(repeated)) if axis not in free):
         raise Decline
     if broadcasts:
-        return _repeated_like(Contraction.matmul(mt, source, *others, family.transposed, True), tensor)
+        return _repeated_like(Contraction.matmul(mt, source, others[0], family.transposed, True), tensor)
     return _repeated_like(applied(op, [source, *others]), tensor)
 
 
 @direction(Repeat.types, example(lambda a: tf.tile(tf.tanh(a), [2]), (None,)), looks_into=UNARY)
-def _repeated_first(m: Match) -> Iterator[Tensor]:
-    op = m.root.op
-    inner = op.flat[0].op
-    # There are too few kernels that repeat other dtypes.
-    if inner.type in UNARY and inner.flat[0].dtype == m.root.dtype:
-        yield applied(inner, [applied(op, [inner.flat[0], *op.flat[1:]])])
+def _repeated_first(m: Match) -> Tensor | None:
+    inner = m.root.op.flat[0].op
+    # The dtype must stay, since the kernels that repeat do not take all dtypes.
+    return swapped(m.root.op) if inner.type in UNARY and inner.flat[0].dtype == m.root.dtype else None
 
 
 repeat = Law.from_rules(_repeated_last, _repeated_first, name="repeat")

@@ -42,12 +42,8 @@ def _pairwise(a: Tensor, b: Tensor) -> Tensor:
 
 def _one_side(product: Product, operand: Tensor) -> Product:
     """An operand of the difference that a product squares, without the ops that only broadcast it."""
-    difference, axes = product.factors[0]
-    side = product.copy()
-    side.factors, side.scale = (
-        [Factor(operand, side.operand_axes(sizes(operand), sizes(difference), axes))],
-        1,
-    )
+    side = product.with_operand(0, operand)
+    side.factors, side.scale = side.factors[:1], 1
     side.output, side.averaged = tuple((label,) for label in product.factors[0].labels), ()
     side = opened(side)
     if side.sizes.keys() != product.sizes.keys():  # a reshape has split a label

@@ -1,7 +1,5 @@
 """Sets of ops that work element by element, and the laws that index notation does not cover."""
 
-from __future__ import annotations
-
 from metatf.guards import has_dtype, has_rank, is_float
 from metatf.meta import mt, var
 from metatf.ops.families import Elementwise

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
-from metatf.extend import Tensor, value_key
+from metatf.extend import Tensor, sizes_of
 from metatf.guards import Guard, is_unshared
 from metatf.meta import mt, var
 from metatf.meta.terms.keys import is_same
@@ -16,7 +16,7 @@ from metatf.ops.families import Convolution, Family
 from metatf.patterns import any_of
 from metatf.rewriting import Decline, Law, Match, Rule
 from metatf.rules.definitions import applied, equation
-from metatf.rules.laws.building import direction, example, sizes
+from metatf.rules.laws.building import direction, example
 from metatf.rules.laws.notation import DTYPES, Axis, Factor, Product, labels_in
 from metatf.rules.laws.reading import ARITHMETIC, PRODUCTS, deep, opened, opened_at, shallow
 from metatf.rules.laws.sums import (
@@ -109,7 +109,10 @@ def _with_common_operand(m: Match) -> Iterator[Tensor]:
     if m.root.op.type not in ("Add", "AddV2", "Sub"):
         return
     left, right = (term.op for term in m.root.op.flat)
-    if left.type in _DISTRIBUTIVE and len({value_key(op, lambda it: it.dtype) for op in (left, right)}) == 1:
+    if (
+        left.type in _DISTRIBUTIVE
+        and len({(op.type, op.node_def.attr.essential()) for op in (left, right)}) == 1
+    ):
         orders = [right.flat, right.flat[::-1]] if left.op_def.schema.commutative else [right.flat]
         for theirs, at in itertools.product(orders, reversed(Family.of(left.type).linear_in)):
             if is_same(left.flat[1 - at], theirs[1 - at]):
@@ -129,7 +132,7 @@ def _factored(m: Match) -> Iterator[Tensor]:
         term = opened(term)
         return (opened_at(term, 0) if len(term.factors) == 1 else None) or term
 
-    if m.root.dtype in DTYPES and sizes(m.root):
+    if m.root.dtype in DTYPES and sizes_of(m.root):  # without a rank, no bound on the error is known
         yield from _with_common_operand(m)
     seen = set()
     for read in once, deep:
@@ -159,7 +162,8 @@ x, a, b = var("x"), var("a"), var("b")
 
 def _factoring(left: Tensor, right: Tensor, when: Guard, name: str) -> Rule:
     """The greedy rule that factors `left ± right`. It pays if nothing else needs the two terms."""
-    return equation(any_of(left + right, left - right), _with_common_operand, when, name, pays=is_unshared)
+    pattern = any_of(left + right, left - right)
+    return equation(pattern, _with_common_operand, when, name, pays=is_unshared, looks_into=_DISTRIBUTIVE)
 
 
 common_factor = _factoring(x * a, x * b, is_wide_float & may_regroup, name="common_factor")

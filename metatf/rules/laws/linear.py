@@ -8,8 +8,7 @@ from metatf.extend import Tensor
 from metatf.meta.facts import family_of
 from metatf.ops.families import Elementwise, Family
 from metatf.rewriting import Decline, Law, Match
-from metatf.rules.definitions import applied
-from metatf.rules.laws.building import direction, example, known, operand_axes, sizes
+from metatf.rules.laws.building import direction, example, known, operand_axes, sizes, swapped
 from metatf.rules.laws.notation import DTYPES
 from metatf.rules.laws.reading import PRODUCTS
 
@@ -18,11 +17,13 @@ LINEAR = Family.where(linear_in=(0,)) - Elementwise.types - PRODUCTS
 _MATRIX_PRODUCTS = Family.where(symbol="@")
 
 
-def _swapped(outer: Tensor, linear: Tensor, product: Tensor) -> Tensor:
-    """`outer` and its first operand in the other order. One of them is `linear`, and the other `product`.
+def _commuted(m: Match) -> Tensor:
+    """The root and its first operand in the other order. One is a linear op, and the other a product.
 
     The linear op has to leave the last axis alone, and the product has to work along that axis only.
     """
+    outer, inner = m.root, m.root.op.flat[0]
+    linear, product = (outer, inner) if outer.op.type in LINEAR else (inner, outer)
     if linear.op.type not in LINEAR or product.op.type not in _MATRIX_PRODUCTS or product.dtype not in DTYPES:
         raise Decline
     family, last = family_of(product.op), len(sizes(linear)) - 1
@@ -30,26 +31,16 @@ def _swapped(outer: Tensor, linear: Tensor, product: Tensor) -> Tensor:
     keeps_columns = own == last == len(sizes(linear.op.flat[0])) - 1 and all(it is None for it in others)
     if not (keeps_columns and family.is_plain) or family.transposed[0] or len(sizes(product.op.flat[1])) != 2:
         raise Decline
-    inner = outer.op.flat[0].op
-    return applied(inner, [applied(outer.op, [inner.flat[0], *outer.op.flat[1:]]), *inner.flat[1:]])
+    return swapped(outer.op)
 
 
-@direction(
-    LINEAR,
-    example(lambda x, w: tf.math.unsorted_segment_sum(x @ w, [1, 0, 1], 2), (3, 4), (4, 2)),
-    example(lambda x, w: tf.nn.avg_pool2d(x @ w, 2, 2, "SAME"), (None, 3, 4, 2), (2, 3)),
-    looks_into=_MATRIX_PRODUCTS,
+_SEGMENT_SUM = example(lambda x, w: tf.math.unsorted_segment_sum(x @ w, [1, 0, 1], 2), (3, 4), (4, 2))
+_POOL = example(lambda x, w: tf.nn.avg_pool2d(x @ w, 2, 2, "SAME"), (None, 3, 4, 2), (2, 3))
+_RUNNING_SUM = example(lambda x, w: tf.cumsum(x, 1) @ w, (2, None, 4), (4, 2))
+
+linear = Law.from_rules(
+    direction(LINEAR, _SEGMENT_SUM, _POOL, looks_into=_MATRIX_PRODUCTS)(_commuted),
+    direction(_MATRIX_PRODUCTS, _RUNNING_SUM, looks_into=LINEAR)(_commuted),
+    name="linear",
 )
-def _linear_first(m: Match) -> Tensor:
-    return _swapped(m.root, m.root, m.root.op.flat[0])
-
-
-@direction(
-    _MATRIX_PRODUCTS, example(lambda x, w: tf.cumsum(x, 1) @ w, (2, None, 4), (4, 2)), looks_into=LINEAR
-)
-def _linear_last(m: Match) -> Tensor:
-    return _swapped(m.root, m.root.op.flat[0], m.root)
-
-
-linear = Law.from_rules(_linear_first, _linear_last, name="linear")
 """`f(x @ w)` = `f(x) @ w`, for a linear `f` that mixes the rows of `x`."""

@@ -224,4 +224,5 @@ class _Lowering:
             )
             flips.append(is_flipped)
             operands.append(self.arranged(factor, flipped if is_flipped else (*batch, first, second)))
-        return Factor(Contraction.matmul(mt, *operands, flips, bool(batch)), (*batch, rows, columns))
+        left, right = operands
+        return Factor(Contraction.matmul(mt, left, right, flips, bool(batch)), (*batch, rows, columns))

@@ -71,15 +71,9 @@ class Product:
         return product
 
     def copy(self) -> Product:
-        return Product(
-            self.dtype,
-            [*self.factors],
-            self.output,
-            {**self.sizes},
-            self.scale,
-            self.averaged,
-            self.labels_units,
-        )
+        result = Product(**vars(self))
+        result.factors, result.sizes = [*self.factors], {**self.sizes}
+        return result
 
     def new_axis(self, *equal_sizes: Size) -> Axis:
         """An axis with a new label. Its size is the first of `equal_sizes`, or a number among them."""
@@ -123,6 +117,12 @@ class Product:
                     raise Decline
             found.append(() if size == 1 else axis)
         return tuple(found)
+
+    def with_operand(self, position: int, operand: Tensor) -> Product:
+        """A copy in which an operand that is broadcast to one factor takes that factor's place."""
+        result, (tensor, axes) = self.copy(), self.factors[position]
+        result.factors[position] = Factor(operand, self.operand_axes(sizes(operand), sizes(tensor), axes))
+        return result
 
     def relabel(self, old: int, new: Axis) -> None:
         """Put the labels `new` wherever `old` stands."""

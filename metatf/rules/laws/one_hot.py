@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-import numpy as np
 import tensorflow as tf
 
 from metatf.extend import Tensor, value_of
@@ -111,8 +110,10 @@ def _compared(m: Match) -> Iterator[Tensor]:
     for indices, classes in comparison.flat, comparison.flat[::-1]:
         value = value_of(classes, count)
         is_column = indices.dtype in (tf.int32, tf.int64) and sizes(indices) == (*sizes(m.root)[:-1], 1)
-        is_row = value is not None and value.shape[-1:] == (count,)
-        if is_column and is_row and np.array_equal(np.ravel(value), np.arange(count)):
+        is_row = (
+            value is not None and value.shape[-1:] == (count,) and value.ravel().tolist() == [*range(count)]
+        )
+        if is_column and is_row:
             flat = with_units(indices, [len(sizes(indices)) - 1], [])
             yield mt.onehot(flat, index(count), scalar(1, m.root.dtype), scalar(0, m.root.dtype))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import math
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
@@ -37,18 +37,20 @@ from metatf.rules.laws.building import (
     operand_axes,
     reshaped,
     sizes,
+    swapped,
     with_units,
 )
 from metatf.rules.laws.elementwise import ELEMENTWISE
 from metatf.rules.laws.indexing import PerExample, Pick, picked, selection_of
 from metatf.rules.laws.lowering import lowered, lowered_unbroadcast
-from metatf.rules.laws.notation import Axes, Factor, Product, labels_in
+from metatf.rules.laws.notation import Factor, Product, labels_in
 from metatf.rules.laws.reading import ARITHMETIC, LAYOUT, PRODUCTS, opened, shallow
 from metatf.rules.shapes import axis_before_reshape, shape_tensor
 
 MAPPED = Family.types - Family.where(axis_map=Family.axis_map)
 """The ops whose family says which axes of the operands run along an axis of the result."""
 _CROSSED = MAPPED | PRODUCTS | Indexing.types
+_TOTAL = Elementwise.where(is_total=True)
 _SINGLE = Slice.types | Gather.types
 """The selections that have one result."""
 
@@ -86,6 +88,7 @@ def _picked_per_example(product: Product, factor: Factor, at: int, pick: PerExam
 
 
 def _through_product(source: Tensor, axis: int, pick: Pick) -> Tensor:
+    """The pick of a product in index notation: each factor that has the axis's label is picked."""
     product = opened(Product.of(source)) if source.op.type in LAYOUT else shallow(source)
     if len(product.output[axis]) != 1 or any(len(it) > 1 for factor in product.factors for it in factor.axes):
         product = shallow(source)  # the reshapes around a matrix product cancel once it is opened
@@ -100,20 +103,21 @@ def _through_product(source: Tensor, axis: int, pick: Pick) -> Tensor:
     return lowered(product)
 
 
+def _elementwise_over(op: Op, operands: list[Tensor]) -> Tensor:
+    """An elementwise op over operands of other ranks, which a `BiasAdd` would not take."""
+    return mt.addv2(*operands) if op.type == "BiasAdd" else applied(op, operands)
+
+
 def _per_example_through_elementwise(source: Tensor, axis: int, pick: PerExample) -> Tensor:
     """An operand that is the same for all examples gains their axis."""
-    operands = []
-    for operand, own in zip(source.op.flat, known(operand_axes(source, axis)), strict=True):
-        if own is not None:
-            spread = Product.of(source)
-            spread.factors = [
-                Factor(operand, spread.operand_axes(sizes(operand), sizes(source), spread.output))
-            ]
-            if len(spread.output[axis]) != 1 or operand.dtype != source.dtype:
-                raise Decline
-            operand = lowered_unbroadcast(with_pick(spread, spread.output[axis][0], pick))
-        operands.append(operand)
-    return mt.addv2(*operands) if source.op.type == "BiasAdd" else applied(source.op, operands)
+    whole = Product.of(source)
+
+    def part_of(operand: Tensor, own: int) -> Tensor:
+        if len(whole.output[axis]) != 1 or operand.dtype != source.dtype:
+            raise Decline
+        return lowered_unbroadcast(with_pick(whole.with_operand(0, operand), whole.output[axis][0], pick))
+
+    return _elementwise_over(source.op, _operands(source.op, known(operand_axes(source, axis)), part_of))
 
 
 def _through_concat(source: Tensor, axis: int, pick: Pick) -> Tensor:
@@ -152,10 +156,8 @@ def _axes_to_pick(source: Tensor, axis: int, pick: Pick) -> list[int | None] | N
     """The axis to pick in each operand, so that the same op gives the pick of `source`; or `None`."""
     axes = operand_axes(source, axis)
     if isinstance(pick, PerExample):  # each picked operand must have the examples on its first axis
-        rows = operand_axes(source, 0)
-        if not (axes and rows) or any(
-            own is not None and row != 0 for own, row in zip(axes, rows, strict=True)
-        ):
+        pairs = zip(axes or (), operand_axes(source, 0) or itertools.repeat(None), strict=False)
+        if any(own is not None and examples != 0 for own, examples in pairs):
             return None
     # A gather may keep nothing, and a convolution fails on an empty filter.
     return None if source.op.type in Convolution.types and axis and not isinstance(pick, slice) else axes
@@ -196,14 +198,14 @@ def _operands(op: Op, axes: list[int | None], part_of: Callable[[Tensor, int], T
 )
 def _inwards(m: Match) -> Iterator[Tensor]:
     selection = selection_of(m.root)
-    if selection.source.op.type in _CROSSED and math.prod(sizes(m.root)):
+    if selection.source.op.type in _CROSSED and 0 not in (sizes_of(m.root) or ()):
         for axis, pick in selection.picks.items():
             with contextlib.suppress(Decline):
                 yield selection.finish(_pushed(selection.source, axis, pick), axis)
 
 
 @direction(
-    Elementwise.where(is_total=True) | (ARITHMETIC - {"Mul", "RealDiv"}),
+    _TOTAL | (ARITHMETIC - {"Mul", "RealDiv"}),
     example(lambda a: tf.tanh(a[1:]), (3, 2)),
     example(lambda a, b: tf.gather(a, [1, 1, 0]) @ b, (2, 3), (3, 4)),
     looks_into=_SINGLE,
@@ -211,30 +213,27 @@ def _inwards(m: Match) -> Iterator[Tensor]:
 def _outwards(m: Match) -> Iterator[Tensor]:
     """Select last. That pays where a gather repeats the rows of a small table, or all are needed anyway."""
     op = m.root.op
-    if op.type in Elementwise.types and Family.of(op.type).is_total:
-        inner = op.flat[0].op
-        if inner.type in _SINGLE and selection_of(op.flat[0]).picks:
-            yield applied(inner, [applied(op, inner.flat[:1]), *inner.flat[1:]])
+    if op.type in _TOTAL:
+        if op.flat[0].op.type in _SINGLE and selection_of(op.flat[0]).picks:
+            yield swapped(op)
         return
     product = shallow(m.root)
-    for position, (tensor, axes) in enumerate(product.factors):
+    for position, (tensor, _) in enumerate(product.factors):
         if tensor.op.type in Gather.types and not family_of(tensor.op).batch_dims:
             with contextlib.suppress(Decline):
-                yield _gathered_last(product, position, tensor, axes)
+                yield _gathered_last(product, position)
 
 
-def _gathered_last(product: Product, position: int, gather: Tensor, axes: Axes) -> Tensor:
+def _gathered_last(product: Product, position: int) -> Tensor:
+    """A product with a gathered factor, as a gather from the product with the whole table."""
+    gather, axes = product.factors[position]
     table, indices = gather.op.flat[:2]
     start = known(family_of(gather.op).axis)
     end = start + len(sizes(indices))
     own = axes[start:end]
-    elsewhere = [label for factor in product.factors for label in factor.labels]
-    if (
-        not own
-        or not all(own)
-        or own[0] not in product.output
-        or any(elsewhere.count(it) > 1 for it in labels_in(own))
-    ):
+    labels = [label for factor in product.factors for label in factor.labels]
+    is_private = all(labels.count(it) == 1 for it in labels_in(own))
+    if not (own and all(own) and is_private and own[0] in product.output):
         raise Decline
     at = product.output.index(own[0])
     if product.output[at : at + len(own)] != own:
@@ -364,20 +363,13 @@ gather_points = Law.from_rules(_axis_by_axis, name="gather_points")
     example(lambda a, b: tf.linalg.diag_part(tf.maximum(a, b)), (2, 3, 3), (3, 1)),
     looks_into=ELEMENTWISE,
 )
-def _diagonal_first(m: Match) -> Iterator[Tensor]:
-    source = m.root.op.flat[0]
-    if source.op.type in ELEMENTWISE and family_of(source.op).is_elementwise:
-        diagonal = opened(Product.of(m.root))
-        if len(diagonal.factors) != 1 or diagonal.factors[0].tensor.op is not source.op:
-            return
-        operands = []
-        for operand in source.op.flat:
-            part = diagonal.copy()
-            part.factors = [
-                Factor(operand, part.operand_axes(sizes(operand), sizes(source), diagonal.factors[0].axes))
-            ]
-            operands.append(lowered_unbroadcast(part) if sizes(operand) else operand)
-        yield mt.addv2(*operands) if source.op.type == "BiasAdd" else applied(source.op, operands)
+def _diagonal_first(m: Match) -> Tensor | None:
+    op, diagonal = m.root.op.flat[0].op, opened(Product.of(m.root))
+    is_direct = len(diagonal.factors) == 1 and diagonal.factors[0].tensor.op is op
+    if not (is_direct and op.type in ELEMENTWISE and family_of(op).is_elementwise):
+        return None
+    parts = [lowered_unbroadcast(diagonal.with_operand(0, it)) if sizes(it) else it for it in op.flat]
+    return _elementwise_over(op, parts)
 
 
 diagonal = Law.from_rules(_diagonal_first, name="diagonal")

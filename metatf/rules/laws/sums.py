@@ -12,7 +12,7 @@ from metatf.ops.families import Elementwise
 from metatf.rewriting import Decline, Match
 from metatf.rules.laws.building import guessed_count, scalar, sizes, stretched
 from metatf.rules.laws.lowering import lowered_unbroadcast
-from metatf.rules.laws.notation import Factor, Product, labels_in
+from metatf.rules.laws.notation import Product, labels_in
 from metatf.rules.laws.reading import opened
 
 SUMS = Elementwise.where(adds=True) | {"Sub", "BiasAdd"}
@@ -21,15 +21,14 @@ MOST_TERMS = 12
 
 def distributed(product: Product, position: int) -> list[Product] | None:
     """The terms of a product after multiplying out one factor; `None` if that factor is no sum."""
-    tensor, axes = product.factors[position]
+    tensor = product.factors[position].tensor
     signs = family_of(tensor.op).signs if tensor.op.type in SUMS else None
     if signs is None:
         return None
     with contextlib.suppress(Decline):
         terms = []
         for sign, operand in zip(signs, tensor.op.flat, strict=True):
-            term = product.copy()
-            term.factors[position] = Factor(operand, term.operand_axes(sizes(operand), sizes(tensor), axes))
+            term = product.with_operand(position, operand)
             term.scale *= sign
             term.drop_unused_labels()
             terms.append(opened(term))

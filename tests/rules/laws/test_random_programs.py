@@ -11,7 +11,7 @@ from metatf.meta.convert import eager
 from metatf.meta.terms.printer import InfixPrinter
 from metatf.rewriting.egraph.saturation import Saturation
 from metatf.rewriting.law import directions
-from metatf.rules.laws import LAWS
+from metatf.rules import LAWS
 from metatf.search import EGraph
 from tests.rules.laws.random_programs import Program
 

@@ -4,7 +4,8 @@ import pytest
 import tensorflow as tf
 import tf_keras
 
-from metatf import freeze
+from metatf import freeze, optimize
+from metatf.ops.families import Elementwise, Family
 from metatf.rules import INFERENCE
 from tests.rules.trial import Loose, erfc_gelu, normal, positive, settled, trial
 from tests.support import op_counts, placeholder
@@ -86,6 +87,73 @@ def test_a_slice_moves_through_the_layers_of_keras(library):
     (softmax,) = (op for op in fast.graph.get_operations() if op.type == "Softmax")
     assert softmax.outputs[0].shape[1:] == [2, 1, TOKENS]
     np.testing.assert_allclose(fast(STATES), concrete(STATES), atol=1e-4)
+
+
+def clipped(x):
+    return tf.raw_ops.ClipByValue(t=x, clip_value_min=-0.5, clip_value_max=0.5)
+
+
+def clipped_by_tensors(x):
+    return tf.raw_ops.ClipByValue(t=x, clip_value_min=-tf.abs(x) / 2, clip_value_max=positive(*x.shape))
+
+
+@pytest.mark.parametrize(
+    ("op_type", "build"),
+    [
+        ("Cumsum", lambda x: tf.cumsum(x, 2)),
+        ("ClipByValue", clipped),
+        ("ClipByValue", clipped_by_tensors),
+        ("Pad", lambda x: tf.pad(x, [[0, 0], [0, 0], [1, 2]])),
+        ("Pack", lambda x: tf.stack([x, tf.exp(x)], -1)),
+    ],
+)
+def test_a_slice_moves_through_any_op_whose_family_maps_its_axes(op_type, build):
+    result = trial(INFERENCE, lambda x: build(x)[:, 2], STATES)
+    result.assert_close()
+    assert [value.shape[1] for value in result.values_of(op_type)] == [1]
+
+
+def test_a_slice_of_the_batch_or_the_channels_moves_through_a_convolution():
+    def build(x):
+        return tf.nn.relu(tf.nn.bias_add(tf.nn.conv2d(x, normal(3, 3, 2, 4), 1, "SAME"), normal(4)))[
+            1, ..., :2
+        ]
+
+    result = trial(INFERENCE, build, normal(3, 5, 5, 2), optimize=True)
+    result.assert_close()
+    assert [value.shape for value in result.values_of("Conv2D")] == [(1, 5, 5, 2)]
+
+
+@pytest.mark.parametrize(
+    "improved",
+    [lambda f: settled(f, INFERENCE)[0], lambda f: optimize(f, cost="flops", progress=False)],
+    ids=["INFERENCE", "LAWS"],
+)
+def test_a_slice_follows_families_that_are_registered_after_import(improved):
+    def build(x):
+        return tf.linalg.cross(tf.raw_ops.BesselI0e(x=x), normal(6, 3))[4]
+
+    def rows(function):
+        ops = function.graph.get_operations()
+        return [op.outputs[0].shape[0] for op in ops if op.type in ("BesselI0e", "Cross")]
+
+    x = tf.constant(normal(6, 3, seed=1))
+    written = tf.function(build, autograph=False).get_concrete_function(x)
+    assert rows(improved(written)) == [6, 6]
+
+    class Cross(Family, ops="Cross"):
+        flops_per_element = 3
+
+        def axis_map(self, axis):
+            return [axis, axis] if axis < len(self.outputs[0].sizes) - 1 else None
+
+    Elementwise.register("BesselI0e")
+    try:
+        fast = improved(written)
+    finally:
+        Family.unregister("BesselI0e Cross")
+    assert rows(fast) == [1, 1]
+    np.testing.assert_allclose(fast(x), written(x), rtol=1e-6)
 
 
 def used_whole_too(x):

@@ -77,6 +77,25 @@ def test_open_batch_sizes_still_broadcast():
         np.testing.assert_allclose(fast(*args), function(*args), atol=1e-4)
 
 
+def test_every_version_of_a_batched_product_is_regrouped():
+    def product(a, b):
+        return tf.raw_ops.BatchMatMulV3(x=a, y=b, Tout=tf.float32)
+
+    args = [tf.random.stateless_normal([2, 16, size], [0, seed]) for seed, size in enumerate([16, 16, 1])]
+    function = tf.function(lambda a, b, v: product(product(a, b), v), autograph=False)
+    fast = optimize(function, cost="flops", inputs=args)
+    assert summary(fast).flops * 8 < summary(function).flops
+    np.testing.assert_allclose(fast(*args), function(*args), atol=1e-4)
+
+
+def test_a_common_divisor_is_factored_out_by_the_search_too():
+    args = [tf.random.stateless_uniform([4, 3], [0, seed], 1, 2) for seed in range(3)]
+    function = tf.function(lambda a, b, x: a / x + b / x, autograph=False)
+    fast = optimize(function, cost="flops", inputs=args)
+    assert op_counts(fast)["RealDiv"] == 1
+    np.testing.assert_allclose(fast(*args), function(*args), rtol=1e-6)
+
+
 def elements(op):
     return sum(math.prod(size or 1 for size in tensor.shape.dims) for tensor in op.outputs)
 
