@@ -1,23 +1,61 @@
-"""The interface for writing a pass: programs and their bodies, traversal, facts, and rebuilding.
+"""The interface for a pass or a new op: bodies, traversal, facts, op families and rebuilding.
 
 These names are supported, like those of `metatf` itself.
 """
 
+from metatf._tf import eager_mode
 from metatf.graph.program.body import Body, Editor, map_ops, tidied
+from metatf.graph.program.branches import bypasses
+from metatf.graph.program.inlining import any_call
 from metatf.graph.program.places import Place
 from metatf.graph.program.program import Program, Signature
+from metatf.graph.surgery.inlining import inlined
 from metatf.graph.targets.kinds import bodies_of, edit, map_bodies, programs_of
 from metatf.graph.targets.types import Target
-from metatf.meta.facts import dims_of, same_shape, sizes_of, value_of
-from metatf.meta.terms.core import Op, Tensor, Value, op_of
-from metatf.meta.terms.keys import identity_of, value_key
-from metatf.meta.terms.rebuilding import rebuilt
-from metatf.meta.terms.traversal import postorder
-from metatf.meta.terms.types import Term
+from metatf.meta.convert.function_defs import called_function
+from metatf.meta.facts import (
+    Size,
+    Symbolic,
+    covers,
+    dims_of,
+    elements_of,
+    family_of,
+    fill_of,
+    same_shape,
+    sizes_of,
+    value_of,
+)
+from metatf.meta.terms.core import Op, Tensor, Value, op_of, with_node
+from metatf.meta.terms.dtypes import constant_value
+from metatf.meta.terms.keys import identity_of, is_same, value_key
+from metatf.meta.terms.rebuilding import rebuilt, retyped, with_inputs
+from metatf.meta.terms.traversal import behind_identities, postorder
+from metatf.meta.terms.types import TensorTerm, Term
+from metatf.ops.families import (
+    Contraction,
+    Convolution,
+    DiagonalMatrix,
+    DiagonalPart,
+    Elementwise,
+    Family,
+    Gather,
+    Indexing,
+    Reduction,
+    Repeat,
+    Reshape,
+    Slice,
+    TransposedConvolution,
+)
+from metatf.rewriting.functions import Functions
 from metatf.rewriting.safety import is_pure_value
 
 __all__ = [
-    "Body", "Editor", "Op", "Place", "Program", "Signature", "Target", "Tensor", "Term", "Value", "bodies_of",
-    "dims_of", "edit", "identity_of", "is_pure_value", "map_bodies", "map_ops", "op_of", "postorder",
-    "programs_of", "rebuilt", "same_shape", "sizes_of", "tidied", "value_key", "value_of",
+    "Body", "Contraction", "Convolution", "DiagonalMatrix", "DiagonalPart", "Editor", "Elementwise", "Family",
+    "Functions", "Gather", "Indexing", "Op", "Place", "Program", "Reduction", "Repeat", "Reshape",
+    "Signature", "Size", "Slice", "Symbolic", "Target", "Tensor", "TensorTerm", "Term",
+    "TransposedConvolution", "Value", "any_call", "behind_identities", "bodies_of", "bypasses",
+    "called_function", "constant_value", "covers", "dims_of", "eager_mode", "edit", "elements_of",
+    "family_of", "fill_of", "identity_of", "inlined", "is_pure_value", "is_same", "map_bodies", "map_ops",
+    "op_of", "postorder", "programs_of", "rebuilt", "retyped", "same_shape", "sizes_of", "tidied",
+    "value_key", "value_of", "with_inputs", "with_node",
 ]  # fmt: skip

@@ -12,7 +12,7 @@ import shutil
 
 import pytest
 
-from metatf.ops.families import Family
+from metatf.extend import Family
 from tests.command import run_command
 from tests.support import ROOT
 

@@ -9,9 +9,8 @@ import tensorflow as tf
 
 from metatf import Rule, check_rule, mt, optimize, rewrite, summary, var
 from metatf.errors import TermError
-from metatf.meta.facts import family_of, sizes_of, value_of
+from metatf.extend import Elementwise, Family, family_of, sizes_of, value_of
 from metatf.ops.examples import Unfit
-from metatf.ops.families import Elementwise, Family
 from metatf.rules import INFERENCE, LAWS
 from metatf.verification.rule_check.instances import Instantiation
 
