@@ -27,11 +27,7 @@ from metatf.profiling.recording import eager_name, record
 from metatf.profiling.results import Profile
 from metatf.profiling.unfusing import unfused, would_fuse
 from metatf.rewriting import find
-from metatf.running import ANY_ONE
-from metatf.running.arrays import Argument
-from metatf.running.feeds import feeds_in
-from metatf.running.functions import without_grappler
-from metatf.running.timing import runner_to_time
+from metatf.running import ANY_ONE, Argument, feeds_in, runner_to_time, without_grappler
 
 
 def profile(
@@ -88,7 +84,7 @@ def profile(
             )
         runner.step()
         runner.step()
-        return _measure(runner.step, program, bodies, labels, runs, runner.notes)
+        return _measure(runner.step, program, bodies, labels, runs, list(runner.notes))
 
 
 def _profile_eagerly(call: Callable[[], object], labels: Mapping[str | Term, str], runs: int) -> Profile:

@@ -1,7 +1,31 @@
-"""Runs any target as TensorFlow's users would, on given or generated inputs."""
+"""Runs any target as TensorFlow's users would, on given or generated inputs, and leaves no trace."""
 
-from metatf.running.base import Runner
-from metatf.running.runners import ANY_ONE, runner_for
-from metatf.running.timing import seconds_by_round
+from metatf.running.arrays import Argument, Arrays
+from metatf.running.choosing import ANY_ONE, runner_for
+from metatf.running.feeds import feeds_in
+from metatf.running.functions import without_grappler
+from metatf.running.loaders import Loader, SavedModelFolder
+from metatf.running.notes import Notes
+from metatf.running.outputs import own_signatures, steps_of
+from metatf.running.runner import Run, Runner
+from metatf.running.samples import Style
+from metatf.running.timing import runner_to_time, seconds_by_round
 
-__all__ = ["ANY_ONE", "Runner", "runner_for", "seconds_by_round"]
+__all__ = [
+    "ANY_ONE",
+    "Argument",
+    "Arrays",
+    "Loader",
+    "Notes",
+    "Run",
+    "Runner",
+    "SavedModelFolder",
+    "Style",
+    "feeds_in",
+    "own_signatures",
+    "runner_for",
+    "runner_to_time",
+    "seconds_by_round",
+    "steps_of",
+    "without_grappler",
+]

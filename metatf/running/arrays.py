@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import TypeAlias
 
@@ -15,6 +16,8 @@ Argument: TypeAlias = object
 """Whatever a function may be called with, or a dict of feeds."""
 Arrays = dict[str, np.ndarray]
 Gradients = dict[tuple[str, str], np.ndarray]
+Contents = tuple[np.ndarray, np.ndarray]
+"""A lookup table's keys and values."""
 
 
 def as_input(name: str, value: npt.ArrayLike, spec: tf.TensorSpec) -> np.ndarray:
@@ -51,9 +54,18 @@ def weights_for(output: tf.Tensor) -> tf.Tensor:
     return tf.cast(tf.reshape(0.5 + steps / 8, tf.shape(output)), output.dtype.base_dtype)
 
 
-def exported_keys(table: tf.Tensor, key_dtype: tf.DType, value_dtype: tf.DType) -> tf.Tensor:
-    """A lookup table's keys. TensorFlow aborts if the dtypes are not the table's."""
-    return tf.raw_ops.LookupTableExportV2(table_handle=table, Tkeys=key_dtype, Tvalues=value_dtype).keys
+def identical(a: np.ndarray, b: np.ndarray) -> bool:
+    """Whether two arrays have the same dtype, shape and bits."""
+    if a.dtype == object or a.dtype != b.dtype or a.shape != b.shape:
+        return a.dtype == b.dtype and np.array_equal(a, b)
+    bits = f"u{math.gcd(a.itemsize, 8)}"
+    return np.array_equal(a.ravel().view(bits), b.ravel().view(bits))
+
+
+def sorted_by_key(keys: np.ndarray, values: np.ndarray) -> Contents:
+    """A table's contents in a repeatable order. A dense table gives its buckets, which must stay in place."""
+    order = np.argsort(keys) if keys.ndim == 1 else np.arange(len(keys))
+    return keys[order], values[order]
 
 
 def named_leaves(nest: object) -> list[tuple[str, tf.Tensor]]:

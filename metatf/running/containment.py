@@ -11,12 +11,13 @@ import tensorflow as tf
 
 from metatf import _tf
 from metatf.graph.program.body import Body, identity, map_ops, tidied
-from metatf.graph.targets.kinds import bodies_of, map_bodies
-from metatf.graph.targets.meta_graph import TFlowMetaGraph
+from metatf.graph.targets.adapter import Adapter
+from metatf.graph.targets.kinds import adapter_for, map_bodies
 from metatf.meta.convert.writing import Names
 from metatf.meta.facts import dims_of
 from metatf.meta.notation.operator import token_for
 from metatf.meta.terms.attrs import Attrs
+from metatf.meta.terms.collector import rare_collections
 from metatf.meta.terms.core import Op, Tensor, make_op
 from metatf.meta.terms.dtypes import typed_op
 from metatf.meta.terms.node_def import make_node_def
@@ -24,10 +25,12 @@ from metatf.meta.terms.symbol import TFlowMetaOpDef
 from metatf.meta.terms.traversal import behind_identities
 from metatf.meta.terms.types import Attr, Input
 from metatf.ops import traits
+from metatf.ops.families import UNDECIDED
 from metatf.ops.values import AttrList
 from metatf.running import bounds, effects, python_calls, resources
 from metatf.running.arrays import as_array, has_value
-from metatf.running.sandbox import ADDRESS, CALLEE, Sandbox
+from metatf.running.control_flow import called_functions
+from metatf.running.sandbox import Sandbox
 
 SomeTarget = TypeVar("SomeTarget")
 
@@ -36,6 +39,7 @@ _FORMATS = ("StringFormat", "AsString", "SerializeTensor", "StringJoin", "Reduce
 _COMPILED = "_XlaMustCompile"
 
 
+@rare_collections()
 def contained(
     target: SomeTarget, sandbox: Sandbox, handles: Mapping[str, tf.Tensor] | None = None
 ) -> SomeTarget:
@@ -43,43 +47,45 @@ def contained(
 
     `handles` are the live resources that a function's inputs are, by name.
     """
-    bodies = bodies_of(target)
-    containment = _Containment(target, bodies, sandbox, handles or {})
-    return map_bodies(target, containment.edited) if any(map(containment.concerns, bodies)) else target
+    containment = _Containment(adapter_for(target), sandbox, handles or {})
+    return map_bodies(target, containment.edited) if containment.is_needed else target
 
 
 class _Containment:
-    def __init__(
-        self, target: object, bodies: Sequence[Body], sandbox: Sandbox, handles: Mapping[str, tf.Tensor]
-    ) -> None:
+    """The pass that replaces effects with calls of the sandbox, and adds its checks on loops and sizes."""
+
+    def __init__(self, adapter: Adapter, sandbox: Sandbox, handles: Mapping[str, tf.Tensor]) -> None:
         self._sandbox, self._names = sandbox, Names()
-        self._is_whole_graph = isinstance(target, TFlowMetaGraph)
-        self._is_function = isinstance(target, _tf.ConcreteFunction)
+        self._is_whole_graph, self._is_function = adapter.is_whole_graph, adapter.is_function
+        bodies = adapter.bodies()
         functions = {body.function: body for body in bodies}
         ops = [op for body in bodies for op in body.ops]
         cut = [op for op in ops if sandbox.cuts and _reads_or_writes(op)]
         uses = resources.uses_of_resources(bodies, handles) if cut else ()
         self._handles = {(use.function, use.op.name): use.handle for use in uses}
         self._makes_iterators = any(op.type.startswith(resources.OWN_RESOURCES) for op in ops)
-        self._in_datasets = _called_by([op for op in ops if _is_a_pipeline(op)], functions)
+        self._in_datasets = called_functions([op for op in ops if _is_a_pipeline(op)], functions)
         self._repeated = {
             name for body in bodies if sandbox.bounds for name in bounds.repeated_functions(body, functions)
         }
         self._compiled: set[str | None] = set()
         watched = {body.function for body in bodies if self._needs_bounds(body)}
         if watched:
-            self._compiled = _called_by([op for op in ops if op.node_def.attr.get(_COMPILED)], functions)
-            if isinstance(target, _tf.ConcreteFunction) and _is_compiled(target):
+            self._compiled = called_functions(
+                [op for op in ops if op.node_def.attr.get(_COMPILED)], functions
+            )
+            if any(map(_is_compiled, adapter.traces())):
                 self._compiled = set(functions)
         sandbox.is_blind |= bool(watched & self._compiled)
         self._watched = watched - self._compiled
         sandbox.watches |= bool(self._watched)
+        self.is_needed = any(map(self._concerns, bodies))
 
-    def concerns(self, body: Body) -> bool:
+    def _concerns(self, body: Body) -> bool:
         return body.function in self._watched or any(self._replacer(op, body) for op in body.ops)
 
     def edited(self, body: Body) -> Body:
-        if not self.concerns(body):
+        if not self._concerns(body):
             return body
         is_watched = body.function in self._watched
         allocations = set(map(id, bounds.allocating(body))) if is_watched else set()
@@ -91,11 +97,11 @@ class _Containment:
                 op = replacer(op, body)
             if id(original) in allocations and op.type == original.type:
                 return _after(op, self._size_check(op))
-            return _after(op, self._step(op.flat)) if is_watched and op.type == "LoopCond" else op
+            return _after(op, self._step_counter(op.flat)) if is_watched and op.type == "LoopCond" else op
 
         new = map_ops(body, change)
         if is_watched and body.function in self._repeated:
-            step = self._step([op.outputs[0] for op in new.inputs])
+            step = self._step_counter([op.outputs[0] for op in new.inputs])
             results = [identity([tensor], None, (step,)).outputs[0] for tensor in new.results]  # type: ignore[list-item]
             new = dataclasses.replace(new, results=tuple(results))
         return tidied(body, new)
@@ -107,7 +113,7 @@ class _Containment:
         return repeats or bool(bounds.allocating(body))
 
     def _replacer(self, op: Op, body: Body) -> Callable[[Op, Body], Op] | None:
-        """What makes the op that takes this one's place, if any must."""
+        """The function that makes a replacement for `op`, if it needs one."""
         kind, attr = op.type, op.node_def.attr.get
         if not self._sandbox.cuts:
             return None
@@ -117,9 +123,9 @@ class _Containment:
             return None if self._is_whole_graph and is_saver else self._stand_in
         if effects.stores_what_passes(kind):
             return lambda op, _: identity(op.flat[:1], op.name, op.control_inputs)
-        # In a file, even a stateless call's token may by now stand for any Python function.
+        # A token in a file may now stand for any Python function, so even a stateless call is replaced.
         if effects.calls_python(kind, attr) or (kind == "PyFuncStateless" and self._is_whole_graph):
-            # How often a pipeline calls Python is up to its threads, so that is left to be refused.
+            # A dataset's threads call Python an unknown number of times. Leave that for the runner to refuse.
             return None if body.function in self._in_datasets else self._stand_in
         if effects.takes_from_iterator(kind):
             is_own = self._makes_iterators and (body.function, op.name) not in self._handles
@@ -127,7 +133,7 @@ class _Containment:
         if _reads_or_writes(op) or effects.prints_to_file(kind, attr):
             return self._stand_in
         if self._is_function and kind in traits.RANDOM and (attr("seed") or attr("seed2")):
-            # A copy draws from a generator of its own, and so leaves the original's sequence where it is.
+            # Copy a seeded op: the copy has its own generator, so the original's sequence does not advance.
             return lambda op, _: make_op(op.op_def, op.node_def, op.flat, op.control_inputs)
         return None
 
@@ -136,41 +142,43 @@ class _Containment:
         if not all(has_value(t.dtype) for t in op.outputs) or any(t.dtype == tf.variant for t in op.flat):
             effects.refuse([op.type])
         operands, fixed = _operands(op)
-        if (handle := self._handles.get((body.function, op.name))) is not None:
-            fixed[ADDRESS] = np.asarray(id(handle))
+        handle = self._handles.get((body.function, op.name))
+        subject = None if handle is None else id(handle)
+        if "PyFunc" in op.type:
+            subject = python_calls.fingerprint(str(op.node_def.attr["token"]))
         specs = {
             self._names.claim(f"{op.name or op.type}_{position}"): tf.TensorSpec(dims_of(t), t.dtype)
             for position, t in enumerate(op.outputs)
         }
         sandbox, kind, keys = self._sandbox, op.type, list(operands)
 
-        def happen(*values: np.ndarray) -> list[np.ndarray] | None:
+        def record(*values: np.ndarray) -> list[np.ndarray] | None:
             parts = dict(zip(keys, map(as_array, values), strict=True))
             where = [repr(parts.pop(key).tolist()).removeprefix("b") for key in _DESTINATIONS if key in parts]
-            return sandbox.happen(" ".join([kind, *where]), parts | fixed, list(specs)) or None
+            return sandbox.record(" ".join([kind, *where]), parts | fixed, subject, list(specs)) or None
 
         attrs = {
-            "token": sandbox.token_for(happen, kind, specs),
+            "token": sandbox.token_for(record, kind, specs),
             "Tout": AttrList(t.dtype for t in op.outputs),
         }
-        new = _op("PyFunc", op.name, attrs, tuple(operands.values()), op.control_inputs)
-        return make_op(new.op_def, new.node_def, new.flat, new.control_inputs, shapes=op.shapes)
+        new = _op("PyFunc", op.name, attrs, tuple(operands.values()))
+        return make_op(new.op_def, new.node_def, new.flat, op.control_inputs, shapes=op.shapes)
 
     def _size_check(self, op: Op) -> Op:
         allocation, sandbox = bounds.allocation_of(op), self._sandbox
 
         def check(*values: np.ndarray) -> None:
-            # If the op has no size on these values, it says so itself.
+            # On invalid values there is no size to check, and the op itself will raise.
             with np.errstate(all="ignore"):
                 try:
                     elements = allocation.elements(*(np.asarray(value, np.float64) for value in values))
-                except (ValueError, IndexError):
+                except UNDECIDED:
                     return
             sandbox.use(0, float(elements))
 
         return self._check(check, [*allocation.values, *(_measure("Shape", t) for t in allocation.shapes)])
 
-    def _step(self, variables: Sequence[Tensor]) -> Op:
+    def _step_counter(self, variables: Sequence[Tensor]) -> Op:
         """An op that counts one step of a loop, and watches those of its variables that can grow."""
         growing = [
             t for t in variables if has_value(t.dtype) and not tf.TensorShape(dims_of(t)).is_fully_defined()
@@ -202,17 +210,6 @@ def _is_compiled(function: _tf.ConcreteFunction) -> bool:
     return _COMPILED in attrs and attrs[_COMPILED].b
 
 
-def _called_by(ops: Sequence[Op], functions: Mapping[str | None, Body]) -> set[str | None]:
-    """The functions that some ops call, however indirectly."""
-    found: set[str | None] = set()
-    pending = list(ops)
-    for op in pending:
-        for name in set(op.node_def.callees()) & functions.keys() - found:
-            found.add(name)
-            pending += functions[name].ops
-    return found
-
-
 def _operands(op: Op) -> tuple[dict[str, Tensor], dict[str, np.ndarray]]:
     """What an op is given, by name: tensors, and what is fixed in the graph.
 
@@ -221,8 +218,6 @@ def _operands(op: Op) -> tuple[dict[str, Tensor], dict[str, np.ndarray]]:
     tensors, fixed = {}, {}
     if op.type == "PrintV2":
         fixed["file"] = as_array(str(op.node_def.attr["output_stream"]))
-    if "PyFunc" in op.type:
-        fixed[CALLEE] = np.asarray(python_calls.fingerprint(str(op.node_def.attr["token"])))
     pending = [
         (arg.name if isinstance(entry, Tensor) else f"{arg.name}[{index}]", tensor)
         for arg, entry in zip(op.op_def.schema.inputs, op.inputs, strict=True)
@@ -240,12 +235,10 @@ def _operands(op: Op) -> tuple[dict[str, Tensor], dict[str, np.ndarray]]:
     return tensors, fixed
 
 
-def _op(
-    op_type: str, name: str | None, attrs: Mapping[str, Attr], operand: Input, controls: tuple[Op, ...] = ()
-) -> Op:
+def _op(op_type: str, name: str | None, attrs: Mapping[str, Attr], operand: Input) -> Op:
     attr = Attrs(TFlowMetaOpDef(op_type), dict(attrs))
     node_def = make_node_def(op_type, name, attr, "", token_for(attr.schema))
-    return typed_op(attr.op_def, node_def, (operand,), controls)
+    return typed_op(attr.op_def, node_def, (operand,), ())
 
 
 def _measure(op_type: str, tensor: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""What an op does beside giving a value: to variables, to other state, and to the world outside the graph."""
+"""Classifies ops by their effects: on variables, on other state, and on the world outside the graph."""
 
 from __future__ import annotations
 
@@ -7,25 +7,23 @@ import re
 import weakref
 from collections.abc import Callable, Iterable
 
-from metatf.errors import TargetError
+from tensorflow.core.framework.node_def_pb2 import NodeDef
+
+from metatf._text import listed
+from metatf.errors import EffectError
 from metatf.meta.terms.core import Op
 from metatf.meta.terms.symbol import TFlowMetaOpDef
 from metatf.meta.terms.types import Attr
 from metatf.ops import traits
-from metatf.running.notes import listed
 
 AttrReader = Callable[[str], Attr]
 
 STAND_INS: weakref.WeakValueDictionary[str, object] = weakref.WeakValueDictionary()
-"""By token, the owners of the `PyFunc` ops that call metatf, and not a user's Python."""
-
-
-class EffectError(TargetError):
-    """A target is not run, because it has an effect that can be neither cut out nor undone."""
+"""The sandbox behind each `PyFunc` op that calls metatf and not a user's Python, by the op's token."""
 
 
 def refuse(op_types: Iterable[str]) -> None:
-    """Raise an `EffectError` if there are any."""
+    """Raise an `EffectError` that names these op types, if there are any."""
     if culprits := listed(op_types):
         raise EffectError(
             f"Cannot run this without leaving a trace: the effect of {culprits} cannot be undone. "
@@ -58,6 +56,11 @@ _is_harmless = _types(
     | DisableCopyOnRead"""
 )
 _writes_variables = _types("Assign.* | Resource.* | Scatter.* | (Sparse)?Apply.* | Rng.* | Stateful.*")
+
+
+def string_attrs(node: NodeDef) -> AttrReader:
+    """Reads the attrs that the tests below need from a node that has no term."""
+    return lambda key: node.attr[key].s.decode(errors="replace") if key in node.attr else None
 
 
 def reads_data(op_type: str, attr: AttrReader) -> bool:

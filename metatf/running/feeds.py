@@ -11,6 +11,7 @@ import tensorflow as tf
 from tensorflow.core.framework.function_pb2 import FunctionDef
 
 from metatf import _tf
+from metatf._text import listed
 from metatf.errors import TargetError
 from metatf.meta.convert.building import is_external
 from metatf.meta.convert.conversion import metatize
@@ -22,16 +23,16 @@ from metatf.meta.terms.keys import Identity, identity_of
 from metatf.meta.terms.traversal import postorder
 from metatf.ops.library import suggestion
 from metatf.running.arrays import Argument, has_value
-from metatf.running.base import Keys
-from metatf.running.notes import Notes, listed
-from metatf.running.outputs import Entry
+from metatf.running.notes import Notes
+from metatf.running.outputs import Entry, refuse_unknown_ops
+from metatf.running.runner import Keys
 
 FeedKey: TypeAlias = str | Value | tf.Tensor | tf.Operation
 
 
 @dataclasses.dataclass(frozen=True)
-class Feeding:
-    """Entries whose inputs are all that they need, under names that hold across them."""
+class FeedPlan:
+    """Some entries with all the inputs that they need, each input under one name in all of them."""
 
     entries: list[Entry]
     specs: dict[str, tf.TensorSpec]
@@ -55,10 +56,10 @@ class Feeding:
         library = definitions_for(ops, {})
         return ops + called_ops(library, library)
 
-    def by_entry(self) -> dict[str, Feeding]:
-        """A feeding of its own for each entry, by the entry's name."""
+    def by_entry(self) -> dict[str, FeedPlan]:
+        """A plan of its own for each entry, by the entry's name."""
         return {
-            entry.name: Feeding(
+            entry.name: FeedPlan(
                 [entry],
                 {name: self.specs[name] for name in entry.inputs},
                 {name: value for name, value in self.given.items() if name in entry.inputs},
@@ -94,18 +95,18 @@ def feeds_in(args: Sequence[Argument]) -> Mapping[FeedKey, npt.ArrayLike]:
     return feeds
 
 
-def feeding_for(
+def plan_feeds(
     entries: Sequence[Entry],
     ops: Sequence[Op],
     args: Sequence[Argument],
     notes: Notes,
     is_strict: bool,
     takes_one: bool = False,
-) -> Feeding:
+) -> FeedPlan:
     """Complete the entries' inputs with the placeholders that they need, and with the feed dict in `args`.
 
     Unless `is_strict`, a feed may be for an input that the graph does not have. `takes_one` keeps one
-    signature of those that the feeds are for.
+    signature of those whose inputs are all fed.
     """
     by_name = {op.name: op for op in ops if isinstance(op.name, str)}
     fed = {
@@ -114,6 +115,7 @@ def feeding_for(
         for tensor in _resolve(key, entries, ops, by_name, is_strict)
     }
     entries = _chosen(entries, fed.keys(), notes, takes_one)
+    refuse_unknown_ops(value for entry in entries for value in entry.outputs.values())
     names, specs, completed = Names(), {}, []
     name_of: dict[Identity, str] = {}
     for entry in entries:
@@ -128,27 +130,28 @@ def feeding_for(
             inputs[name_of[identity_of(tensor)]] = tensor
         keys = {key: name_of[identity_of(tensor)] for key, tensor in entry.inputs.items()}
         completed.append(dataclasses.replace(entry, inputs=inputs, keys=keys))
-    return Feeding(completed, specs, {name_of[key]: fed[key][1] for key in fed if key in name_of})
+    return FeedPlan(completed, specs, {name_of[key]: fed[key][1] for key in fed if key in name_of})
 
 
 def _chosen(
     entries: Sequence[Entry], fed: Container[Identity], notes: Notes, takes_one: bool
 ) -> Sequence[Entry]:
-    """The entries that the feeds are for, or else all; with `takes_one`, the default one of those."""
+    """The entries whose inputs are all fed, or else all; with `takes_one`, the default one of those."""
     served = [e for e in entries if e.inputs and all(identity_of(t) in fed for t in e.inputs.values())]
     kept = served or list(entries)
     others = [entry.name for entry in entries if entry.name not in {each.name for each in kept}]
-    notes.skip((f"the signature {name}" for name in others), "the feeds are not for them")
+    notes.skip((f"the signature {name}" for name in others), "the feeds lack some of their inputs")
     if not takes_one or len(kept) == 1:
         return kept
     one = next((e for e in kept if e.name == tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY), kept[0])
     others = [entry.name for entry in kept if entry is not one]
-    notes.append(f"Only the signature {one.name} ran, and not {listed(others)}.")
-    notes.skipped += [f"the signature {name}" for name in others]
+    notes.remarks.append(f"Only the signature {one.name} ran, and not {listed(others)}.")
+    notes.skip((f"the signature {name}" for name in others), "")
     return [one]
 
 
 def _inputs(entry: Entry, fed: list[Tensor]) -> list[tuple[str, Tensor]]:
+    """The entry's own inputs, then the fed tensors and the placeholders that its outputs need, with names."""
     cut = {id(t.op) for t in (*entry.inputs.values(), *fed) if len(t.op.outputs) == 1}
     ops = postorder(entry.outputs.values(), lambda op: id(op) in cut)
     used = {id(dep) for op in ops for dep in op.deps} | {id(op_of(value)) for value in entry.outputs.values()}

@@ -5,10 +5,8 @@ from __future__ import annotations
 import abc
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
-import numpy as np
 import tensorflow as tf
 
 from metatf import _tf
@@ -19,15 +17,10 @@ from metatf.meta.convert.writing import Names
 from metatf.meta.terms.core import Op
 from metatf.running import arrays, resources
 from metatf.running.arrays import Argument, Arrays, Gradients, as_array
-from metatf.running.base import EAGER, Feeds, Runner, changed, identical, reported, starting_values
 from metatf.running.containment import contained
 from metatf.running.effects import changes_state, refuse, unwatched_effects
-from metatf.running.sandbox import ADDRESS, Sandbox
-
-
-class _Snapshot(NamedTuple):
-    variables: Arrays
-    tables: dict[str, tuple[resources.Table, resources.Contents]]
+from metatf.running.runner import Feeds, Run, Runner, reported
+from metatf.running.sandbox import Sandbox
 
 
 class EagerRunner(Runner):
@@ -48,16 +41,14 @@ class EagerRunner(Runner):
         self._writes = any(
             changes_state(op.type, op.node_def.attr.get) or not op.op_def.schema.known for op in ops
         )
-        self._has_other_effects = bool(unwatched_effects(ops))
-        self._before_steps: _Snapshot | None = None
-        self._uses: list[resources.Use] | None = None
-        self._written: tuple[list[resources.Table], list[str]] | None = None
+        self._after_steps: contextlib.ExitStack | None = None
+        """Undoes what `step` has changed."""
         self._handles: dict[str, tf.Tensor] = {}
         """The arguments that are resources, by name."""
 
     @property
     def _running(self) -> _tf.ConcreteFunction:
-        """The function that is called."""
+        """The function that is called, which may be a contained copy of `program`."""
         return self.program
 
     @abc.abstractmethod
@@ -67,27 +58,26 @@ class EagerRunner(Runner):
     @abc.abstractmethod
     def _live_variables(self) -> dict[str, tf.Variable]: ...
 
-    def _outputs(self, feeds: Arrays) -> Arrays:
-        tensors = self._tensors(feeds)
-        with self._restoring(), self._options(), reported("run the function"):
+    def _outputs(self, run: Run) -> Arrays:
+        tensors = self._tensors(run.feeds)
+        with self._restoring(run), self._options(), reported("run the function"):
             return {name: as_array(value) for name, value in self._call(tensors).items()}
 
     def _step(self) -> None:
         tensors = self._own_tensors
-        if self._before_steps is None:
-            self._before_steps = self._snapshot()
+        if self._after_steps is None:
+            self._after_steps = contextlib.ExitStack()
+            self._after_steps.enter_context(self._restoring(Run(self.feeds)))
         with self._options(), reported("run the function"):
             self._call(tensors)
 
-    def _gradients(self, feeds: Arrays) -> Gradients:
-        tensors = self._tensors(feeds)
-        trainable = {
-            name: variable for name, variable in self._live_variables().items() if variable.trainable
-        }
+    def _gradients(self, run: Run) -> Gradients:
+        tensors = self._tensors(run.feeds)
+        trainable = {name: each for name, each in self._live_variables().items() if each.trainable}
         sources = {k: v for k, v in (tensors | trainable).items() if arrays.is_differentiable(v.dtype)}
         found = {}
         with (
-            self._restoring(),
+            self._restoring(run),
             self._options(),
             reported("differentiate the function", LookupError, ValueError),
         ):
@@ -101,35 +91,38 @@ class EagerRunner(Runner):
                             found[name, source] = as_array(tf.convert_to_tensor(value))
         return found
 
-    def table_keys(self) -> list[np.ndarray]:
-        keys = {id(table.handle): table.read()[0] for table in self._writes_to_resources()[0]}
-        for use in self._resource_uses() if any(op.type == "LookupTableFindV2" for op in self.ops) else ():
-            if use.op.type == "LookupTableFindV2" and use.handle is not None:
-                attr = use.op.node_def.attr
-                with contextlib.suppress(tf.errors.OpError):  # a table that cannot export
-                    exported = arrays.exported_keys(use.handle, attr["Tin"], attr["Tout"])
-                    keys[id(use.handle)] = as_array(exported)
-        return list(keys.values())
+    def variable_values(self, names: Collection[str] | None = None) -> Arrays:
+        variables = self._live_variables().items()
+        return {name: as_array(variable) for name, variable in variables if names is None or name in names}
 
-    def variable_values(self) -> Arrays:
-        return {name: as_array(variable) for name, variable in self._live_variables().items()}
+    def _assign(self, values: Arrays) -> None:
+        variables = self._live_variables()
+        for name, value in values.items():
+            variables[name].assign(value.copy())  # A variable may take over the buffer, and write to it.
+
+    def _tables(self, only_written: bool = False) -> list[resources.LiveTable]:
+        tables = {id(table.handle): table for table in self._resource_writes[0]}
+        if not only_written and any(op.type == "LookupTableFindV2" for op in self.ops):
+            for op, handle, _ in self._resource_uses():
+                if op.type == "LookupTableFindV2" and handle is not None:
+                    tables[id(handle)] = resources.LiveTable(
+                        handle, *map(op.node_def.attr.get, ("Tin", "Tout"))
+                    )
+        return list(tables.values())
 
     def close(self) -> None:
-        if self._before_steps:
-            self._restore(self._before_steps)
-        self._before_steps = self._uses = self._written = None
+        if self._after_steps is not None:
+            self._after_steps.close()
+        self._after_steps = None
+        self.__dict__.pop("_resource_writes", None)
 
-    def _resource_uses(self) -> list[resources.Use]:
-        if self._uses is None:
-            concrete = self._running
-            handles = _of_dtype(tf.resource, self._handles | _captures(concrete))
-            self._uses = list(resources.uses_of_resources(bodies_of(concrete), handles))
-        return self._uses
+    def _resource_uses(self) -> list[resources.ResourceUse]:
+        handles = _of_dtype(tf.resource, self._handles | _captures(self._running))
+        return list(resources.uses_of_resources(bodies_of(self._running), handles))
 
-    def _writes_to_resources(self) -> tuple[list[resources.Table], list[str]]:
-        if self._written is None:
-            self._written = resources.written(self._resource_uses() if self._has_other_effects else [])
-        return self._written
+    @functools.cached_property
+    def _resource_writes(self) -> tuple[list[resources.LiveTable], list[str]]:
+        return resources.written(self._resource_uses() if unwatched_effects(self.ops) else [])
 
     def _named(
         self, concrete: _tf.ConcreteFunction, passed: Iterable[tf.Variable] = ()
@@ -155,49 +148,19 @@ class EagerRunner(Runner):
     def _options(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext() if self._optimize else without_grappler()
 
-    def _snapshot(self) -> _Snapshot:
-        variables, (tables, _) = self._live_variables(), self._writes_to_resources()
-        names = variables if self._writes else self.start.keys() & variables.keys()
-        return _Snapshot(
-            {name: as_array(variables[name]) for name in names},
-            {f"table {number}": (table, table.read()) for number, table in enumerate(tables, 1)},
-        )
-
-    def _restore(self, snapshot: _Snapshot) -> None:
-        """Put back the tables and variables that have changed, and note what they had become."""
-        variables, saved = self._live_variables(), snapshot.variables
-        updates = changed({name: as_array(variables[name]) for name in saved}, saved)
-        for name in updates:
-            variables[name].assign(saved[name])
-        self.updates = updates if self._writes else {}
-        self.initial = {name: saved[name] for name in self.updates}
-        for name, (table, contents) in snapshot.tables.items():
-            if not all(map(identical, now := table.read(), contents)):
-                table.write(contents)
-                self.effects |= resources.as_effect(name, now)
-                if isinstance(self, FunctionRunner):
-                    self.effects[f"{name}: {ADDRESS}"] = np.asarray(id(table.handle))
-
-    @contextlib.contextmanager
-    def _restoring(self) -> Iterator[None]:
-        saved, variables = self._snapshot(), self._live_variables()
-        try:
-            with reported("set the variables", TypeError, ValueError):
-                for name, value in starting_values(self.start, saved.variables).items():
-                    variables[name].assign(value)
-                for name, (table, _) in saved.tables.items():
-                    if (contents := resources.contents_in(self.start, name)) is not None:
-                        table.write(contents)
-            yield
-        finally:
-            self._restore(saved)
-
 
 class FunctionRunner(EagerRunner):
-    """Runs a `ConcreteFunction`."""
+    """Runs `copy`, which is `concrete` or an edit of it, on the inputs and variables of `concrete`."""
+
+    is_function = True
 
     def __init__(
-        self, concrete: _tf.ConcreteFunction, args: Sequence[Argument], optimize: bool, sandbox: Sandbox
+        self,
+        concrete: _tf.ConcreteFunction,
+        copy: _tf.ConcreteFunction,
+        args: Sequence[Argument],
+        optimize: bool,
+        sandbox: Sandbox,
     ) -> None:
         self._concrete = concrete
         graph = concrete.graph
@@ -211,19 +174,22 @@ class FunctionRunner(EagerRunner):
                 f"Cannot generate a variable or dataset for {missing[0]!r}. Pass the arguments."
             )
         live = handles | _captures(concrete)
-        self._copy = contained(concrete, sandbox, _of_dtype(tf.resource, live))
+        self._copy = contained(copy, sandbox, _of_dtype(tf.resource, live))
         ops = [op for body in bodies_of(self._copy) for op in body.ops]
         super().__init__(specs, given, ops, optimize, sandbox)
         self._handles = handles
         if sandbox.cuts:
-            refuse(self._writes_to_resources()[1])
+            refuse(self._resource_writes[1])
             if any("Dataset" in op.type or "Iterator" in op.type for op in ops):
                 for dataset in _of_dtype(tf.variant, live).values():
                     refuse(resources.traces_of_reading(dataset))
         passed = [leaf for leaf in tf.nest.flatten(args) if isinstance(leaf, tf.Variable)]
         self._variables = self._named(concrete, passed)
-        self.origins = {name: id(_identity(variable)) for name, variable in self._variables.items()}
-        self.homes = dict.fromkeys(self._variables, EAGER)
+        for name, variable in self._variables.items():
+            self.origins[name] = id(
+                variable.handle if type(variable) is resources.UnlistedVariable else variable
+            )
+        self.homes = dict.fromkeys(self._variables)
         takes_keywords = bool(graph.structured_input_signature and graph.structured_input_signature[1])
         if not takes_keywords:
             self.origins |= {name: ("argument", position) for position, name in enumerate(self._names)}
@@ -258,10 +224,6 @@ def _captures(concrete: _tf.ConcreteFunction) -> dict[str, tf.Tensor]:
 
 def _of_dtype(dtype: tf.DType, tensors: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
     return {name: tensor for name, tensor in tensors.items() if tensor.dtype == dtype}
-
-
-def _identity(variable: tf.Variable) -> object:
-    return variable.handle if isinstance(variable, resources.UnlistedVariable) else variable
 
 
 def _in_order_of_use(concrete: _tf.ConcreteFunction) -> list[tf.Variable]:

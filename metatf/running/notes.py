@@ -1,41 +1,30 @@
-"""What a run left out or made up, in sentences for a report."""
+"""`Notes`: what a run left out or made up, in sentences for a report."""
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable
+import dataclasses
+from collections.abc import Iterable, Iterator
+
+from metatf._text import listed
 
 
-class Notes(list[str]):
-    """Sentences. `skipped` names again, in brief, each thing that was not run."""
+@dataclasses.dataclass
+class Notes:
+    """Iterating over it gives the sentences."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.skipped: list[str] = []
-        self._reasons: dict[str, list[str]] = {}
+    remarks: list[str] = dataclasses.field(default_factory=list)
+    skipped: dict[str, str] = dataclasses.field(default_factory=dict)
+    """Each thing that did not run, with a reason that follows the word "as"; none if a remark gives it."""
 
     def skip(self, names: Iterable[str], reason: str) -> None:
-        """Record that some things did not run. `reason` follows the word "as"."""
-        if names := list(names):
-            self.skipped += names
-            self._reasons.setdefault(reason, []).extend(names)
-            self.append(f"Left out, as {reason.rstrip('.')}: {listed(names)}.")
-
-    def withdraw(self, names: Container[str]) -> None:
-        """Record that some things run after all."""
-        reasons, self._reasons, self.skipped = self._reasons, {}, []
-        self[:] = [note for note in self if not note.startswith("Left out, as")]
-        for reason, skipped in reasons.items():
-            self.skip((name for name in skipped if name not in names), reason)
+        for name in names:
+            self.skipped.setdefault(name, reason.rstrip("."))
 
     def include(self, other: Notes) -> None:
-        self.extend(other)
-        self.skipped += other.skipped
-        for reason, names in other._reasons.items():
-            self._reasons.setdefault(reason, []).extend(names)
+        self.remarks += other.remarks
+        self.skipped |= other.skipped
 
-
-def listed(names: Iterable[str], limit: int = 5) -> str:
-    """Some names in a sentence, cut short if they are many."""
-    unique = list(dict.fromkeys(names))
-    more = f" and {len(unique) - limit:,} more" if len(unique) > limit else ""
-    return ", ".join(unique[:limit]) + more
+    def __iter__(self) -> Iterator[str]:
+        yield from dict.fromkeys(self.remarks)
+        for reason in filter(None, dict.fromkeys(self.skipped.values())):
+            yield f"Left out, as {reason}: {listed(n for n, why in self.skipped.items() if why == reason)}."

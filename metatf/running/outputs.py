@@ -5,11 +5,12 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from tensorflow.core.framework.node_def_pb2 import NodeDef
-from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef, TensorInfo
+import tensorflow as tf
 
+from metatf._text import listed
 from metatf.errors import TargetError
 from metatf.graph.program.body import sinks
+from metatf.graph.program.program import Signature
 from metatf.graph.targets.meta_graph import TFlowMetaGraph
 from metatf.meta.convert import functions
 from metatf.meta.terms import loops
@@ -18,10 +19,8 @@ from metatf.meta.terms.symbol import TFlowMetaOpDef
 from metatf.meta.terms.traversal import postorder
 from metatf.ops import traits
 from metatf.running.arrays import has_value
-from metatf.running.effects import AttrReader, changes_state, reaches_outside
-from metatf.running.notes import Notes, listed
-
-INIT_SIGNATURE = "__saved_model_init_op"
+from metatf.running.effects import AttrReader, changes_state, reaches_outside, reads_data, string_attrs
+from metatf.running.notes import Notes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,11 +33,11 @@ class Entry:
     prefix: str = ""
     """What the names of the outputs start with, to tell them from another signature's."""
     keys: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    """Once the inputs have names that hold across entries, the name for each key of the signature."""
+    """In a `FeedPlan`, the name of the input for each key of the signature."""
 
 
-class Search:
-    """Finds, for any value, an op type that it depends on and that `test` picks. It looks into functions."""
+class OpFinder:
+    """Gives the type of an op that a value needs and that `test` picks. It looks into functions too."""
 
     def __init__(self, test: Callable[[str, AttrReader], bool]) -> None:
         self._test = test
@@ -49,10 +48,10 @@ class Search:
         found = self._found
         for op in postorder([value], lambda op: id(op) in found):
             inherited = next(filter(None, (found[id(dep)][1] for dep in op.deps)), None)
-            found[id(op)] = op, inherited or self.own(op)
+            found[id(op)] = op, inherited or self._own(op)
         return found[id(op_of(value))][1]
 
-    def own(self, op: Op) -> str | None:
+    def _own(self, op: Op) -> str | None:
         """The same for one op, without what it depends on."""
         callees = op.node_def.callees()
         if (
@@ -65,21 +64,13 @@ class Search:
             if name not in self._inside:
                 bodies = functions.definitions(op.node_def.library or {}, [name])
                 nodes = (n for body in bodies.values() for n in body.node_def if n.op not in bodies)
-                self._inside[name] = next((n.op for n in nodes if self._test(n.op, _strings(n))), None)
+                self._inside[name] = next((n.op for n in nodes if self._test(n.op, string_attrs(n))), None)
         return next(filter(None, map(self._inside.get, callees)), None)
 
 
-def _strings(node: NodeDef) -> AttrReader:
-    return lambda key: node.attr[key].s.decode(errors="replace") if key in node.attr else None
-
-
-def is_unknown(op_type: str, attr: AttrReader) -> bool:
-    return not TFlowMetaOpDef(op_type).schema.known
-
-
 def refuse_unknown_ops(values: Iterable[Value]) -> None:
-    unknown = [op_type for op_type in map(Search(is_unknown), values) if op_type]
-    if unknown:
+    finder = OpFinder(lambda op_type, _: not TFlowMetaOpDef(op_type).schema.known)
+    if unknown := list(filter(None, map(finder, values))):
         raise TargetError(
             f"Cannot run this graph: TensorFlow has no op {listed(map(repr, unknown))}. "
             "Import the package that defines it, or call `tf.load_op_library`, before loading the graph."
@@ -91,10 +82,7 @@ def entries_of(graph: TFlowMetaGraph, notes: Notes, also: Iterable[str] = ()) ->
 
     Without signatures, the tensors named in `also` count as outputs even if something consumes them.
     """
-    left_out: dict[str, list[str]] = {}
-    entries = _signatures(graph) or _plain_outputs(graph, left_out, also)
-    for reason, names in left_out.items():
-        notes.skip(names, reason)
+    entries = _signatures(graph) or _plain_outputs(graph, notes, also)
     if not entries:
         raise TargetError(
             " ".join(["The graph has no output to run. Pass the tensors that you want.", *notes])
@@ -102,33 +90,45 @@ def entries_of(graph: TFlowMetaGraph, notes: Notes, also: Iterable[str] = ()) ->
     return entries
 
 
-def own_signatures(graph: TFlowMetaGraph) -> dict[str, SignatureDef]:
-    """The signatures that give a session something to fetch, but for those that tell a loader what to run."""
-    signatures = graph.signatures.items()
-    return {key: value for key, value in signatures if value.outputs and not key.startswith("__saved_model")}
+def own_signatures(graph: TFlowMetaGraph) -> dict[str, Signature]:
+    """The signatures that give a session something to fetch."""
+    return {key: signature for key, signature in graph.objects.signatures.items() if signature.outputs}
 
 
 def _signatures(graph: TFlowMetaGraph) -> list[Entry]:
-    entries = []
-    signatures = own_signatures(graph)
+    entries, signatures = [], own_signatures(graph)
     for key, signature in signatures.items():
-        if outputs := signature_tensors(graph, signature.outputs):
-            prefix = f"{key}/" if len(signatures) > 1 else ""
-            named = {prefix + name: value for name, value in outputs.items()}
-            inputs = signature_tensors(graph, signature.inputs).items()
-            entries.append(
-                Entry(named, {name: t for name, t in inputs if isinstance(t, Tensor)}, key, prefix)
-            )
+        prefix = f"{key}/" if len(signatures) > 1 else ""
+        outputs = zip(signature.outputs, graph.program().outputs_of(signature), strict=True)
+        inputs = {name: graph.body().tensor(tensor) for name, tensor in signature.inputs.items()}
+        entries.append(Entry({prefix + name: value for name, value in outputs}, inputs, key, prefix))
     return entries
 
 
+def steps_of(graph: TFlowMetaGraph) -> list[str]:
+    """The last nodes of the work that `entries_of` leaves out, such as training, but not of saving."""
+    if not (signatures := _signatures(graph)):
+        _plain_outputs(graph, notes := Notes(), ())
+        names = list(notes.skipped)
+    elif graph.shell.object_graph_def.nodes:
+        names = []  # An object's further work is in its functions.
+    else:
+        served = set(map(id, postorder(value for entry in signatures for value in entry.outputs.values())))
+        has_data = OpFinder(reads_data)
+        names = [op.name for op in sinks(graph.ops, ()) if id(op) not in served and has_data(op)]
+    is_of_saver = OpFinder(lambda op_type, _: op_type.startswith(("Save", "Restore", "MergeV2")))
+    return [name for name in names if not is_of_saver(graph[name])]
+
+
 def step_entries(graph: TFlowMetaGraph, names: Iterable[str]) -> list[Entry]:
-    """A run for each of some nodes that `entries_of` leaves out, such as a training step or a summary."""
+    """A run for each of some of the `steps_of` a graph."""
     entries = []
     for name in names:
         op = op_of(graph[name])
+        if any(t.dtype == tf.variant for t in op.flat):
+            raise TargetError("it takes a dataset")
         summaries = [each for each in postorder([op]) if _is_summary(each)]
-        # A summary's text has all the digits of its numbers, so those are fetched in its place.
+        # Fetch a summary's numbers in place of its bytes, so that they may differ by rounding.
         numbers = [t for each in summaries for t in each.flat if not _is_summary(t.op)]
         tensors = [t for t in numbers or op.outputs if has_value(t.dtype)]
         outputs: dict[str, Value] = {f"{name}:{position}": t for position, t in enumerate(tensors)}
@@ -140,21 +140,9 @@ def _is_summary(op: Op) -> bool:
     return op.type.endswith(("Summary", "SummaryV2"))
 
 
-def signature_tensors(graph: TFlowMetaGraph, infos: Mapping[str, TensorInfo]) -> dict[str, Value]:
-    """The terms of a signature's inputs or outputs by key, with those of a composite's parts as `key[0]`."""
-    names: dict[str, str] = {}
-    for key, info in sorted(infos.items()):
-        sparse = info.coo_sparse
-        parts = [part.name for part in info.composite_tensor.components]
-        if info.HasField("coo_sparse"):
-            parts = [sparse.indices_tensor_name, sparse.values_tensor_name, sparse.dense_shape_tensor_name]
-        names |= {f"{key}[{index}]": part for index, part in enumerate(parts)} or {key: info.name}
-    values = {key: graph[name] for key, name in names.items() if name}
-    return {key: v.outputs[0] if type(v) is Op and v.outputs else v for key, v in values.items()}
-
-
-def _plain_outputs(graph: TFlowMetaGraph, left_out: dict[str, list[str]], also: Iterable[str]) -> list[Entry]:
-    outside, state = Search(reaches_outside), Search(changes_state)
+def _plain_outputs(graph: TFlowMetaGraph, notes: Notes, also: Iterable[str]) -> list[Entry]:
+    """One run of the unconsumed and collected tensors that have no effect."""
+    outside, state = OpFinder(reaches_outside), OpFinder(changes_state)
     uncertain = _may_not_run(graph.ops)
     collected = [
         item for items in graph.collections.values() for item in items if isinstance(item, Tensor | Op)
@@ -168,11 +156,11 @@ def _plain_outputs(graph: TFlowMetaGraph, left_out: dict[str, list[str]], also: 
         if id(op) in uncertain or op.type in traits.VARIABLES:
             continue
         if outside(op):
-            left_out.setdefault("they save, restore or reach outside the graph", []).append(op.name)
+            notes.skip([op.name], "they save, restore or reach outside the graph")
         elif state(op):
-            left_out.setdefault("they change state", []).append(op.name)
+            notes.skip([op.name], "they change state")
         elif not tensors or _is_summary(op):
-            left_out.setdefault("they give no value to compare", []).append(op.name)
+            notes.skip([op.name], "they give no value to compare")
         else:
             outputs |= {str(tensor.name): tensor for tensor in tensors}
     return [Entry(dict(sorted(outputs.items())))] if outputs else []

@@ -1,4 +1,4 @@
-"""Tells whether two `PyFunc` ops call the same Python, since neither is run to find out."""
+"""Tells whether two `PyFunc` ops call the same Python function, without running either."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def fingerprint(token: str) -> int:
 
 def _of(value: object, depth: int) -> int:
     if inspect.isfunction(value) and depth:
-        # Each trace makes an inner function anew, and AutoGraph gives that a scope of its own.
+        # Go by the code and what it holds: each trace makes an inner function, and AutoGraph's scopes, anew.
         cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
         held = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
         for cell in (cell for name, cell in cells if not name.startswith(("fscope", "lscope"))):

@@ -14,45 +14,39 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 import tensorflow as tf
 
-from metatf.errors import RunError
+from metatf.errors import RunError, RunLimitError
 from metatf.meta.terms.core import Op
 from metatf.running.arrays import Arrays, as_array
 from metatf.running.effects import STAND_INS
 
-ADDRESS = "address"
-"""The part of an effect that says which live table, queue or writer it was on."""
-CALLEE = "callee"
-"""The part of an effect that says which Python function it would call."""
-
-_LEAST = {"steps of a loop": 1_000, "elements": 2**25}
-"""What any run may take. It may also take `_MARGIN` times what the first run took."""
+_STEPS, _ELEMENTS = "steps of a loop", "elements"
+_FIRST_LIMITS = {_STEPS: 10_000, _ELEMENTS: 2**25}
+_LATER_LIMITS = {_STEPS: 1_000, _ELEMENTS: 2**25}
+"""A later run may also take `_MARGIN` times what the first one took."""
 _MARGIN = 10
-_FIRST_STEPS = 10_000
-
-
-class StoppedError(RunError):
-    """A run on made-up inputs took too many steps or too much memory."""
 
 
 @dataclasses.dataclass
-class _Run:
+class _Usage:
     feeds: Arrays
     allowed: dict[str, float] | None
     used: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     """The steps and elements so far, and how often each effect has happened."""
     effects: Arrays = dataclasses.field(default_factory=dict)
+    identities: dict[str, int] = dataclasses.field(default_factory=dict)
     excess: str | None = None
+    """The limit that it went over."""
 
 
 class Sandbox:
-    """Notes what a run would write, makes up what it would read, and stops it if it takes too much.
+    """Records what a run would write, makes up what it would read, and stops it if it takes too much.
 
     Attributes:
         cuts: Whether effects on the outside are cut out.
         bounds: Whether loops and sizes are watched.
-        watches: Whether any are.
-        is_blind: Whether XLA compiles some that should be, so that only given inputs may run.
-        leader: The sandbox of the target that this one's is compared with, whose needs it may match.
+        watches: Whether the graph has a loop or a size that is watched.
+        is_blind: Whether XLA compiles one that should be watched, so that only given inputs may run.
+        leader: The sandbox of the target that this one's is compared with. This one allows twice as much.
     """
 
     def __init__(self, cuts: bool = True, bounds: bool = True) -> None:
@@ -61,8 +55,8 @@ class Sandbox:
         self.leader: Sandbox | None = None
         self._replaced: dict[str, tuple[str, dict[str, tf.TensorSpec]]] = {}
         self._scratch: tf.Graph | None = None
-        self._run: _Run | None = None
-        self._first: dict[str, float] | None = None
+        self._run: _Usage | None = None
+        self._first: collections.Counter[str] = collections.Counter()
         self._lock = threading.Lock()
 
     def token_for(
@@ -89,44 +83,48 @@ class Sandbox:
         return [self._replaced[token] for token in tokens if token in self._replaced]
 
     @contextlib.contextmanager
-    def running(self, feeds: Arrays, are_given: bool) -> Iterator[Arrays]:
-        """The context of one run. It gives the run's effects, as they happen."""
+    def running(self, feeds: Arrays, are_given: bool) -> Iterator[tuple[Arrays, dict[str, int]]]:
+        """The context of one run. It gives the `effects` and `identities` of a `Run`, as they happen."""
         if self.is_blind and not are_given:
             raise RunError("XLA compiles a loop or a size that inputs decide, so none are made up for it.")
-        run = self._run = _Run(feeds, None if are_given and self.leader is None else self._allowed())
+        run = self._run = _Usage(feeds, None if are_given and self.leader is None else self._allowed())
         try:
-            yield run.effects
+            yield run.effects, run.identities
         except RunError:
             if run.excess is None:
                 raise
         finally:
             self._run = None
         if run.excess is not None:
-            raise StoppedError(f"It was stopped at over {run.excess}.")
-        if any(run.used[what] for what in _LEAST) and (self._first is None or run.allowed is None):
-            self._first = {what: max(run.used[what], (self._first or {}).get(what, 0)) for what in _LEAST}
+            raise RunLimitError(f"It was stopped at over {run.excess}.")
+        if (run.used[_STEPS] or run.used[_ELEMENTS]) and (not self._first or run.allowed is None):
+            self._first |= run.used
 
     def _allowed(self) -> dict[str, float]:
-        first = self._first or {"steps of a loop": _FIRST_STEPS / _MARGIN, "elements": 0}
-        own = {what: max(least, _MARGIN * first[what]) for what, least in _LEAST.items()}
+        limits = _LATER_LIMITS if self._first else _FIRST_LIMITS
         theirs = {} if self.leader is None else self.leader._allowed()
-        return {what: max(own[what], 2 * theirs.get(what, 0)) for what in own}
+        return {
+            what: max(limit, _MARGIN * self._first[what], 2 * theirs.get(what, 0))
+            for what, limit in limits.items()
+        }
 
     def use(self, steps: int, elements: float, are_kept: bool = False) -> None:
         """Count what an op is about to take. Elements that `are_kept` from step to step do not add up."""
         if (run := self._run) is None:
             return
         with self._lock:
-            run.used["steps of a loop"] += steps
-            so_far, elements = run.used["elements"], int(min(np.nan_to_num(elements), 2**62))
-            run.used["elements"] = max(so_far, elements) if are_kept else so_far + max(elements, 0)
+            run.used[_STEPS] += steps
+            so_far, elements = run.used[_ELEMENTS], int(min(np.nan_to_num(elements), 2**62))
+            run.used[_ELEMENTS] = max(so_far, elements) if are_kept else so_far + max(elements, 0)
         for what, most in (run.allowed or {}).items():
             if run.used[what] > most:
                 run.excess = f"{most:,.0f} {what}"
                 raise StopIteration  # TensorFlow logs any other exception, with its traceback.
 
-    def happen(self, label: str, parts: Arrays, reads: Sequence[str] = ()) -> list[np.ndarray]:
-        """Note an effect, and give the inputs that it `reads`."""
+    def record(
+        self, label: str, parts: Arrays, identity: int | None, reads: Sequence[str]
+    ) -> list[np.ndarray]:
+        """Record an effect on the object `identity`, and give the inputs that it `reads`."""
         if (run := self._run) is None:
             return []
         with self._lock:
@@ -134,4 +132,5 @@ class Sandbox:
             name = label if run.used[label] == 1 else f"{label} ({run.used[label]})"
             parts = {"happens": np.True_, **parts}  # type: ignore[dict-item]
             run.effects |= {f"{name}: {key}": as_array(value).copy() for key, value in parts.items()}
+            run.identities |= {} if identity is None else {name: identity}
         return [run.feeds[name].copy() for name in reads]

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 import tensorflow as tf
 
 from metatf.meta.terms.core import Op
+from metatf.ops.families import MatrixProduct
 
 Shape = tuple[int, ...]
 Shapes = dict[str, Shape]
@@ -34,10 +35,10 @@ def candidates(
 ) -> Iterator[Shapes]:
     """Full shapes that fit `specs`, the likeliest first. `lengths` are sizes of other inputs."""
     seen: list[Shapes] = []
-    is_small = _smallness(specs, ops)
+    is_small = _size_test(specs, ops)
     ranks = _rank_choices([name for name, spec in specs.items() if spec.shape.rank is None])
     lengths = list(lengths)
-    first = _IMAGE_SIDE if has_windows(ops) else _BATCH
+    first = _IMAGE_SIDE if _has_windows(ops) else _BATCH
     likely = (first, *lengths, *_widths(ops), _BATCH, *_SIZES)
     for batch, size, rank_of in itertools.product((_BATCH, 1, *lengths), likely, ranks):
         shapes = {name: _filled(s.shape, batch, size, rank_of.get(name, 0)) for name, s in specs.items()}
@@ -52,7 +53,7 @@ def fit(shapes: Shapes, specs: Mapping[str, tf.TensorSpec]) -> bool:
 
 
 def _rank_choices(unranked: Sequence[str]) -> list[dict[str, int]]:
-    """Ranks to try for the inputs that have none. One that a choice leaves out is a scalar."""
+    """Ranks to try for the inputs of unknown rank. An input that a choice leaves out is a scalar."""
     # Of several such inputs, one is often the data, and the others scalars such as a rate.
     groups = [unranked, *([name] for name in unranked[:3])]
     choices = [dict.fromkeys(group, rank) for rank in _RANKS for group in groups]
@@ -70,7 +71,9 @@ def _filled(shape: tf.TensorShape, batch: int, size: int, rank: int) -> Shape:
 def _widths(ops: Iterable[Op]) -> list[int]:
     """The sizes that the first few matrix products and reshapes expect, for inputs of unknown width."""
     widths = []
-    for op in itertools.islice((op for op in ops if op.type in ("MatMul", "BatchMatMulV2", "Reshape")), 3):
+    for op in itertools.islice(
+        (op for op in ops if op.type in MatrixProduct.types or op.type == "Reshape"), 3
+    ):
         dims = (op.outputs[0] if op.type == "Reshape" else op.flat[1]).shape.dims or ()
         sizes = dims[1:] if op.type == "Reshape" else dims[-2:-1]
         if sizes and all(sizes):
@@ -78,15 +81,15 @@ def _widths(ops: Iterable[Op]) -> list[int]:
     return widths
 
 
-def has_windows(ops: Iterable[Op]) -> bool:
+def _has_windows(ops: Iterable[Op]) -> bool:
     """Whether an op slides a window. oneDNN reads stray memory where the window exceeds the image."""
     return any("padding" in op.op_def.schema.attrs for op in ops)
 
 
 def realistic(specs: Mapping[str, tf.TensorSpec], small: Shapes, ops: Sequence[Op]) -> Iterator[Shapes]:
     """Shapes such as a model meets in use, the largest first. `small` are shapes that it accepts."""
-    are_images = has_windows(ops)
-    # An open size that had to be something else is one that the graph fixes further on.
+    are_images = _has_windows(ops)
+    # Resize only the axes that took a default size. The graph must fix the others further on.
     axes = [
         (name, axis) for name, axis in _open_axes(specs, small) if small[name][axis] in (_BATCH, _IMAGE_SIDE)
     ]
@@ -97,7 +100,7 @@ def realistic(specs: Mapping[str, tf.TensorSpec], small: Shapes, ops: Sequence[O
     choices: list[tuple[int | None, int | None]]
     choices = [(first, size) for size in lengths for first in (batch, *([] if are_images else [size]))]
     choices += [(None, size) for size in lengths] + [(batch, None)]
-    seen, is_small = [small], _smallness(specs, ops)
+    seen, is_small = [small], _size_test(specs, ops)
     for first, other in choices:
         wanted = {(name, axis): other if axis or len(small[name]) == 1 else first for name, axis in axes}
         shapes = _resized(small, {axis: size for axis, size in wanted.items() if size})
@@ -122,10 +125,13 @@ def _resized(shapes: Shapes, changes: Mapping[Axis, int]) -> Shapes:
     }
 
 
-def variations(specs: Mapping[str, tf.TensorSpec], shapes: Shapes, ops: Sequence[Op]) -> Iterator[Shapes]:
-    """Other shapes that fit `specs`.
+def variations(
+    specs: Mapping[str, tf.TensorSpec], shapes: Shapes, ops: Sequence[Op], most: int
+) -> Iterator[Shapes]:
+    """Other shapes that fit `specs`, with at most `most` elements each.
 
-    Each open size grows and becomes 1, alone and with those like it. An open rank falls and rises.
+    Each open size grows and becomes 1, alone and with the same axis of the other inputs. An open rank falls
+    and rises.
     """
     axes = _open_axes(specs, shapes)
     positions = sorted({axis for _, axis in axes})
@@ -133,7 +139,7 @@ def variations(specs: Mapping[str, tf.TensorSpec], shapes: Shapes, ops: Sequence
     groups += [[each] for each in axes[:_SINGLE_AXES]]
     # Axes of one size at different positions may be tied, as are the sides of a square matrix.
     groups.append(axes)
-    are_images = has_windows(ops)
+    are_images = _has_windows(ops)
 
     resized = functools.partial(_resized, shapes)
 
@@ -151,17 +157,17 @@ def variations(specs: Mapping[str, tf.TensorSpec], shapes: Shapes, ops: Sequence
         unranked = [name for name in shapes if specs[name].shape.rank is None]
         others.append(shapes | {name: shapes[name][1:] for name in unranked})
         others.append(shapes | {name: (3, *shapes[name]) for name in unranked})
-    seen, is_small = [shapes], _smallness(specs, ops, _MOST_ELEMENTS // 8)
+    seen, is_small = [shapes], _size_test(specs, ops, most)
     for other in others:
         if other not in seen and is_small(other):
             seen.append(other)
             yield other
 
 
-def _smallness(
+def _size_test(
     specs: Mapping[str, tf.TensorSpec], ops: Sequence[Op], most: int = _MOST_ELEMENTS
 ) -> Callable[[Shapes], bool]:
-    """The test of whether inputs, and what is computed from them, are of a size to fit in memory."""
+    """A function that tells whether inputs of some shapes, and what is computed from them, fit in memory."""
     # An outer product has more open sizes than its operands, and grows with that power of their size.
     power = max(((t.shape.dims or ()).count(None) for op in ops for t in op.outputs), default=0)
 

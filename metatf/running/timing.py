@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from metatf.running.base import Runner
-from metatf.running.runners import ANY_ONE, runner_for
+from metatf.running.choosing import ANY_ONE, runner_for
+from metatf.running.runner import Runner
 from metatf.running.sandbox import Sandbox
 
 _WARM_UP_RUNS = 2

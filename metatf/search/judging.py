@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from metatf._tf import ConcreteFunction, Function, existing_traces, input_specs
-from metatf.errors import TargetError, warn
+from metatf.errors import EffectError, TargetError, warn
+from metatf.graph.targets.kinds import adapter_for
 from metatf.graph.targets.types import Target
 from metatf.rewriting import Trace
 from metatf.rewriting.trace import Refusal, Step
 from metatf.running import seconds_by_round
-from metatf.running.effects import EffectError
-from metatf.verification.draws import with_fixed_draws
+from metatf.verification.traces import traces_for_both
 from metatf.verification.verifying import quick_verify
 
 _NOISE = 1.03
@@ -102,39 +101,25 @@ def _disagreement(original: Target, candidate: Target, args: tuple[object, ...])
 
 
 def _difference(original: Target, candidate: Target, args: tuple[object, ...]) -> str | None:
-    for before, after, given in _graphs_to_check(original, candidate, args):
-        if isinstance(before, ConcreteFunction):  # A session seeds random ops by itself.
-            before, after = with_fixed_draws(before), with_fixed_draws(after)
+    """What speaks against a candidate: on `args`, and on generated inputs for each trace that they miss."""
+    before = adapter_for(original)
+    traces = traces_for_both(before, adapter_for(candidate))
+    checks: list[tuple[Target, tuple[object, ...]]] = [(original, args)]
+    if len(traces) > 1:
+        example = original.get_concrete_function(*args) if args else None
+        checks = checks[: bool(args)] + [(trace, ()) for trace in traces if trace is not example]
+    for graph, given in checks:
         try:
-            report = quick_verify(before, after, *given)
+            report = quick_verify(graph, candidate, *given, fixed_draws=True)
         except EffectError as error:
             return f"it cannot be checked. {error}"
         except TargetError as error:
             if given:
                 raise
             advice = "Pass inputs= that it accepts"
-            if isinstance(original, Function) and len(existing_traces(original)) > 1:
+            if len(traces) > 1:
                 advice = "Optimize one graph at a time: f.get_concrete_function(...), with inputs="
             return f"the original does not run on generated inputs. {advice}. {error}"
         if not report.ok:
             return f"it does not agree with the original.\n{report}"
     return None
-
-
-def _graphs_to_check(
-    original: Target, candidate: Target, args: tuple[object, ...]
-) -> Iterator[tuple[Target, Target, tuple[object, ...]]]:
-    """Each graph that the search may have changed, before and after, with the arguments that are for it."""
-    if not (isinstance(original, Function) and isinstance(candidate, Function)):
-        yield original, candidate, args
-        return
-    if original.input_signature is not None:
-        yield original.get_concrete_function(*args), candidate.get_concrete_function(*args), args
-        return
-    example = candidate.get_concrete_function(*args) if args else None
-    if example is not None:
-        yield original.get_concrete_function(*args), example, args
-    for trace in existing_traces(candidate):
-        if trace is not example:
-            positional, keywords = input_specs(trace)
-            yield original.get_concrete_function(*positional, **keywords), trace, ()

@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from metatf._tf import Function, existing_traces
-from metatf.errors import TargetError, printable_lines
+from metatf.errors import EffectError, TargetError, printable_lines
 from metatf.graph.targets.keras_inputs import is_keras_model
 from metatf.graph.targets.kinds import bodies_of, is_python_function, map_bodies
 from metatf.graph.targets.types import Target
@@ -24,7 +24,6 @@ from metatf.rewriting.law import Rules, directions
 from metatf.rewriting.trace import Step
 from metatf.rules import INFERENCE, LAWS
 from metatf.running import ANY_ONE, runner_for
-from metatf.running.effects import EffectError
 from metatf.search.changes import GraphEdit, agreeing, steps_of, with_changes
 from metatf.search.costs import CostName, cost_named
 from metatf.search.example_shapes import ExampleShapes, Shape

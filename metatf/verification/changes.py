@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 from metatf.graph import TFlowMetaGraph
 from metatf.meta.convert.functions import definitions
 from metatf.meta.terms.core import op_of
-from metatf.meta.terms.traversal import postorder
 from metatf.ops import traits
-from metatf.running.effects import reads_data
-from metatf.running.outputs import Search, own_signatures, signature_tensors
+from metatf.running import steps_of
 
 
 def is_same_function(before: TFlowMetaGraph, after: TFlowMetaGraph, ours: str, theirs: str) -> bool:
@@ -43,19 +39,6 @@ def is_lost_to_freezing(before: TFlowMetaGraph, after: TFlowMetaGraph, function:
     return theirs < ours and function in before.objects.exports and before.objects.is_for_training(function)
 
 
-def changed_beside_signatures(before: TFlowMetaGraph, after: TFlowMetaGraph) -> list[str]:
-    """The last nodes of what a graph with signatures also computes from data, where they have changed."""
-    signatures = own_signatures(before).values()
-    if not signatures or before.shell.object_graph_def.nodes:  # An object's further work is in its functions.
-        return []
-    served = [value for each in signatures for value in signature_tensors(before, each.outputs).values()]
-    used = {id(dep) for op in before.ops for dep in op.deps} | set(map(id, postorder(served)))
-    has_data = Search(reads_data)
-    return changed_steps(before, after, [op.name for op in before.ops if id(op) not in used and has_data(op)])
-
-
-def changed_steps(before: TFlowMetaGraph, after: TFlowMetaGraph, names: Iterable[str]) -> list[str]:
-    """Those of some nodes that both graphs have, and compute differently. A saver's do not count."""
-    is_of_saver = Search(lambda op_type, attr: op_type.startswith(("Save", "Restore", "MergeV2")))
-    shared = [name for name in names if name in before and name in after and not is_of_saver(before[name])]
-    return [name for name in shared if op_of(before[name]) != op_of(after[name])]
+def changed_steps(before: TFlowMetaGraph, after: TFlowMetaGraph) -> list[str]:
+    """The steps beside the outputs, such as a training op, that both graphs have and compute differently."""
+    return [name for name in steps_of(before) if name in after and op_of(before[name]) != op_of(after[name])]

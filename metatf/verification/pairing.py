@@ -4,24 +4,20 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
+from metatf._text import listed
 from metatf.errors import TargetError
 from metatf.graph.targets.types import Target
-from metatf.running import ANY_ONE, Runner, runner_for
-from metatf.running.arrays import Argument, Arrays, Gradients
-from metatf.running.base import Run, Start
-from metatf.running.functions import FunctionRunner
-from metatf.running.notes import Notes, listed
-from metatf.running.sandbox import ADDRESS, CALLEE
+from metatf.running import ANY_ONE, Argument, Arrays, Notes, Run, Runner, runner_for
 
 _Keys = dict[tuple[str, str], str]
 
-_REMEMBERED_RUNS = 8
+_NOTHING = np.zeros(())
 
 
 class Result(NamedTuple):
@@ -31,28 +27,23 @@ class Result(NamedTuple):
     before: np.ndarray
     after: np.ndarray | str
     """The second target's value, or why there is none."""
-    rerun: Callable[[Arrays], np.ndarray]
-    """Gives `before` on other inputs."""
     initial: np.ndarray | None = None
     """For a variable, its value at the start."""
-    position: int | None = None
-    """For an output or its gradient, which of the first target's outputs it is."""
-    source: str | None = None
-    """For a gradient, the input or variable that it is by."""
+    is_gradient: bool = False
 
 
 class Pair:
     """Runs two targets. The first one's names are used for both."""
 
     def __init__(self, before: Runner, after: Runner, by_keyword: bool = False) -> None:
-        self.before, self.after = before, after
+        self.before, self.after, self.by_keyword = before, after, by_keyword
         after.sandbox.leader = before.sandbox
         self.notes = Notes()
         keyed = self._by_key(before.input_keys, after.input_keys)
         inputs = self._paired(before.inputs, after.inputs, keyed, by_origin=not by_keyword)
         self._sources = {theirs: ours for ours, theirs in (*inputs.items(), *keyed)}
         self._merged = [theirs for ours, theirs in keyed if self._sources[theirs] != ours]
-        """The second target's inputs whose keys, in several signatures, stand for two of the first's."""
+        """The second target's inputs that two signatures would feed from two different inputs."""
         if unfed := [name for name in after.generated if name not in self._sources]:
             raise TargetError(
                 f"The second target needs {listed(unfed)}, but the first one's inputs are: "
@@ -60,9 +51,6 @@ class Pair:
             )
         for theirs, ours in self._sources.items():
             self._narrow(ours, after.inputs[theirs].shape)
-        self._outputs: dict[str, str] = {}
-        self._positions: dict[str, int] = {}
-        self._reruns: list[Run] = []
 
     @classmethod
     def of(
@@ -78,10 +66,6 @@ class Pair:
         first = runner_for(before, args, optimize=optimize, lean=True, **options)
         return cls(first, runner_for(after, args, optimize=optimize, lean=True, like=first, **options))
 
-    def close(self) -> None:
-        self.before.close()
-        self.after.close()
-
     @property
     def shares_variables(self) -> bool:
         """Whether the second target runs on the very variables of the first."""
@@ -91,14 +75,14 @@ class Pair:
         return ours <= theirs
 
     @property
-    def has_strangers(self) -> bool:
-        """Whether each has variables of its own, which live side by side."""
-        return bool(self._strangers)
+    def has_separate_variables(self) -> bool:
+        """Whether the two have different live variables in the same role."""
+        return bool(self._separate)
 
     @property
     def reorders_arguments(self) -> bool:
         """Whether two functions give the same names to other positions, so that a call by keyword differs."""
-        are_functions = isinstance(self.before, FunctionRunner) and isinstance(self.after, FunctionRunner)
+        are_functions = self.before.is_function and self.after.is_function
         have_same_names = self.before.inputs.keys() == self.after.inputs.keys()
         return are_functions and have_same_names and any(a != b for a, b in self._sources.items())
 
@@ -139,7 +123,9 @@ class Pair:
         their_rest = [name for name in right if name not in taken]
         if our_rest and len(our_rest) == len(their_rest):
             guessed = dict(zip(our_rest, their_rest, strict=True))
-            self.notes.append(f"Paired in order: {listed(f'{a} with {b}' for a, b in guessed.items())}.")
+            self.notes.remarks.append(
+                f"Paired in order: {listed(f'{a} with {b}' for a, b in guessed.items())}."
+            )
             pairs |= guessed
         return by_key | pairs
 
@@ -151,19 +137,19 @@ class Pair:
         return self._paired(ours, theirs)
 
     @functools.cached_property
-    def _strangers(self) -> dict[str, str]:
-        """Those of `_variables` that are two variables, and live side by side."""
+    def _separate(self) -> dict[str, str]:
+        """Those pairs in `_variables` that are two different variables of one graph, or both eager."""
         return {
             ours: theirs
             for ours, theirs in self._variables.items()
             if ours in self.before.homes
-            and self.before.homes[ours] == self.after.homes.get(theirs)
+            and self.before.homes[ours] is self.after.homes.get(theirs, ...)
             and self.before.origins[ours] != self.after.origins[theirs]
         }
 
     @functools.cached_property
     def _counterparts(self) -> dict[str, str | None]:
-        """The variable whose change each of ours is compared with. Strangers must be named for one role."""
+        """The variable whose change each of ours is compared with. Separate ones must have like names."""
         names = [*self.before.variables, *self.after.variables]
         scopes = {word for name in names for word in _words(name.rpartition("/")[0])}
 
@@ -171,128 +157,93 @@ class Pair:
             # An optimizer spells the scopes out in the names of its slots.
             return [word for word in _words(name.rpartition("/")[2]) if word not in scopes]
 
-        unlike = [ours for ours, theirs in self._strangers.items() if role(ours) != role(theirs)]
+        unlike = [ours for ours, theirs in self._separate.items() if role(ours) != role(theirs)]
         return {**self._variables, **dict.fromkeys(unlike)}
 
     def doubts(self, runs: Iterable[Run]) -> list[str]:
         """Why agreement in these runs of the first target may mean little."""
         written = [name for run in runs for name in run.updates]
-        guessed = [name for name in written if name in self._strangers and self._counterparts[name]]
+        guessed = [name for name in written if name in self._separate and self._counterparts[name]]
         if not guessed:
             return []
         return [f"Each target changes variables of its own, taken for counterparts: {listed(guessed)}."]
 
-    def _feeds_after(self, feeds: Arrays) -> Arrays:
-        return self.after.given | {name: feeds[source] for name, source in self._sources.items()}
+    def rerun(self, run: Run) -> Arrays:
+        """What the first target gives on a run's feeds and overrides."""
+        new = self.before.run(run.feeds, run.overrides)
+        new.gradients = None if run.gradients is None else self.before.gradients(run.feeds)
+        return new.results
 
-    def run_after(self, feeds: Arrays, start: Start | None = None) -> Run | str:
-        """What the second target gives on the first one's inputs and state, or why it fails."""
+    def run_after(self, run: Run) -> Run | str:
+        """What the second target gives in place of a run of the first, or why it fails."""
         if self._merged:
             return (
                 f"the second target's signatures feed {listed(self._merged)} by other keys than the first's"
             )
+        feeds = self.after.given | {name: run.feeds[source] for name, source in self._sources.items()}
         try:
-            start = {self._variables.get(name, name): value for name, value in (start or {}).items()}
-            return Run.of(self.after, self._feeds_after(feeds), start)
+            new = self.after.run(feeds, {self._variables.get(n, n): v for n, v in run.overrides.items()})
+            new.gradients = None if run.gradients is None else self.after.gradients(feeds)
         except TargetError as error:
             return f"only the second target fails. {error}"
+        return new
 
-    def gradients_after(self, feeds: Arrays) -> Gradients | str:
-        try:
-            return self.after.gradients(self._feeds_after(feeds))
-        except TargetError as error:
-            return f"only the second target fails. {error}"
-
-    def values(self, old: Run, new: Run | str) -> list[Result]:
-        """The outputs, the variables that either target changes, and what else either does."""
+    def results(self, old: Run, new: Run | str, one_sided: bool = True) -> list[Result]:
+        """All that either run gave. Unless `one_sided`, a variable counts only if both changed it."""
         if isinstance(new, str):
-            outputs = old.outputs or {"output": np.zeros(())}
-            return [Result(name, value, new, self._output(name, old)) for name, value in outputs.items()]
+            return [Result(name, value, new) for name, value in (old.outputs or {"output": _NOTHING}).items()]
         keyed = self._by_key(self.before.output_keys, self.after.output_keys)
         keyed += [(name, _as_exported(name)) for name in old.outputs if name not in new.outputs]
         keyed = [(ours, theirs) for ours, theirs in keyed if ours in old.outputs and theirs in new.outputs]
-        self._outputs = self._paired(old.outputs, new.outputs, keyed, by_origin=False)
-        self._positions = {name: position for position, name in enumerate(old.outputs)}
+        names = self._paired(old.outputs, new.outputs, keyed, by_origin=False)
         if len(new.outputs) > len(old.outputs):
-            added = [name for name in new.outputs if name not in self._outputs.values()]
-            self.notes.append(f"Only the second target has {listed(added)}.")
-        results = []
-        for name, value in old.outputs.items():
-            after = (
-                new.outputs[self._outputs[name]] if name in self._outputs else "the second target lacks it"
-            )
-            results.append(
-                Result(name, value, after, self._output(name, old), position=self._positions[name])
-            )
-        return [*results, *self._updates(old, new), *self._effects(old, new)]
-
-    def _effects(self, old: Run, new: Run) -> Iterator[Result]:
-        for name, value in (new.effects | old.effects).items():
-            after: np.ndarray | str
-            if name not in old.effects or name not in new.effects:
-                if name.endswith(f": {ADDRESS}"):  # A stored target's resources have none.
-                    continue
-                after = f"only the {'first' if name in old.effects else 'second'} target does this"
-            elif name.endswith(f": {ADDRESS}") and value != new.effects[name]:
-                after = "each target does this to another object"
-            elif name.endswith(f": {CALLEE}") and value != new.effects[name]:
-                after = "each target calls another Python function, and a check runs neither"
-            else:
-                after = new.effects[name]
-            yield Result(name, value, after, self._effect(name, old, value))
+            added = [name for name in new.outputs if name not in names.values()]
+            self.notes.remarks.append(f"Only the second target has {listed(added)}.")
+        outputs = [
+            Result(name, value, new.outputs[names[name]] if name in names else "the second target lacks it")
+            for name, value in old.outputs.items()
+        ]
+        updates = [each for each in self._updates(old, new) if one_sided or not isinstance(each.after, str)]
+        return [*outputs, *updates, *_effects(old, new), *self._gradients(old, new, names)]
 
     def _updates(self, old: Run, new: Run) -> Iterator[Result]:
         theirs = dict(new.updates)
         for name, value in old.updates.items():
-            counterpart = self._counterparts.get(name, name)
-            after = theirs.pop(counterpart or "", "only the first target changes it")
-            initial = old.initial[name]
-            yield Result(f"variable {name}", value, after, self._update(name, old, initial), initial)
+            after = theirs.pop(self._counterparts.get(name, name) or "", "only the first target changes it")
+            yield Result(f"variable {name}", value, after, old.initial[name])
         for name, value in theirs.items():
-            initial = new.initial[name]
-            problem = "only the second target changes it"
-            yield Result(f"variable {name}", value, problem, self._update(name, old, initial), initial)
+            yield Result(f"variable {name}", value, "only the second target changes it", new.initial[name])
 
-    def gradients(self, old: Gradients, new: Gradients | str) -> list[Result]:
-        """The gradients that either has, with zeros for one that is missing. Call `values` first."""
-        if isinstance(new, str):
-            return [Result("gradients", np.zeros(()), new, lambda feeds: np.zeros(()))]
-        outputs = {theirs: ours for ours, theirs in self._outputs.items()}
+    def _gradients(self, old: Run, new: Run, output_names: dict[str, str]) -> Iterator[Result]:
+        """The gradients that either run has, with zeros for one that the other lacks."""
+        if old.gradients is None or new.gradients is None:
+            return
+        outputs = {theirs: ours for ours, theirs in output_names.items()}
         sources = self._sources | {theirs: ours for ours, theirs in self._variables.items()}
-        new = {(outputs[y], sources[x]): v for (y, x), v in new.items() if y in outputs and x in sources}
+        theirs = {
+            (outputs[y], sources[x]): v
+            for (y, x), v in new.gradients.items()
+            if y in outputs and x in sources
+        }
         # A frozen copy has no variables to differentiate by.
         kept = {*self.before.inputs, *(self.before.variables if self.after.variables else ())}
-        results = []
-        for key in (key for key in old | new if key[1] in kept):
-            zeros = np.zeros_like(old[key] if key in old else new[key])
-            name = f"gradient of {key[0]} by {key[1]}"
-            values = old.get(key, zeros), new.get(key, zeros)
-            position = self._positions.get(key[0])
-            results.append(
-                Result(name, *values, self._gradient(key, zeros), position=position, source=key[1])
+        for key, value in (old.gradients | theirs).items():
+            if key[1] in kept:
+                before, after = (each.get(key, np.zeros_like(value)) for each in (old.gradients, theirs))
+                yield Result(Run.gradient_name(*key), before, after, is_gradient=True)
+
+
+def _effects(old: Run, new: Run) -> Iterator[Result]:
+    for name, identity in old.identities.items():
+        if new.identities.get(name, identity) != identity:  # A stored target's resources have no identity.
+            python = "calls another Python function, and a check runs neither"
+            yield Result(
+                name, _NOTHING, f"each target {python if 'PyFunc' in name else 'does this to another object'}"
             )
-        return results
-
-    def _output(self, name: str, old: Run) -> Callable[[Arrays], np.ndarray]:
-        return lambda feeds: self._rerun(feeds, old.start).outputs[name]
-
-    def _update(self, name: str, old: Run, initial: np.ndarray) -> Callable[[Arrays], np.ndarray]:
-        return lambda feeds: self._rerun(feeds, old.start).updates.get(name, initial)
-
-    def _effect(self, name: str, old: Run, value: np.ndarray) -> Callable[[Arrays], np.ndarray]:
-        return lambda feeds: self._rerun(feeds, old.start).effects.get(name, value)
-
-    def _gradient(self, key: tuple[str, str], zeros: np.ndarray) -> Callable[[Arrays], np.ndarray]:
-        return lambda feeds: self.before.gradients(feeds).get(key, zeros)
-
-    def _rerun(self, feeds: Arrays, start: Start) -> Run:
-        """Each output of a run asks for the same few further runs, so the last ones are remembered."""
-        for run in self._reruns:
-            starts_alike = run.start is start or not (run.start or start)
-            if starts_alike and all(np.array_equal(run.feeds[name], value) for name, value in feeds.items()):
-                return run
-        self._reruns = [*self._reruns[1 - _REMEMBERED_RUNS :], Run.of(self.before, feeds, start)]
-        return self._reruns[-1]
+    for name, value in old.effects.items():
+        yield Result(name, value, new.effects.get(name, "only the first target does this"))
+    for name in (name for name in new.effects if name not in old.effects):
+        yield Result(name, new.effects[name], "only the second target does this")
 
 
 def _as_exported(output: str) -> str:

@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections.abc import Mapping
-from typing import TypeAlias
 
 import numpy as np
 
+from metatf._text import Json, counted, listed, strict_json
 from metatf.errors import printable_lines
-from metatf.running.notes import listed
 from metatf.verification import comparison
 from metatf.verification.comparison import Comparison, Unchecked
-
-Json: TypeAlias = "bool | int | float | str | list[Json] | dict[str, Json] | None"
 
 _LISTED_VALUES = 64
 
@@ -56,20 +52,15 @@ class Verification:
     def as_dict(self) -> dict[str, Json]:
         """The report in values that JSON can hold. An input of over 64 elements has no `values`."""
 
-        def row(found: Comparison) -> dict[str, Json]:
-            fields = {key: _jsonable(value) for key, value in vars(found).items()}
-            return {"ok": found.ok, **fields}
+        def row(found: Comparison) -> Json:
+            return strict_json({"ok": found.ok, **vars(found)})
 
-        def described(value: np.ndarray) -> dict[str, Json]:
-            values = {"values": _jsonable(value)} if value.size <= _LISTED_VALUES else {}
-            return {"dtype": value.dtype.name, "shape": list(value.shape), **values}
+        def described(value: np.ndarray) -> Json:
+            values = {"values": value} if value.size <= _LISTED_VALUES else {}
+            return strict_json({"dtype": value.dtype.name, "shape": value.shape, **values})
 
         return {
-            "ok": self.ok,
-            "runs": self.runs,
-            "probes": self.probes,
-            "skipped": list(self.skipped),
-            "route": self.route,
+            **{key: strict_json(getattr(self, key)) for key in ("ok", "runs", "probes", "skipped", "route")},
             "worst": None if self.worst is None else row(self.worst),
             "inputs": {name: described(value) for name, value in self.inputs.items()},
             "outputs": list(map(row, self.outputs.values())),
@@ -95,29 +86,13 @@ class Verification:
     def _verdict(self) -> str:
         if self.worst is None:
             return "not ok: there is no output to compare"
-        count, effort = len(self.outputs), _counted(self.runs, "run")
+        count, effort = len(self.outputs), counted(self.runs, "run")
         if self.probes:
-            effort += f" and {_counted(self.probes, 'probe')}"
+            effort += f" and {counted(self.probes, 'probe')}"
         if self.ok:
-            verdict = f"ok: {_counted(count, 'output')} {'agrees' if count == 1 else 'agree'} in {effort}"
-            return f"{verdict}, with {_counted(len(self.doubts), 'doubt')}" if self.doubts else verdict
+            verdict = f"ok: {counted(count, 'output')} {'agrees' if count == 1 else 'agree'} in {effort}"
+            return f"{verdict}, with {counted(len(self.doubts), 'doubt')}" if self.doubts else verdict
         failed = [each for each in self.outputs.values() if not each.ok]
         if differing := sum(not isinstance(each, Unchecked) for each in failed):
             return f"not ok: {differing} of {count} outputs did not agree in {effort}"
         return f"not ok: {listed(each.name for each in failed)} could not be compared"
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
-
-
-def _jsonable(value: np.ndarray | np.generic | complex | str | bytes | list | tuple | None) -> Json:
-    """A number, string or nested list that strict JSON can hold. `nan` and `inf` become strings."""
-    value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
-    if isinstance(value, list | tuple):
-        return list(map(_jsonable, value))
-    if isinstance(value, bytes):
-        return value.decode(errors="backslashreplace")
-    if value is None or isinstance(value, int | str):
-        return value
-    return str(value) if isinstance(value, complex) or not math.isfinite(value) else float(value)

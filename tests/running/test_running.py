@@ -111,7 +111,7 @@ def test_variables_are_put_back_after_a_call_and_after_steps():
     module = Scale()
     with runner_for(module.grow, [1.0]) as runner:
         assert [runner()["output['w']"] for _ in range(2)] == [4, 4]
-        assert runner.updates == {"w": 4}
+        assert runner.run().updates == {"w": 4}
         runner.step()
         runner.step()
         assert module.w.numpy() == 5
@@ -150,16 +150,17 @@ def test_a_table_is_filled_before_it_is_read(graph):
 
 def test_a_saved_model_runs_each_signature_from_its_saved_values(saved):
     with runner_for(load(saved)) as runner:
-        values = runner({"by": 1.0, "x": X})
+        run = runner.run({"by": 1.0, "x": X})
+        values = run.outputs
         assert {name: value.tolist() for name, value in values.items()} == {"grow/w": 4, "times/y": [3, 6]}
-        assert runner.updates == {"grow/w": 4}
-        assert not runner.notes
+        assert run.updates == {"grow/w": 4}
+        assert not list(runner.notes)
 
 
 def test_feeds_choose_the_signature(saved):
     with runner_for(load(saved), [{"x": X}]) as runner:
         assert list(runner()) == ["times/y"]
-        assert "grow" in runner.notes[0]
+        assert "grow" in next(iter(runner.notes))
 
 
 def test_renamed_and_partitioned_variables_are_restored(tmp_path):
@@ -177,7 +178,7 @@ def test_a_damaged_checkpoint_is_an_error(tmp_path):
     tf.saved_model.save(module, str(tmp_path), module.times)
     (tmp_path / "variables" / "variables.index").write_bytes(b"damaged")
     with pytest.raises(TargetError, match="Cannot read the variables"):
-        runner_for(load(tmp_path))
+        outputs(load(tmp_path))
 
 
 def test_nothing_is_written_just_because_nothing_consumes_it(graph, tmp_path):
@@ -197,7 +198,7 @@ def test_nothing_is_written_just_because_nothing_consumes_it(graph, tmp_path):
         runner.step()
         assert runner()["y:0"] == 4
         assert "save/" in " ".join(runner.notes)
-        assert runner.effects[f"WriteFile '{tmp_path / 'hidden'}': contents"] == b"text"
+        assert runner.run().effects[f"WriteFile '{tmp_path / 'hidden'}': contents"] == b"text"
     assert not list(tmp_path.iterdir())
 
 

@@ -5,7 +5,7 @@ import tensorflow as tf
 
 from metatf import Rule, Trace, find, mt, optimize, profile, rewrite, var, verify
 from metatf.errors import RewriteWarning
-from metatf.verification.draws import with_fixed_draws
+from metatf.running.fixed_draws import with_fixed_draws
 from metatf.verification.verifying import quick_verify
 from tests.support import op_counts
 
@@ -67,10 +67,11 @@ def test_a_rule_that_is_wrong_in_one_place_goes_everywhere():
     assert found(ONES, -ONES, ONES)[1].numpy().tolist() == [3, 3, 3]
 
 
-def test_checking_adds_no_trace_to_the_original():
+def test_checking_adds_no_trace_to_either_function():
     function = two_traces(negated_twice)
-    assert optimize(function, [RIGHT], cost="ops", inputs=(ONES,)) is not function
-    assert function.experimental_get_tracing_count() == 2
+    found = optimize(function, [RIGHT], cost="ops", inputs=(ONES,))
+    assert found is not function and verify(function, found)
+    assert function.experimental_get_tracing_count() == found.experimental_get_tracing_count() == 2
 
 
 def test_a_trace_that_cannot_be_checked_is_not_passed_off_as_right():

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 from metatf import Trace, load, mt, optimize, save, summary
-from metatf.running import hosts, runner_for
+from metatf.running import runner_for, session_builders
 from tests.loaders import in_a_session, in_python
 from tests.support import op_counts, placeholder, run, v1
 
@@ -106,14 +106,14 @@ def test_a_saved_model_keeps_its_variables_and_both_loaders(tmp_path):
 
 
 def test_a_large_frozen_graph_is_checked_with_its_weights_in_variables(graph, monkeypatch):
-    monkeypatch.setattr(hosts, "_LARGE_MODEL_BYTES", 1)
-    monkeypatch.setattr(hosts, "_LARGE_CONSTANT_BYTES", A.nbytes)
+    monkeypatch.setattr(session_builders, "_LARGE_MODEL_BYTES", 1)
+    monkeypatch.setattr(session_builders, "_LARGE_CONSTANT_BYTES", A.nbytes)
     tf.identity(chain(tf.constant(A), placeholder(B.shape, "b"), placeholder(X.shape, "x")), "y")
     feeds = {"b:0": B, "x:0": X}
     fast = by_flops(graph.as_graph_def(), inputs=feeds)
     with runner_for(fast, [feeds], lean=True) as runner:
         assert_close(*runner().values(), WANTED)
-        assert "VarHandleOp" in {op.type for op in runner.host.graph.get_operations()}
+        assert "VarHandleOp" in {op.type for op in runner.program.get_operations()}
 
 
 def test_the_example_decides_an_open_size():

@@ -6,21 +6,22 @@ import dataclasses
 import math
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import cast
 
 import numpy as np
 import tensorflow as tf
 
 from metatf.errors import RewriteError
-from metatf.graph import TFlowMetaGraph
+from metatf.graph.targets.kinds import adapter_for
 from metatf.graph.targets.types import Target
-from metatf.meta.terms.core import Tensor
+from metatf.meta.terms.attrs import SHAPE_HINT
+from metatf.meta.terms.core import Op, Tensor, make_op
+from metatf.meta.terms.rebuilding import rebuilt
 from metatf.meta.terms.traversal import postorder
 from metatf.ops.examples import Shape, Unfit
+from metatf.ops.families import Elementwise
 from metatf.rewriting import Rule, Trace, rewrite
-from metatf.rewriting.rule import left_side
-from metatf.running.arrays import Argument
-from metatf.running.traces import graphs_of, results_of
-from metatf.verification.rule_check import variants
+from metatf.running import Argument
 from metatf.verification.rule_check.instances import Instantiation
 
 Example = Target | tuple[Argument, ...]
@@ -29,7 +30,8 @@ Example = Target | tuple[Argument, ...]
 _DTYPES = (tf.float32, tf.int32, tf.float64, tf.float16, tf.complex64, tf.int64, tf.uint8, tf.bool)
 _DTYPES += (tf.bfloat16, tf.int8, tf.int16)  # type: ignore[assignment]
 _ATTEMPTS = 800
-_WHOLE_GRAPHS = (TFlowMetaGraph, tf.Graph, tf.compat.v1.GraphDef, tf.compat.v1.MetaGraphDef)
+_VECTOR_LENGTH = 4096
+_TAKE_ANY_SHAPE = Elementwise.where(broadcasts=True) | {"Const", "Placeholder", "SelectV2"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,8 +40,6 @@ class Case:
 
     before: Target
     after: Target
-    terms: Sequence[Tensor] | None
-    """The first one's outputs, where they are all that it does."""
     shapes: Mapping[str, Shape] = dataclasses.field(default_factory=dict)
     """Full shapes for a generated graph's inputs, whose static shapes may say less."""
     args: Sequence[Argument] = ()
@@ -64,7 +64,7 @@ class Cases:
         self._dtypes = dtypes or _DTYPES
         self._cast_dtypes = dtypes or (*_DTYPES, tf.uint32)
         self._styles, self._seed = constant_styles, seed
-        self._fruitful: list[tf.DType] = []
+        self._fired_dtypes: list[tf.DType] = []
         self._has_needed_open_sizes = False
         """Whether the rule has fired on an instance only once its sizes were opened."""
         self._attempts = iter(range(_ATTEMPTS))
@@ -72,20 +72,17 @@ class Cases:
 
     def generated(self, count: int) -> list[Case]:
         """About `count` further instances that the rule changes, the plainest first."""
-        patterns = self.rule.pattern if isinstance(self.rule.pattern, tuple) else (self.rule.pattern,)
-        if self.rule.relation is not None and (side := left_side(self.rule.relation)) is not None:
-            patterns = (side,)
         cases: list[Case] = []
         for attempt in self._attempts:
             maker = self._maker(attempt)
             try:
-                outputs = maker.outputs(patterns)
+                outputs = maker.outputs(self.rule.searcher.outline, picks_types=not self.rule.examples)
             except (Unfit, RecursionError) as error:
                 self.unfit[str(error) if isinstance(error, Unfit) else "the pattern is too deep"] += 1
                 continue
             found = list(self._of_instance(outputs, maker))
-            if found and maker.dtype not in self._fruitful:
-                self._fruitful.append(maker.dtype)
+            if found and maker.dtype not in self._fired_dtypes:
+                self._fired_dtypes.append(maker.dtype)
             cases += found
             if len(cases) >= count:
                 break
@@ -95,8 +92,8 @@ class Cases:
         """First come scalars of each dtype, then matrices, then more of the dtypes that the rule takes."""
         dtypes = self._dtypes
         round_number = attempt // len(dtypes)
-        if round_number >= 4 and self._fruitful and attempt % 5:
-            dtypes = self._fruitful
+        if round_number >= 4 and self._fired_dtypes and attempt % 5:
+            dtypes = self._fired_dtypes
         if round_number == 0:
             dtype = dtypes[attempt]
         else:
@@ -112,12 +109,12 @@ class Cases:
         refusals, fired = len(self.refusals), self.fired
         yield from self.of_terms(outputs, maker.shapes)
         if len(self.refusals) > refusals:
-            # What is refused for its static shape goes through unnoticed when that shape is unknown.
-            yield from self.of_terms(variants.with_shapes(outputs, dict.fromkeys(maker.shapes)), maker.shapes)
+            # Try unknown shapes too: `rewrite` can no longer refuse a replacement for its static shape.
+            yield from self.of_terms(_with_shapes(outputs, dict.fromkeys(maker.shapes)), maker.shapes)
         wants_open_sizes = self.fired == fired and self._has_needed_open_sizes
         for _ in range(4 if wants_open_sizes else maker.random.random() < 0.5):
             has_declined = self.fired == fired
-            yield from self.of_terms(variants.with_shapes(outputs, maker.opened(maker.shapes)), maker.shapes)
+            yield from self.of_terms(_with_shapes(outputs, maker.opened(maker.shapes)), maker.shapes)
             self._has_needed_open_sizes |= has_declined and self.fired > fired
 
     def of_terms(self, outputs: Sequence[Tensor], shapes: Mapping[str, Shape]) -> Iterator[Case]:
@@ -127,7 +124,7 @@ class Cases:
             self._seen.add(key)
             before = outputs[0] if len(outputs) == 1 else tuple(outputs)
             if (after := self._rewritten(before)) is not None:
-                yield Case(before, after, outputs, shapes)
+                yield Case(before, after, shapes)
 
     def of_example(self, example: Example) -> Iterator[Case]:
         """A case for each graph of an example that the rule changes."""
@@ -139,15 +136,12 @@ class Cases:
             args = [tf.constant(arg) if isinstance(arg, np.ndarray) else arg for arg in args]
             example = function.get_concrete_function(*args)
             args = () if any(isinstance(arg, tf.TypeSpec) for arg in tf.nest.flatten(args)) else args
-        for target in graphs_of(example):
+        adapter = adapter_for(example)
+        for target in [example] if adapter.function is None else adapter.traces():
             if (after := self._rewritten(target)) is None:
                 self.missed_an_example = True
-                continue
-            terms = [] if isinstance(target, _WHOLE_GRAPHS) else results_of(target)
-            tensors = [term for term in terms if type(term) is Tensor]
-            yield Case(
-                target, after, tensors if len(tensors) == len(terms) else None, args=args, is_example=True
-            )
+            else:
+                yield Case(target, after, args=args, is_example=True)
 
     def _rewritten(self, target: Target) -> Target | None:
         trace = Trace()
@@ -165,9 +159,38 @@ class Cases:
 
     def _complexity(self, case: Case) -> tuple[int, ...]:
         """The main dtype goes first, then known shapes, then all-scalar inputs, then few elements."""
-        leaves = [op.outputs[0] for op in postorder(case.terms or ()) if not op.flat]
+        leaves = [op.outputs[0] for op in postorder(tf.nest.flatten(case.before)) if not op.flat]
         elements = sum(math.prod(case.shapes.get(t.op.name) or t.shape.dims or ()) for t in leaves)
         has_other_dtype = any(t.dtype != self._dtypes[0] for t in leaves if t.op.name in case.shapes)
         is_open = any(t.shape.dims is None or None in t.shape.dims for t in leaves)
         scalar_inputs = len(case.shapes) if elements == len(leaves) else 0
         return has_other_dtype or not case.shapes, is_open, -scalar_inputs, elements
+
+
+def over_vectors(case: Case) -> Case | None:
+    """If both graphs work element by element on scalars: the case on vectors, to try thousands in one run."""
+    if not case.shapes or any(case.shapes.values()):
+        return None
+    outputs = tf.nest.flatten([case.before, case.after])
+    if not all(op.type in _TAKE_ANY_SHAPE and op.outputs[0].shape.dims == () for op in postorder(outputs)):
+        return None
+    if not all(any(op.type == "Placeholder" for op in postorder([t])) for t in outputs):
+        return None  # A constant result would be a scalar beside a vector.
+    before, after = (
+        tf.nest.pack_sequence_as(nest, _with_shapes(tf.nest.flatten(nest), dict.fromkeys(case.shapes)))
+        for nest in (case.before, case.after)
+    )
+    return Case(before, after, dict.fromkeys(case.shapes, (_VECTOR_LENGTH,)))
+
+
+def _with_shapes(
+    outputs: Sequence[Tensor], shapes: Mapping[str, Sequence[int | None] | None]
+) -> list[Tensor]:
+    """A copy in which the named placeholders have other static shapes, and no op has a recorded shape."""
+
+    def changed(op: Op) -> Op:
+        changes = {"shape": tf.TensorShape(shapes[op.name])} if op.name in shapes else {}
+        node_def = op.node_def.replace(attr=op.node_def.attr.updated({**changes, SHAPE_HINT: None}))
+        return make_op(op.op_def, node_def, op.flat, op.control_inputs)
+
+    return cast(list[Tensor], rebuilt(outputs, change=changed))

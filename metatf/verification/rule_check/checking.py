@@ -11,15 +11,16 @@ import numpy as np
 import tensorflow as tf
 
 from metatf.errors import RewriteWarning, TargetError, TermError, printable, printable_lines
+from metatf.graph.targets.kinds import adapter_for
 from metatf.graph.targets.types import Target
+from metatf.meta.terms.printer import Printer
 from metatf.rewriting import Rule
 from metatf.rewriting.law import Law
 from metatf.verification import comparison
 from metatf.verification.comparison import Comparison, failure
 from metatf.verification.rule_check.cases import Case, Cases, Example
-from metatf.verification.rule_check.formulas import formula
-from metatf.verification.rule_check.judging import Judge
-from metatf.verification.rule_check.trials import Standard
+from metatf.verification.rule_check.counter_examples import outcome_of
+from metatf.verification.standards import Standard
 
 T = TypeVar("T")
 
@@ -38,9 +39,11 @@ class CounterExample:
     difference: Comparison
 
     def __repr__(self) -> str:
-        lines = [f"before: {formula(self.before)}"]
-        if self.after is not None:
-            lines.append(f"after:  {formula(self.after)}")
+        lines = [
+            f"{label} {', '.join(Printer(adapter_for(target).results()[:8]).lines())}"
+            for label, target in (("before:", self.before), ("after: ", self.after))
+            if target is not None
+        ]
         lines += [f"with {name} = {comparison.shown(value)}" for name, value in self.inputs.items()]
         return printable_lines([*lines, str(self.difference)])
 
@@ -137,13 +140,12 @@ def check_rule(
         raise TargetError(f"values is 'edge', 'ordinary' or 'positive', not {values!r}.")
     if reference not in (None, "float64"):
         raise TargetError(f"reference is 'float64' or None, not {reference!r}.")
-    comparison.check_tolerances(rtol=rtol, atol=atol)
-    standard = Standard(values, reference, rtol, atol, gradients)
+    standard = Standard(rtol, atol, gradients, values, reference)
     chosen_dtypes = None if dtypes is None else _dtypes(dtypes)
     examples = _as_list(examples)
     directions = [rule] if isinstance(rule, Rule) else rule.rules
     checks = [
-        _Check(Cases(each, chosen_dtypes, standard.constant_styles, seed), standard, seed)
+        _RuleTest(Cases(each, chosen_dtypes, standard.constant_styles, seed), standard, seed)
         for each in directions
     ]
     with warnings.catch_warnings():
@@ -158,7 +160,7 @@ def check_rule(
     return _both_directions(rule, [check.report() for check in checks])
 
 
-class _Check:
+class _RuleTest:
     """Judges the cases of one rule, until one goes wrong."""
 
     def __init__(self, cases: Cases, standard: Standard, seed: int) -> None:
@@ -189,19 +191,20 @@ class _Check:
 
     def judge(self, cases: Iterator[Case]) -> None:
         while self._found is None and self._cases.raised is None and (case := next(cases, None)):
-            rng = np.random.default_rng([self._seed, len(self.passed) + len(self._errors)])
-            with Judge(case, self._standard, rng) as judge:
-                difference = judge.counter_example()
-            self._notes += judge.notes
-            if difference is not None:
-                self._found = CounterExample(case.before, case.after, *difference)
-            elif judge.compared:
+            seed = self._seed * 2**16 + len(self.passed) + len(self._errors)
+            outcome = outcome_of(case, self._standard, seed)
+            self._notes += outcome.notes
+            if outcome.difference is not None:
+                self._found = CounterExample(case.before, case.after, *outcome.difference)
+            elif outcome.compared:
                 self.passed.append(case)
             else:
-                self._errors.append(judge.error or "")
+                self._errors.append(outcome.error)
                 if any(case is given for given in self._given):
                     self._missed += 1
-                    self._notes.append(f"An example was not compared. {judge.error or 'It is never finite.'}")
+                    self._notes.append(
+                        f"An example was not compared. {outcome.error or 'It is never finite.'}"
+                    )
 
     def report(self) -> RuleCheck:
         cases, found, notes = self._cases, self._found, list(dict.fromkeys(self._notes))
@@ -223,7 +226,7 @@ class _Check:
 
 
 def _is_wide(case: Case) -> bool:
-    return case.terms is not None and all(term.dtype == tf.float64 for term in case.terms)
+    return all(getattr(term, "dtype", None) == tf.float64 for term in adapter_for(case.before).results())
 
 
 def _both_directions(law: Law, reports: Sequence[RuleCheck]) -> RuleCheck:

@@ -25,7 +25,7 @@ from metatf.ops.sizes import Undecided
 from metatf.ops.synonyms import HINT_ATTRS, versions_of
 from metatf.rewriting.forms import AnyOf, Approx, Bind, Chain, Const, Form, OfType, ProductOf, Rest, SumOf
 from metatf.running.effects import changes_state, reaches_outside
-from metatf.verification.rule_check import trial_values
+from metatf.verification.values import draw_constant, draw_matrices
 
 T = TypeVar("T")
 
@@ -155,7 +155,7 @@ class Instantiation(Choices):
             leaf = constant(np.asarray(want.value, dtype.as_numpy_dtype))
         elif dtype != tf.string and (is_constant or want.style):
             style = want.style or self.random.choice(self.styles)
-            draw = trial_values.draw_matrices if want.is_invertible else trial_values.draw_constant
+            draw = draw_matrices if want.is_invertible else draw_constant
             leaf = constant(draw(dtype, want.shape, style, self.rng))
         else:
             name = str(getattr(key, "token", "_"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import collections
 import contextlib
 import dataclasses
@@ -11,38 +12,41 @@ import inspect
 import os
 import tempfile
 import warnings
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping, Sequence
 
+import numpy as np
 import tensorflow as tf
 import tensorflow.compat.v1 as v1
 from tensorflow.core.protobuf.saved_object_graph_pb2 import SavedObjectGraph
 
 from metatf import _tf
-from metatf.errors import RewriteWarning, SaveError, TargetError
+from metatf.errors import RewriteWarning, SaveError, SetupError, TargetError
 from metatf.graph.files.loading import folder_as_loaded
 from metatf.graph.files.saving import save
 from metatf.graph.targets.meta_graph import TFlowMetaGraph
+from metatf.graph.targets.saved_model.objects import function_names
 from metatf.meta.terms.core import Op
 from metatf.meta.terms.keys import identity_of
-from metatf.running.arrays import has_value
-from metatf.running.base import Feeds, LoadingError, loading, reported
+from metatf.running.arrays import Argument, has_value
+from metatf.running.choosing import needed_ops, plan_for_graph, runner_for
 from metatf.running.containment import contained
 from metatf.running.effects import leaves_a_trace
-from metatf.running.feeds import Feeding, called_ops
+from metatf.running.feeds import FeedPlan, called_ops, feeds_in
+from metatf.running.fixed_draws import with_fixed_draws
 from metatf.running.functions import EagerRunner, call_flat, without_grappler
-from metatf.running.hosts import Copy, Host, large_constants, variables_among
+from metatf.running.initialization import initialization_of, loader_ops
 from metatf.running.notes import Notes
-from metatf.running.outputs import Search, own_signatures, signature_tensors
-from metatf.running.runners import needed_ops
+from metatf.running.outputs import OpFinder, own_signatures
+from metatf.running.runner import Feeds, Runner, loading, reported
 from metatf.running.sandbox import Sandbox
+from metatf.running.session_builders import CopyBuilder, SessionBuilder, large_constants, variables_among
 from metatf.running.sessions import SessionRunner
-from metatf.running.state import loader_ops, start_of
 
 _LARGE_BYTES = 2**24
 
 
-class Folder(contextlib.ExitStack):
-    """Where a model is on disk. An edited one is saved to a temporary folder when that is first asked.
+class SavedModelFolder(contextlib.ExitStack):
+    """A SavedModel on disk. An edited model is saved to a temporary folder when it is first loaded.
 
     Attributes:
         model: The model that is there, which calls `sandbox` where the given one reaches outside.
@@ -57,18 +61,28 @@ class Folder(contextlib.ExitStack):
         self.loaded: dict[tuple[str, ...], tf.__internal__.tracking.Trackable] = {}
         self._path = folder_as_loaded(self.model)
 
+    def loaders(
+        self, graph: TFlowMetaGraph, optimize: bool, compared: Sequence[TFlowMetaGraph]
+    ) -> list[Loader]:
+        """The ways to load one of the model's meta graphs. Each of the `compared` graphs gets as many."""
+        kinds: list[type[Loader]] = [_SessionLoader, _PythonLoader]
+        if optimize and any(large_constants(each.ops) for each in compared):
+            kinds = [_PythonLoader if compared[0].shell.object_graph_def.nodes else _SessionLoader]
+            kinds = [_LeanLoader] if large_constants(graph.ops) else kinds
+        return [kind(self, graph, optimize) for kind in kinds]
+
     def path_for(self, graph: TFlowMetaGraph) -> str:
-        """The folder, from which to load one of the model's meta graphs."""
-        if culprit := next(filter(None, map(Search(leaves_a_trace), loader_ops(graph))), None):
-            raise LoadingError(f"Loading it would run {culprit}.")
+        """The folder's path, if loading this meta graph from it leaves no trace."""
+        if culprit := next(filter(None, map(OpFinder(leaves_a_trace), loader_ops(graph))), None):
+            raise SetupError(f"Loading it would run {culprit}.")
         if self._path is None:
             path = os.path.join(self.enter_context(tempfile.TemporaryDirectory(prefix="metatf-")), "model")
             try:
                 with warnings.catch_warnings():
-                    warnings.simplefilter("ignore", RewriteWarning)  # They are for the save that lasts.
+                    warnings.simplefilter("ignore", RewriteWarning)  # The user's own save will issue them.
                     save(self.model, path)
             except SaveError as error:
-                raise LoadingError(f"It cannot be saved: {error.__cause__ or error}") from error
+                raise SetupError(f"It cannot be saved: {error.__cause__ or error}") from error
             self._path = path
         return self._path
 
@@ -84,17 +98,60 @@ class Folder(contextlib.ExitStack):
             gc.collect()
 
 
-class SessionLoader(Host):
+class Loader(abc.ABC):
+    """One way to load a meta graph of a SavedModel. The runners that it gives share what it loads."""
+
+    name: str
+    """How a report names it."""
+
+    def __init__(self, folder: SavedModelFolder, graph: TFlowMetaGraph, optimize: bool) -> None:
+        self.folder, self.stored, self.optimize = folder, graph, optimize
+
+    def runners(self, args: Sequence[Argument], is_strict: bool) -> dict[str, Runner]:
+        """A runner for each signature: on the feeds if they cover its inputs, else on generated ones."""
+        plans = plan_for_graph(self.stored, (), Notes(), None, is_strict=False).by_entry()
+        plans |= plan_for_graph(self.stored, args, Notes(), None, is_strict=is_strict).by_entry()
+        return {key: self._with_copies(plan) for key, plan in plans.items()}
+
+    def runner(
+        self, args: Sequence[Argument], signature: str, is_strict: bool = False, like: Runner | None = None
+    ) -> Runner:
+        """A runner for one signature, which may be `ANY_ONE`."""
+        plan = plan_for_graph(self.stored, args, notes := Notes(), signature, is_strict=is_strict, like=like)
+        runner = self._with_copies(plan)
+        runner.notes.include(notes)
+        return runner
+
+    def _with_copies(self, plan: FeedPlan) -> Runner:
+        runner, (entry,) = self._runner(plan), plan.entries
+        runner.copy_with = functools.partial(runner_for, self.stored, signature=entry.name)
+        return runner
+
+    def functions(self) -> dict[str, SavedFunction]:
+        """The graphs that it offers beside the signatures, by their names in a report."""
+        return {}
+
+    @abc.abstractmethod
+    def _runner(self, plan: FeedPlan) -> Runner: ...
+
+    @abc.abstractmethod
+    def load(self) -> object: ...
+
+    @abc.abstractmethod
+    def close(self) -> None: ...
+
+
+class _SessionLoader(SessionBuilder, Loader):
     """The main graph in a session, as TensorFlow Serving and the C API run it."""
 
     name = "in a Session"
 
-    def __init__(self, folder: Folder, graph: TFlowMetaGraph, optimize: bool) -> None:
-        super().__init__(optimize)
-        self._folder, self.stored = folder, graph
+    def __init__(self, folder: SavedModelFolder, graph: TFlowMetaGraph, optimize: bool) -> None:
+        SessionBuilder.__init__(self, optimize)
+        Loader.__init__(self, folder, graph, optimize)
 
-    def runner(self, feeding: Feeding) -> SessionRunner:
-        runner = SessionRunner(feeding, self, self._folder.sandbox)
+    def _runner(self, plan: FeedPlan) -> Runner:
+        runner = SessionRunner(plan, self, self.folder.sandbox)
         runner.spare_variables = variables_among(self.stored.ops).keys()
         return runner
 
@@ -105,7 +162,7 @@ class SessionLoader(Host):
         return tf.Graph()
 
     def _start(self, session: v1.Session) -> None:
-        path = self._folder.path_for(self.stored)
+        path = self.folder.path_for(self.stored)
         with loading("load the model in a Session"):
             # The wrapper only logs that the loader is deprecated, which is nothing that the user can mend.
             inspect.unwrap(v1.saved_model.load)(session, list(self.stored.tags), path)
@@ -114,73 +171,64 @@ class SessionLoader(Host):
         was_open = self._session is not None
         super().close()
         if was_open:
-            self._folder.free_memory()
+            self.folder.free_memory()
 
 
-class LeanLoader(SessionLoader):
+class _LeanLoader(_SessionLoader):
     """For Grappler's run of a large frozen model: a copy with its weights in variables.
 
     Through TensorFlow's own loaders, Grappler would hold a dozen copies of them.
     """
 
-    @staticmethod
-    def suits(graph: TFlowMetaGraph) -> bool:
-        return bool(large_constants(graph.ops))
-
-    def runner(self, feeding: Feeding) -> SessionRunner:
-        start, versions = start_of(self.stored, Notes()), self.stored.shell.graph_def.versions
-        host = Copy(needed_ops(feeding, start, Notes()), start, versions, optimize=True, lean=True)
-        return SessionRunner(feeding, host, self._folder.sandbox)
+    def _runner(self, plan: FeedPlan) -> Runner:
+        start, versions = initialization_of(self.stored, Notes()), self.stored.shell.graph_def.versions
+        builder = CopyBuilder(needed_ops(plan, start, Notes()), start, versions, optimize=True, lean=True)
+        return SessionRunner(plan, builder, self.folder.sandbox)
 
 
 @dataclasses.dataclass(frozen=True)
 class SavedFunction:
     """One graph of a function that the loaded object offers."""
 
+    loader: _PythonLoader
     path: tuple[str, ...]
     """The attributes, keys and indices that lead to the function."""
     trace: int
     name: str
     """The name of its definition."""
-    specs: dict[str, tf.TypeSpec] | None
-    """Its arguments; `None` if it takes something that cannot be generated, such as a variable."""
     signature: bytes
     """What tells it from the function's other graphs."""
 
+    def runner(self, args: Sequence[Argument], draws_by_name: bool) -> Runner:
+        """A runner on those feeds that fit its arguments. Its random ops are as `with_fixed_draws` gives."""
+        return _SavedFunctionRunner(self, feeds_in(args), draws_by_name)
 
-class PythonLoader:
+
+class _PythonLoader(Loader):
     """The object that `tf.saved_model.load` gives."""
 
     name = "in tf.saved_model.load"
 
-    def __init__(self, folder: Folder, graph: TFlowMetaGraph, optimize: bool) -> None:
-        self._folder, self.stored, self.optimize = folder, graph, optimize
-        self.sandbox = folder.sandbox
-        self._tags = tuple(graph.tags)
-
-    def runner(self, feeding: Feeding) -> SignatureRunner:
-        return SignatureRunner(self, feeding)
+    def _runner(self, plan: FeedPlan) -> Runner:
+        return _SignatureRunner(self, plan)
 
     def load(self) -> tf.__internal__.tracking.Trackable:
-        loaded = self._folder.loaded
-        if self._tags not in loaded:
-            path = self._folder.path_for(self.stored)
-            is_plain = self._folder.is_large and not self.optimize  # Grappler would copy the weights.
+        loaded = self.folder.loaded
+        if self.stored.tags not in loaded:
+            path = self.folder.path_for(self.stored)
+            is_plain = self.folder.is_large and not self.optimize  # Grappler would copy the weights.
             options = without_grappler() if is_plain else contextlib.nullcontext()
             with loading("load the model with tf.saved_model.load"), options:
-                loaded[self._tags] = tf.saved_model.load(path, tags=list(self._tags))
-        return loaded[self._tags]
+                loaded[self.stored.tags] = tf.saved_model.load(path, tags=list(self.stored.tags))
+        return loaded[self.stored.tags]
 
     def close(self) -> None:
-        if self._tags in self._folder.loaded and self._folder.is_large:
-            del self._folder.loaded[self._tags]
-            self._folder.free_memory()
+        if self.stored.tags in self.folder.loaded and self.folder.is_large:
+            del self.folder.loaded[self.stored.tags]
+            self.folder.free_memory()
 
     def functions(self) -> dict[str, SavedFunction]:
-        """Each graph of each function but the signatures that have outputs, by a name for reports.
-
-        Those by which Keras rebuilds its layers do not count: they are parts of the model's own.
-        """
+        """Keras 2's functions for rebuilding its layers are left out: the model's own have the same ops."""
         objects, found, seen = self.stored.shell.object_graph_def, {}, set()
         own = self.stored.objects
         for path, names in _functions_in(objects, own_signatures(self.stored)):
@@ -189,13 +237,8 @@ class PythonLoader:
                     seen.add(name)
                     label = ".".join(path) + (f" (trace {trace + 1})" if len(names) > 1 else "")
                     signature = objects.concrete_functions[name].canonicalized_input_signature
-                    found[label] = SavedFunction(
-                        path,
-                        trace,
-                        name,
-                        _specs(objects, name),
-                        signature.SerializeToString(deterministic=True),
-                    )
+                    serialized = signature.SerializeToString(deterministic=True)
+                    found[label] = SavedFunction(self, path, trace, name, serialized)
         return found
 
 
@@ -208,13 +251,9 @@ def _functions_in(
     while pending and objects.nodes:
         index, path = pending.popleft()
         node = objects.nodes[index]
-        kind = node.WhichOneof("kind")
-        if kind == "function":
-            yield path, list(node.function.concrete_functions)
-        elif kind == "bare_concrete_function":
-            yield path, [node.bare_concrete_function.concrete_function_name]
-        # A resource's functions make, fill and destroy it, which is the loader's business.
-        elif kind == "user_object":
+        if names := function_names(node):
+            yield path, names
+        elif node.HasField("user_object"):  # Not a resource, whose functions only the loader calls.
             left_out = signatures if node.user_object.identifier == "signature_map" else ()
             for child in node.children:
                 if child.node_id not in seen and child.local_name not in left_out:
@@ -222,16 +261,14 @@ def _functions_in(
                     pending.append((child.node_id, (*path, child.local_name)))
 
 
-def _specs(objects: SavedObjectGraph, name: str) -> dict[str, tf.TypeSpec] | None:
+def _argument_specs(objects: SavedObjectGraph, name: str) -> dict[str, tf.TypeSpec]:
     signature = objects.concrete_functions[name].canonicalized_input_signature
-    try:
+    with loading("read its signature"):
         leaves = tf.nest.flatten(tf.__internal__.saved_model.decode_proto(signature))
-    except Exception:  # A damaged signature, or a type that is not registered here. The loader will say.
-        return None
     specs = [leaf for leaf in leaves if isinstance(leaf, tf.TypeSpec)]
     kinds = tf.TensorSpec, tf.RaggedTensorSpec, tf.SparseTensorSpec
     if not all(type(spec) in kinds and has_value(spec.dtype) for spec in specs):
-        return None
+        raise TargetError("it takes more than tensors")
     names = [getattr(spec, "name", None) or f"argument_{position}" for position, spec in enumerate(specs)]
     if len(set(names)) < len(names):
         names = [f"argument_{position}" for position in range(len(specs))]
@@ -240,9 +277,9 @@ def _specs(objects: SavedObjectGraph, name: str) -> dict[str, tf.TypeSpec] | Non
 
 class _LoadedRunner(EagerRunner):
     def __init__(
-        self, loader: PythonLoader, inputs: Mapping[str, tf.TensorSpec], given: Feeds, ops: list[Op]
+        self, loader: _PythonLoader, inputs: Mapping[str, tf.TensorSpec], given: Feeds, ops: list[Op]
     ) -> None:
-        super().__init__(inputs, given, ops, loader.optimize, loader.sandbox)
+        super().__init__(inputs, given, ops, loader.optimize, loader.folder.sandbox)
         self._loader = loader
 
     def _live_variables(self) -> dict[str, tf.Variable]:
@@ -253,31 +290,25 @@ class _LoadedRunner(EagerRunner):
         self._loader.close()
 
 
-class SignatureRunner(_LoadedRunner):
+class _SignatureRunner(_LoadedRunner):
     """Calls one signature by its keys. Inputs and outputs have the names that they have in a session."""
 
-    def __init__(self, loader: PythonLoader, feeding: Feeding) -> None:
-        super().__init__(loader, feeding.specs, feeding.given, feeding.ops_with_functions())
-        (entry,) = feeding.entries
-        self._key = entry.name
-        self.input_keys, self.output_keys = feeding.input_keys, feeding.output_keys
-        signature = loader.stored.signatures[entry.name]
-        names = {identity_of(tensor): name for name, tensor in entry.inputs.items()}
-        self.origins = {name: identity for identity, name in names.items()}
-        inputs = signature_tensors(loader.stored, signature.inputs)
-        self._input_names = {key: names[identity_of(tensor)] for key, tensor in inputs.items()}
-        self._prefix = entry.prefix
-        self._is_plain = inputs.keys() == signature.inputs.keys() and len(
-            set(self._input_names.values())
-        ) == len(names)
+    def __init__(self, loader: _PythonLoader, plan: FeedPlan) -> None:
+        super().__init__(loader, plan.specs, plan.given, plan.ops_with_functions())
+        (entry,) = plan.entries
+        self._key, self._prefix, self._input_names = entry.name, entry.prefix, entry.keys
+        self.input_keys, self.output_keys = plan.input_keys, plan.output_keys
+        self.origins = {name: identity_of(tensor) for name, tensor in entry.inputs.items()}
+        has_only_dense_inputs = entry.keys.keys() == loader.stored.signatures[entry.name].inputs.keys()
+        self._is_plain = has_only_dense_inputs and {*entry.keys.values()} == entry.inputs.keys()
 
     @property
     def program(self) -> _tf.ConcreteFunction:
         if not self._is_plain:
-            raise LoadingError("It is fed a sparse or ragged tensor, or one that is not in its signature.")
+            raise SetupError("It is fed a sparse or ragged tensor, or one that is not in its signature.")
         signatures = self._loader.load().signatures
         if self._key not in signatures:
-            raise LoadingError(f"tf.saved_model.load finds no signature {self._key!r}.")
+            raise SetupError(f"tf.saved_model.load finds no signature {self._key!r}.")
         return signatures[self._key]
 
     def _call(self, tensors: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
@@ -289,27 +320,27 @@ class SignatureRunner(_LoadedRunner):
             parts = tf.nest.flatten(result, expand_composites=True)
             for index, part in enumerate(parts):
                 if tf.is_tensor(part) and has_value(part.dtype):
-                    outputs[self._prefix + (key if len(parts) == 1 else f"{key}[{index}]")] = part
+                    outputs[self._prefix + (key if len(parts) == 1 else f"{key}/{index}")] = part
         return outputs
 
 
-class SavedFunctionRunner(_LoadedRunner):
+class _SavedFunctionRunner(_LoadedRunner):
     """Calls one graph of a saved function."""
 
-    def __init__(
-        self,
-        loader: PythonLoader,
-        function: SavedFunction,
-        given: Feeds,
-        prepare: Callable[[_tf.ConcreteFunction], _tf.ConcreteFunction],
-    ) -> None:
-        """`prepare` makes what runs of what was loaded."""
-        if function.specs is None:
-            raise TargetError("it takes more than tensors")
-        self._specs = function.specs
+    def __init__(self, function: SavedFunction, feeds: Feeds, draws_by_name: bool) -> None:
+        stored = function.loader.stored
+        self._specs = _argument_specs(stored.shell.object_graph_def, function.name)
         dense = {name: tf.TensorSpec(spec.shape, spec.dtype) for name, spec in self._specs.items()}
-        super().__init__(loader, dense, given, called_ops(loader.stored.functions, [function.name]))
-        self._function, self._prepare = function, functools.cache(prepare)
+        given = {
+            name: feeds[name]
+            for name, spec in self._specs.items()
+            if name in feeds
+            and type(spec) is tf.TensorSpec
+            and spec.shape.is_compatible_with(np.shape(feeds[name]))
+        }
+        super().__init__(function.loader, dense, given, called_ops(stored.functions, [function.name]))
+        self._function = function
+        self._prepare = functools.cache(functools.partial(with_fixed_draws, by_name=draws_by_name))
         self.origins = {name: ("argument", position) for position, name in enumerate(dense)}
 
     @property

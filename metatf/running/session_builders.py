@@ -1,4 +1,4 @@
-"""Hosts: a `tf.Graph` and a session in which terms run, made when first needed."""
+"""Builds the `tf.Graph` and the session in which terms run, when they are first needed."""
 
 from __future__ import annotations
 
@@ -6,9 +6,8 @@ import abc
 import dataclasses
 import math
 import zlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
-import numpy as np
 import tensorflow as tf
 import tensorflow.compat.v1 as v1
 from tensorflow.core.framework.graph_pb2 import GraphDef
@@ -22,19 +21,18 @@ from metatf.meta.convert.writing import Names
 from metatf.meta.facts import dims_of
 from metatf.meta.terms.core import Op, Value, make_tensor, op_of
 from metatf.ops import traits
-from metatf.running.arrays import Arrays, as_array, has_value
-from metatf.running.base import loading
+from metatf.running.arrays import Arrays, Contents, as_array, has_value, sorted_by_key
 from metatf.running.feeds import eager_value
-from metatf.running.outputs import Search
-from metatf.running.resources import Contents, in_order
-from metatf.running.samples import generator, sample
-from metatf.running.state import Start
+from metatf.running.initialization import Initialization
+from metatf.running.outputs import OpFinder
+from metatf.running.runner import loading
+from metatf.running.samples import Style, rng_for
 
 _LARGE_MODEL_BYTES, _LARGE_CONSTANT_BYTES = 2**27, 2**20
 
 
 @dataclasses.dataclass(frozen=True)
-class Access:
+class VariableAccess:
     """The nodes that read and set one variable."""
 
     source: tf.Tensor
@@ -43,17 +41,32 @@ class Access:
     assign: tf.Operation
 
 
-@dataclasses.dataclass(frozen=True)
-class TableAccess:
-    """The nodes that read and set the keys and values of one table."""
+class SessionTable:
+    """The nodes that read and set the contents of one lookup table."""
 
-    read: tuple[tf.Tensor, ...]
-    contents: tuple[tf.Tensor, ...]
-    assign: tf.Operation
+    def __init__(self, builder: SessionBuilder, table: Op) -> None:
+        self._builder, handle = builder, builder.get(make_tensor(table, 0))
+        key_dtype, value_dtype = (table.node_def.attr[key] for key in ("key_dtype", "value_dtype"))
+        with builder.graph.as_default(), builder.graph.name_scope("metatf/"):
+            self._keys, self._values = v1.placeholder(key_dtype), v1.placeholder(value_dtype)
+            self._export = tf.raw_ops.LookupTableExportV2(
+                table_handle=handle, Tkeys=key_dtype, Tvalues=value_dtype
+            )
+            self._import = tf.raw_ops.LookupTableImportV2(
+                table_handle=handle, keys=self._keys, values=self._values
+            )
+
+    def read(self) -> Contents:
+        return sorted_by_key(*self._builder.session.run(self._export))
+
+    def write(self, contents: Contents) -> None:
+        # A dense table takes over the buffers that it is given, and then writes to them.
+        keys, values = (part.copy() for part in contents)
+        self._builder.session.run(self._import, {self._keys: keys, self._values: values})
 
 
-class Host(abc.ABC):
-    """It runs on any machine, and runs the graph as it is written unless `optimize`."""
+class SessionBuilder(abc.ABC):
+    """Its session ignores the devices that ops ask for, and uses Grappler only if `optimize`."""
 
     seeds_random_ops = False
 
@@ -61,10 +74,10 @@ class Host(abc.ABC):
         self._optimize = optimize
         self._graph: tf.Graph | None = None
         self._session: v1.Session | None = None
-        self._accesses: dict[int, Access] = {}
-        self._tables: dict[int, TableAccess] = {}
-        self.added: dict[Hashable, dict[tuple[str, str], tf.Tensor]] = {}
-        """Tensors that runners added to the graph, which go when it does."""
+        self._accesses: dict[int, VariableAccess] = {}
+        self._tables: dict[int, SessionTable] = {}
+        self.gradients: dict[int, dict[tuple[str, str], tf.Tensor]] = {}
+        """The gradients that runners added to the graph, by entry."""
 
     @abc.abstractmethod
     def _new_graph(self) -> tf.Graph: ...
@@ -104,7 +117,7 @@ class Host(abc.ABC):
         with loading(f"find {value.name}"):
             return self.graph.as_graph_element(value.name)
 
-    def access(self, variable: Op) -> Access:
+    def access(self, variable: Op) -> VariableAccess:
         if id(variable) not in self._accesses:
             source = self.get(make_tensor(variable, 0))
             dtype = source.op.get_attr("dtype")
@@ -115,7 +128,7 @@ class Host(abc.ABC):
                     assign = tf.raw_ops.AssignVariableOp(resource=source, value=value)
                 else:
                     read, assign = source, v1.assign(source, value, validate_shape=False).op
-            self._accesses[id(variable)] = Access(source, read, value, assign)
+            self._accesses[id(variable)] = VariableAccess(source, read, value, assign)
         return self._accesses[id(variable)]
 
     def assign(self, variables: dict[str, Op], values: Arrays) -> None:
@@ -125,32 +138,10 @@ class Host(abc.ABC):
         if feeds:
             self.session.run([access.assign for access in accesses.values()], feeds)
 
-    def table(self, table: Op) -> TableAccess:
+    def table(self, table: Op) -> SessionTable:
         if id(table) not in self._tables:
-            handle, attr = self.get(make_tensor(table, 0)), table.node_def.attr
-            with self.graph.as_default(), self.graph.name_scope("metatf/"):
-                dtypes = attr["key_dtype"], attr["value_dtype"]
-                keys, values = map(v1.placeholder, dtypes)
-                self._tables[id(table)] = TableAccess(
-                    tuple(
-                        tf.raw_ops.LookupTableExportV2(
-                            table_handle=handle, Tkeys=dtypes[0], Tvalues=dtypes[1]
-                        )
-                    ),
-                    (keys, values),
-                    tf.raw_ops.LookupTableImportV2(table_handle=handle, keys=keys, values=values),
-                )
+            self._tables[id(table)] = SessionTable(self, table)
         return self._tables[id(table)]
-
-    def read_table(self, table: Op) -> Contents:
-        return in_order(*self.session.run(self.table(table).read))
-
-    def fill_table(self, table: Op, contents: Sequence[np.ndarray]) -> None:
-        access = self.table(table)
-        # A dense table takes over the buffers that it is given, and then writes to them.
-        self.session.run(
-            access.assign, {t: part.copy() for t, part in zip(access.contents, contents, strict=True)}
-        )
 
     def restart(self) -> None:
         """End the session, so that the next run starts as the first did."""
@@ -160,17 +151,17 @@ class Host(abc.ABC):
 
     def close(self) -> None:
         self.restart()
-        self._graph, self._accesses, self._tables, self.added = None, {}, {}, {}
+        self._graph, self._accesses, self._tables, self.gradients = None, {}, {}, {}
 
 
-class _Initializing(Host):
-    """A host that seeds random ops and sets variables itself, and runs no op of a saver for it."""
+class _InitializingBuilder(SessionBuilder):
+    """Seeds random ops, and sets variables and tables without running the graph's saver."""
 
     seeds_random_ops = True
 
-    def __init__(self, ops: list[Op], start: Start, optimize: bool) -> None:
+    def __init__(self, ops: list[Op], start: Initialization, optimize: bool) -> None:
         super().__init__(optimize)
-        self._ops, self._state = ops, start
+        self._ops, self._initialization = ops, start
 
     def _seed(self, operations: Sequence[tf.Operation]) -> None:
         for operation in operations:
@@ -180,32 +171,33 @@ class _Initializing(Host):
                 _tf.set_attr(operation, "seed", v1.AttrValue(i=1 + zlib.crc32(operation.name.encode())))
 
     def _start(self, session: v1.Session) -> None:
-        start, variables = self._state, variables_among(self._ops)
+        start, variables = self._initialization, variables_among(self._ops)
         needed = set(map(id, self._ops))
         with loading("initialize the graph"):
             for op in variables.values():  # Adding nodes after a run would copy the graph each time.
                 self.access(op)
             assets = {self.get(tensor): path for tensor, path in start.assets if id(op_of(tensor)) in needed}
             initializers = self._assign_variables(variables, has_assets=bool(assets))
-            reads = Search(lambda op_type, _: op_type in traits.VARIABLES)
+            reads = OpFinder(lambda op_type, _: op_type in traits.VARIABLES)
             if independent := [self.get(op) for op in initializers if not reads(op.flat[1])]:
                 session.run(independent, assets)
-            # Those that read other variables go one at a time, in the order of their dependencies.
+            # Initializers that read other variables run one at a time, in dependency order.
             dependent = {id(op) for op in initializers if reads(op.flat[1])}
             for op in (*(op for op in self._ops if id(op) in dependent), *start.setup):
                 session.run(self.get(op), assets)
             for op in self._ops:
                 if id(op) in start.tables:
-                    self.fill_table(op, [part.read() for part in start.tables[id(op)]])
+                    keys, values = start.tables[id(op)]
+                    self.table(op).write((keys.read(), values.read()))
 
     def _assign_variables(self, variables: dict[str, Op], has_assets: bool) -> list[Op]:
         """Set the variables whose values are known or must be made up. Return the others' initializers."""
-        needs_feed = Search(lambda op_type, _: op_type == "Placeholder")
+        needs_feed = OpFinder(lambda op_type, _: op_type == "Placeholder")
         values, initializers = {}, []
         for name, op in variables.items():
-            initializer = self._state.initializers.get(id(op))
-            if id(op) in self._state.saved:
-                values[name] = self._state.saved[id(op)].read()
+            initializer = self._initialization.initializers.get(id(op))
+            if id(op) in self._initialization.saved:
+                values[name] = self._initialization.saved[id(op)].read()
             elif isinstance(outer := eager_value(op), tf.Variable):
                 values[name] = as_array(outer)
             elif initializer is not None and (has_assets or not needs_feed(initializer)):
@@ -213,16 +205,21 @@ class _Initializing(Host):
             else:
                 access = self.access(op)
                 shape = tuple(abs(dim.size) for dim in access.source.op.get_attr("shape").dim)
-                values[name] = sample(access.value.dtype, shape, generator(name))
+                values[name] = Style().draw(access.value.dtype, shape, rng_for(name))
         self.assign(variables, values)
         return initializers
 
 
-class Copy(_Initializing):
-    """A copy of just the ops that a run needs."""
+class CopyBuilder(_InitializingBuilder):
+    """Copies just the ops that a run needs. If `lean` or not `optimize`, large weights become variables."""
 
     def __init__(
-        self, ops: list[Op], start: Start, versions: VersionDef | None, optimize: bool, lean: bool = False
+        self,
+        ops: list[Op],
+        start: Initialization,
+        versions: VersionDef | None,
+        optimize: bool,
+        lean: bool = False,
     ) -> None:
         super().__init__(ops, start, optimize)
         self._versions = versions
@@ -290,15 +287,15 @@ def _stand_in(op: Op) -> tf.Tensor | None:
             raise TargetError("These tensors use an eager table or dataset. Pass their function.")
         return tf.constant(outer.numpy(), name="metatf/captured")
     if op.type == "Placeholder" and op.shapes == (None,) and not op.control_inputs:
-        # An old producer's scalar, which means any shape, even where its version is lost.
+        # In an old graph, a scalar placeholder takes any shape. The copy may lack the version that says so.
         return v1.placeholder(op.outputs[0].dtype, name=op.name)
     return None
 
 
-class Imported(_Initializing):
-    """A whole stored graph, as TensorFlow's importer reads it."""
+class ImportBuilder(_InitializingBuilder):
+    """Passes a whole stored graph through TensorFlow's importer."""
 
-    def __init__(self, stored: GraphDef | TFlowMetaGraph, ops: list[Op], start: Start) -> None:
+    def __init__(self, stored: GraphDef | TFlowMetaGraph, ops: list[Op], start: Initialization) -> None:
         super().__init__(ops, start, optimize=False)
         self._stored = stored
 

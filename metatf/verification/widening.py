@@ -1,0 +1,124 @@
+"""`Reference`: what two programs give when their arithmetic is done in a wider dtype.
+
+Inputs, variables, calls, casts and effects keep their dtypes, so a widened copy runs just as the original
+does, under the same names. Its results are rounded once, at the end.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from typing import TypeVar
+
+import numpy as np
+import tensorflow as tf
+
+from metatf.errors import TargetError
+from metatf.graph.program.body import Body, Editor, tidied
+from metatf.graph.targets.kinds import map_bodies
+from metatf.meta import mt
+from metatf.meta.terms.attrs import SHAPE_HINT
+from metatf.meta.terms.core import Op, Tensor, make_op
+from metatf.meta.terms.keys import Identity, identity_of
+from metatf.meta.terms.types import Attr
+from metatf.running import Arrays, Run, Runner
+from metatf.verification.comparison import epsilon
+from metatf.verification.pairing import Pair
+
+SomeTarget = TypeVar("SomeTarget")
+
+_WIDER = {
+    tf.float16: tf.float32,
+    tf.bfloat16: tf.float32,
+    tf.float32: tf.float64,
+    tf.complex64: tf.complex128,
+}
+_MOST_WEIGHTS = 2**22
+"""A larger model has no reference, which would hold its weights again at twice their size."""
+
+
+class Reference(contextlib.ExitStack):
+    """The widened copies of a pair. Each is built when it is first asked for."""
+
+    def __init__(self, pair: Pair) -> None:
+        super().__init__()
+        self._pair, self._copy = pair, functools.cache(self._new_copy)
+
+    def results(self, runner: Runner, run: Run, seed: int | None = None) -> Arrays:
+        """What one of the pair's runners gives in place of the first one's `run`; nothing if it cannot tell.
+
+        With a `seed`, its constants are moved by as much as they may have been rounded.
+        """
+        copy = self._copy(runner, seed)
+        results = copy.results(run, copy.run_after(run)) if copy else ()
+        return {each.name: each.after for each in results if not isinstance(each.after, str)}
+
+    def _new_copy(self, runner: Runner, seed: int | None) -> Pair | None:
+        if runner.copy_with is None or sum(map(_weight_count, runner.ops)) > _MOST_WEIGHTS:
+            return None
+        with contextlib.suppress(TargetError):
+            copy = self.enter_context(
+                runner.copy_with(optimize=False, edit=functools.partial(widened, seed=seed))
+            )
+            return Pair(self._pair.before, copy, self._pair.by_keyword and runner is self._pair.after)
+        return None
+
+
+def _weight_count(op: Op) -> int:
+    holds_weights = op.type in ("Const", "ReadVariableOp", "VariableV2")
+    dims = (
+        op.outputs[0].shape.dims if holds_weights else op.type == "VarHandleOp" and op.node_def.attr["shape"]
+    )
+    return math.prod(size or 1 for size in dims or ())
+
+
+def widened(target: SomeTarget, seed: int | None = None) -> SomeTarget:
+    """A copy in which each op that only computes does so in the next wider dtype, if it has that."""
+    rng = None if seed is None else np.random.default_rng(seed)
+    return map_bodies(target, functools.partial(_widened_body, rng=rng))
+
+
+def _widened_body(body: Body, rng: np.random.Generator | None) -> Body:
+    editor = Editor()
+    unrounded: dict[Identity, Tensor] = {}
+
+    def operand(tensor: Tensor, dtype: tf.DType | None) -> Tensor:
+        return tensor if dtype is None else unrounded.get(identity_of(tensor)) or mt.Cast(tensor, DstT=dtype)
+
+    for old in body.ops:
+        op = editor.rebuild(old)
+        if changes := _wider_attrs(op, rng):
+            arguments = zip(op.op_def.schema.inputs, op.inputs, strict=True)
+            flat = [
+                operand(t, changes.get(a.type_attr)) for a, each in arguments for t in tf.nest.flatten(each)
+            ]
+            node_def = op.node_def.replace(
+                name=None, attr=op.node_def.attr.updated(changes | {SHAPE_HINT: None})
+            )
+            for index, wide in enumerate(
+                make_op(op.op_def, node_def, tuple(flat), op.control_inputs).outputs
+            ):
+                dtype = op.outputs[index].dtype
+                rounded = wide if wide.dtype == dtype else mt.Cast(wide, DstT=dtype)
+                unrounded |= {} if rounded is wide else {identity_of(rounded): wide}
+                editor.replace(old, index, rounded)
+    return tidied(body, editor.finish(body))
+
+
+def _wider_attrs(op: Op, rng: np.random.Generator | None) -> dict[str, Attr]:
+    """The attrs that make an op compute in a wider dtype; none if it must stay as it is."""
+    schema, attr = op.op_def.schema, op.node_def.attr
+    gives_numbers = all(t.dtype.is_numeric or t.dtype.is_bool for t in op.outputs) if schema.known else False
+    if not schema.pure or schema.may_call or not gives_numbers or op.type in ("Cast", "Bitcast"):
+        return {}
+    dtypes = {key: _WIDER.get(attr[key]) for key, kind in schema.kinds.items() if kind == "type"}
+    changes: dict[str, Attr] = {key: new for key, new in dtypes.items() if new and schema.allows(key, new)}
+    if op.type != "Const" or not changes:
+        # An op with no such operand, such as a seeded draw, would give other values in another dtype.
+        return {} if schema.inferred.isdisjoint(changes) else changes
+    value = attr["value"].astype(_WIDER[attr["dtype"]].as_numpy_dtype)
+    if rng is not None:
+        moved = value * (1 + epsilon(attr["value"]) / 2 * rng.choice([-1, 1], value.shape))
+        value = np.where(value == np.round(value), value, moved).astype(value.dtype)
+    return changes | {"value": value}
