@@ -62,7 +62,7 @@ def initialization_of(graph: TFlowMetaGraph, notes: Notes) -> Initialization:
         if variable.value is not None:
             start.saved[id(ops[name])] = variable.value
         for node in (f"{name}/Assign", *variable.nodes):
-            op = ops.get(node.removesuffix(":0"))
+            op = ops.get(node)
             if op is not None and op.type in ("Assign", "AssignVariableOp") and not outside(op):
                 start.initializers[id(op.flat[0].op)] = op
     for restorer in state.restorers:
