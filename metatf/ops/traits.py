@@ -9,31 +9,12 @@ import tensorflow as tf
 from tensorflow.core.framework.op_def_pb2 import OpDef
 
 from metatf import _tf
-from metatf.ops.synonyms import ALSO_COMMUTATIVE, HINT_ATTRS, versions_of  # noqa: F401
+from metatf.ops.synonyms import ALSO_COMMUTATIVE
 
 
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
-
-# Algebra.
-
-SUMS = _names("Add AddV2 AddN")
-
-# Shapes.
-
-SHAPE_PRESERVING = _names(
-    """Abs Acos Acosh Asin Asinh Atan Atanh Cast Ceil CheckNumerics ComplexAbs Conj Cos Cosh Digamma Elu
-    Erf Erfc Erfinv Exp Expm1 Floor Identity Imag Inv Invert IsFinite IsInf IsNan LeakyRelu Lgamma Log
-    Log1p LogicalNot Ndtri Neg OnesLike PreventGradient Real Reciprocal Relu Relu6 Rint Round Rsqrt Selu
-    Sigmoid Sign Sin Sinh Snapshot Softplus Softsign Sqrt Square StopGradient Tan Tanh ZerosLike"""
-)
-
-BROADCASTING = _names(
-    """Add AddV2 Atan2 BitwiseAnd BitwiseOr BitwiseXor Complex Div DivNoNan FloorDiv FloorMod Greater
-    Equal NotEqual GreaterEqual Less LessEqual LogicalAnd LogicalOr Maximum Minimum Mod Mul MulNoNan
-    Pow RealDiv SelectV2 SquaredDifference Sub TruncateDiv TruncateMod Xdivy Xlog1py Xlogy"""
-)
 
 # Control flow.
 
@@ -135,7 +116,6 @@ class Traits:
     """It is stateful, and changes nothing."""
     is_flow: bool = False
     """It is a primitive of version 1 control flow."""
-    is_conditional: bool = False
 
 
 def of(name: str, op_def: OpDef | None) -> Traits:
@@ -156,7 +136,6 @@ def of(name: str, op_def: OpDef | None) -> Traits:
         is_table=name in TABLES,
         only_reads=name in READS,
         is_flow=name in FLOW,
-        is_conditional=name in CONDITIONALS,
     )
 
 

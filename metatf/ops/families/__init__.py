@@ -1,12 +1,12 @@
 """What is true of each op, by family: its shape, FLOPs, axes, linearity, kernels and test instances."""
 
 from metatf.ops.families import others  # noqa: F401 (it registers ops)
-from metatf.ops.families.base import UNDECIDED, Axes, Family, decode, op_flops
+from metatf.ops.families.base import UNDECIDED, Family, decode, op_flops
 from metatf.ops.families.contraction import Contraction, MatrixProduct
 from metatf.ops.families.creation import ShapeReader
 from metatf.ops.families.elementwise import BROADCASTING, SUMS, UNARY, Copy, Elementwise
-from metatf.ops.families.indexing import Computed, Gather, Index, Indexing, Slice, Split
-from metatf.ops.families.layout import Concat, Layout, Pad, Repeat, Reshape, Transpose
+from metatf.ops.families.indexing import Gather, Indexing, Slice
+from metatf.ops.families.layout import Concat, Pad, Repeat, Reshape, Transpose
 from metatf.ops.families.linear_algebra import DiagonalMatrix, DiagonalPart, Factorization
 from metatf.ops.families.normalization import BatchNorm, BiasAdd, PerChannel
 from metatf.ops.families.reduction import Reduction, Scan, Segments, Softmax
@@ -18,10 +18,8 @@ __all__ = [
     "SUMS",
     "UNARY",
     "UNDECIDED",
-    "Axes",
     "BatchNorm",
     "BiasAdd",
-    "Computed",
     "Concat",
     "Contraction",
     "Convolution",
@@ -32,9 +30,7 @@ __all__ = [
     "Factorization",
     "Family",
     "Gather",
-    "Index",
     "Indexing",
-    "Layout",
     "MatrixProduct",
     "OpTypes",
     "Pad",
@@ -49,7 +45,6 @@ __all__ = [
     "ShapeReader",
     "Slice",
     "Softmax",
-    "Split",
     "Transpose",
     "TransposedConvolution",
     "Window",
