@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from typing import cast
 
 import tensorflow as tf
 
@@ -63,7 +64,7 @@ def profile(
     labels = {key: checked_label(label) for key, label in (labels or {}).items()}
     if is_python_function(target):
         with contextlib.nullcontext() if optimize else without_grappler():
-            return _profile_eagerly(functools.partial(target, *args), labels, runs)
+            return _profile_eagerly(functools.partial(cast(Callable, target), *args), labels, runs)
     with contextlib.ExitStack() as stack:
         signature = signature or ANY_ONE
         runner = stack.enter_context(
