@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Container, Iterator, Mapping
 
 from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.protobuf.saved_object_graph_pb2 import SavedObject, SavedObjectGraph
@@ -115,8 +115,10 @@ class Objects:
         bound = {at for name in self.signature_functions for at in self.bound_inputs(name)}
         served = {at for at in bound if nodes[at].HasField("variable")}
         return {
-            name: Export(path, self.aliases.get(name), not served.isdisjoint(self.bound_inputs(name)))
-            for path, node in reversed(list(self._offered()))  # so that the shortest path stays
+            name: Export(
+                ".".join(path), self.aliases.get(name), not served.isdisjoint(self.bound_inputs(name))
+            )
+            for path, node in reversed(list(self.offered()))  # so that the shortest path stays
             for name in function_names(node)
         }
 
@@ -145,7 +147,7 @@ class Objects:
 
     def is_for_training(self, name: str) -> bool:
         """Whether a trace is for `training=True`, in a function that has other traces."""
-        node = next(node for _, node in self._offered() if name in function_names(node))
+        node = next(node for _, node in self.offered() if name in function_names(node))
         if len(function_names(node)) < 2 or "train" not in str(node.function.function_spec.fullargspec):
             return False
         args, kwargs = self.graph.concrete_functions[name].canonicalized_input_signature.tuple_value.values
@@ -163,24 +165,31 @@ class Objects:
         maps = [nodes[c.node_id] for root in nodes[:1] for c in root.children if c.local_name == SIGNATURES]
         return [name for each in maps for c in each.children for name in function_names(nodes[c.node_id])]
 
-    def _offered(self) -> Iterator[tuple[str, SavedObject]]:
-        """Each function that a user can reach, with its path, but for signatures and those of resources."""
-        pending, seen = [("", 0)] if self.graph.nodes else [], {0}
+    def offered(
+        self, signatures: Container[str] | None = None
+    ) -> Iterator[tuple[tuple[str, ...], SavedObject]]:
+        """Each function that a user can reach, after the attributes that lead to it, shortest first.
+
+        It leaves out the functions of resources, and the `signatures`: by default, all of them.
+        """
+        nodes, seen = self.graph.nodes, {0}
+        pending: list[tuple[tuple[str, ...], int]] = [((), 0)] if nodes else []
         for path, at in pending:
-            node = self.graph.nodes[at]
-            if function_names(node):
-                yield path[1:], node
-            elif not node.HasField("resource") and path != f".{SIGNATURES}":
-                count = len(self.graph.nodes)
-                children = [c for c in node.children if c.node_id not in seen and c.node_id < count]
+            if function_names(nodes[at]):
+                yield path, nodes[at]
+            elif not nodes[at].HasField("resource"):
+                children = [c for c in nodes[at].children if c.node_id not in seen and c.node_id < len(nodes)]
+                if path == (SIGNATURES,):
+                    known = {c.local_name for c in children} if signatures is None else signatures
+                    children = [c for c in children if c.local_name not in known]
                 seen.update(child.node_id for child in children)
-                pending += [(f"{path}.{child.local_name}", child.node_id) for child in children]
+                pending += [((*path, child.local_name), child.node_id) for child in children]
 
     @functools.cached_property
     def aliases(self) -> dict[str, Alias]:
         """The saved functions that only wrap what a signature calls, or that were derived from one."""
         found: dict[str, Alias] = {}
-        offered = {name for _, node in self._offered() for name in function_names(node)}
+        offered = {name for _, node in self.offered() for name in function_names(node)}
         for name in (name for name in offered if name.startswith(DERIVED) and name in self.functions):
             signature = self.functions[name].signature
             arguments = signature.input_arg[: len(signature.input_arg) - len(self.bound_inputs(name))]
