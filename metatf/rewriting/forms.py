@@ -92,6 +92,10 @@ class OfType(Form):
     kind = "of_type"
     types: Set[str]
 
+    @property
+    def args(self) -> tuple[str, ...]:
+        return tuple(sorted(self.types))
+
     def __hash__(self) -> int:
         return hash(self.kind)  # the set may grow
 
