@@ -1,6 +1,5 @@
 """Patterns, the matcher, the engine and traces."""
 
-import metatf.rewriting.rule  # noqa: F401 (to be deleted with that module)
 from metatf.rewriting.engine import rewrite
 from metatf.rewriting.explanation import explain
 from metatf.rewriting.guards import Decline

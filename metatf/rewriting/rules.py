@@ -141,9 +141,6 @@ class Rule:
             for match in filter(self.is_valid, self.searcher.matches(value, subject)):
                 yield from ((match, new) for (new,) in self.replacements(match))
 
-    # To be deleted with their last users: `rules/laws/two_way.py` and `verification/rule_check/cases.py`.
-    relation = property(lambda self: self.searcher)
-
     def __repr__(self) -> str:
         return f"Rule({self.name})"
 

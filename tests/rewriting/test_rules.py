@@ -8,8 +8,8 @@ import tensorflow as tf
 from kanren import run as solve
 
 from metatf import Decline, Law, Rule, TermError, Trace, explain, find, mt, prove, rewrite, rule, var
+from metatf.extend import Family
 from metatf.guards import guard, is_unshared
-from metatf.ops.families import Family
 from tests.support import op_counts, placeholder, run
 
 x, y = var("x"), var("y")
