@@ -56,11 +56,12 @@ def facts_of_outputs(root: Op) -> tuple[Facts, ...]:
     return root.facts
 
 
-def family_of(op: Op) -> Any:
-    """An op as its `Family` decodes it. The fields depend on the family, but all have the op's facts.
+def family_of(value: Value) -> Any:
+    """An op, or a tensor's op, as its `Family` decodes it. Which fields it has depends on the family.
 
     That infers those facts. To ask only about the op's type, use a family's `types`, or `Family.of`.
     """
+    op = op_of(value)
     family, found = Family.of(op.type), getattr(op, "family", None)
     if type(found) is not family:
         inputs, outputs = (list(map(facts_of, tensors)) for tensors in (op.flat, op.outputs))

@@ -26,6 +26,14 @@ Axes: TypeAlias = list[int | None]
 UNDECIDED = (Undecided, LookupError, TypeError, ValueError)
 """What a family raises when it cannot answer. All but the first come of damaged attrs or unknown ranks."""
 
+_KINDS: dict[str, tuple[Any, str]] = {
+    **dict.fromkeys(["shape", "flops", "axis_map"], (Callable, "a method")),
+    "example": (classmethod | staticmethod, "a classmethod, since it is called before the op exists"),
+    "flops_per_element": (int | float | None, "a number"),
+    "linear_in": (tuple, "a tuple of positions"),
+}
+"""What a subclass may override these with. A mistake in one would otherwise only leave ops unanswered."""
+
 _cpu_kernels = functools.cache(_tf.cpu_kernels)
 
 
@@ -101,8 +109,9 @@ class Family:
     # Registration
 
     def __init_subclass__(cls, ops: str | Iterable[str] | None = None) -> None:
-        if not isinstance(inspect.getattr_static(cls, "example"), classmethod | staticmethod):
-            raise TermError(f"{cls.__name__}.example is called before the op exists. Make it a classmethod.")
+        for name, (kind, description) in _KINDS.items():
+            if not isinstance(inspect.getattr_static(cls, name), kind):
+                raise TermError(f"{cls.__name__}.{name} must be {description}, not {getattr(cls, name)!r}.")
         cls.types = cls.where()
         if ops is not None:
             cls.register(ops)
@@ -234,10 +243,10 @@ class Family:
             axes = list(known(self.axis_map(axis % len(ranked(self.outputs[0])))))
             axes += [None] * (len(operands) - len(axes))
             for position, (own, sizes) in enumerate(zip(axes, operands, strict=True)):
-                if own is not None and sizes[own] != length:
+                if own is not None:
                     # An open size that is not known to be the result's may turn out to be 1, or may not.
-                    require(sizes[own] == 1)
-                    axes[position] = None
+                    require(sizes[own] in (length, 1))
+                    axes[position] = own % len(sizes) if sizes[own] == length else None
         except UNDECIDED:
             return None
         return axes

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter
+from typing import ClassVar
 
 import numpy as np
 
@@ -42,7 +43,7 @@ from metatf.ops.sizes import (
 class Layout(Family):
     """Ops that rearrange, repeat, join or pad the elements of their `data` operands."""
 
-    flops_per_element = 0
+    flops_per_element: ClassVar[float | None] = 0
     moves_elements = is_computable = True
 
 

@@ -130,6 +130,12 @@ def test_a_shape_that_has_none_for_an_open_size_makes_no_two_sizes_equal():
     assert sizes_of(mt.cross(a, a)) != sizes_of(mt.cross(b, b))
 
 
+def test_an_axis_may_be_counted_from_the_back():
+    Family.register("Cross", axis_map=lambda self, axis: [-2, -2] if axis == 1 else None)
+    a = mt.placeholder(tf.float32, [4, 4, 3])
+    assert family_of(mt.cross(a, a)).operand_axes(1) == [1, 1]
+
+
 MISTAKES = {
     "no op named 'Crosss'. Did you mean 'Cross'": lambda: Family.register("Cross Crosss"),
     r"Tanh is registered in Elementwise. Call Family.unregister\('Tanh'\)": lambda: Family.register("Tanh"),
@@ -138,7 +144,9 @@ MISTAKES = {
     "given by their types": lambda: Family.register(tf.linalg.cross),
     "RandomGammaGrad is not registered": lambda: Family.unregister("RandomGammaGrad"),
     "Timestamp is stateful": lambda: Elementwise.register("Timestamp"),
-    "Make it a classmethod": lambda: type("Cross", (Family,), {"example": lambda self, draft: None}),
+    "Family.shape must be a method": lambda: Family.register("Cross", shape=(8, 3)),
+    "linear_in must be a tuple": lambda: Family.register("Cross", linear_in=0),
+    "example must be a classmethod": lambda: type("Cross", (Family,), {"example": lambda self, draft: None}),
 }
 
 
