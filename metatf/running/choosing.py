@@ -129,8 +129,8 @@ def _trace_for(adapter: Adapter, args: Sequence[Argument], like: Runner | None) 
     if (function := adapter.function) is None:
         return adapter.traces()[0]
     # Use the other trace's exact specs. With other names, this would be a new trace that no search edited.
-    has_specs = like is not None and like.is_function and like.program.structured_input_signature is not None
-    specs = _tf.input_specs(like.program) if has_specs else None
+    other = like.program if like is not None and like.is_function else None
+    specs = None if other is None or other.structured_input_signature is None else _tf.input_specs(other)
     try:
         if args or function.input_signature is not None:
             return function.get_concrete_function(*args)

@@ -327,7 +327,7 @@ class _SignatureRunner(_LoadedRunner):
 class _SavedFunctionRunner(_LoadedRunner):
     """Calls one graph of a saved function."""
 
-    def __init__(self, function: SavedFunction, feeds: Feeds, draws_by_name: bool) -> None:
+    def __init__(self, function: SavedFunction, feeds: Mapping, draws_by_name: bool) -> None:
         stored = function.loader.stored
         self._specs = _argument_specs(stored.shell.object_graph_def, function.name)
         dense = {name: tf.TensorSpec(spec.shape, spec.dtype) for name, spec in self._specs.items()}

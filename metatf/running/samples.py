@@ -35,6 +35,7 @@ class Style(NamedTuple):
         if dtype == tf.string:
             return np.asarray(_WORDS[rng.integers(low, high, shape) % len(_WORDS)], object)
         signs = rng.choice([-1, 1], shape) if self.has_random_signs else 1
+        values: np.ndarray
         if dtype.is_bool:
             values = rng.random(shape) < 0.5
         elif dtype.is_unsigned or dtype.is_quantized:

@@ -105,8 +105,8 @@ def _difference(original: Target, candidate: Target, args: tuple[object, ...]) -
     before = adapter_for(original)
     traces = traces_for_both(before, adapter_for(candidate))
     checks: list[tuple[Target, tuple[object, ...]]] = [(original, args)]
-    if len(traces) > 1:
-        example = original.get_concrete_function(*args) if args else None
+    if before.function is not None and len(traces) > 1:
+        example = before.function.get_concrete_function(*args) if args else None
         checks = checks[: bool(args)] + [(trace, ()) for trace in traces if trace is not example]
     for graph, given in checks:
         try:

@@ -3,7 +3,7 @@
 An element may differ by the standard's tolerance, and by the first program's own rounding error. That error
 is measured only if it is needed: by nudging the inputs, and then against a `Reference`. A difference counts
 as rounding only if it vanishes in the reference. So a more accurate form passes, and a less accurate one
-does not. A more exact `Reference` can take the place of the present one with no change here.
+does not. For a model, rounding excuses no gross difference, since a model may round on purpose.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ import tensorflow as tf
 from metatf.errors import RunError
 from metatf.meta.terms.core import Op
 from metatf.meta.terms.dtypes import constant_value
-from metatf.ops.families import Elementwise
+from metatf.ops.families import SUMS, Copy, Elementwise
 from metatf.running import Arrays, Run
 from metatf.verification import values
 from metatf.verification.comparison import (
@@ -29,6 +29,7 @@ from metatf.verification.comparison import (
     default_rtol,
     epsilon,
     failure,
+    is_finite,
     is_inexact,
     magnitudes,
     typical_size,
@@ -48,11 +49,10 @@ _INSTANCE_TERMS = 36
 """How large the terms may be that cancel in a rule's instance: a product of two ordinary values."""
 
 _HAVE_POLES = Elementwise.where(has_pole=True)
-_NEVER_ROUND = (
-    Elementwise.where(rounds=True) | Elementwise.where(compares=True) | Elementwise.where(clips=True)
-)
-_NEVER_ROUND |= set("Abs Add AddV2 Cast Const Identity Mul Neg NoOp Placeholder".split())  # noqa: SIM905
-_NEVER_ROUND |= {"Relu", "Select", "SelectV2", "Sign", "StopGradient", "Sub"}
+_NEVER_ROUND = Elementwise.where(rounds=True) | Elementwise.where(compares=True)
+_NEVER_ROUND |= Elementwise.where(clips=True) | Copy.types | SUMS
+_NEVER_ROUND |= {"Abs", "Cast", "Const", "Mul", "Neg", "NoOp", "Placeholder", "Relu", "Select", "SelectV2"}
+_NEVER_ROUND |= {"Sign", "Sub"}
 
 
 class Comparator:
@@ -90,9 +90,8 @@ class Comparator:
             return True
         # `1 / (1 / x)` is finite at 0 only by way of an infinity, which an equal form need not survive.
         meets_a_pole = kind is Kind.TIE and any(op.type in _HAVE_POLES for op in self._pair.before.ops)
-        may_overflow = kind is Kind.OVERFLOW or (
-            standard.is_for_rules and (meets_a_pole or kind is Kind.SPECIAL)
-        )
+        is_near_a_pole = standard.is_for_rules and (meets_a_pole or kind is Kind.SPECIAL)
+        may_overflow = kind is Kind.OVERFLOW or is_near_a_pole
         is_alike = is_inexact(after) and after.shape == result.before.shape
         return np.isfinite(result.before) & (np.isfinite(after) if may_overflow and is_alike else True)
 
@@ -105,9 +104,8 @@ class Comparator:
         return 0 if kind.is_ordinary or (standard.rtol == 0 and not standard.atol) else _GROSS
 
     def _rtol(self, value: np.ndarray) -> float:
-        return max(
-            default_rtol(value) if self._standard.rtol is None else self._standard.rtol, self._least_rtol
-        )
+        rtol = self._standard.rtol
+        return max(default_rtol(value) if rtol is None else rtol, self._least_rtol)
 
     def _stated(self, value: np.ndarray) -> np.ndarray:
         """`atol + rtol * |value|`. By default, `atol` follows the size of ordinary values or of this one."""
@@ -166,10 +164,8 @@ class Comparator:
 
     def _usual_size(self, result: Result) -> np.ndarray:
         """Each element's largest magnitude on other inputs; the median if it can be 0, as after `Relu`."""
-        others = _values_of(result, self._on_neighbours)
-        sizes = [
-            magnitudes(np.where(np.isfinite(each), each, result.before)) for each in (result.before, *others)
-        ]
+        runs = result.before, *_values_of(result, self._on_neighbours)
+        sizes = [magnitudes(np.where(np.isfinite(each), each, result.before)) for each in runs]
         return np.where(np.min(sizes, axis=0) == 0, typical_size(result.before), np.max(sizes, axis=0))
 
     def _noise(self, result: Result) -> np.ndarray:
@@ -199,9 +195,7 @@ class Comparator:
             return found
         if self.trial.kind is not Kind.TIE:
             return Comparison(result.name, 0.0)
-        if _is_exact_on_round_numbers(self._pair.before.ops) and _is_exact_on_round_numbers(
-            self._pair.after.ops
-        ):
+        if all(_is_exact_on_round_numbers(each.ops) for each in (self._pair.before, self._pair.after)):
             return found
         doubt = "On round numbers they differ where the first target jumps"
         return Doubt(result.name, 0.0, problem=f"{doubt}, which rounding may or may not explain. {found}.")
@@ -210,9 +204,8 @@ class Comparator:
         """Whether integers, booleans or strings come from inputs so large that their last bits matter."""
         if self.trial.magnitude <= 1 or self.trial.kind is Kind.OVERFLOW:
             return self.trial.magnitude > 1
-        return any(
-            not np.array_equal(each.get(result.name), result.before) for each in self._on_nudged_inputs
-        )
+        others = (each.get(result.name, ()) for each in self._on_nudged_inputs)
+        return any(not np.array_equal(other, result.before) for other in others)
 
     def _against_reference(self, result: Result, after: np.ndarray) -> Comparison:
         """For a rule that claims to be more accurate, the reference takes the first program's place."""
@@ -238,15 +231,11 @@ class Comparator:
 
     def _at_extremes(self, result: Result) -> Comparison:
         """Without a reference, extreme inputs show only one fault: a `nan` gradient of finite values."""
-        outputs = [self._exact.get(name, np.nan) for name in self.trial.run.outputs]
         if not result.is_gradient and result.before.dtype == np.float32 and not self._exact:
             doubt = "Some instances cannot run in float64, and were tried on ordinary values only."
             return Doubt(result.name, 0.0, problem=doubt)
-        if (
-            result.is_gradient
-            and all(np.isfinite(each).all() for each in outputs)
-            and np.isnan(result.after).any()
-        ):
+        outputs = (self._exact.get(name, np.array(np.nan)) for name in self.trial.run.outputs)
+        if result.is_gradient and all(map(is_finite, outputs)) and np.isnan(result.after).any():
             return failure(result.name, "it is nan after")
         return Comparison(result.name, 0.0)
 
@@ -305,11 +294,8 @@ def _scaled(value: np.ndarray, factors: np.ndarray) -> np.ndarray:
 
 def _values_of(result: Result, runs: Iterable[Arrays]) -> list[np.ndarray]:
     """The result in each of some other runs that has it in the same shape."""
-    return [
-        run[result.name]
-        for run in runs
-        if result.name in run and run[result.name].shape == result.before.shape
-    ]
+    found = (run[result.name] for run in runs if result.name in run)
+    return [value for value in found if value.shape == result.before.shape]
 
 
 def _spread(value: np.ndarray, others: Iterable[np.ndarray]) -> np.ndarray:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import tensorflow as tf
@@ -79,8 +79,9 @@ class Planner(contextlib.ExitStack):
             yield from self._with_defaults_fed(tasks[0].pair)
             yield ExecutionPath(self._in_training(tasks[0].pair))
         stored = self._before.stored
-        has_signatures = self._are_whole_graphs and stored and own_signatures(stored)
-        if has_signatures and (steps := changes.changed_steps(stored, self._after.meta_graph())):
+        if not (self._are_whole_graphs and stored and own_signatures(stored)):
+            return
+        if steps := changes.changed_steps(stored, self._after.meta_graph()):
             name, pair = (
                 f"what no signature gives ({listed(steps, 3)})",
                 self._pairing(self._args, steps=steps),
@@ -133,7 +134,9 @@ class Planner(contextlib.ExitStack):
 
     def _folder(self, side: int) -> SavedModelFolder:
         if side not in self._folders:
-            self._folders[side] = self.enter_context(SavedModelFolder(self._models[side]))
+            self._folders[side] = self.enter_context(
+                SavedModelFolder(cast(TFlowMetaGraph, self._models[side]))
+            )
         return self._folders[side]
 
     def _extra(self, name: str, prefix: str, pair: Callable[[], Pair], is_needed: bool = True) -> list[Task]:

@@ -30,7 +30,7 @@ _MOST_INPUTS, _MOST_THRESHOLDS, _MOST_KEYS = 6, 12, 16
 _MOST_DOMAIN_ATTEMPTS, _MOST_DOMAIN_RUNS = 80, 3
 _MOST_RESULT_BYTES = 2**26
 """Each run's results are kept until the second program has run, so large ones get no probes."""
-_MOST_MODEL_ELEMENTS, _MOST_INSTANCE_ELEMENTS = 2**19, 330
+_MOST_ELEMENTS, _SMALL_ELEMENTS = 2**19, 100
 _INDEX_LIMITS = (2**16, 2**14, 2**12, 2**10, 2**8)
 _HALVES = (0.5, -0.5, 1.5, -1.5)
 _MAGNITUDES = (1e-5, 1e2, 1e5, 1e12)
@@ -192,7 +192,9 @@ class InputGenerator:
                 yield from self.probe(Kind.STATE, later.feeds, overrides=left)
 
     def _other_sizes(self) -> Iterator[Trial]:
-        most = _MOST_INSTANCE_ELEMENTS if self._standard.is_for_rules else _MOST_MODEL_ELEMENTS
+        # A rule's instance stays small, so that a counter-example does, and long sums do not overflow.
+        largest = max(map(math.prod, self._shapes.values()), default=0)
+        most = 3 * max(largest, _SMALL_ELEMENTS) if self._standard.is_for_rules else _MOST_ELEMENTS
         plainest, usual, _ = self._standard.run_styles
         variations, trials = list(self._runner.other_shapes(self._shapes, most)), []
         for shapes in variations:
@@ -206,7 +208,7 @@ class InputGenerator:
     def _ties(self) -> Iterator[Trial]:
         """Zeros; round numbers with the program's own constants; and halves, if either program rounds."""
         is_rule = self._standard.is_for_rules
-        names = self._inputs(lambda d: d.is_floating or d.is_complex or (is_rule and d.is_integer))
+        names = self._inputs(lambda d: d.is_floating or d.is_complex or (is_rule and d != tf.string))
         if not names:
             return
         own = [number for number in self._constants if 0.01 <= abs(number) <= 6][:4]
@@ -215,10 +217,10 @@ class InputGenerator:
         fewest = min(math.prod(self._shapes[name]) for name in names)
         # The elements of small inputs coincide only if they share a few numbers.
         few = [self._rng.choice(pool, 3).tolist() for _ in range(2 if fewest < 1000 else 0)]
-        for numbers in [[0], pool, *few] if self._standard.allows(0) else [pool, *few]:
-            yield from self.probe(
-                Kind.TIE, self._among(numbers, names) | self._matrices("unit", self._shapes)
-            )
+        zeros: list[list[float]] = [[0]] if self._standard.allows(0) else []
+        for numbers in *zeros, pool, *few:
+            changes = self._among(numbers, names) | self._matrices("unit", self._shapes)
+            yield from self.probe(Kind.TIE, changes)
         if any(op.type in _ROUND for op in self._both_ops):
             halves = list(filter(self._standard.allows, _HALVES))
             for shift in range(len(halves) if fewest < len(halves) else 1):
@@ -270,7 +272,7 @@ class InputGenerator:
 
     def _promised_range(self) -> Iterator[Trial]:
         """For a rule: values around its thresholds, and then as far as its promise goes."""
-        standard, names = self._standard, self._inputs(lambda dtype: dtype.is_numeric, may_be_large=True)
+        standard, names = self._standard, self._inputs(lambda dtype: dtype != tf.string, may_be_large=True)
         numbers = [n for n in self._thresholds if not isinstance(n, bytes) and n and standard.allows(n)]
         for number in numbers[:3] if names else ():
             around = [number, number * 2, number / 2, number + np.sign(number)]
@@ -287,11 +289,8 @@ class InputGenerator:
                 changes = self._ordinary("wide", self._shapes) | self._in_style("extreme", singles)
                 yield from self.probe(Kind.EXTREME, changes)
         elif floats and all(self._dtypes[name] == tf.float64 for name in floats):
-            changes = self._in_style("broad", floats)
-            is_positive = standard.values == "positive"
-            yield from self.probe(
-                Kind.OVERFLOW, {n: np.abs(v) if is_positive else v for n, v in changes.items()}
-            )
+            broad = self._in_style("broad", floats).items()
+            yield from self.probe(Kind.OVERFLOW, {n: v if standard.allows(-1) else abs(v) for n, v in broad})
 
     def _in_style(self, style: str, names: Sequence[str]) -> Arrays:
         shapes = {name: self._shapes[name] for name in names}
@@ -304,9 +303,8 @@ class InputGenerator:
         if not names or self._standard.atol is not None:
             return
         largest = float(min(self._dtypes[name].max for name in names))
-        magnitudes = (
-            _FLOAT16_MAGNITUDES if largest == float(tf.float16.max) else (*_MAGNITUDES, largest / 1e4)
-        )
+        is_float16 = largest == float(tf.float16.max)
+        magnitudes = _FLOAT16_MAGNITUDES if is_float16 else (*_MAGNITUDES, largest / 1e4)
         for magnitude in magnitudes:
             kind = Kind.OVERFLOW if magnitude > _MAGNITUDES[-1] else Kind.FAR
             mixed = self._drawn(Style((0.3 * magnitude, 3 * magnitude), has_random_signs=True), names)
@@ -323,11 +321,11 @@ class InputGenerator:
         """For a model: the upper half of each dtype's range, both its ends, and every order of magnitude."""
         names = self._inputs(lambda dtype: dtype.is_integer, may_be_large=True)
         for group in [[name] for name in names[:_MOST_INPUTS]] + [names] * (len(names) > 1):
-            upper, largest, least = {}, {}, {}
-            for name in group:
-                dtype, shape = self._dtypes[name], self._shapes[name]
+            dtypes, upper = {name: self._dtypes[name] for name in group}, Arrays()
+            for name, dtype in dtypes.items():
                 upper |= self._drawn(Style(integers=(dtype.max // 2, dtype.max)), [name])
-                largest[name], least[name] = np.full(shape, dtype.max), np.full(shape, dtype.min)
+            largest = {name: np.full(self._shapes[name], dtype.max) for name, dtype in dtypes.items()}
+            least = {name: np.full(self._shapes[name], dtype.min) for name, dtype in dtypes.items()}
             yield from self.probe(Kind.FAR, upper) or (self._large_indices(*group) if len(group) == 1 else [])
             for changes in largest, least, self._in_style("spread", group):
                 yield from self.probe(Kind.FAR, changes)

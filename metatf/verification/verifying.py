@@ -133,9 +133,11 @@ class _Findings:
             unsteady = weak_evidence.unsteady_outputs(runner, experiment.runs[0].run)
         except TargetError as error:
             self._errors += [] if task.is_extra else [error]
-            return self._miss(task, how, f"the first target fails ({str(error).rstrip('.')})")
+            self._miss(task, how, f"the first target fails ({str(error).rstrip('.')})")
+            return None
         if unsteady and task.is_extra:
-            return self._miss(task, "", "its results are random")
+            self._miss(task, "", "its results are random")
+            return None
         if unsteady and loader:
             self._needs_seeds = True
             self.notes.skip([f"the values of {name} {how}" for name in unsteady], "they are random")

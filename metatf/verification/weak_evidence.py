@@ -71,8 +71,9 @@ def gaps_in(experiment: Experiment) -> Iterator[tuple[str, str]]:
 
 
 def _are_close(a: np.ndarray, b: np.ndarray) -> bool:
-    allowed = default_rtol(a) * (magnitudes(a) + typical_size(a)) if is_inexact(a) else 0
-    return compare("", a, b, allowed).ok
+    if (is_equal := np.array_equal(a, b)) or not is_inexact(a):
+        return is_equal
+    return compare("", a, b, default_rtol(a) * (magnitudes(a) + typical_size(a))).ok
 
 
 def _on_other_inputs(runner: Runner, feeds: Arrays) -> list[Arrays]:

@@ -22,6 +22,7 @@ from metatf.meta.terms.attrs import SHAPE_HINT
 from metatf.meta.terms.core import Op, Tensor, make_op
 from metatf.meta.terms.keys import Identity, identity_of
 from metatf.meta.terms.types import Attr
+from metatf.ops import traits
 from metatf.running import Arrays, Run, Runner
 from metatf.verification.comparison import epsilon
 from metatf.verification.pairing import Pair
@@ -58,19 +59,16 @@ class Reference(contextlib.ExitStack):
         if runner.copy_with is None or sum(map(_weight_count, runner.ops)) > _MOST_WEIGHTS:
             return None
         with contextlib.suppress(TargetError):
-            copy = self.enter_context(
-                runner.copy_with(optimize=False, edit=functools.partial(widened, seed=seed))
-            )
+            copy = runner.copy_with(optimize=False, edit=functools.partial(widened, seed=seed))
+            self.enter_context(copy)
             return Pair(self._pair.before, copy, self._pair.by_keyword and runner is self._pair.after)
         return None
 
 
 def _weight_count(op: Op) -> int:
-    holds_weights = op.type in ("Const", "ReadVariableOp", "VariableV2")
-    dims = (
-        op.outputs[0].shape.dims if holds_weights else op.type == "VarHandleOp" and op.node_def.attr["shape"]
-    )
-    return math.prod(size or 1 for size in dims or ())
+    if op.type in ("Const", "ReadVariableOp"):
+        return math.prod(size or 1 for size in op.outputs[0].shape.dims or ())
+    return op.node_def.attr["shape"].num_elements() or 0 if op.type in traits.VARIABLES else 0
 
 
 def widened(target: SomeTarget, seed: int | None = None) -> SomeTarget:
@@ -84,25 +82,22 @@ def _widened_body(body: Body, rng: np.random.Generator | None) -> Body:
     unrounded: dict[Identity, Tensor] = {}
 
     def operand(tensor: Tensor, dtype: tf.DType | None) -> Tensor:
-        return tensor if dtype is None else unrounded.get(identity_of(tensor)) or mt.Cast(tensor, DstT=dtype)
+        if dtype is None:
+            return tensor
+        return unrounded[key] if (key := identity_of(tensor)) in unrounded else mt.Cast(tensor, DstT=dtype)
 
     for old in body.ops:
         op = editor.rebuild(old)
-        if changes := _wider_attrs(op, rng):
-            arguments = zip(op.op_def.schema.inputs, op.inputs, strict=True)
-            flat = [
-                operand(t, changes.get(a.type_attr)) for a, each in arguments for t in tf.nest.flatten(each)
-            ]
-            node_def = op.node_def.replace(
-                name=None, attr=op.node_def.attr.updated(changes | {SHAPE_HINT: None})
-            )
-            for index, wide in enumerate(
-                make_op(op.op_def, node_def, tuple(flat), op.control_inputs).outputs
-            ):
-                dtype = op.outputs[index].dtype
-                rounded = wide if wide.dtype == dtype else mt.Cast(wide, DstT=dtype)
-                unrounded |= {} if rounded is wide else {identity_of(rounded): wide}
-                editor.replace(old, index, rounded)
+        if not (changes := _wider_attrs(op, rng)):
+            continue
+        arguments = zip(op.op_def.schema.inputs, map(tf.nest.flatten, op.inputs), strict=True)
+        flat = tuple(operand(t, changes.get(arg.type_attr)) for arg, tensors in arguments for t in tensors)
+        node_def = op.node_def.replace(name=None, attr=op.node_def.attr.updated(changes | {SHAPE_HINT: None}))
+        new = make_op(op.op_def, node_def, flat, op.control_inputs)
+        for narrow, wide in zip(op.outputs, new.outputs, strict=True):
+            rounded = wide if wide.dtype == narrow.dtype else mt.Cast(wide, DstT=narrow.dtype)
+            unrounded |= {} if rounded is wide else {identity_of(rounded): wide}
+            editor.replace(old, narrow.value_index, rounded)
     return tidied(body, editor.finish(body))
 
 
