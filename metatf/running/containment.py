@@ -68,16 +68,13 @@ class _Containment:
         self._repeated = {
             name for body in bodies if sandbox.bounds for name in bounds.repeated_functions(body, functions)
         }
-        self._compiled: set[str | None] = set()
         watched = {body.function for body in bodies if self._needs_bounds(body)}
-        if watched:
-            self._compiled = called_functions(
-                [op for op in ops if op.node_def.attr.get(_COMPILED)], functions
-            )
-            if any(map(_is_compiled, adapter.traces())):
-                self._compiled = set(functions)
-        sandbox.is_blind |= bool(watched & self._compiled)
-        self._watched = watched - self._compiled
+        # XLA cannot compile a call of the sandbox, so what it compiles cannot be watched.
+        compiled = called_functions(
+            [op for op in ops if watched and op.node_def.attr.get(_COMPILED)], functions
+        )
+        self._watched = set() if watched and any(map(_is_compiled, adapter.traces())) else watched - compiled
+        sandbox.is_blind |= self._watched != watched
         sandbox.watches |= bool(self._watched)
         self.is_needed = any(map(self._concerns, bodies))
 
@@ -109,7 +106,7 @@ class _Containment:
     def _needs_bounds(self, body: Body) -> bool:
         if not self._sandbox.bounds:
             return False
-        repeats = body.function in self._repeated or any(op.type == "LoopCond" for op in body.ops)
+        repeats = body.function in self._repeated or "LoopCond" in body.types
         return repeats or bool(bounds.allocating(body))
 
     def _replacer(self, op: Op, body: Body) -> Callable[[Op, Body], Op] | None:

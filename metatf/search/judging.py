@@ -33,13 +33,13 @@ class Candidate(NamedTuple):
     is_searched: bool = False
     """Whether it was chosen by the costs of single ops, which know nothing of fused kernels."""
     agreeing_part: Callable[[Callable[[Target], bool]], Candidate | None] | None = None
-    """Given the test of agreement, finds the form with those of the changes that pass it."""
+    """Given a test of agreement, it finds the form that has only the changes which pass that test."""
 
 
 def winner(
     candidates: Sequence[Candidate], args: tuple[object, ...], trace: Trace, seconds: float | None
 ) -> Candidate:
-    """The last candidate that agrees with the first, which is the original, and holds up against the clock.
+    """The last candidate that agrees with the first, which is the original, and is not found to be slower.
 
     They are timed once, for about `seconds`, or not at all if that is `None`. `trace` is told why each later
     candidate was dropped.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -82,10 +82,8 @@ class Planner(contextlib.ExitStack):
         if not (self._are_whole_graphs and stored and own_signatures(stored)):
             return
         if steps := changes.changed_steps(stored, self._after.meta_graph()):
-            name, pair = (
-                f"what no signature gives ({listed(steps, 3)})",
-                self._pairing(self._args, steps=steps),
-            )
+            name = f"what no signature gives ({listed(steps, 3)})"
+            pair = self._pairing(self._args, steps=steps)
             yield ExecutionPath(self._extra(name, "outside the signatures: ", pair))
 
     @property
@@ -105,9 +103,8 @@ class Planner(contextlib.ExitStack):
         # Add what the main run leaves out: signatures whose inputs are not all fed, or else changed steps.
         before = self._before.meta_graph()
         if main.signatures:
-            rest = {
-                f"the signature {key}": self._pairing((), signature=key) for key in own_signatures(before)
-            }
+            keys = own_signatures(before)
+            rest = {f"the signature {key}": self._pairing((), signature=key) for key in keys}
         else:
             steps = changes.changed_steps(before, self._after.meta_graph())
             rest = {step: self._pairing(self._args, steps=[step]) for step in steps}
@@ -121,22 +118,13 @@ class Planner(contextlib.ExitStack):
         return self._before.is_whole_graph and self._after.is_whole_graph
 
     def _pairing(self, args: Sequence[Argument], trace: Target = None, **options: Any) -> Callable[[], Pair]:
-        before, after = self._targets
-        return functools.partial(
-            Pair.of,
-            before if trace is None else trace,
-            after,
-            args,
-            self.optimize,
-            **options,
-            **self._options,
-        )
+        """A function that pairs the targets, or one `trace` of the first with the second."""
+        targets = self._targets if trace is None else (trace, self._targets[1])
+        return functools.partial(Pair.of, *targets, args, self.optimize, **options, **self._options)
 
     def _folder(self, side: int) -> SavedModelFolder:
-        if side not in self._folders:
-            self._folders[side] = self.enter_context(
-                SavedModelFolder(cast(TFlowMetaGraph, self._models[side]))
-            )
+        if side not in self._folders and (model := self._models[side]) is not None:
+            self._folders[side] = self.enter_context(SavedModelFolder(model))
         return self._folders[side]
 
     def _extra(self, name: str, prefix: str, pair: Callable[[], Pair], is_needed: bool = True) -> list[Task]:
@@ -188,9 +176,8 @@ class Planner(contextlib.ExitStack):
         def pair(name: str) -> Pair:
             if name not in main.after.defaults:
                 raise TargetError("the second target has no such input")
-            return self._pairing(
-                [dict(*self._args) | {name: _other_than_default(main.before.defaults[name])}]
-            )()
+            value = _other_than_default(main.before.defaults[name])
+            return self._pairing([dict(*self._args) | {name: value}])()
 
         for name in main.before.defaults:
             make = functools.partial(pair, name)
@@ -302,18 +289,10 @@ class Planner(contextlib.ExitStack):
         if not count or (is_first and not other.is_function and count > 1):
             self._notes.skip(["TensorFlow's loaders"], "no one signature stands for the other target")
             return
-        folder, args = (
-            self._folder(0 if is_first else 1),
-            () if other.is_function and not is_first else self._args,
-        )
+        folder, target = self._folder(0 if is_first else 1), self._targets[1 if is_first else 0]
+        args = () if other.is_function and not is_first else self._args
         runner_of_other = functools.partial(
-            runner_for,
-            self._targets[is_first],
-            self._args,
-            optimize=self.optimize,
-            signature=ANY_ONE,
-            imports=True,
-            lean=True,
+            runner_for, target, self._args, optimize=self.optimize, signature=ANY_ONE, imports=True, lean=True
         )
         for loader in folder.loaders(folder.model, self.optimize, [folder.model]):
             runner = None if is_first else runner_of_other()

@@ -82,6 +82,7 @@ class _Findings:
         self._needs_seeds = False
         """Whether a loader gave random outputs, which only a seeded copy can compare."""
         self._doubts: dict[str, str] = {}
+        """By their text, or by the result that they concern."""
         self._errors: list[TargetError] = []
         self._worst: dict[str, _Worst] = {}
         self._missed: dict[str, str] = {}
@@ -97,9 +98,8 @@ class _Findings:
             for path in planner.through_tensorflow() if uses_loaders else ():
                 self._examine(path, optimize)
             if not optimize:
-                needs_copies = (
-                    not uses_loaders or self._needs_seeds or (not self._has_run and planner.has_fallback)
-                )
+                was_refused = not self._has_run and planner.has_fallback
+                needs_copies = not uses_loaders or self._needs_seeds or was_refused
             if needs_copies:
                 self._examine(ExecutionPath(planner.as_copies()), optimize)
             for problem in planner.problems.values():
@@ -145,10 +145,8 @@ class _Findings:
         self._ran |= {task.name, *(f"the signature {key}" for key in runner.signatures if not task.prefix)}
         # Grappler regroups sums and products, which changes whether huge values overflow.
         experiment.probe(goes_far=not optimize)
-        self._runs, self._probes = (
-            max(self._runs, len(experiment.runs)),
-            max(self._probes, len(experiment.probes)),
-        )
+        self._runs = max(self._runs, len(experiment.runs))
+        self._probes = max(self._probes, len(experiment.probes))
         if not (task.is_extra or optimize or (unsteady and loader)):
             self._doubts |= {doubt: doubt for doubt in weak_evidence.doubts_about(experiment, unsteady)}
         for name, reason in weak_evidence.gaps_in(experiment) if is_thorough else ():
@@ -177,12 +175,10 @@ class _Findings:
                 self._doubts.setdefault(name, str(found.problem))
             elif not found.ok or kind.is_ordinary:
                 self._keep(found, run.feeds, ", ".join(filter(None, [how, moved_variables.described(run)])))
-        pair = task.pair
-        self._doubts |= {
-            doubt: doubt for doubt in pair.doubts(t.run for t in (*experiment.runs, *experiment.probes))
-        }
-        self.notes.include(pair.notes)
-        self.notes.include(pair.before.notes)
+        for doubt in task.pair.doubts(trial.run for trial in (*experiment.runs, *experiment.probes)):
+            self._doubts[doubt] = doubt
+        self.notes.include(task.pair.notes)
+        self.notes.include(task.pair.before.notes)
 
     def _keep(self, found: Comparison, feeds: Arrays | None = None, route: str = "") -> None:
         """Remember a comparison, if it is the worst of its result so far."""

@@ -44,14 +44,17 @@ class Reference(contextlib.ExitStack):
 
     def __init__(self, pair: Pair) -> None:
         super().__init__()
-        self._pair, self._copy = pair, functools.cache(self._new_copy)
+        self._pair = pair
+        self._copies: dict[tuple[Runner, int | None], Pair | None] = {}
 
     def results(self, runner: Runner, run: Run, seed: int | None = None) -> Arrays:
         """What one of the pair's runners gives in place of the first one's `run`; nothing if it cannot tell.
 
         With a `seed`, its constants are moved by as much as they may have been rounded.
         """
-        copy = self._copy(runner, seed)
+        if (runner, seed) not in self._copies:
+            self._copies[runner, seed] = self._new_copy(runner, seed)
+        copy = self._copies[runner, seed]
         results = copy.results(run, copy.run_after(run)) if copy else ()
         return {each.name: each.after for each in results if not isinstance(each.after, str)}
 
