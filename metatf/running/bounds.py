@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, cast
 
 import numpy as np
 import tensorflow as tf
 
 from metatf.graph.program.body import Body
+from metatf.graph.program.dataflow import producers
 from metatf.meta.terms.core import Op, Tensor
-from metatf.meta.terms.traversal import behind_identities, postorder
+from metatf.meta.terms.traversal import behind_identities, postorder, reachable
 from metatf.ops import traits
 from metatf.ops.facts import Facts
 from metatf.ops.families import (
@@ -25,7 +26,7 @@ from metatf.ops.families import (
     decode,
 )
 from metatf.ops.schema import Argument
-from metatf.running.control_flow import Functions, Loop, is_loop, upstream
+from metatf.running.control_flow import Functions, Loop, is_loop
 
 _SHAPES = ("shape", "dims", "multiples", "size", "output_shape", "dense_shape", "input_sizes", "crop_size")
 _COUNTS = ("depth", "num", "num_segments", "num_elements", "num_samples", "nbins", "fft_length", "arr")
@@ -175,10 +176,10 @@ def repeated_functions(body: Body, functions: Functions) -> Iterator[str | None]
 
 def _only_counts(loop: Loop) -> bool:
     """Whether constants and shapes alone decide when a loop ends, as they do in a recurrent layer."""
-    deciding = loop.deciding_ops(_value_operands)
+    deciding = loop.deciding_ops(_value_sources)
     starts = [loop.op.flat[loop.positions[id(op)]] for op in deciding if id(op) in loop.positions]
     others = [op for op in deciding if id(op) not in loop.positions]
-    if any(map(_brings_values, (*others, *upstream(starts, _value_operands)))):
+    if any(map(_brings_values, (*others, *reachable([t.op for t in starts], _value_sources)))):
         return False
     # Sizes are generated too, and on a small one `i += size // 4` never advances.
     ops = (*postorder(starts), *loop.condition.ops, *loop.step.ops)
@@ -199,8 +200,8 @@ def _has_a_limit(loop: Loop) -> bool:
     return False
 
 
-def _value_operands(op: Op) -> Iterable[Tensor]:
-    return () if op.type in ShapeReader.types else op.flat
+def _value_sources(op: Op) -> list[Op]:
+    return [] if op.type in ShapeReader.types else producers(op)
 
 
 def _brings_values(op: Op) -> bool:

@@ -8,9 +8,9 @@ from typing import cast
 
 from metatf.graph.program.body import Body
 from metatf.graph.program.calls import CALLERS, functions_of
-from metatf.meta.terms.core import Op, Tensor, Value, op_of
+from metatf.meta.terms.core import Op, Tensor, op_of
 from metatf.meta.terms.dtypes import constant_value
-from metatf.meta.terms.traversal import behind_identities
+from metatf.meta.terms.traversal import behind_identities, reachable
 from metatf.ops.families import SUMS
 
 Functions = Mapping[str | None, Body]
@@ -18,28 +18,15 @@ Functions = Mapping[str | None, Body]
 
 def called_functions(ops: Sequence[Op], functions: Functions) -> set[str | None]:
     """The functions that some ops call, however indirectly."""
-    found: set[str | None] = set()
-    pending = list(ops)
-    for op in pending:
-        for name in set(op.node_def.callees()) & functions.keys() - found:
-            found.add(name)
-            pending += functions[name].ops
-    return found
+
+    def callees(callers: Iterable[Op]) -> list[str | None]:
+        return [name for op in callers for name in op.node_def.callees() if name in functions]
+
+    return set(reachable(callees(ops), lambda name: callees(functions[name].callers), key=str))
 
 
 def is_loop(op: Op) -> bool:
     return op.type in CALLERS and CALLERS[op.type].is_loop
-
-
-def upstream(values: Iterable[Value], operands: Callable[[Op], Iterable[Value]]) -> list[Op]:
-    """The ops of `values`, and all that they lead to by way of `operands`."""
-    found: dict[int, Op] = {}
-    pending = list(map(op_of, values))
-    for op in pending:
-        if id(op) not in found:
-            found[id(op)] = op
-            pending += map(op_of, operands(op))
-    return list(found.values())
 
 
 class Loop:
@@ -54,13 +41,14 @@ class Loop:
             for position, variable in enumerate(body.inputs)
         }
 
-    def deciding_ops(self, operands: Callable[[Op], Iterable[Value]]) -> list[Op]:
+    def deciding_ops(self, producers: Callable[[Op], Iterable[Op]]) -> list[Op]:
         """The ops of both functions that the condition depends on, in this step or through earlier ones."""
 
-        def sources(op: Op) -> Iterable[Value]:
-            return [self.step.results[self.positions[id(op)]]] if id(op) in self.positions else operands(op)
+        def sources(op: Op) -> Iterable[Op]:
+            is_variable = id(op) in self.positions
+            return [op_of(self.step.results[self.positions[id(op)]])] if is_variable else producers(op)
 
-        return upstream(self.condition.results[:1], sources)
+        return list(reachable([op_of(self.condition.results[0])], sources))
 
     def increment(self, variable: Op) -> float:
         """The constant that each step adds to a variable; `nan` if the step does anything else to it."""

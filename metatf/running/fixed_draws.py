@@ -10,6 +10,7 @@ import tensorflow as tf
 from metatf._tf import ConcreteFunction
 from metatf.graph.program.body import Body, map_ops, tidied
 from metatf.graph.program.calls import CALLERS
+from metatf.graph.program.dataflow import producers
 from metatf.graph.targets.kinds import bodies_of, map_bodies
 from metatf.meta import mt
 from metatf.meta.terms.core import Op, Tensor, make_op
@@ -65,7 +66,7 @@ def _repeated(bodies: Functions) -> tuple[set[str | None], set[str | None]]:
             loop = Loop(op, bodies)
             if has_counter := _has_counter(loop):
                 counting |= {loop.condition.function, loop.step.function}
-            schemas = (each.op_def.schema for each in loop.deciding_ops(lambda each: each.flat))
+            schemas = (each.op_def.schema for each in loop.deciding_ops(producers))
             if any(schema.stateful or schema.is_function for schema in schemas):
                 repeating += [*loop.condition.callers, *loop.step.callers] if has_counter else [op]
         elif not (op.type in CALLERS or op.op_def.schema.is_function):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import collections
 import contextlib
 import dataclasses
 import functools
@@ -12,7 +11,7 @@ import inspect
 import os
 import tempfile
 import warnings
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -231,8 +230,8 @@ class _PythonLoader(Loader):
         """Keras 2's functions for rebuilding its layers are left out: the model's own have the same ops."""
         objects, found, seen = self.stored.shell.object_graph_def, {}, set()
         own = self.stored.objects
-        for path, names in _functions_in(objects, own_signatures(self.stored)):
-            for trace, name in enumerate(names):
+        for path, node in own.offered(own_signatures(self.stored)):
+            for trace, name in enumerate(names := function_names(node)):
                 if name not in seen and not (name in own.exports and own.is_keras_internal(name)):
                     seen.add(name)
                     label = ".".join(path) + (f" (trace {trace + 1})" if len(names) > 1 else "")
@@ -240,25 +239,6 @@ class _PythonLoader(Loader):
                     serialized = signature.SerializeToString(deterministic=True)
                     found[label] = SavedFunction(self, path, trace, name, serialized)
         return found
-
-
-def _functions_in(
-    objects: SavedObjectGraph, signatures: Container[str]
-) -> Iterator[tuple[tuple[str, ...], list[str]]]:
-    """The shortest path to each function but the `signatures`, with the names of its graphs."""
-    pending: collections.deque[tuple[int, tuple[str, ...]]] = collections.deque([(0, ())])
-    seen = {0}
-    while pending and objects.nodes:
-        index, path = pending.popleft()
-        node = objects.nodes[index]
-        if names := function_names(node):
-            yield path, names
-        elif node.HasField("user_object"):  # Not a resource, whose functions only the loader calls.
-            left_out = signatures if node.user_object.identifier == "signature_map" else ()
-            for child in node.children:
-                if child.node_id not in seen and child.local_name not in left_out:
-                    seen.add(child.node_id)
-                    pending.append((child.node_id, (*path, child.local_name)))
 
 
 def _argument_specs(objects: SavedObjectGraph, name: str) -> dict[str, tf.TypeSpec]:
