@@ -52,7 +52,7 @@ def activation_earlier(m: Match) -> Tensor:
 
 
 @guard
-def hides_the_tail(m: Match) -> bool | No:
+def bias_hides_the_error(m: Match) -> bool | No:
     """Far below 0, `1 + erf` is off by the rounding of 1. The next layer's bias must outweigh that error."""
     weights, sizes = m[w], np.abs(m[b])
     summed = 1 if m[product].op.node_def.attr["transpose_b"] else 0
@@ -64,7 +64,7 @@ def hides_the_tail(m: Match) -> bool | No:
 fusable_gelu = equation(
     mt.bias_add(bind(product, mt.matmul(erfc_gelu(DENSE, dense), const(w), attrs=attrs)), const(b)),
     mt.bias_add(mt.matmul((0.5 * dense) * (1 + mt.erf(dense * HALF_ROOT)), w, attrs=attrs), b),
-    when=has_dtype(dense, tf.float32) & hides_the_tail,
+    when=has_dtype(dense, tf.float32) & bias_hides_the_error,
     pays=lambda m: not m.is_shared(product),
     name="fusable_gelu",
 )

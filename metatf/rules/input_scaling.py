@@ -87,6 +87,7 @@ def with_scale_in_weights(m: Match) -> Tensor | None:
 
 
 def shifted(source: Tensor, shift: np.ndarray, subtracts: bool) -> Tensor:
+    """`source + shift`, with the shift in its smallest shape, written with the op that the match had."""
     if (shift == shift.flat[0]).all():
         shift = shift.ravel()[0]  # one number broadcasts faster than a few
     elif shift.size == shift.shape[-1]:

@@ -139,9 +139,8 @@ def with_a_shift(m: Match, terms: list[Tensor], weights: list[np.ndarray]) -> Te
     is_shifted = any(
         each.op.type == "Sub" and each.op.flat[1].op.type == "StopGradient" for each in exponents
     )
-    room = (
-        np.log(float(m.root.dtype.max) / max(1, sum(np.abs(weight).max() for weight in weights))) - _HEADROOM
-    )
+    total_weight = max(1, sum(np.abs(weight).max() for weight in weights))
+    room = np.log(float(m.root.dtype.max) / total_weight) - _HEADROOM
     if is_shifted or room < 1 or m.root.op.type == "Log1p":
         return None
     largest = functools.reduce(mt.maximum, exponents)

@@ -43,8 +43,6 @@ def steps_before(root: Op) -> list[Op] | None:
 
 @guard
 def has_constant_inputs(m: Match) -> bool:
-    if not isinstance(m.root, Tensor) or m.root.op.type not in _FOLDABLE:
-        return False
     steps = steps_before(m.root.op)
     return steps is not None and all(map(m.is_pure, steps))
 
@@ -85,7 +83,7 @@ def freed_constants(m: Match) -> list[Tensor]:
     return found
 
 
-@rule(var(), when=has_constant_inputs, pays=keeps_the_file_small, same_gradient=True)
+@rule(_FOLDABLE, when=has_constant_inputs, pays=keeps_the_file_small, same_gradient=True)
 def fold_constants(m: Match) -> Tensor | None:
     """`f(constants)` → its value, unless that makes the file larger. Other rules can then read the value."""
     # An op that fails has no value. It stays, and fails when the graph runs.

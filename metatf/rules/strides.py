@@ -37,9 +37,7 @@ def share_stride(m: Match) -> tuple[Tensor, ...] | None:
     """Two strided 1x1 convolutions of `x` → two plain ones of `x[:, ::2, ::2]`. Where a residual network
     halves its image, this lets the next rules move the stride into the block before."""
     layers = [layer for layer in map(LinearLayer.at, m.roots) if layer is not None]
-    if len(layers) < 2 or not all(
-        is_pointwise(layer) and not layer.family.channels_first for layer in layers
-    ):
+    if len(layers) < 2 or any(not is_pointwise(it) or it.family.channels_first for it in layers):
         return None
     first, second = (layer.family.strides for layer in layers)
     if first != second or first == ONES:
@@ -48,11 +46,7 @@ def share_stride(m: Match) -> tuple[Tensor, ...] | None:
     return tuple(layer.over(image, strides=ONES) for layer in layers)
 
 
-@guard
-def has_one_image(m: Match) -> bool:
-    return y not in m
-
-
+has_one_image = guard(lambda m: y not in m, "has_one_image")
 has_equal_images = has_shape(x, [None, "H", "W", "C"]) & has_shape(y, [None, "H", "W", "C"])
 
 

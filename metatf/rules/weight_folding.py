@@ -7,7 +7,7 @@ import dataclasses
 import numpy as np
 import tensorflow as tf
 
-from metatf.extend import Op, Tensor, dims_of, is_pure_value, sizes_of, value_of
+from metatf.extend import Op, Tensor, dims_of, sizes_of, value_of
 from metatf.meta.facts import family_of
 from metatf.ops.families import Contraction, Reshape
 from metatf.rewriting import Match
@@ -76,7 +76,7 @@ def along_channels(vector: np.ndarray, op: Op) -> np.ndarray | None:
 
 
 def _before_move(op: Op, constant: np.ndarray) -> np.ndarray | None:
-    """Where the elements of a constant were before `op` moved those of a tensor."""
+    """A constant that applies to the result of a layout op, laid out for the op's operand."""
     if op.type not in Reshape.types and op.type not in ("Transpose", "BatchToSpaceND"):
         return None
     if constant.size == 1:
@@ -91,7 +91,10 @@ def _before_move(op: Op, constant: np.ndarray) -> np.ndarray | None:
 
 
 def _before_reshape(op: Op, constant: np.ndarray) -> np.ndarray | None:
-    """The constant must vary along a run of axes that was one axis, as attention's heads and their width."""
+    """A constant, laid out as it was before a reshape.
+
+    It must vary only along a run of axes that was one axis, such as attention's heads and their width.
+    """
     before, after = sizes_of(op.flat[0]), sizes_of(op.outputs[0])
     varying = [axis for axis, size in enumerate(constant.shape) if size > 1]
     if before is None or after is None:
@@ -121,10 +124,10 @@ def folded_into_layer(m: Match, tensor: Tensor, affine: ScaleShift | None) -> Te
     passed: list[Op] = []
     for _ in range(_LONGEST_PATH):
         op = tensor.op
-        if affine is None or not op.flat or not is_pure_value(op) or m.is_shared(op):
+        if affine is None or not op.flat or not m.is_pure(op) or m.is_shared(op):
             return None
         if (layer := LinearLayer.at(tensor)) is not None:
-            result = _changed(m, layer, affine)
+            result = _with_new_weights(m, layer, affine)
             if result is None:
                 return None
             for later in reversed(passed):
@@ -158,7 +161,7 @@ def spoils_an_exact_difference(layer: LinearLayer, affine: ScaleShift) -> bool:
     return bool(is_large and (rounds_products or (shift.astype(dtype) != shift).any()))
 
 
-def _changed(m: Match, layer: LinearLayer, affine: ScaleShift) -> Tensor | None:
+def _with_new_weights(m: Match, layer: LinearLayer, affine: ScaleShift) -> Tensor | None:
     output = layer.op.outputs[0]
     if spoils_an_exact_difference(layer, affine):
         return None
