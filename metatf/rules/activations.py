@@ -7,10 +7,9 @@ import math
 import numpy as np
 import tensorflow as tf
 
-from metatf.extend import Tensor, identity_of, rebuilt
+from metatf.extend import Tensor, TensorTerm, identity_of, rebuilt
 from metatf.guards import No, guard, has_dtype, is_float
 from metatf.meta import mt, var
-from metatf.meta.terms.types import TensorTerm
 from metatf.patterns import any_of, approx, bind, const
 from metatf.rewriting import Match, rule
 from metatf.rules.definitions import equation

@@ -5,10 +5,9 @@ from __future__ import annotations
 import numpy as np
 import tensorflow as tf
 
-from metatf.extend import Tensor, value_of
+from metatf.extend import Tensor, TensorTerm, value_of
 from metatf.guards import is_float, is_unshared
 from metatf.meta import mt, var
-from metatf.meta.terms.types import TensorTerm
 from metatf.patterns import any_of, bind, const
 from metatf.rewriting import Match
 from metatf.rules.definitions import equation, matrix_product

@@ -6,15 +6,21 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
-from metatf.extend import Body, Op, Tensor, same_shape
-from metatf.graph.program.branches import bypasses
+from metatf.extend import (
+    Body,
+    Functions,
+    Op,
+    Tensor,
+    bypasses,
+    covers,
+    fill_of,
+    same_shape,
+    with_inputs,
+    with_node,
+)
 from metatf.meta import mt, var
-from metatf.meta.facts import covers, fill_of
-from metatf.meta.terms.core import with_node
-from metatf.meta.terms.rebuilding import with_inputs
 from metatf.patterns import any_of
 from metatf.rewriting import Match, Rule, rule
-from metatf.rewriting.functions import Functions
 
 condition, a, b = var("condition"), var("a"), var("b")
 

@@ -7,11 +7,9 @@ import itertools
 import operator
 from collections.abc import Callable
 
-from metatf.extend import Tensor
+from metatf.extend import Tensor, TensorTerm, covers
 from metatf.guards import guard, is_float, is_unshared
 from metatf.meta import mt, var
-from metatf.meta.facts import covers
-from metatf.meta.terms.types import TensorTerm
 from metatf.patterns import any_of
 from metatf.rewriting import Match
 from metatf.rules.definitions import equation

@@ -10,10 +10,8 @@ import itertools
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from metatf.extend import Op, Tensor, identity_of
+from metatf.extend import Elementwise, Op, Reshape, Tensor, fill_of, identity_of
 from metatf.guards import No, guard
-from metatf.meta.facts import fill_of
-from metatf.ops.families import Elementwise, Reshape
 from metatf.rewriting import Match
 
 _CHOICES = frozenset(["Cast", "Identity", "Maximum", "Minimum", "Select", "SelectV2", "StopGradient"])

@@ -6,11 +6,8 @@ import functools
 from collections.abc import Iterable
 from types import ModuleType
 
-from metatf.extend import Op, Tensor
+from metatf.extend import Contraction, Op, Tensor, TensorTerm, retyped
 from metatf.meta import mt, var
-from metatf.meta.terms.rebuilding import retyped
-from metatf.meta.terms.types import TensorTerm
-from metatf.ops.families import Contraction
 from metatf.patterns import any_of
 from metatf.rewriting import Law, Rule
 

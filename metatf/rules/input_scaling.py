@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from metatf.extend import Op, Tensor
+from metatf.extend import Op, Reshape, Tensor
 from metatf.guards import is_float, is_unshared
 from metatf.meta import mt, var
-from metatf.ops.families import Reshape
 from metatf.patterns import any_of, bind, const
 from metatf.rewriting import Match
 from metatf.rules.batch_norm import batch_norm, epsilon, from_statistics, mean, variance

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-from metatf.extend import Tensor, identity_of, same_shape
+from metatf.extend import Tensor, behind_identities, covers, fill_of, identity_of, is_same, same_shape
 from metatf.guards import No, guard
 from metatf.meta import var
-from metatf.meta.facts import covers, fill_of
-from metatf.meta.terms.keys import is_same
-from metatf.meta.terms.traversal import behind_identities
 from metatf.rewriting import Match
 
 x = var("x")

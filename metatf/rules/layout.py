@@ -6,11 +6,9 @@ import numpy as np
 import tensorflow as tf
 
 from metatf import extend
-from metatf.extend import Tensor, sizes_of
+from metatf.extend import Contraction, Tensor, elements_of, family_of, sizes_of
 from metatf.guards import guard, is_real
 from metatf.meta import mt, var
-from metatf.meta.facts import elements_of, family_of
-from metatf.ops.families import Contraction
 from metatf.patterns import any_of, bind, const
 from metatf.rewriting import Match, rule
 from metatf.rules.definitions import equation, matrix_product

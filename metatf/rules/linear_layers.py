@@ -9,13 +9,18 @@ from typing import Any, Literal
 
 import numpy as np
 
-from metatf.extend import Op, Tensor
+from metatf.extend import (
+    Contraction,
+    Convolution,
+    Op,
+    Tensor,
+    TensorTerm,
+    TransposedConvolution,
+    constant_value,
+    family_of,
+)
 from metatf.guards import FLOATS
 from metatf.meta import mt, var
-from metatf.meta.facts import family_of
-from metatf.meta.terms.dtypes import constant_value
-from metatf.meta.terms.types import TensorTerm
-from metatf.ops.families import Contraction, Convolution, TransposedConvolution
 from metatf.patterns import any_of, const
 from metatf.rewriting import Match
 from metatf.rules.definitions import matrix_product

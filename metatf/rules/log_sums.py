@@ -6,11 +6,9 @@ import functools
 
 import numpy as np
 
-from metatf.extend import Op, Tensor, value_of
+from metatf.extend import Elementwise, Op, Tensor, family_of, fill_of, value_of
 from metatf.guards import guard, is_float
 from metatf.meta import mt, var
-from metatf.meta.facts import family_of, fill_of
-from metatf.ops.families import Elementwise
 from metatf.patterns import any_of, rest
 from metatf.rewriting import Match, Rule, rule
 from metatf.rules.cancellation import broadcast_against

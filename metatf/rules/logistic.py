@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from metatf.extend import Tensor
+from metatf.extend import Tensor, TensorTerm
 from metatf.guards import is_float
 from metatf.meta import mt, var
-from metatf.meta.terms.types import TensorTerm
 from metatf.patterns import any_of
 from metatf.rewriting import Rule
 from metatf.rules.compensation import is_uncompensated

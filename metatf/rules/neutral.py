@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from metatf.extend import Tensor, sizes_of
+from metatf.extend import Tensor, TensorTerm, fill_of, sizes_of
 from metatf.guards import Guard, broadcasts_into, guard, is_float, is_real
 from metatf.meta import mt, var
-from metatf.meta.facts import fill_of
-from metatf.meta.terms.types import TensorTerm
 from metatf.patterns import any_of, bind, const
 from metatf.rewriting import Match
 from metatf.rules.definitions import equation

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from metatf.extend import Tensor
+from metatf.extend import Convolution, Tensor, family_of
 from metatf.guards import is_float
 from metatf.meta import mt, var
-from metatf.meta.facts import family_of
-from metatf.ops.families import Convolution
 from metatf.patterns import any_of, const
 from metatf.rewriting import Match, rule
 from metatf.rules.linear_layers import LinearLayer, convolution, x

@@ -15,14 +15,21 @@ import tensorflow as tf
 from kanren import run
 from numpy.polynomial import Chebyshev, Polynomial
 
-from metatf._tf import eager_mode
-from metatf.extend import Tensor, Value, op_of, rebuilt, value_of
-from metatf.graph.program.inlining import any_call
+from metatf.extend import (
+    Convolution,
+    Slice,
+    Tensor,
+    Value,
+    any_call,
+    called_function,
+    eager_mode,
+    family_of,
+    op_of,
+    rebuilt,
+    value_of,
+)
 from metatf.guards import has_dtype, is_float, is_real
 from metatf.meta import mt, var
-from metatf.meta.convert.function_defs import called_function
-from metatf.meta.facts import family_of
-from metatf.ops.families import Convolution, Slice
 from metatf.patterns import any_of, gelu
 from metatf.relations import matcho
 from metatf.rewriting import Match, rule

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from metatf.extend import Tensor, same_shape
+from metatf.extend import Elementwise, Tensor, same_shape
 from metatf.guards import No, guard
-from metatf.ops.families import Elementwise
 from metatf.rewriting import Match
 
 MOST_AXES = Elementwise.max_rank or 0

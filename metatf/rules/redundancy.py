@@ -7,11 +7,9 @@ from collections import Counter
 import numpy as np
 import tensorflow as tf
 
-from metatf.extend import Op, Tensor, postorder, value_of
+from metatf.extend import Family, Op, Tensor, fill_of, postorder, value_of
 from metatf.guards import No, guard
 from metatf.meta import mt, var
-from metatf.meta.facts import fill_of
-from metatf.ops.families import Family
 from metatf.rewriting import Match, rule
 
 FOLDED_ELEMENTS = 2**16

@@ -10,12 +10,9 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from metatf.extend import Tensor, sizes_of
+from metatf.extend import Gather, Indexing, Size, Slice, Symbolic, Tensor, elements_of, is_same, sizes_of
 from metatf.guards import No, guard
 from metatf.meta import mt, var
-from metatf.meta.facts import Size, Symbolic, elements_of
-from metatf.meta.terms.keys import is_same
-from metatf.ops.families import Gather, Indexing, Slice
 from metatf.rewriting import Match, rule
 
 x = var("x")

@@ -8,12 +8,9 @@ from __future__ import annotations
 import numpy as np
 import tensorflow as tf
 
-from metatf.extend import Tensor, value_of
+from metatf.extend import Family, Tensor, TensorTerm, is_same, value_of
 from metatf.guards import No, guard, is_float
 from metatf.meta import mt, var
-from metatf.meta.terms.keys import is_same
-from metatf.meta.terms.types import TensorTerm
-from metatf.ops.families import Family
 from metatf.patterns import any_of, bind, const
 from metatf.rewriting import Match, Rule, rule
 from metatf.rules.compensation import is_uncompensated

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from metatf.extend import Tensor
+from metatf.extend import Convolution, Tensor, TensorTerm
 from metatf.guards import guard, has_shape, is_float, is_unshared
 from metatf.meta import mt, var
-from metatf.meta.terms.types import TensorTerm
-from metatf.ops.families import Convolution
 from metatf.patterns import any_of, bind
 from metatf.rewriting import Match, rule
 from metatf.rules.linear_layers import LinearLayer, convolution, x

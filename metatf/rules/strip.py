@@ -6,14 +6,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from metatf.extend import Body, Op, op_of, value_of
+from metatf.extend import Body, Functions, Op, behind_identities, called_function, is_same, op_of, value_of
 from metatf.meta import mt, var
-from metatf.meta.convert.function_defs import called_function
-from metatf.meta.terms.keys import is_same
-from metatf.meta.terms.traversal import behind_identities
 from metatf.patterns import dropout
 from metatf.rewriting import Match, Rule, rule
-from metatf.rewriting.functions import Functions
 from metatf.rules.layer_guards import keeps_shape, passes_gradient
 
 x = var("x")

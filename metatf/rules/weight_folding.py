@@ -7,9 +7,7 @@ import dataclasses
 import numpy as np
 import tensorflow as tf
 
-from metatf.extend import Op, Tensor, dims_of, sizes_of, value_of
-from metatf.meta.facts import family_of
-from metatf.ops.families import Contraction, Reshape
+from metatf.extend import Contraction, Op, Reshape, Tensor, dims_of, family_of, sizes_of, value_of
 from metatf.rewriting import Match
 from metatf.rules.definitions import applied
 from metatf.rules.linear_layers import LinearLayer

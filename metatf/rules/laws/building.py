@@ -10,9 +10,8 @@ from typing import Any, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from metatf.extend import Op, Tensor, sizes_of
+from metatf.extend import Op, Size, Tensor, family_of, sizes_of
 from metatf.meta import mt
-from metatf.meta.facts import Size, family_of
 from metatf.rewriting import Decline, Match, Rule, rule
 from metatf.rules.definitions import applied
 

@@ -7,11 +7,8 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
-from metatf.extend import Tensor, value_key
+from metatf.extend import Contraction, Repeat, Size, Tensor, elements_of, family_of, is_same, value_key
 from metatf.meta import mt
-from metatf.meta.facts import Size, elements_of, family_of
-from metatf.meta.terms.keys import is_same
-from metatf.ops.families import Contraction, Repeat
 from metatf.rewriting import Decline, Law, Match
 from metatf.rules.definitions import applied
 from metatf.rules.laws.building import (

@@ -6,10 +6,8 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
-from metatf.extend import Tensor
+from metatf.extend import Contraction, Convolution, Elementwise, Tensor, is_same
 from metatf.meta import mt
-from metatf.meta.terms.keys import is_same
-from metatf.ops.families import Contraction, Convolution, Elementwise
 from metatf.rewriting import Decline, Law, Match
 from metatf.rules.laws.building import direction, example, index, scalar, sizes
 from metatf.rules.laws.lowering import lowered

@@ -1,8 +1,8 @@
 """Sets of ops that work element by element, and the laws that index notation does not cover."""
 
+from metatf.extend import Elementwise
 from metatf.guards import has_dtype, has_rank, is_float
 from metatf.meta import mt, var
-from metatf.ops.families import Elementwise
 from metatf.rewriting import Law
 from metatf.rules import linear_algebra
 from metatf.rules.definitions import equation

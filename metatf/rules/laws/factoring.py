@@ -8,25 +8,16 @@ from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
-from metatf.extend import Tensor, sizes_of
+from metatf.extend import Convolution, Family, Tensor, is_same, sizes_of
 from metatf.guards import Guard, is_unshared
 from metatf.meta import mt, var
-from metatf.meta.terms.keys import is_same
-from metatf.ops.families import Convolution, Family
 from metatf.patterns import any_of
 from metatf.rewriting import Decline, Law, Match, Rule
 from metatf.rules.definitions import applied, equation
 from metatf.rules.laws.building import direction, example
 from metatf.rules.laws.notation import DTYPES, Axis, Factor, Product, labels_in
 from metatf.rules.laws.reading import ARITHMETIC, PRODUCTS, deep, opened, opened_at, shallow
-from metatf.rules.laws.sums import (
-    MOST_TERMS,
-    SUMS,
-    added_up,
-    addends,
-    collected,
-    distributed,
-)
+from metatf.rules.laws.sums import MOST_TERMS, SUMS, added_up, addends, collected, distributed
 from metatf.rules.precision import is_wide_float
 from metatf.rules.ranks import may_regroup
 

@@ -6,10 +6,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from metatf.extend import Op, Tensor
+from metatf.extend import Gather, Indexing, Op, Size, Tensor, family_of
 from metatf.meta import mt
-from metatf.meta.facts import Size, family_of
-from metatf.ops.families import Gather, Indexing
 from metatf.rewriting import Decline
 from metatf.rules.laws.building import index, known, reshaped, sizes, with_units
 from metatf.rules.ranks import MOST_AXES

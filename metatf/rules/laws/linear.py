@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from metatf.extend import Tensor
-from metatf.meta.facts import family_of
-from metatf.ops.families import Elementwise, Family
+from metatf.extend import Elementwise, Family, Tensor, family_of
 from metatf.rewriting import Decline, Law, Match
 from metatf.rules.laws.building import direction, example, known, operand_axes, sizes, swapped
 from metatf.rules.laws.notation import DTYPES

@@ -7,10 +7,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import opt_einsum
 
-from metatf.extend import Tensor
+from metatf.extend import Contraction, Tensor, is_same
 from metatf.meta import mt
-from metatf.meta.terms.keys import is_same
-from metatf.ops.families import Contraction
 from metatf.rewriting import Decline
 from metatf.rules.laws.building import (
     GUESSED_SIZE,

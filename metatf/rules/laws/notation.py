@@ -13,8 +13,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from metatf.extend import Tensor, identity_of
-from metatf.meta.facts import Size
+from metatf.extend import Size, Tensor, identity_of
 from metatf.rewriting import Decline
 from metatf.rules.laws.building import fixed, is_broadcast, sizes
 

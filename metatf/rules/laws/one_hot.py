@@ -7,9 +7,8 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
-from metatf.extend import Tensor, value_of
+from metatf.extend import Tensor, fill_of, value_of
 from metatf.meta import mt
-from metatf.meta.facts import fill_of
 from metatf.rewriting import Decline, Law, Match
 from metatf.rules.laws.building import direction, example, fixed, index, known, scalar, sizes, with_units
 from metatf.rules.laws.lowering import lowered

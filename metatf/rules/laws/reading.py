@@ -10,10 +10,19 @@ from collections.abc import Callable, Collection, Sequence, Set
 
 import numpy as np
 
-from metatf.extend import Tensor, value_of
+from metatf.extend import (
+    Contraction,
+    Convolution,
+    DiagonalMatrix,
+    DiagonalPart,
+    Reshape,
+    Slice,
+    Tensor,
+    family_of,
+    fill_of,
+    value_of,
+)
 from metatf.meta import mt
-from metatf.meta.facts import family_of, fill_of
-from metatf.ops.families import Contraction, Convolution, DiagonalMatrix, DiagonalPart, Reshape, Slice
 from metatf.rewriting import Decline
 from metatf.rules.laws.building import fixed, guessed_count, is_broadcast, known, sizes
 from metatf.rules.laws.indexing import selection_of

@@ -10,11 +10,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from metatf.extend import Op, Tensor, identity_of, sizes_of
-from metatf.guards import is_float
-from metatf.meta import mt
-from metatf.meta.facts import Size, family_of
-from metatf.ops.families import (
+from metatf.extend import (
     Contraction,
     Convolution,
     DiagonalPart,
@@ -22,9 +18,17 @@ from metatf.ops.families import (
     Family,
     Gather,
     Indexing,
+    Op,
     Reshape,
+    Size,
     Slice,
+    Tensor,
+    family_of,
+    identity_of,
+    sizes_of,
 )
+from metatf.guards import is_float
+from metatf.meta import mt
 from metatf.rewriting import Decline, Law, Match, rule
 from metatf.rules.definitions import applied
 from metatf.rules.laws.building import (

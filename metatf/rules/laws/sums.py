@@ -5,10 +5,8 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
-from metatf.extend import Tensor, identity_of
+from metatf.extend import Elementwise, Tensor, family_of, fill_of, identity_of
 from metatf.meta import mt
-from metatf.meta.facts import family_of, fill_of
-from metatf.ops.families import Elementwise
 from metatf.rewriting import Decline, Match
 from metatf.rules.laws.building import guessed_count, scalar, sizes, stretched
 from metatf.rules.laws.lowering import lowered_unbroadcast
