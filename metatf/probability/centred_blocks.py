@@ -75,7 +75,7 @@ def plan_for(graph: ModelGraph, sites: Sequence[SampleSite], wanted: Collection[
     changes, skipped, refused, names = [], {}, [], graph.model.names
     for position in wanted:
         priors = _priors(graph, sites, position)
-        centred = [prior for prior in priors if _is_location_scale(prior.site) and prior.centred.any()]
+        centred = [prior for prior in priors if prior.site.family.location_scale and prior.centred.any()]
         skipped[position] = _why_not_centred([prior.site for prior in priors if prior.is_direct])
         for prior in centred:
             try:
@@ -93,12 +93,8 @@ def plan_for(graph: ModelGraph, sites: Sequence[SampleSite], wanted: Collection[
     return NonCenteringPlan(changes, skipped, sorted(skipped.keys() & refused))
 
 
-def _is_location_scale(site: SampleSite) -> bool:
-    return site.family.location_scale or site.family is TRIANGULAR
-
-
 def _why_not_centred(sites: list[SampleSite]) -> str:
-    if any(map(_is_location_scale, sites)):
+    if any(site.family.location_scale for site in sites):
         return "its location and scale depend on no other argument"
     if sites:
         return f"{sites[0].family.name} is not a location-scale family"

@@ -12,17 +12,14 @@ from unification import Var, isvar, reify
 
 from metatf.errors import TermError
 from metatf.extend import Tensor, bodies_of, identity_of
-from metatf.meta import mt, var
-from metatf.patterns import any_of, bind
+from metatf.meta import mt
 from metatf.probability.analysis.elements import ModelGraph
 from metatf.probability.analysis.models import Model, static_shape, static_size
 from metatf.probability.arguments import LogProb, ModelArguments, State
-from metatf.probability.families import DIAGONAL, FAMILIES, NORMAL, family_named, pattern_of
-from metatf.probability.multivariate import categoricals, multivariate_normals
-from metatf.probability.normal_form import NormalForm
+from metatf.probability.families import family_named
+from metatf.probability.recognition import sites_in
 from metatf.probability.sites import SampleSite, before_rearranging
 from metatf.probability.vectors import numbered, spread
-from metatf.rewriting import find
 
 Bindings = Mapping[Var, object]
 
@@ -60,42 +57,10 @@ def find_densities(log_prob: LogProb, *example_args: State) -> list[Density]:
     inner = [tuple(t for t in body.outputs if isinstance(t, Tensor)) for body in bodies_of(model.total)[1:]]
     found = []
     for graph in map(ModelGraph, [model, *map(Model, inner)]):
-        for site in _sites_in(graph):
+        for site in sites_in(graph):
             position = positions.get(identity_of(before_rearranging(graph, site.value)))
             found.append(Density(site.family.name, site.value, site.parameters, site.log_prob, position))
     return found
-
-
-def _sites_in(graph: ModelGraph) -> list[SampleSite]:
-    """The densities of a graph, inputs first, but for those that are only a part of another's formula."""
-    normal_form = NormalForm(graph)
-    forms, found, inner = list(map(normal_form, graph.tensors)), {}, set()
-    for dtype in {tf.float32, tf.float64}.intersection(form.dtype for form in forms):
-        roots = {family: var() for family in FAMILIES}
-        any_family = any_of(*(bind(root, pattern_of(family, dtype)[0]) for family, root in roots.items()))
-        for match in find([form for form in forms if form.dtype == dtype], any_family):
-            if match.function is None and not normal_form.has_new_axes(match.root):
-                family = next(family for family, root in roots.items() if root in match)
-                value, *parameters = (normal_form.original(match[v]) for v in pattern_of(family, dtype)[1])
-                named = dict(zip(family.parameters, parameters, strict=True))
-                found[id(match.root.op)] = SampleSite(family, value, named, normal_form.original(match.root))
-                inner.update(id(op) for op in match.ops if op is not match.root.op)
-    sites = [site for root, site in found.items() if root not in inner]
-    for site, standard in list(multivariate_normals(graph, sites)):
-        sites = [site, *(other for other in sites if other is not standard)]
-    order = {id(op): place for place, op in enumerate(graph.ops)}
-    return sorted([*sites, *categoricals(graph)], key=lambda site: order[id(site.log_prob.op)])
-
-
-def read_model(model: Model) -> tuple[ModelGraph, list[SampleSite]]:
-    """A model's graph and densities, as the transforms want them: a diagonal normal is a sum of normals."""
-
-    def as_normals(site: SampleSite) -> SampleSite:
-        parameters = {"loc": site.parameters["loc"], "scale": mt.Abs(site.parameters["scale_diag"])}
-        return SampleSite(NORMAL, site.value, parameters, site.log_prob, is_summed=True)
-
-    graph = ModelGraph(model)
-    return graph, [as_normals(site) if site.family is DIAGONAL else site for site in _sites_in(graph)]
 
 
 def densityo(
@@ -116,7 +81,11 @@ def densityo(
         known, name = reify((term, family), state)
         name = name.__name__ if isinstance(name, type) else name
         if isvar(known):
-            yield from eq(known, _built(name, reify(value, state), reify(parameters, state)))(state)
+            operand, given = reify((value, parameters), state)
+            if isvar(name) or isvar(given):
+                raise TermError("densityo needs its term to be known, or else its family and parameters.")
+            kind = family_named(name, given)
+            yield from eq(known, mt(kind.log_prob)(operand, *map(given.get, kind.parameters)))(state)
         elif (site := _site_at(mt(known))) is not None:
             found = eq(name, site.family.name), eq(value, site.value), eq(parameters, dict(site.parameters))
             yield from lall(*found)(state)
@@ -124,17 +93,10 @@ def densityo(
     return goal
 
 
-def _built(name: str | Var, value: Tensor | Var, parameters: Mapping[str, Tensor] | Var) -> Tensor:
-    if isvar(name) or isvar(parameters):
-        raise TermError("densityo needs its term to be known, or else its family and parameters.")
-    family = family_named(name, parameters)
-    return mt(family.log_prob)(value, *(parameters[key] for key in family.parameters))
-
-
 def _site_at(term: Tensor) -> SampleSite | None:
     """The density that `term` is, or is a sum of."""
     graph = ModelGraph(Model((term,)))
-    sites = {identity_of(site.log_prob): site for site in _sites_in(graph)}
+    sites = {identity_of(site.log_prob): site for site in sites_in(graph)}
     term = before_rearranging(graph, term)
     while identity_of(term) not in sites and term.op.type == "Sum":
         term = before_rearranging(graph, term.op.flat[0])

@@ -26,7 +26,7 @@ SUPPORTS = ("real", "positive", "unit", "simplex")
 
 
 @dataclasses.dataclass(frozen=True)
-class Family:
+class DensityFamily:
     """A class of distributions, with one way to give its parameters."""
 
     name: str
@@ -47,51 +47,52 @@ class Family:
 
 
 _LOC_SCALE = ("loc", "scale")
-NORMAL = Family("Normal", _LOC_SCALE, location_scale=True)
-LOG_NORMAL = Family("LogNormal", _LOC_SCALE, "positive")
+NORMAL = DensityFamily("Normal", _LOC_SCALE, location_scale=True)
+LOG_NORMAL = DensityFamily("LogNormal", _LOC_SCALE, "positive")
 
 FAMILIES = [
     NORMAL,
-    Family("HalfNormal", ("scale",), "positive", location_scale=True),
+    DensityFamily("HalfNormal", ("scale",), "positive", location_scale=True),
     LOG_NORMAL,
-    Family("Cauchy", _LOC_SCALE, location_scale=True),
-    Family("HalfCauchy", _LOC_SCALE, "positive", location_scale=True),
-    Family("Laplace", _LOC_SCALE, location_scale=True),
-    Family("Logistic", _LOC_SCALE, location_scale=True),
-    Family("Gumbel", _LOC_SCALE, location_scale=True),
-    Family("StudentT", ("df", *_LOC_SCALE), location_scale=True),
-    Family("Uniform", ("low", "high")),
-    Family("Exponential", ("rate",), "positive"),
-    Family("Gamma", ("concentration", "rate"), "positive"),
-    Family("Gamma", ("concentration", "log_rate"), "positive"),
-    Family("InverseGamma", ("concentration", "scale"), "positive"),
-    Family("ExpGamma", ("concentration", "rate")),
-    Family("ExpGamma", ("concentration", "log_rate")),
-    Family("Beta", ("concentration1", "concentration0"), "unit"),
-    Family("SigmoidBeta", ("concentration1", "concentration0")),
-    Family("Dirichlet", ("concentration",), "simplex", vectors=("value", "concentration")),
-    Family("Poisson", ("rate",)),
-    Family("Poisson", ("log_rate",)),
+    DensityFamily("Cauchy", _LOC_SCALE, location_scale=True),
+    DensityFamily("HalfCauchy", _LOC_SCALE, "positive", location_scale=True),
+    DensityFamily("Laplace", _LOC_SCALE, location_scale=True),
+    DensityFamily("Logistic", _LOC_SCALE, location_scale=True),
+    DensityFamily("Gumbel", _LOC_SCALE, location_scale=True),
+    DensityFamily("StudentT", ("df", *_LOC_SCALE), location_scale=True),
+    DensityFamily("Uniform", ("low", "high")),
+    DensityFamily("Exponential", ("rate",), "positive"),
+    DensityFamily("Gamma", ("concentration", "rate"), "positive"),
+    DensityFamily("Gamma", ("concentration", "log_rate"), "positive"),
+    DensityFamily("InverseGamma", ("concentration", "scale"), "positive"),
+    DensityFamily("ExpGamma", ("concentration", "rate")),
+    DensityFamily("ExpGamma", ("concentration", "log_rate")),
+    DensityFamily("Beta", ("concentration1", "concentration0"), "unit"),
+    DensityFamily("SigmoidBeta", ("concentration1", "concentration0")),
+    DensityFamily("Dirichlet", ("concentration",), "simplex", vectors=("value", "concentration")),
+    DensityFamily("Poisson", ("rate",)),
+    DensityFamily("Poisson", ("log_rate",)),
     *(
         family
         for chance in ("probs", "logits")
         for family in (
-            Family("Bernoulli", (chance,)),
-            Family("Binomial", ("total_count", chance)),
-            Family("NegativeBinomial", ("total_count", chance)),
-            Family("Multinomial", ("total_count", chance), vectors=("value", chance)),
+            DensityFamily("Bernoulli", (chance,)),
+            DensityFamily("Binomial", ("total_count", chance)),
+            DensityFamily("NegativeBinomial", ("total_count", chance)),
+            DensityFamily("Multinomial", ("total_count", chance), vectors=("value", chance)),
         )
     ),
 ]
 """Where two fit one tensor, the first counts: a special case stands before the general one."""
 
-DIAGONAL = Family("MultivariateNormalDiag", ("loc", "scale_diag"), vectors=("value", "loc", "scale_diag"))
-TRIANGULAR = Family("MultivariateNormalTriL", ("loc", "scale_tril"), vectors=("value", "loc", "scale_tril"))
-_CATEGORICALS = [Family("Categorical", (name,), vectors=(name,)) for name in ("probs", "logits")]
-"""These, and the two above, have no one formula. `multivariate.py` recognises them."""
+_DIAG, _TRIL = ("loc", "scale_diag"), ("loc", "scale_tril")
+DIAGONAL = DensityFamily("MultivariateNormalDiag", _DIAG, location_scale=True, vectors=("value", *_DIAG))
+TRIANGULAR = DensityFamily("MultivariateNormalTriL", _TRIL, location_scale=True, vectors=("value", *_TRIL))
+_CATEGORICALS = [DensityFamily("Categorical", (name,), vectors=(name,)) for name in ("probs", "logits")]
+"""These, and the two above, have no one formula. `recognition.py` recognises them."""
 
 
-def family_named(name: str, parameters: Iterable[str]) -> Family:
+def family_named(name: str, parameters: Iterable[str]) -> DensityFamily:
     """The family of that name which takes those parameters."""
     for family in (*FAMILIES, *_CATEGORICALS, DIAGONAL, TRIANGULAR):
         if family.name == name and set(family.parameters) == set(parameters):
@@ -132,7 +133,7 @@ def register_family(
         parameters = [p.name for p in declared if p.default is p.empty and p.kind == p.POSITIONAL_OR_KEYWORD]
     names = (parameters,) if isinstance(parameters, str) else tuple(parameters)
     name = distribution_class.__name__
-    family = Family(name, names, "real", location_scale, tuple(vectors), distribution_class)
+    family = DensityFamily(name, names, "real", location_scale, tuple(vectors), distribution_class)
     try:
         pattern_of(family, tf.float32)
     except (TypeError, ValueError) as error:
@@ -145,12 +146,12 @@ def register_family(
     return distribution_class
 
 
-def _example(family: Family, **given: float) -> tfd.Distribution:
+def _example(family: DensityFamily, **given: float) -> tfd.Distribution:
     dims = {name: [3] if name in family.vectors else [] for name in family.parameters}
     return family(**{name: tf.fill(dims[name], given.get(name, 0.75)) for name in family.parameters})
 
 
-def _is_location_scale(family: Family) -> bool:
+def _is_location_scale(family: DensityFamily) -> bool:
     if "scale" not in family.parameters or family.vectors:
         return False
     with eagerly():
@@ -159,7 +160,7 @@ def _is_location_scale(family: Family) -> bool:
         return np.allclose(moved, _example(family, loc=0.0, scale=1.0).log_prob(z), atol=1e-4)
 
 
-def _support_of(family: Family) -> str:
+def _support_of(family: DensityFamily) -> str:
     if "value" in family.vectors:
         return "real"
     with eagerly():
@@ -174,7 +175,7 @@ def _support_of(family: Family) -> str:
 
 
 @functools.cache
-def pattern_of(family: Family, dtype: tf.DType) -> tuple[Tensor, list[Var]]:
+def pattern_of(family: DensityFamily, dtype: tf.DType) -> tuple[Tensor, list[Var]]:
     """The family's formula in normal form, and the variables for its value and its parameters.
 
     There is one for each dtype because some constants, such as thresholds, depend on the precision.
@@ -201,7 +202,7 @@ def pattern_of(family: Family, dtype: tf.DType) -> tuple[Tensor, list[Var]]:
 
 
 @functools.cache
-def takes_a_negative_scale(family: Family) -> bool:
+def takes_a_negative_scale(family: DensityFamily) -> bool:
     """Whether the log-probability is a number, rather than NaN, where the scale is below zero."""
     with eagerly():
         return not tf.math.is_nan(_example(family, scale=-1.0).log_prob(2.0))

@@ -14,11 +14,10 @@ from metatf.errors import TargetError
 from metatf.probability.analysis.blocks import Block
 from metatf.probability.analysis.models import Model
 from metatf.probability.arguments import LogProb, ModelArguments, State
-from metatf.probability.batching import ends_in
 from metatf.probability.elimination.integrals import Integral
 from metatf.probability.elimination.ordering import eliminate, eliminate_blocks, levels_above, marginal_of
 from metatf.probability.runtime import tfb, tfd, tfp_random
-from metatf.probability.transformed import Functions, Transformed
+from metatf.probability.transformed import Functions, Transformed, ends_in
 from metatf.probability.vectors import scattered, with_columns
 
 Seed: TypeAlias = int | Sequence[int] | tf.Tensor
@@ -76,10 +75,6 @@ class Marginalized(Transformed):
             whole = Block.whole(model, block.position)
             blocks.append(whole if len(block.columns) == block.width else whole.in_columns(block.columns))
         return _functions(model, eliminate_blocks(model, blocks))
-
-    def _label(self, position: int) -> str:
-        name = super()._label(position)
-        return f"part of {name}" if position in self._sliced else name
 
     def conditional(self, *rest: State, **named: State) -> Mapping[int | str, tfd.Distribution]:
         """The distribution of each removed argument given the rest, by its position or its name.

@@ -14,7 +14,7 @@ from metatf.probability import auto_centering
 from metatf.probability.analysis.models import Ineligible, Model
 from metatf.probability.arguments import LogProb, ModelArguments, Part, State
 from metatf.probability.centred_blocks import NonCenteringPlan, plan_for
-from metatf.probability.densities import read_model
+from metatf.probability.recognition import read_model
 from metatf.probability.reparameterization import Centering, reparameterize
 from metatf.probability.runtime import tfb
 from metatf.probability.transformed import Functions, Transformed

@@ -12,7 +12,7 @@ from metatf.extend import Tensor
 from metatf.ops.families import Indexing, Reshape
 from metatf.probability.analysis.elements import ModelGraph
 from metatf.probability.analysis.models import Shape, static_shape
-from metatf.probability.families import Family
+from metatf.probability.families import DensityFamily
 from metatf.probability.vectors import numbered
 
 _REARRANGING = Reshape.types | {"CheckNumerics", "EnsureShape", "Identity", "Transpose"}
@@ -22,7 +22,7 @@ _REARRANGING = Reshape.types | {"CheckNumerics", "EnsureShape", "Identity", "Tra
 class SampleSite:
     """`log_prob` is the density of `value`. The operands broadcast against each other."""
 
-    family: Family
+    family: DensityFamily
     value: Tensor
     parameters: Mapping[str, Tensor]
     log_prob: Tensor

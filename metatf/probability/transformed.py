@@ -10,11 +10,10 @@ import tensorflow as tf
 
 from metatf.errors import TargetError, printable
 from metatf.probability.analysis.elements import ModelGraph
-from metatf.probability.analysis.models import Ineligible, Model
+from metatf.probability.analysis.models import Ineligible, Model, StateFunction
 from metatf.probability.analysis.probes import agree, finite_probes, finite_total
 from metatf.probability.analysis.replay import Replay
 from metatf.probability.arguments import NOT_CHOSEN, ModelArguments, State, draw_from
-from metatf.probability.batching import ends_in, over_samples
 from metatf.probability.runtime import eagerly, tfb, tfd
 from metatf.probability.vectors import as_tensor
 
@@ -37,8 +36,8 @@ class Transformed:
         """The positions that a state of the new model has."""
         self._sliced: list[int] = []
         """Those of them that lost a slice."""
-        self.changed, reasons = changed, {p: NOT_CHOSEN for p in self._kept if p not in changed}
-        self.skipped = dict(sorted({**reasons, **skipped}.items()))
+        self.changed = changed
+        self.skipped = {p: skipped.get(p, NOT_CHOSEN) for p in self._kept if p in skipped or p not in changed}
         self._traced, self._single = tf.function(self._apply, autograph=False), self._traced_for_one_chain()
 
     def _functions_for(self, model: Model) -> Functions:
@@ -50,10 +49,8 @@ class Transformed:
         return self._run("log_prob", self._state(state, named))[0]
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(map(self._label, self.changed))})"
-
-    def _label(self, position: int) -> str:
-        return printable(self._model.names[position])
+        names = ("part of " * (p in self._sliced) + printable(self._model.names[p]) for p in self.changed)
+        return f"{type(self).__name__}({', '.join(names)})"
 
     def _state(self, given: Sequence[State], named: Mapping[str, State]) -> list[tf.Tensor]:
         """What the functions take, from the arguments of a call."""
@@ -87,7 +84,7 @@ class Transformed:
         # `vectorized_map` silently drops custom gradients. An auto-batched model has lost them already.
         is_auto_batched = getattr(self._arguments.joint, "use_vectorized_map", False)
         vectorize = is_auto_batched or not (model.has_custom_gradient and function.has_custom_gradient)
-        return over_samples(at, list(given.values()), shapes, vectorize)
+        return _over_samples(at, list(given.values()), shapes, vectorize)
 
     def _has_traced_chains(self, position: int, shape: tf.TensorShape) -> bool:
         """Whether a part's shape is known to have the trace's chains, just before its event."""
@@ -141,6 +138,54 @@ class Transformed:
         return {}
 
 
+def ends_in(tensor: tf.Tensor, shape: tf.TensorShape) -> bool:
+    """Whether the tensor's last dimensions may be `shape`."""
+    extra = tensor.shape.rank - shape.rank
+    return extra >= 0 and tensor.shape[extra:].is_compatible_with(shape)
+
+
+def _over_samples(
+    function: StateFunction, state: Sequence[tf.Tensor], shapes: Sequence[tf.TensorShape], vectorize: bool
+) -> list[tf.Tensor]:
+    """`function` at each index of the dimensions that lead `shapes` in `state`. Those broadcast together.
+
+    The traced graph is mapped, not the user's function traced again, so the functions of a model agree even
+    if it was written for one state only.
+    """
+    ranks = [x.shape.rank - shape.rank for x, shape in zip(state, shapes, strict=True)]
+    leads = [x.shape[:rank] for x, rank in zip(state, ranks, strict=True)]
+    state = [tf.ensure_shape(x, lead + shape) for x, lead, shape in zip(state, leads, shapes, strict=True)]
+    if not any(ranks):
+        return function(state)
+    static = functools.reduce(tf.broadcast_static_shape, leads)
+    if static.is_fully_defined():
+        samples, count = tf.constant(static.as_list(), tf.int32), static.num_elements()
+    else:
+        dynamic = [tf.shape(x)[:rank] for x, rank in zip(state, ranks, strict=True)]
+        samples = functools.reduce(tf.broadcast_dynamic_shape, dynamic)
+        count = tf.reduce_prod(samples)
+
+    def with_samples(shape: tf.TensorShape) -> tf.Tensor:
+        return tf.concat([samples, tf.constant(shape.as_list(), tf.int32)], 0)
+
+    rows = {
+        position: tf.reshape(tf.broadcast_to(x, with_samples(shape)), [count, *shape])
+        for position, (x, shape) in enumerate(zip(state, shapes, strict=True))
+        if ranks[position]
+    }
+
+    def at(row: dict[int, tf.Tensor]) -> list[tf.Tensor]:
+        return function([row.get(position, x) for position, x in enumerate(state)])
+
+    if vectorize:
+        results = tf.vectorized_map(at, rows, warn=False)
+    else:
+        specs = {position: tf.TensorSpec(shapes[position], x.dtype) for position, x in rows.items()}
+        outputs = tf.function(at, autograph=False).get_concrete_function(specs).outputs
+        results = tf.map_fn(at, rows, fn_output_signature=[tf.TensorSpec(y.shape, y.dtype) for y in outputs])
+    return [tf.ensure_shape(tf.reshape(y, with_samples(y.shape[1:])), static + y.shape[1:]) for y in results]
+
+
 _OF_A_JOINT = frozenset(
     """batch_shape batch_shape_tensor dtype event_shape event_shape_tensor experimental_shard_axis_names
     experimental_default_event_space_bijector _model_flatten _model_unflatten""".split()  # noqa: SIM905
@@ -172,7 +217,7 @@ class Pinned:
         return getattr(self._joint, name)
 
     def unnormalized_log_prob(self, state: State) -> tf.Tensor:
-        return self._model.log_prob(**_by_name(self._joint, state), **self._pins)
+        return self._model.log_prob(**_variables_of(self._joint, state), **self._pins)
 
     def experimental_default_event_space_bijector(self) -> tfb.Bijector:
         own = self._model._own_bijectors()
@@ -191,14 +236,14 @@ def _is_the_same_model(model: Model, single: Model) -> bool:
     return True
 
 
-def _by_name(joint: tfd.JointDistribution, structure: State) -> dict[str, State]:
+def _variables_of(joint: tfd.JointDistribution, structure: State) -> dict[str, State]:
     return dict(zip(joint._flat_resolve_names(), joint._model_flatten(structure), strict=True))
 
 
 def _at_a_draw(joint: tfd.JointDistribution, names: Collection[str], seed: int) -> tfd.JointDistribution:
     """A joint distribution with some variables pinned at a draw."""
     with eagerly():
-        draw = _by_name(joint, draw_from(joint, seed))
+        draw = _variables_of(joint, draw_from(joint, seed))
     return joint.experimental_pin(**{name: draw[name] for name in names})
 
 
@@ -224,7 +269,7 @@ def _with_bijectors(joint: tfd.JointDistribution, own: Mapping[str, tfb.Bijector
     """A joint distribution's default bijector, with others for some of its variables."""
     if not own:
         return joint.experimental_default_event_space_bijector()
-    names = list(events := _by_name(joint, joint.event_shape))
+    names = list(events := _variables_of(joint, joint.event_shape))
     # The parts of a joint bijector have to take whole events. An idle reshape makes an elementwise one do so.
     whole = {name: own[name](tfb.Reshape(events[name], events[name])) for name in own}
     if len(own) == len(names):

@@ -131,3 +131,45 @@ def test_data_far_from_zero_in_float32():
     mean = np.float64(y).mean()
     within = total(Normal(mean, 1).log_prob(np.float64(y))) - Normal(mean, 0.2).log_prob(mean)
     np.testing.assert_allclose(new.log_prob(), within + Normal(mean, 1e6).log_prob(0), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("term", "reason"),
+    [
+        (lambda x, y: Normal(0.0, tf.exp(x)).log_prob(y), "in the scale of a Normal density of `y`"),
+        (lambda x, y: Normal(tf.tanh(x), 1.0).log_prob(y), "reaches a Normal density of `y` through Tanh"),
+        (lambda x, y: tfd.Laplace(x, 1.0).log_prob(2.0), "`loc` of a Laplace likelihood"),
+        (lambda x, y: -tf.abs(x - y), "a term in `x` and `y`"),
+    ],
+)
+@pytest.mark.sweep(quick=[0, 3])
+def test_a_reason_names_the_variables_of_the_model(term, reason):
+    with pytest.raises(TargetError, match=reason):
+        marginalize(lambda x, y: Normal(0.0, 1.0).log_prob(x) + term(x, y), 0.0, 0.0, arguments=["x"])
+
+
+def test_a_check_that_only_a_shape_waits_for_still_runs():
+    def old(tau, x):
+        with tf.control_dependencies([tf.debugging.assert_positive(tau, message="tau is negative")]):
+            ones = tf.ones_like(x)
+        return total(Normal(0.0, tf.abs(tau) * ones).log_prob(x))
+
+    new = noncenter(old, 1.0, tf.zeros(2))
+    assert new.changed == [1]
+    with pytest.raises(tf.errors.InvalidArgumentError, match="tau is negative"):
+        new.log_prob(-1.0, tf.zeros(2))
+
+
+@pytest.mark.slow
+def test_an_op_that_only_moves_elements_is_affine_and_captured_indices_are_constant():
+    group, y = tf.constant(np.arange(200) % 3), np.float32(np.sin(np.arange(200)))
+
+    def model(moved):
+        def log_prob(tau, x):
+            fit = Normal(tf.gather(moved(x), group), 1.0).log_prob(y)
+            return total(Normal(0.0, tau).log_prob(x)) + total(fit)
+
+        return marginalize(log_prob, 1.0, tf.zeros(3), arguments=["x"])
+
+    diagonal = model(lambda x: total(tf.linalg.diag(x, padding_value=2.0), 0) - 4.0)
+    np.testing.assert_allclose(diagonal.log_prob(2.0), model(tf.identity).log_prob(2.0), 1e-5)

@@ -68,3 +68,18 @@ def test_the_logits_of_a_sparse_dirichlet_are_drawn_exactly(zero):
     assert_moments(draws, mean, np.sqrt(variance))
     assert np.isfinite(conditional.log_prob(draws)).all()
     np.testing.assert_allclose(conditional.prob([1, -1]), np.exp(conditional.log_prob([1, -1])), rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_the_logits_of_several_dirichlets_are_one_event_in_each_chain():
+    def old(h, x):
+        p = tf.nn.softmax(tf.pad(x, [[0, 0], [0, 0], [0, 1]]))
+        prior = tfd.Dirichlet(tf.exp(h)[:, None, None] * tf.ones(3)).log_prob(p)
+        fit = tfd.Multinomial(4.0, probs=p).log_prob([[1.0, 3, 0], [2, 1, 1]])
+        return tf.reduce_sum(prior + tf.reduce_sum(tf.math.log(p), -1) + fit, -1)
+
+    new, h = marginalize(old, tf.zeros(4), tf.zeros([4, 2, 2])), tf.range(5.0) / 4
+    conditional = new.conditional(h)["x"]
+    assert (conditional.batch_shape, conditional.event_shape) == ([5], [2, 2])
+    _, x = tf.function(lambda: new.recover(h, seed=0), jit_compile=True)()
+    np.testing.assert_allclose(new.log_prob(h) + conditional.log_prob(x), old(h, x), 1e-4)

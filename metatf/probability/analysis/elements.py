@@ -54,15 +54,11 @@ class ModelGraph:
     def __init__(self, model: Model) -> None:
         self.model = model
         self.ops = postorder(model.outputs)
+        self.tensors = [tensor for op in self.ops for tensor in op.outputs]
         self._data = {id(term.op) for term, tensor in model.captures if _is_data(tensor)}
         self._unknowns = inferred(self._find_unknowns)
         self._evaluation = Evaluation(model, ())
         self._copies: dict[Hashable, tuple[Tensor, list[LinearMap] | None]] = {}
-
-    @functools.cached_property
-    def tensors(self) -> list[Tensor]:
-        """All that the outputs depend on, inputs first."""
-        return [tensor for op in self.ops for tensor in op.outputs]
 
     def is_unknown(self, op: Op) -> bool:
         """Whether an op is an argument, a variable or a random draw. Captured data is known."""

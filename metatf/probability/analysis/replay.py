@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from metatf.extend import Op, Tensor, dims_of, identity_of, postorder, value_of
+from metatf.extend import Op, Tensor, Value, dims_of, identity_of, postorder, value_of
 from metatf.meta import mt
 from metatf.ops.families import Family
 from metatf.probability.analysis.models import Model
@@ -50,35 +51,44 @@ class Replay:
     def __init__(self, model: Model, state: Sequence[tf.Tensor | np.ndarray], effects: bool = False) -> None:
         self._model, self._effects = model, effects
         self._captures = {id(term.op): tensor for term, tensor in model.captures}
-        self._tensors: dict[Hashable, Tensor] = {}
-        self._ops: dict[int, tuple[Op, Op]] = {}
-        """Each op that was copied, by identity, and its copy."""
+        self._copies: dict[Hashable, Any] = {}
+        """What stands for each tensor and op, by identity."""
+        self._skipped: list[Op] = []
+        """The control inputs of the ops that were replaced by their static values."""
         for argument, value in zip(model.arguments, state, strict=False):
             self.bind(argument, value)
 
     def bind(self, term: Tensor, value: tf.Tensor | np.ndarray) -> None:
         """Let `value` stand for `term` in all that has not been copied yet."""
-        self._tensors[identity_of(term)] = mt(value)
+        self._copies[identity_of(term)] = mt(value)
 
     def __call__(self, term: Tensor) -> tf.Tensor:
-        ops = postorder([term], self._has_values)
+        result = self._build(term)
+        while self._effects and self._skipped:
+            self._build(self._skipped.pop())
+        return result
+
+    def _build(self, root: Value) -> tf.Tensor | tf.Operation | None:
+        ops = postorder([root], self._has_values)
         for op in ops:
             for old, new in zip(op.outputs, self._copy(op), strict=True):
-                self._tensors.setdefault(identity_of(old), new)
-        result = self._tensors[identity_of(term)].reify()
+                self._copies.setdefault(identity_of(old), new)
+        copy = self._copies.get(identity_of(root))
+        result = None if copy is None else copy.reify()
         # A copy has only the shape that inference finds, where the original may have had a `set_shape`.
         for old in (output for op in ops for output in op.outputs):
-            if tf.is_symbolic_tensor(new := self._tensors[identity_of(old)].obj):
-                new.set_shape(dims_of(old))
+            if tf.is_symbolic_tensor(built := self._copies[identity_of(old)].obj):
+                built.set_shape(dims_of(old))
         return result
 
     def _has_values(self, op: Op) -> bool:
         """Whether an op needs no copy. Captured tensors and static shapes are bound as they are met."""
-        if id(op) in self._ops or (op.outputs and all(identity_of(t) in self._tensors for t in op.outputs)):
+        if all(identity_of(value) in self._copies for value in op.outputs or [op]):
             return True
         if id(op) in self._captures:
             self.bind(op.outputs[0], self._captured(self._captures[id(op)]))
         elif reads_only_shapes(op):
+            self._skipped += op.control_inputs
             for output in op.outputs:
                 self.bind(output, value_of(output))
         else:
@@ -92,9 +102,9 @@ class Replay:
         return tf.identity(tensor)
 
     def _copy(self, op: Op) -> Sequence[Tensor]:
-        waits = [self._ops[id(c)][1] for c in op.control_inputs if self._effects and id(c) in self._ops]
-        copy = applied(op, [self._tensors[identity_of(tensor)] for tensor in op.flat], waits)
-        self._ops[id(op)] = op, copy
+        waits = [self._copies[key] for key in map(identity_of, op.control_inputs) if key in self._copies]
+        inputs = [self._copies[identity_of(tensor)] for tensor in op.flat]
+        copy = self._copies[identity_of(op)] = applied(op, inputs, waits if self._effects else ())
         return copy.outputs
 
 
@@ -112,8 +122,8 @@ class Evaluation(Replay):
         return tensor
 
     def _copy(self, op: Op) -> Sequence[Tensor]:
-        self._ops[id(op)] = op, op
-        inputs = [self._tensors[identity_of(tensor)] for tensor in op.flat]
+        self._copies[identity_of(op)] = op  # it keeps the op, and so its identity, alive
+        inputs = [self._copies[identity_of(tensor)] for tensor in op.flat]
         casts_a_float = op.type == "Cast" and all(t.dtype.is_floating for t in (*op.flat, *op.outputs))
         if op.type == "IdentityN" or casts_a_float:
             return inputs

@@ -40,7 +40,8 @@ def check_added_once(graph: ModelGraph, log_prob: Tensor, subject: str) -> None:
     follows = inferred(lambda term: term.op is log_prob.op or any(map(follows, sources_of(term))))
     found = addends(graph, follows, {identity_of(log_prob)})
     if any(term.op is not log_prob.op for term, _ in found):
-        raise Ineligible(f"{subject} is not simply added, but masked, mixed or scaled by a tensor")
+        how = "it is masked, mixed or scaled by a tensor"
+        raise Ineligible(f"{subject} is not simply added to the total: {how}")
     weight = sum(weight for _, weight in found)
     if not math.isclose(weight, 1.0, rel_tol=1e-12):
         raise Ineligible(f"{subject} is added to the total with weight {weight:g}, not 1")

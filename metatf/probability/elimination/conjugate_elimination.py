@@ -13,10 +13,10 @@ from kanren import run
 from metatf.extend import Tensor
 from metatf.meta import mt, var
 from metatf.probability.analysis.blocks import Focus, PartialEvaluation
-from metatf.probability.analysis.models import Ineligible, Shape
+from metatf.probability.analysis.models import Ineligible
 from metatf.probability.analysis.replay import in_precision
 from metatf.probability.conjugacy import Observations, conjugateo
-from metatf.probability.elimination.constraints import CONSTRAINTS, Constraint, unconstrainedo
+from metatf.probability.elimination.constraints import CONSTRAINTS, unconstrainedo
 from metatf.probability.elimination.integrals import ChainLayout, Conditional, Integral, traced_integral
 from metatf.probability.elimination.jacobians import check_other_uses
 from metatf.probability.elimination.powers import Monomial, Powers, vector_groups
@@ -28,26 +28,36 @@ from metatf.probability.vectors import as_tensor, flat
 _TABLE_NAMES = {"logits": "probs", "log_rate": "rate"}
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class _Prior:
     """The density of a block's constrained values, in the table's terms."""
 
-    site: SampleSite
-    constraint: Constraint
-    has_jacobian: bool
-    """Whether the density that the model wrote includes the constraint's Jacobian."""
-    order: np.ndarray
-    """For each draw of the block, its row in the site."""
-    powers: Powers
-
-    @property
-    def is_in_order(self) -> bool:
-        return bool(np.all(np.diff(self.order) > 0))
-
-    @property
-    def shape(self) -> Shape:
+    def __init__(self, focus: Focus, written: SampleSite) -> None:
+        self.site, own_op = _as_table_prior(focus, written)
+        self.has_jacobian = own_op is not None
+        family, dims = self.site.family, self.site.dims_for("value")
+        if not run(1, var(), conjugateo(family.name, var(), var(), var())):
+            raise Ineligible(f"its {written.family.name} prior is in no conjugate pair")
+        if any(parameter in focus.inside for parameter in self.site.parameters.values()):
+            raise Ineligible("the parameters of its prior depend on it")
+        for constraint in (c for c in CONSTRAINTS if c.support == family.support and own_op in (None, c.op)):
+            self.powers = Powers(focus, constraint)
+            value = self.powers.of(self.site.value, dims)
+            if value is None or value.has_factor or (own_op and abs(value.power) != 1):
+                continue
+            if value.power == 1 or family.support == "positive":
+                break
+        else:
+            raise Ineligible(f"its {family.name} prior is of a function of it that is no known constraint")
+        rows = _groups(value, self.site, "value")
+        width = (dims[-1] if family.vectors else 1) - (constraint.op == "Softmax")
+        if rows is None or not np.array_equal(np.sort(rows), np.arange(focus.size // width)):
+            raise Ineligible("its prior does not hold each of its elements exactly once")
+        self.constraint = dataclasses.replace(constraint, power=value.power, width=width)
+        self.order = np.argsort(rows)
+        """For each draw of the block, its row in the site."""
+        self.is_in_order = bool(np.all(np.diff(self.order) > 0))
+        self.shape = self.site.dims if self.is_in_order else self.order.shape
         """The batch shape of the distribution that the table's functions get."""
-        return self.site.dims if self.is_in_order else self.order.shape
 
     def distribution(self, read: PartialEvaluation) -> tfd.Distribution:
         if self.is_in_order:  # what the groups share is then computed once
@@ -62,7 +72,7 @@ def integrate_conjugate(focus: Focus, sites: Sequence[SampleSite]) -> Integral:
     priors = [site for site in sites if site.value in focus.inside]
     if len(priors) > 1:
         raise Ineligible(f"it is the value of {len(priors)} densities")
-    prior = _prior(focus, priors[0])
+    prior = _Prior(focus, priors[0])
     likelihoods = [_likelihood(focus, prior, site) for site in sites if site is not priors[0]]
     family, constraint = prior.site.family, prior.constraint
     # A prior of `abs(x)` or `sqrt(x * x)` has as much mass again below zero.
@@ -133,29 +143,6 @@ def _as_table_prior(focus: Focus, site: SampleSite) -> tuple[SampleSite, str | N
     else:
         return site, None
     return SampleSite(family_named(name, parameters), value, parameters, site.log_prob), op_type
-
-
-def _prior(focus: Focus, written: SampleSite) -> _Prior:
-    site, own_op = _as_table_prior(focus, written)
-    family, dims = site.family, site.dims_for("value")
-    if not run(1, var(), conjugateo(family.name, var(), var(), var())):
-        raise Ineligible(f"its {written.family.name} prior is in no conjugate pair")
-    if any(parameter in focus.inside for parameter in site.parameters.values()):
-        raise Ineligible("the parameters of its prior depend on it")
-    for constraint in (c for c in CONSTRAINTS if c.support == family.support and own_op in (None, c.op)):
-        powers = Powers(focus, constraint)
-        value = powers.of(site.value, dims)
-        if value is None or value.has_factor or (value.power != 1 and family.support != "positive"):
-            continue
-        if own_op and abs(value.power) != 1:
-            continue
-        rows = _groups(value, site, "value")
-        width = (dims[-1] if family.vectors else 1) - (constraint.op == "Softmax")
-        if rows is None or not np.array_equal(np.sort(rows), np.arange(focus.size // width)):
-            raise Ineligible("its prior does not hold each of its elements exactly once")
-        constraint = dataclasses.replace(constraint, power=value.power, width=width)
-        return _Prior(site, constraint, own_op is not None, np.argsort(rows), powers)
-    raise Ineligible(f"its {family.name} prior is taken of a function of it that is no known constraint")
 
 
 def _likelihood(focus: Focus, prior: _Prior, site: SampleSite) -> tuple:

@@ -15,7 +15,8 @@ from metatf.extend import Tensor, value_of
 from metatf.meta import mt, var
 from metatf.patterns import any_of
 from metatf.probability.runtime import eagerly, tfb, tfd
-from metatf.rewriting import Match, Rule, rewrite
+from metatf.relations import fixpointo
+from metatf.rewriting import Match, Rule
 
 x, cutoff = var("x"), var("cutoff")
 
@@ -45,7 +46,8 @@ fact(unconstrainedo, "InverseGamma", "Exp", "ExpInverseGamma")
 
 def with_plain_constraints(term: Tensor) -> Tensor:
     """A term with one op for each sigmoid and softplus, however it is spelt. It is for analysis only."""
-    return rewrite(term, _SPELLINGS)
+    plain = var()
+    return run(1, plain, fixpointo(_SPELLINGS, term, plain))[0]
 
 
 @dataclasses.dataclass(frozen=True)

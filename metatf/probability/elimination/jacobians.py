@@ -35,8 +35,8 @@ def check_other_uses(focus: Focus, sites: Sequence[SampleSite], constraint: Cons
     for term, _ in uses:
         is_mixed = np.any(focus.inside[term].reached & focus.outside[term].reached)
         if constraint is None or is_mixed or not _is_smooth(focus, term):
-            what = f"a {term.op.type} of {focus.graph.names_in(term)}" if term.op.flat else "its own value"
-            raise Ineligible(f"it has a further use that is not conjugate: {what} is added to the total")
+            what = f"a term in {focus.graph.names_in(term)} ({term.op.type if term.op.flat else 'linear'})"
+            raise Ineligible(f"it has a further use that is not conjugate: the total also has {what}")
     if constraint is None:
         return
     if not uses:

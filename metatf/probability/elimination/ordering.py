@@ -10,10 +10,10 @@ from metatf.probability.analysis.blocks import Block, Dependence, Focus
 from metatf.probability.analysis.elements import ModelGraph
 from metatf.probability.analysis.models import Ineligible, Model
 from metatf.probability.analysis.weights import check_added_once
-from metatf.probability.densities import read_model
 from metatf.probability.elimination.conjugate_elimination import integrate_conjugate
 from metatf.probability.elimination.gaussian_elimination import integrate_gaussian, is_gaussian
 from metatf.probability.elimination.integrals import Integral
+from metatf.probability.recognition import read_model
 from metatf.probability.sites import SampleSite
 
 

@@ -1,27 +1,65 @@
-"""Recognises the densities whose formulas change with their shapes: categorical and multivariate normal."""
+"""Finds the sample sites of a graph.
+
+Most families have one formula, which is a pattern. Those of the categorical and the multivariate normal
+change with their shapes, and are recognised by their parts.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
 import numpy as np
+import tensorflow as tf
 from kanren import conde, eq, run
 from unification import Var
 
 from metatf.extend import Tensor, dims_of, identity_of
 from metatf.meta import mt, var
 from metatf.meta.terms.traversal import behind_identities
-from metatf.patterns import any_of, rest
+from metatf.patterns import any_of, bind, rest
 from metatf.probability.analysis.elements import ModelGraph, inferred
-from metatf.probability.analysis.models import static_size
+from metatf.probability.analysis.models import Model, static_size
 from metatf.probability.analysis.replay import Evaluation, sources_of
-from metatf.probability.families import DIAGONAL, HALF_LOG_TAU, NORMAL, TRIANGULAR, family_named
+from metatf.probability.families import DIAGONAL, FAMILIES, NORMAL, TRIANGULAR, family_named, pattern_of
+from metatf.probability.normal_form import NormalForm
 from metatf.probability.sites import SampleSite, before_rearranging
 from metatf.relations import matcho
 from metatf.rewriting import find
 
 
-def categoricals(graph: ModelGraph) -> Iterator[SampleSite]:
+def read_model(model: Model) -> tuple[ModelGraph, list[SampleSite]]:
+    """A model's graph and densities, as the transforms want them: a diagonal normal is a sum of normals."""
+
+    def as_normals(site: SampleSite) -> SampleSite:
+        parameters = {"loc": site.parameters["loc"], "scale": mt.Abs(site.parameters["scale_diag"])}
+        return SampleSite(NORMAL, site.value, parameters, site.log_prob, is_summed=True)
+
+    graph = ModelGraph(model)
+    return graph, [as_normals(site) if site.family is DIAGONAL else site for site in sites_in(graph)]
+
+
+def sites_in(graph: ModelGraph) -> list[SampleSite]:
+    """The densities of a graph, inputs first, but for those that are only a part of another's formula."""
+    normal_form = NormalForm(graph)
+    forms, found, inner = list(map(normal_form, graph.tensors)), {}, set()
+    for dtype in {tf.float32, tf.float64}.intersection(form.dtype for form in forms):
+        roots = {family: var() for family in FAMILIES}
+        any_family = any_of(*(bind(root, pattern_of(family, dtype)[0]) for family, root in roots.items()))
+        for match in find([form for form in forms if form.dtype == dtype], any_family):
+            if match.function is None and not normal_form.has_new_axes(match.root):
+                family = next(family for family, root in roots.items() if root in match)
+                value, *parameters = (normal_form.original(match[v]) for v in pattern_of(family, dtype)[1])
+                named = dict(zip(family.parameters, parameters, strict=True))
+                found[id(match.root.op)] = SampleSite(family, value, named, normal_form.original(match.root))
+                inner.update(id(op) for op in match.ops if op is not match.root.op)
+    sites = [site for root, site in found.items() if root not in inner]
+    for site, standard in list(_multivariate_normals(graph, sites)):
+        sites = [site, *(other for other in sites if other is not standard)]
+    order = {id(op): place for place, op in enumerate(graph.ops)}
+    return sorted([*sites, *_categoricals(graph)], key=lambda site: order[id(site.log_prob.op)])
+
+
+def _categoricals(graph: ModelGraph) -> Iterator[SampleSite]:
     """A categorical density is minus a cross-entropy, whose operands TFP broadcasts and flattens."""
 
     def unreshaped(tensor: Tensor) -> Tensor:
@@ -43,7 +81,7 @@ def categoricals(graph: ModelGraph) -> Iterator[SampleSite]:
             yield SampleSite(family, unbroadcast(labels), parameters, log_prob)
 
 
-def multivariate_normals(
+def _multivariate_normals(
     graph: ModelGraph, sites: list[SampleSite]
 ) -> Iterator[tuple[SampleSite, SampleSite | None]]:
     """Each multivariate normal density, and the standard normal one among `sites` that it is made of.
@@ -63,7 +101,8 @@ def multivariate_normals(
         base = next(filter(None, bases), None)
         if match.function is None and (base or white in match):
             site = _multivariate_normal(graph, base.value if base else match[white], match.root)
-            yield from [(site, base)] if site else []
+            if site is not None:
+                yield site, base
 
 
 def _whiteningo(white: Tensor, family: Var, centred: Var, scale: Var) -> Callable:
@@ -101,5 +140,6 @@ def _is_density(graph: ModelGraph, log_prob: Tensor, centred: Tensor, scale: Ten
     evaluation.bind(scale, s)
     white = np.linalg.solve(s, x[..., None])[..., 0] if is_tril else x / s
     diagonal = np.diagonal(s, axis1=-2, axis2=-1) if is_tril else s
-    found, expected = evaluation(log_prob), np.sum(-0.5 * white**2 - np.log(diagonal) - HALF_LOG_TAU, -1)
+    expected = np.sum(-0.5 * white**2 - np.log(diagonal * np.sqrt(2 * np.pi)), -1)
+    found = evaluation(log_prob)
     return found.shape == expected.shape and np.allclose(found, expected, rtol=1e-6)
