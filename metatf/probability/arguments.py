@@ -28,19 +28,10 @@ NOT_CHOSEN = "it was not chosen"
 _Key = TypeVar("_Key", bound=str | int)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class ModelArguments:
-    """The arguments of a model. Each tensor in them is a part, with a position and a name."""
+    """The arguments of a model. Each tensor in them is a part, with a position, a name and an example."""
 
-    function: Callable[..., tf.Tensor]
-    outlines: Mapping[str, Outline]
-    """The structure of each argument, by its name."""
-    names: tuple[str, ...]
-    examples: tuple[tf.Tensor | tf.TensorSpec, ...]
-    joint: tfd.JointDistribution | None
-
-    @classmethod
-    def of(cls, model: LogProb, examples: Sequence[State]) -> ModelArguments:
+    def __init__(self, model: LogProb, examples: Sequence[State]) -> None:
         is_joint = hasattr(model, "experimental_pin") and hasattr(model, "_flat_resolve_names")
         joint: tfd.JointDistribution = model if is_joint else None
         if joint is not None:
@@ -54,17 +45,12 @@ class ModelArguments:
         else:
             arguments = dict(zip(_argument_names(model, len(examples)), examples, strict=True))
         parts: list[tuple[list[str], State]] = []
-        outlines = {name: _outline(argument, [name], parts) for name, argument in arguments.items()}
-        paths = [".".join(path) for path, _ in parts]
+        self.outlines = {name: _outline(argument, [name], parts) for name, argument in arguments.items()}
         last = collections.Counter(path[-1] for path, _ in parts)
         short = [p[-1] if last[p[-1]] == 1 and p[-1].isidentifier() else ".".join(p) for p, _ in parts]
-        tensors = tuple(_example(path, part) for path, (_, part) in zip(paths, parts, strict=True))
-        function = model if joint is None else joint.unnormalized_log_prob
-        return cls(function, outlines, tuple(short), tensors, joint)
-
-    @property
-    def specs(self) -> list[tf.TensorSpec]:
-        return [tf.TensorSpec(example.shape, example.dtype) for example in self.examples]
+        self.names, self.examples = tuple(short), tuple(_example(".".join(p), part) for p, part in parts)
+        self.specs = [tf.TensorSpec(example.shape, example.dtype) for example in self.examples]
+        self.joint, self.function = joint, model if joint is None else joint.unnormalized_log_prob
 
     @functools.cached_property
     def model(self) -> models.Model:

@@ -51,7 +51,7 @@ def find_densities(log_prob: LogProb, *example_args: State) -> list[Density]:
     Raises:
         TargetError: if the examples do not fit the function, or it does not return one float tensor.
     """
-    arguments = ModelArguments.of(log_prob, example_args)
+    arguments = ModelArguments(log_prob, example_args)
     model = arguments.trace(arguments.specs)
     positions = {identity_of(argument): position for position, argument in enumerate(model.arguments)}
     inner = [tuple(t for t in body.outputs if isinstance(t, Tensor)) for body in bodies_of(model.total)[1:]]

@@ -42,7 +42,7 @@ def marginalize(
     Raises:
         TargetError: if one of `arguments` cannot be removed whole, or the examples do not fit the model.
     """
-    known = ModelArguments.of(model, example_args)
+    known = ModelArguments(model, example_args)
     integrals, skipped = eliminate(known.model, known.positions(arguments))
     why = known.reasons(skipped, skipped)
     if arguments is not None and skipped:

@@ -48,7 +48,7 @@ def noncenter(
     is_auto = isinstance(centering, str) and centering == "auto"
     if not (centering is None or is_auto or isinstance(centering, Mapping)):
         raise TargetError(f'centering is "auto" or a dict from arguments to numbers, not {centering!r}.')
-    known = ModelArguments.of(log_prob, example_args)
+    known = ModelArguments(log_prob, example_args)
     chosen = known.positions(arguments)
     plan = plan_for(*read_model(known.model), chosen)
     shares = _shares(centering, known) if isinstance(centering, Mapping) else {}

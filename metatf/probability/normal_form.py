@@ -12,9 +12,8 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from metatf.extend import Tensor, dims_of, identity_of
+from metatf.extend import Elementwise, Family, Indexing, Reshape, Tensor, dims_of, identity_of
 from metatf.meta import mt
-from metatf.ops.families import Elementwise, Family, Indexing, Reshape
 from metatf.probability.analysis.elements import ModelGraph
 from metatf.probability.analysis.models import static_size
 from metatf.probability.analysis.replay import applied, sources_of

@@ -13,9 +13,8 @@ import tensorflow as tf
 from kanren import conde, eq, run
 from unification import Var
 
-from metatf.extend import Tensor, dims_of, identity_of
+from metatf.extend import Tensor, behind_identities, dims_of, identity_of
 from metatf.meta import mt, var
-from metatf.meta.terms.traversal import behind_identities
 from metatf.patterns import any_of, bind, rest
 from metatf.probability.analysis.elements import ModelGraph, inferred
 from metatf.probability.analysis.models import Model, static_size
@@ -41,7 +40,7 @@ def read_model(model: Model) -> tuple[ModelGraph, list[SampleSite]]:
 def sites_in(graph: ModelGraph) -> list[SampleSite]:
     """The densities of a graph, inputs first, but for those that are only a part of another's formula."""
     normal_form = NormalForm(graph)
-    forms, found, inner = list(map(normal_form, graph.tensors)), {}, set()
+    forms, found, inner = list(map(normal_form, graph.tensors)), {}, set[int]()
     for dtype in {tf.float32, tf.float64}.intersection(form.dtype for form in forms):
         roots = {family: var() for family in FAMILIES}
         any_family = any_of(*(bind(root, pattern_of(family, dtype)[0]) for family, root in roots.items()))

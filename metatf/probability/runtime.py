@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from metatf._tf import eager_mode
+from metatf.extend import eager_mode
 
 
 class _LazyModule:

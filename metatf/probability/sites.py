@@ -8,8 +8,7 @@ from collections.abc import Mapping
 import numpy as np
 import tensorflow as tf
 
-from metatf.extend import Tensor
-from metatf.ops.families import Indexing, Reshape
+from metatf.extend import Indexing, Reshape, Tensor
 from metatf.probability.analysis.elements import ModelGraph
 from metatf.probability.analysis.models import Shape, static_shape
 from metatf.probability.families import DensityFamily

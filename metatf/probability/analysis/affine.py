@@ -8,9 +8,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
-from metatf.extend import Tensor, identity_of, postorder
-from metatf.meta.facts import family_of
-from metatf.ops.families import Contraction, Reduction
+from metatf.extend import Contraction, Reduction, Tensor, family_of, identity_of, postorder
 from metatf.probability.analysis.blocks import Focus
 from metatf.probability.analysis.elements import LinearMap, ModelGraph
 from metatf.probability.analysis.models import Ineligible, Shape, static_shape

@@ -9,8 +9,7 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from metatf.extend import Op, Tensor
-from metatf.ops.families import Elementwise, Family
+from metatf.extend import Elementwise, Family, Op, Tensor
 from metatf.probability.analysis.elements import ModelGraph, inferred
 from metatf.probability.analysis.models import Model, Shape, static_shape, static_size
 from metatf.probability.analysis.replay import Evaluation, Replay, sources_of

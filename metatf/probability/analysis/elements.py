@@ -10,8 +10,7 @@ from typing import TypeVar
 import numpy as np
 import tensorflow as tf
 
-from metatf.extend import Op, Tensor, identity_of, postorder, value_of
-from metatf.ops.families import Family
+from metatf.extend import Family, Op, Tensor, identity_of, postorder, value_of
 from metatf.probability.analysis.models import Model, static_shape, static_size
 from metatf.probability.analysis.replay import Evaluation, Replay, applied, sources_of
 from metatf.probability.vectors import Vector, numbered

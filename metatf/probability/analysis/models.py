@@ -10,8 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 import tensorflow as tf
 
 from metatf.errors import TargetError
-from metatf.extend import Tensor, bodies_of, dims_of
-from metatf.graph.surgery.inlining import inlined
+from metatf.extend import Tensor, bodies_of, dims_of, inlined
 from metatf.meta import mt
 
 Shape = tuple[int, ...]

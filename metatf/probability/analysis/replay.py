@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from metatf.extend import Op, Tensor, Value, dims_of, identity_of, postorder, value_of
+from metatf.extend import Family, Op, Tensor, Value, dims_of, identity_of, postorder, value_of
 from metatf.meta import mt
-from metatf.ops.families import Family
 from metatf.probability.analysis.models import Model
 from metatf.probability.runtime import eagerly
 

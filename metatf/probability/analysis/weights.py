@@ -8,8 +8,7 @@ from collections.abc import Callable, Collection, Hashable
 
 import numpy as np
 
-from metatf.extend import Tensor, identity_of
-from metatf.ops.families import Family
+from metatf.extend import Family, Tensor, identity_of
 from metatf.probability.analysis.affine import broadcast_map, linear_maps
 from metatf.probability.analysis.elements import ModelGraph, inferred
 from metatf.probability.analysis.models import Ineligible, static_shape
@@ -25,7 +24,7 @@ def addends(
     Sums are opened as far as they go, but for the tensors whose identities are in `stops`.
     """
     total, found = graph.model.total, []
-    weights = defaultdict(float, {identity_of(total): 1.0} if matters(total) else {})
+    weights: dict[Hashable, float] = defaultdict(float, {identity_of(total): 1.0} if matters(total) else {})
     for term in reversed(graph.tensors):
         if (key := identity_of(term)) in weights:
             slopes = {} if key in stops else _slopes(graph, term, matters)
@@ -37,7 +36,11 @@ def addends(
 
 def check_added_once(graph: ModelGraph, log_prob: Tensor, subject: str) -> None:
     """Raise unless each element of a density is added to the total once, and has no other use."""
-    follows = inferred(lambda term: term.op is log_prob.op or any(map(follows, sources_of(term))))
+
+    @inferred
+    def follows(term: Tensor) -> bool:
+        return term.op is log_prob.op or any(map(follows, sources_of(term)))
+
     found = addends(graph, follows, {identity_of(log_prob)})
     if any(term.op is not log_prob.op for term, _ in found):
         how = "it is masked, mixed or scaled by a tensor"

@@ -17,7 +17,7 @@ from metatf.probability.analysis.models import Ineligible
 from metatf.probability.analysis.replay import in_precision
 from metatf.probability.conjugacy import Observations, conjugateo
 from metatf.probability.elimination.constraints import CONSTRAINTS, unconstrainedo
-from metatf.probability.elimination.integrals import ChainLayout, Conditional, Integral, traced_integral
+from metatf.probability.elimination.integrals import ChainLayout, Conditional, Integral
 from metatf.probability.elimination.jacobians import check_other_uses
 from metatf.probability.elimination.powers import Monomial, Powers, vector_groups
 from metatf.probability.families import family_named
@@ -109,7 +109,7 @@ def integrate_conjugate(focus: Focus, sites: Sequence[SampleSite]) -> Integral:
         conditional = Conditional(list(shaped.values()), distribution, constraint.limits)
         return layout.total(flat(added), focus.model.total.dtype), conditional
 
-    return traced_integral(focus, constraint.reference, method)
+    return Integral(focus, constraint.reference, method)
 
 
 def _applied(op_type: str, term: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from metatf.probability.analysis.affine import AffineAnalysis, NotAffine, Sparse
 from metatf.probability.analysis.blocks import Focus, PartialEvaluation
 from metatf.probability.analysis.elements import LinearMap
 from metatf.probability.analysis.models import Ineligible, static_shape
-from metatf.probability.elimination.integrals import ChainLayout, Conditional, Integral, traced_integral
+from metatf.probability.elimination.integrals import ChainLayout, Conditional, Integral
 from metatf.probability.elimination.jacobians import check_other_uses
 from metatf.probability.elimination.least_squares import Solution, solve
 from metatf.probability.families import HALF_LOG_TAU, LOG_NORMAL, NORMAL, TRIANGULAR
@@ -81,7 +81,7 @@ def integrate_gaussian(focus: Focus, sites: Sequence[SampleSite]) -> Integral:
             total = total if added is None else total + tf.cast(added, layout.dtype)
         return total, solution.conditional
 
-    return traced_integral(focus, 0.0, method)
+    return Integral(focus, 0.0, method)
 
 
 def _check_priors(focus: Focus, sites: Sequence[SampleSite], affine: AffineAnalysis) -> None:

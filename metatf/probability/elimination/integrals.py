@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import tensorflow as tf
 
-from metatf.probability.analysis.blocks import Block, Focus, PartialEvaluation
+from metatf.probability.analysis.blocks import Focus, PartialEvaluation
 from metatf.probability.analysis.models import Ineligible, Model, Shape, static_shape
 from metatf.probability.analysis.probes import agree, finite_total, probes
 from metatf.probability.analysis.replay import Evaluation
@@ -33,18 +33,26 @@ class Conditional:
     is_gaussian: bool = False
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+Method = Callable[[PartialEvaluation], tuple[tf.Tensor, Conditional]]
+"""It binds new values for a block's densities, and gives what to add to the total, and the conditional."""
+
+
 class Integral:
     """`model` gives the marginal density, and then the parameters of the block's conditional distribution.
 
-    It takes the same state as the model before it, and ignores the block.
+    It takes the same state as the model before it, and ignores the block. `method` builds it from that model,
+    with the block held at `reference`, which is inside its support.
     """
 
-    block: Block
-    model: Model
-    conditional: Conditional
-    reference: float
-    """A value inside the block's support."""
+    def __init__(self, focus: Focus, reference: float, method: Method) -> None:
+        def outputs(state: list[tf.Tensor]) -> list[tf.Tensor]:
+            read = PartialEvaluation(focus, reference, state, effects=True)
+            added, self.conditional = method(read)
+            rest = read.replay(focus.model.total)
+            return [rest + tf.cast(added, rest.dtype), *self.conditional.parameters]
+
+        self.block, self.reference = focus.block, reference
+        self.model = focus.model.derived(outputs)
 
     def check(self, before: Model) -> None:
         """Raise unless `p(x, rest) = marginal(rest) * conditional(x | rest)` at up to three states."""
@@ -76,25 +84,6 @@ class Integral:
         if not agree(expected, found, before, slack):
             raise Ineligible("the marginal and conditional densities did not add up to the model's")
         return True
-
-
-def traced_integral(
-    focus: Focus, reference: float, method: Callable[[PartialEvaluation], tuple[tf.Tensor, Conditional]]
-) -> Integral:
-    """The integral that `method` builds from the model, with the block held at `reference`.
-
-    The method binds a new value for each of the block's densities, and gives what to add to the total.
-    """
-    conditionals = []
-
-    def outputs(state: list[tf.Tensor]) -> list[tf.Tensor]:
-        read = PartialEvaluation(focus, reference, state, effects=True)
-        added, conditional = method(read)
-        conditionals.append(conditional)
-        rest = read.replay(focus.model.total)
-        return [rest + tf.cast(added, rest.dtype), *conditional.parameters]
-
-    return Integral(focus.block, focus.model.derived(outputs), conditionals[0], reference)
 
 
 def _rounding(conditional: tfd.Distribution, x: np.ndarray, dtype: tf.DType) -> float:

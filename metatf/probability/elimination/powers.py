@@ -6,9 +6,7 @@ import dataclasses
 
 import numpy as np
 
-from metatf.extend import Op, Tensor
-from metatf.meta.facts import family_of
-from metatf.ops.families import Elementwise
+from metatf.extend import Elementwise, Op, Tensor, family_of
 from metatf.probability.analysis.blocks import Focus
 from metatf.probability.analysis.elements import inferred
 from metatf.probability.analysis.models import Shape, static_shape, static_size
