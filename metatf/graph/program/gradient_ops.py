@@ -42,9 +42,10 @@ _SECOND_DERIVATIVE = re.compile(
 ACTIVATION_GRADIENTS = frozenset(f"{name}Grad" for name in UNARY) & set(dir(tf.raw_ops))
 """Ops that are the whole gradient of a function of one tensor, such as `ReluGrad`."""
 
-_ONLY_IN_GRADIENTS = ACTIVATION_GRADIENTS | {
-    *("BiasAddGrad", "BroadcastGradientArgs", "Conv2DBackpropFilter", "SymbolicGradient")
-}
+_ONLY_IN_GRADIENTS = ACTIVATION_GRADIENTS.union(
+    ["BiasAddGrad", "BroadcastGradientArgs", "SymbolicGradient"],
+    [name for name in dir(tf.raw_ops) if "BackpropFilter" in name],
+)
 _LEAVE_NO_SCOPE = SUMS | Elementwise.where(rounds=True) | {"StopGradient", "Sub"}
 """Ops whose gradient is the one that they are given, or none. No name shows that they were differentiated."""
 _MAY_LEAVE_NO_SCOPE = _LEAVE_NO_SCOPE | {"Cast", "EnsureShape", "Identity", "IdentityN", "Mul", "Snapshot"}
