@@ -135,3 +135,15 @@ def test_the_funnel_of_the_inference_gym_becomes_independent_normals():
     expected = tfd.MultivariateNormalDiag(scale_diag=[3.0] + [1.0] * 9).log_prob
     new = noncenter(funnel.unnormalized_log_prob, z)
     assert_all_close(value_and_gradients(new.log_prob, [z]), value_and_gradients(expected, [z]), 1e-4)
+
+
+@pytest.mark.slow
+def test_auto_takes_a_joint_distribution_with_a_constrained_scale():
+    @tfd.JointDistributionCoroutineAutoBatched
+    def model():
+        tau = yield tfd.LogNormal(0.0, 1.0, name="tau")
+        theta = yield tfd.Sample(tfd.Normal(0.0, tau), 4, name="theta")
+        yield tfd.Normal(theta, [0.02, 0.02, 50, 50], name="y")
+
+    learned = noncenter(model.experimental_pin(y=[1.0, -1, 0, 0]), centering="auto").centering[1]
+    np.testing.assert_allclose(learned, [1, 1, 0, 0], atol=0.15)
