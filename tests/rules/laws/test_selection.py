@@ -5,7 +5,7 @@ import tensorflow as tf
 import tf_keras
 
 from metatf import freeze, optimize
-from metatf.ops.families import Elementwise, Family
+from metatf.extend import Elementwise, Family
 from metatf.rules import INFERENCE
 from tests.rules.trial import Loose, erfc_gelu, normal, positive, settled, trial
 from tests.support import op_counts, placeholder
