@@ -11,7 +11,7 @@ import inspect
 import os
 import tempfile
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -307,7 +307,14 @@ class _SignatureRunner(_LoadedRunner):
 class _SavedFunctionRunner(_LoadedRunner):
     """Calls one graph of a saved function."""
 
-    def __init__(self, function: SavedFunction, feeds: Mapping, draws_by_name: bool) -> None:
+    def __init__(
+        self,
+        function: SavedFunction,
+        feeds: Mapping,
+        draws_by_name: bool,
+        edit: Callable = lambda f: f,
+        optimize: bool = True,
+    ) -> None:
         stored = function.loader.stored
         self._specs = _argument_specs(stored.shell.object_graph_def, function.name)
         dense = {name: tf.TensorSpec(spec.shape, spec.dtype) for name, spec in self._specs.items()}
@@ -320,7 +327,9 @@ class _SavedFunctionRunner(_LoadedRunner):
         }
         super().__init__(function.loader, dense, given, called_ops(stored.functions, [function.name]))
         self._function = function
-        self._prepare = functools.cache(functools.partial(with_fixed_draws, by_name=draws_by_name))
+        self._prepare = functools.cache(lambda loaded: edit(with_fixed_draws(loaded, draws_by_name)))
+        self._optimize &= optimize
+        self.copy_with = functools.partial(_SavedFunctionRunner, function, feeds, draws_by_name)
         self.origins = {name: ("argument", position) for position, name in enumerate(dense)}
 
     @property

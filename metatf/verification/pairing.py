@@ -37,7 +37,8 @@ class Pair:
 
     def __init__(self, before: Runner, after: Runner, by_keyword: bool = False) -> None:
         self.before, self.after, self.by_keyword = before, after, by_keyword
-        after.sandbox.leader = before.sandbox
+        if after.sandbox is not before.sandbox:
+            after.sandbox.leader = before.sandbox
         self.notes = Notes()
         keyed = self._by_key(before.input_keys, after.input_keys)
         inputs = self._paired(before.inputs, after.inputs, keyed, by_origin=not by_keyword)
