@@ -25,7 +25,7 @@ class Hooks(Generic[Op, Tensor]):
     # Traversing and printing.
     equal: Callable[[Op | Tensor, Op | Tensor], bool]
     hash_of: Callable[[Op], int]
-    as_call: Callable[[Op | Tensor], str]
+    term_repr: Callable[[Op | Tensor], str]
     reduce_op: Callable[[Op], tuple[object, ...]]
 
     # Converting.

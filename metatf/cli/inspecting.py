@@ -59,7 +59,7 @@ def all_ops(graph: TFlowMetaGraph) -> list[Op]:
     """The ops of the main graphs and of the functions, less the functions' arguments."""
     bodies = bodies_of(graph)
     arguments = {id(op) for body in bodies if body.has_arguments for op in body.inputs}
-    return [op for body in bodies for op in loops.real(body.ops) if id(op) not in arguments]
+    return [op for body in bodies for op in loops.without_markers(body.ops) if id(op) not in arguments]
 
 
 def overview(terminal: Terminal, graph: TFlowMetaGraph) -> None:

@@ -13,7 +13,7 @@ from metatf.meta.terms.core import hooks
 
 hooks.equal = traversal.equal
 hooks.hash_of = traversal.hash_of
-hooks.as_call = printer.term_repr
+hooks.term_repr = printer.term_repr
 hooks.reduce_op = pickling.reduce_op
 
 hooks.read_operation = metatize

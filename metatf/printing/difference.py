@@ -113,10 +113,10 @@ def diff(before: Target, after: Target, *, max_nodes: int = MAX_NODES) -> Diff:
 
 def _changes(pairing: BodyPairing) -> Iterator[OpChange]:
     function = pairing.new.function or pairing.old.function
-    for op in loops.real(pairing.old.ops):
+    for op in loops.without_markers(pairing.old.ops):
         if id(op) not in pairing.new_of:
             yield OpChange(op, None, function)
-    for op in loops.real(pairing.new.ops):
+    for op in loops.without_markers(pairing.new.ops):
         was = pairing.old_of.get(id(op))
         if was is None:
             yield OpChange(None, op, function)
@@ -175,7 +175,7 @@ def _edge_names(edges: list[tuple[Op, str, int]]) -> str:
 def _nodes(pairing: BodyPairing, changes: list[OpChange]) -> list[OpNode]:
     """The changed ops of one body and their neighbours, with the edges of both versions."""
     function = changes[0].function
-    old, new = loops.real(pairing.old.ops), loops.real(pairing.new.ops)
+    old, new = loops.without_markers(pairing.old.ops), loops.without_markers(pairing.new.ops)
     nodes = {id(op): OpNode(op, function) for op in new}
     before = {
         id(op): nodes[id(pairing.new_of[id(op)])] if id(op) in pairing.new_of else OpNode(op, function)
@@ -189,7 +189,7 @@ def _nodes(pairing: BodyPairing, changes: list[OpChange]) -> list[OpNode]:
     def all_edges(body: Body, of: dict[int, OpNode]) -> dict[tuple[OpNode, Edge], None]:
         return {
             (of[id(op)], Edge(of[id(source)], kind, output)): None
-            for op in loops.real(body.ops)
+            for op in loops.without_markers(body.ops)
             for source, kind, output in incoming_edges(op, body.by_name)
         }
 

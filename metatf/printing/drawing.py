@@ -112,7 +112,7 @@ def _nodes(adapter: Adapter, bodies: dict[str | None, Body], marked: set[_Addres
     nodes = {
         id(op): OpNode(op, function, "highlighted" if _address(function, op) in marked else None)
         for function, ops in reversed(shown.items())
-        for op in loops.real(ops)
+        for op in loops.without_markers(ops)
     }
     for node in nodes.values():
         incoming = list(incoming_edges(node.op, bodies[node.function].by_name))

@@ -79,7 +79,7 @@ def incoming_edges(op: Op, by_name: dict[str, Op]) -> Iterator[tuple[Op, str, in
             yield source, "data", tensor.value_index
         elif source.node_def.attr["source"] in by_name:
             yield by_name[source.node_def.attr["source"]], "loop", 0
-    for source in loops.real(op.control_inputs):
+    for source in loops.without_markers(op.control_inputs):
         yield source, "control", 0
 
 

@@ -102,7 +102,7 @@ def _pair_by_position(pairing: BodyPairing) -> None:
         offer(was.control_inputs, op.control_inputs)
     # What is left pairs with a twin: an op of the same type and attrs, over paired inputs.
     twins: dict[Hashable, deque[Op]] = {}
-    for op in loops.real(old.ops):
+    for op in loops.without_markers(old.ops):
         if id(op) not in pairing.new_of:
             twins.setdefault((op.type, op.node_def.attr, *map(id, op.deps)), deque()).append(op)
     for op in new.ops if twins else ():

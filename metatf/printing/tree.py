@@ -188,7 +188,7 @@ def _children(op: Op | None) -> Sequence[Term | str]:
     if op is None:
         return []
     if op.type != "Const":
-        return list(op.flat) or ([] if op.dtypes != () else loops.real(op.control_inputs))
+        return list(op.flat) or ([] if op.dtypes != () else loops.without_markers(op.control_inputs))
     attr = getattr(op.node_def, "attr", op.node_def)
     value = attr.get("value") if isinstance(attr, Mapping) else attr
     return [

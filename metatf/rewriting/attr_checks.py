@@ -97,7 +97,7 @@ def node_checks(pattern: TFlowMetaNodeDef, op_type: str, slot_of: SlotOf) -> tup
         if key in schema.function_attrs or holds_variable(wanted) or not (is_free or says_nothing):
             checks.append(attr_check(key, wanted))
     if others is not None:
-        return (*checks, AttrCheck("attrs", others, lambda n: n.attr.apart_from(written), test_of(others)))
+        return (*checks, AttrCheck("attrs", others, lambda n: n.attr.without(written), test_of(others)))
     for key, default in schema.defaults.items():
         if key not in written and key not in schema.inferred and key not in synonyms.HINT_ATTRS:
             checks.append(attr_check(key, default))

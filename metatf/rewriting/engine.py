@@ -10,8 +10,8 @@ import tensorflow as tf
 from metatf import limits
 from metatf.graph.program.body import Body, may_be_a_shape
 from metatf.graph.program.feeds import behind_feeds
-from metatf.graph.program.library import Library
-from metatf.graph.program.old_gradients import held_functions
+from metatf.graph.program.library import FunctionLibrary
+from metatf.graph.program.old_gradients import functions_under_gradients
 from metatf.graph.program.program import Program
 from metatf.graph.program.size_history import with_history
 from metatf.graph.targets.keras_calls import FunctionEdit
@@ -81,14 +81,14 @@ class Engine:
 
     def rewritten(self, program: Program) -> Program:
         """The program once no rule fires in any of its bodies."""
-        self._obstacles |= {} if self.rules.keeps_gradients else held_functions(program)
+        self._obstacles |= {} if self.rules.keeps_gradients else functions_under_gradients(program)
 
         @functools.cache
         def shares_memory() -> bool:
             memories = (Memory(body.ops, callees=self.rules.callees) for body in program.bodies())
             return any(memory.reaches_a_call() for memory in memories)
 
-        def apply(body: Body, library: Library, entered: tuple[str | None, ...] = ()) -> Body:
+        def apply(body: Body, library: FunctionLibrary, entered: tuple[str | None, ...] = ()) -> Body:
             # A main graph whose callees were rewritten arrives as a copy, with every caller rebuilt.
             if not body.named and body is not program.main:
                 body = self._uncopied(program.main).restored_in(body)

@@ -10,8 +10,8 @@ import numpy as np
 from metatf.graph.program.body import Body, Editor, tidied
 from metatf.graph.program.branches import taken_output
 from metatf.graph.program.calls import CALLERS, arguments_of, functions_of
-from metatf.graph.program.inlining import opened, taken_branch
-from metatf.graph.program.library import Library
+from metatf.graph.program.inlining import inlined_call, taken_branch
+from metatf.graph.program.library import FunctionLibrary
 from metatf.graph.program.replacing import Plan
 from metatf.meta.facts import fill_of, value_of
 from metatf.meta.terms import loops
@@ -26,7 +26,7 @@ from metatf.ops import traits
 class Functions:
     """A program's functions during a rewrite. Without a `library`, none can be entered."""
 
-    library: Library | None = None
+    library: FunctionLibrary | None = None
     rewritten: Callable[[Body], Body] = lambda body: body
     entered: tuple[str | None, ...] = ()
     """The functions that are being rewritten. One that calls itself is not entered again."""
@@ -45,7 +45,7 @@ class Functions:
         for op, name in decided:
             if id(op) in in_loops or op.node_def.attr.custom_gradient or name in self.entered:
                 continue
-            if self.library is not None and (inlined := opened(self.library, op, name)) is not None:
+            if self.library is not None and (inlined := inlined_call(self.library, op, name)) is not None:
                 outputs, done = inlined
                 yield [(op, done), *zip(op.outputs, outputs, strict=True)]
 

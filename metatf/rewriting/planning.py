@@ -6,7 +6,7 @@ import time
 
 from metatf.graph.program.body import Body
 from metatf.graph.program.feeds import is_fed
-from metatf.graph.program.replacing import Plan, carried_out
+from metatf.graph.program.replacing import Plan, with_plans_applied
 from metatf.meta.terms.core import op_of
 from metatf.meta.terms.traversal import postorder
 from metatf.rewriting.rule_set import RuleSet
@@ -50,6 +50,6 @@ def planned(rule: Rule, rules: RuleSet, scope: Scope, steps: StepCounter) -> Bod
         accepted.append(list(zip(old, new, strict=True)))
     if not accepted:
         return body
-    edited = carried_out(body, accepted, uncopied.free_ops(), uncopied.ops, scope.editor)
+    edited = with_plans_applied(body, accepted, uncopied.free_ops(), uncopied.ops, scope.editor)
     changed = [] if rule.same_gradient else [op_of(old) for plan in accepted for old, _ in plan]
     return scope.finished(edited, changed)

@@ -155,7 +155,7 @@ def inherited_waits(roots: Sequence[Op], kept: Container[int], moved: Container[
 
     gone, beyond = dropped_ops(roots, kept, may_go)
     needed = {id(op) for op in beyond if op.guarded}
-    controls = [control for op in gone for control in loops.real(op.control_inputs)]
+    controls = [control for op in gone for control in loops.without_markers(op.control_inputs)]
     waits: list[Value] = [op for op in controls if op.deps or op.type != "Const"]
     return waits + [tensor for op in gone for tensor in op.flat if id(tensor.op) in needed]
 

@@ -126,7 +126,7 @@ class Body:
             if type(value) is Tensor and len(value.op.dtypes or ()) != 1:
                 used.setdefault(id(value.op), {})[value.value_index] = value
         found: list[Value] = []
-        for op in loops.real(self.ops):
+        for op in loops.without_markers(self.ops):
             if id(op) in used:
                 found += [tensor for _, tensor in sorted(used[id(op)].items())]
             else:
@@ -170,7 +170,7 @@ def has_same_ops(old: Body, new: Body) -> bool:
 
 
 def is_stateful(body: Body) -> bool:
-    return any(op.op_def.schema.stateful for op in loops.real(body.ops))
+    return any(op.op_def.schema.stateful for op in loops.without_markers(body.ops))
 
 
 def sinks(ops: Sequence[Op], inputs: Iterable[Op]) -> list[Op]:
@@ -344,7 +344,9 @@ def tidied(old: Body, new: Body) -> Body:
     if None in names or len(names) < len(new.ops):
         known = {id(op.node_def) for op in old.ops}
         unchanged = [op for op in new.ops if id(op.node_def) in known]
-        assigned = assign_names(new.ops, [*new.inputs, *loops.real(map(op_of, new.outputs)), *unchanged])
+        assigned = assign_names(
+            new.ops, [*new.inputs, *loops.without_markers(map(op_of, new.outputs)), *unchanged]
+        )
         in_order = map(assigned.get, map(id, new.ops))
         new = map_ops(new, lambda op: with_name(op, next(in_order)))
         names = set(assigned.values())

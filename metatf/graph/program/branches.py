@@ -10,7 +10,7 @@ import dataclasses
 import numpy as np
 
 from metatf.graph.program.body import Body, identity
-from metatf.graph.program.replacing import Plan, carried_out
+from metatf.graph.program.replacing import Plan, with_plans_applied
 from metatf.meta.facts import value_of
 from metatf.meta.terms import loops
 from metatf.meta.terms.core import Op, Tensor
@@ -26,7 +26,7 @@ def without_dead_switches(body: Body) -> Body:
     if not plans:
         return body
     alive = dataclasses.replace(body, effects=tuple(op for op in body.effects if id(op) not in dead))
-    return carried_out(alive, plans, body.ops)
+    return with_plans_applied(alive, plans, body.ops)
 
 
 def bypasses(body: Body) -> tuple[list[Plan], set[int]]:

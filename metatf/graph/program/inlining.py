@@ -11,7 +11,7 @@ from metatf.graph.program.body import Body, Editor, distinct, identity, no_op, r
 from metatf.graph.program.callees import Callees
 from metatf.graph.program.calls import CALLERS, INLINED, arguments_of, entry_of, functions_of
 from metatf.graph.program.control_edges import inside_version1_flow, without_redundant_controls
-from metatf.graph.program.library import Library
+from metatf.graph.program.library import FunctionLibrary
 from metatf.meta.convert.function_defs import called_function
 from metatf.meta.convert.writing import Names
 from metatf.meta.facts import family_of, value_of
@@ -86,7 +86,7 @@ class Inliner:
     An op keeps its name where that is free, and else goes in a scope named after its call.
     """
 
-    def __init__(self, library: Library, chosen: Callable[[Op], str | None] = plain_call) -> None:
+    def __init__(self, library: FunctionLibrary, chosen: Callable[[Op], str | None] = plain_call) -> None:
         self.library = library
         self.chosen = chosen
         self.copies: dict[tuple[str, str], list[tuple[Op, list[Tensor]]]] = {}
@@ -174,7 +174,7 @@ class Inliner:
         return self._names.claim(f"{_scope(call)}/{name}")
 
 
-def with_calls_inlined(body: Body, library: Library, chosen: Callable[[Op], str | None]) -> Body:
+def with_calls_inlined(body: Body, library: FunctionLibrary, chosen: Callable[[Op], str | None]) -> Body:
     """`body` with the `chosen` calls inlined, and without the control edges that then order nothing."""
     return tidied(body, without_redundant_controls(Inliner(library, chosen).inlined(body)))
 
@@ -189,7 +189,7 @@ def _can_be_copied(body: Body) -> bool:
     return all(op.op_def.schema.known and op.type not in traits.ENTERS for op in body.ops)
 
 
-def opened(library: Library, op: Op, name: str) -> tuple[Sequence[Tensor], Op] | None:
+def inlined_call(library: FunctionLibrary, op: Op, name: str) -> tuple[Sequence[Tensor], Op] | None:
     """What stands for the outputs of `op`, and for `op` itself, if its function `name` takes its place."""
     editor = Editor()
     inliner = Inliner(library, lambda each: name if each is op else None)

@@ -21,7 +21,7 @@ from metatf.meta.terms.core import Op, Tensor
 Entry = TypeVar("Entry")
 
 
-class Library(abc.ABC, Generic[Entry]):
+class FunctionLibrary(abc.ABC, Generic[Entry]):
     """The functions of one program. A stored graph has `FunctionDef`s, and a live one has traced graphs.
 
     A function is asked for by its name and an op that calls it, since a live one is found through that op.
@@ -111,8 +111,8 @@ class Library(abc.ABC, Generic[Entry]):
                     yield body
 
     def edited(
-        self, main: Body, edit: Callable[[Body, Library[Entry]], Body], further: Iterable[str]
-    ) -> tuple[Body, Library[Entry]]:
+        self, main: Body, edit: Callable[[Body, FunctionLibrary[Entry]], Body], further: Iterable[str]
+    ) -> tuple[Body, FunctionLibrary[Entry]]:
         """`main` and a new library, with `edit` applied to each function before those that call it."""
         library = copy.copy(self)
         library.defined, library._bodies = dict(self.defined), dict(self._bodies)

@@ -14,7 +14,7 @@ from metatf.graph.program.custom_gradients import is_dispensable, with_true_grad
 from metatf.graph.program.derivatives import derivatives
 from metatf.graph.program.gradient_ops import ACTIVATION_GRADIENTS, BACKWARD, GradientOps, read_by
 from metatf.graph.program.program import Program
-from metatf.graph.program.replacing import Plan, carried_out
+from metatf.graph.program.replacing import Plan, with_plans_applied
 from metatf.meta import mt
 from metatf.meta.convert.building import describe
 from metatf.meta.terms.core import Op, Tensor, Value, op_of
@@ -25,7 +25,7 @@ IS_A_GRADIENT = "it is in a function that computes a gradient"
 
 
 class OldGradients:
-    """The gradients of one body. `from_callers` is the reason that `held_functions` gives for it, if any."""
+    """The gradients of one body. `from_callers` is its reason in `functions_under_gradients`, if any."""
 
     def __init__(self, body: Body, from_callers: str | None = None) -> None:
         self._body, self._from_callers = body, from_callers
@@ -101,7 +101,7 @@ class OldGradients:
             return edited
         # A new gradient reads the new activation, so that must be rebuilt first.
         ops = postorder([*map(editor.op, activations), *edited.inputs, *edited.outputs])
-        return carried_out(edited, plans, ops)
+        return with_plans_applied(edited, plans, ops)
 
 
 def _derived_again(gradient: Op, activation: Op, editor: Editor) -> Plan:
@@ -113,7 +113,7 @@ def _derived_again(gradient: Op, activation: Op, editor: Editor) -> Plan:
     return [(gradient.output(0), with_name(op_of(holder), name).output(0))]
 
 
-def held_functions(program: Program) -> dict[str, str]:
+def functions_under_gradients(program: Program) -> dict[str, str]:
     """The reason for each function in which no formula may change, since a gradient outside rests on it."""
     library, bodies = program.library, program.bodies()
     held: dict[str, str] = {}

@@ -10,7 +10,7 @@ from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef, SignatureDef
 
 from metatf.errors import TargetError
 from metatf.graph.program.body import Body, distinct
-from metatf.graph.program.library import Library
+from metatf.graph.program.library import FunctionLibrary
 from metatf.graph.program.state import Alias, State
 from metatf.graph.program.tensors import spec_for
 from metatf.graph.program.workarounds.final_pass import with_workarounds
@@ -48,7 +48,7 @@ class Program:
     """A main graph with keyed inputs and outputs, its state, and the functions that it calls."""
 
     main: Body
-    library: Library
+    library: FunctionLibrary
     signatures: Mapping[str, Signature] = dataclasses.field(default_factory=dict)
     state: State = dataclasses.field(default_factory=State)
     exports: Mapping[str, Export] = dataclasses.field(default_factory=dict)
@@ -82,7 +82,9 @@ class Program:
         """
         return self.map_with_library(lambda body, _: edit(body), only_called)
 
-    def map_with_library(self, edit: Callable[[Body, Library], Body], only_called: bool = False) -> Program:
+    def map_with_library(
+        self, edit: Callable[[Body, FunctionLibrary], Body], only_called: bool = False
+    ) -> Program:
         """`map`, for an edit that reads or defines functions."""
         main, library = self.library.edited(self.main, edit, () if only_called else self.library.uncalled())
         return dataclasses.replace(self, main=main, library=library)

@@ -16,7 +16,7 @@ An op that is listed without its outputs is replaced whole, by an op with the sa
 """
 
 
-def carried_out(
+def with_plans_applied(
     body: Body,
     plans: Iterable[Plan],
     ops: Iterable[Op],

@@ -13,7 +13,7 @@ import tensorflow as tf
 from metatf.graph.program.body import Body, Editor, distinct, named_constant, placeholder, tidied
 from metatf.graph.program.calls import CALLERS, functions_of
 from metatf.graph.program.control_edges import with_controls, without_redundant_controls
-from metatf.graph.program.library import Library
+from metatf.graph.program.library import FunctionLibrary
 from metatf.meta.facts import Dims, dims_of
 from metatf.meta.terms.core import Op, Tensor, Value, make_op, op_of
 from metatf.meta.terms.keys import identity_of
@@ -35,7 +35,7 @@ class _Trimmed:
     arguments: Collection[int]
 
 
-def without_unused_results(body: Body, library: Library) -> Body:
+def without_unused_results(body: Body, library: FunctionLibrary) -> Body:
     """`body`, whose calls, branches and loops compute and take only what its outputs need."""
     body = _without_gathers(_without_waits_for_reads(body, library))
     whole = [t for value in body.kept if isinstance(value, Op) for t in value.outputs]
@@ -59,13 +59,13 @@ def without_unused_results(body: Body, library: Library) -> Body:
     return tidied(body, without_redundant_controls(editor.finish(body))) if plans else body
 
 
-def effect_types(op: Op, library: Library) -> set[str]:
+def effect_types(op: Op, library: FunctionLibrary) -> set[str]:
     """The types of the ops with effects among `op` and the functions that it calls."""
     ops = op, *(each for inner in library.reached_from([op]) for each in inner.ops)
     return {each.type for each in ops if each.op_def.schema.has_effect and each.type not in CALLERS}
 
 
-def _without_waits_for_reads(body: Body, library: Library) -> Body:
+def _without_waits_for_reads(body: Body, library: FunctionLibrary) -> Body:
     """`body`, in which ops wait only for checks, if it writes nothing. Tracing makes them wait for reads."""
     effects = {id(op): effect_types(op, library) for op in body.ops if op.op_def.schema.has_effect}
     if body.types & traits.FLOW or not all(map(CHECKS.issuperset, effects.values())):
@@ -99,7 +99,7 @@ def _without_gathers(body: Body) -> Body:
     return editor.finish(body)
 
 
-def _trimmed(op: Op, results: set[int], library: Library) -> _Trimmed | None:
+def _trimmed(op: Op, results: set[int], library: FunctionLibrary) -> _Trimmed | None:
     """What the functions of `op` need for `results`; `None` if they would lose no argument or constant."""
     names, is_loop = functions_of(op), CALLERS[op.type].is_loop
     old = library.bodies_of(op)
@@ -122,7 +122,7 @@ def _trimmed(op: Op, results: set[int], library: Library) -> _Trimmed | None:
     return _Trimmed(bodies, results, arguments)
 
 
-def _giving(body: Body, positions: Collection[int], library: Library) -> Body:
+def _giving(body: Body, positions: Collection[int], library: FunctionLibrary) -> Body:
     """`body`, computing only the results at `positions`."""
     results = tuple(value if at in positions else _nothing() for at, value in enumerate(body.results))
     effects = tuple(op for op in body.effects if op.type not in traits.READS)
@@ -135,7 +135,7 @@ def _used_arguments(body: Body) -> list[int]:
     return [at for at, op in enumerate(body.inputs) if id(op) in used]
 
 
-def _constants(library: Library, body: Body) -> set[tuple[str | None, str]]:
+def _constants(library: FunctionLibrary, body: Body) -> set[tuple[str | None, str]]:
     bodies = body, *library.reached_from(body.ops)
     return {(each.function, op.name) for each in bodies for op in each.ops if op.type == "Const"}
 
@@ -144,7 +144,7 @@ def _nothing() -> Tensor:
     return named_constant(False, None)
 
 
-def _calling(op: Op, plan: _Trimmed, library: Library) -> Op:
+def _calling(op: Op, plan: _Trimmed, library: FunctionLibrary) -> Op:
     def taking_less(body: Body) -> Body:
         inputs = [
             each if at in plan.arguments else placeholder(tf.bool, (), each.name)

@@ -9,7 +9,7 @@ from metatf.errors import TermError
 from metatf.graph.program.body import Body, map_ops
 from metatf.graph.program.derivatives import derivatives
 from metatf.graph.program.inlining import Inliner, any_call
-from metatf.graph.program.library import Library
+from metatf.graph.program.library import FunctionLibrary
 from metatf.graph.targets.function_defs import StoredLibrary
 from metatf.graph.targets.live_functions import LiveLibrary
 from metatf.graph.targets.saved_gradients import SavedGradients
@@ -23,7 +23,7 @@ def gradients(ys: object, xs: object, grad_ys: object = None, **options: object)
     if "stop_gradients" in options:
         raise TermError("mt.gradients takes no stop_gradients. Substitute mt.stop_gradient(t) for each t.")
     body = _with_each_eager_value_once(Body(tuple(term for part in parts for term in part), named=False))
-    library: Library = StoredLibrary({}, SavedGradients(MetaGraphDef()))
+    library: FunctionLibrary = StoredLibrary({}, SavedGradients(MetaGraphDef()))
     if any(original_of(op) is not None for op in body.ops):
         library = live = LiveLibrary(for_editing=True)
         body = live.prepared(body)

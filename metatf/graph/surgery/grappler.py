@@ -85,7 +85,7 @@ def normalize_tf_graph(
 
 
 def _optimized(body: Body, config: ConfigProto, verbose: bool) -> Body:
-    nodes = loops.real(body.ops)
+    nodes = loops.without_markers(body.ops)
     names = assign_names(body.ops, [*body.inputs, *map(op_of, body.outputs)])
     meta_graph = MetaGraphDef(graph_def={"versions": {"producer": tf.version.GRAPH_DEF_VERSION}})
     writer = NodeWriter(names)

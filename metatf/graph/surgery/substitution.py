@@ -11,7 +11,7 @@ from metatf.errors import MetaReificationError, TargetError
 from metatf.graph.program.body import Body, Editor, distinct, identity, may_be_a_shape, tidied
 from metatf.graph.program.callees import Callees
 from metatf.graph.program.inlining import any_call, with_calls_inlined
-from metatf.graph.program.old_gradients import OldGradients, held_functions
+from metatf.graph.program.old_gradients import OldGradients, functions_under_gradients
 from metatf.graph.program.places import Location, Place, SomePlace, locate_all
 from metatf.graph.program.program import Export, Program, Signature
 from metatf.graph.program.tensors import may_have_one_shape
@@ -64,7 +64,7 @@ def _substituted_program(
             planned.setdefault(location.body.function, []).append(pair)
             places.append(location)
 
-    held = held_functions(program) if planned.keys() - {None} else {}
+    held = functions_under_gradients(program) if planned.keys() - {None} else {}
 
     def replaced(body: Body, pairs: Pairs) -> Body:
         return _substituted(body, pairs, OldGradients(body, held.get(str(body.function))))
@@ -278,12 +278,16 @@ def _over_own_ops(new: Tensor, body: Body, members: set[int]) -> Tensor:
 def _counterparts(new: Tensor, body: Body, members: set[int]) -> dict[int, Op]:
     """The body's op for each op behind `new` that has its name and attrs, and computes from the same."""
     counterparts: dict[int, Op] = {}
-    for op in loops.real(postorder([new], lambda op: id(op) in members)):
+    for op in loops.without_markers(postorder([new], lambda op: id(op) in members)):
         counterpart = body.by_name.get(op.name)
         if counterpart is None or not _is_the_same_node(op, counterpart):
             continue
         operands = [
-            [(id(counterparts.get(id(t.op), t.op)), t.value_index) for t in flat if loops.real([t.op])]
+            [
+                (id(counterparts.get(id(t.op), t.op)), t.value_index)
+                for t in flat
+                if loops.without_markers([t.op])
+            ]
             for flat in (op.flat, counterpart.flat[: len(op.flat)])
         ]
         if operands[0] == operands[1]:
@@ -307,7 +311,7 @@ def _in_place_of(old: Tensor, new: Tensor, members: set[int]) -> Tensor:
     The result of a call waits for the effects inside its function.
     """
     node, op = old.op.node_def, new.op
-    controls = tuple(loops.real(old.op.control_inputs))
+    controls = tuple(loops.without_markers(old.op.control_inputs))
     if Callees().hides_an_effect(old.op):
         controls += (identity([old], None),)
     name = node.name if len(old.op.outputs) == 1 else None

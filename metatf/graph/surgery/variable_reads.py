@@ -11,7 +11,7 @@ from metatf.errors import TargetError
 from metatf.graph.program.body import Body, Editor, identity, named_constant, no_op, placeholder, tidied
 from metatf.graph.program.calls import CALLERS, arguments_of, functions_of
 from metatf.graph.program.control_edges import without_redundant_controls
-from metatf.graph.program.library import Library
+from metatf.graph.program.library import FunctionLibrary
 from metatf.graph.program.places import described_in
 from metatf.meta import mt
 from metatf.meta.facts import dims_of
@@ -44,7 +44,7 @@ def is_read(op: Op) -> bool:
 
 
 def with_values(
-    body: Body, library: Library, values: Mapping[str, Tensor], variables: Mapping[str, str]
+    body: Body, library: FunctionLibrary, values: Mapping[str, Tensor], variables: Mapping[str, str]
 ) -> Body:
     """`body` with a value in place of each named node. `variables` names what each handle stood for."""
     return _Freezer(library, body).run(values, variables)
@@ -53,7 +53,7 @@ def with_values(
 class _Freezer:
     """Rebuilds one body over the values of variables, and the functions that it passes them to."""
 
-    def __init__(self, library: Library, body: Body) -> None:
+    def __init__(self, library: FunctionLibrary, body: Body) -> None:
         self.library, self.body = library, body
         self.editor = Editor()
         self.handles: dict[Identity, str] = {}

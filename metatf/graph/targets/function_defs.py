@@ -13,7 +13,7 @@ from tensorflow.core.framework.op_def_pb2 import OpDef
 from metatf.errors import LoadError, MetaReificationError
 from metatf.graph.program.body import Body, is_stateful, sinks
 from metatf.graph.program.calls import rename_calls
-from metatf.graph.program.library import Library
+from metatf.graph.program.library import FunctionLibrary
 from metatf.graph.program.tensors import shape_of
 from metatf.graph.targets.protos import copy_without, serialized
 from metatf.graph.targets.python_gradients import storable
@@ -71,7 +71,7 @@ class StoredFunction:
         )
 
 
-class StoredLibrary(Library[FunctionDef]):
+class StoredLibrary(FunctionLibrary[FunctionDef]):
     """The functions of a stored graph."""
 
     keeps_names = True
@@ -160,7 +160,7 @@ def function_def(
         return f"{names[id(op)]}:{ports[tensor.value_index]}"
 
     writer = NodeWriter(names, port)
-    for op in loops.real(body.ops):
+    for op in loops.without_markers(body.ops):
         if id(op) not in arguments:
             writer.write(proto.node_def.add(), op)
     _describe_arguments(proto, body.inputs, names)

@@ -12,7 +12,7 @@ from metatf import _tf
 from metatf.errors import MetaReificationError
 from metatf.graph.program.body import Body, Editor, map_ops, sinks
 from metatf.graph.program.calls import entry_of
-from metatf.graph.program.library import Library
+from metatf.graph.program.library import FunctionLibrary
 from metatf.graph.targets.live_gradients import LiveGradients
 from metatf.meta.convert import functions, live
 from metatf.meta.convert.building import Builder
@@ -102,7 +102,7 @@ def _callee(op: Op, name: str) -> LiveFunction:
     return LiveFunction(graph, len(graph.outputs), name)
 
 
-class LiveLibrary(Library[_tf.AtomicFunction]):
+class LiveLibrary(FunctionLibrary[_tf.AtomicFunction]):
     """The functions that live ops call. One that is `for_editing` reads them with portable gradients."""
 
     def __init__(self, for_editing: bool = False) -> None:

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from metatf.graph.program.body import Body, Editor, map_ops, placeholder, tidied, with_name
 from metatf.graph.program.calls import CALLERS, functions_of, with_types
-from metatf.graph.program.library import Library
+from metatf.graph.program.library import FunctionLibrary
 from metatf.meta.convert.conversion import metatize
 from metatf.meta.convert.gradients import (
     Gradient,
@@ -65,7 +65,7 @@ class LiveGradients:
             if original is not None:
                 self._own.setdefault(original.graph, set()).add(original)
 
-    def made_portable(self, body: Body, library: Library) -> Body:
+    def made_portable(self, body: Body, library: FunctionLibrary) -> Body:
         """`body`, with gradients that work in a copy. `library` reads its functions through this too."""
         closures = {id(op): self._closure(op, library) for op in body.ops if _may_have_a_closure(op)}
         if not any(closures.values()):
@@ -111,7 +111,7 @@ class LiveGradients:
         """Whether a gradient in a function that was read closes over a tensor of an enclosing graph."""
         return function in self._further
 
-    def over_portable_ops(self, tensors: Sequence[Tensor], library: Library) -> list[Tensor]:
+    def over_portable_ops(self, tensors: Sequence[Tensor], library: FunctionLibrary) -> list[Tensor]:
         """Terms over the ops of a body, rebuilt over those of its portable copy."""
         editor = exchanged(postorder(tensors), self._made)
         body = self.made_portable(Body(tuple(map(editor.tensor, tensors)), named=False), library)
@@ -140,7 +140,7 @@ class LiveGradients:
             return refusing(op, f"it has another inside it. {advice}", only_twice=True)
         return op
 
-    def _closure(self, op: Op, library: Library) -> _Closure | None:
+    def _closure(self, op: Op, library: FunctionLibrary) -> _Closure | None:
         """What the op's gradient, or those in its functions, read. `None` if a copy works as it is."""
         original = original_of(op)
         if original is None or original.graph in self._enclosing:  # a function may call itself
@@ -159,7 +159,7 @@ class LiveGradients:
         reads_tensors = any(at is not None for at in gradient.positions)
         return _Closure(gradient.closure, gradient) if reads_tensors else None
 
-    def _closure_of_functions(self, op: Op, graph: tf.Graph, library: Library) -> _Closure | None:
+    def _closure_of_functions(self, op: Op, graph: tf.Graph, library: FunctionLibrary) -> _Closure | None:
         self._enclosing.append(graph)
         names = [name for name in functions_of(op) if library.body(name, op) is not None]
         self._enclosing.pop()
@@ -175,7 +175,7 @@ class LiveGradients:
         return own.isdisjoint(op.obj for op in postorder([metatize(tensor)]))
 
     def _passing(
-        self, op: Op, old: Op, tensors: Sequence[tf.Tensor], terms: Sequence[Tensor], library: Library
+        self, op: Op, old: Op, tensors: Sequence[tf.Tensor], terms: Sequence[Tensor], library: FunctionLibrary
     ) -> Op:
         """`op`, which calls portable copies of its functions, and passes them `tensors` as `terms`."""
         graph, is_loop = original_of(old).graph, CALLERS[op.type].is_loop  # type: ignore[union-attr]

@@ -74,7 +74,7 @@ class TFlowMetaGraph(TFlowMetaSymbol):
             "bundle": bundle,
             "source": source,
         }
-        self.__dict__.update(fields, ops=tuple(loops.real(ops)), order=order)
+        self.__dict__.update(fields, ops=tuple(loops.without_markers(ops)), order=order)
 
     @classmethod
     def from_proto(cls, proto: GraphDef | MetaGraphDef, bundle: Bundle | None = None) -> TFlowMetaGraph:

@@ -64,7 +64,7 @@ class Builder:
     def build(self, ops: Sequence[Op], new_frames: bool = False) -> None:
         """Add `ops`, in order, whose other inputs are in `made`. Placeholders aside, it adds all or none."""
         todo = []
-        for op in loops.real(ops):
+        for op in loops.without_markers(ops):
             if id(op) in self.made:
                 continue
             if is_external(op):
@@ -105,7 +105,7 @@ class Builder:
         names.update((id(op), names[key]) for key, op in trimmed.items())
         input_map: dict[str, tf.Tensor] = {}
         for op in todo:
-            for dep in loops.real(op.deps):
+            for dep in loops.without_markers(op.deps):
                 if id(dep) not in names:
                     names[id(dep)] = others.claim("existing")
             for tensor in trimmed.get(id(op), op).flat:

@@ -114,6 +114,6 @@ def validate(root: Op) -> None:
             or mine.obj is theirs
             for mine, theirs in zip(op.flat, op.obj.inputs, strict=True)
         )  # fmt: skip
-        waits = len(loops.real(op.control_inputs))
+        waits = len(loops.without_markers(op.control_inputs))
         if not inputs_agree or (op.source is not None and waits != len(op.obj.control_inputs)):
             raise MetaReificationError(f"The term for {op.name!r} and its obj differ in their inputs.")

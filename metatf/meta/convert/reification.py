@@ -63,7 +63,7 @@ def _make(roots: list[Value], fallback: tf.Graph | None) -> None:
     builder = Builder(graph or tf.compat.v1.get_default_graph())
     builder.made.update((id(op), op.obj) for op in existing)
     builder.build(todo, new_frames=copies_loop)
-    for op in loops.real(todo):
+    for op in loops.without_markers(todo):
         if op.source is None:
             remember(op, "became", builder.made[id(op)])
             reconnect(op, builder.made[id(op)])

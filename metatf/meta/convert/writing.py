@@ -34,7 +34,7 @@ class Names:
 def assign_names(ops: Sequence[Op], first: Iterable[Op] = ()) -> dict[int, str]:
     """A distinct name for each op, by identity: its own where possible, with `first` served first."""
     names, assigned = Names(), {}
-    nodes = loops.real(ops)
+    nodes = loops.without_markers(ops)
     for op in (*first, *nodes):
         name = op.node_def.name
         if name is not None and name not in names.taken:
@@ -81,7 +81,7 @@ class NodeWriter:
             else:
                 inputs.append(name_of(source))
         if op.control_inputs:
-            inputs += [f"^{name_of(source)}" for source in loops.real(op.control_inputs)]
+            inputs += [f"^{name_of(source)}" for source in loops.without_markers(op.control_inputs)]
         node.name = name_of(op)
         node.op = op.type
         node.input.extend(inputs)

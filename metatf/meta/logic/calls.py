@@ -77,6 +77,6 @@ def _indices(tensors: tuple[Tensor, ...]) -> list[int]:
 
 def _same_attrs(a: Op, b: Op) -> bool:
     mine, theirs = a.node_def.attr, b.node_def.attr
-    ignored = {*mine.schema.function_attrs, *mine.accidents()}
+    ignored = {*mine.schema.function_attrs, *mine.tracing_attrs()}
     keys = ["dtype"] if a.type == "Placeholder" else [key for key in mine.schema.attrs if key not in ignored]
     return all(values.same(mine.get(key), theirs.get(key)) for key in keys)

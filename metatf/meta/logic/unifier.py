@@ -176,7 +176,7 @@ class _Unifier:
                 self._push((mine, theirs))
         for mine, theirs in (a.attr, b.attr), (b.attr, a.attr):
             if is_var(mine) and type(theirs) is Attrs and theirs.rest is None:
-                return self._push((a.op, b.op), (mine, theirs.apart_from(())))
+                return self._push((a.op, b.op), (mine, theirs.without(())))
         attrs = _attrs_with_callees_of(a, b), b.attr if a.name is None else _attrs_with_callees_of(b, a)
         return self._push((a.op, b.op), attrs)
 
@@ -201,7 +201,7 @@ class _Unifier:
             return self._push((a.rest, b.rest))
         for mine, theirs in (a, b), (b, a):
             if mine.rest is not None:
-                self._push((mine.rest, theirs.apart_from(mine.given)))
+                self._push((mine.rest, theirs.without(mine.given)))
         return True
 
     def _operators(self, a: TFlowMetaOperator, b: TFlowMetaOperator) -> bool:

@@ -252,7 +252,7 @@ def _unnamed(op: Op, wide_op: Op | None, inputs: tuple[Any, ...], controls: tupl
     types = [key for key in given if schema.kinds.get(key) == "type"]
     weak = _differing(op, wide_op, types)
     name = default_var() if "names" in LVAR_DEFAULTS.get() and op.type != "Const" else None
-    free = weak.union(attr.accidents())
+    free = weak.union(attr.tracing_attrs())
     if op.type == "BatchMatMulV2" and None in map(dims_of, op.flat):
         free |= {_OPEN_RANK}
     attr, node = Attrs(op.op_def, given, free), op.node_def

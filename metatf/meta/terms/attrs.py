@@ -190,7 +190,7 @@ class Attrs(Mapping[str, Any]):
             found = self._variants[changes, free] = self.updated(dict(changes), free)
         return found
 
-    def apart_from(self, keys: Container[str]) -> Attrs:
+    def without(self, keys: Container[str]) -> Attrs:
         """The other attrs, defaults spelt out: what `attrs=` binds."""
         kept = [key for key in self.compared() if key not in keys]
         return Attrs(self.op_def, {key: self._raw(key) for key in kept})
@@ -203,7 +203,7 @@ class Attrs(Mapping[str, Any]):
             self._essential = self.updated({COLOCATION: None})
         return self._essential
 
-    def accidents(self) -> list[str]:
+    def tracing_attrs(self) -> list[str]:
         """The attrs whose values come from how the node was traced, and not from what was written."""
         if self.schema.traits.random:
             # The first seed is the graph's. The second is the op's own, if it was given one.

@@ -154,7 +154,7 @@ class TFlowMetaOp(_OpFields, TFlowMetaSymbol):
         return hooks.reduce_op(self)
 
     def __repr__(self) -> str:
-        return hooks.as_call(self)
+        return hooks.term_repr(self)
 
 
 class _TensorFields:
@@ -272,7 +272,7 @@ class TFlowMetaTensor(_TensorFields, TensorOperators, TFlowMetaSymbol):
         return TFlowMetaTensor, (self.op, self.value_index, self.given_dtype)
 
     def __repr__(self) -> str:
-        return hooks.as_call(self)
+        return hooks.term_repr(self)
 
 
 Op = TFlowMetaOp

@@ -29,7 +29,7 @@ def loop_body() -> TFlowMetaNodeDef:
     return make_node_def(LOOP_BODY.name, None, Attrs(LOOP_BODY, {}))
 
 
-def real(ops: Iterable[Op]) -> list[Op]:
+def without_markers(ops: Iterable[Op]) -> list[Op]:
     """`ops` without the markers."""
     return [op for op in ops if op.type not in MARKERS]
 

@@ -14,7 +14,7 @@ from metatf.errors import TargetError
 from metatf.graph.program.body import Body, Editor, map_ops, placeholder, tidied
 from metatf.graph.program.calls import CALLERS, arguments_of, functions_of, with_types
 from metatf.graph.program.inlining import Inliner, any_call
-from metatf.graph.program.library import Library
+from metatf.graph.program.library import FunctionLibrary
 from metatf.graph.program.places import Location, Place, SomePlace, described_in, locate_all
 from metatf.graph.program.program import Program
 from metatf.graph.program.size_history import SizeHistory
@@ -199,7 +199,7 @@ def _doubled_where_opened(old: Dims, new: Dims) -> Dims:
 class _ShapePropagator:
     """Infers shapes again from new ones of some inputs, through calls, branches and loops."""
 
-    library: Library
+    library: FunctionLibrary
     narrows: bool
     """Whether the new shapes only say more, so that all that was known of the old ones still holds."""
     check: SizeCheck | None = None
@@ -225,11 +225,13 @@ class _ShapePropagator:
             editor.ops[id(op)] = new
             changed.add(id(op))
         if self.check is not None:
-            ops = loops.real(body.ops)
+            ops = loops.without_markers(body.ops)
             for op, reason in self.check.problems([(op, editor.op(op)) for op in ops]):
                 raise _unsafe(op, body, reason)
             for function in self.library.reached_from([op for op in ops if id(op) not in changed]):
-                for op, reason in self.check.problems([(op, op) for op in loops.real(function.ops)]):
+                for op, reason in self.check.problems(
+                    [(op, op) for op in loops.without_markers(function.ops)]
+                ):
                     raise _unsafe(op, function, reason)
         return editor.finish(body)
 

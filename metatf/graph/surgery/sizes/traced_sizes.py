@@ -292,7 +292,7 @@ def check_resized_replacements(body: Body, editor: Editor, replaced: Iterable[Te
     if not sources:
         return
     staying = set(map(id, postorder(map(editor.value, body.outputs))))
-    kept = [op for op in loops.real(body.ops) if id(op) not in editor.replaced]
+    kept = [op for op in loops.without_markers(body.ops) if id(op) not in editor.replaced]
     pairs = [(op, editor.op(op)) for op in kept if id(editor.op(op)) in staying]
     calls = [
         (new, "its function was traced for the old size, so `inline` it first")

@@ -11,7 +11,7 @@ from tensorflow.core.protobuf.saved_object_graph_pb2 import SavedObject, SavedOb
 
 from metatf.graph.program.body import Body
 from metatf.graph.program.calls import functions_of
-from metatf.graph.program.library import Library
+from metatf.graph.program.library import FunctionLibrary
 from metatf.graph.program.program import Export, Signature, default_first
 from metatf.graph.program.state import Alias
 from metatf.graph.targets.references import DERIVED
@@ -60,7 +60,7 @@ class Objects:
         self,
         graph: SavedObjectGraph,
         main: Body,
-        library: Library,
+        library: FunctionLibrary,
         functions: Mapping[str, FunctionDef],
         signatures: Mapping[str, Signature],
     ) -> None:

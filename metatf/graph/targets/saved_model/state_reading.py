@@ -13,7 +13,7 @@ from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
 from metatf.errors import LoadError
 from metatf.graph.program.body import Body, sinks
 from metatf.graph.program.inlining import Inliner, any_call
-from metatf.graph.program.library import Library
+from metatf.graph.program.library import FunctionLibrary
 from metatf.graph.program.state import Restorer, State, Variable, resource_of
 from metatf.graph.program.tables import STATIC_TABLES, TABLE_FILLS, restoring_ops
 from metatf.graph.targets import references
@@ -60,7 +60,11 @@ class SavedValue:
 
 
 def read_state(
-    main: Body, library: Library, shell: MetaGraphDef, bundle: Bundle | None, trainable: Mapping[str, bool]
+    main: Body,
+    library: FunctionLibrary,
+    shell: MetaGraphDef,
+    bundle: Bundle | None,
+    trainable: Mapping[str, bool],
 ) -> State:
     """The state of a main graph. `trainable` has the flags that its object graph records, by node."""
     bundle = bundle or Bundle()
@@ -103,7 +107,7 @@ def _node(name: str) -> str:
 
 def _restoring_ops(
     main: Body,
-    library: Library,
+    library: FunctionLibrary,
     shell: MetaGraphDef,
     entries: Callable[[], Mapping[str, np.ndarray | StoredTensor]],
 ) -> Iterator[tuple[Op, dict[int, SavedValue]]]:
