@@ -119,8 +119,8 @@ class Planner(contextlib.ExitStack):
 
     def _pairing(self, args: Sequence[Argument], trace: Target = None, **options: Any) -> Callable[[], Pair]:
         """A function that pairs the targets, or one `trace` of the first with the second."""
-        targets = self._targets if trace is None else (trace, self._targets[1])
-        return functools.partial(Pair.of, *targets, args, self.optimize, **options, **self._options)
+        before, after = self._targets if trace is None else (trace, self._targets[1])
+        return lambda: Pair.of(before, after, args, self.optimize, **options, **self._options)
 
     def _folder(self, side: int) -> SavedModelFolder:
         if side not in self._folders and (model := self._models[side]) is not None:
