@@ -4,15 +4,10 @@ These names are supported, like those of `metatf` itself.
 """
 
 from metatf._tf import eager_mode
-from metatf.graph.program.body import Body, Editor, map_ops, tidied
-from metatf.graph.program.branches import bypasses
-from metatf.graph.program.inlining import any_call
-from metatf.graph.program.places import Place
-from metatf.graph.program.program import Program, Signature
+from metatf.graph.program import Body, Editor, Place, Program, Signature, any_call, bypasses, map_ops, tidied
 from metatf.graph.surgery.inlining import inlined
-from metatf.graph.targets.kinds import bodies_of, edit, map_bodies, programs_of
-from metatf.graph.targets.types import Target
-from metatf.meta.convert.function_defs import called_function
+from metatf.graph.targets import Target, bodies_of, edit, map_bodies, programs_of
+from metatf.meta.convert import called_function
 from metatf.meta.facts import (
     Size,
     Symbolic,
@@ -25,12 +20,24 @@ from metatf.meta.facts import (
     sizes_of,
     value_of,
 )
-from metatf.meta.terms.core import Op, Tensor, Value, op_of, with_node
-from metatf.meta.terms.dtypes import constant_value
-from metatf.meta.terms.keys import identity_of, is_same, value_key
-from metatf.meta.terms.rebuilding import rebuilt, retyped, with_inputs
-from metatf.meta.terms.traversal import behind_identities, postorder
-from metatf.meta.terms.types import TensorTerm, Term
+from metatf.meta.terms import (
+    Op,
+    Tensor,
+    TensorTerm,
+    Term,
+    Value,
+    behind_identities,
+    constant_value,
+    identity_of,
+    is_same,
+    op_of,
+    postorder,
+    rebuilt,
+    retyped,
+    value_key,
+    with_inputs,
+    with_node,
+)
 from metatf.ops.families import (
     Contraction,
     Convolution,

@@ -17,7 +17,7 @@ from metatf.cli.inspecting import all_ops
 from metatf.cli.terminal import CommandError
 from metatf.errors import TargetError
 from metatf.graph import TFlowMetaGraph
-from metatf.graph.files.saving import check_destination
+from metatf.graph.files import check_destination
 from metatf.rewriting import Rule, Trace
 from metatf.running import seconds_by_round
 

@@ -17,15 +17,10 @@ from metatf.cli import loading, options
 from metatf.cli.pattern_text import parse_pattern
 from metatf.cli.terminal import CommandError, Terminal
 from metatf.graph import TFlowMetaGraph, find_variables
-from metatf.graph.targets.kinds import bodies_of
+from metatf.graph.targets import bodies_of
 from metatf.meta import TFlowMetaTensorShape
-from metatf.meta.terms import loops
-from metatf.meta.terms.core import Op, Tensor, Value, op_of
-from metatf.meta.terms.dtypes import constant_value
-from metatf.meta.terms.symbol import Dims, dims_in
-from metatf.meta.terms.types import Term
-from metatf.ops.library import suggestion
-from metatf.ops.values import Attr
+from metatf.meta.terms import Dims, Op, Tensor, Term, Value, constant_value, dims_in, loops, op_of
+from metatf.ops import Attr, suggestion
 from metatf.printing import TFlowPrinter, diff, draw, tf_dprint
 from metatf.printing.nodes import brief
 from metatf.printing.tree import shown_type

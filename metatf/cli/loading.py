@@ -18,8 +18,8 @@ from metatf.cli import options
 from metatf.cli.pattern_text import OpTypes, parse_rule
 from metatf.cli.terminal import CommandError
 from metatf.graph import TFlowMetaGraph
-from metatf.graph.targets.kinds import bodies_of
-from metatf.ops.library import suggestion
+from metatf.graph.targets import bodies_of
+from metatf.ops import suggestion
 from metatf.rewriting import Rule
 
 Feeds = tuple[dict[str, np.ndarray], ...]

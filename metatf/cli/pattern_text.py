@@ -18,10 +18,9 @@ from metatf import limits, patterns
 from metatf._text import truncated
 from metatf.errors import MetaTFError, TermError
 from metatf.meta import MetaOpDefLibrary, TFlowMetaOp, TFlowMetaOpDef, TFlowMetaOperator, mt, var
-from metatf.meta.convert.conversion import as_tensor
-from metatf.meta.terms.core import op_of
-from metatf.meta.terms.types import Attr, TensorTerm, Term
-from metatf.ops.library import suggestion
+from metatf.meta.convert import as_tensor
+from metatf.meta.terms import Attr, TensorTerm, Term, op_of
+from metatf.ops import suggestion
 from metatf.rewriting import Rule
 
 OpTypes = Mapping[str, TFlowMetaOpDef]

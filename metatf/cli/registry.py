@@ -10,9 +10,7 @@ from tensorflow.core.framework.op_def_pb2 import OpDef
 from metatf._tables import Table
 from metatf.cli.terminal import CommandError, Terminal
 from metatf.meta import MetaOpDefLibrary, TFlowMetaOpDef
-from metatf.ops.library import suggestion
-from metatf.ops.schema import Argument
-from metatf.ops.values import Attr, decode
+from metatf.ops import Argument, Attr, decode, suggestion
 
 
 def look_up(terminal: Terminal, query: str) -> None:

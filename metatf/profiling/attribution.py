@@ -8,11 +8,9 @@ from collections import defaultdict, deque
 from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from metatf.meta.terms.attrs import LABEL
-from metatf.meta.terms.traversal import reachable
-from metatf.ops import traits
+from metatf.meta.terms import LABEL, reachable
+from metatf.ops import traits, versions_of
 from metatf.ops.families import UNARY
-from metatf.ops.synonyms import versions_of
 from metatf.profiling.call_tree import CallTree, OpInstance
 from metatf.profiling.kernels import XLA, Kernel
 

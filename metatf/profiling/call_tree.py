@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from typing import cast
 
 from metatf._tf import registered_op_def
-from metatf.graph.program.body import Body
-from metatf.meta.terms.core import Op, Tensor
+from metatf.graph.program import Body
+from metatf.meta.terms import Op, Tensor
 from metatf.ops import traits
 
 _INLINED = re.compile(r"(then|else|cond|body|branch(\d+))/_\d+/")

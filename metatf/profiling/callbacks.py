@@ -11,7 +11,7 @@ import tensorflow as tf
 from metatf._tf import add_op_callback, remove_op_callback
 from metatf.errors import TargetError
 from metatf.meta import TFlowMetaOpDef
-from metatf.meta.terms.types import Attr
+from metatf.meta.terms import Attr
 from metatf.ops import values
 
 Tensors = tuple[tf.Tensor, ...]

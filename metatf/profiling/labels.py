@@ -7,10 +7,8 @@ import re
 from metatf._tf import registered_op_def
 from metatf.errors import TermError, warn
 from metatf.meta import TFlowMetaOperator, var
-from metatf.meta.convert.building import describe
-from metatf.meta.terms.attrs import LABEL
-from metatf.meta.terms.core import Op, Value, op_of, with_node
-from metatf.meta.terms.types import Term
+from metatf.meta.convert import describe
+from metatf.meta.terms import LABEL, Op, Term, Value, op_of, with_node
 from metatf.profiling import wrappers
 from metatf.rewriting import Match, Rule
 

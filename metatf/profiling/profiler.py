@@ -10,15 +10,12 @@ from typing import cast
 import tensorflow as tf
 
 from metatf.errors import TargetError, TermError
-from metatf.graph.program.body import Body
-from metatf.graph.targets.kinds import adapter_for, bodies_of, is_python_function
-from metatf.graph.targets.types import Target
+from metatf.graph.program import Body
+from metatf.graph.targets import Target, adapter_for, bodies_of, is_python_function
 from metatf.meta import TFlowMetaOperator
-from metatf.meta.convert.writing import Names
-from metatf.meta.terms.attrs import LABEL
-from metatf.meta.terms.core import op_of
-from metatf.meta.terms.types import Term
-from metatf.ops.synonyms import versions_of
+from metatf.meta.convert import Names
+from metatf.meta.terms import LABEL, Term, op_of
+from metatf.ops import versions_of
 from metatf.profiling.attribution import TypeLabels, attribute
 from metatf.profiling.call_tree import CallTree
 from metatf.profiling.callbacks import internal_callback

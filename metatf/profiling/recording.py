@@ -14,15 +14,11 @@ from tensorflow.core.framework.function_pb2 import FunctionDef
 
 from metatf._tf import EagerTensor, eager_function
 from metatf.errors import TargetError
-from metatf.graph.targets.types import Target
+from metatf.graph.targets import Target
 from metatf.meta import TFlowMetaOpDef
-from metatf.meta.convert.conversion import handle_of, metatize
-from metatf.meta.convert.functions import callees_of
-from metatf.meta.convert.writing import Names
-from metatf.meta.notation.operator import token_for
-from metatf.meta.terms.attrs import Attrs
-from metatf.meta.terms.core import Op, Tensor, make_op, make_tensor
-from metatf.meta.terms.node_def import make_node_def
+from metatf.meta.convert import Names, callees_of, handle_of, metatize
+from metatf.meta.notation import token_for
+from metatf.meta.terms import Attrs, Op, Tensor, make_node_def, make_op, make_tensor
 from metatf.profiling.callbacks import internal_callback
 
 _TRACED_NAME = re.compile(r"__(?:inference|forward)_(.+)_\d+")

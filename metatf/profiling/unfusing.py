@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from metatf.graph.program.body import Body, identity, map_ops, tidied
-from metatf.graph.targets.kinds import map_bodies
-from metatf.graph.targets.types import Target
-from metatf.meta.terms.core import Op, make_tensor
-from metatf.meta.terms.rebuilding import with_inputs
+from metatf.graph.program import Body, identity, map_ops, tidied
+from metatf.graph.targets import Target, map_bodies
+from metatf.meta.terms import Op, make_tensor, with_inputs
 from metatf.ops.families import BiasAdd, Convolution, Pad, Transpose
 
 

@@ -11,10 +11,7 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 from metatf._tf import definition, eager_function, gradient_function, graph_functions, registered_op_def
 from metatf.meta import TFlowMetaOpDef
 from metatf.meta.facts import shapes_of
-from metatf.meta.terms.attrs import SHAPE_HINT, Attrs
-from metatf.meta.terms.core import Op, make_op
-from metatf.meta.terms.node_def import make_node_def
-from metatf.meta.terms.types import Attr
+from metatf.meta.terms import SHAPE_HINT, Attr, Attrs, Op, make_node_def, make_op
 from metatf.ops import values
 from metatf.rewriting import Match
 

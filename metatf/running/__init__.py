@@ -2,6 +2,7 @@
 
 from metatf.running.arrays import Argument, Arrays
 from metatf.running.choosing import ANY_ONE, runner_for
+from metatf.running.effects import changes_state, reaches_outside
 from metatf.running.feeds import feeds_in
 from metatf.running.functions import without_grappler
 from metatf.running.loaders import Loader, SavedModelFolder
@@ -21,8 +22,10 @@ __all__ = [
     "Runner",
     "SavedModelFolder",
     "Style",
+    "changes_state",
     "feeds_in",
     "own_signatures",
+    "reaches_outside",
     "runner_for",
     "runner_to_time",
     "seconds_by_round",

@@ -14,10 +14,9 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Mapping
 
-from metatf.meta.terms.core import Tensor
-from metatf.meta.terms.keys import Identity, identity_of
+from metatf.meta.terms import Identity, Tensor, identity_of
 from metatf.rewriting import Rule
-from metatf.rewriting.egraph.classes import Classes
+from metatf.rewriting.egraph import Classes
 from metatf.rules.laws.distances import distances
 from metatf.rules.laws.factoring import collect, distribute
 from metatf.rules.laws.regrouping import einsum, regroup

@@ -16,8 +16,7 @@ import numpy as np
 import tensorflow as tf
 
 from metatf.meta.facts import family_of, fill_of, value_of
-from metatf.meta.terms.core import Tensor
-from metatf.meta.terms.keys import is_same
+from metatf.meta.terms import Tensor, is_same
 from metatf.ops.families import DiagonalMatrix, Family, Indexing, Pool, Repeat, Reshape, Segments
 from metatf.rewriting import Decline
 from metatf.rules.laws.building import guessed_count, sizes

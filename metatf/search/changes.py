@@ -6,14 +6,11 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from metatf.graph.program.body import Body, Editor
-from metatf.graph.program.feeds import behind_feeds
-from metatf.graph.targets.kinds import map_bodies
-from metatf.graph.targets.types import Target
-from metatf.meta.terms.core import Op, Tensor
-from metatf.meta.terms.traversal import postorder
+from metatf.graph.program import Body, Editor, behind_feeds
+from metatf.graph.targets import Target, map_bodies
+from metatf.meta.terms import Op, Tensor, postorder
 from metatf.rewriting import Rule
-from metatf.rewriting.egraph.bodies import replaced
+from metatf.rewriting.egraph import replaced
 from metatf.rewriting.trace import Step
 from metatf.rules.lists import DIRECTIONS
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import time
 from collections.abc import Hashable
 
-from metatf.meta.terms.core import Op
-from metatf.rewriting.egraph.classes import Classes
+from metatf.meta.terms import Op
+from metatf.rewriting.egraph import Classes
 from metatf.search.costs import Cost
 from metatf.search.extraction import Option, Problem
 

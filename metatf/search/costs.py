@@ -16,7 +16,7 @@ from metatf._tf import eager_mode
 from metatf.errors import TargetError
 from metatf.meta.convert import eager
 from metatf.meta.facts import facts_of
-from metatf.meta.terms.core import Op, Tensor
+from metatf.meta.terms import Op, Tensor
 from metatf.ops.families import Convolution, DiagonalPart, Family, Gather, ShapeReader, Slice, op_flops
 from metatf.search.example_shapes import ExampleShapes
 

@@ -7,18 +7,23 @@ import time
 from collections.abc import Iterator
 
 from metatf.errors import TargetError
-from metatf.graph.program.body import Body
-from metatf.graph.targets.kinds import bodies_of, map_bodies
-from metatf.graph.targets.types import Target
-from metatf.meta.convert.conversion import as_tensor
+from metatf.graph.program import Body
+from metatf.graph.targets import Target, bodies_of, map_bodies
+from metatf.meta.convert import as_tensor
 from metatf.meta.facts import value_of
-from metatf.meta.terms.core import Tensor
-from metatf.meta.terms.keys import identity_of
-from metatf.meta.terms.types import TensorLike
-from metatf.rewriting.egraph.bodies import Writer, exits, replaced, rewritable
-from metatf.rewriting.egraph.classes import Classes, Node
-from metatf.rewriting.egraph.enumeration import forms
-from metatf.rewriting.egraph.saturation import Judge, Saturation, Stop
+from metatf.meta.terms import Tensor, TensorLike, identity_of
+from metatf.rewriting.egraph import (
+    Classes,
+    Judge,
+    Node,
+    Saturation,
+    Stop,
+    Writer,
+    exits,
+    forms,
+    replaced,
+    rewritable,
+)
 from metatf.rewriting.law import Rules, directions
 from metatf.search.accuracy import Accuracy
 from metatf.search.choosing import Chooser

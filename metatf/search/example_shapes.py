@@ -6,11 +6,10 @@ from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
-from metatf.graph.program.body import Body
+from metatf.graph.program import Body
 from metatf.meta.facts import Facts, facts_of, infer
-from metatf.meta.terms.core import Op, Tensor
-from metatf.meta.terms.traversal import postorder
-from metatf.rewriting.egraph.classes import Classes
+from metatf.meta.terms import Op, Tensor, postorder
+from metatf.rewriting.egraph import Classes
 
 Shape = tuple[int, ...]
 

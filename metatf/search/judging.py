@@ -10,8 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from metatf.errors import EffectError, TargetError, warn
-from metatf.graph.targets.kinds import adapter_for
-from metatf.graph.targets.types import Target
+from metatf.graph.targets import Target, adapter_for
 from metatf.rewriting import Trace
 from metatf.rewriting.trace import Refusal, Step
 from metatf.running import seconds_by_round

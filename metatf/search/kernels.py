@@ -11,9 +11,9 @@ from collections.abc import Hashable
 import tensorflow as tf
 
 from metatf.meta.facts import family_of
-from metatf.meta.terms.core import Op, Tensor
+from metatf.meta.terms import Op, Tensor
 from metatf.rewriting import Rule
-from metatf.rewriting.egraph.classes import Classes
+from metatf.rewriting.egraph import Classes
 from metatf.rules.lists import DIRECTIONS
 
 _COMMON_DTYPES = frozenset([tf.float32, tf.float64, tf.int32, tf.int64, tf.bool])

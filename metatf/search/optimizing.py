@@ -15,9 +15,7 @@ from rich.progress import Progress
 
 from metatf._tf import Function, existing_traces
 from metatf.errors import EffectError, TargetError, printable_lines
-from metatf.graph.targets.keras_inputs import is_keras_model
-from metatf.graph.targets.kinds import bodies_of, is_python_function, map_bodies
-from metatf.graph.targets.types import Target
+from metatf.graph.targets import Target, bodies_of, is_keras_model, is_python_function, map_bodies
 from metatf.meta.facts import facts_of
 from metatf.rewriting import Rule, Trace, rewrite
 from metatf.rewriting.law import Rules, directions

@@ -9,19 +9,13 @@ from collections.abc import Iterator
 from typing import NamedTuple, cast
 
 from metatf.errors import TargetError, printable
-from metatf.graph.program.body import Body
-from metatf.meta.convert.conversion import as_tensor
+from metatf.graph.program import Body
+from metatf.meta.convert import as_tensor
 from metatf.meta.facts import Size
-from metatf.meta.logic.stand_ins import StandIns
-from metatf.meta.terms.core import Tensor
-from metatf.meta.terms.printer import InfixPrinter
-from metatf.meta.terms.traversal import postorder
-from metatf.meta.terms.types import TensorLike, TensorTerm
+from metatf.meta.logic import StandIns
+from metatf.meta.terms import InfixPrinter, Tensor, TensorLike, TensorTerm, postorder
 from metatf.rewriting import Decline, Rule
-from metatf.rewriting.egraph.bodies import Writer, rewritable
-from metatf.rewriting.egraph.classes import Classes
-from metatf.rewriting.egraph.explanation import Explanation
-from metatf.rewriting.egraph.saturation import Saturation, Stop
+from metatf.rewriting.egraph import Classes, Explanation, Saturation, Stop, Writer, rewritable
 from metatf.rewriting.law import Law, Rules, directions
 from metatf.rules import LAWS
 from metatf.rules.laws.building import sizes

@@ -9,14 +9,10 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from metatf.graph.program.body import Body
-from metatf.meta.terms.core import Op
-from metatf.meta.terms.traversal import postorder
+from metatf.graph.program import Body
+from metatf.meta.terms import Op, postorder
 from metatf.rewriting import Rule, Trace
-from metatf.rewriting.egraph.bodies import Writer, exits, rewritable
-from metatf.rewriting.egraph.classes import Classes, Link
-from metatf.rewriting.egraph.explanation import Explanation
-from metatf.rewriting.egraph.saturation import FOLDING, Saturation
+from metatf.rewriting.egraph import FOLDING, Classes, Explanation, Link, Saturation, Writer, exits, rewritable
 from metatf.rewriting.trace import Step
 from metatf.search.accuracy import Accuracy, Pins
 from metatf.search.changes import Replacement, independent

@@ -5,13 +5,11 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Mapping, Sequence
 
-from metatf.graph.program.body import Body
-from metatf.graph.program.feeds import behind_feeds
-from metatf.graph.targets.kinds import bodies_of, map_bodies
-from metatf.graph.targets.types import Target
-from metatf.meta.terms.collector import rare_collections
+from metatf.graph.program import Body, behind_feeds
+from metatf.graph.targets import Target, bodies_of, map_bodies
+from metatf.meta.terms import rare_collections
 from metatf.rewriting import Rule, Trace
-from metatf.rewriting.egraph.bodies import replaced
+from metatf.rewriting.egraph import replaced
 from metatf.search.changes import GraphEdit
 from metatf.search.costs import Cost, CostName, cost_named
 from metatf.search.example_shapes import ExampleShapes, Shape, input_shapes

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from metatf.graph import TFlowMetaGraph
-from metatf.meta.convert.functions import definitions
-from metatf.meta.terms.core import op_of
+from metatf.meta.convert import definitions
+from metatf.meta.terms import op_of
 from metatf.ops import traits
 from metatf.running import steps_of
 

@@ -17,8 +17,7 @@ import numpy as np
 import tensorflow as tf
 
 from metatf.errors import RunError
-from metatf.meta.terms.core import Op
-from metatf.meta.terms.dtypes import constant_value
+from metatf.meta.terms import Op, constant_value
 from metatf.ops.families import SUMS, Copy, Elementwise
 from metatf.running import Arrays, Run
 from metatf.verification import values

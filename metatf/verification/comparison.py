@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from metatf.errors import printable
-from metatf.meta.terms.printer import array_text
+from metatf.meta.terms import array_text
 from metatf.running import Arrays
 
 _RTOL = {"bfloat16": 5e-2, "float16": 1e-2, "float32": 1e-4, "float64": 1e-9}

@@ -13,11 +13,8 @@ import tensorflow as tf
 from metatf._text import listed
 from metatf.errors import TargetError
 from metatf.graph import TFlowMetaGraph
-from metatf.graph.targets.adapter import Adapter
-from metatf.graph.targets.kinds import adapter_for
-from metatf.graph.targets.types import Target
-from metatf.meta.terms.core import Op
-from metatf.meta.terms.dtypes import constant_value
+from metatf.graph.targets import Adapter, Target, adapter_for
+from metatf.meta.terms import Op, constant_value
 from metatf.running import ANY_ONE, Argument, Loader, Notes, SavedModelFolder, own_signatures, runner_for
 from metatf.verification import changes, values
 from metatf.verification.comparison import Comparison, failure, unchecked

@@ -15,9 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from metatf.errors import RunError, RunLimitError, SetupError
-from metatf.meta.terms.core import Op, Tensor
-from metatf.meta.terms.dtypes import constant_value
-from metatf.meta.terms.traversal import postorder
+from metatf.meta.terms import Op, Tensor, constant_value, postorder
 from metatf.ops.examples import Shape
 from metatf.ops.families import Elementwise, Factorization
 from metatf.running import Arrays, Run, Style

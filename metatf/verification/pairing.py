@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from metatf._text import listed
 from metatf.errors import TargetError
-from metatf.graph.targets.types import Target
+from metatf.graph.targets import Target
 from metatf.running import ANY_ONE, Argument, Arrays, Notes, Run, Runner, runner_for
 
 _Keys = dict[tuple[str, str], str]

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from metatf import _tf
 from metatf.errors import TargetError
-from metatf.graph.targets.adapter import Adapter
+from metatf.graph.targets import Adapter
 from metatf.running import Runner
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from metatf.errors import TargetError
-from metatf.graph.targets.types import Target
+from metatf.graph.targets import Target
 from metatf.ops.examples import Shape
 from metatf.running import Argument, Arrays, Notes, Runner
 from metatf.verification import moved_variables, weak_evidence

@@ -15,13 +15,10 @@ import numpy as np
 import tensorflow as tf
 
 from metatf.errors import TargetError
-from metatf.graph.program.body import Body, Editor, tidied
-from metatf.graph.targets.kinds import map_bodies
+from metatf.graph.program import Body, Editor, tidied
+from metatf.graph.targets import map_bodies
 from metatf.meta import mt
-from metatf.meta.terms.attrs import SHAPE_HINT
-from metatf.meta.terms.core import Op, Tensor, make_op
-from metatf.meta.terms.keys import Identity, identity_of
-from metatf.meta.terms.types import Attr
+from metatf.meta.terms import SHAPE_HINT, Attr, Identity, Op, Tensor, identity_of, make_op
 from metatf.ops import traits
 from metatf.running import Arrays, Run, Runner
 from metatf.verification.comparison import epsilon

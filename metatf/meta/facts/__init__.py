@@ -4,7 +4,6 @@ from metatf.meta.facts.inference import infer
 from metatf.meta.facts.queries import (
     covers,
     dims_of,
-    element_count,
     elements_of,
     facts_of,
     facts_of_outputs,
@@ -20,18 +19,16 @@ from metatf.meta.facts.queries import (
     value_of,
 )
 from metatf.ops.facts import Facts, Rejected, merge
-from metatf.ops.sizes import Dims, Size, Sizes, Symbolic, product, quotient
+from metatf.ops.sizes import Dims, Size, Symbolic, product, quotient
 
 __all__ = [
     "Dims",
     "Facts",
     "Rejected",
     "Size",
-    "Sizes",
     "Symbolic",
     "covers",
     "dims_of",
-    "element_count",
     "elements_of",
     "facts_of",
     "facts_of_outputs",

@@ -12,12 +12,8 @@ import numpy as np
 import tensorflow as tf
 
 from metatf.errors import RewriteError
-from metatf.graph.targets.kinds import adapter_for
-from metatf.graph.targets.types import Target
-from metatf.meta.terms.attrs import SHAPE_HINT
-from metatf.meta.terms.core import Op, Tensor, make_op
-from metatf.meta.terms.rebuilding import rebuilt
-from metatf.meta.terms.traversal import postorder
+from metatf.graph.targets import Target, adapter_for
+from metatf.meta.terms import SHAPE_HINT, Op, Tensor, make_op, postorder, rebuilt
 from metatf.ops.examples import Shape, Unfit
 from metatf.ops.families import Elementwise
 from metatf.rewriting import Rule, Trace, rewrite

@@ -11,9 +11,8 @@ import numpy as np
 import tensorflow as tf
 
 from metatf.errors import RewriteWarning, TargetError, TermError, printable, printable_lines
-from metatf.graph.targets.kinds import adapter_for
-from metatf.graph.targets.types import Target
-from metatf.meta.terms.printer import Printer
+from metatf.graph.targets import Target, adapter_for
+from metatf.meta.terms import Printer
 from metatf.rewriting import Rule
 from metatf.rewriting.law import Law
 from metatf.verification import comparison

@@ -13,18 +13,28 @@ import tensorflow as tf
 
 from metatf.errors import TermError
 from metatf.meta import TFlowMetaNodeDef, TFlowMetaOp, TFlowMetaOpDef, mt, var
-from metatf.meta.convert.conversion import as_tensor
+from metatf.meta.convert import as_tensor
 from metatf.meta.facts import Rejected, shapes_of
-from metatf.meta.terms.core import Op, Tensor, op_of
-from metatf.meta.terms.dtypes import constant, constant_value, type_problem, weak_attr, with_dtype
-from metatf.meta.terms.types import Attr, Input, Term
-from metatf.meta.terms.variables import is_form, is_var
+from metatf.meta.terms import (
+    Attr,
+    Input,
+    Op,
+    Tensor,
+    Term,
+    constant,
+    constant_value,
+    is_form,
+    is_var,
+    op_of,
+    type_problem,
+    weak_attr,
+    with_dtype,
+)
+from metatf.ops import HINT_ATTRS, Undecided, versions_of
 from metatf.ops.examples import Choices, Draft, Partner, Shape, Unfit, Want, fixed_dims
 from metatf.ops.families import Family
-from metatf.ops.sizes import Undecided
-from metatf.ops.synonyms import HINT_ATTRS, versions_of
 from metatf.rewriting.forms import AnyOf, Approx, Bind, Chain, Const, Form, OfType, ProductOf, Rest, SumOf
-from metatf.running.effects import changes_state, reaches_outside
+from metatf.running import changes_state, reaches_outside
 from metatf.verification.values import draw_constant, draw_matrices
 
 T = TypeVar("T")
