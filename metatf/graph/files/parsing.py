@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import codecs
 import io
+import json
 import re
 from typing import TypeAlias
 
@@ -64,9 +64,11 @@ def _holds_a_graph(message: GraphMessage) -> bool:
 
 def _parse_text(data: bytes) -> GraphMessage:
     # Bytes that are not UTF-8 are harmless in a comment. Anywhere else the parser reports them.
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    decoding = ("utf-16", "replace") if is_utf16 else ("utf-8-sig", "surrogateescape")
-    text = io.TextIOWrapper(io.BytesIO(data), *decoding).read(limits.TEXT_FILE_BYTES)
+    reader = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "surrogateescape")
+    try:
+        text = reader.read(limits.TEXT_FILE_BYTES).rstrip("\x1a")  # Windows's `copy` appends a Ctrl-Z
+    except UnicodeError as error:
+        raise LoadError(_DAMAGED) from error
     fields = (found[1] for found in _FIRST_FIELD.finditer(text))
     message_type = next(filter(None, map(_type_with_field, fields)), None)
     if message_type is None and _CONTROL_CHARACTER.search(text):

@@ -47,6 +47,10 @@ def graph_def():
         lambda text: f"# a comment\n{text}".replace("\n", "\r").encode(),
         lambda text: codecs.BOM_UTF8 + text.encode(),
         lambda text: text.encode("utf-16"),
+        lambda text: text.encode("utf-16-le"),
+        lambda text: text.encode("utf-16-be"),
+        lambda text: text.encode("utf-32"),
+        lambda text: f"{text}\x1a".encode(),
     ],
 )
 def test_text_loads_however_it_was_saved_and_whatever_its_ending(graph_def, encode, tmp_path):
@@ -77,6 +81,7 @@ BAD_FILES = {
     "notes.txt": (b"some notes\n", "holds no TensorFlow graph. Pass"),
     "cut.pbtxt": (NODE + b'node { name: "b', "cut off or damaged, at 2:"),
     "latin.pbtxt": (NODE + 'node { name: "é" }'.encode("cp1252"), "not UTF-8, at 2:.*Save it as UTF-8"),
+    "half.pbtxt": ('node { name: "\ud800" op: "NoOp" }'.encode("utf-16", "surrogatepass"), "damaged"),
     "quotes.pbtxt": (NODE + "node { name: “b” }".encode(), "at 2:.*found: '“'"),
     "twice.pbtxt": (NODE * 2, "Two nodes are named 'a'. Give"),
     "dangling.pbtxt": (
