@@ -41,10 +41,12 @@ def replacing(path: paths.PathLike, obsolete: Sequence[str] = (), last: str = ""
                 yield Path(staging, "new")
                 _put_on_disk(staging, path, obsolete, last)
         else:
-            with _staging(os.path.dirname(path)) as staging, tempfile.TemporaryDirectory() as local:
-                yield Path(local, "new")
-                paths.copy_tree(join(local, "new"), join(staging, "new"))
-                _put(staging, path, obsolete, last)
+            with tempfile.TemporaryDirectory() as local:
+                yield (new := Path(local, "new"))
+                is_bucket = new.is_dir() and paths.parent(path).endswith("://")  # nothing can lie beside it
+                with _staging(path if is_bucket else paths.parent(path)) as staging:
+                    paths.copy_tree(str(new), join(staging, "new"))
+                    _put(staging, path, obsolete, last)
 
 
 def write_chunks(path: Path, chunks: Iterable[bytes | memoryview]) -> None:
@@ -141,7 +143,7 @@ def _put(staging: str, path: str, obsolete: Sequence[str], last: str) -> None:
         raise OSError(errno.EISDIR, "a folder is in the way. Choose another path.")
     # Only the local disk moves a folder in one step.
     if not gfile.isdir(new) or (paths.is_local(path) and not paths.exists(path)):
-        gfile.makedirs(os.path.dirname(path))
+        gfile.makedirs(paths.parent(path))
         gfile.rename(new, path, overwrite=True)
         return
     incoming = sorted(_incoming(new, path, obsolete), key=lambda name: name == last)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 
 from google.protobuf import text_format
 from tensorflow.core.framework.graph_pb2 import GraphDef
@@ -17,7 +16,7 @@ from metatf.graph.files.atomic import replacing, write_chunks
 from metatf.graph.files.checkpoints import write_checkpoint
 from metatf.graph.files.exporting import TOO_LARGE
 from metatf.graph.targets import references
-from metatf.graph.targets.bundle import CHECKPOINT_FILE, CHECKPOINT_PREFIX, Bundle
+from metatf.graph.targets.bundle import CHECKPOINT_INDEX, CHECKPOINT_PREFIX, Bundle
 from metatf.graph.targets.meta_graph import TFlowMetaGraph
 from metatf.graph.targets.protos import Chunk
 from metatf.meta.convert.building import is_external
@@ -104,36 +103,29 @@ def _without_frozen_functions(graph: TFlowMetaGraph) -> TFlowMetaGraph:
 
 def _needs_a_checkpoint(bundle: Bundle, path: str) -> bool:
     """Whether to write a checkpoint: the model has values, and they do not lie beside `path` already."""
-    ours = {name: file for name, file in bundle.files.items() if CHECKPOINT_FILE.fullmatch(name)}
+    ours = bundle.checkpoint_files()
     if not (ours or bundle.checkpoint):
         return False
-    theirs = layout.checkpoint_beside(path) if paths.exists(os.path.dirname(path)) else {}
+    theirs = layout.checkpoint_beside(path)
     if not theirs or (bundle.checkpoint and paths.exists(path)):
         return True
-    index = f"{CHECKPOINT_PREFIX}.index"  # equal indexes mean equal weights, by their checksums
-    is_intact = index in ours and not ours[index].has_changed()
-    if is_intact and paths.have_same_content(ours[index].path, theirs[index].path):
+    own_index, other_index = ours.get(CHECKPOINT_INDEX), theirs[CHECKPOINT_INDEX].path
+    # Equal indexes mean equal weights, by their checksums.
+    if own_index and not own_index.has_changed() and paths.have_same_content(own_index.path, other_index):
         return False
     raise SaveError(
-        f"{theirs[index].path} is part of a checkpoint with other weights. Remove it, or choose another path."
+        f"{other_index} is part of a checkpoint with other weights. Remove it, or choose another path."
     )
 
 
 def _save_with_checkpoint(chunks: Iterable[Chunk], bundle: Bundle, path: str) -> None:
-    folder, name = os.path.split(path)
-    stem = os.path.splitext(name)[0]
-    old = layout.checkpoint_beside(path) if paths.exists(folder) else {}
+    name, old = os.path.basename(path), layout.checkpoint_beside(path)
     obsolete = [name] * paths.exists(path) + [os.path.basename(file.path) for file in old.values()]
-    with replacing(folder, obsolete, last=name) as new:
+    with replacing(paths.parent(path), obsolete, last=name) as new:
         new.mkdir()
         write_chunks(new / name, chunks)
-        _write_values(bundle, new / stem)
-
-
-def _write_values(bundle: Bundle, prefix: Path) -> None:
-    if bundle.checkpoint is not None:
-        write_checkpoint(bundle.checkpoint, prefix)
-    for name, file in bundle.files.items():
-        if CHECKPOINT_FILE.fullmatch(name):
+        prefix = (new / name).with_suffix("")
+        write_checkpoint(bundle.checkpoint or {}, prefix)
+        for stored_name, file in bundle.checkpoint_files().items():
             file.check()
-            paths.copy_file(file.path, f"{prefix}{name.removeprefix(CHECKPOINT_PREFIX)}")
+            paths.copy_file(file.path, f"{prefix}{stored_name.removeprefix(CHECKPOINT_PREFIX)}")

@@ -12,7 +12,7 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from metatf.graph.files import paths
 from metatf.graph.files.paths import gfile, join
-from metatf.graph.targets.bundle import CHECKPOINT_FILE, CHECKPOINT_PREFIX, SourceFile
+from metatf.graph.targets.bundle import CHECKPOINT_FILE, CHECKPOINT_PREFIX, KERAS_METADATA, SourceFile
 from metatf.graph.targets.references import assets_of
 from metatf.graph.targets.warmup import WARMUP_FILE
 
@@ -20,7 +20,7 @@ GRAPH_FILES = ("saved_model.pb", "saved_model.pbtxt")
 FINGERPRINT = "fingerprint.pb"
 ANY_CHECKPOINT = re.compile(r".*\.(data-\d+-of-\d+|index)|(.*/)?checkpoint")
 
-_SIDE_FILES = ("keras_metadata.pb", "tfhub_module.pb")
+_SIDE_FILES = (KERAS_METADATA, "tfhub_module.pb")
 _SIDE_FOLDERS = ("variables", "assets", "assets.extra", "debug")
 _DEBUG_INFO = "debug/saved_model_debug_info.pb"
 
@@ -51,12 +51,13 @@ def side_files(folder: str, assets: Collection[str]) -> dict[str, SourceFile]:
 
 def checkpoint_beside(meta_file: str) -> dict[str, SourceFile]:
     """The checkpoint that a saver wrote with a `.meta` file, by the names that it has in a SavedModel."""
-    folder, stem = os.path.split(os.path.splitext(meta_file)[0])
-    endings = [name.removeprefix(stem) for name in paths.names_in(folder) if name.startswith(f"{stem}.")]
+    folder, stem = paths.parent(meta_file), os.path.splitext(os.path.basename(meta_file))[0]
+    names = paths.names_in(folder) if paths.exists(join(folder, f"{stem}.index")) else []
+    endings = [name.removeprefix(stem) for name in names if name.startswith(f"{stem}.")]
     return {
         CHECKPOINT_PREFIX + ending: SourceFile.at(join(folder, stem + ending))
         for ending in endings
-        if ".index" in endings and CHECKPOINT_FILE.fullmatch(CHECKPOINT_PREFIX + ending)
+        if CHECKPOINT_FILE.fullmatch(CHECKPOINT_PREFIX + ending)
     }
 
 

@@ -70,7 +70,7 @@ def _locate(given: str) -> tuple[str, str]:
     if layout.ANY_CHECKPOINT.fullmatch(name):
         raise LoadError("it is part of a checkpoint, which holds weights only. Load its .meta file.")
     # The file may be a link into a cache. Its variables are then beside the link.
-    folder = paths.resolved(os.path.dirname(given) or ".")
+    folder = paths.resolved(paths.parent(given) or ".")
     return join(folder, name), folder
 
 

@@ -34,7 +34,7 @@ def resolved(path: PathLike) -> str:
     if not text:
         raise OSError(errno.ENOENT, "The path is empty")
     if not is_local(text):
-        return text.rstrip("/")
+        return re.sub(r"(?<![:/])/+$", "", text)  # the slashes of a bare `ram://` stay
     scheme, is_mangled, _ = text.partition(":/")
     if is_mangled and scheme in gfile.get_registered_schemes():
         raise OSError(errno.EINVAL, f"`pathlib` has dropped a slash of {scheme}://, so pass a string")
@@ -42,6 +42,12 @@ def resolved(path: PathLike) -> str:
 
 
 join = gfile.join
+
+
+def parent(path: str) -> str:
+    """The folder that holds `path`. That of `ram://model` is `ram://`."""
+    folder = os.path.dirname(path)
+    return f"{folder}//" if is_local(folder) and not is_local(path) else folder
 
 
 @contextlib.contextmanager
@@ -131,7 +137,7 @@ def copy_tree(source: str, copy: str) -> None:
 
 def move(source: str, destination: str) -> None:
     """Move a file, link or folder to a `destination` that does not exist."""
-    gfile.makedirs(os.path.dirname(destination))
+    gfile.makedirs(parent(destination))
     if is_local(source):
         shutil.move(source, destination)
     else:

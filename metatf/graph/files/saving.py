@@ -15,7 +15,7 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from metatf import _tf
 from metatf.errors import LoadError, SaveError, warn
-from metatf.graph.files import layout, paths
+from metatf.graph.files import layout, overwriting, paths
 from metatf.graph.files.atomic import replacing, write_chunks
 from metatf.graph.files.checkpoints import write_checkpoint
 from metatf.graph.files.exporting import export
@@ -33,7 +33,6 @@ from metatf.graph.targets.protos import Chunk, field, serialized
 from metatf.graph.targets.value_adapter import ValuesAdapter
 from metatf.meta.terms.collector import rare_collections
 
-_INDEX = f"{CHECKPOINT_PREFIX}.index"
 _FINGERPRINT_BYTES = 2**26
 """No loader needs a fingerprint, and TensorFlow makes three copies of a graph to take one."""
 
@@ -45,6 +44,7 @@ def save(graph: Any, path: str | os.PathLike[str]) -> None:
     The ending chooses the format: `.pb` and `.pbtxt` for a `GraphDef`, `.meta` and `.metatxt` for a
     `MetaGraphDef`, with its checkpoint beside it, and none (or a closing slash) for a SavedModel.
     An older model at `path` is replaced. Its permissions stay, and so do other files in its folder.
+    A model does not replace its own source if that holds more, such as Keras metadata or a saved function.
 
     Raises:
         SaveError: with the path and the cause, such as a format that would lose the model's weights.
@@ -97,6 +97,7 @@ def _save_folder(target: Any, folder: str) -> None:
     with replacing(folder, obsolete, last=layout.GRAPH_FILES[0]) as new:
         new.mkdir()
         if adapter.is_function:
+            overwriting.check_function_may_replace(folder)
             export(adapter.traces(), str(new))
             _name_anonymous_tables(new)
         elif isinstance(adapter, ValuesAdapter):
@@ -144,16 +145,7 @@ def _write_model(graph: TFlowMetaGraph, outputs: dict[str, str], new: Path, dest
         check_self_contained(graph)
         graph = servable(graph, outputs)
     bundle = graph.bundle or Bundle()
-    if bundle.left_out and bundle.folder == destination:
-        raise SaveError(
-            f"the model there has {bundle.left_out[0]}, which this part of it lacks. Choose another folder."
-        )
-    if not bundle.files and bundle.checkpoint is None and paths.exists(join(destination, _INDEX)):
-        for name in (name for name, variable in graph.state.variables.items() if variable.key is not None):
-            raise SaveError(
-                f"the graph was loaded without the value of its variable {name!r}, and would take the place "
-                "of a model that has weights. Load a SavedModel by its folder, or choose another path."
-            )
+    overwriting.check_graph_may_replace(graph, destination)
     for name, file in bundle.files.items():
         if layout.is_needed(name):
             file.check()
@@ -162,8 +154,7 @@ def _write_model(graph: TFlowMetaGraph, outputs: dict[str, str], new: Path, dest
     if bundle.checkpoint is not None:
         write_checkpoint(bundle.checkpoint, new / CHECKPOINT_PREFIX)
     _write_requests(bundle.warmup or (), new)
-    graphs = [*bundle.others[: bundle.position], graph, *bundle.others[bundle.position :]]
-    _write_graphs(graphs, bundle.schema_version, new)
+    _write_graphs(graph.meta_graphs(), bundle.schema_version, new)
     if bundle.folder is not None:
         _copy_permissions(bundle, new)
     for note in bundle.notes:

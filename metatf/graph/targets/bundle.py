@@ -19,6 +19,8 @@ from metatf.errors import LoadError
 
 CHECKPOINT_PREFIX = "variables/variables"
 CHECKPOINT_FILE = re.compile(rf"{CHECKPOINT_PREFIX}(\.index|\.data-\d+-of-\d+)?")
+CHECKPOINT_INDEX = f"{CHECKPOINT_PREFIX}.index"
+KERAS_METADATA = "keras_metadata.pb"
 
 _SMALL_FILE_BYTES = 2**20
 
@@ -141,19 +143,26 @@ class Bundle(Generic[Graph]):
     """The warnings to give when the model is saved."""
     warmup: Sequence[bytes] | None = None
     """The warm-up requests to write, if an edit has changed those of the model's file."""
-    left_out: tuple[str, ...] = ()
-    """The meta graphs and saved functions that `folder` holds, and that this part of the model lacks."""
+    sources: tuple[str, ...] = ()
+    """The folders of the other SavedModels that `compose` has made this one from."""
+
+    def checkpoint_files(self) -> dict[str, SourceFile]:
+        return {name: file for name, file in self.files.items() if CHECKPOINT_FILE.fullmatch(name)}
+
+    def without(self, *names: str) -> Bundle[Graph]:
+        """The bundle without these files."""
+        files = {name: file for name, file in self.files.items() if name not in names}
+        return dataclasses.replace(self, files=files)
 
     def with_checkpoint(self, entries: Mapping[str, np.ndarray | StoredTensor]) -> Bundle[Graph]:
-        files = {name: file for name, file in self.files.items() if not CHECKPOINT_FILE.fullmatch(name)}
-        return dataclasses.replace(self, files=files, checkpoint=entries)
+        return dataclasses.replace(self.without(*self.checkpoint_files()), checkpoint=entries)
 
     def stored_tensors(self) -> dict[str, np.ndarray | StoredTensor]:
         """Every entry of the checkpoint, by key."""
         if self.checkpoint is not None:
             return dict(self.checkpoint)
-        index = self.files.get(f"{CHECKPOINT_PREFIX}.index") or self.files.get(CHECKPOINT_PREFIX)
+        files = self.checkpoint_files()
+        index = files.get(CHECKPOINT_INDEX) or files.get(CHECKPOINT_PREFIX)
         if index is None:
             return {}
-        files = tuple(file for name, file in self.files.items() if CHECKPOINT_FILE.fullmatch(name))
-        return dict(Checkpoint(index.path.removesuffix(".index"), files).tensors())
+        return dict(Checkpoint(index.path.removesuffix(".index"), tuple(files.values())).tensors())

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Iterable
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import tensorflow as tf
 from tensorflow.core.framework.graph_pb2 import GraphDef
@@ -84,6 +85,15 @@ def map_bodies(target: SomeTarget, change: Callable[[Body], Body], keep: Iterabl
 def meta_graph_of(target: Target) -> TFlowMetaGraph:
     """A target as a `TFlowMetaGraph`."""
     return adapter_for(target).meta_graph()
+
+
+def with_source(result: SomeTarget, source: Target) -> SomeTarget:
+    """`result`, which remembers that it was also made from `source`, so that `save` protects that folder."""
+    other = source.bundle if isinstance(source, TFlowMetaGraph) else None
+    if not (isinstance(result, TFlowMetaGraph) and result.bundle and other and other.folder):
+        return result
+    sources = (*result.bundle.sources, *other.sources, other.folder)
+    return cast(SomeTarget, result.with_bundle(dataclasses.replace(result.bundle, sources=sources)))
 
 
 def names_of(values: Iterable[str | Value | tf.Tensor] | str | Value | None) -> list[str]:

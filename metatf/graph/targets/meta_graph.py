@@ -97,6 +97,11 @@ class TFlowMetaGraph(TFlowMetaSymbol):
             graph.__dict__.pop(read_from_the_bundle, None)
         return graph
 
+    def meta_graphs(self) -> list[TFlowMetaGraph]:
+        """This graph and the others of its SavedModel, in the order of the file."""
+        others, at = (self.bundle.others, self.bundle.position) if self.bundle else ((), 0)
+        return [*others[:at], self, *others[at:]]
+
     @property
     def signatures(self) -> dict[str, SignatureDef]:
         """A copy of each `SignatureDef`, by key."""

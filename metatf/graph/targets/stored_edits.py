@@ -13,7 +13,7 @@ from metatf.graph.program.calls import relinked
 from metatf.graph.program.program import Program, applied
 from metatf.graph.program.pruning import pruned
 from metatf.graph.targets import function_defs, references, warmup
-from metatf.graph.targets.bundle import Bundle
+from metatf.graph.targets.bundle import KERAS_METADATA, Bundle
 from metatf.graph.targets.meta_graph import TFlowMetaGraph
 from metatf.graph.targets.protos import copy_without, remove_where
 from metatf.graph.targets.saved_gradients import SavedGradients
@@ -28,7 +28,6 @@ from metatf.meta.terms.attrs import CUSTOM_GRADIENT
 from metatf.meta.terms.core import Op
 from metatf.meta.terms.traversal import reachable
 
-_KERAS_FILE = "keras_metadata.pb"
 _KERAS_NOTE = (
     "The model's Keras metadata is left out, since Keras would rebuild the layers from it as they were "
     "before the edit. Load the result with tf.saved_model.load."
@@ -46,7 +45,7 @@ def edit_meta_graph(
         return result
     bundle = result.bundle
     if new.state.is_of_a_part:
-        bundle = _of_a_part(graph, bundle)
+        bundle = dataclasses.replace(bundle, others=(), position=0)
     elif new.state is not old.state and bundle.others:  # the other meta graphs need the old entries
         bundle = bundle.with_checkpoint({**graph.stored_objects.entries(), **bundle.stored_tensors()})
     elif bundle.others and edits_others and bundle.edits_others:
@@ -79,18 +78,6 @@ def _with_warmup_updated(
             kept.append(edited)
     files = {name: each for name, each in bundle.files.items() if name != warmup.WARMUP_FILE}
     return dataclasses.replace(bundle, files=files, warmup=kept)
-
-
-def _of_a_part(graph: TFlowMetaGraph, bundle: Bundle) -> Bundle:
-    """`bundle` for a part of `graph`: without the other meta graphs, and with a list of what it lacks."""
-    exports = {name: each for name, each in graph.objects.exports.items() if not each.alias}
-    functions = {each.path for name, each in exports.items() if not graph.objects.is_made_by_keras(name)}
-    left_out = (
-        *bundle.left_out,
-        *(f"the meta graph tagged {list(other.tags)}" for other in bundle.others),
-        *(f"the saved function {path}" for path in sorted(functions)),
-    )
-    return dataclasses.replace(bundle, others=(), position=0, left_out=left_out)
 
 
 def follow_edit(shell: MetaGraphDef, old: Program, new: Program, is_saved_model: bool = False) -> Body:
@@ -157,9 +144,9 @@ def _without_keras_metadata(shell: MetaGraphDef, bundle: Bundle | None) -> Bundl
     layers = [node.user_object for node in shell.object_graph_def.nodes if node.user_object.metadata]
     for layer in layers:
         layer.ClearField("metadata")
-    if bundle is None or not (layers or _KERAS_FILE in bundle.files):
+    if bundle is None or not (layers or KERAS_METADATA in bundle.files):
         return bundle
-    files = {name: file for name, file in bundle.files.items() if name != _KERAS_FILE}
+    files = {name: file for name, file in bundle.files.items() if name != KERAS_METADATA}
     return dataclasses.replace(bundle, files=files, notes=(*bundle.notes, _KERAS_NOTE))
 
 

@@ -27,6 +27,7 @@ from metatf import (
 )
 from metatf.graph.files import paths
 from metatf.graph.files.loading import folder_as_loaded
+from tests.graph.surgery.models import exported
 from tests.loaders import served
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="these use POSIX links and permissions")
@@ -270,6 +271,18 @@ def test_variables_and_assets_travel_between_file_systems(edited, bucket):
     assert tf.io.gfile.exists(f"{bucket}/model/README")
     with pytest.raises(SaveError, match="has changed or gone"):
         save(stale, "stale")
+
+
+@pytest.mark.parametrize("ending", ["", ".meta", "/in_a_bucket.meta"])
+def test_a_model_is_saved_at_the_top_of_a_file_system(edited, bucket, ending):
+    w = tf.Variable(2.0, name="w")
+    model = with_weights(exported("plain", lambda t: t * w, tf.TensorSpec([]), w=w), {"w": 3.0})
+    for _ in range(2):
+        save(model, bucket + ending)
+    assert dict(load(bucket + ending).weights) == {"w": 3}
+    save(SINE, f"{bucket}.pb")
+    assert find(load(f"{bucket}.pb"), mt.sin(x))
+    assert sorted(os.listdir()) == ["old", "plain", "source"]
 
 
 def test_a_url_never_becomes_a_local_folder(edited, bucket):
