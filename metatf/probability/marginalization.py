@@ -119,7 +119,9 @@ class Marginalized(Transformed):
         """`state` with values for the block of an integral."""
         block = self._blocks[index]
         if len(block.columns) < block.width:
-            old = state[block.position] + tf.zeros_like(values[..., :1])  # broadcast to the draws
+            old = state[block.position]
+            old = tf.zeros([block.width], values.dtype) if old is None else old
+            old += tf.zeros_like(values[..., :1])  # broadcast to the draws
             values = with_columns(old, block.columns, values)
         return [*state[: block.position], values, *state[block.position + 1 :]]
 

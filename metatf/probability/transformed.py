@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 import tensorflow as tf
 
-from metatf.errors import TargetError, printable
+from metatf.errors import TargetError
 from metatf.probability.analysis.elements import ModelGraph
 from metatf.probability.analysis.models import Ineligible, Model, StateFunction
 from metatf.probability.analysis.probes import agree, finite_probes, finite_total
@@ -49,8 +49,8 @@ class Transformed:
         return self._run("log_prob", self._state(state, named))[0]
 
     def __repr__(self) -> str:
-        names = ("part of " * (p in self._sliced) + printable(self._model.names[p]) for p in self.changed)
-        return f"{type(self).__name__}({', '.join(names)})"
+        names = ", ".join("part of " * (p in self._sliced) + self._model.names[p] for p in self.changed)
+        return f"{type(self).__name__}({names if names.isprintable() else repr(names)})"
 
     def _state(self, given: Sequence[State], named: Mapping[str, State]) -> list[tf.Tensor]:
         """What the functions take, from the arguments of a call."""

@@ -173,3 +173,43 @@ def test_an_op_that_only_moves_elements_is_affine_and_captured_indices_are_const
 
     diagonal = model(lambda x: total(tf.linalg.diag(x, padding_value=2.0), 0) - 4.0)
     np.testing.assert_allclose(diagonal.log_prob(2.0), model(tf.identity).log_prob(2.0), 1e-5)
+
+
+def test_a_packed_vector_that_is_removed_in_two_slices_is_recovered():
+    counts = np.float32([1, 0, 4])
+
+    def old(h, packed):
+        mean, rates = packed[0], packed[1:]
+        fit = Normal(mean, 1.0).log_prob(2.0) + total(tfd.Poisson(rates).log_prob(counts))
+        return Normal(h, 1.0).log_prob(mean) + total(tfd.Gamma(h, 1.0).log_prob(rates)) + fit
+
+    new = marginalize(old, 1.0, tf.ones(4), arguments=["packed"])
+    _, draws = new.recover(tf.fill([4000], 3.0), seed=0)
+    np.testing.assert_allclose(np.mean(draws, 0), [2.5, *(3 + counts) / 2], atol=0.1)
+
+
+@pytest.mark.parametrize("transform", [marginalize, noncenter])
+def test_a_density_inside_a_custom_gradient_is_left(transform):
+    @tf.custom_gradient
+    def prior(mu, theta):
+        return Normal(mu, 1.0).log_prob(theta), lambda g: (g * (theta - mu), g * (mu - theta))
+
+    def old(mu, theta):
+        return prior(mu, theta) + Normal(theta, 1.0).log_prob(2.0)
+
+    with pytest.raises(TargetError, match="'theta'.* inside a custom gradient"):
+        transform(old, 0.0, 0.0, arguments=["theta"])
+
+
+def test_the_conditional_of_softmax_logits_works_as_other_distributions_do():
+    counts = np.float32([1, 0, 4])
+
+    def old(logits):
+        p = tf.nn.softmax(tf.pad(logits, [[0, 1]]))
+        prior = tfd.Dirichlet(tf.ones(3)).log_prob(p) + total(tf.math.log(p))
+        return prior + tfd.Multinomial(5.0, probs=p).log_prob(counts)
+
+    new = marginalize(old, tf.zeros(2))
+    found = tf.function(lambda: new.conditional()["logits"], autograph=False)()
+    x = found.experimental_default_event_space_bijector()(tf.constant([0.5, -1.0]))
+    np.testing.assert_allclose(found.log_prob(x), old(x) - new.log_prob(), 1e-5)

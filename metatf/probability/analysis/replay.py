@@ -8,7 +8,19 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from metatf.extend import Family, Op, Tensor, Value, dims_of, identity_of, postorder, value_of
+from metatf.extend import (
+    Family,
+    Op,
+    Tensor,
+    Value,
+    dims_of,
+    identity_of,
+    postorder,
+    retyped,
+    value_of,
+    with_inputs,
+    with_node,
+)
 from metatf.meta import mt
 from metatf.probability.analysis.models import Model
 from metatf.probability.runtime import eagerly
@@ -29,11 +41,9 @@ def sources_of(term: Tensor) -> Sequence[Tensor]:
     return () if reads_only_shapes(term.op) else term.op.flat
 
 
-def applied(op: Op, inputs: Sequence[Tensor | np.ndarray], waits: Sequence[Op] = ()) -> Op:
-    """A new op of the same type and attrs over other inputs, which may have other dtypes."""
-    # A name such as "PartitionedCall/Identity" would clash with what TensorFlow inlines from a new call.
-    node_def = op.node_def.replace(name=op.type)
-    return Op(op.op_def, node_def, tf.nest.pack_sequence_as(op.inputs, inputs), control_inputs=waits)
+def applied(op: Op, inputs: Sequence[Tensor | np.ndarray]) -> Op:
+    """A new op of the same type and attrs over other terms or arrays, which may have other dtypes."""
+    return retyped(op, tuple(map(mt, inputs)), ())
 
 
 def in_precision(term: Tensor, dtype: tf.DType) -> Tensor:
@@ -63,22 +73,17 @@ class Replay:
 
     def __call__(self, term: Tensor) -> tf.Tensor:
         result = self._build(term)
+        result.set_shape(dims_of(term))  # a copy that `retyped` made has only the shape that inference finds
         while self._effects and self._skipped:
             self._build(self._skipped.pop())
         return result
 
-    def _build(self, root: Value) -> tf.Tensor | tf.Operation | None:
-        ops = postorder([root], self._has_values)
-        for op in ops:
+    def _build(self, root: Value) -> Any:
+        for op in postorder([root], self._has_values):
             for old, new in zip(op.outputs, self._copy(op), strict=True):
                 self._copies.setdefault(identity_of(old), new)
         copy = self._copies.get(identity_of(root))
-        result = None if copy is None else copy.reify()
-        # A copy has only the shape that inference finds, where the original may have had a `set_shape`.
-        for old in (output for op in ops for output in op.outputs):
-            if tf.is_symbolic_tensor(built := self._copies[identity_of(old)].obj):
-                built.set_shape(dims_of(old))
-        return result
+        return None if copy is None else copy.reify()
 
     def _has_values(self, op: Op) -> bool:
         """Whether an op needs no copy. Captured tensors and static shapes are bound as they are met."""
@@ -101,9 +106,14 @@ class Replay:
         return tf.identity(tensor)
 
     def _copy(self, op: Op) -> Sequence[Tensor]:
-        waits = [self._copies[key] for key in map(identity_of, op.control_inputs) if key in self._copies]
-        inputs = [self._copies[identity_of(tensor)] for tensor in op.flat]
-        copy = self._copies[identity_of(op)] = applied(op, inputs, waits if self._effects else ())
+        controls = map(identity_of, op.control_inputs if self._effects else ())
+        waits = tuple(self._copies[key] for key in controls if key in self._copies)
+        inputs = tuple(self._copies[identity_of(tensor)] for tensor in op.flat)
+        # A name such as "PartitionedCall/Identity" would clash with what TensorFlow inlines from a new call.
+        renamed = with_node(op, op.node_def.replace(name=op.type))
+        # `with_inputs` keeps the original's shapes, but would leave a custom gradient reading the old graph.
+        remake = retyped if op.node_def.attr.custom_gradient else with_inputs
+        copy = self._copies[identity_of(op)] = remake(renamed, inputs, waits)
         return copy.outputs
 
 

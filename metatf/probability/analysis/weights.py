@@ -43,7 +43,7 @@ def check_added_once(graph: ModelGraph, log_prob: Tensor, subject: str) -> None:
 
     found = addends(graph, follows, {identity_of(log_prob)})
     if any(term.op is not log_prob.op for term, _ in found):
-        how = "it is masked, mixed or scaled by a tensor"
+        how = "it is masked, mixed, scaled by a tensor or inside a custom gradient"
         raise Ineligible(f"{subject} is not simply added to the total: {how}")
     weight = sum(weight for _, weight in found)
     if not math.isclose(weight, 1.0, rel_tol=1e-12):
@@ -53,6 +53,8 @@ def check_added_once(graph: ModelGraph, log_prob: Tensor, subject: str) -> None:
 def _slopes(graph: ModelGraph, term: Tensor, matters: Callable[[Tensor], bool]) -> dict[Hashable, float]:
     """The slope of the sum of `term` in each input that matters; none, unless its elements all have one."""
     op = term.op
+    if op.node_def.attr.custom_gradient:  # that gradient would not follow a change to the terms inside it
+        return {}
     if Family.of(op.type).keeps_order or op.type in ("Sum", "Transpose"):  # these need no static shapes
         return {} if any(map(matters, op.flat[1:])) else {identity_of(op.flat[0]): 1.0}
     # Where a constraint makes the total -inf, a term more or less changes nothing.

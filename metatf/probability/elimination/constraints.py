@@ -132,7 +132,7 @@ def _log_shares(logits: tf.Tensor, zero_first: bool) -> tf.Tensor:
 
 @functools.cache
 def _logits_class() -> type[tfd.Distribution]:
-    class Logits(tfd.Distribution):
+    class Logits(tfd.AutoCompositeTensorDistribution):
         """The logits of random shares. A transformed distribution of a simplex would not integrate to 1.
 
         For a Dirichlet it works with the logs of the shares, since those of a small concentration underflow.
@@ -149,6 +149,9 @@ def _logits_class() -> type[tfd.Distribution]:
 
         def _event_shape(self) -> tf.TensorShape:
             return tf.TensorShape([self.shares.event_shape[0] - 1])
+
+        def _default_event_space_bijector(self) -> tfb.Bijector:
+            return tfb.Identity()
 
         def _sample_n(self, n: tf.Tensor, seed: tf.Tensor | None = None) -> tf.Tensor:
             if type(self.shares) is tfd.Dirichlet:
