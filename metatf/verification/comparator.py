@@ -1,9 +1,8 @@
 """`Comparator`: decides whether two results agree, for `verify`, `check_rule` and `optimize`.
 
 An element may differ by the standard's tolerance, and by the first program's own rounding error. That error
-is measured only if it is needed: by nudging the inputs, and then against a `Reference`. A difference counts
-as rounding only if it vanishes in the reference. So a more accurate form passes, and a less accurate one
-does not. For a model, rounding excuses no gross difference, since a model may round on purpose.
+is measured only if it is needed: by nudging the inputs, and then against a `Reference`. So an accurate form
+agrees with a lossy original, but not the other way round.
 """
 
 from __future__ import annotations
@@ -40,12 +39,14 @@ from metatf.verification.widening import Reference
 
 _GROSS = 0.1
 """A relative difference between two models that rounding never excuses."""
+_OVERFLOW_RTOL = 1e-6
+"""The least default `rtol` on values so far apart that even float64 loses digits."""
 _SAMPLES = 4
 """How many runs measure an error. What so few runs show is multiplied by the same number."""
 _SMALL_ELEMENT_SLACK = 30
 """A small element's own scale is a rough estimate, so it is held to this many times `rtol`."""
-_INSTANCE_TERMS = 36
-"""How large the terms may be that cancel in a rule's instance: a product of two ordinary values."""
+_LARGEST_ORDINARY = 6
+"""The largest ordinary value in a rule's instance. Terms that cancel there are products of two."""
 
 _HAVE_POLES = Elementwise.where(has_pole=True)
 _NEVER_ROUND = Elementwise.where(rounds=True) | Elementwise.where(compares=True)
@@ -59,16 +60,19 @@ class Comparator:
 
     def __init__(self, pair: Pair, standard: Standard, trial: Trial, reference: Reference) -> None:
         self._pair, self._standard, self.trial, self._reference = pair, standard, trial, reference
+        # On a model's probes rounding is large, so only a gross difference counts, unless none is allowed.
+        wants_equal_values = standard.rtol == 0 and not standard.atol
+        self._is_coarse = not (standard.is_for_rules or trial.kind.is_ordinary or wants_equal_values)
 
     def compare(self, result: Result) -> Comparison:
-        name, before, after, kind = result.name, result.before, result.after, self.trial.kind
-        has_reference = self._standard.reference and before.dtype == np.float32 and not result.is_gradient
-        if has_reference and not isinstance(after, str) and name in self._exact:
-            return self._against_reference(result, after)
-        if kind is Kind.EXTREME:
-            return self._at_extremes(result)
+        name, before, after = result.name, result.before, result.after
         if isinstance(after, str):
             return failure(name, after)
+        wants_reference = self._standard.reference and before.dtype == np.float32 and not result.is_gradient
+        if wants_reference and name in self._exact:
+            return self._against_reference(result, after)
+        if self.trial.kind is Kind.EXTREME:
+            return self._at_extremes(result)
         where = self._domain(result, after)
         found = compare(name, before, after, 0, where)
         if found.ok or found.problem:
@@ -79,13 +83,13 @@ class Comparator:
             for allowed in self._tolerances(result, after):
                 if (found := compare(name, before, after, allowed, where)).ok:
                     return found
-            return self._unless_erratic(result, found)
+            return self._unless_erratic(result, found) if self._is_coarse else found
 
     def _domain(self, result: Result, after: np.ndarray) -> np.ndarray | bool:
         """The elements to compare: all, or only those that are finite in one or in both programs."""
         standard, kind = self._standard, self.trial.kind
         is_at_a_kink = result.is_gradient and kind is Kind.TIE
-        if not is_inexact(result.before) or not (standard.is_for_reals or self._least_rtol or is_at_a_kink):
+        if not is_inexact(result.before) or not (standard.is_for_reals or self._is_coarse or is_at_a_kink):
             return True
         # `1 / (1 / x)` is finite at 0 only by way of an infinity, which an equal form need not survive.
         meets_a_pole = kind is Kind.TIE and any(op.type in _HAVE_POLES for op in self._pair.before.ops)
@@ -94,72 +98,60 @@ class Comparator:
         is_alike = is_inexact(after) and after.shape == result.before.shape
         return np.isfinite(result.before) & (np.isfinite(after) if may_overflow and is_alike else True)
 
-    @property
-    def _least_rtol(self) -> float:
-        """On a model's probes, rounding is large, and only a gross difference counts."""
-        standard, kind = self._standard, self.trial.kind
-        if standard.is_for_rules:
-            return 1e-6 if kind is Kind.OVERFLOW and standard.rtol is None else 0
-        return 0 if kind.is_ordinary or (standard.rtol == 0 and not standard.atol) else _GROSS
-
     def _rtol(self, value: np.ndarray) -> float:
         rtol = self._standard.rtol
-        return max(default_rtol(value) if rtol is None else rtol, self._least_rtol)
+        if rtol is None:
+            rtol = max(default_rtol(value), _OVERFLOW_RTOL if self.trial.kind is Kind.OVERFLOW else 0)
+        return max(rtol, _GROSS) if self._is_coarse else rtol
 
     def _stated(self, value: np.ndarray) -> np.ndarray:
-        """`atol + rtol * |value|`. By default, `atol` follows the size of ordinary values or of this one."""
-        standard, rtol = self._standard, self._rtol(value)
-        if standard.is_for_rules:
-            return rtol * magnitudes(value) + (rtol / 10 if standard.atol is None else standard.atol)
-        atol = rtol * typical_size(value) + self._cancellation(value) if self._least_rtol else 0
-        return rtol * magnitudes(value) + atol + (standard.atol or 0)
-
-    def _cancellation(self, value: np.ndarray) -> float:
-        """What even a correct program may lose, where terms as large as its inputs cancel."""
-        if self._standard.is_for_rules:
-            return 8 * epsilon(value) * magnitudes(value).max(initial=_INSTANCE_TERMS)
-        return 8 * epsilon(value) * max(self.trial.magnitude, 1) if self._least_rtol else 0
+        """`atol + rtol * |value|`, with the default `atol` of a rule or of a model's probe."""
+        rtol, atol = self._rtol(value), self._standard.atol
+        if self._is_coarse:
+            atol = (atol or 0) + rtol * typical_size(value) + _lost(value, max(self.trial.magnitude, 1))
+        return rtol * magnitudes(value) + (rtol / 10 if atol is None else atol)
 
     def _tolerances(self, result: Result, after: np.ndarray) -> Iterator[np.ndarray]:
         """How far each element may differ. Each tolerance is wider than the last, and takes more runs."""
         standard, kind, before = self._standard, self.trial.kind, result.before
-        takes_stated = standard.is_for_rules or self._least_rtol
-        if kind is Kind.EDGE or not self._rtol(before) or (standard.atol is not None and not takes_stated):
-            yield self._stated(before)  # Rounding excuses nothing.
-            return
-        if takes_stated:
+        if kind is Kind.EDGE or not self._rtol(before):
+            yield self._stated(before)
+        elif standard.is_for_rules or self._is_coarse:
             yield (allowed := self._stated(before))
-            limit = np.inf if standard.is_for_rules else allowed
-            # A nudge breaks a tie, and the jump that follows is no rounding.
-            is_at_a_tie = kind in (Kind.TIE, Kind.SPECIAL)
-            noise = np.minimum(self._noise(result), self._cancellation(before) if is_at_a_tie else limit)
-        elif result.initial is not None and result.initial.shape == before.shape:
-            # Hold a variable to the size of its change, as far as its own last digits allow.
-            size, change = magnitudes(before), magnitudes(wide(before) - wide(result.initial))
-            limit = np.minimum(size + typical_size(before), change + typical_size(change))
-            last_digits = 2 * epsilon(before) * np.maximum(size, magnitudes(result.initial))
-            yield (allowed := self._rtol(before) * limit + last_digits)
-            noise = np.minimum(self._noise(result), limit)
+            noise = self._noise(result)
+            if kind in (Kind.TIE, Kind.SPECIAL):  # A nudge breaks a tie, and that jump is no rounding.
+                terms = magnitudes(before).max(initial=_LARGEST_ORDINARY) if standard.is_for_rules else 0
+                noise = np.minimum(noise, _lost(before, terms))
+            yield allowed + noise
+            if standard.is_for_rules:
+                yield allowed + noise + self._rounding_errors(result, after, allowed + noise)
+        elif standard.atol is not None:
+            yield self._stated(before)
         else:
-            yield self._at_scale(before, magnitudes(before))
-            scale = np.minimum(self._usual_size(result), np.maximum(magnitudes(before), 1))
-            yield (allowed := self._at_scale(before, scale))
-            extent = magnitudes(before) + np.minimum(scale, typical_size(before))
-            limit = np.maximum(_GROSS * extent, self._rtol(before))
-            noise = _pooled(self._noise(result), magnitudes(before), extent, self._rtol(before))
-        yield allowed + noise
-        # The reference is costly, so ask it only about differences within the `limit` that it may excuse.
-        if not (np.abs(wide(after) - wide(before)) > allowed + noise + limit).any():
-            yield allowed + noise + np.minimum(self._error(result, after, allowed + noise), limit)
+            yield from self._default_tolerances(result, after)
 
-    def _at_scale(self, value: np.ndarray, scale: np.ndarray) -> np.ndarray:
-        """The default tolerance: `rtol` of each element, and of the median element.
-
-        Beside a mask of -1e9, the median would hide anything. So an element is also held to its own `scale`.
-        """
-        rtol = self._rtol(value)
-        own_rtol = max(rtol, min(_SMALL_ELEMENT_SLACK * rtol, 3 * _GROSS))
-        return rtol * magnitudes(value) + np.minimum(rtol * typical_size(value), own_rtol * scale)
+    def _default_tolerances(self, result: Result, after: np.ndarray) -> Iterator[np.ndarray]:
+        """`_tolerances` for a model on ordinary values, where `atol` follows the size of the result."""
+        before, size, rtol = result.before, magnitudes(result.before), self._rtol(result.before)
+        if result.initial is not None and result.initial.shape == before.shape:
+            # Hold a variable to the size of its change, as far as its own last digits allow.
+            change = magnitudes(wide(before) - wide(result.initial))
+            extent = np.minimum(size + typical_size(before), change + typical_size(change))
+            last_digits = 2 * epsilon(before) * np.maximum(size, magnitudes(result.initial))
+            yield (allowed := rtol * extent + last_digits)
+            yield (allowed := allowed + np.minimum(self._noise(result), extent))
+        else:
+            yield _at_scale(before, size, rtol)
+            scale = np.minimum(self._usual_size(result), np.maximum(size, 1))
+            yield (allowed := _at_scale(before, scale, rtol))
+            extent = size + np.minimum(scale, typical_size(before))
+            yield (allowed := allowed + _pooled(self._noise(result), size, extent, rtol))
+        # Nudges miss the digits that a small term loses in a sum, as in `1 + x`. So an element may also agree
+        # with the reference instead. But a model that loses more than `rtol` there may round on purpose.
+        most = allowed + np.minimum(_GROSS * extent, rtol)
+        if (_spread(before, [after]) <= most).all() and not _adds_a_large_constant(self._pair.before.ops):
+            for exact in _values_of(result, [self._exact]):
+                yield np.where(_spread(after, [exact]) <= allowed, most, allowed)
 
     def _usual_size(self, result: Result) -> np.ndarray:
         """Each element's largest magnitude on other inputs; the median if it can be 0, as after `Relu`."""
@@ -171,26 +163,23 @@ class Comparator:
         """How far each element moves when the inputs move by their last bits. Nothing can be held to less."""
         return _SAMPLES * _spread(result.before, _values_of(result, self._on_nudged_inputs))
 
-    def _error(self, result: Result, after: np.ndarray, allowed: np.ndarray) -> np.ndarray | float:
-        """The part of each difference that the reference shows to be rounding.
+    def _rounding_errors(self, result: Result, after: np.ndarray, allowed: np.ndarray) -> np.ndarray | float:
+        """For a rule: the part of each difference that vanishes in the reference.
 
         That is the first program's own error, and as much of the second's as cancellation explains.
         """
-        exact = _values_of(result, [self._exact])
-        if not exact:
+        if not (exact := _values_of(result, [self._exact])):
             return 0.0
-        (exact_after,) = _values_of(result, [self._exact_after]) or [after]
-        lost, own = self._cancellation(result.before), _spread(after, [exact_after])
-        if lost:  # A rule folds constants in their own dtype, and the reference has that rounding too.
-            own = own + _spread(exact_after, _values_of(result, self._with_moved_constants))
+        exact_after, *with_moved_constants = _values_of(result, self._exact_after) or [after]
+        lost = _lost(after, max(typical_size(result.before), _LARGEST_ORDINARY**2))
+        # A rule folds constants in their own dtype, and the reference has that rounding too.
+        own = _spread(after, [exact_after]) + _spread(exact_after, with_moved_constants)
         vanishes = np.abs(wide(exact_after) - wide(exact[0])) <= allowed + lost
         return np.where(vanishes, 2 * _spread(result.before, exact) + np.minimum(own, lost), 0.0)
 
     def _unless_erratic(self, result: Result, found: Comparison) -> Comparison:
-        """A failed comparison, unless it is on a model's probe where the last bits decide the result."""
-        if not self._least_rtol or self.trial.kind is Kind.SPECIAL:
-            return found
-        if not (self._noise(result) > self._stated(result.before)).any():
+        """A failed comparison on a model's probe, unless the last bits of the inputs decide the result."""
+        if self.trial.kind is Kind.SPECIAL or not (self._noise(result) > self._stated(result.before)).any():
             return found
         if self.trial.kind is not Kind.TIE:
             return Comparison(result.name, 0.0)
@@ -246,12 +235,10 @@ class Comparator:
         return self._reference.results(self._pair.before, run)
 
     @functools.cached_property
-    def _exact_after(self) -> Arrays:
-        return self._reference.results(self._pair.after, self.trial.run)
-
-    @functools.cached_property
-    def _with_moved_constants(self) -> list[Arrays]:
-        return [self._reference.results(self._pair.after, self.trial.run, seed) for seed in range(_SAMPLES)]
+    def _exact_after(self) -> list[Arrays]:
+        """The second program's reference: as it is, and then with its constants moved in several ways."""
+        seeds = None, *range(_SAMPLES)
+        return [self._reference.results(self._pair.after, self.trial.run, seed) for seed in seeds]
 
     @functools.cached_property
     def _on_nudged_inputs(self) -> list[Arrays]:
@@ -304,12 +291,33 @@ def _spread(value: np.ndarray, others: Iterable[np.ndarray]) -> np.ndarray:
         return functools.reduce(np.maximum, distances, np.zeros(value.shape))
 
 
+def _lost(value: np.ndarray, terms: float) -> float:
+    """What even a correct program may lose in the dtype of `value`, where terms of this size cancel."""
+    return 8 * epsilon(value) * terms
+
+
+def _at_scale(value: np.ndarray, scale: np.ndarray, rtol: float) -> np.ndarray:
+    """A model's default tolerance: `rtol` of each element, and of the median element.
+
+    Beside a mask of -1e9, the median would hide anything. So an element is also held to its own `scale`.
+    """
+    own_rtol = max(rtol, min(_SMALL_ELEMENT_SLACK * rtol, 3 * _GROSS))
+    return rtol * magnitudes(value) + np.minimum(rtol * typical_size(value), own_rtol * scale)
+
+
 def _pooled(noise: np.ndarray, size: np.ndarray, extent: np.ndarray, rtol: float) -> np.ndarray:
     """A few nudges may miss one element's noise, so each also gets that of the others, up to a limit."""
     level = np.quantile(np.nan_to_num(noise / extent, posinf=0), 0.9)
     # What a cancellation leaves is all noise, and has no size of its own to go by.
     residue = min(noise[noise > _GROSS * size].max(initial=0), rtol)
     return np.minimum(np.maximum(noise, level * extent), _GROSS * extent) + residue
+
+
+def _adds_a_large_constant(ops: Sequence[Op]) -> bool:
+    """Whether a sum rounds away more than the default tolerance, as `(t + 2**23) - 2**23` does on purpose."""
+    addends = (constant_value(t) for op in ops if op.type in SUMS or op.type == "Sub" for t in op.flat)
+    inexact = (value for value in addends if value is not None and is_inexact(value))
+    return any((epsilon(value) * magnitudes(value) > default_rtol(value)).any() for value in inexact)
 
 
 def _is_exact_on_round_numbers(ops: Sequence[Op]) -> bool:

@@ -49,7 +49,8 @@ class InputGenerator:
         self._both_ops = [*pair.before.ops, *pair.after.ops]
         self._thresholds = thresholds(self._both_ops)
         squares = [op.flat[0] for op in self._runner.ops if op.type in _NEED_SQUARES]
-        self._factorized = {op.name for op in postorder(squares)}
+        self._factorized = {op.name for op in postorder(squares) if standard.is_for_rules}
+        """The inputs that get only well-conditioned matrices. A model's may be data, and need all values."""
         self._runs: list[Run] = []
         self._seeds = itertools.count(1000 * seed)
 

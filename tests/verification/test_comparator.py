@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from metatf import Rule, mt, rewrite, var, verify
+from metatf import Rule, check_rule, mt, rewrite, var, verify
 from tests.verification.test_coverage import Spec, exported, first_line, traced
 
 
@@ -64,3 +64,35 @@ def test_a_more_accurate_form_agrees_and_a_less_accurate_or_wrong_one_does_not(k
 )
 def test_rounding_on_purpose_is_part_of_the_meaning(rounded):
     assert not verify(traced(rounded, Spec([8])), traced(tf.identity, Spec([8])))
+
+
+@pytest.mark.parametrize(("holder", "step"), [(float, 1e-5), (tf.Variable, 1.0)])
+def test_rounding_by_a_large_addend_is_not_excused_where_it_changes_little(holder, step):
+    addend = holder(1.5 * 2**23)
+    before = traced(lambda t: (t / step + addend - addend) * step, Spec([3]))
+    assert not verify(before, traced(tf.identity, Spec([3])), np.float32([100.3, 200.4, 50.2]) * step)
+
+
+def test_another_lossy_form_does_not_share_the_excuse_of_the_original():
+    value = np.float32(100.4 * 2**-23)  # `lossy` rounds it down to 100 steps
+    before, after = traced(lossy, Spec([])), traced(lambda t: lossy(t) * 0.995, Spec([]))
+    assert not verify(before, after, value)
+
+
+def test_a_model_that_factorizes_what_it_computes_from_an_input_is_probed_at_ties():
+    def factor(t):
+        return tf.linalg.cholesky(t @ tf.transpose(t) + tf.eye(3))
+
+    before = traced(lambda t: factor(tf.math.divide_no_nan(t, t) + t), Spec([3, 3]))
+    assert not verify(before, traced(lambda t: factor(1 + t), Spec([3, 3])))
+
+
+def test_a_stable_form_may_not_fail_on_extreme_values():
+    failing = mt.softplus(x) + 0 * mt.tanh(mt.CheckNumerics(mt.exp(x), message="overflow"))
+    report = check_rule(Rule(mt.log(1 + mt.exp(x)), failing), reference="float64", dtypes=[tf.float32])
+    assert "only the second target fails" in str(report)
+
+
+def test_a_jump_at_a_threshold_is_no_rounding_in_bfloat16():
+    above, from_on = (mt.cast(test, DstT=tf.bfloat16) for test in (x > 2.0, x >= 2.0))
+    assert check_rule(Rule(above, from_on), values="ordinary", dtypes=[tf.bfloat16]).counter_example
