@@ -3,7 +3,13 @@
 These names are supported, like those of `metatf` itself.
 """
 
+import contextlib
+from collections.abc import Iterator
+
+import tensorflow as tf
+
 from metatf._tf import eager_mode
+from metatf.errors import printable
 from metatf.graph.program import Body, Editor, Place, Program, Signature, any_call, bypasses, map_ops, tidied
 from metatf.graph.surgery.inlining import inlined
 from metatf.graph.targets import Target, bodies_of, edit, map_bodies, programs_of
@@ -61,8 +67,15 @@ __all__ = [
     "Functions", "Gather", "Indexing", "Op", "Place", "Program", "Reduction", "Repeat", "Reshape",
     "Signature", "Size", "Slice", "Symbolic", "Target", "Tensor", "TensorTerm", "Term",
     "TransposedConvolution", "Value", "any_call", "behind_identities", "bodies_of", "bypasses",
-    "called_function", "constant_value", "covers", "dims_of", "eager_mode", "edit", "elements_of",
+    "called_function", "constant_value", "covers", "dims_of", "eager_mode", "eagerly", "edit", "elements_of",
     "family_of", "fill_of", "identity_of", "inlined", "is_pure_value", "is_same", "map_bodies", "map_ops",
-    "op_of", "postorder", "programs_of", "rebuilt", "retyped", "same_shape", "sizes_of", "tidied",
+    "op_of", "postorder", "printable", "programs_of", "rebuilt", "retyped", "same_shape", "sizes_of", "tidied",
     "value_key", "value_of", "with_inputs", "with_node",
 ]  # fmt: skip
+
+
+@contextlib.contextmanager
+def eagerly() -> Iterator[None]:
+    """Run TensorFlow's ops at once, even while a function is traced or a version 1 graph is built."""
+    with tf.init_scope(), eager_mode():
+        yield

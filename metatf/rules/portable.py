@@ -22,7 +22,7 @@ from metatf.extend import (
     Value,
     any_call,
     called_function,
-    eager_mode,
+    eagerly,
     family_of,
     op_of,
     rebuilt,
@@ -213,7 +213,7 @@ no_atanh = equation(
 @functools.cache
 def has_a_slope_at_zero(op_type: str) -> bool:
     """Whether TensorFlow's gradient for the operand that is 0 is the formula's, or 0. Its versions differ."""
-    with eager_mode(), tf.GradientTape() as tape:
+    with eagerly(), tf.GradientTape() as tape:
         zero = tf.constant(0.0)
         tape.watch(zero)
         operands = (3.0, zero) if op_type == "MulNoNan" else (zero, 3.0)

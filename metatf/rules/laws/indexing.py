@@ -54,6 +54,15 @@ def _keeps_all(pick: Pick, size: Size) -> bool:
     return pick.start in (None, 0) and pick.stop is None and pick.step in (None, 1)
 
 
+def may_keep_nothing(pick: Pick, size: Size) -> bool:
+    """Whether a pick may leave no position of an axis that has some."""
+    if isinstance(pick, slice):
+        # A range of an open axis is shortest at one of the two extremes of its size.
+        return not all(range(length)[pick] for length in ([size] if isinstance(size, int) else [1, 2**62]))
+    indices = pick.indices if isinstance(pick, PerExample) else pick
+    return isinstance(indices, Tensor) and not all(isinstance(count, int) for count in sizes(indices))
+
+
 class AxisPicks(NamedTuple):
     """What a selection does to `source`: a pick for some axes, and then a change of rank.
 

@@ -45,7 +45,7 @@ from metatf.rules.laws.building import (
     with_units,
 )
 from metatf.rules.laws.elementwise import ELEMENTWISE
-from metatf.rules.laws.indexing import PerExample, Pick, picked, selection_of
+from metatf.rules.laws.indexing import PerExample, Pick, may_keep_nothing, picked, selection_of
 from metatf.rules.laws.lowering import lowered, lowered_unbroadcast
 from metatf.rules.laws.notation import Factor, Product, labels_in
 from metatf.rules.laws.reading import ARITHMETIC, LAYOUT, PRODUCTS, opened, shallow
@@ -57,6 +57,8 @@ _CROSSED = MAPPED | PRODUCTS | Indexing.types
 _TOTAL = Elementwise.where(is_total=True)
 _SINGLE = Slice.types | Gather.types
 """The selections that have one result."""
+_FAIL_ON_EMPTY = Convolution.types | {"MirrorPad"}
+"""The ops whose kernels raise on an empty operand, or give it the wrong shape, as oneDNN's convolutions do."""
 
 
 def with_pick(product: Product, label: int, pick: Pick) -> Product:
@@ -163,8 +165,7 @@ def _axes_to_pick(source: Tensor, axis: int, pick: Pick) -> list[int | None] | N
         pairs = zip(axes or (), operand_axes(source, 0) or itertools.repeat(None), strict=False)
         if any(own is not None and examples != 0 for own, examples in pairs):
             return None
-    # A gather may keep nothing, and a convolution fails on an empty filter.
-    return None if source.op.type in Convolution.types and axis and not isinstance(pick, slice) else axes
+    return None if source.op.type in _FAIL_ON_EMPTY and may_keep_nothing(pick, sizes(source)[axis]) else axes
 
 
 def _pushed(source: Tensor, axis: int, pick: Pick) -> Tensor:

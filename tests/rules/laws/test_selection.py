@@ -7,6 +7,7 @@ import tf_keras
 from metatf import freeze, optimize
 from metatf.extend import Elementwise, Family
 from metatf.rules import INFERENCE
+from metatf.rules.laws.selection import select
 from tests.rules.trial import Loose, erfc_gelu, normal, positive, settled, trial
 from tests.support import op_counts, placeholder
 
@@ -264,3 +265,27 @@ def test_shape_arithmetic_folds_for_the_sizes_that_are_fixed(graph):
     new, _ = settled(tf.reshape(x, [sizes[0], sizes[1] * sizes[2]]), INFERENCE)
     ops = op_counts(new)
     assert (ops["Exp"], ops["Mul"], ops["StridedSlice"] > 0, new.shape.as_list()) == (0, 0, True, [None, 15])
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda x: tf.nn.conv2d(x, normal(3, 3, 4, 6), 1, "SAME"),
+        lambda x: tf.pad(x, [[0, 0], [1, 1], [0, 0], [0, 0]], "REFLECT"),
+    ],
+    ids=["convolution", "reflection"],
+)
+@pytest.mark.parametrize(
+    ("take", "moves"),
+    [
+        (lambda y, ids: tf.gather(y, ids), False),
+        (lambda y, ids: y[1:], False),
+        (lambda y, ids: y[:1], True),
+        (lambda y, ids: tf.gather(y, [0, 0]), True),
+    ],
+)
+def test_a_pick_that_may_keep_nothing_stays_behind_an_op_that_fails_on_that(layer, take, moves):
+    images, ids = Loose(normal(1, 5, 5, 4), [None, 5, 5, 4]), Loose(np.zeros(0, np.int32), [None])
+    result = trial(select.forwards, lambda x, ids: take(layer(x), ids), images, ids)
+    result.assert_close()
+    assert bool(result.fired) == moves
