@@ -21,7 +21,6 @@ from metatf.ops.families import (
     Elementwise,
     Indexing,
     Pad,
-    Pool,
     Reduction,
     Resize,
     Scan,
@@ -135,10 +134,10 @@ def _window(op: ResizedOp, family: Window) -> str | None:
     """Refuse a convolution or pool whose padding or window may have been chosen for the old size."""
     if not _only_fills_the_edges(max(map(max, family.explicit_paddings)), family):
         return "its padding may come from the old size"
-    if not isinstance(family, Pool):
-        kernel = op.new.flat[:2][-1]
-        spanned = {old for old, _ in op.inputs[0].changes.values()} & {*(dims_of(kernel) or ())[:-2]} - {1}
-        return f"it sums over the old size {spanned.pop()}" if spanned and fill_of(kernel) else None
+    if family.arity != 1:  # it has a filter, which is suspect only if it has one value throughout
+        spanned = {old for old, _ in op.inputs[0].changes.values()} & set(family.window) - {1}
+        is_plain = spanned and fill_of(op.new.flat[1]) is not None
+        return f"it sums over the old size {spanned.pop()}" if is_plain else None
     made = dims_of(op.old.output(0)) or [None] * len(family.window)
     for axis, (size, _) in op.inputs[0].changes.items():
         window, stride, bins = family.window[axis] or 1, family.strides[axis], made[axis]
@@ -146,7 +145,8 @@ def _window(op: ResizedOp, family: Window) -> str | None:
         halves = is_small and stride > 1 and op.old.flat[0].op.type not in traits.INPUTS
         if window == size != 1 and not (halves or (is_small and stride == 1 and family.padding == "SAME")):
             return f"its window is the old size {size}"
-        if not is_small and bins != size and (bins or 0) <= _MOST_BINS:
+        sees_all = isinstance(size, int) and window >= 2 * size - 1  # from every position
+        if not is_small and (sees_all or (bins != size and (bins or 0) <= _MOST_BINS)):
             return f"its window of {window} may come from the old size"
     return None
 

@@ -81,6 +81,13 @@ READ_THE_SIZE = {
     "into weights": lambda x: x @ WEIGHTS / rows(x),
     "adaptive pool": lambda x: tf.nn.avg_pool1d(x[None], rows(x) - 2, 2, "VALID"),
     "box filter": lambda x: tf.nn.conv1d(x[None], tf.ones([rows(x), 3, 1]), 1, "VALID"),
+    "pool that sees all": lambda x: tf.nn.max_pool1d(x[None], 2 * rows(x), 1, "SAME"),
+    "dilation": lambda x: tf.nn.dilation2d(
+        x[None, :, None], tf.zeros([rows(x), 1, 3]), [1] * 4, "VALID", "NHWC", [1] * 4
+    ),
+    "patches": lambda x: tf.image.extract_patches(
+        x[None, :, None], [1, rows(x), 1, 1], [1] * 4, [1] * 4, "VALID"
+    ),
     "constant output": lambda x: (x, tf.constant(rows(x) * 7 + 5)),
 }
 
