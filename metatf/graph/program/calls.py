@@ -12,11 +12,12 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 from metatf import _tf
 from metatf.meta.convert.functions import function_references
 from metatf.meta.convert.reading import NodeReader
-from metatf.meta.facts import Dims
+from metatf.meta.facts import Dims, value_of
 from metatf.meta.terms.attrs import SHAPE_HINT, Attrs
 from metatf.meta.terms.core import Op, Tensor, make_op, original_of
 from metatf.meta.terms.node_def import make_node_def
 from metatf.meta.terms.symbol import TFlowMetaOpDef
+from metatf.ops import traits
 from metatf.ops.values import AttrList
 
 _READ_ONLY_INPUTS = "_read_only_resource_inputs"
@@ -67,6 +68,17 @@ def entry_of(op: Op, name: str) -> FunctionDef | _tf.AtomicFunction:
 def arguments_of(op: Op) -> tuple[Tensor, ...]:
     """The inputs that `op` passes to its functions."""
     return op.flat[CALLERS[op.type].first_argument :]
+
+
+def taken_branch(op: Op) -> str | None:
+    """The branch that a conditional on a constant takes."""
+    choice = value_of(op.flat[0]) if op.type in traits.CONDITIONALS else None
+    if choice is None or choice.ndim:
+        return None
+    branches = functions_of(op)
+    if CALLERS[op.type] is _CASE:
+        return branches[choice if 0 <= choice < len(branches) else -1]
+    return branches[0 if choice else 1]
 
 
 def rename_calls(node: NodeDef, renames: Mapping[str, str]) -> None:

@@ -9,14 +9,13 @@ from collections.abc import Callable, Sequence
 from metatf import _tf
 from metatf.graph.program.body import Body, Editor, distinct, identity, no_op, recolocated, sinks, tidied
 from metatf.graph.program.callees import Callees
-from metatf.graph.program.calls import CALLERS, INLINED, arguments_of, entry_of, functions_of
+from metatf.graph.program.calls import CALLERS, INLINED, arguments_of, entry_of, functions_of, taken_branch
 from metatf.graph.program.control_edges import inside_version1_flow, without_redundant_controls
 from metatf.graph.program.library import FunctionLibrary
 from metatf.meta.convert.function_defs import called_function
 from metatf.meta.convert.writing import Names
-from metatf.meta.facts import family_of, value_of
+from metatf.meta.facts import family_of
 from metatf.meta.terms.core import Op, Tensor, make_op, op_of, original_of
-from metatf.meta.terms.traversal import reachable
 from metatf.ops import traits
 
 _MUST_COMPILE = "_XlaMustCompile"
@@ -51,13 +50,15 @@ def reason_not_to_inline(op: Op) -> str | None:
 
 def _op_without_a_kernel(call: Op) -> Op | None:
     """An op in the functions of a call, however deep, that TensorFlow's CPU kernels may not run."""
-
-    def inside(op: Op) -> list[Op]:
-        functions = [called_function(op.node_def, name) for name in op.node_def.callees()]
-        return [each for function in filter(None, functions) for each in function.ops.values()]
-
-    ops = (op for op in reachable([call], inside) if op.flat and not op.op_def.schema.may_call)
-    return next((op for op in ops if not family_of(op).has_cpu_kernel), None)
+    pending, entered = [call], set[str]()
+    for op in pending:
+        if op.flat and not op.op_def.schema.may_call and not family_of(op).has_cpu_kernel:
+            return op
+        for name in set(op.node_def.callees()) - entered:
+            entered.add(name)
+            function = called_function(op.node_def, name)
+            pending += function.ops.values() if function else ()
+    return None
 
 
 def _is_marked(op: Op, mark: str) -> bool:
@@ -69,15 +70,9 @@ def _is_marked(op: Op, mark: str) -> bool:
     return bool(op.node_def.attr.get(mark) or (mark in attrs and attrs[mark].b))
 
 
-def taken_branch(op: Op) -> str | None:
-    """The branch that a conditional on a constant takes."""
-    choice = value_of(op.flat[0]) if op.type in traits.CONDITIONALS else None
-    if choice is None or choice.ndim:
-        return None
-    branches = functions_of(op)
-    if "branches" in CALLERS[op.type].function_attrs:
-        return branches[choice if 0 <= choice < len(branches) else -1]
-    return branches[0 if choice else 1]
+def call_or_taken_branch(op: Op) -> str | None:
+    """The function that freezing puts in the place of `op`."""
+    return plain_call(op) or taken_branch(op)
 
 
 class Inliner:

@@ -14,12 +14,12 @@ from metatf.graph.program.body import Body, map_ops, no_op, tidied
 from metatf.graph.program.branches import without_dead_switches
 from metatf.graph.program.control_edges import without_redundant_controls
 from metatf.graph.program.duplicate_signatures import with_duplicate_signatures_merged
-from metatf.graph.program.inlining import Inliner
+from metatf.graph.program.inlining import Inliner, call_or_taken_branch
 from metatf.graph.program.program import Export, Program
 from metatf.graph.program.pruning import pruned
 from metatf.graph.program.state import Readable, State, Variable, resource_of
 from metatf.graph.surgery.inlining import without_calls
-from metatf.graph.surgery.saved_functions import call_or_taken_branch, with_frozen_functions
+from metatf.graph.surgery.saved_functions import with_frozen_functions
 from metatf.graph.surgery.variable_reads import is_read, with_values
 from metatf.graph.targets.kinds import adapter_for
 from metatf.graph.targets.saved_model.objects import Objects

@@ -11,7 +11,7 @@ import tensorflow as tf
 from metatf.errors import TargetError
 from metatf.graph.program.body import Body, placeholder, tidied
 from metatf.graph.program.control_edges import without_redundant_controls
-from metatf.graph.program.inlining import Inliner, plain_call, taken_branch, with_calls_inlined
+from metatf.graph.program.inlining import Inliner, call_or_taken_branch, with_calls_inlined
 from metatf.graph.program.program import Export, Program
 from metatf.graph.program.state import Alias, FrozenFunction
 from metatf.graph.surgery.variable_reads import with_values
@@ -19,15 +19,10 @@ from metatf.graph.targets.function_defs import StoredLibrary
 from metatf.graph.targets.saved_model.objects import Objects
 from metatf.meta.facts import dims_of
 from metatf.meta.terms.attrs import CUSTOM_GRADIENT
-from metatf.meta.terms.core import Op, Tensor, Value
+from metatf.meta.terms.core import Tensor, Value
 from metatf.meta.terms.keys import identity_of
 from metatf.meta.terms.traversal import postorder
 from metatf.ops import traits
-
-
-def call_or_taken_branch(op: Op) -> str | None:
-    """The function that freezing puts in the place of `op`."""
-    return plain_call(op) or taken_branch(op)
 
 
 def with_frozen_functions(program: Program, objects: Objects, variables: Collection[str]) -> Program:

@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from metatf.graph.program.body import Body, Editor, tidied
+from metatf.graph.program.calls import CALLERS, arguments_of, functions_of, taken_branch
 from metatf.graph.program.tensors import may_have_one_shape
 from metatf.meta import mt
+from metatf.meta.convert.function_defs import FunctionTerms, called_function
 from metatf.meta.facts import fill_of
 from metatf.meta.terms.core import Op, Tensor
 from metatf.meta.terms.rebuilding import with_inputs
+from metatf.meta.terms.traversal import reachable
+from metatf.ops import traits
 from metatf.ops.families import Copy, Pad, Reduction, Repeat, Slice
 
 Operand = tuple[Op, int]
@@ -22,6 +27,8 @@ _MAY_VANISH = (Pad.types | Reduction.types | Repeat.types | Slice.types | Copy.t
     *("Cast", "Neg", "Reshape", "ReverseV2", "SplitV", "Squeeze", "Transpose")
 }
 """Ops that Grappler may remove, if they keep their first operand's dtype and shape."""
+_MOST_STEPS = 256
+"""Bounds a walk through calls, since a function may call itself."""
 
 
 @dataclasses.dataclass
@@ -67,12 +74,45 @@ def barrier_ending_in(op: Op) -> list[Op]:
     return [stack, op] if undoes_it and len(stack.flat) == 1 else []
 
 
+def inlined_function(op: Op) -> FunctionTerms | None:
+    """The function that Grappler puts in the place of a call, or of a conditional on a constant."""
+    if op.type not in CALLERS or op.node_def.attr.get("_XlaMustCompile"):
+        return None
+    name = functions_of(op)[0] if op.type in traits.CALLS else taken_branch(op)
+    function = called_function(op.node_def, name) if name else None
+    if function is None or len(function.arguments) != len(arguments_of(op)):
+        return None
+    return function if len(function.results) >= len(op.outputs) else None
+
+
 def stand_ins(tensor: Tensor) -> list[Tensor]:
-    """`tensor`, and then each earlier tensor that Grappler may put in its place."""
-    chain = [tensor]
-    while (operand := forwarded_operand(chain[-1])) is not None:
-        chain.append(operand)
+    """`tensor`, and then each earlier tensor that Grappler may put in its place, in called functions too."""
+    chain, entered = [tensor], list[dict[int, Tensor]]()
+    while len(chain) < _MOST_STEPS:
+        op = chain[-1].op
+        if function := inlined_function(op):
+            entered.append(dict(zip(map(id, function.arguments), arguments_of(op), strict=True)))
+            chain.append(function.results[chain[-1].value_index])
+        elif entered and id(op) in entered[-1]:
+            chain.append(entered.pop()[id(op)])
+        elif (operand := forwarded_operand(chain[-1])) is not None:
+            chain.append(operand)
+        else:
+            break
     return chain
+
+
+def once_inlined(op: Op, position: int) -> Iterator[Operand]:
+    """One operand; and if its op is a call, the operands that it becomes when Grappler inlines the call."""
+
+    def inside(operand: Operand) -> Iterator[Operand]:
+        call, at = operand
+        if (function := inlined_function(call)) and (at := at - CALLERS[call.type].first_argument) >= 0:
+            operands = ((each, i) for each in function.ops.values() for i in range(len(each.flat)))
+            argument = function.arguments[at]
+            yield from ((each, i) for each, i in operands if stand_ins(each.flat[i])[-1].op is argument)
+
+    return itertools.islice(reachable([(op, position)], inside, lambda it: (id(it[0]), it[1])), _MOST_STEPS)
 
 
 def forwarded_operand(tensor: Tensor) -> Tensor | None:
@@ -85,6 +125,8 @@ def forwarded_operand(tensor: Tensor) -> Tensor | None:
         if fill_of(second) == 1:
             return first
         return second if op.type == "Mul" and fill_of(first) == 1 else None
+    if op.type == "BiasAdd" and fill_of(op.flat[1]) == 0:
+        return op.flat[0]
     if op.type in ("Select", "SelectV2") and (condition := fill_of(op.flat[0])) is not None:
         return op.flat[1 if condition else 2]
     if op.type == "Split" and len(op.outputs) == 1:

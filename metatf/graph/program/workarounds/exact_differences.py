@@ -7,15 +7,16 @@ does not if a slice lies between the two sums, or if the 0.3 is a variable. An e
 from __future__ import annotations
 
 import enum
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
 import tensorflow as tf
 
 from metatf.graph.program.body import Body
-from metatf.graph.program.calls import INLINED
+from metatf.graph.program.calls import CALLERS, INLINED
 from metatf.graph.program.dataflow import nearby
-from metatf.graph.program.workarounds.barriers import BodyEdit, Operand, forwarded_operand
+from metatf.graph.program.workarounds.barriers import BodyEdit, Operand, once_inlined, stand_ins
 from metatf.meta.facts import dims_of, value_of
 from metatf.meta.terms.core import Op, Tensor
 from metatf.ops import traits
@@ -27,6 +28,7 @@ _MOVING = Family.where(moves_elements=True) | {"Cast", "Neg"}
 """Ops that only move or copy elements."""
 _ROUNDING = Contraction.types | Convolution.types | {"Mean", "Sum"}
 """Ops whose results have rounding errors of their own size, so that no order of a sum loses more."""
+_MAY_STAY = Slice.types | {"ReverseV2", "StopGradient"}
 _HARMLESS_RATIO = 256
 """A constant that is up to so many times as large as another leaves it most of its digits."""
 _REACH = 16
@@ -47,26 +49,34 @@ class _Exposure(enum.IntEnum):
 
 def regrouped_differences(edit: BodyEdit) -> Iterator[Operand]:
     """The operands of sums that are differences, and that the edit has made easier to regroup."""
-    sums = edit.new.of_type(_SUMS)
-    keys = set(map(id, sums))
-    nested = (op for op in sums for each in op.flat if id(_behind(each).op) in keys)
+    types = frozenset(_SUMS)
+    sums = edit.new.of_type(types | traits.CALLS)
+    nested = (op for op in sums for each in op.flat if _behind(each).op.type in types)
     if not any(max(_exposures(op)) > _Exposure.APART for op in nested):
         return
-    before = {
-        (op.name, at): each
-        for old in reversed(edit.old_bodies)  # of two sums with one name, that of the first body counts
-        for op in old.of_type(_SUMS)
-        for at, each in enumerate(_exposures(op))
+    old = {  # of two sums with one name, that of the first body counts
+        op.name: op for body in reversed(edit.old_bodies) for op in body.of_type(types | traits.CALLS)
     }
+    before = {(name, at): each for name, op in old.items() for at, each in enumerate(_exposures(op))}
     # A sum with a new name may stand for any of the old ones, so it is held to the least exposed.
     least = min(filter(None, before.values()), default=_Exposure.BESIDE_A_CONSTANT)
     if any(_is_a_difference(_behind(tensor).op) for tensor in _between_bodies(edit.old_bodies)):
         least = min(least, _Exposure.ADJACENT)
+
+    def allowed(op: Op, at: int) -> _Exposure:
+        name = op.name if op.name in old else str(op.name).rpartition(f"{INLINED}/")[2]  # before inlining
+        if name and before.get((name, at)) is _Exposure.NONE and not _is_nested(old[name], at):
+            return min(least, _Exposure.ADJACENT)  # the edit has removed what lay between the two sums
+        return before.get((name, at)) or least
+
     for op in sums:
-        own_name = str(op.name).rpartition(f"{INLINED}/")[2]  # what it was called in its function
-        for at, exposure in enumerate(_exposures(op)):
-            if exposure > (before.get((op.name, at), before.get((own_name, at))) or least):
-                yield op, at
+        yield from ((op, at) for at, exposure in enumerate(_exposures(op)) if exposure > allowed(op, at))
+
+
+def _is_nested(op: Op, position: int) -> bool:
+    """Whether an operand is a sum that another sum reads."""
+    is_added = any(each.type in _SUMS for each, _ in once_inlined(op, position))
+    return is_added and _behind(op.flat[position]).op.type in _SUMS
 
 
 def _between_bodies(bodies: list[Body]) -> Iterator[Tensor]:
@@ -75,8 +85,16 @@ def _between_bodies(bodies: list[Body]) -> Iterator[Tensor]:
     yield from (result for body in bodies[1:] for result in body.results if isinstance(result, Tensor))
 
 
-def _exposures(total: Op) -> list[_Exposure]:
-    return [_exposure(each, total.flat[:at] + total.flat[at + 1 :]) for at, each in enumerate(total.flat)]
+def _exposures(op: Op) -> list[_Exposure]:
+    """The exposure of each operand of a sum, or of a call whose function may add it to something."""
+
+    def greatest(position: int, term: Tensor) -> _Exposure:
+        if op.type in traits.CALLS and not _exposure(term, ()):
+            return _Exposure.NONE  # the function need not be read
+        sums = [(total.flat, at) for total, at in once_inlined(op, position) if total.type in _SUMS]
+        return max((_exposure(term, flat[:at] + flat[at + 1 :]) for flat, at in sums), default=_Exposure.NONE)
+
+    return list(itertools.starmap(greatest, enumerate(op.flat)))
 
 
 def _exposure(term: Tensor, others: tuple[Tensor, ...]) -> _Exposure:
@@ -103,7 +121,7 @@ def _is_a_difference(op: Op) -> bool:
     is_stored = any(_behind(operand).op.type in _STORED for operand in op.flat)
     if op.type != "Sub" and len(whole) == len(op.flat) and not is_stored:
         return False
-    return not any(_is_rounded(source) for operand in whole for source in _sources(operand))
+    return not any(sources and all(map(_is_rounded, sources)) for sources in map(_sources, whole))
 
 
 def _sums_a_stack(op: Op) -> bool:
@@ -127,8 +145,10 @@ def _sources(tensor: Tensor) -> list[Op]:
 
 def _behind(tensor: Tensor) -> Tensor:
     """The earliest tensor that Grappler is sure to put in the place of `tensor`. Slices may stay."""
-    while (operand := forwarded_operand(tensor)) is not None and dims_of(operand) == dims_of(tensor):
-        if tensor.op.type in Slice.types or tensor.op.type in ("ReverseV2", "StopGradient"):
-            break
-        tensor = operand
-    return tensor
+    chain = stand_ins(tensor)
+    for later, earlier in itertools.pairwise(chain):
+        kind = later.op.type
+        is_passed = kind in CALLERS or kind in traits.INPUTS  # into a function or out of it
+        if kind in _MAY_STAY or not (is_passed or dims_of(earlier) == dims_of(later)):
+            return later
+    return chain[-1]

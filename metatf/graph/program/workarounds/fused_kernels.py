@@ -9,18 +9,17 @@ from typing import NamedTuple, cast
 from metatf.graph.program.body import Body
 from metatf.graph.program.callees import Callees
 from metatf.graph.program.tensors import may_have_one_shape
-from metatf.graph.program.workarounds.barriers import BodyEdit, Operand, stand_ins
-from metatf.meta.convert.function_defs import called_function
+from metatf.graph.program.workarounds.barriers import BodyEdit, Operand, once_inlined, stand_ins
 from metatf.meta.facts import dims_of, family_of
 from metatf.meta.terms.core import Op, Tensor
 from metatf.meta.terms.keys import identity_of
-from metatf.meta.terms.traversal import reachable
+from metatf.meta.terms.traversal import behind_identities, reachable
 from metatf.ops import traits
 from metatf.ops.families import SUMS, Convolution, Copy, PerChannel, Repeat, Reshape, Transpose
 
 _LAYERS = Convolution.types | {"MatMul"}
 _ADDS = SUMS | {"Sub"}
-_BIASES = _ADDS | PerChannel.types | traits.CALLS
+_BIASES = _ADDS | PerChannel.types
 _ELEMENT_MOVES = (Copy.types - {"CheckNumerics"}) | Reshape.types | Repeat.types | Transpose.types
 _MAY_BE_REMOVED = _ADDS | _ELEMENT_MOVES | {"Cast", "Mul", "Neg", "RealDiv"}
 """Ops that Grappler may remove from between a layer and a bias, or regroup."""
@@ -43,11 +42,7 @@ class _Fusion(NamedTuple):
     @property
     def row_rank(self) -> int:
         """The rank of the bias, if it has the shape `[1, ..., 1, n]` and is added; or else 0."""
-        is_added = self.user.type != "Sub" or self.user.flat[1].op.type == "Neg"
-        if self.user.type not in ("Add", "AddV2", "Sub") or not is_added:
-            return 0
-        dims = dims_of(self.user.flat[1 - self.position]) or ()
-        return len(dims) if set(dims[:-1]) == {1} else 0
+        return max(itertools.starmap(_rank_of_added_row, once_inlined(self.user, self.position)))
 
     @property
     def convolution(self) -> Convolution | None:
@@ -56,6 +51,13 @@ class _Fusion(NamedTuple):
             return None
         layer = cast(Convolution, family_of(self.layer.op))
         return layer if may_have_one_shape(self.layer, self.operand) else None
+
+
+def _rank_of_added_row(op: Op, position: int) -> int:
+    if op.type not in ("Add", "AddV2") and not (op.type == "Sub" and op.flat[1].op.type == "Neg"):
+        return 0
+    dims = dims_of(op.flat[1 - position]) or ()
+    return len(dims) if set(dims[:-1]) == {1} else 0
 
 
 def _has_no_fused_kernel(fusion: _Fusion) -> bool:
@@ -101,10 +103,17 @@ def bad_fusions(edit: BodyEdit) -> Iterator[Operand]:
     fusions = list(_fusions(edit.new))
     bad = _having(_ALWAYS_PREVENTED, fusions)
     if doubtful := _having(_PREVENTED_IF_NEW, fusions):
-        old = _having(_PREVENTED_IF_NEW, [each for body in edit.old_bodies for each in _fusions(body)])
-        fused = {each.user.name for each in old if stand_ins(each.operand)[-1].op is each.layer.op}
+        fused = _names_of_fused_biases(edit.old_bodies)
         bad += [each for each in doubtful if each.user.name not in fused]
     return ((each.user, each.position) for each in bad)
+
+
+def _names_of_fused_biases(bodies: Sequence[Body]) -> set[str]:
+    """The names of the biases that Grappler was sure to fuse so, less any that another bias has too."""
+    fusions = _having(_PREVENTED_IF_NEW, [each for body in bodies for each in _fusions(body)])
+    fused = {id(each.user) for each in fusions if behind_identities(each.operand).op is each.layer.op}
+    biases = [op for body in bodies for op in body.of_type(_BIASES | traits.CALLS)]
+    return {op.name for op in biases} - {op.name for op in biases if id(op) not in fused}
 
 
 def _having(faults: Sequence[Callable[[_Fusion], bool]], fusions: Iterable[_Fusion]) -> list[_Fusion]:
@@ -115,7 +124,7 @@ def _fusions(body: Body) -> Iterator[_Fusion]:
     """Each fusion that Grappler might make. It inlines calls, so a call may hold the layer or the bias."""
     types = body.types.union(*map(Callees().types_inside, body.callers))
     users = _ADDS if types.isdisjoint(Convolution.types) else _BIASES
-    for user in () if types.isdisjoint(_LAYERS) else body.of_type(users):
+    for user in () if types.isdisjoint(_LAYERS) else body.of_type(users | traits.CALLS):
         for position, operand in enumerate(user.flat):
             behind = itertools.islice(reachable([operand], _removable_towards, identity_of), _REACH)
             yield from (_Fusion(each, user, position) for each in behind if each.op.type in _LAYERS)
@@ -123,10 +132,6 @@ def _fusions(body: Body) -> Iterator[_Fusion]:
 
 def _removable_towards(tensor: Tensor) -> Sequence[Tensor]:
     """The tensors that would take the place of `tensor` if Grappler removed or inlined its op."""
-    op = tensor.op
     if not (tensor.dtype and tensor.dtype.is_floating):
         return ()
-    if op.type in traits.CALLS and not op.node_def.attr.get("_XlaMustCompile"):
-        function = called_function(op.node_def, op.node_def.attr["f"].name)
-        return function.results[tensor.value_index : tensor.value_index + 1] if function else ()
-    return op.flat if op.type in _MAY_BE_REMOVED else ()
+    return tensor.op.flat if tensor.op.type in _MAY_BE_REMOVED else stand_ins(tensor)[1:]

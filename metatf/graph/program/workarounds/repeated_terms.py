@@ -10,7 +10,7 @@ import dataclasses
 from collections.abc import Iterable, Iterator
 
 from metatf.graph.program.tensors import is_numeric
-from metatf.graph.program.workarounds.barriers import BodyEdit, Operand, stand_ins
+from metatf.graph.program.workarounds.barriers import BodyEdit, Operand, forwarded_operand
 from metatf.meta.convert.function_defs import called_function
 from metatf.meta.facts import dims_of
 from metatf.meta.terms.core import Op, Tensor
@@ -20,6 +20,7 @@ from metatf.ops import traits
 from metatf.ops.families import SUMS
 
 _ADDING = SUMS | {"Sub"}
+_OF_A_WRAPPER = traits.CALLS | {"Identity", "NoOp", "Placeholder"}
 
 
 @dataclasses.dataclass
@@ -45,8 +46,9 @@ def repeated_terms(edit: BodyEdit) -> Iterator[Operand]:
     switches = body.of_type(traits.SWITCHES)
     sources = [*switches, *(body.inputs if body.has_arguments else ())]
     readers = [op for op in body.ops if op.type in _ADDING or _callee(op)] if sources else []
-    if len(readers) == 1 and len(set(map(_source, readers[0].flat))) == len(readers[0].flat):
-        return  # the body only wraps a call, whose function need not be read
+    was_a_wrapper = len(readers) == 1 and edit.old.types <= _OF_A_WRAPPER and len(edit.old.callers) == 1
+    if was_a_wrapper and len(set(map(_source, readers[0].flat))) == len(readers[0].flat):
+        return  # the call gets the arguments that it got before, so its function need not be read
     known = {
         key: _Terms({key}, is_at_risk=op.type in traits.SWITCHES)
         for op in sources
@@ -105,4 +107,6 @@ def _callee(op: Op) -> str | None:
 
 
 def _source(tensor: Tensor) -> Identity:
-    return identity_of(stand_ins(tensor)[-1])
+    while (operand := forwarded_operand(tensor)) is not None:
+        tensor = operand
+    return identity_of(tensor)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from metatf import freeze, inline, optimize, rewrite
+from metatf import Rule, freeze, inline, mt, optimize, rewrite, var
 from metatf.rules import INFERENCE
 from tests.support import op_counts
 
@@ -52,7 +52,7 @@ def test_frozen_offsets_are_not_merged(how):
     np.testing.assert_array_equal(frozen(TIMES), written(TIMES))
 
 
-def test_a_sum_that_only_leaves_its_function_gets_no_shield():
+def test_a_sum_that_only_leaves_its_function_gets_no_barrier():
     inner = tf.function(lambda t, start: (t - start) + 0.3, autograph=False)
     twice = tf.function(lambda t, start: inner(t, start) * inner(-t, start), autograph=False)
     written = twice.get_concrete_function(TIMES, START)
@@ -61,7 +61,36 @@ def test_a_sum_that_only_leaves_its_function_gets_no_shield():
     np.testing.assert_array_equal(opened(TIMES, START), written(TIMES, START))
 
 
-def test_offsets_of_like_size_get_no_shield():
+def test_offsets_of_like_size_get_no_barrier():
     first, second = tf.Variable(2.0), tf.Variable(0.3)
     written = tf.function(lambda t: (t - first) + second, autograph=False).get_concrete_function(TIMES)
     assert not op_counts(freeze(written))["Unpack"]
+
+
+def called(function):
+    return tf.function(function, autograph=False)
+
+
+KEPT_APART = {
+    "in one body": lambda t: tf.nn.relu(t - START) + 0.3,
+    "the difference in a call": lambda t: called(lambda u: tf.nn.relu(u - START))(t) + 0.3,
+    "the sum in a call": lambda t: called(lambda u: tf.nn.relu(u) + 0.3)(t - START),
+    "a call between": lambda t: called(tf.nn.relu)(t - START) + 0.3,
+    "partly rounded": lambda t: tf.nn.relu(tf.where(t > 0, t, tf.reduce_sum(t, 0)) - START) + 0.3,
+}
+
+
+@pytest.mark.parametrize("name", KEPT_APART)
+def test_a_rule_that_removes_the_op_between_two_sums_leaves_them_apart(name):
+    written = called(KEPT_APART[name]).get_concrete_function(TIMES)
+    edited = rewrite(written, Rule(mt.relu(var("x")), var("x")))
+    assert not op_counts(edited)["Relu"]
+    np.testing.assert_array_equal(edited(TIMES), written(TIMES))
+
+
+def test_a_frozen_scale_of_one_leaves_the_sums_apart():
+    scale = tf.Variable(1.0)
+    written = called(lambda t: (t - START) * scale + 0.3).get_concrete_function(TIMES)
+    frozen = freeze(written)
+    assert not frozen.variables
+    np.testing.assert_array_equal(frozen(TIMES), written(TIMES))

@@ -79,3 +79,42 @@ def test_a_convolution_that_may_be_in_groups_gains_no_bias(was_fused):
     new, image = rewrite(old, Rule(mt.sin(x), x)), tf.constant(normal(1, 4, 4, 4 if was_fused else 8))
     assert (op_counts(new)["Sin"], op_counts(new)["Unpack"]) == (0, not was_fused)
     np.testing.assert_allclose(new(image), tf.nn.bias_add(conv(image), normal(4)), atol=1e-5)
+
+
+def called(function):
+    return tf.function(function, autograph=False)
+
+
+WEIGHTS, TALL_BIAS = normal(4, 4), normal(1, 1, 4)
+BETWEEN = {
+    "a call": called(tf.identity),
+    "a slice of all": lambda t: t[:],
+    "an empty padding": lambda t: tf.pad(t, [[0, 0], [0, 0]]),
+    "a zero bias": lambda t: tf.nn.bias_add(t, np.zeros(4, np.float32)),
+    "a taken branch": lambda t: tf.cond(tf.constant(True), lambda: t, lambda: -t),
+}
+TALL_SUMS = {
+    **{name: lambda t, f, op=op: -(op(f(t @ WEIGHTS)) + TALL_BIAS) for name, op in BETWEEN.items()},
+    "the bias in a call": lambda t, f: called(lambda u: -(u + TALL_BIAS))(f(t @ WEIGHTS)),
+    "the edit in a call": lambda t, f: called(lambda u: -(f(u) + TALL_BIAS))(t @ WEIGHTS),
+    "a fused bias of that name": lambda t, f: (
+        0 * called(lambda u: -(u @ WEIGHTS + TALL_BIAS))(t)[0] - (f(t @ WEIGHTS.T) + TALL_BIAS)
+    ),
+}
+
+
+@pytest.mark.parametrize("case", TALL_SUMS)
+def test_a_bias_keeps_its_axes_across_all_that_grappler_removes(case):
+    given, total = tf.constant(normal(2, 4)), TALL_SUMS[case]
+    new = rewrite(called(lambda t: total(t, tf.sin)).get_concrete_function(given), Rule(mt.sin(x), x))
+    weights = WEIGHTS.T if "name" in case else WEIGHTS
+    assert not op_counts(new)["Sin"] and op_counts(new)["Unpack"] and new(given).shape == (1, 2, 4)
+    np.testing.assert_allclose(new(given), -(given @ weights + TALL_BIAS), atol=1e-5)
+
+
+def test_a_bias_behind_a_negation_was_not_fused_before():
+    given, w = tf.constant(normal(2, 4)), var("w")
+    old = called(lambda t: -(-(t @ WEIGHTS) + TALL_BIAS)).get_concrete_function(given)
+    new = rewrite(old, Rule(-(x @ w), x @ -w))
+    assert op_counts(new)["Unpack"] and new(given).shape == old(given).shape
+    np.testing.assert_allclose(new(given), old(given), atol=1e-5)

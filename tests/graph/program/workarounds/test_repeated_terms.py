@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from metatf import Trace, rewrite, set_shapes
+from metatf import Rule, Trace, mt, rewrite, set_shapes, var
 from metatf.rules import SIMPLIFY, STRIP
 from tests.support import op_counts, v1
 
@@ -122,7 +122,7 @@ def test_a_function_whose_terms_have_one_shape_gains_no_ops():
     np.testing.assert_array_equal(new(FEEDS["x"], FEEDS["x"]), 3 * FEEDS["x"])
 
 
-def test_a_shield_has_a_gradient_at_any_rank():
+def test_a_barrier_has_a_gradient_at_any_rank():
     inner = tf.function(lambda x, d: x + (d - (-d)))
     traced = tf.function(lambda x, d: inner(x, d)).get_concrete_function(*[tf.TensorSpec(None)] * 2)
     trace = Trace()
@@ -136,8 +136,18 @@ def test_a_shield_has_a_gradient_at_any_rank():
     np.testing.assert_array_equal(tape.gradient(total, d), np.full(d.shape, 3))
 
 
-def test_a_shield_takes_another_rank():
+def test_a_barrier_takes_another_rank():
     specs = tf.TensorSpec([2], name="d"), tf.TensorSpec([2, 2], name="x")
-    shielded = rewrite(tf.function(lambda d, x: d + x - (-d), specs, autograph=False), SIMPLIFY)
-    assert op_counts(shielded)["Unpack"]
-    np.testing.assert_array_equal(set_shapes(shielded, {"d": []})(3.0, tf.ones([2, 2])), np.full([2, 2], 7))
+    guarded = rewrite(tf.function(lambda d, x: d + x - (-d), specs, autograph=False), SIMPLIFY)
+    assert op_counts(guarded)["Unpack"]
+    np.testing.assert_array_equal(set_shapes(guarded, {"d": []})(3.0, tf.ones([2, 2])), np.full([2, 2], 7))
+
+
+def test_in_an_unchanged_function_that_now_gets_the_argument_itself():
+    total = tf.function(lambda x, d: d + x + d, autograph=False)
+    traced = tf.function(
+        lambda x, d, go: tf.cond(go, lambda: total(x, abs(d)), lambda: x * d), autograph=False
+    )
+    new = rewrite(traced.get_concrete_function(**SPECS), Rule(mt.abs(var("d")), var("d")))
+    assert not op_counts(new)["Abs"]
+    np.testing.assert_array_equal(new(*map(tf.constant, FEEDS.values())), FEEDS["x"] + 2 * FEEDS["d"])
