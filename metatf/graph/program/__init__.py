@@ -3,7 +3,7 @@
 from metatf.graph.program.body import Body, Editor, identity, map_ops, tidied
 from metatf.graph.program.branches import bypasses
 from metatf.graph.program.feeds import behind_feeds
-from metatf.graph.program.inlining import any_call
+from metatf.graph.program.inlining import any_call, reason_not_to_inline
 from metatf.graph.program.places import Place
 from metatf.graph.program.program import Program, Signature
 
@@ -18,5 +18,6 @@ __all__ = [
     "bypasses",
     "identity",
     "map_ops",
+    "reason_not_to_inline",
     "tidied",
 ]

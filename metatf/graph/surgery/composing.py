@@ -25,7 +25,14 @@ from metatf.graph.surgery.namespaces import free_namespace, in_a_namespace
 from metatf.graph.targets import concrete_functions
 from metatf.graph.targets.function_adapters import ConcreteViewAdapter
 from metatf.graph.targets.keras_inputs import MASK, at_inference, is_keras_model
-from metatf.graph.targets.kinds import SomeTarget, adapter_for, is_python_function, meta_graph_of, programs_of
+from metatf.graph.targets.kinds import (
+    SomeTarget,
+    adapter_for,
+    is_python_function,
+    meta_graph_of,
+    programs_of,
+    with_source,
+)
 from metatf.graph.targets.meta_graph import TFlowMetaGraph
 from metatf.graph.targets.result_keys import keys_of
 from metatf.graph.targets.saved_model.signatures import with_composites
@@ -63,7 +70,7 @@ def compose(first: Target, second: SomeTarget, links: Mapping[str, str] | None =
         result._metatf_keeps = function
         return cast(SomeTarget, meta_graph_of(result) if isinstance(adapter, ConcreteViewAdapter) else result)
     is_saved_model = isinstance(second, TFlowMetaGraph) and second.bundle is not None
-    return adapter.remade(lambda program: _joined(first, program, links, is_saved_model))
+    return with_source(adapter.remade(lambda program: _joined(first, program, links, is_saved_model)), first)
 
 
 def _output_specs(program: Program) -> dict[str, tf.TensorSpec]:

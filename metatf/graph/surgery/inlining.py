@@ -11,18 +11,19 @@ from metatf.graph.targets.kinds import SomeTarget, edit
 from metatf.meta.terms.core import Op
 
 
-def inline(target: SomeTarget) -> SomeTarget:
+def inline(target: SomeTarget, *, compiled: bool = False) -> SomeTarget:
     """A copy of `target` with each call replaced by its function's ops, also in branches and loops.
 
-    The control edges that order nothing are dropped. An op keeps its name where that is free. A call that
-    XLA must compile stays, as does one inside version 1 control flow.
+    The control edges that order nothing are dropped. An op keeps its name where that is free. A call inside
+    version 1 control flow stays. So does one that XLA must compile, unless `compiled` is set and it gives the
+    same values without XLA.
     """
-    return edit(target, lambda program: without_calls(program, plain_call))
+    return edit(target, lambda program: without_calls(program, any_call if compiled else plain_call))
 
 
 def inlined(target: SomeTarget) -> SomeTarget:
     """`inline`, for the calls that XLA compiles too."""
-    return edit(target, lambda program: without_calls(program, any_call))
+    return inline(target, compiled=True)
 
 
 def without_calls(program: Program, chosen: Callable[[Op], str | None], only_called: bool = False) -> Program:
