@@ -40,6 +40,7 @@ from metatf.errors import TargetError
 
 AtomicFunction = atomic_function.AtomicFunction
 SymbolicTensor = ops.SymbolicTensor
+VariableSpec = resource_variable_ops.VariableSpec
 registered_op_def = op_def_registry.get
 watch_variable = resource_variable_ops.variable_accessed
 apply_op = op_def_library.apply_op
@@ -297,13 +298,10 @@ def function_options(traced: Function) -> dict[str, Any]:
 
 def python_signature(traced: Function) -> inspect.Signature:
     """How `traced` is called. A function from a SavedModel has no Python function to ask."""
-    defaults = traced._default_values
-    return inspect.Signature(
-        [
-            inspect.Parameter(name, parameter.kind, default=defaults.get(name, inspect.Parameter.empty))
-            for name, parameter in traced._function_type.parameters.items()
-        ]
-    )
+    parameters, defaults = [], traced._default_values
+    for name, each in traced._function_type.parameters.items():
+        parameters.append(inspect.Parameter(name, each.kind, default=defaults.get(name, each.empty)))
+    return inspect.Signature(parameters)
 
 
 def existing_traces(traced: Function) -> list[ConcreteFunction]:
@@ -317,25 +315,30 @@ def traced_signatures(traced: Function) -> list[tuple[Any, Any]]:
     cached = [f for (key, _), f in traced._function_cache._primary.items() if key.context == here]
     signatures = map(input_specs, getattr(traced, "concrete_functions", None) or cached)
     # A signature does not say which variable or other object was passed.
-    objects = UnknownArgument | resource_variable_ops.VariableSpec | tf.Variable
+    objects = UnknownArgument | VariableSpec | tf.Variable
     return [s for s in signatures if not any(isinstance(leaf, objects) for leaf in tf.nest.flatten(s))]
-
-
-def fits_input_signature(leaf: object) -> bool:
-    return isinstance(leaf, tf.TypeSpec) and not isinstance(leaf, resource_variable_ops.VariableSpec)
 
 
 def input_specs(concrete: ConcreteFunction) -> tuple[Any, Any]:
     """`structured_input_signature`, with the names under which a new trace gets the same input keys."""
     inputs = zip(concrete.function_type.flat_inputs, argument_names(concrete), strict=False)
     names = (key if spec.name == key.lower() else spec.name for spec, key in inputs)
+    return map_specs(lambda spec, name: tf.TensorSpec(spec.shape, spec.dtype, name), concrete, names)
 
-    def named(leaf: Any) -> Any:
+
+def map_specs(change: Callable[..., tf.TensorSpec], concrete: ConcreteFunction, items: Iterable[Any]) -> Any:
+    """`structured_input_signature`, with `change(spec, item)` for each spec of a plain tensor.
+
+    `items` has one item for each tensor that a call passes, the parts of composites included.
+    """
+    remaining = iter(items)
+
+    def changed(leaf: Any) -> Any:
         parts = tf.nest.flatten(leaf, expand_composites=True) if isinstance(leaf, tf.TypeSpec) else ()
-        own = [next(names, None) for _ in parts]
-        return tf.TensorSpec(leaf.shape, leaf.dtype, own[0]) if type(leaf) is tf.TensorSpec else leaf
+        own = [next(remaining, None) for _ in parts]
+        return change(leaf, own[0]) if type(leaf) is tf.TensorSpec else leaf
 
-    return tf.nest.map_structure(named, concrete.structured_input_signature)
+    return tf.nest.map_structure(changed, concrete.structured_input_signature)
 
 
 def attributes(library_entry: Any) -> dict[str, Any]:

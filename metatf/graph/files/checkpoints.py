@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
+from metatf import _tf
 from metatf.graph.targets.bundle import StoredTensor
 
 _SHARD_BYTES = 2**27
@@ -16,7 +17,7 @@ _SHARD_BYTES = 2**27
 def write_checkpoint(entries: Mapping[str, np.ndarray | StoredTensor], prefix: Path) -> None:
     """Write the entries, with one shard in memory at a time. Without entries, nothing is written."""
     parts: list[str] = []
-    with tf.__internal__.eager_context.eager_mode(), tf.device("CPU:0"):
+    with _tf.eager_mode(), tf.device("CPU:0"):
         for shard in _shards(entries):
             (prefix.parent / "parts").mkdir(parents=True, exist_ok=True)
             parts.append(str(prefix.parent / "parts" / str(len(parts))))

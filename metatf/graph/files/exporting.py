@@ -10,7 +10,9 @@ from google.protobuf.message import Error as ProtobufError
 
 from metatf import _tf, limits
 from metatf.errors import SaveError
+from metatf.graph.program.body import distinct
 from metatf.graph.targets.result_keys import flatten_with_paths, key_at
+from metatf.meta.convert import Names
 
 TOO_LARGE = (
     f"its graph is over 2 GiB ({limits.FILE_BYTES:,} bytes), the most that TensorFlow can read. "
@@ -22,8 +24,8 @@ def export(traces: Sequence[_tf.ConcreteFunction], folder: str) -> None:
     """Write a SavedModel. The first trace is its default signature, and the others `trace_1` and so on."""
     keys = [tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY, *(f"trace_{n}" for n in range(1, len(traces)))]
     root = tf.Module()
-    root.weights = _distinct([variable for trace in traces for variable in trace.variables])
-    root.resources = _distinct([owner for trace in traces for owner in _owners(trace.captured_inputs)])
+    root.weights = list(distinct(variable for trace in traces for variable in trace.variables))
+    root.resources = list(distinct(owner for trace in traces for owner in _owners(trace.captured_inputs)))
     try:
         with tf.init_scope():
             signatures = dict(zip(keys, map(_with_flat_results, traces), strict=True))
@@ -32,10 +34,6 @@ def export(traces: Sequence[_tf.ConcreteFunction], folder: str) -> None:
         if isinstance(error, ProtobufError) or "2GB" in str(error):
             raise SaveError(TOO_LARGE) from error
         raise SaveError(f"TensorFlow cannot export this function: {error}") from error
-
-
-def _distinct(items: Sequence[tf.Module]) -> list[tf.Module]:
-    return list({id(item): item for item in items}.values())
 
 
 def _owners(captures: Sequence[tf.Tensor]) -> Iterator[tf.Module]:
@@ -62,20 +60,9 @@ def _with_flat_results(trace: _tf.ConcreteFunction) -> _tf.ConcreteFunction:
         return trace
 
     def flat(*args: tf.Tensor, **kwargs: tf.Tensor) -> dict[str, tf.Tensor]:
-        pairs = flatten_with_paths(trace(*args, **kwargs))
-        return {key_at(path): result for path, result in pairs if result is not None}
+        keys, pairs = Names(), flatten_with_paths(trace(*args, **kwargs))
+        return {keys.claim(key_at(path)): result for path, result in pairs if result is not None}
 
-    args, kwargs = _with_named_specs(trace)
+    # Name the specs by the input keys. The trace's own specs have lower-case node names.
+    args, kwargs = _tf.map_specs(tf.TensorSpec.from_spec, trace, _tf.argument_names(trace))
     return tf.function(flat, autograph=False).get_concrete_function(*args, **kwargs)
-
-
-def _with_named_specs(trace: _tf.ConcreteFunction) -> tuple[tuple[object, ...], dict[str, object]]:
-    """The arguments of `trace` as specs that are named by its keys. Its own have lower-case node names."""
-    keys = iter(_tf.argument_names(trace))
-
-    def named(leaf: object) -> object:
-        parts = tf.nest.flatten(leaf, expand_composites=True) if isinstance(leaf, tf.TypeSpec) else []
-        names = [next(keys) for _ in parts]
-        return tf.TensorSpec.from_spec(leaf, names[0]) if isinstance(leaf, tf.TensorSpec) else leaf
-
-    return tf.nest.map_structure(named, trace.structured_input_signature)

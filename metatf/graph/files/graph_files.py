@@ -75,9 +75,8 @@ def _check_nothing_is_lost(graph: TFlowMetaGraph, holds_values: bool) -> None:
             f"--tags, or {instead}"
         )
     consumed = {dep.name for op in graph.ops for dep in op.deps}
-    for file in (file for node, file in state.assets.items() if node in consumed):
-        name = os.path.basename(file.path)
-        raise SaveError(f"a graph file cannot hold {name!r}, which the model reads. To keep it, {instead}")
+    if read := [os.path.basename(file.path) for node, file in state.assets.items() if node in consumed]:
+        raise SaveError(f"a graph file cannot hold {read[0]!r}, which the model reads. To keep it, {instead}")
     filled = [name for name, variable in state.variables.items() if variable.value is not None]
     filled += [each.op.flat[0].op.name for each in state.restorers]
     if filled and not holds_values:

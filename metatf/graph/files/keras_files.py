@@ -45,7 +45,6 @@ def as_saved_model(path: str, ending: str) -> str:
     with tempfile.TemporaryDirectory() as scratch:
         if not (paths.is_local(path) and path.endswith(ending)):
             paths.copy_file(path, path := os.path.join(scratch, f"model{ending}"))
-        _check_holds_a_model(path, ending)
         folder = paths.temporary_folder()
         try:
             export(adapter_for(_read(path)).traces(), folder)
@@ -56,16 +55,6 @@ def as_saved_model(path: str, ending: str) -> str:
                 f"its Keras model cannot be traced: {_reason(error)}. {_LOAD_IT_YOURSELF}"
             ) from error
     return folder
-
-
-def _check_holds_a_model(path: str, ending: str) -> None:
-    if ending != ".keras":
-        return
-    if not zipfile.is_zipfile(path):
-        raise LoadError("it is a zip archive that is cut off or damaged. Export or fetch it again.")
-    with zipfile.ZipFile(path) as archive:
-        if "config.json" not in archive.namelist():
-            raise LoadError("it is a zip archive, but no .keras file. Unpack it first.")
 
 
 def _read(path: str) -> tf.Module:
@@ -86,7 +75,11 @@ def _read(path: str) -> tf.Module:
 def _header(path: str) -> tuple[str, str | bytes]:
     """The version of Keras that wrote a file, and the model's configuration as JSON."""
     if path.endswith(".keras"):
+        if not zipfile.is_zipfile(path):
+            raise LoadError("it is a zip archive that is cut off or damaged. Export or fetch it again.")
         with zipfile.ZipFile(path) as archive:
+            if "config.json" not in archive.namelist():
+                raise LoadError("it is a zip archive, but no .keras file. Unpack it first.")
             metadata = archive.read("metadata.json") if "metadata.json" in archive.namelist() else "{}"
             return json.loads(metadata).get("keras_version", ""), archive.read("config.json")
     import h5py

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import weakref
 from collections.abc import Iterable, Sequence
 
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
@@ -18,9 +17,6 @@ from metatf.graph.targets.bundle import Bundle, SourceFile
 from metatf.graph.targets.meta_graph import TFlowMetaGraph
 from metatf.graph.targets.references import assets_of
 from metatf.meta.terms.collector import rare_collections
-
-_GRAPH_FILES: dict[int, SourceFile] = {}
-"""The graph file of each loaded SavedModel that is still in use, by the model's identity."""
 
 
 @rare_collections()
@@ -50,9 +46,9 @@ def load(path: str | os.PathLike[str], tags: str | Iterable[str] | None = None) 
 
 def folder_as_loaded(graph: TFlowMetaGraph) -> str | None:
     """The SavedModel that `load` gave this very object for, if its files are still as they were."""
-    if id(graph) not in _GRAPH_FILES or graph.bundle is None:
+    if graph.file is None or graph.bundle is None:
         return None
-    files = [_GRAPH_FILES[id(graph)], *graph.bundle.files.values()]
+    files = [graph.file, *graph.bundle.files.values()]
     return None if any(file.has_changed() for file in files) else graph.bundle.folder
 
 
@@ -78,10 +74,9 @@ def _graph_file_in(folder: str, given: str) -> str:
     if file := layout.graph_file(folder):
         return file
     inner = [name for name in paths.names_in(folder) if layout.graph_file(join(folder, name))]
-    hint = (
-        f"Did you mean {join(given, inner[-1])}?" if inner else "Pass a SavedModel's folder, or a graph file."
-    )
-    raise LoadError(f"this folder has no saved_model.pb. {hint}")
+    if inner:
+        raise LoadError(f"this folder has no saved_model.pb. Did you mean {join(given, inner[-1])}?")
+    raise LoadError("this folder has no saved_model.pb. Pass a SavedModel's folder, or a graph file.")
 
 
 def _load(file: str, folder: str, tags: set[str] | None) -> TFlowMetaGraph:
@@ -111,11 +106,7 @@ def _load(file: str, folder: str, tags: set[str] | None) -> TFlowMetaGraph:
         others=tuple(graphs),
         edits_others=tags is None,
     )
-    graph = graph.with_bundle(bundle)
-    if is_in_its_folder:
-        _GRAPH_FILES[id(graph)] = SourceFile.at(file)
-        weakref.finalize(graph, _GRAPH_FILES.pop, id(graph))
-    return graph
+    return graph.with_bundle(bundle, SourceFile.at(file) if is_in_its_folder else None)
 
 
 def _position_of(tags: set[str] | None, graphs: Sequence[TFlowMetaGraph]) -> int:

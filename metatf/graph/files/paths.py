@@ -126,13 +126,11 @@ def copy_file(source: str, copy: str) -> None:
 
 def copy_tree(source: str, copy: str) -> None:
     """Copy a file, or a folder with all that is in it."""
-    pairs = [(source, copy)]
-    for original, new in pairs:
-        if gfile.isdir(original):
-            gfile.makedirs(new)
-            pairs += [(join(original, name), join(new, name)) for name in names_in(original)]
-        else:
-            copy_file(original, new)
+    if not gfile.isdir(source):
+        return copy_file(source, copy)
+    gfile.makedirs(copy)
+    for name in names_in(source):
+        copy_tree(join(source, name), join(copy, name))
 
 
 def move(source: str, destination: str) -> None:

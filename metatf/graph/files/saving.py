@@ -115,9 +115,8 @@ def _name_anonymous_tables(folder: Path) -> None:
         message = SavedModel.FromString(content)
         graph = TFlowMetaGraph.from_proto(message.meta_graphs[0])
         ops = map_ops(graph.body(), as_named_table).ops
-        _write_graphs(
-            [TFlowMetaGraph(ops, graph.functions, graph.shell)], message.saved_model_schema_version, folder
-        )
+        named = TFlowMetaGraph(ops, graph.functions, graph.shell)
+        _write_graphs([named], message.saved_model_schema_version, folder)
 
 
 def _keep_requests(path: str, new: Path) -> None:

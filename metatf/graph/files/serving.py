@@ -26,9 +26,8 @@ from metatf.graph.targets.saved_model.signatures import PREDICT
 from metatf.graph.targets.saved_model.state_reading import INIT_COLLECTIONS, declared_init_op
 from metatf.meta import mt
 from metatf.meta.convert.writing import Names
+from metatf.meta.terms import constant_value, postorder
 from metatf.meta.terms.core import Op, Tensor, op_of, original_of
-from metatf.meta.terms.dtypes import constant_value
-from metatf.meta.terms.traversal import postorder
 from metatf.ops import traits
 
 

@@ -11,8 +11,7 @@ import tensorflow as tf
 from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
 
 from metatf import _tf
-from metatf.graph.program.body import Body, tidied
-from metatf.graph.program.program import Program
+from metatf.graph.program import Body, Program, tidied
 from metatf.graph.targets.meta_graph import TFlowMetaGraph
 from metatf.meta.convert.functions import definitions_for
 from metatf.meta.terms.core import Tensor, Value

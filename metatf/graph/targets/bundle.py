@@ -5,16 +5,18 @@ These stay in their files until they are needed, so each remembers enough to tel
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 import re
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Generic, TypeVar
 
 import numpy as np
 import tensorflow as tf
 
+from metatf import _tf
 from metatf.errors import LoadError
 
 CHECKPOINT_PREFIX = "variables/variables"
@@ -68,22 +70,23 @@ class Checkpoint:
     files: tuple[SourceFile, ...]
 
     def tensors(self) -> dict[str, StoredTensor]:
-        self.check()
-        try:
+        with self.reading():
             # `tf.train.load_checkpoint` first asks if the prefix is a folder, and `ram://` says that it is.
             reader = tf.compat.v1.train.NewCheckpointReader(self.prefix)
-        except (tf.errors.OpError, ValueError, RuntimeError) as error:
-            raise self.unreadable(error) from error
         dtypes, shapes = reader.get_variable_to_dtype_map(), reader.get_variable_to_shape_map()
         return {key: StoredTensor(self, key, dtypes[key], shape=tuple(shapes[key])) for key in sorted(dtypes)}
 
-    def check(self) -> None:
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """Raises `LoadError` if the files have changed, or cannot be read."""
         for file in self.files:
             file.check()
-
-    def unreadable(self, error: Exception) -> LoadError:
-        reason = re.sub(r"\{\{.*?\}\} ", "", str(getattr(error, "message", error))).partition("\n")[0]
-        return LoadError(f"Cannot read the variables in {os.path.dirname(self.prefix)}: {reason}")
+        try:
+            yield
+        except (tf.errors.OpError, ValueError, RuntimeError) as error:
+            folder = os.path.dirname(self.prefix)
+            reason = re.sub(r"\{\{.*?\}\} ", "", str(getattr(error, "message", error))).partition("\n")[0]
+            raise LoadError(f"Cannot read the variables in {folder}: {reason}") from error
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,17 +103,9 @@ class StoredTensor:
 
     def tensor(self) -> tf.Tensor:
         """The value, as an eager tensor."""
-        self.checkpoint.check()
-        try:
-            with tf.__internal__.eager_context.eager_mode(), tf.device("CPU:0"):
-                return tf.raw_ops.RestoreV2(
-                    prefix=self.checkpoint.prefix,
-                    tensor_names=[self.key],
-                    shape_and_slices=[self.slice],
-                    dtypes=[self.dtype],
-                )[0]
-        except tf.errors.OpError as error:
-            raise self.checkpoint.unreadable(error) from error
+        with self.checkpoint.reading(), _tf.eager_mode(), tf.device("CPU:0"):
+            entry = {"tensor_names": [self.key], "shape_and_slices": [self.slice], "dtypes": [self.dtype]}
+            return tf.raw_ops.RestoreV2(prefix=self.checkpoint.prefix, **entry)[0]
 
     def read(self) -> np.ndarray:
         """The value, as a read-only array. Strings are `bytes` in an array of objects."""

@@ -9,8 +9,9 @@ import tensorflow as tf
 
 from metatf import _tf
 from metatf.graph.program.body import Body, has_same_ops
-from metatf.graph.program.program import DEFAULT_SIGNATURE, Program, input_specs_of
+from metatf.graph.program.program import DEFAULT_SIGNATURE, Program, applied, input_specs_of
 from metatf.graph.program.tensors import spec_for
+from metatf.graph.targets.adapter import ProgramEdit
 from metatf.graph.targets.live_functions import LiveFunction, LiveLibrary
 from metatf.graph.targets.live_state import captured_state, handle_of
 from metatf.graph.targets.result_keys import by_key, signature_for
@@ -37,8 +38,10 @@ def _captures(concrete: _tf.ConcreteFunction, main: Body) -> dict[str, tf.Tensor
     return {op.name: t for op, t in zip(main.inputs[::-1], concrete.captured_inputs[::-1], strict=False)}
 
 
-def written(concrete: _tf.ConcreteFunction, old: Program, new: Program) -> _tf.ConcreteFunction:
-    """The edited function; `concrete` itself if the edit changes nothing."""
+def edit_concrete(concrete: _tf.ConcreteFunction, change: ProgramEdit) -> _tf.ConcreteFunction:
+    """The function with `change` made; `concrete` itself if that changes nothing."""
+    old = program_of(concrete, for_editing=True)
+    new = applied(change, old)
     library = new.library
     assert isinstance(library, LiveLibrary)
     before, after = old.signature(), new.signature()
@@ -53,33 +56,19 @@ def written(concrete: _tf.ConcreteFunction, old: Program, new: Program) -> _tf.C
     specs = list(input_specs_of(new).values())
     graph.structured_input_signature = (tuple(specs), {})
     if same_inputs:
-        graph.structured_input_signature = _with_specs(concrete.structured_input_signature, specs)
+        graph.structured_input_signature = _tf.map_specs(
+            lambda own, spec: tf.TensorSpec(spec.shape, spec.dtype, own.name), concrete, specs
+        )
     graph.structured_outputs = by_key(after, graph.outputs)
     if same_outputs:
         graph.structured_outputs = concrete.function_type.pack_output(graph.outputs)
-    graph.outputs = [
-        t for t in tf.nest.flatten(graph.structured_outputs, expand_composites=True) if t is not None
-    ]
+    flat = tf.nest.flatten(graph.structured_outputs, expand_composites=True)
+    graph.outputs = [tensor for tensor in flat if tensor is not None]
     return _tf.concrete_function(graph, concrete, None if same_inputs else list(after.inputs))
 
 
 def _specs(inputs: Sequence[Op]) -> list[tf.TensorSpec]:
     return [spec_for(op.output(0)) for op in inputs]
-
-
-def _with_specs(signature: object, specs: Sequence[tf.TensorSpec]) -> object:
-    """A structured input signature with other shapes. The parts of a composite keep theirs."""
-    remaining = iter(specs)
-
-    def changed(leaf: object) -> object:
-        if not isinstance(leaf, tf.TypeSpec):
-            return leaf
-        parts = [next(remaining) for _ in tf.nest.flatten(leaf, expand_composites=True)]
-        return (
-            tf.TensorSpec(parts[0].shape, parts[0].dtype, leaf.name) if type(leaf) is tf.TensorSpec else leaf
-        )
-
-    return tf.nest.map_structure(changed, signature)
 
 
 def _graph_of(
@@ -98,9 +87,7 @@ def _graph_of(
     graph.inputs = [*built.inputs, *graph.internal_captures]
     graph.outputs, graph.control_outputs = built.results, built.effects
     captured = set(map(id, graph.external_captures))
-    variables = [
-        variable for variable in _tf.variables_of(concrete.graph) if id(handle_of(variable)) in captured
-    ]
+    variables = [each for each in _tf.variables_of(concrete.graph) if id(handle_of(each)) in captured]
     graph.variables = [*variables, *_tf.watched_variables(graph)]
     graph.seed = concrete.graph.seed
     return graph
@@ -116,7 +103,7 @@ def traced(
     for op, tensor in zip(program.main.inputs, [*arguments, *concrete.captured_inputs], strict=True):
         builder.made[id(op)] = [tensor]
         if op.node_def.attr.has(HISTORY) and isinstance(tensor, _tf.SymbolicTensor) and tensor.graph is graph:
-            tensor.op._set_attr(HISTORY, tf.compat.v1.AttrValue(s=op.node_def.attr[HISTORY].encode()))
+            _tf.set_attr(tensor.op, HISTORY, tf.compat.v1.AttrValue(s=op.node_def.attr[HISTORY].encode()))
     for variable in _tf.variables_of(concrete.graph):
         _tf.watch_variable(variable)
     if not concrete.graph.saveable:

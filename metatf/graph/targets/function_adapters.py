@@ -33,12 +33,7 @@ class ConcreteAdapter(Adapter[_tf.ConcreteFunction]):
         return TFlowMetaGraph(graph.ops, graph.functions, graph.shell, source=self.traces()[0])
 
     def edited(self, change: ProgramEdit) -> _tf.ConcreteFunction:
-        return _edited_concrete(self.target, change)
-
-
-def _edited_concrete(concrete: _tf.ConcreteFunction, change: ProgramEdit) -> _tf.ConcreteFunction:
-    old = concrete_functions.program_of(concrete, for_editing=True)
-    return concrete_functions.written(concrete, old, applied(change, old))
+        return concrete_functions.edit_concrete(self.target, change)
 
 
 class ConcreteViewAdapter(ConcreteAdapter):
@@ -84,10 +79,8 @@ class FunctionAdapter(ConcreteAdapter):
 
     def edited(self, change: ProgramEdit) -> _tf.Function:
         original = self.target
-        options = _tf.function_options(original)
-        result = _function(
-            original, original.get_concrete_function, change, _tf.python_signature(original), options
-        )
+        signature, options = _tf.python_signature(original), _tf.function_options(original)
+        result = _function(original, original.get_concrete_function, change, signature, options)
         if result.input_signature is not None:
             result.get_concrete_function()
             return result
@@ -101,18 +94,17 @@ class FunctionAdapter(ConcreteAdapter):
     def remade(self, change: ProgramEdit) -> _tf.Function:
         concrete = self.with_one_trace().edited(change)
         args, kwargs = _tf.input_specs(concrete)
-        only_tensors = not kwargs and all(map(_tf.fits_input_signature, tf.nest.flatten(args)))
+        only_tensors = not kwargs and all(map(_fits_input_signature, tf.nest.flatten(args)))
         options = _tf.function_options(self.target) | {"input_signature": args if only_tensors else None}
         parameters = [inspect.Parameter(p.name, p.kind) for p in concrete.function_type.parameters.values()]
-        result = _function(
-            self.target,
-            lambda *_, **__: concrete,
-            lambda program: program,
-            inspect.Signature(parameters),
-            options,
-        )
+        signature = inspect.Signature(parameters)
+        result = _function(self.target, lambda *_, **__: concrete, lambda same: same, signature, options)
         result.get_concrete_function(*args, **kwargs)
         return result
+
+
+def _fits_input_signature(leaf: object) -> bool:
+    return isinstance(leaf, tf.TypeSpec) and not isinstance(leaf, _tf.VariableSpec)
 
 
 def _function(
@@ -127,7 +119,7 @@ def _function(
     def edited(*args: object, **kwargs: object) -> object:
         concrete = trace_for(*args, **kwargs)
         if tf.executing_eagerly():  # under tf.config.run_functions_eagerly
-            return _edited_concrete(concrete, change)(*args, **kwargs)
+            return concrete_functions.edit_concrete(concrete, change)(*args, **kwargs)
         program = applied(change, concrete_functions.program_of(concrete, for_editing=True))
         results = concrete_functions.traced(concrete, program, _tf.flat_arguments(concrete, args, kwargs))
         return concrete.function_type.pack_output(results)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -22,30 +23,22 @@ from metatf.meta.convert.building import is_external
 from metatf.meta.convert.function_defs import read_function
 from metatf.meta.convert.functions import callees_of, definitions_for
 from metatf.meta.convert.writing import Names, NodeWriter, assign_names
-from metatf.meta.terms import loops
-from metatf.meta.terms.attrs import SHAPE_HINT
-from metatf.meta.terms.core import Op, Tensor
-from metatf.meta.terms.traversal import reachable
+from metatf.meta.terms import SHAPE_HINT, Op, Tensor, loops, reachable
 
-_INTERCHANGEABLE = (
-    "api_implements",
-    "api_preferred_device",
-    "forward_function_name",
-    "backward_function_name",
-)
+_PARTNERS = ("forward_function_name", "backward_function_name")
+_INTERCHANGEABLE = ("api_implements", "api_preferred_device", *_PARTNERS)
 """The attrs by which Grappler swaps a function for another. A copy with other inputs must lose them."""
 
 
+@dataclasses.dataclass(eq=False)
 class StoredFunction:
-    """One function of a library. `pinned` names further tensors in it that must stay."""
+    """One function of a library."""
 
-    def __init__(
-        self, proto: FunctionDef, library: Mapping[str, FunctionDef], pinned: Sequence[str] = ()
-    ) -> None:
-        self.proto = proto
-        self.library = library
-        self.pinned = pinned
-        self.unknown_ports: dict[str, list[str]] = {}
+    proto: FunctionDef
+    library: Mapping[str, FunctionDef]
+    pinned: Sequence[str] = ()
+    """The names of further tensors in it that must stay."""
+    unknown_ports: dict[str, list[str]] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def body(self) -> Body | None:
@@ -108,9 +101,8 @@ class StoredLibrary(FunctionLibrary[FunctionDef]):
         scope = self._definitions()
         if name not in scope and caller is not None:  # the function came with a replacement term
             scope = definitions_for([caller], scope) | scope
-        return StoredFunction(
-            scope[name], scope, self.functions[name].pinned if name in self.functions else ()
-        )
+        pinned = self.functions[name].pinned if name in self.functions else ()
+        return StoredFunction(scope[name], scope, pinned)
 
     def _read(self, name: str, caller: Op | None) -> Body | None:
         return self._function(name, caller).body
@@ -222,7 +214,7 @@ def renamed_function(function: FunctionDef, renames: Mapping[str, str]) -> Funct
     copy.signature.name = renames[function.signature.name]
     for node in copy.node_def:
         rename_calls(node, renames)
-    for key in ("forward_function_name", "backward_function_name"):
+    for key in _PARTNERS:
         if key in copy.attr:
             partner = copy.attr[key].s.decode()
             copy.attr[key].s = renames.get(partner, partner).encode()

@@ -12,11 +12,9 @@ from collections.abc import Mapping
 import tensorflow as tf
 
 from metatf import _tf
-from metatf.graph.program.body import Editor, tidied
-from metatf.graph.program.program import Program
+from metatf.graph.program import Editor, Program, tidied
 from metatf.graph.targets.function_adapters import ConcreteAdapter
-from metatf.meta.terms.core import Tensor
-from metatf.meta.terms.rebuilding import with_inputs
+from metatf.meta.terms import Tensor, with_inputs
 
 LOGITS = "_keras_logits"
 """The attribute of a tensor in which Keras's activations leave their input."""

@@ -103,11 +103,7 @@ def _adopt_metrics(new: keras.Model, model: keras.Model) -> None:
 def _adopt_behaviour(library: ModuleType, new: keras.Model, calls: EditedCalls) -> None:
     """Make `new` an instance of the user's class, if `model` is one, so that it runs the user's steps."""
     own, model, methods = type(new), calls.model, EditedMethods(calls)
-
-    members: dict[str, object] = {
-        "get_config": refuse_to_save,
-        "trainable": _trainable(library, calls),
-    }
+    members: dict[str, object] = {"get_config": refuse_to_save, "trainable": _trainable(library, calls)}
     if isinstance(model, library.Model):
         members["load_weights"] = weights_loader(own.load_weights, model)
     if library.__name__ == "tf_keras":  # it loads a "model" from its graph, not from a configuration

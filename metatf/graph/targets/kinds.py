@@ -12,8 +12,7 @@ from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
 
 from metatf import _tf
 from metatf.errors import TargetError
-from metatf.graph.program.body import Body
-from metatf.graph.program.program import Program
+from metatf.graph.program import Body, Program
 from metatf.graph.targets.adapter import Adapter
 from metatf.graph.targets.function_adapters import ConcreteAdapter, ConcreteViewAdapter, FunctionAdapter
 from metatf.graph.targets.graph_adapters import GraphAdapter, StoredAdapter
@@ -21,8 +20,7 @@ from metatf.graph.targets.keras_inputs import at_inference, is_keras_model
 from metatf.graph.targets.meta_graph import TFlowMetaGraph
 from metatf.graph.targets.types import Target
 from metatf.graph.targets.value_adapter import ValuesAdapter
-from metatf.meta.terms.collector import rare_collections
-from metatf.meta.terms.core import Value
+from metatf.meta.terms import Value, rare_collections
 
 SomeTarget = TypeVar("SomeTarget", bound=Target)
 

@@ -18,8 +18,7 @@ from metatf.meta.convert import functions, live
 from metatf.meta.convert.building import Builder
 from metatf.meta.convert.reading import NodeReader
 from metatf.meta.facts import mark_fed
-from metatf.meta.terms.core import Op, Tensor, make_op, make_tensor
-from metatf.meta.terms.traversal import postorder
+from metatf.meta.terms import Op, Tensor, make_op, make_tensor, postorder
 from metatf.ops import traits
 
 

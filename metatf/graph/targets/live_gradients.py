@@ -20,10 +20,9 @@ from metatf.meta.convert.gradients import (
     wraps_a_gradient,
 )
 from metatf.meta.facts import Dims, dims_of
+from metatf.meta.terms import postorder, with_inputs
 from metatf.meta.terms.attrs import CUSTOM_GRADIENT
 from metatf.meta.terms.core import Op, Tensor, make_op, original_of
-from metatf.meta.terms.rebuilding import with_inputs
-from metatf.meta.terms.traversal import postorder
 
 
 @dataclasses.dataclass(frozen=True)

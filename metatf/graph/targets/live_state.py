@@ -41,7 +41,7 @@ def _eager(value: tf.Tensor | tf.Variable, held: tf.DType | None = None) -> _Liv
     return _LiveValue(fetch, held or value.dtype)
 
 
-def _of(variable: tf.Variable) -> Variable:
+def _eager_variable(variable: tf.Variable) -> Variable:
     return Variable(variable.dtype.base_dtype, variable.shape, variable.trainable, _eager(variable))
 
 
@@ -52,7 +52,7 @@ def captured_state(captures: Mapping[str, tf.Tensor], variables: Iterable[tf.Var
     found = {}
     for name, tensor in eager.items():
         if id(tensor) in owners:
-            found[name] = _of(owners[id(tensor)])
+            found[name] = _eager_variable(owners[id(tensor)])
         elif tensor.dtype == tf.resource and (held := _tf.variable_type(tensor)) is not None:
             # A function does not list a variable that it only assigns to.
             found[name] = Variable(*held, value=_eager(tensor, held[0]))
@@ -66,7 +66,7 @@ def with_live_values(state: State, main: Body) -> State:
     variables = dict(state.variables)
     for op in main.of_type(traits.VARIABLES):
         if type(op.source) is tuple:
-            variables[op.name] = _of(op.source[-1])
+            variables[op.name] = _eager_variable(op.source[-1])
         elif op.name in variables and (values := _in_default_session(op, "ReadVariableOp")):
             variables[op.name] = dataclasses.replace(variables[op.name], value=values[0])
     tables = [(op, _in_default_session(op, "LookupTableExportV2")) for op in main.ops if is_mutable_table(op)]

@@ -22,7 +22,7 @@ from metatf.graph.program.places import Place, locate
 from metatf.graph.program.program import Program
 from metatf.graph.program.state import State, Weights
 from metatf.graph.targets import references
-from metatf.graph.targets.bundle import Bundle
+from metatf.graph.targets.bundle import Bundle, SourceFile
 from metatf.graph.targets.function_defs import StoredFunction, StoredLibrary
 from metatf.graph.targets.protos import Chunk, copy_without, field, serialized, tensor_attr_chunks
 from metatf.graph.targets.saved_gradients import SavedGradients
@@ -33,8 +33,7 @@ from metatf.graph.targets.saved_model.stored_objects import StoredObjects
 from metatf.meta.convert.reading import NodeReader, mark_legacy_placeholders, parse_input
 from metatf.meta.convert.writing import NodeWriter
 from metatf.meta.facts import mark_fed
-from metatf.meta.terms import loops
-from metatf.meta.terms.core import Op, Value, op_of
+from metatf.meta.terms import Op, Value, loops, op_of
 from metatf.meta.terms.symbol import TFlowMetaSymbol
 from metatf.ops import traits
 
@@ -55,6 +54,8 @@ class TFlowMetaGraph(TFlowMetaSymbol):
     shell: MetaGraphDef
     """The `MetaGraphDef`, without its nodes and functions."""
     bundle: Bundle | None
+    file: SourceFile | None = None
+    """The file with a SavedModel's graph, if `load` gave this very object."""
     source: tf.Graph | _tf.ConcreteFunction | None
     order: Sequence[Op]
     """The ops with inputs first and the markers of loops, if that order is at hand."""
@@ -68,13 +69,8 @@ class TFlowMetaGraph(TFlowMetaSymbol):
         source: tf.Graph | _tf.ConcreteFunction | None = None,
         order: Sequence[Op] = (),
     ) -> None:
-        fields = {
-            "functions": MappingProxyType(functions),
-            "shell": shell,
-            "bundle": bundle,
-            "source": source,
-        }
-        self.__dict__.update(fields, ops=tuple(loops.without_markers(ops)), order=order)
+        self.__dict__.update(ops=tuple(loops.without_markers(ops)), functions=MappingProxyType(functions))
+        self.__dict__.update(shell=shell, bundle=bundle, source=source, order=order)
 
     @classmethod
     def from_proto(cls, proto: GraphDef | MetaGraphDef, bundle: Bundle | None = None) -> TFlowMetaGraph:
@@ -90,9 +86,9 @@ class TFlowMetaGraph(TFlowMetaSymbol):
         mark_legacy_placeholders(ops, graph_def.versions.producer)
         return cls(ops, functions, shell, bundle, order=list(built.values()))
 
-    def with_bundle(self, bundle: Bundle) -> TFlowMetaGraph:
+    def with_bundle(self, bundle: Bundle, file: SourceFile | None = None) -> TFlowMetaGraph:
         graph = TFlowMetaGraph((), {}, self.shell)
-        graph.__dict__.update(self.__dict__, bundle=bundle)
+        graph.__dict__.update(self.__dict__, bundle=bundle, file=file)
         for read_from_the_bundle in "state", "stored_objects", "second_keys":
             graph.__dict__.pop(read_from_the_bundle, None)
         return graph
@@ -159,9 +155,8 @@ class TFlowMetaGraph(TFlowMetaSymbol):
 
     def __contains__(self, name: str) -> bool:
         node, index = parse_input(name)
-        return node in self.by_name and (
-            not index or 0 < index < len(self.by_name[node].dtypes or range(2**31))
-        )
+        op = self.by_name.get(node)
+        return op is not None and (not index or 0 < index < len(op.dtypes or range(2**31)))
 
     def body(self) -> Body:
         """The main graph."""

@@ -9,14 +9,13 @@ from __future__ import annotations
 from collections.abc import Callable, Container
 
 from metatf.errors import warn
-from metatf.graph.program.body import Body, map_ops
+from metatf.graph.program import Body, Program, map_ops
 from metatf.graph.program.custom_gradients import (
     is_dispensable,
     with_closures,
     with_true_gradient,
     wrappers_in,
 )
-from metatf.graph.program.program import Program
 from metatf.graph.targets.live_gradients import exchanged
 from metatf.meta.convert.building import describe
 from metatf.meta.convert.gradients import (

@@ -15,13 +15,11 @@ from tensorflow.core.protobuf.saved_object_graph_pb2 import SavedObject
 from metatf.graph.program.body import Body
 from metatf.graph.program.custom_gradients import CAPTURES, with_closures, wrappers_in
 from metatf.graph.targets.protos import copy_without
+from metatf.meta.convert import Names, definitions
 from metatf.meta.convert.function_defs import read_function
-from metatf.meta.convert.functions import definitions
-from metatf.meta.convert.writing import Names
+from metatf.meta.terms import Op, Tensor, identity_of
 from metatf.meta.terms.attrs import CLOSURE, CUSTOM_GRADIENT, SHAPE_HINT
-from metatf.meta.terms.core import Op, Tensor
 from metatf.meta.terms.dtypes import typed_op
-from metatf.meta.terms.keys import identity_of
 from metatf.ops.values import AttrList
 
 _NO_FUNCTION = "(left behind)"

@@ -12,21 +12,24 @@ from metatf.graph.program.body import Body, has_same_ops, map_ops
 from metatf.graph.program.calls import relinked
 from metatf.graph.program.program import Program, applied
 from metatf.graph.program.pruning import pruned
-from metatf.graph.targets import function_defs, references, warmup
+from metatf.graph.targets import references, warmup
 from metatf.graph.targets.bundle import KERAS_METADATA, Bundle
+from metatf.graph.targets.function_defs import (
+    names_by_content,
+    needed_functions,
+    renamed_function,
+    with_callers,
+)
 from metatf.graph.targets.meta_graph import TFlowMetaGraph
 from metatf.graph.targets.protos import copy_without, remove_where
 from metatf.graph.targets.saved_gradients import SavedGradients
-from metatf.graph.targets.saved_model.frozen_objects import drop_frozen_variables, follow_assets
-from metatf.graph.targets.saved_model.object_table import CHECKPOINT_KEY
 from metatf.graph.targets.saved_model.object_writing import ObjectWriter, with_constants_restored
 from metatf.graph.targets.saved_model.objects import function_names
 from metatf.graph.targets.saved_model.signatures import write_signatures
 from metatf.graph.targets.saved_model.state_writing import with_object_keys, with_state, write_state
 from metatf.meta.convert.functions import callees_of
+from metatf.meta.terms import Op, reachable
 from metatf.meta.terms.attrs import CUSTOM_GRADIENT
-from metatf.meta.terms.core import Op
-from metatf.meta.terms.traversal import reachable
 
 _KERAS_NOTE = (
     "The model's Keras metadata is left out, since Keras would rebuild the layers from it as they were "
@@ -76,8 +79,7 @@ def _with_warmup_updated(
         edited = warmup.updated_record(record, old, new)
         if edited is not None and all(warmup.fits(edited, each) for each in answering):
             kept.append(edited)
-    files = {name: each for name, each in bundle.files.items() if name != warmup.WARMUP_FILE}
-    return dataclasses.replace(bundle, files=files, warmup=kept)
+    return dataclasses.replace(bundle.without(warmup.WARMUP_FILE), warmup=kept)
 
 
 def follow_edit(shell: MetaGraphDef, old: Program, new: Program, is_saved_model: bool = False) -> Body:
@@ -96,47 +98,60 @@ def _written(graph: TFlowMetaGraph, old: Program, new: Program) -> TFlowMetaGrap
     if same_ops and not changed and (new.signatures, new.state) == (old.signatures, old.state):
         return TFlowMetaGraph(graph.ops, graph.functions, graph.shell, graph.bundle, order=old.main.ops)
     functions = dict(graph.functions) | new.library.defined
-    functions |= {} if same_ops else function_defs.needed_functions(new.main, functions)
-    shell, bundle = copy_without(graph.shell), graph.bundle
-    has_objects = bool(shell.object_graph_def.nodes)
-    if has_objects and new.brought_gradients is not None:
-        SavedGradients(shell).adopt(new.brought_gradients, functions)
-    has_new_objects = False
-    if has_objects:
-        new = new.with_main(with_constants_restored(new.main, shell))
-        has_new_objects = ObjectWriter(shell, functions, graph.objects, old, new).needs_new_objects()
-    if has_new_objects:
-        if new.state is old.state:
-            new = pruned(new, new.signatures, kept=old.state.assets)
-            new = dataclasses.replace(new, state=dataclasses.replace(new.state, is_of_a_part=False))
-        new = dataclasses.replace(new, state=with_object_keys(new.state))
-    main = follow_edit(shell, old, new, is_saved_model=bundle is not None)
-    if bundle is not None and new.state is not old.state:
-        bundle = with_state(bundle, shell, new.state)
-    if has_objects:
-        writer = ObjectWriter(shell, functions, graph.objects, old, new)
-        keys = writer.replace_objects() if has_new_objects else None
-        if keys is None:
-            writer.update()
-        writer.bind_gradients([*changed, *functions.keys() - graph.functions.keys()])
-    # A function that was unused before the edit is the user's, and stays unless the program was pruned.
-    unused = graph.functions.keys() - _used_functions(graph.shell, graph.functions, old.main.ops)
-    _drop_unreachable(shell, functions, main.ops, unused if new.state is old.state else ())
-    if has_objects:
-        writer.drop_unused()
-        if bundle is not None and keys is not None:
-            entry = {CHECKPOINT_KEY: writer.table.checkpoint_entry(keys)}
-            bundle = bundle.with_checkpoint({**bundle.stored_tensors(), **entry})
-        elif bundle is not None and new.state is not old.state:
-            follow_assets(graph.shell, shell)
-            entries = drop_frozen_variables(writer.table, graph.stored_objects, old, new)
-            bundle = bundle.with_checkpoint({**entries, **bundle.stored_tensors()})
+    functions |= {} if same_ops else needed_functions(new.main, functions)
+    shell = copy_without(graph.shell)
+    if shell.object_graph_def.nodes:
+        main, bundle = _write_with_objects(graph, shell, functions, old, new)
+    else:
+        main, bundle = _write_main(graph, shell, old, new)
+        _drop_unused_functions(graph, shell, functions, main, is_pruned=new.state is not old.state)
     if (changed or not same_ops) and not new.renamed:
         bundle = _without_keras_metadata(shell, bundle)
     if changed:
         main = _relink(main, functions, [name for name in changed if name in graph.functions], shell)
     ops = graph.ops if has_same_ops(old.main, main) else main.ops
     return TFlowMetaGraph(ops, functions, shell, bundle, order=main.ops)
+
+
+def _write_main(
+    graph: TFlowMetaGraph, shell: MetaGraphDef, old: Program, new: Program
+) -> tuple[Body, Bundle | None]:
+    """`follow_edit`, which also gives the bundle the checkpoint and the assets of `new`."""
+    main = follow_edit(shell, old, new, is_saved_model=graph.bundle is not None)
+    if graph.bundle is None or new.state is old.state:
+        return main, graph.bundle
+    return main, with_state(graph.bundle, shell, new.state)
+
+
+def _write_with_objects(
+    graph: TFlowMetaGraph, shell: MetaGraphDef, functions: dict[str, FunctionDef], old: Program, new: Program
+) -> tuple[Body, Bundle | None]:
+    """`_write_main` for a model with an object graph. The objects follow the edit, or else are replaced."""
+    if new.brought_gradients is not None:
+        SavedGradients(shell).adopt(new.brought_gradients, functions)
+    new = new.with_main(with_constants_restored(new.main, shell))
+    writer = ObjectWriter(shell, functions, graph.objects, old, new)
+    if needs_new_objects := writer.needs_new_objects():
+        if new.state is old.state:
+            new = pruned(new, new.signatures, kept=old.state.assets)
+            new = dataclasses.replace(new, state=dataclasses.replace(new.state, is_of_a_part=False))
+        new = dataclasses.replace(new, state=with_object_keys(new.state))
+    main, bundle = _write_main(graph, shell, old, new)
+    if needs_new_objects:
+        stored = writer.replace_objects(new)
+    else:
+        writer.update()
+    writer.bind_gradients([*new.library.defined, *functions.keys() - graph.functions.keys()])
+    _drop_unused_functions(graph, shell, functions, main, is_pruned=new.state is not old.state)
+    writer.drop_unused()
+    if bundle is None or new.state is old.state:
+        return main, bundle
+    if needs_new_objects:
+        return main, bundle.with_checkpoint(bundle.stored_tensors() | writer.table.checkpoint_entry(stored))
+    before, after = ([asset.filename for asset in each.asset_file_def] for each in (graph.shell, shell))
+    writer.table.renumber_assets(before, after)
+    entries = graph.stored_objects.drop_frozen_variables(writer.table, old, new)
+    return main, bundle.with_checkpoint(entries | bundle.stored_tensors())
 
 
 def _without_keras_metadata(shell: MetaGraphDef, bundle: Bundle | None) -> Bundle | None:
@@ -146,8 +161,7 @@ def _without_keras_metadata(shell: MetaGraphDef, bundle: Bundle | None) -> Bundl
         layer.ClearField("metadata")
     if bundle is None or not (layers or KERAS_METADATA in bundle.files):
         return bundle
-    files = {name: file for name, file in bundle.files.items() if name != KERAS_METADATA}
-    return dataclasses.replace(bundle, files=files, notes=(*bundle.notes, _KERAS_NOTE))
+    return dataclasses.replace(bundle.without(KERAS_METADATA), notes=(*bundle.notes, _KERAS_NOTE))
 
 
 def _used_functions(
@@ -174,10 +188,12 @@ def _used_functions(
     return set(reachable((name for name in roots if name in functions), used_by, str))
 
 
-def _drop_unreachable(
-    shell: MetaGraphDef, functions: dict[str, FunctionDef], ops: list[Op], kept: Iterable[str]
+def _drop_unused_functions(
+    graph: TFlowMetaGraph, shell: MetaGraphDef, functions: dict[str, FunctionDef], main: Body, is_pruned: bool
 ) -> None:
-    gone = functions.keys() - _used_functions(shell, functions, ops, kept)
+    """Remove the functions that nothing uses. Those that `graph` did not use either stay, unless pruned."""
+    idle = graph.functions.keys() - _used_functions(graph.shell, graph.functions, graph.body().ops)
+    gone = functions.keys() - _used_functions(shell, functions, main.ops, () if is_pruned else idle)
     for name in gone:
         del functions[name]
         shell.meta_info_def.function_aliases.pop(name, None)
@@ -190,18 +206,13 @@ def _relink(main: Body, library: dict[str, FunctionDef], edited: list[str], shel
     renames = {name: name for name in library}
     # The object graph refers to functions by name, and loading gives them all new names anyway.
     if not shell.HasField("object_graph_def"):
-        affected = function_defs.with_callers(library, [name for name in edited if name in library])
-        new_names = function_defs.names_by_content(library, affected)
-        renames |= new_names
-        entries = list(library.items())
-        library.clear()
-        for name, function in entries:
-            is_renamed = name in new_names
-            library[renames[name]] = (
-                function_defs.renamed_function(function, new_names) if is_renamed else function
-            )
-        for gradient in (*shell.graph_def.library.gradient, *shell.graph_def.library.registered_gradients):
-            for key in ("function_name", "gradient_func"):
-                if getattr(gradient, key, None) in new_names:
-                    setattr(gradient, key, new_names[getattr(gradient, key)])
+        affected = with_callers(library, library.keys() & edited)
+        renames |= names_by_content(library, affected)
+        for name in list(library):  # all are put in again, so that their order stays
+            function, new_name = library.pop(name), renames[name]
+            library[new_name] = function if new_name == name else renamed_function(function, renames)
+        for pair in shell.graph_def.library.gradient:
+            pair.function_name = renames.get(pair.function_name, pair.function_name)
+        for entry in (*shell.graph_def.library.gradient, *shell.graph_def.library.registered_gradients):
+            entry.gradient_func = renames.get(entry.gradient_func, entry.gradient_func)
     return map_ops(main, lambda op: op if op.node_def.library is None else relinked(op, renames, library))

@@ -18,13 +18,11 @@ from metatf.graph.targets.live_state import with_live_values
 from metatf.graph.targets.result_keys import by_key, signature_for
 from metatf.graph.targets.saved_model.state_reading import read_state
 from metatf.graph.targets.types import Target
-from metatf.meta.convert import live
+from metatf.meta.convert import live, metatize
 from metatf.meta.convert.building import Builder
-from metatf.meta.convert.conversion import metatize
 from metatf.meta.convert.reification import reify_all
 from metatf.meta.logic.stand_ins import StandIns
-from metatf.meta.terms.core import Op, Tensor, Value
-from metatf.meta.terms.variables import is_var
+from metatf.meta.terms import Op, Tensor, Value, is_var
 
 
 class ValuesAdapter(Adapter[Target]):
@@ -41,8 +39,10 @@ class ValuesAdapter(Adapter[Target]):
         operations = [getattr(leaf, "op", leaf) for leaf in leaves if isinstance(leaf, LIVE_VALUES)]
         for graph in dict.fromkeys(operation.graph for operation in operations):
             live.read([operation for operation in operations if operation.graph is graph], refresh=True)
-        self.values = list(filter(_is_value, leaves))
-        self.terms = list(map(metatize, self.values))
+        values = list(filter(_is_value, leaves))
+        self.terms = list(map(metatize, values))
+        self.stay = [type(value) in (Tensor, Op) or is_var(value) for value in values]
+        """For each value, whether it was given as a term, and so comes back as one."""
         if not self.terms:
             raise TargetError(f"A {type(target).__name__} holds no graph, tensor or term.{_advice(target)}")
         self.stand_ins = StandIns()
@@ -59,7 +59,7 @@ class ValuesAdapter(Adapter[Target]):
         library = LiveLibrary(for_editing=True)
         new = applied(change, Program(library.prepared_in_place(self.body), library))
         new = new.with_main(library.gradients.restored(new.main))
-        return self._packed(self._in_their_graph(new, new.main.results, self._stay_terms()))
+        return self._packed(self._in_their_graph(new, new.main.results, self.stay))
 
     def remade(self, change: ProgramEdit) -> Target:
         library = LiveLibrary(for_editing=True)
@@ -72,23 +72,17 @@ class ValuesAdapter(Adapter[Target]):
         new = new.with_main(library.gradients.restored(new.main))
         results = new.outputs_of(new.signature())
         if list(new.signature().outputs) == list(signature.outputs):
-            return self._packed(self._in_their_graph(new, results, self._stay_terms()))
-        values = self._in_their_graph(new, results, [all(self._stay_terms())] * len(results))
+            return self._packed(self._in_their_graph(new, results, self.stay))
+        values = self._in_their_graph(new, results, [all(self.stay)] * len(results))
         return by_key(new.signature(), values)
 
     def detached(self, change: ProgramEdit) -> Target:
         library = LiveLibrary(for_editing=True)
         new = applied(change, Program(library.prepared(self.body), library))
-        terms, stay = list(self.stand_ins.restore(new.main.results)), self._stay_terms()
         builder = Builder(tf.Graph(), getattr(self.body.graph, "graph_def_versions", None))
-        builder.build(Body(tuple(term for term, stays in zip(terms, stay, strict=True) if not stays)).ops)
-        return self._packed(
-            [term if stays else builder.get(term) for term, stays in zip(terms, stay, strict=True)]
-        )
-
-    def _stay_terms(self) -> list[bool]:
-        """For each of the target's values, whether it was given as a term, and so comes back as one."""
-        return [type(value) in (Tensor, Op) or is_var(value) for value in self.values]
+        pairs = list(zip(self.stand_ins.restore(new.main.results), self.stay, strict=True))
+        builder.build(Body(tuple(term for term, stays in pairs if not stays)).ops)
+        return self._packed(term if stays else builder.get(term) for term, stays in pairs)
 
     def _in_their_graph(self, new: Program, results: Sequence[Value], stay: Sequence[bool]) -> list[Target]:
         """Each result as a term, or built in the graph that the target is in."""

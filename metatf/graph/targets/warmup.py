@@ -10,7 +10,9 @@ from google.protobuf.message import DecodeError, Message
 from tensorflow.core.framework.tensor_pb2 import TensorProto
 from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
 
+from metatf import _tf
 from metatf.graph.program.program import DEFAULT_SIGNATURE, Program
+from metatf.graph.targets.protos import remove_where
 from metatf.graph.targets.references import renamed
 
 WARMUP_FILE = "assets.extra/tf_serving_warmup_requests"
@@ -48,7 +50,7 @@ _PredictionLog = _log_type()
 def read_logs(path: str) -> list[bytes] | None:
     """The records of a warm-up file; `None` if it is no such file."""
     try:
-        with tf.__internal__.eager_context.eager_mode():
+        with _tf.eager_mode():
             records = list(tf.data.TFRecordDataset(path).as_numpy_iterator())
         logs = [_PredictionLog.FromString(record) for record in records]
         return records if all(map(_requests, logs)) else None
@@ -69,9 +71,8 @@ def _key_of(request: Message) -> str:
 def updated_record(record: bytes, old: Program, new: Program) -> bytes | None:
     """A record with the keys that an edit gave; `None` if its signature has gone."""
     log = _PredictionLog.FromString(record)
-    return (
-        log.SerializeToString() if all(_update_request(each, old, new) for each in _requests(log)) else None
-    )
+    is_answered = all(_update_request(each, old, new) for each in _requests(log))
+    return log.SerializeToString() if is_answered else None
 
 
 def _update_request(request: Message, old: Program, new: Program) -> bool:
@@ -92,6 +93,7 @@ def _update_request(request: Message, old: Program, new: Program) -> bool:
     after = new.signatures[successors[0]]
 
     def new_keys(old_names: Mapping[str, str], names: Mapping[str, str]) -> dict[str, str]:
+        """For each old key whose tensor is still there, the key that it has now."""
         tensors = {
             k: new.merged.get(n) or renamed(n, new.renamed.get(None, {})) for k, n in old_names.items()
         }
@@ -104,12 +106,9 @@ def _update_request(request: Message, old: Program, new: Program) -> bool:
 
     if hasattr(request, "inputs"):
         inputs, outputs = new_keys(before.inputs, after.inputs), new_keys(before.outputs, after.outputs)
-        given = [
-            {"key": inputs[each.key], "tensor": each.tensor} for each in request.inputs if each.key in inputs
-        ]
-        del request.inputs[:]
-        for each in given:
-            request.inputs.add(**each)
+        remove_where(request.inputs, lambda each: each.key not in inputs)
+        for each in request.inputs:
+            each.key = inputs[each.key]
         request.output_filter[:] = [outputs[each] for each in request.output_filter if each in outputs]
     return True
 
@@ -123,14 +122,11 @@ def fits(record: bytes, signatures: Mapping[str, SignatureDef]) -> bool:
 def _fits(request: Message, signature: SignatureDef) -> bool:
     if not hasattr(request, "inputs"):
         return signature.method_name.endswith(("/classify", "/regress"))
-    given = {each.key: TensorProto.FromString(each.tensor) for each in request.inputs}
-    infos = signature.inputs
-    return (
-        {*given, *signature.defaults} == set(infos)
-        and set(request.output_filter) <= set(signature.outputs)
-        and all(tensor.dtype == infos[key].dtype for key, tensor in given.items())
-        and all(
-            tf.TensorShape(infos[key].tensor_shape).is_compatible_with(tensor.tensor_shape)
-            for key, tensor in given.items()
-        )
-    )
+    for each in request.inputs:
+        tensor, info = TensorProto.FromString(each.tensor), signature.inputs.get(each.key)
+        if info is None or tensor.dtype != info.dtype:
+            return False
+        if not tf.TensorShape(info.tensor_shape).is_compatible_with(tensor.tensor_shape):
+            return False
+    fed = {*(each.key for each in request.inputs), *signature.defaults}
+    return fed == set(signature.inputs) and set(request.output_filter) <= set(signature.outputs)

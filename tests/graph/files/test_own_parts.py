@@ -144,6 +144,11 @@ def test_sparse_and_ragged_outputs_are_cut_out_whole(tmp_path):
     assert (results["a"].to_list(), results["b"].values.numpy().tolist()) == ([[], [0, 3]], [3])
 
 
+def test_no_nested_result_takes_the_key_of_another(tmp_path):
+    function = tf.function(lambda x: {"a": [x], "a/0": -x}, [PAIR], autograph=False)
+    assert_serves(function, tmp_path, {"x": [1.0, 2.0]}, {"a/0": [1, 2], "a/0_1": [-1, -2]})
+
+
 def test_input_keys_keep_their_case_where_results_are_nested(tmp_path):
     function = tf.function(lambda X, b: {"heads": [X, b["Y"]]})
     save(

@@ -23,11 +23,10 @@ from metatf.graph.targets.function_defs import function_def
 from metatf.meta import mt
 from metatf.meta.convert.writing import Names
 from metatf.meta.facts import dims_of
-from metatf.meta.terms.core import Op, Tensor, Value
-from metatf.meta.terms.rebuilding import Rebuilder
-from metatf.meta.terms.traversal import postorder
+from metatf.meta.terms import Op, Tensor, op_of, postorder, rebuilt
 
 _coder = tf.__internal__.saved_model
+encoded = _coder.encode_structure
 
 
 def function_of(
@@ -48,23 +47,16 @@ def function_of(
         return id(op) in fed
 
     ops = postorder([*results, *effects], is_outside)
-    names, rebuilder, arguments = Names(op.name for op in ops), Rebuilder(), []
+    for op in (op for op in ops if op.type == "Placeholder"):
+        raise TargetError(f"A signature needs the placeholder {op.name!r}, which is not among its inputs.")
+    names, pairs = Names(op.name for op in ops), []
     for key, tensor in (*inputs.items(), *((op.name, op.output(0)) for op in bound)):
         argument = placeholder(tensor.dtype or tf.resource, dims_of(tensor), names.claim(argument_name(key)))
-        rebuilder.replace(tensor.op, tensor.value_index, argument.output(0))
-        arguments.append(argument)
-    for op in ops:
-        if op.type == "Placeholder":
-            raise TargetError(
-                f"A signature needs the placeholder {op.name!r}, which is not among its inputs."
-            )
-        new = recolocated(rebuilder.rebuild(op), lambda _: None)
-        if new is not op:
-            rebuilder.ops[id(op)] = new
-    returned: list[Value] = [
-        identity([rebuilder.tensor(t)], names.claim("Identity")).output(0) for t in results
-    ]
-    body = Body(tuple(returned), tuple(arguments), effects=tuple(map(rebuilder.op, effects)))
+        pairs.append((tensor, argument.output(0)))
+    copies = rebuilt([*results, *effects], pairs, lambda op: recolocated(op, lambda _: None))
+    returned = [identity([t], names.claim("Identity")).output(0) for t in copies if isinstance(t, Tensor)]
+    arguments = tuple(argument.op for _, argument in pairs)
+    body = Body(tuple(returned), arguments, effects=tuple(map(op_of, copies[len(results) :])))
     sources = [*(str(tensor.name) for tensor in inputs.values()), *(op.name for op in bound)]
     proto = _described(name, body, [*sources, *(tensor.name or "" for tensor in results)])
     for position, key in enumerate(inputs):
@@ -77,6 +69,7 @@ def function_of(
 
 
 def argument_name(key: str) -> str:
+    """`key`, in the only characters that a function's argument may have."""
     name = re.sub(r"[^a-z0-9_]", "_", key.lower())
     return name if name[:1].isalpha() else f"input_{name}"
 
@@ -98,10 +91,6 @@ def spec_of(info: TensorInfo, name: str) -> tf.TypeSpec:
     if info.HasField("coo_sparse"):
         return tf.SparseTensorSpec(info.tensor_shape, info.dtype)
     return tf.TensorSpec(info.tensor_shape, tf.as_dtype(info.dtype).base_dtype, name)
-
-
-def encoded(structure: object) -> StructuredValue:
-    return _coder.encode_structure(structure)
 
 
 def describe_tensors(structure: StructuredValue, infos: Iterable[TensorInfo | None]) -> None:

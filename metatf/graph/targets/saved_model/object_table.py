@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 from tensorflow.core.protobuf.saved_object_graph_pb2 import SavedObject, SavedObjectGraph
 from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 
-from metatf.graph.targets.protos import remove_where, serialized
+from metatf.errors import TargetError
+from metatf.graph.targets.protos import copy_without, remove_where, serialized
 from metatf.graph.targets.saved_model.objects import function_names
 
 CHECKPOINT_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
+VARIABLE_VALUE = "VARIABLE_VALUE"
+
+StoredObject = TrackableObjectGraph.TrackableObject
+"""What a checkpoint holds of one object, such as the key of a variable's value."""
 
 
 def user_object(identifier: str) -> SavedObject:
@@ -76,13 +81,28 @@ class ObjectTable:
                 node.bare_concrete_function.concrete_function_name = new[0]
         self.remove(emptied)
 
-    def checkpoint_entry(self, keys: Mapping[int, str]) -> np.ndarray:
-        """What a checkpoint holds of the objects: their tree, and the key of each variable."""
+    def renumber_variable_lists(self) -> None:
+        """Close the gaps in lists such as `trainable_variables`, since each would load as `None`."""
+        children = [child for node in self.nodes for child in node.children]
+        lists = {child.node_id for child in children if child.local_name.endswith("variables")}
+        for node in (self.nodes[at] for at in lists):
+            if node.user_object.identifier == "trackable_list_wrapper":
+                for position, child in enumerate(node.children):
+                    child.local_name = str(position)
+
+    def renumber_assets(self, before: Sequence[str], after: Sequence[str]) -> None:
+        """Point each asset's object at its file's position in a new list of file names."""
+        for asset in (node.asset for node in self.nodes if node.HasField("asset")):
+            file = before[asset.asset_file_def_index]
+            if file not in after:
+                raise TargetError(f"The model's folder lacks its asset {file!r}. Put the file back.")
+            asset.asset_file_def_index = after.index(file)
+
+    def checkpoint_entry(self, stored: Mapping[int, StoredObject]) -> dict[str, np.ndarray]:
+        """The entry in which a checkpoint holds the tree of the objects, and what is `stored` of each."""
         graph = TrackableObjectGraph()
         for at, node in enumerate(self.nodes):
-            entry = graph.nodes.add(children=node.children)
-            if at in keys:
-                entry.attributes.add(
-                    name="VARIABLE_VALUE", full_name=node.variable.name, checkpoint_key=keys[at]
-                )
-        return np.array(serialized(graph), object)
+            entry = graph.nodes.add(children=node.children, slot_variables=node.slot_variables)
+            if at in stored:
+                entry.MergeFrom(copy_without(stored[at], "children", "slot_variables"))
+        return {CHECKPOINT_KEY: np.array(serialized(graph), object)}

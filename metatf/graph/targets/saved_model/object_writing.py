@@ -35,14 +35,18 @@ from metatf.graph.targets.saved_model.derived_functions import (
     serves,
     spec_of,
 )
-from metatf.graph.targets.saved_model.object_table import ObjectTable, user_object
+from metatf.graph.targets.saved_model.object_table import (
+    VARIABLE_VALUE,
+    ObjectTable,
+    StoredObject,
+    user_object,
+)
 from metatf.graph.targets.saved_model.objects import OUR_ROOT, SIGNATURES, Objects, function_names
 from metatf.graph.targets.saved_model.signatures import components
 from metatf.meta import mt
 from metatf.meta.convert.writing import Names
 from metatf.meta.facts import value_of
-from metatf.meta.terms.core import Op, Tensor
-from metatf.meta.terms.traversal import postorder
+from metatf.meta.terms import Op, Tensor, postorder
 
 _LARGEST_COPIED_CONSTANT = 128
 """A function reads a constant with more elements from the main graph, so that the file holds it once."""
@@ -82,6 +86,7 @@ class ObjectWriter:
             if followed[name] in ops
             if old.main.by_name[name].type in (ops[followed[name]].type, *ANONYMOUS_TABLES)
         }
+        """The number of the object for each node of the new main graph that has one."""
         self.table = ObjectTable(shell.object_graph_def)
         self._function_names = Names(functions)
         self._signature_functions: dict[str, str] = {}
@@ -91,11 +96,8 @@ class ObjectWriter:
         is_ours = self.table.nodes[0].user_object.identifier == OUR_ROOT
         if self.new.state.is_of_a_part or (is_ours and self.new.state is not self.old.state):
             return True
-        served = postorder(self.new.results, self._has_an_object)
+        served = postorder(self.new.results, lambda op: op.name in self.by_node)
         return any(map(makes_a_resource, served))
-
-    def _has_an_object(self, op: Op) -> bool:
-        return op.name in self.by_node
 
     def update(self) -> None:
         """Keep the objects, with new functions for the signatures if the old ones no longer hold."""
@@ -143,19 +145,19 @@ class ObjectWriter:
             entry.bound_inputs[position] = self._object_for(self.new.main.by_name[node])
         return new_name
 
-    def replace_objects(self) -> dict[int, str]:
-        """Replace all the objects. Returns the checkpoint key of each variable."""
-        before = copy_without(self.shell.object_graph_def)
+    def replace_objects(self, new: Program) -> dict[int, StoredObject]:
+        """Replace all the objects by ones for `new`. Returns what the checkpoint holds of each variable."""
         graph = self.shell.object_graph_def
+        before = copy_without(graph)
         graph.Clear()
-        self.table, self.by_node = ObjectTable(graph), {}
+        self.new, self.table, self.by_node = new, ObjectTable(graph), {}
         self.table.add(user_object(OUR_ROOT))
-        keys = self._write_state()
+        stored = self._write_state()
         self._write_signatures()
         self._carry_gradients(before)
         self._carry_aliases(before)
         self._check_may_go([name for name, export in self.new.exports.items() if not export.alias])
-        return keys
+        return stored
 
     def bind_gradients(self, changed: Sequence[str]) -> None:
         """Make the saved gradients in the `changed` and derived functions read their tensors by name."""
@@ -163,19 +165,17 @@ class ObjectWriter:
         for name in [name for name in self.functions if name in changed or name.startswith(DERIVED)]:
             self.functions[name] = gradients.bound(self.functions[name], self.functions, self.table.add)
 
-    def _write_state(self) -> dict[int, str]:
-        """Add objects for the variables, assets and resources. Returns each variable's checkpoint key."""
+    def _write_state(self) -> dict[int, StoredObject]:
+        """Add objects for the variables, assets and resources. Returns the checkpoint's for each variable."""
         main, state, table = self.new.main, self.new.state, self.table
-        keys, trainable, resources = {}, [], []
+        stored, resources = {}, []
         for name, variable in state.variables.items():
             if variable.key is not None:
                 saved = {"dtype": variable.dtype.as_datatype_enum, "shape": variable.shape.as_proto()}
-                at = table.add(
-                    SavedObject(variable=saved | {"name": name, "trainable": bool(variable.trainable)})
-                )
-                self.by_node[name], keys[at] = at, variable.key
-                if variable.trainable:
-                    trainable.append(at)
+                saved |= {"name": name, "trainable": bool(variable.trainable)}
+                at = self.by_node[name] = table.add(SavedObject(variable=saved))
+                value = {"name": VARIABLE_VALUE, "full_name": name, "checkpoint_key": variable.key}
+                stored[at] = StoredObject(attributes=[value])
         assets = []
         for position, asset in enumerate(self.shell.asset_file_def):
             assets.append(table.add(SavedObject(asset={"asset_file_def_index": position})))
@@ -193,23 +193,23 @@ class ObjectWriter:
             initialize = self._function_object("initialize", [done], tf.TensorSpec([], tf.bool), effects)
             table.link(resources[0], "_initialize", initialize)
         lists = {
-            "variables": list(keys),
-            "trainable_variables": trainable,
+            "variables": list(stored),
+            "trainable_variables": [at for at in stored if table.nodes[at].variable.trainable],
             "resources": resources,
             "assets": assets,
         }
         for name, items in lists.items():
             table.link(0, name, table.add_list(items))
-        return keys
+        return stored
 
     def _write_signatures(self) -> None:
-        old = self.table.child(0, SIGNATURES)
-        if old is None:
-            self.table.link(0, SIGNATURES, old := self.table.add(user_object("signature_map")))
-        self.table.remove(
-            {child.node_id for child in self.table.nodes[old].children} - self._offered_elsewhere(old)
-        )
-        del self.table.nodes[old].children[:]
+        """Replace each signature's function by one that is made from the main graph."""
+        table, holder = self.table, self.table.child(0, SIGNATURES)
+        if holder is None:
+            table.link(0, SIGNATURES, holder := table.add(user_object("signature_map")))
+        old = {child.node_id for child in table.nodes[holder].children}
+        del table.nodes[holder].children[:]
+        table.remove(old - {child.node_id for node in table.nodes for child in node.children})
         for key in self.new.signatures:
             definition = self.shell.signature_def[key]
             inputs, arguments = self._specs_and_tensors(
@@ -217,12 +217,8 @@ class ObjectWriter:
             )
             outputs, results = self._specs_and_tensors(definition.outputs, sorted(definition.outputs))
             at = self._function_object(key, [t for _, t in results], outputs, (), dict(arguments), inputs)
-            self.table.link(old, key, at)
-            (self._signature_functions[key],) = function_names(self.table.nodes[at])
-
-    def _offered_elsewhere(self, signatures: int) -> set[int]:
-        nodes = [node for at, node in enumerate(self.table.nodes) if at != signatures]
-        return {child.node_id for node in nodes for child in node.children}
+            table.link(holder, key, at)
+            (self._signature_functions[key],) = function_names(table.nodes[at])
 
     def _specs_and_tensors(
         self, infos: Mapping[str, TensorInfo], keys: Sequence[str]
@@ -263,7 +259,7 @@ class ObjectWriter:
         if op.type == "Const" and not op.deps and op.name in self.new.main.by_name:
             is_large = math.prod(op.node_def.attr.stored_dims() or ()) > _LARGEST_COPIED_CONSTANT
             return is_large or op.name in self.new.state.assets
-        return self._has_an_object(op)
+        return op.name in self.by_node
 
     def _object_for(self, op: Op) -> int:
         if op.name not in self.by_node:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import re
 from collections.abc import Collection, Container, Iterator, Mapping
@@ -15,8 +16,7 @@ from metatf.graph.program.library import FunctionLibrary
 from metatf.graph.program.program import Export, Signature, default_first
 from metatf.graph.program.state import Alias
 from metatf.graph.targets.references import DERIVED
-from metatf.meta.terms.core import Op, Tensor
-from metatf.meta.terms.traversal import behind_identities, reachable
+from metatf.meta.terms import Op, Tensor, behind_identities, reachable
 from metatf.ops import traits
 
 SIGNATURES = "signatures"
@@ -24,6 +24,7 @@ OUR_ROOT = "metatf_model"
 
 KERAS_CALL_WITH_LOSSES = "call_and_return_all_conditional_losses"
 _OPTIMIZERS = ("optimizer", "_optimizer")
+_WRAPPING = traits.CALLS | {"Identity", "NoOp", "Placeholder"}
 _KERAS_INTERNALS = re.compile(
     r"(^|\.)(keras_api|layers?|layer-\d+|layer_with_weights-\d+|optimizer|\w*regularization_losses)\."
     r"|(^|\.)(call_and_return_\w+|activity_regularizer_fn|_adapt_function)$"
@@ -40,32 +41,22 @@ def function_names(node: SavedObject) -> list[str]:
 def of_optimizers(graph: SavedObjectGraph) -> set[int]:
     """The objects that only the attribute `optimizer` of a model leads to."""
 
-    def reached(through_optimizers: bool) -> set[int]:
-        def inside(at: int) -> list[int]:
-            node = graph.nodes[at]
-            children = [
-                c.node_id for c in node.children if through_optimizers or c.local_name not in _OPTIMIZERS
-            ]
-            return [*children, *(slot.slot_variable_node_id for slot in node.slot_variables)]
+    def inside(at: int, but_for: Container[str] = ()) -> list[int]:
+        children = [child.node_id for child in graph.nodes[at].children if child.local_name not in but_for]
+        return [*children, *(slot.slot_variable_node_id for slot in graph.nodes[at].slot_variables)]
 
-        return set(reachable([0], inside, int))
-
-    return reached(True) - reached(False)
+    return set(reachable([0], inside, int)) - set(reachable([0], lambda at: inside(at, _OPTIMIZERS), int))
 
 
+@dataclasses.dataclass(eq=False)
 class Objects:
     """Tells what the objects of `graph` stand for in `main`."""
 
-    def __init__(
-        self,
-        graph: SavedObjectGraph,
-        main: Body,
-        library: FunctionLibrary,
-        functions: Mapping[str, FunctionDef],
-        signatures: Mapping[str, Signature],
-    ) -> None:
-        self.graph, self.main, self.library = graph, main, library
-        self.functions, self.signatures = functions, signatures
+    graph: SavedObjectGraph
+    main: Body
+    library: FunctionLibrary
+    functions: Mapping[str, FunctionDef]
+    signatures: Mapping[str, Signature]
 
     def bound_inputs(self, name: str) -> list[int]:
         """The objects that fill the last arguments of a function."""
@@ -111,6 +102,7 @@ class Objects:
 
     @functools.cached_property
     def exports(self) -> dict[str, Export]:
+        """The saved functions beside the signatures, by the name of each trace."""
         nodes = self.graph.nodes
         bound = {at for name in self.signature_functions for at in self.bound_inputs(name)}
         served = {at for at in bound if nodes[at].HasField("variable")}
@@ -222,9 +214,6 @@ class Objects:
             results = {by_position[i]: t for i, t in enumerate(body.results) if isinstance(t, Tensor)}
             if not body.types <= _WRAPPING:
                 return
-
-
-_WRAPPING = traits.CALLS | {"Identity", "NoOp", "Placeholder"}
 
 
 def _only_call(tensors: list[Tensor]) -> Op | None:

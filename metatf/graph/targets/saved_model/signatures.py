@@ -9,15 +9,13 @@ import tensorflow as tf
 from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef, SignatureDef, TensorInfo
 
 from metatf.errors import TargetError
-from metatf.graph.program.body import Body
-from metatf.graph.program.program import Program, Signature
+from metatf.graph.program import Body, Program, Signature
 from metatf.graph.program.tensors import shape_of
 from metatf.graph.targets.protos import copy_without
 from metatf.graph.targets.references import renamed
 from metatf.meta.convert.reading import parse_input
 from metatf.meta.facts import dims_of
-from metatf.meta.terms.core import Tensor
-from metatf.meta.terms.keys import is_same
+from metatf.meta.terms import Tensor, is_same
 
 INIT_OP = "__saved_model_init_op"
 NOT_FOR_CALLERS = (INIT_OP, "__saved_model_train_op")
@@ -49,9 +47,8 @@ def read_signatures(shell: MetaGraphDef, main: Body) -> dict[str, Signature]:
         for key in sorted(infos):
             names = components(infos[key])
             if all(parse_input(name)[0] in main.by_name for name in names):
-                found |= (
-                    {key: names[0]} if infos[key].name else {f"{key}/{i}": n for i, n in enumerate(names)}
-                )
+                keys = [key] if infos[key].name else [f"{key}/{i}" for i in range(len(names))]
+                found.update(zip(keys, names, strict=True))
         return found
 
     definitions = {key: shell.signature_def[key] for key in sorted(shell.signature_def)}
@@ -176,8 +173,7 @@ class _InfoWriter:
 
     def _composite(self, template: TensorInfo, names: list[str]) -> TensorInfo:
         info = _made_of(template, names)
-        for part, old in zip(
-            info.composite_tensor.components, template.composite_tensor.components, strict=True
-        ):
+        parts, before = info.composite_tensor.components, template.composite_tensor.components
+        for part, old in zip(parts, before, strict=True):
             part.CopyFrom(self._dense(part.name, old))
         return info

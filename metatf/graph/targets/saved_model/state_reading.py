@@ -17,12 +17,11 @@ from metatf.graph.program.library import FunctionLibrary
 from metatf.graph.program.state import Restorer, State, Variable, resource_of
 from metatf.graph.program.tables import STATIC_TABLES, TABLE_FILLS, restoring_ops
 from metatf.graph.targets import references
-from metatf.graph.targets.bundle import CHECKPOINT_FILE, Bundle, StoredTensor
+from metatf.graph.targets.bundle import Bundle, StoredTensor
 from metatf.graph.targets.saved_model.signatures import INIT_OP
 from metatf.meta.convert.reading import parse_input
 from metatf.meta.facts import value_of
-from metatf.meta.terms.core import Op
-from metatf.meta.terms.traversal import behind_identities
+from metatf.meta.terms import Op, behind_identities
 from metatf.ops import traits
 
 INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op")
@@ -68,7 +67,7 @@ def read_state(
 ) -> State:
     """The state of a main graph. `trainable` has the flags that its object graph records, by node."""
     bundle = bundle or Bundle()
-    has_values = bool(bundle.checkpoint) or any(map(CHECKPOINT_FILE.fullmatch, bundle.files))
+    has_values = bool(bundle.checkpoint) or bool(bundle.checkpoint_files())
     entries = functools.cache(bundle.stored_tensors)
     saved, restorers = {}, []
     for op, values in _restoring_ops(main, library, shell, entries):
@@ -90,14 +89,11 @@ def read_state(
         elif value is not None:
             variable = dataclasses.replace(variable, key=value.key, part=value.part)
         variables[op.name] = variable
-    files = {
-        _node(asset.tensor_info.name): f"assets/{asset.filename}" for asset in references.assets_of(shell)
-    }
-    assets = {
-        node: bundle.files[name]
-        for node, name in files.items()
-        if name in bundle.files and node in main.by_name
-    }
+    assets = {}
+    for asset in references.assets_of(shell):
+        node, file = _node(asset.tensor_info.name), bundle.files.get(f"assets/{asset.filename}")
+        if file is not None and node in main.by_name:
+            assets[node] = file
     return State(variables, {}, tuple(restorers), _initializers(main, shell), assets)
 
 
@@ -135,9 +131,8 @@ def _listed_variables(shell: MetaGraphDef) -> dict[str, tuple[bool, tuple[str, .
         for _, item in references.collection_protos(key, collection):
             if isinstance(item, VariableDef):
                 node = _node(item.variable_name)
-                trainable = (
-                    item.trainable or key == "trainable_variables" or (node in found and found[node][0])
-                )
+                was_trainable = node in found and found[node][0]
+                trainable = was_trainable or item.trainable or key == "trainable_variables"
                 names = (item.initializer_name, item.snapshot_name, item.initial_value_name)
                 found[node] = trainable, tuple(_node(name) for name in names if name)
     return found

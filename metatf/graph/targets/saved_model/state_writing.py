@@ -25,8 +25,7 @@ from metatf.graph.targets.saved_model.state_reading import INIT_COLLECTIONS, Sav
 from metatf.meta import mt
 from metatf.meta.convert.reading import parse_input
 from metatf.meta.convert.writing import Names
-from metatf.meta.terms.core import Op, Tensor
-from metatf.meta.terms.traversal import postorder
+from metatf.meta.terms import Op, Tensor, postorder
 
 _OBJECT_KEY = "/.ATTRIBUTES/VARIABLE_VALUE"
 
@@ -161,11 +160,9 @@ def with_state(bundle: Bundle, shell: MetaGraphDef, new: State) -> Bundle:
 
     A part takes no other file along. A whole model does: some ops read the files beside the one they name.
     """
-    files = {
-        name: file
-        for name, file in bundle.files.items()
-        if not new.is_of_a_part or file in new.assets.values()
-    }
+    files = dict(bundle.files)
+    if new.is_of_a_part:
+        files = {name: file for name, file in files.items() if file in new.assets.values()}
     del shell.asset_file_def[:]
     shell.collection_def.pop(ASSETS_COLLECTION, None)
     names = Names(files)

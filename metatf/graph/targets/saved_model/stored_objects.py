@@ -10,21 +10,22 @@ import dataclasses
 import functools
 import re
 from collections import Counter
-from collections.abc import Collection
 
 import numpy as np
-from tensorflow.core.protobuf.saved_object_graph_pb2 import SavedObjectGraph
 from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 
+from metatf.graph.program.program import Program
 from metatf.graph.program.state import State
 from metatf.graph.program.tables import is_mutable_table, restorer_of, restoring_ops
 from metatf.graph.targets.bundle import Bundle, StoredTensor
-from metatf.graph.targets.protos import copy_without, serialized
-from metatf.graph.targets.saved_model.object_table import CHECKPOINT_KEY
-from metatf.graph.targets.saved_model.objects import Objects
+from metatf.graph.targets.saved_model.object_table import (
+    CHECKPOINT_KEY,
+    VARIABLE_VALUE,
+    ObjectTable,
+    StoredObject,
+)
+from metatf.graph.targets.saved_model.objects import Objects, function_names, of_optimizers
 from metatf.graph.targets.saved_model.state_reading import SavedValue
-
-_VALUE = "VARIABLE_VALUE"
 
 
 class StoredObjects:
@@ -41,7 +42,7 @@ class StoredObjects:
         return TrackableObjectGraph.FromString(SavedValue(self.entries, CHECKPOINT_KEY).read().item())
 
     @functools.cached_property
-    def counterparts(self) -> dict[int, TrackableObjectGraph.TrackableObject]:
+    def counterparts(self) -> dict[int, StoredObject]:
         """What the checkpoint holds of each object. The loader pairs them by their paths from the root."""
         saved, stored = self.objects.graph.nodes, self.graph.nodes
         pairs = {0: 0} if saved and stored else {}
@@ -69,7 +70,7 @@ class StoredObjects:
             at: attribute.checkpoint_key
             for at, node in self.counterparts.items()
             for attribute in node.attributes
-            if attribute.name == _VALUE
+            if attribute.name == VARIABLE_VALUE
         }
 
     def completed(self, state: State) -> State:
@@ -105,15 +106,27 @@ class StoredObjects:
         names = Counter(node.variable.name for node in self.objects.graph.nodes if node.HasField("variable"))
         return any(names[name] > 1 and variable.key is None for name, variable in state.variables.items())
 
-    def entries_for(
-        self, graph: SavedObjectGraph, gone: Collection[int]
+    def drop_frozen_variables(
+        self, table: ObjectTable, old: Program, new: Program
     ) -> dict[str, np.ndarray | StoredTensor]:
-        """The entries of the checkpoint for an edit of the objects, in which some variables have `gone`."""
-        stored = TrackableObjectGraph()
-        for at, node in enumerate(graph.nodes):
-            entry = stored.nodes.add(children=node.children, slot_variables=node.slot_variables)
-            if at in self.counterparts and at not in gone:
-                entry.MergeFrom(copy_without(self.counterparts[at], "children", "slot_variables"))
-        keys = {self.keys[at] for at in gone if at in self.keys}
-        kept = {key: entry for key, entry in self.entries().items() if key not in keys}
-        return kept | {CHECKPOINT_KEY: np.array(serialized(stored), object)}
+        """Remove the frozen variables, their copies and their optimizer. Returns the remaining entries."""
+        nodes, by_node = table.nodes, self.objects.by_node
+        frozen = (old.state.variables.keys() - new.state.variables.keys()) & new.main.by_name.keys()
+        keys = {old.state.variables[name].key for name in frozen}
+        gone = {by_node[name] for name in frozen if name in by_node}
+        gone |= {at for at, key in self.keys.items() if key in keys}
+        slots = [slot for node in nodes for slot in node.slot_variables]
+        gone |= {slot.slot_variable_node_id for slot in slots if slot.original_variable_node_id in gone}
+        bound = {at for entry in table.graph.concrete_functions.values() for at in entry.bound_inputs}
+        gone = {at for at in gone if nodes[at].HasField("variable")} - bound
+        optimizers = of_optimizers(table.graph)
+        # The loader wants all of an optimizer's variables, so it goes whole or stays.
+        if gone and optimizers.isdisjoint(bound) and not any(function_names(nodes[at]) for at in optimizers):
+            gone |= optimizers
+        gone -= {slot.original_variable_node_id for slot in slots if slot.slot_variable_node_id not in gone}
+        table.remove(gone)
+        table.renumber_variable_lists()
+        gone_keys = {self.keys[at] for at in gone if at in self.keys}
+        kept = {key: entry for key, entry in self.entries().items() if key not in gone_keys}
+        staying = {at: each for at, each in self.counterparts.items() if at not in gone}
+        return kept | table.checkpoint_entry(staying)
