@@ -5,14 +5,15 @@ from __future__ import annotations
 import dataclasses
 import html
 import itertools
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 from rich.cells import cell_len
 
 from metatf.errors import printable, printable_lines
 
 Cell: TypeAlias = str | int | None
+_Row = TypeVar("_Row")
 
 _BAR_PIXELS = 160
 _BAR_COLOURS = ("#a7b0ba", "#3b82c4")
@@ -87,3 +88,14 @@ class Tabular:
 
     def _repr_html_(self) -> str:
         return self._table().html()
+
+
+class Rows(Tabular, list[_Row]):
+    """A list that prints as the table that `tabulate` makes of it."""
+
+    def __init__(self, rows: Iterable[_Row], tabulate: Callable[[Sequence[_Row]], Table]) -> None:
+        super().__init__(rows)
+        self._tabulate = tabulate
+
+    def _table(self) -> Table:
+        return self._tabulate(self)

@@ -1,5 +1,6 @@
-"""The commands' arguments and help. Each imports the modules that need TensorFlow only when it runs."""
+"""The commands. Each imports the modules that need TensorFlow only when it runs."""
 
+import dataclasses
 from typing import Annotated, Any, Literal
 
 from typer import Argument, BadParameter, Option
@@ -38,9 +39,12 @@ def summary(
     ] = None,
 ) -> None:
     """Count a model's parameters, bytes and FLOPs."""
-    from metatf.cli import inspecting
-
-    inspecting.costs(job, job.load(model), depth)
+    graph = job.load(model)
+    job.doing("Counting")
+    found = metatf.summary(graph)
+    rows = found.by_type() if depth is None else found.by_scope(depth)
+    job.add({key: getattr(found, key) for key in ("parameters", "bytes", "flops", "uncounted", "notes")})
+    job.finish({"rows": list(map(dataclasses.asdict, rows))}, str(rows), found.totals())
 
 
 @command()
@@ -94,9 +98,20 @@ def draw(
     max_nodes: options.MaxNodes = 40,
 ) -> None:
     """Draw a model. Without -o, print the picture as DOT."""
-    from metatf.cli import inspecting
+    from metatf.cli import loading
 
-    inspecting.picture(job, job.load(model), node, highlight or [], max_nodes, output)
+    graph = job.load(model)
+    target = graph if node is None else graph[node]
+    marked = {text: loading.highlighted(graph, target, text) for text in highlight or []}
+    for text in (text for text, found in marked.items() if not found):
+        job.warn(f"Nothing matches {text!r}.")
+    job.doing("Drawing")
+    picture = metatf.draw(target, list(marked.values()), max_nodes=max_nodes)
+    if output is None:
+        job.finish({"source": picture.source}, picture.source.rstrip())
+    else:
+        picture.save(output)
+        job.finish({"output": output}, f"Wrote {output}")
 
 
 @command()
@@ -108,9 +123,20 @@ def diff(
     max_nodes: options.MaxNodes = 40,
 ) -> None:
     """List the ops that differ between two models, or draw them."""
-    from metatf.cli import inspecting
+    from metatf.printing.tree import shown_type
 
-    inspecting.differences(job, job.load(before), job.load(after), max_nodes, output)
+    graphs = job.load(before), job.load(after)
+    job.doing("Comparing")
+    found = metatf.diff(*graphs, max_nodes=max_nodes)
+    for kind in "added", "removed", "changed":
+        changes = [
+            {"name": c.op.name, "type": shown_type(c.op), "function": c.function, "details": c.details}
+            for c in getattr(found, kind)
+        ]
+        job.add({kind: changes})
+    if output is not None:
+        found.save(output)
+    job.finish({"output": output}, str(found), f"Wrote {output}" if output else "")
 
 
 @command()
@@ -134,13 +160,18 @@ def profile(
     ] = None,
 ) -> None:
     """Run a model and time its ops."""
-    from metatf.cli import inspecting, loading
+    from metatf.cli import loading
 
     graph, feeds = job.load(model), loading.feeds(inputs)
-    labels = inspecting.profile_labels(graph, label or [])
+    labels = loading.profile_labels(graph, label or [])
     job.doing(f"Timing {runs} runs")
     result = metatf.profile(graph, *feeds, labels=labels, runs=runs, optimize=optimize, signature=signature)
-    inspecting.times(job, result, by, depth, logdir)
+    rows = result.by_scope(depth) if by == "scope" else getattr(result, f"by_{by}")()
+    saved = None if logdir is None else str(result.save(logdir))
+    job.add({"rows": list(map(dataclasses.asdict, rows))})
+    job.add({key: getattr(result, key) for key in ("runs", "time_us", "wall_us", "notes")})
+    text = str(result) if by == "type" else "\n".join([str(rows), *result.notes])
+    job.finish({"output": saved}, text, f"Wrote {saved}" if saved else "")
 
 
 def _check_rewrite(**given: Any) -> None:

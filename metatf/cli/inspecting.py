@@ -1,8 +1,7 @@
-"""The work of the commands that only read a model, such as `show`, `find`, `diff` and `profile`."""
+"""What `show`, `find` and `variables` list of a model."""
 
 from __future__ import annotations
 
-import dataclasses
 import io
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -10,21 +9,20 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-import metatf
 from metatf._tables import Table
 from metatf._text import Json, counted, listed
-from metatf.cli import loading, options
+from metatf.cli import loading
 from metatf.cli.pattern_text import parse_pattern
 from metatf.cli.terminal import CommandError, Terminal
+from metatf.errors import printable_lines
 from metatf.graph import TFlowMetaGraph, find_variables
 from metatf.graph.targets import bodies_of
 from metatf.meta import TFlowMetaTensorShape
-from metatf.meta.terms import Dims, Op, Tensor, Term, Value, constant_value, dims_in, loops, op_of
+from metatf.meta.terms import Dims, Op, Tensor, Value, constant_value, dims_in, loops, op_of
 from metatf.ops import Attr, suggestion
-from metatf.printing import TFlowPrinter, diff, draw, tf_dprint
+from metatf.printing import TFlowPrinter, tf_dprint
 from metatf.printing.nodes import brief
 from metatf.printing.tree import shown_type
-from metatf.profiling import Profile
 from metatf.rewriting import Match, find
 
 _MOST_LISTED = 20
@@ -79,7 +77,7 @@ def overview(terminal: Terminal, graph: TFlowMetaGraph) -> None:
         lines.append(f"Tags: {'; '.join(','.join(tags) for tags in tag_sets)}")
     if unknown:
         lines.append(f"Not in this TensorFlow: {', '.join(unknown)}")
-    terminal.finish(data, "\n".join(lines), table, Table(["op", ">count"], counts))
+    terminal.finish(data, printable_lines(lines), table, Table(["op", ">count"], counts))
 
 
 def interface(graph: TFlowMetaGraph) -> tuple[dict[str, Json], Table]:
@@ -108,14 +106,6 @@ def interface(graph: TFlowMetaGraph) -> tuple[dict[str, Json], Table]:
     if signatures:
         return data, Table(["signature", "", "key", "dtype", "shape", "tensor"], rows)
     return data, Table(["", "node", "op", "dtype", "shape"], end_rows)
-
-
-def costs(terminal: Terminal, graph: TFlowMetaGraph, depth: int | None) -> None:
-    terminal.doing("Counting")
-    found = metatf.summary(graph)
-    rows = found.by_type() if depth is None else found.by_scope(depth)
-    terminal.add({key: getattr(found, key) for key in ("parameters", "bytes", "flops", "uncounted", "notes")})
-    terminal.finish({"rows": list(map(dataclasses.asdict, rows))}, str(rows), found.totals())
 
 
 def tree(
@@ -200,67 +190,3 @@ def variables(terminal: Terminal, graph: TFlowMetaGraph, node: str | None, train
     terminal.finish(
         {"variables": data}, table, f"{counted(len(rows), 'variable')}, {counted(total, 'value')}"
     )
-
-
-def picture(
-    terminal: Terminal,
-    graph: TFlowMetaGraph,
-    node: str | None,
-    highlights: Sequence[str],
-    max_nodes: int,
-    output: str | None,
-) -> None:
-    target = graph if node is None else graph[node]
-    names = {name for body in bodies_of(target) for name in body.by_name}
-    types = loading.op_types(graph)
-    marked: list[str | Match] = []
-    for text in highlights:
-        scope = text.rstrip("/") + "/"
-        is_name = text.partition(":")[0] in names or any(name.startswith(scope) for name in names)
-        # `Relu` means every op of that type, though TensorFlow names the first of them `Relu` too.
-        found = [text] if is_name and text not in types else find(target, parse_pattern(text, types))
-        if not found:
-            terminal.warn(f"Nothing matches {text!r}.")
-        marked += found
-    terminal.doing("Drawing")
-    drawn = draw(target, marked, max_nodes=max_nodes)
-    if output is None:
-        terminal.finish({"source": drawn.source}, drawn.source.rstrip())
-    else:
-        drawn.save(output)
-        terminal.finish({"output": output}, f"Wrote {output}")
-
-
-def differences(
-    terminal: Terminal, before: TFlowMetaGraph, after: TFlowMetaGraph, max_nodes: int, output: str | None
-) -> None:
-    terminal.doing("Comparing")
-    found = diff(before, after, max_nodes=max_nodes)
-    data: dict[str, Json] = {
-        kind: [
-            {"name": c.op.name, "type": shown_type(c.op), "function": c.function, "details": c.details}
-            for c in getattr(found, kind)
-        ]
-        for kind in ("added", "removed", "changed")
-    }
-    if output is not None:
-        found.save(output)
-    terminal.finish(data | {"output": output}, str(found), f"Wrote {output}" if output else "")
-
-
-def profile_labels(graph: TFlowMetaGraph, texts: Sequence[str]) -> dict[str | Term, str]:
-    """The values of `--label`, by op type or by pattern."""
-    types = loading.op_types(graph)
-    return {
-        key if key.isidentifier() or key in types else parse_pattern(key, types): label
-        for key, label in options.pairs(texts, "TYPE=NAME").items()
-    }
-
-
-def times(terminal: Terminal, result: Profile, view: str, depth: int, logdir: str | None) -> None:
-    rows = result.by_scope(depth) if view == "scope" else getattr(result, f"by_{view}")()
-    saved = None if logdir is None else str(result.save(logdir))
-    terminal.add({"rows": list(map(dataclasses.asdict, rows))})
-    terminal.add({key: getattr(result, key) for key in ("runs", "time_us", "wall_us", "notes")})
-    text = str(result) if view == "type" else "\n".join([str(rows), *result.notes])
-    terminal.finish({"output": saved}, text, f"Wrote {saved}" if saved else "")

@@ -1,26 +1,26 @@
-"""Reads what the arguments name: rules, input arrays, and the op types that a pattern may use."""
+"""Reads what the arguments name: rules, patterns and input arrays."""
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
 import traceback
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 import metatf.rules
 from metatf.cli import options
-from metatf.cli.pattern_text import OpTypes, parse_rule
+from metatf.cli.pattern_text import OpTypes, parse_pattern, parse_rule
 from metatf.cli.terminal import CommandError
 from metatf.graph import TFlowMetaGraph
-from metatf.graph.targets import bodies_of
+from metatf.graph.targets import Target, bodies_of
+from metatf.meta.terms import Term
 from metatf.ops import suggestion
-from metatf.rewriting import Rule
+from metatf.rewriting import Match, Rule, find
 
 Feeds = tuple[dict[str, np.ndarray], ...]
 """The arguments for running a model: none, or its inputs by name."""
@@ -31,6 +31,24 @@ _LISTS = {name.lower(): getattr(metatf.rules, name) for name in metatf.rules.__a
 
 def op_types(graph: TFlowMetaGraph) -> OpTypes:
     return {op.type: op.op_def for body in bodies_of(graph) for op in body.ops}
+
+
+def highlighted(graph: TFlowMetaGraph, target: Target, text: str) -> Sequence[str | Match]:
+    """A value of `--highlight`: the name of a node or scope in `target`, or else a pattern's matches."""
+    names = {name for body in bodies_of(target) for name in body.by_name}
+    scope, types = text.rstrip("/") + "/", op_types(graph)
+    is_name = text.partition(":")[0] in names or any(name.startswith(scope) for name in names)
+    # `Relu` means every op of that type, though TensorFlow names the first of them `Relu` too.
+    return [text] if is_name and text not in types else find(target, parse_pattern(text, types))
+
+
+def profile_labels(graph: TFlowMetaGraph, texts: Sequence[str]) -> dict[str | Term, str]:
+    """The values of `--label`, by op type or by pattern."""
+    types = op_types(graph)
+    return {
+        key if key.isidentifier() or key in types else parse_pattern(key, types): label
+        for key, label in options.pairs(texts, "TYPE=NAME").items()
+    }
 
 
 def feeds(path: str | None) -> Feeds:
@@ -94,9 +112,10 @@ def _run(path: Path) -> dict[str, object]:
     if b"\0" in source:
         raise CommandError(f"{path} is not Python source in UTF-8. If it is UTF-16, save it as UTF-8.")
     names: dict[str, object] = {"__name__": "__main__.rules", "__file__": str(path)}
+    folder = str(path.resolve().parent)
+    sys.path.append(folder)  # the file may import its neighbours, as a script can
     try:
-        with _importing_from(path.resolve().parent):
-            exec(compile(source, str(path), "exec", dont_inherit=True), names)
+        exec(compile(source, str(path), "exec", dont_inherit=True), names)
     except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
         lines = [frame.lineno for frame in frames if frame.filename == str(path)]
@@ -104,14 +123,6 @@ def _run(path: Path) -> dict[str, object]:
         reason = error.msg if isinstance(error, SyntaxError) else error
         place = f"{path}, line {line}" if line else path
         raise CommandError(f"{place}: {type(error).__name__}: {reason}") from error
-    return names
-
-
-@contextlib.contextmanager
-def _importing_from(folder: Path) -> Iterator[None]:
-    """Lets a rules file import its neighbours, as a script can."""
-    sys.path.append(str(folder))
-    try:
-        yield
     finally:
-        sys.path.remove(str(folder))
+        sys.path.remove(folder)
+    return names

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import tensorflow as tf
 
 from metatf.graph.program.state import resource_of
-from metatf.meta.convert.function_defs import called_function
+from metatf.meta.convert import called_function
 from metatf.meta.facts import Dims, Facts, Symbolic, infer
 from metatf.meta.facts.inference import output_of
-from metatf.meta.terms import loops
-from metatf.meta.terms.core import Op, Tensor, Value
-from metatf.meta.terms.symbol import dims_in
-from metatf.meta.terms.traversal import postorder
+from metatf.meta.terms import Op, Tensor, Value, dims_in, loops, postorder
 from metatf.ops import traits
 from metatf.ops.examples import Shape
 from metatf.ops.families import Family, Transpose, op_flops
@@ -65,7 +62,7 @@ class _Abstract:
 class CostCounter:
     """An abstract run of one model. `captured` has the weights behind its placeholders, by name."""
 
-    def __init__(self, results: Iterable[Value], captured: Mapping[str, Weight]) -> None:
+    def __init__(self, results: Sequence[Value], captured: Mapping[str, Weight]) -> None:
         self.work: list[OpRun] = []
         self.has_open_sizes = False
         self._captured_weights = captured
@@ -73,7 +70,10 @@ class CostCounter:
         self._constants: dict[int, Weight] = {}
         self._ops_left = _MAX_OPS
         self._depth = 0
-        self._walk(list(results), {}, ())
+        tensors = [root for root in results if not isinstance(root, Op)]
+        # A weight that is itself a result has no reader to count for.
+        for root, known in zip(tensors, self._walk(results, {}, ()), strict=True):
+            self.work += [OpRun(root.op, (), 0, [known.weight])] if known.weight else []
 
     def _walk(
         self, roots: Sequence[Value], known: dict[int, list[_Abstract]], outer: tuple[str, ...]
@@ -91,11 +91,7 @@ class CostCounter:
             inputs = list(map(of, op.flat))
             run = self._run_functions if op.op_def.schema.may_call else self._run
             known[id(op)] = [] if op.type in loops.MARKERS else run(op, inputs, scope)
-        results = [of(root) for root in roots if not isinstance(root, Op)]
-        if not self._depth:  # a weight that is itself a result has no reader to count for
-            pairs = zip([root for root in roots if not isinstance(root, Op)], results, strict=True)
-            self.work += [OpRun(root.op, (), 0, [known.weight]) for root, known in pairs if known.weight]
-        return results
+        return [of(root) for root in roots if not isinstance(root, Op)]
 
     def _run(self, op: Op, inputs: Sequence[_Abstract], scope: tuple[str, ...]) -> list[_Abstract]:
         outputs = infer(op, [each.facts for each in inputs])
@@ -133,15 +129,13 @@ class CostCounter:
         return self._captured_weights.get(op.name) if op.type in traits.INPUTS and not self._depth else None
 
     def _run_functions(self, op: Op, inputs: Sequence[_Abstract], scope: tuple[str, ...]) -> list[_Abstract]:
-        names = op.node_def.callees()
+        names, results = op.node_def.callees(), None
         if op.type in ("While", "StatelessWhile"):
             results = self._loop(op, inputs, scope)
         elif op.type in traits.CONDITIONALS:
             results = self._conditional(op, inputs, scope)
         elif op.type in traits.CALLS or names == [op.type]:
             results = self._call(op, names[0], inputs, scope)
-        else:
-            results = None
         if results is None:
             self.work.append(OpRun(op, scope, None, [each.weight for each in inputs if each.weight]))
             return list(map(_Abstract, infer(op, [each.facts for each in inputs])))

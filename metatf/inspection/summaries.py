@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
-from metatf._tables import Table, Tabular
+from metatf._tables import Rows, Table, Tabular
 from metatf.errors import TargetError, printable_lines
 from metatf.graph.program.program import DEFAULT_SIGNATURE
-from metatf.graph.targets.kinds import adapter_for
-from metatf.graph.targets.types import Target
+from metatf.graph.targets import Target, adapter_for
 from metatf.inspection.counting import CostCounter, OpRun, Weight, holds_weights
-from metatf.meta.terms.collector import rare_collections
-from metatf.meta.terms.symbol import dims_in
+from metatf.meta.terms import dims_in, rare_collections
 
 _SI_PREFIXES = ("", "k", "M", "G", "T", "P")
 
@@ -31,21 +30,15 @@ class CostRow:
     flops: int = 0
 
 
-class CostRows(Tabular, list[CostRow]):
-    """A list of rows, the most FLOPs first. It prints as a table of those that have parameters or FLOPs."""
-
-    def __init__(self, heading: str, rows: Iterable[CostRow]) -> None:
-        super().__init__(sorted(rows, key=lambda row: (-row.flops, -row.parameters, row.name)))
-        self.heading = heading
-
-    def _table(self) -> Table:
-        total = sum(row.flops for row in self) or 1
-        rows = [
-            (row.name or "(top)", row.ops, row.parameters, row.bytes, row.flops, f"{row.flops / total:.1%}")
-            for row in self
-            if row.flops or row.parameters
-        ]
-        return Table([self.heading, ">ops", ">parameters", ">bytes", ">FLOPs", ">share"], rows)
+def _cost_table(heading: str, rows: Sequence[CostRow]) -> Table:
+    """The table of the rows that have parameters or FLOPs."""
+    total = sum(row.flops for row in rows) or 1
+    cells = [
+        (row.name or "(top)", row.ops, row.parameters, row.bytes, row.flops, f"{row.flops / total:.1%}")
+        for row in rows
+        if row.flops or row.parameters
+    ]
+    return Table([heading, ">ops", ">parameters", ">bytes", ">FLOPs", ">share"], cells)
 
 
 class Summary(Tabular):
@@ -70,17 +63,17 @@ class Summary(Tabular):
             listed = ", ".join(f"{number:,} {op_type}" for op_type, number in sorted(self.uncounted.items()))
             self.notes.append(f"Cannot count the FLOPs of: {listed}.")
 
-    def by_type(self) -> CostRows:
-        """A row for each op type."""
+    def by_type(self) -> Rows[CostRow]:
+        """A row for each op type, the most FLOPs first. The list prints as a table."""
         return self._grouped("type", lambda work: work.op.type)
 
-    def by_scope(self, depth: int = 1) -> CostRows:
+    def by_scope(self, depth: int = 1) -> Rows[CostRow]:
         """A row for each name scope, `depth` levels down. A function's scopes lie within its caller's."""
         if depth < 1:
             raise TargetError(f"by_scope takes a depth of 1 or more, not {depth}.")
         return self._grouped("scope", lambda work: "/".join(work.scope[:depth]))
 
-    def _grouped(self, heading: str, name_of: Callable[[OpRun], str]) -> CostRows:
+    def _grouped(self, heading: str, name_of: Callable[[OpRun], str]) -> Rows[CostRow]:
         rows: dict[str, CostRow] = {}
         seen: set[Weight] = set()
         for work in self._work:
@@ -91,7 +84,8 @@ class Summary(Tabular):
                 row.parameters += weight.size
                 row.bytes += weight.size * weight.dtype.size
             seen.update(work.weights)
-        return CostRows(heading, rows.values())
+        ordered = sorted(rows.values(), key=lambda row: (-row.flops, -row.parameters, row.name))
+        return Rows(ordered, functools.partial(_cost_table, heading))
 
     def totals(self) -> str:
         """The last lines of the printed form."""

@@ -8,13 +8,10 @@ from collections.abc import Iterator
 
 from metatf._text import listed
 from metatf.errors import printable
-from metatf.graph.program.body import Body
-from metatf.graph.targets.kinds import bodies_of
-from metatf.graph.targets.types import Target
-from metatf.meta.terms import loops
+from metatf.graph.program import Body
+from metatf.graph.targets import Target, bodies_of
+from metatf.meta.terms import Op, loops, rare_collections
 from metatf.meta.terms.attrs import CUSTOM_GRADIENT, HISTORY, LABEL
-from metatf.meta.terms.collector import rare_collections
-from metatf.meta.terms.core import Op
 from metatf.meta.terms.node_def import TFlowMetaNodeDef
 from metatf.ops import values
 from metatf.printing.nodes import Edge, OpNode, brief, incoming_edges

@@ -7,14 +7,18 @@ from typing import TypeAlias
 
 from metatf.errors import TargetError
 from metatf.graph.program.body import Body, lookup
-from metatf.graph.targets.adapter import Adapter
-from metatf.graph.targets.kinds import adapter_for
-from metatf.graph.targets.types import Target
-from metatf.meta.terms import loops
-from metatf.meta.terms.collector import rare_collections
-from metatf.meta.terms.core import Op, Value, op_of
-from metatf.meta.terms.traversal import postorder, reachable
-from metatf.meta.terms.types import TensorLike, Term
+from metatf.graph.targets import Adapter, Target, adapter_for
+from metatf.meta.terms import (
+    Op,
+    TensorLike,
+    Term,
+    Value,
+    loops,
+    op_of,
+    postorder,
+    rare_collections,
+    reachable,
+)
 from metatf.printing.egraphs import SerializableEGraph, picture_of_egraph
 from metatf.printing.nodes import Edge, OpNode, incoming_edges
 from metatf.printing.picture import MAX_NODES, Picture, picture_of

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -10,8 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from metatf._text import truncated
-from metatf.meta.terms import loops
-from metatf.meta.terms.core import Op, op_of
+from metatf.meta.terms import Op, loops, op_of
 from metatf.ops import traits
 from metatf.ops.values import Attr
 from metatf.printing.tree import shown_type
@@ -37,6 +37,8 @@ class OpNode:
     mark: str | None = None
     edges: list[Edge] = dataclasses.field(default_factory=list)
     notes: tuple[str, ...] = ()
+    weights: list[OpNode] = dataclasses.field(default_factory=list)
+    """In a folded picture, the weights that only this op reads. They share its box."""
 
     @property
     def title(self) -> str:
@@ -46,7 +48,7 @@ class OpNode:
     def name(self) -> str:
         return self.op.name or ""
 
-    @property
+    @functools.cached_property
     def path(self) -> tuple[str, ...]:
         """The node's function, if it is in one, then its scopes, then the rest of its name."""
         return (*([f"function {self.function}"] if self.function else []), *self.name.split("/"))

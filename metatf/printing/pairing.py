@@ -7,9 +7,8 @@ import re
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 
-from metatf.graph.program.body import Body
-from metatf.meta.terms import loops
-from metatf.meta.terms.core import Op, Value, op_of
+from metatf.graph.program import Body
+from metatf.meta.terms import Op, Value, loops, op_of
 
 _EMPTY = Body(())
 

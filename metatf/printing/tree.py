@@ -10,17 +10,11 @@ from typing import Any, TextIO
 import numpy as np
 
 from metatf.errors import MetaTFError, printable
-from metatf.graph.targets.kinds import adapter_for
-from metatf.graph.targets.types import Target
-from metatf.meta.convert.conversion import metatize
-from metatf.meta.terms import loops
-from metatf.meta.terms.attrs import LABEL
-from metatf.meta.terms.collector import rare_collections
+from metatf.graph.targets import Target, adapter_for
+from metatf.meta.convert import metatize
+from metatf.meta.terms import LABEL, Term, is_var, loops, postorder, rare_collections
 from metatf.meta.terms.core import Op, Tensor, attrs_of, make_tensor, op_of
 from metatf.meta.terms.printer import attr_keyword
-from metatf.meta.terms.traversal import postorder
-from metatf.meta.terms.types import Term
-from metatf.meta.terms.variables import is_var
 
 _INDENT = "|  "
 _WIDEST_INDENT = 100

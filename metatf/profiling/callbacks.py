@@ -18,48 +18,44 @@ Tensors = tuple[tf.Tensor, ...]
 Callback = Callable[[str, Tensors, tuple[object, ...], Tensors, str | None], object]
 
 
-class _Dispatcher:
-    """The one op callback that TensorFlow knows of. It calls a thread's execution callbacks."""
-
-    def __init__(self) -> None:
-        self.internal: tuple[Callback, ...] = ()
-        """metatf's own callbacks, which `clear_execution_callbacks` leaves alone."""
-        self.added: tuple[Callback, ...] = ()
-
-    def __call__(
-        self,
-        op_type: str,
-        inputs: Tensors,
-        attrs: Sequence[object] | None,
-        outputs: Tensors | None,
-        op_name: str | None = None,
-        graph: tf.Graph | None = None,
-    ) -> Tensors | None:
-        if graph is not None:
-            return outputs  # the next callback gets this, and the last one's result replaces the op's
-        if _thread.is_in_callback:
-            return None
-        op_type = tf.compat.as_str(op_type)
-        event = op_type, tuple(inputs), _plain_attrs(op_type, attrs or ()), tuple(outputs or ()), op_name
-        _thread.is_in_callback = True
-        try:
-            for callback in (*self.internal, *self.added):
-                callback(*event)
-        finally:
-            _thread.is_in_callback = False
-        return None
-
-    def sync(self) -> None:
-        (add_op_callback if self.internal or self.added else remove_op_callback)(self)
-
-
 class _ThreadState(threading.local):
-    def __init__(self) -> None:
-        self.dispatcher = _Dispatcher()
-        self.is_in_callback = False
+    added: tuple[Callback, ...] = ()
+    internal: tuple[Callback, ...] = ()
+    """metatf's own callbacks, which `clear_execution_callbacks` leaves alone."""
+    is_in_callback = False
 
 
 _thread = _ThreadState()
+
+
+def _dispatch(
+    op_type: str,
+    inputs: Tensors,
+    attrs: Sequence[object] | None,
+    outputs: Tensors | None,
+    op_name: str | None = None,
+    graph: tf.Graph | None = None,
+) -> Tensors | None:
+    """The one op callback that TensorFlow knows of. It calls this thread's execution callbacks."""
+    if graph is not None:
+        return outputs  # the next callback gets this, and the last one's result replaces the op's
+    if _thread.is_in_callback:
+        return None
+    op_type = tf.compat.as_str(op_type)
+    event = op_type, tuple(inputs), _plain_attrs(op_type, attrs or ()), tuple(outputs or ()), op_name
+    _thread.is_in_callback = True
+    try:
+        for callback in (*_thread.internal, *_thread.added):
+            callback(*event)
+    finally:
+        _thread.is_in_callback = False
+    return None
+
+
+def _install(added: Iterable[Callback], internal: Iterable[Callback]) -> None:
+    """Set this thread's callbacks. TensorFlow calls `_dispatch` only while there are some, as it is slow."""
+    _thread.added, _thread.internal = tuple(added), tuple(internal)
+    (add_op_callback if _thread.added or _thread.internal else remove_op_callback)(_dispatch)
 
 
 def _plain_attrs(op_type: str, attrs: Sequence[object]) -> tuple[object, ...]:
@@ -98,10 +94,7 @@ def add_execution_callback(callback: Callback) -> None:
     """
     if not callable(callback):
         raise TargetError(f"An execution callback is a function, not a {type(callback).__name__}.")
-    dispatcher = _thread.dispatcher
-    if callback not in dispatcher.added:
-        dispatcher.added += (callback,)
-    dispatcher.sync()
+    _install(_thread.added if callback in _thread.added else (*_thread.added, callback), _thread.internal)
 
 
 def remove_execution_callback(callback: Callback) -> None:
@@ -110,40 +103,33 @@ def remove_execution_callback(callback: Callback) -> None:
     Raises:
         TargetError: if this thread has not added it.
     """
-    dispatcher = _thread.dispatcher
-    if callback not in dispatcher.added:
+    if callback not in _thread.added:
         raise TargetError(f"{callback!r} is not one of this thread's execution callbacks.")
-    dispatcher.added = tuple(other for other in dispatcher.added if other != callback)
-    dispatcher.sync()
+    _install([other for other in _thread.added if other != callback], _thread.internal)
 
 
 def clear_execution_callbacks() -> None:
     """Remove this thread's execution callbacks. Those of other libraries, and an open `record`, stay."""
-    _thread.dispatcher.added = ()
-    _thread.dispatcher.sync()
+    _install((), _thread.internal)
 
 
 @contextlib.contextmanager
 def execution_callback(callback: Callback) -> Iterator[None]:
     """A context in which `callback` is an execution callback. One that already was stays afterwards."""
-    dispatcher = _thread.dispatcher
-    is_new = callback not in dispatcher.added
+    is_new = callback not in _thread.added
     add_execution_callback(callback)
     try:
         yield
     finally:
-        if is_new and callback in dispatcher.added:
+        if is_new and callback in _thread.added:
             remove_execution_callback(callback)
 
 
 @contextlib.contextmanager
 def internal_callback(callback: Callback) -> Iterator[None]:
     """As `execution_callback`, for metatf's own callbacks: they fire first, and a user cannot remove them."""
-    dispatcher = _thread.dispatcher
-    dispatcher.internal += (callback,)
-    dispatcher.sync()
+    _install(_thread.added, [*_thread.internal, callback])
     try:
         yield
     finally:
-        dispatcher.internal = tuple(other for other in dispatcher.internal if other is not callback)
-        dispatcher.sync()
+        _install(_thread.added, [other for other in _thread.internal if other is not callback])

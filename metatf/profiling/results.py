@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -11,7 +12,7 @@ from typing import TypeVar
 
 from tensorflow.tsl.profiler.protobuf.xplane_pb2 import XSpace
 
-from metatf._tables import Table, Tabular
+from metatf._tables import Rows, Table, Tabular
 from metatf.errors import TargetError
 from metatf.profiling import exports
 from metatf.profiling.attribution import Attribution
@@ -57,40 +58,25 @@ class TimeChange:
 _Line = TypeVar("_Line", TimeRow, TimeChange)
 
 
-class TimeRows(Tabular, list[TimeRow]):
-    """A list of rows, slowest first, that prints as a table."""
+def _time_table(heading: str, rows: Sequence[TimeRow]) -> Table:
+    types = ["type"] if heading == "node" else []
 
-    def __init__(self, heading: str, rows: Sequence[TimeRow], notes: Sequence[str] = ()) -> None:
-        super().__init__(sorted(rows, key=lambda row: (-row.time_us, row.name)))
-        self._heading, self._notes = heading, notes
+    def cells(row: TimeRow) -> list[str]:
+        figures = _calls(row.calls), f"{row.time_us:,.1f}", f"{row.share:.1%}"
+        return [row.name, *(getattr(row, key, "") for key in types), *figures]
 
-    def _table(self) -> Table:
-        types = ["type"] if self._heading == "node" else []
-
-        def cells(row: TimeRow) -> list[str]:
-            figures = _calls(row.calls), f"{row.time_us:,.1f}", f"{row.share:.1%}"
-            return [row.name, *(getattr(row, key, "") for key in types), *figures]
-
-        headings = [self._heading, *types, ">calls", ">time_us", ">share"]
-        bars = [[row.time_us] for row in self]
-        return Table(headings, list(map(cells, self)), cells(_total(TimeRow, self)), self._notes, bars)
+    headings, bars = [heading, *types, ">calls", ">time_us", ">share"], [[row.time_us] for row in rows]
+    return Table(headings, list(map(cells, rows)), cells(_total(TimeRow, rows)), bars=bars)
 
 
-class ProfileComparison(Tabular, list[TimeChange]):
-    """A list of changes, the largest first, that prints as a table."""
+def _change_table(note: str, changes: Sequence[TimeChange]) -> Table:
+    def cells(change: TimeChange) -> list[str]:
+        times = f"{change.before_us:,.1f}", f"{change.after_us:,.1f}", f"{change.change_us:+,.1f}"
+        return [change.name, f"{_calls(change.calls_before)} -> {_calls(change.calls_after)}", *times]
 
-    def __init__(self, changes: Sequence[TimeChange], notes: Sequence[str]) -> None:
-        super().__init__(sorted(changes, key=lambda change: (-abs(change.change_us), change.name)))
-        self._notes = notes
-
-    def _table(self) -> Table:
-        def cells(change: TimeChange) -> list[str]:
-            times = f"{change.before_us:,.1f}", f"{change.after_us:,.1f}", f"{change.change_us:+,.1f}"
-            return [change.name, f"{_calls(change.calls_before)} -> {_calls(change.calls_after)}", *times]
-
-        headings = ["type", ">calls", ">before_us", ">after_us", ">change_us"]
-        bars = [[change.before_us, change.after_us] for change in self]
-        return Table(headings, list(map(cells, self)), cells(_total(TimeChange, self)), self._notes, bars)
+    headings = ["type", ">calls", ">before_us", ">after_us", ">change_us"]
+    bars = [[change.before_us, change.after_us] for change in changes]
+    return Table(headings, list(map(cells, changes)), cells(_total(TimeChange, changes)), [note], bars)
 
 
 def _total(kind: type[_Line], lines: Sequence[_Line]) -> _Line:
@@ -106,7 +92,7 @@ def _calls(count: float) -> str:
 class Profile(Tabular):
     """What `profile` measured. It prints as the table of `by_type`, with bars in a notebook.
 
-    Every view shares out the same time, so the shares of each add up to 1.
+    Each view is a list of rows, slowest first, that prints as a table. The shares of each add up to 1.
 
     Attributes:
         runs: How many runs were timed.
@@ -115,30 +101,24 @@ class Profile(Tabular):
         notes: Sentences on what was generated, left out or not found.
     """
 
-    def __init__(
-        self,
-        space: XSpace,
-        kernels: exports.Kernels,
-        runs: int,
-        notes: Sequence[str] = (),
-    ) -> None:
+    def __init__(self, space: XSpace, kernels: exports.Kernels, runs: int, notes: list[str]) -> None:
         self.runs = runs
-        self.notes = list(notes)
+        self.notes = notes
         self._space, self._kernels = space, kernels
         self._time = sum(kernel.own_time for kernel, _ in kernels)
         self.time_us = self._time / runs / _PICOSECONDS_PER_US
         self.wall_us = wall_time(space) / runs / _PICOSECONDS_PER_US
         exports.relabel(space, kernels)
 
-    def by_type(self) -> TimeRows:
+    def by_type(self) -> Rows[TimeRow]:
         """A row for each op type or label. A fused kernel lists its parts: `MatMul+BiasAdd+Relu`."""
-        return TimeRows("type", self._rows(TimeRow, lambda attribution: (attribution.type,)))
+        return self._rows("type", TimeRow, lambda attribution: (attribution.type,))
 
-    def by_node(self) -> TimeRows:
+    def by_node(self) -> Rows[TimeRow]:
         """A row for each node, with its `type`. A fused kernel has the name of its last op."""
-        return TimeRows("node", self._rows(NodeRow, lambda attribution: (attribution.node, attribution.type)))
+        return self._rows("node", NodeRow, lambda attribution: (attribution.node, attribution.type))
 
-    def by_scope(self, depth: int = 1) -> TimeRows:
+    def by_scope(self, depth: int = 1) -> Rows[TimeRow]:
         """A row for each name scope, `depth` levels down. Ops outside any are under `(top level)`."""
         if not isinstance(depth, int) or depth < 1:
             raise TargetError(f"A scope's depth is a whole number from 1 up, not {depth!r}.")
@@ -146,10 +126,10 @@ class Profile(Tabular):
         def scope(attribution: Attribution) -> tuple[str]:
             return ("/".join(attribution.path.split("/")[:-1][:depth]) or TOP_LEVEL,)
 
-        return TimeRows("scope", self._rows(TimeRow, scope))
+        return self._rows("scope", TimeRow, scope)
 
-    def compare(self, other: Profile) -> ProfileComparison:
-        """Each type's calls and time in this profile (before) and in `other` (after)."""
+    def compare(self, other: Profile) -> Rows[TimeChange]:
+        """Each type's calls and time in this profile (before) and in `other`, the largest change first."""
         if not isinstance(other, Profile):
             raise TargetError(f"A profile is compared with another, not with a {type(other).__name__}.")
         before, after = ({row.name: row for row in each.by_type()} for each in (self, other))
@@ -158,9 +138,9 @@ class Profile(Tabular):
         for name in before | after:
             old, new = before.get(name, absent), after.get(name, absent)
             changes.append(TimeChange(name, old.calls, new.calls, old.time_us, new.time_us))
-        return ProfileComparison(
-            changes, [f"A run took {self.wall_us:,.1f} us before, {other.wall_us:,.1f} after."]
-        )
+        changes.sort(key=lambda change: (-abs(change.change_us), change.name))
+        note = f"A run took {self.wall_us:,.1f} us before, {other.wall_us:,.1f} after."
+        return Rows(changes, functools.partial(_change_table, note))
 
     def save(self, logdir: str | os.PathLike[str]) -> Path:
         """Add a run with these labels to a TensorBoard log folder, and return its `.xplane.pb` file.
@@ -179,8 +159,8 @@ class Profile(Tabular):
         return exports.save_chrome_trace(self._space, self._kernels, Path(path))
 
     def _rows(
-        self, kind: Callable[..., TimeRow], key_of: Callable[[Attribution], tuple[str, ...]]
-    ) -> list[TimeRow]:
+        self, heading: str, kind: Callable[..., TimeRow], key_of: Callable[[Attribution], tuple[str, ...]]
+    ) -> Rows[TimeRow]:
         calls: Counter[tuple[str, ...]] = Counter()
         times: Counter[tuple[str, ...]] = Counter()
         for kernel, attribution in self._kernels:
@@ -192,8 +172,9 @@ class Profile(Tabular):
             count = calls[key] / self.runs if calls[key] % self.runs else calls[key] // self.runs
             share = time / self._time if self._time else 0.0
             rows.append(kind(key[0], count, time / self.runs / _PICOSECONDS_PER_US, share, *key[1:]))
-        return rows
+        rows.sort(key=lambda row: (-row.time_us, row.name))
+        return Rows(rows, functools.partial(_time_table, heading))
 
     def _table(self) -> Table:
         summary = f"Per run, the mean of {self.runs}. A run took {self.wall_us:,.1f} us from start to end."
-        return TimeRows("type", self.by_type(), [summary, *self.notes])._table()
+        return dataclasses.replace(self.by_type()._table(), notes=[summary, *self.notes])
