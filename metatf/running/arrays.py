@@ -68,19 +68,12 @@ def sorted_by_key(keys: np.ndarray, values: np.ndarray) -> Contents:
     return keys[order], values[order]
 
 
-def named_leaves(nest: object) -> list[tuple[str, tf.Tensor]]:
+def named_leaves(nest: object, name: str = "output") -> list[tuple[str, tf.Tensor]]:
     """The parts of a result, named for their place in it: `output`, `output[0]`, `output['loss']`."""
-    found = []
-    pending = [("output", nest)]
-    while pending:
-        name, item = pending.pop()
-        if isinstance(item, Mapping):
-            pending += [(f"{name}[{key!r}]", item[key]) for key in sorted(item, reverse=True)]
-            continue
-        expands = not isinstance(item, tf.Variable)
-        parts = item if isinstance(item, list | tuple) else tf.nest.flatten(item, expand_composites=expands)
-        if len(parts) == 1 and parts[0] is item:
-            found.append((name, item))
-        else:
-            pending += reversed([(f"{name}[{index}]", part) for index, part in enumerate(parts)])
-    return found
+    if isinstance(nest, Mapping):
+        return [leaf for key in sorted(nest) for leaf in named_leaves(nest[key], f"{name}[{key!r}]")]
+    expands = not isinstance(nest, tf.Variable)
+    parts = nest if isinstance(nest, list | tuple) else tf.nest.flatten(nest, expand_composites=expands)
+    if len(parts) == 1 and parts[0] is nest:
+        return [(name, nest)]
+    return [leaf for index, part in enumerate(parts) for leaf in named_leaves(part, f"{name}[{index}]")]

@@ -9,10 +9,9 @@ from typing import NamedTuple, cast
 import numpy as np
 import tensorflow as tf
 
-from metatf.graph.program.body import Body
+from metatf.graph.program import Body
 from metatf.graph.program.dataflow import producers
-from metatf.meta.terms.core import Op, Tensor
-from metatf.meta.terms.traversal import behind_identities, postorder, reachable
+from metatf.meta.terms import Op, Tensor, behind_identities, postorder, reachable
 from metatf.ops import traits
 from metatf.ops.facts import Facts
 from metatf.ops.families import (
@@ -65,16 +64,12 @@ def allocating(body: Body) -> list[Op]:
         allocation = _allocation(op) if reads_values else None
         is_sized = allocation is not None and any(id(t.op) in from_values for t in allocation.values)
         # An update of a large table by a few of its rows has the table's size, whatever the values.
-        follows = follows and not all(map(_has_a_fixed_size, op.outputs))
+        follows = follows and any(t.shape.dims is None or None in t.shape.dims for t in op.outputs)
         if is_sized or follows:
             sized_by_values.add(id(op))
         if is_sized or (follows and _outer_product(op) is not None):
             found.append(op)
     return found
-
-
-def _has_a_fixed_size(tensor: Tensor) -> bool:
-    return tensor.shape.dims is not None and None not in tensor.shape.dims
 
 
 def allocation_of(op: Op) -> Allocation:

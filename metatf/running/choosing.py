@@ -12,15 +12,13 @@ import tensorflow as tf
 from metatf import _tf
 from metatf._text import listed
 from metatf.errors import TargetError
-from metatf.graph.program.body import Body
-from metatf.graph.targets.adapter import Adapter
-from metatf.graph.targets.kinds import adapter_for, meta_graph_of
+from metatf.graph import TFlowMetaGraph
+from metatf.graph.program import Body
+from metatf.graph.targets import Adapter, Target, adapter_for
+from metatf.graph.targets.kinds import meta_graph_of
 from metatf.graph.targets.live_functions import LiveLibrary
-from metatf.graph.targets.meta_graph import TFlowMetaGraph
-from metatf.graph.targets.types import Target
-from metatf.meta.convert.conversion import metatize
-from metatf.meta.terms.core import Op, Tensor
-from metatf.meta.terms.traversal import postorder
+from metatf.meta.convert import metatize
+from metatf.meta.terms import Op, Tensor, postorder
 from metatf.ops import traits
 from metatf.running.arrays import Argument, named_leaves
 from metatf.running.containment import contained

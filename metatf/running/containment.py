@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
@@ -10,23 +11,21 @@ import numpy as np
 import tensorflow as tf
 
 from metatf import _tf
-from metatf.graph.program.body import Body, identity, map_ops, tidied
-from metatf.graph.targets.adapter import Adapter
-from metatf.graph.targets.kinds import adapter_for, map_bodies
-from metatf.meta.convert.writing import Names
+from metatf.graph.program import Body, identity, map_ops, tidied
+from metatf.graph.targets import Adapter, adapter_for, map_bodies
+from metatf.meta import mt
+from metatf.meta.convert import Names
 from metatf.meta.facts import dims_of
-from metatf.meta.notation.operator import token_for
-from metatf.meta.terms.attrs import Attrs
-from metatf.meta.terms.collector import rare_collections
-from metatf.meta.terms.core import Op, Tensor, make_op
-from metatf.meta.terms.dtypes import typed_op
-from metatf.meta.terms.node_def import make_node_def
-from metatf.meta.terms.symbol import TFlowMetaOpDef
-from metatf.meta.terms.traversal import behind_identities
-from metatf.meta.terms.types import Attr, Input
+from metatf.meta.terms import (
+    Op,
+    Tensor,
+    behind_identities,
+    make_op,
+    op_of,
+    rare_collections,
+)
 from metatf.ops import traits
 from metatf.ops.families import UNDECIDED
-from metatf.ops.values import AttrList
 from metatf.running import bounds, effects, python_calls, resources
 from metatf.running.arrays import as_array, has_value
 from metatf.running.control_flow import called_functions
@@ -65,14 +64,12 @@ class _Containment:
         self._handles = {(use.function, use.op.name): use.handle for use in uses}
         self._makes_iterators = any(op.type.startswith(resources.OWN_RESOURCES) for op in ops)
         self._in_datasets = called_functions([op for op in ops if _is_a_pipeline(op)], functions)
-        self._repeated = {
-            name for body in bodies if sandbox.bounds for name in bounds.repeated_functions(body, functions)
-        }
-        watched = {body.function for body in bodies if self._needs_bounds(body)}
+        bounded = bodies if sandbox.bounds else []
+        self._repeated = {name for body in bounded for name in bounds.repeated_functions(body, functions)}
+        watched = {body.function for body in bounded if self._needs_bounds(body)}
         # XLA cannot compile a call of the sandbox, so what it compiles cannot be watched.
-        compiled = called_functions(
-            [op for op in ops if watched and op.node_def.attr.get(_COMPILED)], functions
-        )
+        compiled_calls = [op for op in ops if watched and op.node_def.attr.get(_COMPILED)]
+        compiled = called_functions(compiled_calls, functions)
         self._watched = set() if watched and any(map(_is_compiled, adapter.traces())) else watched - compiled
         sandbox.is_blind |= self._watched != watched
         sandbox.watches |= bool(self._watched)
@@ -104,8 +101,6 @@ class _Containment:
         return tidied(body, new)
 
     def _needs_bounds(self, body: Body) -> bool:
-        if not self._sandbox.bounds:
-            return False
         repeats = body.function in self._repeated or "LoopCond" in body.types
         return repeats or bool(bounds.allocating(body))
 
@@ -154,26 +149,22 @@ class _Containment:
             where = [repr(parts.pop(key).tolist()).removeprefix("b") for key in _DESTINATIONS if key in parts]
             return sandbox.record(" ".join([kind, *where]), parts | fixed, subject, list(specs)) or None
 
-        attrs = {
-            "token": sandbox.token_for(record, kind, specs),
-            "Tout": AttrList(t.dtype for t in op.outputs),
-        }
-        new = _op("PyFunc", op.name, attrs, tuple(operands.values()))
-        return make_op(new.op_def, new.node_def, new.flat, op.control_inputs, shapes=op.shapes)
+        token = sandbox.token_for(record, kind, specs)
+        new = _python_call(token, list(operands.values()), [t.dtype for t in op.outputs])
+        node_def = new.node_def.replace(name=op.name)
+        return make_op(new.op_def, node_def, new.flat, op.control_inputs, shapes=op.shapes)
 
     def _size_check(self, op: Op) -> Op:
         allocation, sandbox = bounds.allocation_of(op), self._sandbox
 
         def check(*values: np.ndarray) -> None:
             # On invalid values there is no size to check, and the op itself will raise.
-            with np.errstate(all="ignore"):
-                try:
-                    elements = allocation.elements(*(np.asarray(value, np.float64) for value in values))
-                except UNDECIDED:
-                    return
-            sandbox.use(0, float(elements))
+            with np.errstate(all="ignore"), contextlib.suppress(*UNDECIDED):
+                elements = allocation.elements(*(np.asarray(value, np.float64) for value in values))
+                sandbox.use(0, float(elements))
 
-        return self._check(check, [*allocation.values, *(_measure("Shape", t) for t in allocation.shapes)])
+        shapes = [mt.Shape(tensor, out_type=tf.int64) for tensor in allocation.shapes]
+        return _python_call(sandbox.token_for(check), [*allocation.values, *shapes])
 
     def _step_counter(self, variables: Sequence[Tensor]) -> Op:
         """An op that counts one step of a loop, and watches those of its variables that can grow."""
@@ -183,14 +174,8 @@ class _Containment:
         sandbox = self._sandbox
         # In a version 1 loop, an op runs in each step only if it has an operand from the loop.
         operands = growing or [t for t in variables if has_value(t.dtype)][:1]
-        return self._check(
-            lambda *sizes: sandbox.use(1, sum(map(int, sizes)), are_kept=True),
-            [_measure("Size", t) for t in operands],
-        )
-
-    def _check(self, callback: Callable[..., None], operands: Sequence[Tensor]) -> Op:
-        attrs = {"token": self._sandbox.token_for(callback), "Tout": AttrList()}
-        return _op("PyFunc", None, attrs, tuple(operands))
+        token = sandbox.token_for(lambda *sizes: sandbox.use(1, sum(map(int, sizes)), are_kept=True))
+        return _python_call(token, [mt.Size(tensor, out_type=tf.int64) for tensor in operands])
 
 
 def _reads_or_writes(op: Op) -> bool:
@@ -232,14 +217,8 @@ def _operands(op: Op) -> tuple[dict[str, Tensor], dict[str, np.ndarray]]:
     return tensors, fixed
 
 
-def _op(op_type: str, name: str | None, attrs: Mapping[str, Attr], operand: Input) -> Op:
-    attr = Attrs(TFlowMetaOpDef(op_type), dict(attrs))
-    node_def = make_node_def(op_type, name, attr, "", token_for(attr.schema))
-    return typed_op(attr.op_def, node_def, (operand,), ())
-
-
-def _measure(op_type: str, tensor: Tensor) -> Tensor:
-    return _op(op_type, None, {"out_type": tf.int64}, tensor).outputs[0]
+def _python_call(token: str, operands: list[Tensor], dtypes: Sequence[tf.DType] = ()) -> Op:
+    return op_of(tf.nest.flatten(mt.PyFunc(operands, token=token, Tout=dtypes))[0])
 
 
 def _after(op: Op, check: Op) -> Op:

@@ -6,11 +6,9 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import cast
 
-from metatf.graph.program.body import Body
+from metatf.graph.program import Body
 from metatf.graph.program.calls import CALLERS, functions_of
-from metatf.meta.terms.core import Op, Tensor, op_of
-from metatf.meta.terms.dtypes import constant_value
-from metatf.meta.terms.traversal import behind_identities, reachable
+from metatf.meta.terms import Op, Tensor, behind_identities, constant_value, op_of, reachable
 from metatf.ops.families import SUMS
 
 Functions = Mapping[str | None, Body]

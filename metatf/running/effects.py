@@ -11,9 +11,8 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from metatf._text import listed
 from metatf.errors import EffectError
-from metatf.meta.terms.core import Op
-from metatf.meta.terms.symbol import TFlowMetaOpDef
-from metatf.meta.terms.types import Attr
+from metatf.meta import TFlowMetaOpDef
+from metatf.meta.terms import Attr, Op
 from metatf.ops import traits
 
 AttrReader = Callable[[str], Attr]

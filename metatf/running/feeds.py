@@ -13,14 +13,11 @@ from tensorflow.core.framework.function_pb2 import FunctionDef
 from metatf import _tf
 from metatf._text import listed
 from metatf.errors import TargetError
+from metatf.meta.convert import Names, definitions, metatize
 from metatf.meta.convert.building import is_external
-from metatf.meta.convert.conversion import metatize
 from metatf.meta.convert.function_defs import read_function
-from metatf.meta.convert.functions import definitions, definitions_for
-from metatf.meta.convert.writing import Names
-from metatf.meta.terms.core import Op, Tensor, Value, make_tensor, op_of
-from metatf.meta.terms.keys import Identity, identity_of
-from metatf.meta.terms.traversal import postorder
+from metatf.meta.convert.functions import definitions_for
+from metatf.meta.terms import Identity, Op, Tensor, Value, identity_of, make_tensor, op_of, postorder
 from metatf.ops.library import suggestion
 from metatf.running.arrays import Argument, has_value
 from metatf.running.notes import Notes
@@ -55,17 +52,6 @@ class FeedPlan:
         ops = postorder(self.outputs)
         library = definitions_for(ops, {})
         return ops + called_ops(library, library)
-
-    def by_entry(self) -> dict[str, FeedPlan]:
-        """A plan of its own for each entry, by the entry's name."""
-        return {
-            entry.name: FeedPlan(
-                [entry],
-                {name: self.specs[name] for name in entry.inputs},
-                {name: value for name, value in self.given.items() if name in entry.inputs},
-            )
-            for entry in self.entries
-        }
 
 
 def called_ops(library: Mapping[str, FunctionDef], names: Iterable[str]) -> list[Op]:
@@ -108,11 +94,10 @@ def plan_feeds(
     Unless `is_strict`, a feed may be for an input that the graph does not have. `takes_one` keeps one
     signature of those whose inputs are all fed.
     """
-    by_name = {op.name: op for op in ops if isinstance(op.name, str)}
     fed = {
         identity_of(tensor): (tensor, value)
         for key, value in feeds_in(args).items()
-        for tensor in _resolve(key, entries, ops, by_name, is_strict)
+        for tensor in _resolve(key, entries, ops, is_strict)
     }
     entries = _chosen(entries, fed.keys(), notes, takes_one)
     refuse_unknown_ops(value for entry in entries for value in entry.outputs.values())
@@ -123,10 +108,8 @@ def plan_feeds(
         for wanted, tensor in _inputs(entry, [tensor for tensor, _ in fed.values()]):
             if identity_of(tensor) not in name_of:
                 is_taken = wanted in names.taken and entry.name
-                name = name_of[identity_of(tensor)] = names.claim(
-                    f"{entry.name}/{wanted}" if is_taken else wanted
-                )
-                specs[name] = _spec(name, tensor)
+                name = names.claim(f"{entry.name}/{wanted}" if is_taken else wanted)
+                name_of[identity_of(tensor)], specs[name] = name, _spec(name, tensor)
             inputs[name_of[identity_of(tensor)]] = tensor
         keys = {key: name_of[identity_of(tensor)] for key, tensor in entry.inputs.items()}
         completed.append(dataclasses.replace(entry, inputs=inputs, keys=keys))
@@ -168,13 +151,7 @@ def _spec(name: str, tensor: Tensor) -> tf.TensorSpec:
     return tf.TensorSpec(tensor.shape.dims, tensor.dtype.base_dtype)
 
 
-def _resolve(
-    key: FeedKey,
-    entries: Sequence[Entry],
-    ops: Sequence[Op],
-    by_name: Mapping[str, Op],
-    is_strict: bool,
-) -> list[Tensor]:
+def _resolve(key: FeedKey, entries: Sequence[Entry], ops: Sequence[Op], is_strict: bool) -> list[Tensor]:
     """The tensors that one key of a feed dict stands for. A tensor of another graph goes by its name."""
     if isinstance(key, _tf.SymbolicTensor | tf.Operation | Tensor | Op):
         term = metatize(key)
@@ -182,15 +159,13 @@ def _resolve(
             return [term if type(term) is Tensor else make_tensor(term, 0)]
         key = term.name
     key = str(key)
-    keyed = [t for e in entries for name, t in e.inputs.items() if key in (name, f"{e.name}/{name}")]
+    if keyed := [t for e in entries for name, t in e.inputs.items() if key in (name, f"{e.name}/{name}")]:
+        return keyed
     node, _, index = key.partition(":")
-    if not keyed and (node not in by_name or not (index or "0").isdigit()):
-        if not is_strict:
-            return []
-        inputs = [
-            *(name for e in entries for name in e.inputs),
-            *(n for n, op in by_name.items() if op.type == "Placeholder"),
-        ]
+    named = [op.output(int(index or 0)) for op in ops if op.name == node and (index or "0").isdigit()]
+    if is_strict and not named:
+        inputs = [name for entry in entries for name in entry.inputs]
+        inputs += [op.name for op in ops if op.type == "Placeholder" and op.name]
         hint = suggestion(key, inputs) or f" The inputs are: {listed(inputs) or 'none'}."
         raise TargetError(f"There is no input {key!r} to feed.{hint}")
-    return keyed or [by_name[node].output(int(index or 0))]
+    return named[-1:]

@@ -8,12 +8,12 @@ import numpy as np
 import tensorflow as tf
 
 from metatf._tf import ConcreteFunction
-from metatf.graph.program.body import Body, map_ops, tidied
+from metatf.graph.program import Body, map_ops, tidied
 from metatf.graph.program.calls import CALLERS
 from metatf.graph.program.dataflow import producers
-from metatf.graph.targets.kinds import bodies_of, map_bodies
+from metatf.graph.targets import bodies_of, map_bodies
 from metatf.meta import mt
-from metatf.meta.terms.core import Op, Tensor, make_op
+from metatf.meta.terms import Op, Tensor, make_op
 from metatf.running.control_flow import Functions, Loop, called_functions, is_loop
 
 _STATELESS = {

@@ -11,29 +11,23 @@ import tensorflow as tf
 
 from metatf import _tf
 from metatf.errors import TargetError
-from metatf.graph.targets.kinds import bodies_of
+from metatf.graph.targets import bodies_of
 from metatf.graph.targets.live_state import handle_of
-from metatf.meta.convert.writing import Names
-from metatf.meta.terms.core import Op
+from metatf.meta.convert import Names
+from metatf.meta.terms import Op
 from metatf.running import arrays, resources
 from metatf.running.arrays import Argument, Arrays, Gradients, as_array
 from metatf.running.containment import contained
 from metatf.running.effects import changes_state, refuse, unwatched_effects
 from metatf.running.runner import Feeds, Run, Runner, reported
 from metatf.running.sandbox import Sandbox
+from metatf.running.sizes import Specs
 
 
 class EagerRunner(Runner):
     """Runs something that is called with eager tensors."""
 
-    def __init__(
-        self,
-        inputs: Mapping[str, tf.TensorSpec],
-        given: Feeds,
-        ops: list[Op],
-        optimize: bool,
-        sandbox: Sandbox,
-    ) -> None:
+    def __init__(self, inputs: Specs, given: Feeds, ops: list[Op], optimize: bool, sandbox: Sandbox) -> None:
         if not tf.executing_eagerly():
             raise TargetError("A function can only be run in eager mode. Leave the graph's context first.")
         super().__init__(inputs, given, ops, sandbox)
@@ -105,9 +99,8 @@ class EagerRunner(Runner):
         if not only_written and any(op.type == "LookupTableFindV2" for op in self.ops):
             for op, handle, _ in self._resource_uses():
                 if op.type == "LookupTableFindV2" and handle is not None:
-                    tables[id(handle)] = resources.LiveTable(
-                        handle, *map(op.node_def.attr.get, ("Tin", "Tout"))
-                    )
+                    attr = op.node_def.attr
+                    tables[id(handle)] = resources.LiveTable(handle, attr["Tin"], attr["Tout"])
         return list(tables.values())
 
     def close(self) -> None:
@@ -186,9 +179,8 @@ class FunctionRunner(EagerRunner):
         passed = [leaf for leaf in tf.nest.flatten(args) if isinstance(leaf, tf.Variable)]
         self._variables = self._named(concrete, passed)
         for name, variable in self._variables.items():
-            self.origins[name] = id(
-                variable.handle if type(variable) is resources.UnlistedVariable else variable
-            )
+            is_unlisted = isinstance(variable, resources.UnlistedVariable)
+            self.origins[name] = id(variable.handle if is_unlisted else variable)
         self.homes = dict.fromkeys(self._variables)
         takes_keywords = bool(graph.structured_input_signature and graph.structured_input_signature[1])
         if not takes_keywords:

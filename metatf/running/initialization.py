@@ -6,10 +6,9 @@ import dataclasses
 from collections.abc import Sequence
 
 from metatf.errors import LoadError, TargetError
+from metatf.graph import TFlowMetaGraph
 from metatf.graph.program.state import Readable
-from metatf.graph.targets.meta_graph import TFlowMetaGraph
-from metatf.meta.terms.core import Op, Value, op_of
-from metatf.meta.terms.traversal import behind_identities, postorder
+from metatf.meta.terms import Op, Value, behind_identities, op_of, postorder
 from metatf.running.effects import reaches_outside
 from metatf.running.notes import Notes
 from metatf.running.outputs import OpFinder

@@ -20,12 +20,10 @@ from tensorflow.core.protobuf.saved_object_graph_pb2 import SavedObjectGraph
 
 from metatf import _tf
 from metatf.errors import RewriteWarning, SaveError, SetupError, TargetError
+from metatf.graph import TFlowMetaGraph, save
 from metatf.graph.files.loading import folder_as_loaded
-from metatf.graph.files.saving import save
-from metatf.graph.targets.meta_graph import TFlowMetaGraph
 from metatf.graph.targets.saved_model.objects import function_names
-from metatf.meta.terms.core import Op
-from metatf.meta.terms.keys import identity_of
+from metatf.meta.terms import Op, identity_of
 from metatf.running.arrays import Argument, has_value
 from metatf.running.choosing import needed_ops, plan_for_graph, runner_for
 from metatf.running.containment import contained
@@ -40,6 +38,7 @@ from metatf.running.runner import Feeds, Runner, loading, reported
 from metatf.running.sandbox import Sandbox
 from metatf.running.session_builders import CopyBuilder, SessionBuilder, large_constants, variables_among
 from metatf.running.sessions import SessionRunner
+from metatf.running.sizes import Specs
 
 _LARGE_BYTES = 2**24
 
@@ -108,22 +107,17 @@ class Loader(abc.ABC):
 
     def runners(self, args: Sequence[Argument], is_strict: bool) -> dict[str, Runner]:
         """A runner for each signature: on the feeds if they cover its inputs, else on generated ones."""
-        plans = plan_for_graph(self.stored, (), Notes(), None, is_strict=False).by_entry()
-        plans |= plan_for_graph(self.stored, args, Notes(), None, is_strict=is_strict).by_entry()
-        return {key: self._with_copies(plan) for key, plan in plans.items()}
+        fed = [e.name for e in plan_for_graph(self.stored, args, Notes(), None, is_strict=is_strict).entries]
+        return {key: self.runner(args if key in fed else (), key) for key in own_signatures(self.stored)}
 
     def runner(
         self, args: Sequence[Argument], signature: str, is_strict: bool = False, like: Runner | None = None
     ) -> Runner:
         """A runner for one signature, which may be `ANY_ONE`."""
         plan = plan_for_graph(self.stored, args, notes := Notes(), signature, is_strict=is_strict, like=like)
-        runner = self._with_copies(plan)
+        runner = self._runner(plan)
         runner.notes.include(notes)
-        return runner
-
-    def _with_copies(self, plan: FeedPlan) -> Runner:
-        runner, (entry,) = self._runner(plan), plan.entries
-        runner.copy_with = functools.partial(runner_for, self.stored, signature=entry.name)
+        runner.copy_with = functools.partial(runner_for, self.stored, signature=plan.entries[0].name)
         return runner
 
     def functions(self) -> dict[str, SavedFunction]:
@@ -256,9 +250,7 @@ def _argument_specs(objects: SavedObjectGraph, name: str) -> dict[str, tf.TypeSp
 
 
 class _LoadedRunner(EagerRunner):
-    def __init__(
-        self, loader: _PythonLoader, inputs: Mapping[str, tf.TensorSpec], given: Feeds, ops: list[Op]
-    ) -> None:
+    def __init__(self, loader: _PythonLoader, inputs: Specs, given: Feeds, ops: list[Op]) -> None:
         super().__init__(inputs, given, ops, loader.optimize, loader.folder.sandbox)
         self._loader = loader
 

@@ -9,14 +9,12 @@ import tensorflow as tf
 
 from metatf._text import listed
 from metatf.errors import TargetError
+from metatf.graph import TFlowMetaGraph
+from metatf.graph.program import Signature
 from metatf.graph.program.body import sinks
-from metatf.graph.program.program import Signature
-from metatf.graph.targets.meta_graph import TFlowMetaGraph
+from metatf.meta import TFlowMetaOpDef
 from metatf.meta.convert import functions
-from metatf.meta.terms import loops
-from metatf.meta.terms.core import Op, Tensor, Value, op_of
-from metatf.meta.terms.symbol import TFlowMetaOpDef
-from metatf.meta.terms.traversal import postorder
+from metatf.meta.terms import Op, Tensor, Value, loops, op_of, postorder
 from metatf.ops import traits
 from metatf.running.arrays import has_value
 from metatf.running.effects import AttrReader, changes_state, reaches_outside, reads_data, string_attrs
@@ -54,11 +52,8 @@ class OpFinder:
     def _own(self, op: Op) -> str | None:
         """The same for one op, without what it depends on."""
         callees = op.node_def.callees()
-        if (
-            op.type not in loops.MARKERS
-            and op.type not in callees
-            and self._test(op.type, op.node_def.attr.get)
-        ):
+        is_primitive = op.type not in loops.MARKERS and op.type not in callees
+        if is_primitive and self._test(op.type, op.node_def.attr.get):
             return op.type
         for name in callees:
             if name not in self._inside:

@@ -10,10 +10,9 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from metatf.graph.program.body import Body
+from metatf.graph.program import Body
 from metatf.graph.program.calls import CALLERS
-from metatf.meta.terms.core import Op
-from metatf.meta.terms.keys import identity_of
+from metatf.meta.terms import Op, identity_of
 from metatf.running.arrays import Contents, as_array, sorted_by_key
 from metatf.running.control_flow import is_loop
 from metatf.running.effects import changes_state, reaches_outside, string_attrs, unwatched_effects

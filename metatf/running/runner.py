@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import numpy as np
 import numpy.typing as npt
@@ -16,7 +16,7 @@ import tensorflow as tf
 
 from metatf._text import listed
 from metatf.errors import MetaReificationError, RunError, SetupError, TargetError
-from metatf.meta.terms.core import Op
+from metatf.meta.terms import Op
 from metatf.running import bounds, sizes
 from metatf.running.arrays import Arrays, Contents, Gradients, as_input, identical
 from metatf.running.effects import leaves_a_trace, refuse
@@ -29,7 +29,6 @@ Keys = dict[tuple[str, str], str]
 """By `(signature, key)`, a runner's name for an input or output."""
 Overrides = Mapping[str, np.ndarray | Callable[[np.ndarray], np.ndarray]]
 """For some variables and tables, the value to start a call from, or a function of the present value."""
-R = TypeVar("R", bound="Runner")
 
 _ANY_INPUT = Style()
 
@@ -74,7 +73,7 @@ class LookupTable(Protocol):
     def write(self, contents: Contents) -> None: ...
 
 
-class Runner(abc.ABC):
+class Runner(contextlib.AbstractContextManager["Runner"]):
     """A target that can run. It loads what it needs at the first call, and again at one after `close`.
 
     Attributes:
@@ -100,9 +99,7 @@ class Runner(abc.ABC):
     _writes: bool
     """Whether a call may change a variable or a table."""
 
-    def __init__(
-        self, inputs: Mapping[str, tf.TensorSpec], given: Feeds, ops: list[Op], sandbox: Sandbox
-    ) -> None:
+    def __init__(self, inputs: sizes.Specs, given: Feeds, ops: list[Op], sandbox: Sandbox) -> None:
         if sandbox.cuts:
             refuse(op.type for op in ops if leaves_a_trace(op.type, op.node_def.attr.get))
         self.ops, self.sandbox, self.notes = ops, sandbox, Notes()
@@ -180,9 +177,6 @@ class Runner(abc.ABC):
 
     @abc.abstractmethod
     def _tables(self, only_written: bool = False) -> Sequence[LookupTable]: ...
-
-    def __enter__(self: R) -> R:
-        return self
 
     def __exit__(self, *error: object) -> None:
         self.close()
@@ -285,7 +279,7 @@ class Runner(abc.ABC):
     def _checked(self, feeds: Feeds | None) -> Arrays:
         if feeds is None:
             return self.feeds
-        if set(feeds) != set(self.inputs):
+        if feeds.keys() != self.inputs.keys():
             raise TargetError(f"The inputs are {list(self.inputs)}, but the feeds are for {list(feeds)}.")
         return {name: as_input(name, feeds[name], spec) for name, spec in self.inputs.items()}
 

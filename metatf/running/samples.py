@@ -11,8 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from metatf.errors import TargetError
-from metatf.meta.terms.core import Op
-from metatf.meta.terms.dtypes import constant_value
+from metatf.meta.terms import Op, constant_value
 
 Features = Mapping[bytes, tuple[tf.DType, int]]
 

@@ -15,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from metatf.errors import RunError, RunLimitError
-from metatf.meta.terms.core import Op
+from metatf.meta.terms import Op
 from metatf.running.arrays import Arrays, as_array
 from metatf.running.effects import STAND_INS
 

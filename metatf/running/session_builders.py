@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import abc
-import dataclasses
+import copy
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import tensorflow as tf
 import tensorflow.compat.v1 as v1
@@ -15,11 +16,11 @@ from tensorflow.core.framework.versions_pb2 import VersionDef
 
 from metatf import _tf
 from metatf.errors import TargetError
-from metatf.graph.targets.meta_graph import TFlowMetaGraph
+from metatf.graph import TFlowMetaGraph
+from metatf.meta.convert import Names
 from metatf.meta.convert.building import Builder
-from metatf.meta.convert.writing import Names
 from metatf.meta.facts import dims_of
-from metatf.meta.terms.core import Op, Value, make_tensor, op_of
+from metatf.meta.terms import Op, Value, make_tensor, op_of
 from metatf.ops import traits
 from metatf.running.arrays import Arrays, Contents, as_array, has_value, sorted_by_key
 from metatf.running.feeds import eager_value
@@ -28,17 +29,22 @@ from metatf.running.outputs import OpFinder
 from metatf.running.runner import loading
 from metatf.running.samples import Style, rng_for
 
+Nodes = TypeVar("Nodes")
+
 _LARGE_MODEL_BYTES, _LARGE_CONSTANT_BYTES = 2**27, 2**20
 
 
-@dataclasses.dataclass(frozen=True)
-class VariableAccess:
+class SessionVariable:
     """The nodes that read and set one variable."""
 
-    source: tf.Tensor
-    read: tf.Tensor
-    value: tf.Tensor
-    assign: tf.Operation
+    def __init__(self, builder: SessionBuilder, variable: Op) -> None:
+        self.source = source = builder.get(make_tensor(variable, 0))
+        self.value = v1.placeholder(source.op.get_attr("dtype"))
+        if source.dtype == tf.resource:
+            self.read = tf.raw_ops.ReadVariableOp(resource=source, dtype=self.value.dtype)
+            self.assign = tf.raw_ops.AssignVariableOp(resource=source, value=self.value)
+        else:
+            self.read, self.assign = source, v1.assign(source, self.value, validate_shape=False).op
 
 
 class SessionTable:
@@ -46,27 +52,23 @@ class SessionTable:
 
     def __init__(self, builder: SessionBuilder, table: Op) -> None:
         self._builder, handle = builder, builder.get(make_tensor(table, 0))
-        key_dtype, value_dtype = (table.node_def.attr[key] for key in ("key_dtype", "value_dtype"))
-        with builder.graph.as_default(), builder.graph.name_scope("metatf/"):
-            self._keys, self._values = v1.placeholder(key_dtype), v1.placeholder(value_dtype)
-            self._export = tf.raw_ops.LookupTableExportV2(
-                table_handle=handle, Tkeys=key_dtype, Tvalues=value_dtype
-            )
-            self._import = tf.raw_ops.LookupTableImportV2(
-                table_handle=handle, keys=self._keys, values=self._values
-            )
+        keys, values = (v1.placeholder(table.node_def.attr[key]) for key in ("key_dtype", "value_dtype"))
+        self._export = tf.raw_ops.LookupTableExportV2(
+            table_handle=handle, Tkeys=keys.dtype, Tvalues=values.dtype
+        )
+        self._import = tf.raw_ops.LookupTableImportV2(table_handle=handle, keys=keys, values=values)
 
     def read(self) -> Contents:
         return sorted_by_key(*self._builder.session.run(self._export))
 
     def write(self, contents: Contents) -> None:
         # A dense table takes over the buffers that it is given, and then writes to them.
-        keys, values = (part.copy() for part in contents)
-        self._builder.session.run(self._import, {self._keys: keys, self._values: values})
+        feeds = {tensor: part.copy() for tensor, part in zip(self._import.inputs[1:], contents, strict=True)}
+        self._builder.session.run(self._import, feeds)
 
 
 class SessionBuilder(abc.ABC):
-    """Its session ignores the devices that ops ask for, and uses Grappler only if `optimize`."""
+    """Makes a graph and its session, which ignores ops' devices, and uses Grappler only if `optimize`."""
 
     seeds_random_ops = False
 
@@ -74,10 +76,7 @@ class SessionBuilder(abc.ABC):
         self._optimize = optimize
         self._graph: tf.Graph | None = None
         self._session: v1.Session | None = None
-        self._accesses: dict[int, VariableAccess] = {}
-        self._tables: dict[int, SessionTable] = {}
-        self.gradients: dict[int, dict[tuple[str, str], tf.Tensor]] = {}
-        """The gradients that runners added to the graph, by entry."""
+        self._added: dict[int, Any] = {}
 
     @abc.abstractmethod
     def _new_graph(self) -> tf.Graph: ...
@@ -117,31 +116,18 @@ class SessionBuilder(abc.ABC):
         with loading(f"find {value.name}"):
             return self.graph.as_graph_element(value.name)
 
-    def access(self, variable: Op) -> VariableAccess:
-        if id(variable) not in self._accesses:
-            source = self.get(make_tensor(variable, 0))
-            dtype = source.op.get_attr("dtype")
+    def added(self, make: Callable[[SessionBuilder, Any], Nodes], subject: object) -> Nodes:
+        """The nodes that `make` adds to the graph for a variable, table or entry. It adds them only once."""
+        if id(subject) not in self._added:
             with self.graph.as_default(), self.graph.name_scope("metatf/"):
-                value = v1.placeholder(dtype)
-                if source.dtype == tf.resource:
-                    read = tf.raw_ops.ReadVariableOp(resource=source, dtype=dtype)
-                    assign = tf.raw_ops.AssignVariableOp(resource=source, value=value)
-                else:
-                    read, assign = source, v1.assign(source, value, validate_shape=False).op
-            self._accesses[id(variable)] = VariableAccess(source, read, value, assign)
-        return self._accesses[id(variable)]
+                self._added[id(subject)] = make(self, subject)
+        return self._added[id(subject)]
 
     def assign(self, variables: dict[str, Op], values: Arrays) -> None:
-        accesses = {name: self.access(variables[name]) for name in values}
+        nodes = {name: self.added(SessionVariable, variables[name]) for name in values}
         # A variable may take over the buffer that it is fed, and then write to it.
-        feeds = {accesses[name].value: value.copy() for name, value in values.items()}
-        if feeds:
-            self.session.run([access.assign for access in accesses.values()], feeds)
-
-    def table(self, table: Op) -> SessionTable:
-        if id(table) not in self._tables:
-            self._tables[id(table)] = SessionTable(self, table)
-        return self._tables[id(table)]
+        if feeds := {nodes[name].value: value.copy() for name, value in values.items()}:
+            self.session.run([each.assign for each in nodes.values()], feeds)
 
     def restart(self) -> None:
         """End the session, so that the next run starts as the first did."""
@@ -151,7 +137,7 @@ class SessionBuilder(abc.ABC):
 
     def close(self) -> None:
         self.restart()
-        self._graph, self._accesses, self._tables, self.gradients = None, {}, {}, {}
+        self._graph, self._added = None, {}
 
 
 class _InitializingBuilder(SessionBuilder):
@@ -164,18 +150,16 @@ class _InitializingBuilder(SessionBuilder):
         self._ops, self._initialization = ops, start
 
     def _seed(self, operations: Sequence[tf.Operation]) -> None:
-        for operation in operations:
-            if operation.type in traits.RANDOM and not (
-                operation.get_attr("seed") or operation.get_attr("seed2")
-            ):
-                _tf.set_attr(operation, "seed", v1.AttrValue(i=1 + zlib.crc32(operation.name.encode())))
+        for op in operations:
+            if op.type in traits.RANDOM and not (op.get_attr("seed") or op.get_attr("seed2")):
+                _tf.set_attr(op, "seed", v1.AttrValue(i=1 + zlib.crc32(op.name.encode())))
 
     def _start(self, session: v1.Session) -> None:
         start, variables = self._initialization, variables_among(self._ops)
         needed = set(map(id, self._ops))
         with loading("initialize the graph"):
             for op in variables.values():  # Adding nodes after a run would copy the graph each time.
-                self.access(op)
+                self.added(SessionVariable, op)
             assets = {self.get(tensor): path for tensor, path in start.assets if id(op_of(tensor)) in needed}
             initializers = self._assign_variables(variables, has_assets=bool(assets))
             reads = OpFinder(lambda op_type, _: op_type in traits.VARIABLES)
@@ -188,7 +172,7 @@ class _InitializingBuilder(SessionBuilder):
             for op in self._ops:
                 if id(op) in start.tables:
                     keys, values = start.tables[id(op)]
-                    self.table(op).write((keys.read(), values.read()))
+                    self.added(SessionTable, op).write((keys.read(), values.read()))
 
     def _assign_variables(self, variables: dict[str, Op], has_assets: bool) -> list[Op]:
         """Set the variables whose values are known or must be made up. Return the others' initializers."""
@@ -203,7 +187,7 @@ class _InitializingBuilder(SessionBuilder):
             elif initializer is not None and (has_assets or not needs_feed(initializer)):
                 initializers.append(initializer)
             else:
-                access = self.access(op)
+                access = self.added(SessionVariable, op)
                 shape = tuple(abs(dim.size) for dim in access.source.op.get_attr("shape").dim)
                 values[name] = Style().draw(access.value.dtype, shape, rng_for(name))
         self.assign(variables, values)
@@ -306,9 +290,7 @@ class ImportBuilder(_InitializingBuilder):
             else:
                 with tf.Graph().as_default() as graph:
                     # The importer fills in default attrs, so it is given a copy.
-                    tf.graph_util.import_graph_def(
-                        GraphDef.FromString(self._stored.SerializeToString()), name=""
-                    )
+                    tf.graph_util.import_graph_def(copy.deepcopy(self._stored), name="")
         self._seed(graph.get_operations())
         return graph
 

@@ -10,8 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from metatf.errors import RunError
-from metatf.meta.terms.keys import identity_of
-from metatf.meta.terms.traversal import postorder
+from metatf.meta.terms import identity_of, postorder
 from metatf.ops import traits
 from metatf.running.arrays import Arrays, Gradients, as_array, is_differentiable, weights_for
 from metatf.running.effects import changes_state
@@ -19,11 +18,9 @@ from metatf.running.feeds import FeedPlan, eager_value
 from metatf.running.outputs import Entry, OpFinder
 from metatf.running.runner import LookupTable, Run, Runner, reported
 from metatf.running.sandbox import Sandbox
-from metatf.running.session_builders import SessionBuilder, variables_among
+from metatf.running.session_builders import SessionBuilder, SessionTable, SessionVariable, variables_among
 
 Key = TypeVar("Key")
-
-_TABLES = ("HashTableV2", "MutableHashTableV2", "MutableHashTableOfTensorsV2", "MutableDenseHashTableV2")
 
 
 class SessionRunner(Runner):
@@ -47,7 +44,8 @@ class SessionRunner(Runner):
         self.origins |= {name: identity_of(t) for entry in self._entries for name, t in entry.inputs.items()}
         self.seeds_random_ops = builder.seeds_random_ops and any(op.type in traits.RANDOM for op in ops)
         self._writes = any(map(OpFinder(changes_state), plan.outputs))
-        self._table_ops = sorted((op for op in ops if op.type in _TABLES), key=lambda op: op.name or "")
+        tables = [op for op in ops if op.type in traits.TABLES and op.outputs[0].dtype == tf.resource]
+        self._table_ops = sorted(tables, key=lambda op: op.name or "")
         # Only a new session starts a random op's sequence again, or an iterator's.
         self._restarts = self.seeds_random_ops or any(op.type == "OneShotIterator" for op in ops)
         fed = {id(tensor.op) for entry in self._entries for tensor in entry.inputs.values()}
@@ -68,11 +66,11 @@ class SessionRunner(Runner):
                 session.run(fetches, feeds)
 
     def _gradients(self, run: Run) -> Gradients:
-        return self._fetched(self._gradient_fetches, run)
+        return self._fetched(functools.partial(self.builder.added, self._new_gradients), run)
 
     def variable_values(self, names: Collection[str] | None = None) -> Arrays:
         wanted = [name for name in self._variables if names is None or name in names]
-        reads = {name: self.builder.access(self._variables[name]).read for name in wanted}
+        reads = {name: self.builder.added(SessionVariable, self._variables[name]).read for name in wanted}
         with reported("read the variables"):
             values = self.builder.session.run(reads) if reads else {}
         return {name: as_array(value).copy() for name, value in values.items()}
@@ -82,7 +80,7 @@ class SessionRunner(Runner):
 
     def _tables(self, only_written: bool = False) -> list[LookupTable]:
         ops = [op for op in self._table_ops if not only_written or (self._writes and "Mutable" in op.type)]
-        return list(map(self.builder.table, ops))
+        return [self.builder.added(SessionTable, op) for op in ops]
 
     def close(self) -> None:
         self.builder.close()
@@ -115,26 +113,19 @@ class SessionRunner(Runner):
                 results |= {key: as_array(value).copy() for key, value in values.items() if value is not None}
         return results
 
-    def _gradient_fetches(self, entry: Entry) -> dict[tuple[str, str], tf.Tensor]:
-        if id(entry) in self.builder.gradients:
-            return self.builder.gradients[id(entry)]
+    def _new_gradients(self, builder: SessionBuilder, entry: Entry) -> dict[tuple[str, str], tf.Tensor]:
         if any(op.type in traits.ENTERS for op in postorder(entry.outputs.values())):
             raise RunError("Cannot differentiate a copy of a version 1 while_loop. Compare values only.")
-        sources = {
-            name: self.builder.get(t) for name, t in entry.inputs.items() if is_differentiable(t.dtype)
-        }
-        accesses = {name: self.builder.access(op) for name, op in self._variables.items()}
-        sources |= {
-            name: access.source for name, access in accesses.items() if access.value.dtype.is_floating
-        }
+        sources = {name: builder.get(t) for name, t in entry.inputs.items() if is_differentiable(t.dtype)}
+        variables = {name: builder.added(SessionVariable, op) for name, op in self._variables.items()}
+        sources |= {name: each.source for name, each in variables.items() if each.value.dtype.is_floating}
         found = {}
         errors = (LookupError, ValueError, TypeError, AttributeError, AssertionError)
-        with self.builder.graph.as_default(), reported("differentiate the graph", *errors):
+        with reported("differentiate the graph", *errors):
             for name, output in self._fetches(entry).items():
                 if sources and tf.is_tensor(output) and is_differentiable(output.dtype):
                     gradients = tf.compat.v1.gradients(output, list(sources.values()), weights_for(output))
                     for source, gradient in zip(sources, gradients, strict=True):
                         if gradient is not None:
                             found[name, source] = tf.convert_to_tensor(gradient)
-        self.builder.gradients[id(entry)] = found
         return found

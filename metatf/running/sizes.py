@@ -5,14 +5,15 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import tensorflow as tf
 
-from metatf.meta.terms.core import Op
+from metatf.meta.terms import Op
+from metatf.ops.examples import Shape
 from metatf.ops.families import MatrixProduct
 
-Shape = tuple[int, ...]
+Specs = Mapping[str, tf.TensorSpec]
 Shapes = dict[str, Shape]
 Axis = tuple[str, int]
 """An input's name, and the position of one of its axes."""
@@ -30,24 +31,21 @@ _REAL_ROWS, _REAL_BATCH = 32, 4
 _REAL_SIDES, _REAL_LENGTHS = (224, 128, 64), (128, 64, 32, 16)
 
 
-def candidates(
-    specs: Mapping[str, tf.TensorSpec], ops: Sequence[Op], lengths: Iterable[int]
-) -> Iterator[Shapes]:
+def candidates(specs: Specs, ops: Sequence[Op], lengths: Iterable[int]) -> Iterator[Shapes]:
     """Full shapes that fit `specs`, the likeliest first. `lengths` are sizes of other inputs."""
-    seen: list[Shapes] = []
-    is_small = _size_test(specs, ops)
     ranks = _rank_choices([name for name, spec in specs.items() if spec.shape.rank is None])
     lengths = list(lengths)
     first = _IMAGE_SIDE if _has_windows(ops) else _BATCH
     likely = (first, *lengths, *_widths(ops), _BATCH, *_SIZES)
-    for batch, size, rank_of in itertools.product((_BATCH, 1, *lengths), likely, ranks):
-        shapes = {name: _filled(s.shape, batch, size, rank_of.get(name, 0)) for name, s in specs.items()}
-        if shapes not in seen and (not seen or is_small(shapes)):
-            seen.append(shapes)
-            yield shapes
+    choices = (
+        {name: _filled(spec.shape, batch, size, rank_of.get(name, 0)) for name, spec in specs.items()}
+        for batch, size, rank_of in itertools.product((_BATCH, 1, *lengths), likely, ranks)
+    )
+    yield (likeliest := next(choices))
+    yield from _new_and_small(choices, likeliest, specs, ops)
 
 
-def fit(shapes: Shapes, specs: Mapping[str, tf.TensorSpec]) -> bool:
+def fit(shapes: Shapes, specs: Specs) -> bool:
     """Whether there is a shape for each of `specs`, and one that it allows."""
     return shapes.keys() == specs.keys() and all(specs[n].shape.is_compatible_with(shapes[n]) for n in specs)
 
@@ -71,9 +69,7 @@ def _filled(shape: tf.TensorShape, batch: int, size: int, rank: int) -> Shape:
 def _widths(ops: Iterable[Op]) -> list[int]:
     """The sizes that the first few matrix products and reshapes expect, for inputs of unknown width."""
     widths = []
-    for op in itertools.islice(
-        (op for op in ops if op.type in MatrixProduct.types or op.type == "Reshape"), 3
-    ):
+    for op in [op for op in ops if op.type in MatrixProduct.types or op.type == "Reshape"][:3]:
         dims = (op.outputs[0] if op.type == "Reshape" else op.flat[1]).shape.dims or ()
         sizes = dims[1:] if op.type == "Reshape" else dims[-2:-1]
         if sizes and all(sizes):
@@ -86,7 +82,7 @@ def _has_windows(ops: Iterable[Op]) -> bool:
     return any("padding" in op.op_def.schema.attrs for op in ops)
 
 
-def realistic(specs: Mapping[str, tf.TensorSpec], small: Shapes, ops: Sequence[Op]) -> Iterator[Shapes]:
+def realistic(specs: Specs, small: Shapes, ops: Sequence[Op]) -> Iterator[Shapes]:
     """Shapes such as a model meets in use, the largest first. `small` are shapes that it accepts."""
     are_images = _has_windows(ops)
     # Resize only the axes that took a default size. The graph must fix the others further on.
@@ -100,16 +96,14 @@ def realistic(specs: Mapping[str, tf.TensorSpec], small: Shapes, ops: Sequence[O
     choices: list[tuple[int | None, int | None]]
     choices = [(first, size) for size in lengths for first in (batch, *([] if are_images else [size]))]
     choices += [(None, size) for size in lengths] + [(batch, None)]
-    seen, is_small = [small], _size_test(specs, ops)
+    larger = []
     for first, other in choices:
         wanted = {(name, axis): other if axis or len(small[name]) == 1 else first for name, axis in axes}
-        shapes = _resized(small, {axis: size for axis, size in wanted.items() if size})
-        if shapes not in seen and is_small(shapes):
-            seen.append(shapes)
-            yield shapes
+        larger.append(_resized(small, {axis: size for axis, size in wanted.items() if size}))
+    return _new_and_small(larger, small, specs, ops)
 
 
-def _open_axes(specs: Mapping[str, tf.TensorSpec], shapes: Shapes) -> list[Axis]:
+def _open_axes(specs: Specs, shapes: Shapes) -> list[Axis]:
     return [
         (name, axis)
         for name, shape in shapes.items()
@@ -125,9 +119,7 @@ def _resized(shapes: Shapes, changes: Mapping[Axis, int]) -> Shapes:
     }
 
 
-def variations(
-    specs: Mapping[str, tf.TensorSpec], shapes: Shapes, ops: Sequence[Op], most: int
-) -> Iterator[Shapes]:
+def variations(specs: Specs, shapes: Shapes, ops: Sequence[Op], most: int) -> Iterator[Shapes]:
     """Other shapes that fit `specs`, with at most `most` elements each.
 
     Each open size grows and becomes 1, alone and with the same axis of the other inputs. An open rank falls
@@ -140,7 +132,6 @@ def variations(
     # Axes of one size at different positions may be tied, as are the sides of a square matrix.
     groups.append(axes)
     are_images = _has_windows(ops)
-
     resized = functools.partial(_resized, shapes)
 
     def grown(group: Iterable[Axis], by: int) -> dict[Axis, int]:
@@ -157,23 +148,19 @@ def variations(
         unranked = [name for name in shapes if specs[name].shape.rank is None]
         others.append(shapes | {name: shapes[name][1:] for name in unranked})
         others.append(shapes | {name: (3, *shapes[name]) for name in unranked})
-    seen, is_small = [shapes], _size_test(specs, ops, most)
-    for other in others:
-        if other not in seen and is_small(other):
-            seen.append(other)
-            yield other
+    return _new_and_small(others, shapes, specs, ops, most)
 
 
-def _size_test(
-    specs: Mapping[str, tf.TensorSpec], ops: Sequence[Op], most: int = _MOST_ELEMENTS
-) -> Callable[[Shapes], bool]:
-    """A function that tells whether inputs of some shapes, and what is computed from them, fit in memory."""
+def _new_and_small(
+    choices: Iterable[Shapes], known: Shapes, specs: Specs, ops: Sequence[Op], most: int = _MOST_ELEMENTS
+) -> Iterator[Shapes]:
+    """Each choice but `known`, once, if such inputs and what is computed from them fit in memory."""
     # An outer product has more open sizes than its operands, and grows with that power of their size.
     power = max(((t.shape.dims or ()).count(None) for op in ops for t in op.outputs), default=0)
-
-    def is_small(shapes: Shapes) -> bool:
+    seen = [known]
+    for shapes in choices:
         longest = max((shapes[name][axis] for name, axis in _open_axes(specs, shapes)), default=0)
         fits = power <= max(map(len, shapes.values()), default=0) or longest**power <= _MOST_COMPUTED
-        return fits and all(math.prod(shape) <= most for shape in shapes.values())
-
-    return is_small
+        if fits and shapes not in seen and all(math.prod(shape) <= most for shape in shapes.values()):
+            seen.append(shapes)
+            yield shapes

@@ -11,16 +11,13 @@ from metatf.running import steps_of
 
 def is_same_function(before: TFlowMetaGraph, after: TFlowMetaGraph, ours: str, theirs: str) -> bool:
     """Whether two functions have the same definitions, and their models the same weights."""
-    are_alike = definitions(before.functions, [ours]) == definitions(after.functions, [theirs])
-    return are_alike and _has_same_weights(before, after)
-
-
-def _has_same_weights(before: TFlowMetaGraph, after: TFlowMetaGraph) -> bool:
+    if definitions(before.functions, [ours]) != definitions(after.functions, [theirs]):
+        return False
     assert before.bundle is not None and after.bundle is not None
     # A checkpoint's index has a checksum of every weight.
     indices = [each.files.get("variables/variables.index") for each in (before.bundle, after.bundle)]
-    ours, theirs = (index and (index.size, index.version) for index in indices)
-    return ours == theirs and before.bundle.checkpoint is after.bundle.checkpoint
+    old, new = (index and (index.size, index.version) for index in indices)
+    return old == new and before.bundle.checkpoint is after.bundle.checkpoint
 
 
 def have_same_draws(before: TFlowMetaGraph, after: TFlowMetaGraph, ours: str, theirs: str) -> bool:

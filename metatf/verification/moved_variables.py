@@ -74,7 +74,7 @@ def _shared(pair: Pair, ours: Checksums) -> list[str]:
     if very_same := [name for name in ours if name in before.homes and before.origins[name] in origins]:
         return very_same
     # Two live models have weights of their own, and so do two files whose values differ.
-    if None in (*before.homes.values(), *after.homes.values()) or pair.has_separate_variables:
+    if None in (*before.homes.values(), *after.homes.values()) or pair.separate_variables:
         return []
     if any(ours[name] != theirs[name] for name in ours.keys() & theirs.keys()):
         return []

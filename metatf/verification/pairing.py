@@ -43,6 +43,7 @@ class Pair:
         keyed = self._by_key(before.input_keys, after.input_keys)
         inputs = self._paired(before.inputs, after.inputs, keyed, by_origin=not by_keyword)
         self._sources = {theirs: ours for ours, theirs in (*inputs.items(), *keyed)}
+        """For each input of the second target, the input of the first whose value it takes."""
         self._merged = [theirs for ours, theirs in keyed if self._sources[theirs] != ours]
         """The second target's inputs that two signatures would feed from two different inputs."""
         if unfed := [name for name in after.generated if name not in self._sources]:
@@ -74,11 +75,6 @@ class Pair:
             {each.origins.get(name) for name in each.variables} for each in (self.before, self.after)
         )
         return ours <= theirs
-
-    @property
-    def has_separate_variables(self) -> bool:
-        """Whether the two have different live variables in the same role."""
-        return bool(self._separate)
 
     @property
     def reorders_arguments(self) -> bool:
@@ -138,8 +134,8 @@ class Pair:
         return self._paired(ours, theirs)
 
     @functools.cached_property
-    def _separate(self) -> dict[str, str]:
-        """Those pairs in `_variables` that are two different variables of one graph, or both eager."""
+    def separate_variables(self) -> dict[str, str]:
+        """The variables that have the same role in both targets, but are two different live objects."""
         return {
             ours: theirs
             for ours, theirs in self._variables.items()
@@ -158,13 +154,13 @@ class Pair:
             # An optimizer spells the scopes out in the names of its slots.
             return [word for word in _words(name.rpartition("/")[2]) if word not in scopes]
 
-        unlike = [ours for ours, theirs in self._separate.items() if role(ours) != role(theirs)]
+        unlike = [ours for ours, theirs in self.separate_variables.items() if role(ours) != role(theirs)]
         return {**self._variables, **dict.fromkeys(unlike)}
 
     def doubts(self, runs: Iterable[Run]) -> list[str]:
         """Why agreement in these runs of the first target may mean little."""
         written = [name for run in runs for name in run.updates]
-        guessed = [name for name in written if name in self._separate and self._counterparts[name]]
+        guessed = [name for name in written if name in self.separate_variables and self._counterparts[name]]
         if not guessed:
             return []
         return [f"Each target changes variables of its own, taken for counterparts: {listed(guessed)}."]

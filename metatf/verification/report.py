@@ -52,21 +52,19 @@ class Verification:
     def as_dict(self) -> dict[str, Json]:
         """The report in values that JSON can hold. An input of over 64 elements has no `values`."""
 
-        def row(found: Comparison) -> Json:
-            return strict_json({"ok": found.ok, **vars(found)})
+        def row(found: Comparison) -> dict[str, object]:
+            return {"ok": found.ok, **vars(found)}
 
-        def described(value: np.ndarray) -> Json:
+        def described(value: np.ndarray) -> dict[str, object]:
             values = {"values": value} if value.size <= _LISTED_VALUES else {}
-            return strict_json({"dtype": value.dtype.name, "shape": value.shape, **values})
+            return {"dtype": value.dtype.name, "shape": value.shape, **values}
 
-        return {
-            **{key: strict_json(getattr(self, key)) for key in ("ok", "runs", "probes", "skipped", "route")},
-            "worst": None if self.worst is None else row(self.worst),
+        fields = vars(self) | {
+            "worst": self.worst and row(self.worst),
             "inputs": {name: described(value) for name, value in self.inputs.items()},
             "outputs": list(map(row, self.outputs.values())),
-            "doubts": list(self.doubts),
-            "notes": list(self.notes),
         }
+        return {"ok": self.ok} | {key: strict_json(value) for key, value in fields.items()}
 
     def __repr__(self) -> str:
         lines = [self._verdict() + (f"; skipped {listed(self.skipped, 4)}" if self.skipped else "")]
@@ -75,9 +73,7 @@ class Verification:
             if self.route:
                 lines.append(f"    {self.route}")
             lines += [f"    with {name} = {comparison.shown(v)}" for name, v in list(self.inputs.items())[:8]]
-            if others := [
-                each.name for each in self.outputs.values() if not each.ok and each is not self.worst
-            ]:
+            if others := [name for name, it in self.outputs.items() if not it.ok and it is not self.worst]:
                 lines.append(f"  also: {listed(others)}")
         elif self.worst is not None and self.worst.excess:
             lines.append(f"  largest difference: {self.worst}")

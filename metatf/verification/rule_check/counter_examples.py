@@ -52,9 +52,8 @@ def outcome_of(case: Case, standard: Standard, seed: int) -> Outcome:
         try:
             first = stack.enter_context(runner_for(case.before, case.args, optimize=False))
             try:
-                pair = Pair(
-                    first, stack.enter_context(runner_for(case.after, case.args, optimize=False, like=first))
-                )
+                second = stack.enter_context(runner_for(case.after, case.args, optimize=False, like=first))
+                pair = Pair(first, second)
             except TargetError as error:
                 return Outcome(({}, failure("output", f"only the rewritten graph fails. {error}")))
             shapes = {

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, TypeVar, cast
@@ -45,19 +44,13 @@ _STAND_IN_OPS = {1: ("Neg", "Exp", "Relu", "Identity"), 2: ("AddV2", "Mul", "Sub
 class Instantiation(Choices):
     """One attempt at an instance of a pattern."""
 
-    @functools.cached_property
-    def bound(self) -> dict[Hashable, Any]:
+    def __init__(self, *choices: Any, **options: Any) -> None:
+        super().__init__(*choices, **options)
+        self.bound: dict[Hashable, Any] = {}
         """What each logic variable stands for: a tensor, a list of patterns, an attr or an op type."""
-        return {}
-
-    @functools.cached_property
-    def shapes(self) -> dict[str, Shape]:
+        self.shapes: dict[str, Shape] = {}
         """The shape of each placeholder, by name."""
-        return {}
-
-    @functools.cached_property
-    def _built(self) -> dict[int, tuple[Op, Op]]:
-        return {}
+        self._built: dict[int, tuple[Op, Op]] = {}
 
     def outputs(self, patterns: Sequence[Term], picks_types: bool = False) -> list[Tensor]:
         """A tensor for each pattern. Raises `Unfit` if this attempt fails.
@@ -98,9 +91,9 @@ class Instantiation(Choices):
     def tensors(self, patterns: Input, want: Want, like: Partner) -> list[Tensor]:
         """The tensors of a list, a sum or a product."""
         parts: list[Term] = []
-        for pattern in (
-            patterns if isinstance(patterns, tuple) else self.bound.setdefault(patterns, (var(), var()))
-        ):
+        if not isinstance(patterns, tuple):
+            patterns = self.bound.setdefault(patterns, (var(), var()))
+        for pattern in patterns:
             if type(pattern) is Rest:
                 extra = tuple(var() for _ in range(self.random.choice([0, 1, 1, 2])))
                 parts += self.bound.setdefault(pattern.variable, extra)
@@ -157,9 +150,7 @@ class Instantiation(Choices):
                 raise Unfit(f"{key} stands both for a tensor and for something else")
             return self.bound[key]
         dtype = want.dtype
-        if not (
-            dtype.is_floating or dtype.is_integer or dtype.is_complex or dtype.is_bool or dtype == tf.string
-        ):
+        if not (dtype.is_floating or dtype.is_integer or dtype.is_complex or dtype in (tf.bool, tf.string)):
             raise Unfit(f"no {dtype.name} can be generated")
         if want.value is not None:
             leaf = constant(np.asarray(want.value, dtype.as_numpy_dtype))
@@ -254,21 +245,14 @@ class _PatternDraft(Draft):
     def _dtype_for(self, key: str) -> tf.DType:
         if key not in self._types:
             is_result = any(arg.type_attr == key for arg in self.schema.outputs[:1])
-            choices = [
-                self.want.dtype if is_result else self.instance.dtype,
-                tf.int32,
-                tf.float32,
-                tf.complex64,
-            ]
+            main = self.want.dtype if is_result else self.instance.dtype
+            choices = [main, tf.int32, tf.float32, tf.complex64]
             if self.schema.defaults.get(key) in (tf.int32, tf.int64) and not is_result:
                 choices.insert(0, self.random.choice([tf.int32, tf.int32, tf.int64]))
-            allowed = [dtype for dtype in choices if self.schema.allows(key, dtype)]
-            proposal = (
-                allowed[0] if allowed else tf.as_dtype(self.schema.attrs[key].allowed_values.list.type[0])
-            )
-            self._types[key] = tf.as_dtype(
-                self.instance.attr_value(self._written.get(key, proposal), proposal)
-            )
+            choices += map(tf.as_dtype, self.schema.attrs[key].allowed_values.list.type)
+            proposal = next(dtype for dtype in choices if self.schema.allows(key, dtype))
+            written = self._written.get(key, proposal)
+            self._types[key] = tf.as_dtype(self.instance.attr_value(written, proposal))
         return self._types[key]
 
     def freedom(self, position: int) -> int:
@@ -317,13 +301,9 @@ class _PatternDraft(Draft):
             key: self.attr(key) for key in self.schema.attrs if key not in self.schema.inferred
         }
         attrs |= {key: self.instance.attr_value(v, "") for key, v in self._written.items() if key[0] == "_"}
-        name, device = (getattr(self._pattern.node_def, field, None) for field in ("name", "device"))
-        node_def = TFlowMetaNodeDef(
-            self.type,
-            name if isinstance(name, str) else None,
-            attrs,
-            device if isinstance(device, str) else "",
-        )
+        fields = (getattr(self._pattern.node_def, field, None) for field in ("name", "device"))
+        name, device = (value if isinstance(value, str) else None for value in fields)
+        node_def = TFlowMetaNodeDef(self.type, name, attrs, device or "")
         controls = [op_of(self.instance.tensor(dep, self.want)) for dep in self._pattern.control_inputs]
         op = TFlowMetaOp(self._op_def, node_def, inputs, control_inputs=controls)
         _check(op)
