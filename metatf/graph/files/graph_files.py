@@ -56,6 +56,7 @@ def check_self_contained(graph: TFlowMetaGraph) -> None:
 
 
 def within_limit(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+    """The `chunks`, until they exceed what TensorFlow can read. Then it raises."""
     size = 0
     for chunk in chunks:
         size += len(chunk)

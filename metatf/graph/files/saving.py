@@ -175,6 +175,7 @@ def _copy_permissions(bundle: Bundle[TFlowMetaGraph], new: Path) -> None:
 
 
 def _carry_over(source: str, copy: Path, is_in_place: bool) -> None:
+    """Copy a file into the staging folder. `is_in_place` says that the copy will replace that very file."""
     copy.parent.mkdir(parents=True, exist_ok=True)
     if is_in_place and paths.is_local(source) and paths.resolved(source) == source:
         with contextlib.suppress(OSError):

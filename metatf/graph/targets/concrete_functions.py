@@ -35,6 +35,7 @@ def program_of(concrete: _tf.ConcreteFunction, for_editing: bool = False) -> Pro
 
 
 def _captures(concrete: _tf.ConcreteFunction, main: Body) -> dict[str, tf.Tensor]:
+    """The tensors that the function captures, by the names of its last inputs, which stand for them."""
     return {op.name: t for op, t in zip(main.inputs[::-1], concrete.captured_inputs[::-1], strict=False)}
 
 

@@ -191,7 +191,7 @@ def _used_functions(
 def _drop_unused_functions(
     graph: TFlowMetaGraph, shell: MetaGraphDef, functions: dict[str, FunctionDef], main: Body, is_pruned: bool
 ) -> None:
-    """Remove the functions that nothing uses. Those that `graph` did not use either stay, unless pruned."""
+    """Remove the functions that the edit has left unused; after pruning, also those that never had a use."""
     idle = graph.functions.keys() - _used_functions(graph.shell, graph.functions, graph.body().ops)
     gone = functions.keys() - _used_functions(shell, functions, main.ops, () if is_pruned else idle)
     for name in gone:

@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 import tf_keras
 
-from metatf import Rule, SaveError, extract, freeze, load, mt, rewrite, save, var, with_weights
+from metatf import Rule, SaveError, compose, extract, freeze, load, mt, rewrite, save, var, with_weights
 from tests.graph.files.test_destinations import contents
 from tests.graph.surgery.models import ROWS, assert_serves
 
@@ -43,9 +43,10 @@ def assert_refused(model, folder, lost):
         lambda folder: rewrite(load(folder), TO_SINE),
         lambda folder: freeze(load(folder / "saved_model.pb")),
         lambda folder: extract(load(folder), {"y": "x_input"}),
+        lambda folder: compose(load(folder), lambda y: -y),
         lambda folder: rewrite(tf_keras.models.load_model(folder, compile=False), TO_SINE),
     ],
-    ids=["rewritten", "frozen", "a part", "loaded by Keras"],
+    ids=["rewritten", "frozen", "a part", "composed", "loaded by Keras"],
 )
 def test_keras_metadata_is_not_destroyed(folder, edit):
     assert_refused(edit(folder), folder, "Keras metadata")

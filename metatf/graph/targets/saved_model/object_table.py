@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
+from typing import TypeAlias
 
 import numpy as np
 from tensorflow.core.protobuf.saved_object_graph_pb2 import SavedObject, SavedObjectGraph
@@ -15,7 +16,7 @@ from metatf.graph.targets.saved_model.objects import function_names
 CHECKPOINT_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 VARIABLE_VALUE = "VARIABLE_VALUE"
 
-StoredObject = TrackableObjectGraph.TrackableObject
+StoredObject: TypeAlias = TrackableObjectGraph.TrackableObject
 """What a checkpoint holds of one object, such as the key of a variable's value."""
 
 

@@ -21,6 +21,7 @@ from metatf.ops import traits
 
 SIGNATURES = "signatures"
 OUR_ROOT = "metatf_model"
+"""The kind of the root object in an object graph that metatf has written anew."""
 
 KERAS_CALL_WITH_LOSSES = "call_and_return_all_conditional_losses"
 _OPTIMIZERS = ("optimizer", "_optimizer")
