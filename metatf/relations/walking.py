@@ -15,7 +15,7 @@ from metatf.relations.goals import Goal, State, bindings_of, if_unified, known, 
 from metatf.rewriting.compiler import as_pattern, root_types
 from metatf.rewriting.engine import Engine, replace_at
 from metatf.rewriting.law import Law, Rules, flattened
-from metatf.rewriting.matching import Pattern, binding_key
+from metatf.rewriting.matching import binding_key, compiled
 from metatf.rewriting.rules import Rule
 from metatf.rewriting.safety import Refused
 from metatf.rewriting.scope import Scope
@@ -33,9 +33,8 @@ def matcho(pattern: TensorLike, term: TensorLike) -> Goal:
         types = root_types(written)
         if types is not None and op_of(tensor).type not in types:
             return
-        compiled = Pattern(written)
         scope, seen = Scope(Body((tensor,), named=False)), set()
-        for match in compiled.matches(tensor, scope):
+        for match in compiled(written).matches(tensor, scope):
             variables = tuple(match)
             key = variables, binding_key(tuple(map(match.term, variables)))
             if key not in seen:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from metatf.graph.program.body import Body, Editor, tidied
-from metatf.graph.program.branches import taken_output
+from metatf.graph.program.branches import bypasses, taken_output
 from metatf.graph.program.calls import CALLERS, arguments_of, functions_of
 from metatf.graph.program.inlining import inlined_call, taken_branch
 from metatf.graph.program.library import FunctionLibrary
@@ -48,6 +48,10 @@ class Functions:
             if self.library is not None and (inlined := inlined_call(self.library, op, name)) is not None:
                 outputs, done = inlined
                 yield [(op, done), *zip(op.outputs, outputs, strict=True)]
+
+    def bypassed_switches(self, body: Body) -> list[Plan]:
+        """The plans that remove each version 1 `Switch` and `Merge` that a constant decides."""
+        return bypasses(body)[0]
 
     def specialized(self, caller: Op) -> Op | None:
         """`caller`, calling copies of its functions with its constant arguments in them.

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from types import EllipsisType
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import tensorflow as tf
 from unification import Var
@@ -14,7 +14,7 @@ from metatf.errors import TermError
 from metatf.meta import facts
 from metatf.meta.convert.building import describe
 from metatf.meta.facts import covers, sizes_of
-from metatf.meta.terms.core import Tensor
+from metatf.meta.terms.core import Tensor, op_of
 from metatf.rewriting.matching import Match
 
 __all__ = [
@@ -39,6 +39,7 @@ INTEGERS = frozenset([tf.int8, tf.int16, tf.int32, tf.int64, tf.uint8, tf.uint16
 Condition = Callable[[Match], object]
 """A guard, or a plain function of the match. Only the truth of its result counts."""
 
+T = TypeVar("T")
 Axis = int | str | EllipsisType | None
 NamedSizes = dict[str, Hashable]
 """The size, or the sizes, that each name in a guard's shapes is bound to so far."""
@@ -59,6 +60,14 @@ class Decline(Exception):
 
     The replacements that the function has yielded by then still count.
     """
+
+
+def until_declined(function: Callable[..., Iterable[T]], *arguments: object) -> Iterator[T]:
+    """What a function gives, up to the point where it raises `Decline`."""
+    try:  # noqa: SIM105 (`contextlib.suppress` would slow every rewrite)
+        yield from function(*arguments)
+    except Decline:
+        pass
 
 
 class Objection(NamedTuple):
@@ -194,9 +203,12 @@ def is_real(m: Match) -> bool | No:
 
 @guard
 def is_unshared(m: Match) -> bool | No:
-    """Nothing else uses an op inside the match, so that all of them go when it is replaced."""
-    for op in m.ops:
-        if not any(op is getattr(root, "op", root) for root in m.roots) and m.is_shared(op):
+    """Nothing else uses an op inside the match, so that all of them go when it is replaced.
+
+    Op types and relations spell out no ops. There it asks about the ops that compute the root's operands.
+    """
+    for op in m.ops or [operand.op for operand in op_of(m.root).flat if operand.op.flat]:
+        if not any(op is op_of(root) for root in m.roots) and m.is_shared(op):
             return No(f"{describe(op)} has another use")
     return True
 

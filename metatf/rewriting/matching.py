@@ -249,6 +249,14 @@ class Pattern:
                     yield from self._joined(longer, others, machine)
 
 
+def compiled(written: Written | tuple[Written, ...]) -> Pattern:
+    """A pattern, compiled. A form keeps its code, since a choice of many patterns is slow to compile."""
+    kept = vars(written) if is_form(written) else {}
+    if "compiled" not in kept:
+        kept["compiled"] = Pattern(written)
+    return kept["compiled"]
+
+
 def _checked(pattern: Written) -> Term:
     if isinstance(pattern, str):
         raise TermError(
@@ -298,10 +306,10 @@ def find(target: Target, pattern: Written | tuple[Written, ...]) -> list[Match]:
     A place is listed once, even if commutative operands let it match in several ways. With a tuple of
     patterns, each set of places is.
     """
-    compiled = Pattern(pattern)
+    searcher = compiled(pattern)
     found: dict[Hashable, Match] = {}
     for body in bodies_of(target):
-        for _, matches in compiled.search(Scope(body)):
+        for _, matches in searcher.search(Scope(body)):
             for match in matches:
                 found.setdefault(frozenset(map(identity_of, match.roots)), match)
                 if len(match.roots) == 1:

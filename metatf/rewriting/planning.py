@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 
-from metatf.graph.program.body import Body
+from metatf.graph.program.body import Body, may_be_a_shape
 from metatf.graph.program.feeds import is_fed
 from metatf.graph.program.replacing import Plan, with_plans_applied
 from metatf.meta.terms.core import op_of
@@ -50,6 +50,7 @@ def planned(rule: Rule, rules: RuleSet, scope: Scope, steps: StepCounter) -> Bod
         accepted.append(list(zip(old, new, strict=True)))
     if not accepted:
         return body
+    changed = [] if rule.same_gradient else [pair for plan in accepted for pair in plan]
+    scope.editor.suspect.update(id(op_of(old)) for old, new in changed if may_be_a_shape(new))
     edited = with_plans_applied(body, accepted, uncopied.free_ops(), uncopied.ops, scope.editor)
-    changed = [] if rule.same_gradient else [op_of(old) for plan in accepted for old, _ in plan]
-    return scope.finished(edited, changed)
+    return scope.finished(edited, [op_of(old) for old, _ in changed])

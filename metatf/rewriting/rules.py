@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -12,7 +13,7 @@ from metatf.meta.terms.core import Value, op_of
 from metatf.rewriting import appliers, forms
 from metatf.rewriting.appliers import Replacement, ReplacementFunction
 from metatf.rewriting.compiler import Written
-from metatf.rewriting.guards import Condition, Decline, guard
+from metatf.rewriting.guards import Condition, Decline, Guard, guard, until_declined
 from metatf.rewriting.matching import Match, place
 from metatf.rewriting.op_types import WrittenTypes, names_op_types, op_types
 from metatf.rewriting.searchers import BodySearcher, Planner, Relation, RelationSearcher, Searcher, name_of
@@ -126,14 +127,11 @@ class Rule:
 
     def applies(self, match: Match) -> bool:
         """Whether the replacement is valid and pays."""
-        return _holds(self.when, match) and _holds(self.pays, match)
+        return (self.when is None or self.is_valid(match)) and (self.pays is None or _holds(self.pays, match))
 
     def replacements(self, match: Match) -> Iterator[tuple[Value, ...]]:
         """Each tuple of terms that the rule offers in place of the match's roots."""
-        try:  # noqa: SIM105 (`contextlib.suppress` would slow every rewrite)
-            yield from self.applier(match)
-        except Decline:
-            pass
+        return until_declined(self.applier, match)
 
     def results(self, value: Value, subject: Subject) -> Iterator[tuple[Match, Value]]:
         """Each valid replacement for one tensor, whether or not it pays, with its match."""
@@ -169,6 +167,8 @@ def rule(at: WrittenTypes | Replacement, /, **options: Any) -> Callable[[Replace
         name = getattr(function, "__name__", "").replace("<lambda>", "")
         made = Rule(searcher, function, **{"name": name, **options})
         made.__doc__ = function.__doc__
+        if inspect.isfunction(function) and name and function.__globals__.get(name) is not function:
+            function.__qualname__ += ".replacement"  # its name now means the rule, and pickle goes by name
         return made
 
     return decorate
@@ -187,9 +187,11 @@ def _holds(condition: Condition | None, match: Match) -> bool:
 
 
 def _both(first: Condition | None, second: Condition | None) -> Condition | None:
-    if first is None:
-        return second
-    return first if second is None else guard(first) & second
+    """As `first & second`, but a name in a shape of one guard means nothing to the other."""
+    if first is None or second is None:
+        return second if first is None else first
+    a, b = guard(first), guard(second)
+    return Guard((a & b).name, lambda m, named: a.objection(m, {}) or b.objection(m, {}))
 
 
 def _check_functions(**functions: object) -> None:

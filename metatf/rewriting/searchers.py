@@ -19,6 +19,7 @@ from metatf.meta.terms.variables import is_var, var
 from metatf.rewriting import forms, misses
 from metatf.rewriting.compiler import as_pattern
 from metatf.rewriting.functions import Functions
+from metatf.rewriting.guards import until_declined
 from metatf.rewriting.machine import Machine
 from metatf.rewriting.matching import Match, Pattern
 from metatf.rewriting.scope import Scope
@@ -70,7 +71,7 @@ class RelationSearcher(Searcher):
 
     def matches(self, value: Value, subject: Subject, machine: Machine | None = None) -> Iterator[Match]:
         for match in super().matches(value, subject, machine):
-            answers = self._answers(value)
+            answers = until_declined(self._answers, value)
             for first in itertools.islice(answers, 1):
                 match.found = itertools.chain([first], answers)
                 yield match
@@ -123,7 +124,7 @@ class BodySearcher(Searcher):
         return ()
 
     def search(self, scope: Scope) -> Iterator[tuple[Value, Iterator[Match]]]:
-        for plan in filter(None, self.source(scope.body, scope.functions)):
+        for plan in filter(None, until_declined(self.source, scope.body, scope.functions)):
             old, new = zip(*plan, strict=True)
             match = Match(old, self, [old[0]] * self.size, scope)
             match.found = [new]

@@ -9,7 +9,7 @@ from kanren import run as solve
 
 from metatf import Decline, Law, Rule, TermError, Trace, explain, find, mt, prove, rewrite, rule, var
 from metatf.extend import Family
-from metatf.guards import guard, is_unshared
+from metatf.guards import guard, has_shape, is_unshared
 from tests.support import op_counts, placeholder, run
 
 x, y = var("x"), var("y")
@@ -45,6 +45,7 @@ def test_the_first_safe_replacement_that_is_kept_is_made(graph):
 def test_a_rule_can_be_pickled(graph):
     before = tf.exp(a := placeholder([2], "a"))
     assert rewrite(before, pickle.loads(pickle.dumps(Rule(mt.exp(x), x)))) is a
+    assert rewrite(tf.square(a), pickle.loads(pickle.dumps(as_product))).op.type == "Mul"
 
 
 def test_a_family_may_grow_after_the_rule_is_made(graph):
@@ -86,6 +87,21 @@ def test_a_direction_of_a_law_applies_only_where_it_pays(graph):
     assert op_counts(after)["Exp"] == 1 and law.backwards.pays is None
     np.testing.assert_allclose(*run([before, after], {a: VALUES}), rtol=1e-6)
     assert rewrite([before, part], greedy)[0] is before
+
+
+def test_is_unshared_asks_about_the_operands_of_a_rule_made_from_op_types(graph):
+    cancel = rule("Log", pays=is_unshared)(lambda m: m.root.op.flat[0].op.flat[0])
+    part = tf.exp(a := placeholder([2], "a"))
+    before = tf.math.log(part)
+    assert rewrite(before, cancel) is a
+    assert rewrite([before, part], cancel)[0] is before
+
+
+def test_a_further_guard_has_its_own_names_for_sizes(graph):
+    swap = Rule(x - y, -y + x, when=has_shape(x, ["N"]))
+    before = placeholder([2], "a") - placeholder([1], "b")
+    assert rewrite(before, swap.where(has_shape(y, ["N"]))).op.type == "AddV2"
+    assert rewrite(before, swap.where(~has_shape(y, ["N"]))) is before
 
 
 def test_a_law_of_functions_serves_a_search_and_is_a_goal():
