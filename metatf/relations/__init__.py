@@ -1,8 +1,7 @@
 """miniKanren goals over graphs, which take time in proportion to the number of nodes."""
 
-from metatf.relations.equivalence import equivo
 from metatf.relations.properties import attro, consto, dtypeo, nameo, shapeo, well_formedo
-from metatf.relations.walking import fixpointo, matcho, rewriteo, subtermo
+from metatf.relations.walking import equivo, fixpointo, matcho, rewriteo, subtermo
 
 __all__ = [
     "attro",

@@ -18,7 +18,7 @@ from metatf.meta.terms.variables import is_var
 from metatf.ops import numbers
 from metatf.ops.values import AttrList
 from metatf.relations.goals import Goal, State, bindings_of, if_unified, known
-from metatf.relations.waiting import when_known
+from metatf.relations.waiting import WhenKnown
 
 
 def well_formedo(t: TensorLike) -> Goal:
@@ -28,7 +28,7 @@ def well_formedo(t: TensorLike) -> Goal:
         if problem_of(term) is None:
             yield state
 
-    return when_known("well_formedo", t, (), resume)
+    return WhenKnown("well_formedo", t, (), resume)
 
 
 def _has_a_type(term: Value) -> TypeGuard[Tensor]:
@@ -44,7 +44,7 @@ def dtypeo(t: TensorLike, dtype: tf.DType | str | Var) -> Goal:
                 dtype if is_var(dtype) else tf.as_dtype(dtype), term.dtype.base_dtype, state
             )
 
-    return when_known("dtypeo", t, (dtype,), resume)
+    return WhenKnown("dtypeo", t, (dtype,), resume)
 
 
 def shapeo(t: TensorLike, dims: Sequence[int | Var | None] | tf.TensorShape | Var | None) -> Goal:
@@ -55,7 +55,7 @@ def shapeo(t: TensorLike, dims: Sequence[int | Var | None] | tf.TensorShape | Va
             found = dims_of(term)
             yield from if_unified(dims, None if found is None else AttrList(found), state)
 
-    return when_known("shapeo", t, (dims,), resume)
+    return WhenKnown("shapeo", t, (dims,), resume)
 
 
 def consto(t: TensorLike, value: TensorLike) -> Goal:
@@ -75,7 +75,7 @@ def consto(t: TensorLike, value: TensorLike) -> Goal:
             wanted = tf.nest.map_structure(lambda item: item.encode() if type(item) is str else item, wanted)
             yield from if_unified(wanted, found.tolist(), state)
 
-    return when_known("consto", t, (value,), resume)
+    return WhenKnown("consto", t, (value,), resume)
 
 
 def attro(t: TensorLike, key: str | Var, value: Attr | Var) -> Goal:
@@ -93,7 +93,7 @@ def attro(t: TensorLike, key: str | Var, value: Attr | Var) -> Goal:
     def goal(state: State) -> Iterable[State]:
         if is_var(reify(key, bindings_of(state))):  # a goal with several answers cannot wait
             return resume(known(t, state, "attro", "tensor"), state)
-        return when_known("attro", t, (value,), resume)(state)
+        return WhenKnown("attro", t, (value,), resume)(state)
 
     return goal
 
@@ -106,4 +106,4 @@ def nameo(t: TensorLike, name: str | Var) -> Goal:
             is_tensor_name = name == term.name
             yield from if_unified(name, term.name if is_tensor_name else op_of(term).name, state)
 
-    return when_known("nameo", t, (name,), resume)
+    return WhenKnown("nameo", t, (name,), resume)

@@ -13,25 +13,32 @@ from unification import reify
 from unification.core import unground_lvars
 
 from metatf.meta.terms.types import Bindings, TensorLike, Value, Var
-from metatf.relations.goals import Goal, State, bindings_of, known, not_bound, unknown_in
+from metatf.relations.goals import State, bindings_of, known, not_bound, unknown_in
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Waiting:
+class WhenKnown:
+    """The goal that calls `resume`, which gives at most one answer, as soon as `term` is known."""
+
     name: str
     term: TensorLike
     results: tuple[object, ...]
     """The arguments that it may bind."""
     resume: Callable[[Value, State], Iterator[State]]
 
-    def run(self, state: State) -> Iterator[State]:
-        return self.resume(known(self.term, state, self.name, "tensor"), state)
+    def __call__(self, state: State) -> Iterator[State]:
+        if not unknown_in(self.term, state):
+            yield from self.resume(known(self.term, state, self.name, "tensor"), state)
+            return
+        earlier = state.waiting if isinstance(state, _WaitingState) else ()
+        constraints = getattr(state, "constraints", {}) | {_Store: _Store((*earlier, self))}
+        yield _WaitingState(bindings_of(state), constraints=constraints)
 
 
 class _Store(ConstraintStore):
     """The goals that wait. `_WaitingState` runs them, since a store may only say yes or no."""
 
-    def __init__(self, goals: tuple[_Waiting, ...]) -> None:
+    def __init__(self, goals: tuple[WhenKnown, ...]) -> None:
         super().__init__()
         self.goals = goals
 
@@ -49,7 +56,7 @@ class _Store(ConstraintStore):
 
 class _WaitingState(ConstrainedState):
     @property
-    def waiting(self) -> tuple[_Waiting, ...]:
+    def waiting(self) -> tuple[WhenKnown, ...]:
         return self.constraints[_Store].goals
 
     def post_unify_checks(self, bindings: Bindings, left: object, right: object) -> State | Literal[False]:
@@ -59,30 +66,8 @@ class _WaitingState(ConstrainedState):
             if ready is None:
                 break
             state.constraints[_Store] = _Store(tuple(goal for goal in state.waiting if goal is not ready))
-            state = next(ready.run(state), False)
+            state = next(ready(state), False)
         return state
-
-
-def when_known(
-    name: str,
-    term: TensorLike,
-    results: tuple[object, ...],
-    resume: Callable[[Value, State], Iterator[State]],
-) -> Goal:
-    """The goal that calls `resume`, which gives at most one answer, as soon as `term` is known."""
-    waiting = _Waiting(name, term, results, resume)
-
-    def goal(state: State) -> Iterator[State]:
-        if not unknown_in(term, state):
-            yield from waiting.run(state)
-            return
-        constraints = getattr(state, "constraints", {})
-        earlier = state.waiting if isinstance(state, _WaitingState) else ()
-        yield _WaitingState(
-            bindings_of(state), constraints=constraints | {_Store: _Store((*earlier, waiting))}
-        )
-
-    return goal
 
 
 @reify.register(object, _WaitingState)

@@ -16,7 +16,7 @@ from metatf.meta.terms.types import Term, Var
 from metatf.meta.terms.variables import is_form, is_var
 from metatf.rewriting import forms
 from metatf.rewriting.compiler import Written, as_pattern
-from metatf.rewriting.matching import Match, Pattern
+from metatf.rewriting.matching import Match, Searcher
 
 Replacement: TypeAlias = Written | tuple[Written, ...]
 ReplacementFunction: TypeAlias = Callable[[Match], Replacement | Iterator[Replacement | None] | None]
@@ -25,11 +25,11 @@ Applier: TypeAlias = Callable[[Match], Iterable[tuple[Value, ...]]]
 """Gives any number of replacements for a match, each a tuple with a term for each of its roots."""
 
 
-def applier_for(replacement: Any, pattern: Pattern) -> Applier:
+def applier_for(replacement: Any, searcher: Searcher) -> Applier:
     """The applier for the second argument of `Rule`."""
     if not is_function(replacement):
-        return _Template(replacement, pattern)
-    return as_found if replacement is as_found else functools.partial(_computed, replacement, pattern)
+        return _Template(replacement, searcher)
+    return as_found if replacement is as_found else functools.partial(_computed, replacement, searcher)
 
 
 def is_function(replacement: object) -> bool:
@@ -46,25 +46,25 @@ def kept(keep: Callable[[Match, Any], object], applier: Applier, match: Match) -
     return (new for new in applier(match) if keep(match, new if len(new) > 1 else new[0]))
 
 
-def _computed(function: ReplacementFunction, pattern: Pattern, match: Match) -> Iterator[tuple[Value, ...]]:
+def _computed(function: ReplacementFunction, searcher: Searcher, match: Match) -> Iterator[tuple[Value, ...]]:
     """Calls a function of the match. What that returns or yields may hold the pattern's variables."""
     returned = function(match)
     for written in returned if isinstance(returned, Iterator) else (returned,):
         if written is not None:
-            terms = _outputs(written, pattern)
+            terms = _outputs(written, searcher)
             is_ground = all(getattr(term, "ground", False) for term in terms)
-            yield from (terms,) if is_ground else _Template(written, pattern)(match)
+            yield from (terms,) if is_ground else _Template(written, searcher)(match)
 
 
 class _Template:
     """Fills the variables of a term with what the match binds them to."""
 
-    def __init__(self, written: Replacement, pattern: Pattern) -> None:
+    def __init__(self, written: Replacement, searcher: Searcher) -> None:
         self._variable = written if is_var(written) and not is_form(written) else None
-        self._terms = _outputs(written, pattern)
+        self._terms = _outputs(written, searcher)
         self._open_ops = open_ops(self._terms)
         self._unwritten = unwritten_fields(self._terms)
-        _check_bound(self._terms, {*pattern.slots, *self._unwritten})
+        _check_bound(self._terms, {*searcher.slots, *self._unwritten})
 
     def __call__(self, match: Match) -> Iterable[tuple[Value, ...]]:
         if self._variable is not None:  # the commonest replacement needs no substitution
@@ -79,16 +79,16 @@ class _Template:
         return (tuple(map(as_pattern, fill(self._terms, self._open_ops))),)
 
 
-def _outputs(replacement: Replacement, pattern: Pattern) -> tuple[Term, ...]:
+def _outputs(replacement: Replacement, searcher: Searcher) -> tuple[Term, ...]:
     """A replacement as one term for each of the patterns."""
-    if not isinstance(pattern.written, tuple):
+    if not isinstance(searcher.written, tuple):
         if isinstance(replacement, tuple) and any(isinstance(item, TFlowMetaSymbol) for item in replacement):
             raise TermError(
                 f"The rule has one pattern, but its replacement has {len(replacement)} outputs. "
                 "To offer alternatives, yield each from a function."
             )
         return (as_pattern(replacement),)
-    count = len(pattern.terms)
+    count = len(searcher.terms)
     if not isinstance(replacement, tuple | list) or len(replacement) != count:
         raise TermError(f"The rule has {count} patterns, so it needs a tuple of {count} replacements.")
     return tuple(map(as_pattern, replacement))

@@ -132,7 +132,7 @@ class Compiler:
             if is_form(part):
                 code += self._form(part, at)
             elif is_var(part):
-                code.append(partial(instructions.bind_variable, at, self.slot_of(part), part))
+                code.append(self._binding(at, part))
             elif op is None or not _is_plain(part, op):
                 field = "op" if part is op else "term"
                 code.append(self._field(at, field, part))
@@ -151,6 +151,9 @@ class Compiler:
                 pending += reversed(self._op(part, op, at, code))
         self._nesting -= 1
         return Code(root, (*code, *last), root_types(pattern))
+
+    def _binding(self, at: int, variable: Var) -> Instruction:
+        return partial(instructions.bind_variable, at, self.slot_of(variable), variable)
 
     def _field(self, at: int, field: str, wanted: object) -> Instruction:
         return partial(instructions.match_field, at, field, wanted, unifies_with(wanted, self.slot_of))
@@ -224,15 +227,10 @@ class Compiler:
 
     def _form(self, form: Var, at: int) -> list[Instruction]:
         if type(form) is forms.AnyOf:
-            return [
-                partial(instructions.choose, at, tuple(self.compile(option, at) for option in form.options))
-            ]
+            options = tuple(self.compile(option, at) for option in form.options)
+            return [partial(instructions.choose, at, options)]
         if type(form) is forms.Bind:
-            inner = self.compile(form.pattern, at).instructions
-            return [
-                *inner,
-                partial(instructions.bind_variable, at, self.slot_of(form.variable), form.variable),
-            ]
+            return [*self.compile(form.pattern, at).instructions, self._binding(at, form.variable)]
         if type(form) is forms.Const:
             return [partial(instructions.bind_constant, at, self.slot_of(form.variable))]
         if type(form) is forms.OfType:

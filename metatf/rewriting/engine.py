@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import functools
+import time
 from collections.abc import Callable, Iterable
 
 import tensorflow as tf
 
 from metatf import limits
 from metatf.graph.program.body import Body, may_be_a_shape
-from metatf.graph.program.feeds import behind_feeds
+from metatf.graph.program.feeds import behind_feeds, is_fed
 from metatf.graph.program.library import FunctionLibrary
 from metatf.graph.program.old_gradients import functions_under_gradients
 from metatf.graph.program.program import Program
+from metatf.graph.program.replacing import Plan, with_plans_applied
 from metatf.graph.program.size_history import with_history
 from metatf.graph.targets.keras_calls import FunctionEdit
 from metatf.graph.targets.keras_models import as_keras_model
@@ -20,19 +22,19 @@ from metatf.graph.targets.kinds import SomeTarget, edit, names_of
 from metatf.meta.terms.collector import rare_collections
 from metatf.meta.terms.core import Tensor, Value, op_of
 from metatf.meta.terms.keys import identity_of
+from metatf.meta.terms.traversal import postorder
 from metatf.rewriting.functions import Functions
 from metatf.rewriting.law import Rules
 from metatf.rewriting.matching import Match
 from metatf.rewriting.memory import Memory
-from metatf.rewriting.planning import planned
-from metatf.rewriting.rule_set import RuleSet
+from metatf.rewriting.rule_set import RuleSet, StepCounter
 from metatf.rewriting.rules import Rule
+from metatf.rewriting.safety import Refused, check_old_gradients
 from metatf.rewriting.scope import Scope
 from metatf.rewriting.splicing import Splicer, is_same_node
-from metatf.rewriting.step_counter import StepCounter
 from metatf.rewriting.sweep import Sweep
 from metatf.rewriting.trace import Trace
-from metatf.rewriting.uncopied import UncopiedOps
+from metatf.rewriting.uncopied import UncopiedOps, has_identity, not_copied
 
 
 @rare_collections()
@@ -132,7 +134,7 @@ def _to_fixpoint(body: Body, rules: RuleSet, scope_of: Callable[[Body], Scope], 
     for _ in range(limits.PASSES):
         start = steps.count
         for rule in rules.planning:
-            body = planned(rule, rules, scope_of(body), steps)
+            body = _planned(rule, rules, scope_of(body), steps)
         is_settled = is_settled and steps.count == start
         if is_settled and not rules.joint:
             return body
@@ -142,6 +144,45 @@ def _to_fixpoint(body: Body, rules: RuleSet, scope_of: Callable[[Body], Scope], 
             return body
         is_settled = sweep.is_settled()
     raise steps.endless_error(f"{limits.PASSES} passes")
+
+
+def _planned(rule: Rule, rules: RuleSet, scope: Scope, steps: StepCounter) -> Body:
+    """The body with those of the rule's plans carried out that are safe; the same body if there are none."""
+    body, start = scope.body, time.perf_counter()
+    matches = [match for _, found in rule.searcher.search(scope) for match in found if rule.applies(match)]
+    plans = [(match.roots, new) for match in matches for new in rule.replacements(match)]
+    if rules.trace is not None:
+        rules.trace.times[rule.name] += time.perf_counter() - start
+    if not plans:
+        return body
+    uncopied = UncopiedOps(scope, rules.keeps_gradients)
+    free = set(map(id, uncopied.free_ops()))
+    accepted: list[Plan] = []
+    for old, new in plans:
+        ops = list(map(op_of, old))
+        if any(id(op) not in free or is_fed(op, body) for op in ops):
+            continue
+        uncopied_op = next((op for op in ops if id(op) in uncopied.ops), None)
+        if uncopied_op is not None and any(
+            has_identity(op, rules.callees) for op in postorder(new, lambda op: op.source is not None)
+        ):
+            rules.refuse(rule, old[0], not_copied(uncopied_op), body.function)
+            continue
+        try:
+            for op in () if rule.same_gradient else ops:
+                check_old_gradients(scope.gradients, op)
+        except Refused as reason:
+            rules.refuse(rule, old[0], reason, body.function)
+            continue
+        steps.site = ops[0]
+        steps.add(rule, old, new)
+        accepted.append(list(zip(old, new, strict=True)))
+    if not accepted:
+        return body
+    changed = [] if rule.same_gradient else [pair for plan in accepted for pair in plan]
+    scope.editor.suspect.update(id(op_of(old)) for old, new in changed if may_be_a_shape(new))
+    edited = with_plans_applied(body, accepted, uncopied.free_ops(), uncopied.ops, scope.editor)
+    return scope.finished(edited, [op_of(old) for old, _ in changed])
 
 
 def _arguments_and_results(body: Body) -> list[Tensor]:
@@ -162,18 +203,13 @@ def replace_at(body: Body, match: Match, new: Value, rule: Rule) -> Body | None:
     if spliced is None:
         return None
     (new,) = spliced
-    editor, uncopied = scope.editor, UncopiedOps(scope, keeps_values=False)
+    uncopied = UncopiedOps(scope, keeps_values=False)
     if any(op is root for op in uncopied.before_writes):
         return None
-    for op in body.ops:
-        if id(op) not in uncopied.ops:
-            editor.rebuild(op)
-        if op is root and is_same_node(root, op_of(new)):
-            editor.ops[id(op)] = op_of(new)
-        elif op is root:
-            editor.replace(op, identity_of(match.root)[1], new)
-            if may_be_a_shape(new):
-                editor.suspect.add(id(op))
-    edited = scope.finished(editor.finish(body, is_partial=True), splicer.reformulated)
+    if may_be_a_shape(new):
+        scope.editor.suspect.add(id(root))
+    plan = [(root, op_of(new)) if is_same_node(root, op_of(new)) else (match.root, new)]
+    edited = with_plans_applied(body, [plan], body.ops, uncopied.ops, scope.editor)
+    edited = scope.finished(edited, splicer.reformulated)
     is_unchanged = list(map(identity_of, edited.outputs)) == list(map(identity_of, body.outputs))
     return None if is_unchanged else edited

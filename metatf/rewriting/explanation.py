@@ -12,21 +12,24 @@ from metatf.graph.targets.kinds import bodies_of, programs_of
 from metatf.graph.targets.types import Target
 from metatf.meta.terms.collector import rare_collections
 from metatf.meta.terms.core import Value, op_of
-from metatf.rewriting import misses
 from metatf.rewriting.compiler import Written
 from metatf.rewriting.engine import Engine
 from metatf.rewriting.guards import Decline, guard
 from metatf.rewriting.law import Law
-from metatf.rewriting.machine import TooManyWays
-from metatf.rewriting.matching import Match, place
+from metatf.rewriting.machine import Machine, Miss, TooManyWays
+from metatf.rewriting.matching import Match, Searcher, place
 from metatf.rewriting.rules import Rule, raised_by
 from metatf.rewriting.safety import Refused
 from metatf.rewriting.scope import Scope
-from metatf.rewriting.searchers import Searcher
+from metatf.rewriting.searchers import RelationSearcher
 from metatf.rewriting.splicing import Splicer
 from metatf.rewriting.trace import Trace
 
 _PLACES_SHOWN = 3
+_EQ_IS_SYNTACTIC = (
+    "But eq is syntactic: operands must be in the order written, and a variable that is used twice must be "
+    "one tensor, not two equal constants. Use matcho, or merge equal constants first with SIMPLIFY."
+)
 
 
 @rare_collections()
@@ -53,16 +56,16 @@ def _findings(searcher: Searcher, rule: Rule | None, bodies: list[Body]) -> list
         scope, (root,) = Scope(main), main.outputs
         if verdict := _verdict(rule, root, searcher.matches(root, scope), scope):
             return [f"{opening} {verdict}"]
-        miss = searcher.nearest_miss(root, scope)
+        miss = _nearest_miss(searcher, root, scope)
         if miss is not None and searcher.may_be_at(op_of(root).type):
-            lines.append(misses.does_not_match(opening, place(root), miss))
+            lines.append(_does_not_match(opening, place(root), miss))
     verdicts = [
         f"{opening} {verdict}"
         for scope in map(Scope, bodies)
         for at, matches in searcher.search(scope)
         if (verdict := _verdict(rule, at, matches, scope))
     ]
-    return lines + (_first_few(verdicts) or searcher.why_no_match(bodies, opening))
+    return lines + (_first_few(verdicts) or _why_no_match(searcher, bodies, opening))
 
 
 def _trial(rule: Rule, target: Target) -> list[str]:
@@ -84,7 +87,7 @@ def _first_few(verdicts: list[str]) -> list[str]:
 def _verdict(rule: Rule | None, at: Value, matches: Iterable[Match], scope: Scope) -> str | None:
     """What happens at one place, or `None` if nothing matches there."""
     if rule is None:
-        return next((f"{misses.matches_at(match)}." for match in matches), None)
+        return next((f"{_matches_at(match)}." for match in matches), None)
     first_failure = None
     try:
         for match in matches:
@@ -93,8 +96,8 @@ def _verdict(rule: Rule | None, at: Value, matches: Iterable[Match], scope: Scop
             except Decline as decline:
                 reason = f"its function declined: {decline}".removesuffix(": ")
             if reason is None:
-                return f"{misses.matches_at(match)}, and fires."
-            first_failure = first_failure or f"{misses.matches_at(match)}, but {reason}."
+                return f"{_matches_at(match)}, and fires."
+            first_failure = first_failure or f"{_matches_at(match)}, but {reason}."
     except TooManyWays:
         raise
     except Exception as error:
@@ -116,3 +119,65 @@ def _obstacle(rule: Rule, match: Match, scope: Scope) -> str | None:
         except Refused as error:
             reason = f"the replacement is refused: {error}"
     return reason
+
+
+def _why_no_match(searcher: Searcher, bodies: list[Body], opening: str) -> list[str]:
+    if not isinstance(searcher, RelationSearcher):
+        return [_nearest_miss_in(searcher, bodies, opening)]
+    lines = [f"{opening} does not fire: its relation has no answer for any tensor."]
+    if searcher.outline is searcher.terms:
+        return lines
+    left = Searcher(searcher.outline[0])
+    opening = f"Its left side is {left.written!r}. The pattern"
+    found = [match for body in bodies for _, matches in left.search(Scope(body)) for match in matches]
+    if found:
+        return [*lines, f"{opening} {_matches_at(found[0])}.", _EQ_IS_SYNTACTIC]
+    return [*lines, _nearest_miss_in(left, bodies, opening)]
+
+
+def _nearest_miss_in(searcher: Searcher, bodies: list[Body], opening: str) -> str:
+    """A sentence on the nearest miss of a pattern that matches nowhere in these bodies."""
+    nearest: tuple[str, Miss] | None = None
+    for body in bodies:
+        if nearest is not None and "internal_grad_fn" in (body.function or ""):
+            continue  # a saved gradient repeats its function, under names that the user has never seen
+        for value, miss in _misses(searcher, Scope(body)):
+            if miss is not None and (nearest is None or miss.progress >= nearest[1].progress):
+                nearest = _where(value, body), miss
+    if nearest is None:
+        return f"{opening} does not match: each part has a place, but no places agree on the variables."
+    return _does_not_match(opening, *nearest)
+
+
+def _misses(searcher: Searcher, scope: Scope) -> list[tuple[Value, Miss | None]]:
+    """The nearest miss at each tensor, for the first of the patterns that matches nowhere."""
+    for single in map(Searcher, searcher.terms):
+        if not any(next(matches, None) is not None for _, matches in single.search(scope)):
+            values = scope.body.tensors()
+            places = (value for value in values if not single.is_part_of_larger_match(op_of(value), scope))
+            return [(value, _nearest_miss(single, value, scope)) for value in places]
+    return []
+
+
+def _nearest_miss(searcher: Searcher, value: Value, scope: Scope) -> Miss | None:
+    """Where the first pattern fails at `value`, or `None` if it matches."""
+    machine = Machine(scope, explaining=True)
+    return machine.nearest if next(iter(searcher.matches(value, scope, machine)), None) is None else None
+
+
+def _matches_at(match: Match) -> str:
+    """The place of a match, and what its named variables stand for."""
+    named = [variable for variable in match if not str(variable).startswith("~_")]
+    bindings = ", ".join(f"{variable} = {match.term(variable)!r}" for variable in named)
+    return f"matches at {_where(match.root, match.subject.body)}" + (f" with {bindings}" if named else "")
+
+
+def _does_not_match(opening: str, where: str, miss: Miss) -> str:
+    return (
+        f"{opening} does not match at {where}: "
+        f"at {place(miss.at)}, the {miss.field} is {miss.found}, but the pattern wants {miss.wanted}."
+    )
+
+
+def _where(value: Value, body: Body) -> str:
+    return place(value) + (f" in the function {body.function!r}" if body.function else "")

@@ -12,8 +12,12 @@ import operator
 from collections.abc import Callable, Sequence, Set
 from typing import Any, ClassVar
 
+import numpy as np
+
+from metatf.errors import TermError
+from metatf.meta.convert.conversion import as_tensor
 from metatf.meta.terms.types import Op, Tensor, TensorLike, Var
-from metatf.meta.terms.variables import PatternForm
+from metatf.meta.terms.variables import PatternForm, is_form, is_var, var
 from metatf.ops.families import SUMS
 from metatf.rewriting.subject import Subject
 
@@ -52,8 +56,7 @@ class Form(PatternForm):
     def __repr__(self) -> str:
         return f"{self.kind}({', '.join(map(repr, self.args))})"
 
-    def __str__(self) -> str:
-        return repr(self)
+    __str__ = __repr__
 
 
 @_form
@@ -168,3 +171,60 @@ class Recognized(Form):
     @property
     def args(self) -> tuple[TensorLike, ...]:
         return tuple(pattern for pattern in self.patterns if pattern is not None)
+
+
+# The functions that write forms. `metatf.patterns` exports them.
+
+
+def any_of(*patterns: TensorLike) -> Var:
+    """Matches what any of the patterns does, trying them in order. In an attr, they are values."""
+    if not patterns:
+        raise TermError("any_of needs at least one pattern.")
+    return AnyOf(tuple(map(_hashable, patterns)))
+
+
+def bind(variable: Var, pattern: TensorLike) -> Var:
+    """Matches what `pattern` does, and binds `variable` to it."""
+    return Bind(_plain(variable, "bind"), _hashable(pattern))
+
+
+def const(variable: Var | None = None) -> Var:
+    """Matches any constant. `m[variable]` is its NumPy value; in a replacement it is the constant."""
+    return Const(var() if variable is None else _plain(variable, "const"))
+
+
+def approx(value: TensorLike, rtol: float = 1e-6) -> Var:
+    """Matches a constant of the shape of `value` that is within a relative distance `rtol` of it."""
+    if np.asarray(value).dtype.kind not in "iufc":
+        raise TermError(f"approx takes a number or an array of numbers, not {value!r}.")
+    return Approx(_hashable(np.asarray(value).tolist()), rtol)
+
+
+def rest(variable: Var | None = None) -> Var:
+    """The remainder of a list argument, a sum or a product. `m[variable]` is a tuple, which may be empty."""
+    return Rest(var() if variable is None else _plain(variable, "rest"))
+
+
+def sum_of(*terms: TensorLike) -> Var:
+    """Matches a sum of these terms, in any order and any bracketing. As a replacement, it adds them.
+
+    Each pattern matches one term, never a partial sum. Add `rest(v)` to allow further terms.
+    """
+    return SumOf(tuple(map(_hashable, terms)))
+
+
+def product_of(*factors: TensorLike) -> Var:
+    """As `sum_of`, for a product."""
+    return ProductOf(tuple(map(_hashable, factors)))
+
+
+def _plain(variable: Var, form: str) -> Var:
+    if not is_var(variable) or is_form(variable):
+        raise TermError(f"{form} binds a logic variable, not {variable!r}.")
+    return variable
+
+
+def _hashable(value: TensorLike) -> TensorLike:
+    if isinstance(value, list | tuple):
+        return tuple(map(_hashable, value))
+    return as_tensor(value) if isinstance(value, np.ndarray) or hasattr(value, "__tf_tensor__") else value

@@ -24,7 +24,7 @@ from metatf.meta.terms.variables import is_default_var, is_form, is_var, var
 from metatf.ops.values import hash_key
 from metatf.rewriting import forms
 from metatf.rewriting.compiler import Compiler, Written, alternatives, as_pattern, root_types
-from metatf.rewriting.machine import BoundConstant, Machine, Miss, Registers, bound_term
+from metatf.rewriting.machine import BoundConstant, Machine, Registers, bound_term
 from metatf.rewriting.scope import Scope
 from metatf.rewriting.subject import Subject
 
@@ -34,16 +34,16 @@ _Candidates = dict[Hashable, list[Value]]
 class Match(Mapping[Var, Any]):
     """One place where a pattern matches. `m[x]` is what the variable `x` is bound to."""
 
-    __slots__ = ("roots", "subject", "found", "_pattern", "_registers")
+    __slots__ = ("roots", "subject", "found", "_searcher", "_registers")
     found: Iterable[tuple[Value, ...]]  # the replacements, set by a searcher that finds them too
 
     def __init__(
-        self, roots: tuple[Tensor, ...], pattern: Pattern, registers: Registers, subject: Subject
+        self, roots: tuple[Tensor, ...], searcher: Searcher, registers: Registers, subject: Subject
     ) -> None:
         self.roots = roots
         """The matched tensor's term for each of a rule's patterns; for an op without outputs, the op's."""
         self.subject = subject
-        self._pattern = pattern
+        self._searcher = searcher
         self._registers = registers
 
     @property
@@ -54,12 +54,12 @@ class Match(Mapping[Var, Any]):
     @property
     def ops(self) -> list[Op]:
         """The ops that the pattern spells out, not those that its variables or numbers stand for."""
-        return self._ops_in(self._pattern.matched)
+        return self._ops_in(self._searcher.matched)
 
     @property
     def wrappers(self) -> list[Op]:
         """Those of `ops` whose custom gradient is part of the pattern, and so goes with them."""
-        return self._ops_in(self._pattern.wrappers)
+        return self._ops_in(self._searcher.wrappers)
 
     def _ops_in(self, registers: Iterable[int]) -> list[Op]:
         ops: list[Op] = []
@@ -91,7 +91,7 @@ class Match(Mapping[Var, Any]):
 
     def term(self, variable: Var) -> Any:
         """As `m[variable]`, but the tensor rather than the value of a `const`."""
-        value = self._registers[self._pattern.slots[variable]]
+        value = self._registers[self._searcher.slots[variable]]
         if value is None:
             raise KeyError(variable)
         return bound_term(value)
@@ -115,32 +115,32 @@ class Match(Mapping[Var, Any]):
 
     def __getitem__(self, variable: Var | str) -> Any:
         variable = var(variable) if isinstance(variable, str) else variable
-        is_constant = type(self._registers[self._pattern.slots[variable]]) is BoundConstant
+        is_constant = type(self._registers[self._searcher.slots[variable]]) is BoundConstant
         return constant_value(self.term(variable)) if is_constant else self.term(variable)
 
     def __contains__(self, variable: object) -> bool:
-        slot = self._pattern.slots.get(var(variable) if isinstance(variable, str) else variable)
+        slot = self._searcher.slots.get(var(variable) if isinstance(variable, str) else variable)
         return slot is not None and self._registers[slot] is not None
 
     def __iter__(self) -> Iterator[Var]:
         return (
-            variable for variable in self._pattern.slots if variable in self and not is_default_var(variable)
+            variable for variable in self._searcher.slots if variable in self and not is_default_var(variable)
         )
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
 
-    def __eq__(self, other: object) -> bool:
-        return self is other
-
-    __hash__ = object.__hash__
+    __eq__, __hash__ = object.__eq__, object.__hash__  # two places with equal bindings are two matches
 
     def __repr__(self) -> str:
         return f"Match({', '.join([repr(self.root), *(f'{v}={self.term(v)!r}' for v in self)])})"
 
 
-class Pattern:
-    """One pattern, or several that share variables, compiled."""
+class Searcher:
+    """Finds the matches of one pattern, or of several that share variables. It is one half of a rule."""
+
+    reads_whole_body = False
+    """Whether its matches come from a whole body at once, with replacements that go in as they are."""
 
     def __init__(self, written: Written | tuple[Written, ...]) -> None:
         self.written = written
@@ -174,6 +174,16 @@ class Pattern:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.source,)
 
+    @property
+    def is_local(self) -> bool:
+        """Whether it can be tried at one tensor alone, as a sweep and an e-graph do."""
+        return len(self.terms) == 1 and not self.reads_whole_body
+
+    @property
+    def outline(self) -> tuple[Term, ...]:
+        """Patterns for what it matches, from which `check_rule` builds instances."""
+        return self.terms
+
     def may_be_at(self, op_type: str) -> bool:
         """Whether the first pattern can match an op of this type."""
         return any(types is None or op_type in types for types, _ in self._type_filters)
@@ -197,14 +207,9 @@ class Pattern:
             return (Match(roots, self, registers, subject),) if ways else ()
         return (Match(roots, self, found, subject) for found in ways)
 
-    def nearest_miss(self, value: Value, subject: Subject) -> Miss | None:
-        """Where the first pattern fails at `value`, or `None` if it matches."""
-        machine = Machine(subject, explaining=True)
-        return machine.nearest if next(iter(self.matches(value, subject, machine)), None) is None else None
-
     def is_part_of_larger_match(self, op: Op, subject: Subject) -> bool:
         """Whether `op` is used only inside longer sums or products, which are matched instead."""
-        if self.absorbed_by is None:
+        if self.absorbed_by is None or op.type not in self.absorbed_by:
             return False
         uses = subject.users(op)
         return bool(uses) and all(
@@ -249,11 +254,11 @@ class Pattern:
                     yield from self._joined(longer, others, machine)
 
 
-def compiled(written: Written | tuple[Written, ...]) -> Pattern:
-    """A pattern, compiled. A form keeps its code, since a choice of many patterns is slow to compile."""
+def compiled(written: Written | tuple[Written, ...]) -> Searcher:
+    """The searcher for a pattern. A form keeps its own, since a large `any_of` is slow to compile."""
     kept = vars(written) if is_form(written) else {}
     if "compiled" not in kept:
-        kept["compiled"] = Pattern(written)
+        kept["compiled"] = Searcher(written)
     return kept["compiled"]
 
 

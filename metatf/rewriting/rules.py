@@ -10,13 +10,12 @@ from typing import Any, TypeAlias
 
 from metatf.errors import RewriteError, TermError
 from metatf.meta.terms.core import Value, op_of
-from metatf.rewriting import appliers, forms
+from metatf.rewriting import appliers, forms, searchers
 from metatf.rewriting.appliers import Replacement, ReplacementFunction
 from metatf.rewriting.compiler import Written
 from metatf.rewriting.guards import Condition, Decline, Guard, guard, until_declined
-from metatf.rewriting.matching import Match, place
-from metatf.rewriting.op_types import WrittenTypes, names_op_types, op_types
-from metatf.rewriting.searchers import BodySearcher, Planner, Relation, RelationSearcher, Searcher, name_of
+from metatf.rewriting.matching import Match, Searcher, place
+from metatf.rewriting.searchers import Planner, Relation, WrittenTypes, names_op_types, op_types
 from metatf.rewriting.subject import Subject
 
 Examples: TypeAlias = Sequence[Sequence[object]]
@@ -78,7 +77,7 @@ class Rule:
         cls, relation: Relation, name: str | None = None, *, same_gradient: bool = False
     ) -> Rule:
         """The rule that replaces a tensor by the first different answer of `relation(tensor, after)`."""
-        searcher, name = RelationSearcher(relation), name or name_of(relation)
+        searcher, name = searchers.RelationSearcher(relation), name or searchers.name_of(relation)
         return cls(searcher, appliers.as_found, name=name, same_gradient=same_gradient, looks_into=None)
 
     @classmethod
@@ -90,7 +89,7 @@ class Rule:
         The replacements are terms over the body's own. They go in as they are, so they must carry over the
         control inputs and effects of what they replace.
         """
-        searcher = BodySearcher(plan)
+        searcher = searchers.BodySearcher(plan)
         return cls(searcher, appliers.as_found, name=name, same_gradient=same_gradient, examples=examples)
 
     def where(

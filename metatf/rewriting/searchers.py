@@ -1,14 +1,17 @@
-"""Searchers: the half of a rule that finds where it applies, by a pattern, a relation or a plan."""
+"""The ways for a rule to find its places other than by a pattern: by op types, a relation or a plan."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
+from typing import Any, TypeAlias
 
+import tensorflow as tf
 from unification import reify
 
+from metatf import _tf
 from metatf.errors import TermError
 from metatf.graph.program.body import Body
 from metatf.graph.program.replacing import Plan
@@ -16,14 +19,19 @@ from metatf.meta.logic.stand_ins import unknown_variables, without_defaults
 from metatf.meta.terms.core import Value
 from metatf.meta.terms.types import Bindings, Term
 from metatf.meta.terms.variables import is_var, var
-from metatf.rewriting import forms, misses
+from metatf.ops.families import Family, OpTypes
+from metatf.ops.library import suggestion
+from metatf.rewriting import forms
 from metatf.rewriting.compiler import as_pattern
 from metatf.rewriting.functions import Functions
 from metatf.rewriting.guards import until_declined
 from metatf.rewriting.machine import Machine
-from metatf.rewriting.matching import Match, Pattern
+from metatf.rewriting.matching import Match, Searcher
 from metatf.rewriting.scope import Scope
 from metatf.rewriting.subject import Subject
+
+WrittenTypes: TypeAlias = "str | type[Family] | Set[str] | Sequence[WrittenTypes]"
+"""The name of an op type, an op family, a set of names, or a list of any of these."""
 
 Relation = Callable[[Term, Term], Callable[[Bindings], Iterable[Bindings]]]
 """A miniKanren goal of a tensor and what may replace it."""
@@ -33,31 +41,27 @@ Planner = Callable[[Body, Functions], Iterable[Plan]]
 
 _LEFT_SIDES = 8
 """How many left sides to take from a relation, which may have infinitely many."""
-_EQ_IS_SYNTACTIC = (
-    "But eq is syntactic: operands must be in the order written, and a variable that is used twice must be "
-    "one tensor, not two equal constants. Use matcho, or merge equal constants first with SIMPLIFY."
-)
 
 
-class Searcher(Pattern):
-    """Finds the matches of a pattern."""
+def names_op_types(written: object) -> bool:
+    """Whether a rule's first argument is meant as op types, and not as a pattern."""
+    if isinstance(written, list | tuple):
+        return any(map(names_op_types, written))
+    return isinstance(written, str | Set) or (isinstance(written, type) and issubclass(written, Family))
 
-    reads_whole_body = False
-    """Whether its matches come from a whole body at once, with replacements that go in as they are."""
 
-    @property
-    def is_local(self) -> bool:
-        """Whether it can be tried at one tensor alone, as a sweep and an e-graph do."""
-        return len(self.terms) == 1 and not self.reads_whole_body
-
-    @property
-    def outline(self) -> tuple[Term, ...]:
-        """Patterns for what it matches, from which `check_rule` builds instances."""
-        return self.terms
-
-    def why_no_match(self, bodies: Sequence[Body], opening: str) -> list[str]:
-        """The lines that `explain` gives if nothing in these bodies matches."""
-        return [misses.nearest_in(self, bodies, opening)]
+def op_types(written: Any) -> OpTypes:
+    """The set of these types, which includes those that join one of its families later."""
+    if isinstance(written, list | tuple):
+        parts = list(map(op_types, written))
+        return OpTypes(lambda: itertools.chain(*parts))
+    if not names_op_types(written):
+        raise TermError(
+            f"Op types are names such as 'MatMul', op families, or lists of both, not {written!r}."
+        )
+    if isinstance(written, str) and _tf.registered_op_def(written) is None:
+        raise TermError(f"TensorFlow has no op type {written!r}.{suggestion(written, dir(tf.raw_ops))}")
+    return OpTypes(lambda: [written] if isinstance(written, str) else getattr(written, "types", written))
 
 
 class RelationSearcher(Searcher):
@@ -96,17 +100,6 @@ class RelationSearcher(Searcher):
                 found.append(as_pattern(reify(before, state)))
         sides = tuple(term for term in found if not is_var(term))
         return (forms.AnyOf(sides),) if len(sides) > 1 else sides or self.terms
-
-    def why_no_match(self, bodies: Sequence[Body], opening: str) -> list[str]:
-        lines = [f"{opening} does not fire: its relation has no answer for any tensor."]
-        if self.outline is self.terms:
-            return lines
-        left = Pattern(self.outline[0])
-        opening = f"Its left side is {left.written!r}. The pattern"
-        found = [match for body in bodies for _, matches in left.search(Scope(body)) for match in matches]
-        if found:
-            return [*lines, f"{opening} {misses.matches_at(found[0])}.", _EQ_IS_SYNTACTIC]
-        return [*lines, misses.nearest_in(left, bodies, opening)]
 
 
 class BodySearcher(Searcher):

@@ -170,24 +170,15 @@ class Splicer:
         return (make_tensor(op, old.value_index) if isinstance(old, Tensor) else op,)
 
     def _checked_waits(
-        self,
-        match: Match,
-        new: Sequence[Value],
-        fresh: Sequence[Op],
-        kept: Container[int],
-        rule: Rule,
+        self, match: Match, new: Sequence[Value], fresh: Sequence[Op], kept: Container[int], rule: Rule
     ) -> tuple[Op, ...]:
         """Run the checks of `safety`, and return the control inputs that the replacement needs."""
         roots, memory = [op_of(value) for value in match.roots], self.scope.memory
         has_state = not all(op.op_def.schema.pure for op in fresh)
         if not has_state and memory.is_constant and not any(root.guarded for root in roots):
             return ()
-        seen = [
-            *roots,
-            *match.ops,
-            *(safety.bypassed_ops(roots, kept) if rule.looks_past_pattern else ()),
-        ]
-        matched = distinct(op for op in seen if id(op) not in kept)
+        bypassed = safety.bypassed_ops(roots, kept) if rule.looks_past_pattern else ()
+        matched = distinct(op for op in (*roots, *match.ops, *bypassed) if id(op) not in kept)
         written = set(map(id, match.wrappers))
         safety.check_gradients([op for op in matched if id(op) not in written], fresh)
         if not memory.is_constant:

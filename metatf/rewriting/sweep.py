@@ -14,12 +14,11 @@ from metatf.meta.terms.keys import Identity, identity_of
 from metatf.meta.terms.traversal import postorder
 from metatf.rewriting.machine import TooManyWays
 from metatf.rewriting.matching import Match
-from metatf.rewriting.rule_set import RuleSet
+from metatf.rewriting.rule_set import RuleSet, StepCounter
 from metatf.rewriting.rules import Rule, raised_by
 from metatf.rewriting.safety import Refused, SharedMemory
 from metatf.rewriting.scope import Scope
 from metatf.rewriting.splicing import Splicer, is_same_node
-from metatf.rewriting.step_counter import StepCounter
 from metatf.rewriting.uncopied import UncopiedOps, not_copied
 
 _Accepted = tuple[Sequence[Value], Sequence[Value]]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import tensorflow as tf
 
@@ -69,34 +70,22 @@ def match_in_any_order(
         available.update(fitting)
         if len(available) < needed:
             return False
-    return _assignments(options, terms, rest, registers, machine)
 
-
-def _assignments(
-    options: list[tuple[Code, list[int]]],
-    terms: Sequence[Tensor],
-    rest: int | None,
-    start: Registers,
-    machine: Machine,
-) -> Iterator[Registers]:
-    def with_next_item(registers: Registers, taken: set[int]) -> Iterator[tuple[Registers, set[int]]]:
-        item, fitting = options[len(taken)]
+    # From here on, the register `source` holds the positions of the terms that are taken.
+    def take(item: Code, fitting: list[int], registers: Registers, machine: Machine) -> Iterator[Registers]:
         for position in fitting:
-            if position not in taken:
+            if position not in registers[source]:
                 for found in machine.attempt(item, terms[position], registers):
-                    yield found, taken | {position}
+                    found[source] = registers[source] | {position}
+                    yield found
 
-    pending = [iter([(start.copy(), set[int]())])]
-    while pending:
-        registers, taken = next(pending[-1], (None, set()))
-        if registers is None:
-            pending.pop()
-        elif len(taken) < len(options):
-            pending.append(with_next_item(registers, taken))
-        else:
-            others = (term for position, term in enumerate(terms) if position not in taken)
-            if rest is None or machine.bind(registers, rest, tuple(others)):
-                yield registers
+    def take_rest(registers: Registers, machine: Machine) -> bool:
+        others = (term for position, term in enumerate(terms) if position not in registers[source])
+        return rest is None or machine.bind(registers, rest, tuple(others))
+
+    start = registers.copy()
+    start[source] = set()
+    return machine.run([*(partial(take, *option) for option in options), take_rest], start)
 
 
 def _fitting(item: Code, terms: Sequence[Tensor], registers: Registers, machine: Machine) -> list[int]:

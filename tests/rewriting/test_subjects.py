@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from metatf import Rule, Trace, mt, rewrite, var
 from metatf.patterns import any_of, approx, bind, const, product_of, rest, sum_of
-from metatf.rewriting.matching import Pattern
+from metatf.rewriting.matching import Searcher
 from tests.support import op_counts, placeholder, run
 
 x, y, v = var("x"), var("y"), var("v")
@@ -27,7 +27,7 @@ class Equalities:
 
 
 def bindings(pattern, root, *groups):
-    return [dict(match) for match in Pattern(pattern).matches(root, Equalities(*groups))]
+    return [dict(match) for match in Searcher(pattern).matches(root, Equalities(*groups))]
 
 
 def test_each_form_of_an_operand_is_tried_but_the_root_is_itself():

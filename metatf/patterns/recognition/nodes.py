@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from metatf.meta.convert.function_defs import called_function
 from metatf.meta.facts import Dims, facts_of
+from metatf.meta.terms import reachable
 from metatf.meta.terms.attrs import Attrs
 from metatf.meta.terms.core import Op, Tensor
 from metatf.meta.terms.keys import identity_of
@@ -78,11 +80,8 @@ class ValueNode:
 
 def nearby(start: ValueNode, enters: Callable[[ValueNode], bool]) -> Iterator[ValueNode]:
     """`start`, and the inputs of each node that `enters` accepts, nearest first."""
-    found = [start]
-    for node in found:
-        yield node
-        if len(found) < REACH and enters(node):
-            found += [each for each in dict.fromkeys(node.inputs) if each not in found]
+    found = reachable([start], lambda node: node.inputs if enters(node) else (), key=lambda node: node)
+    return itertools.islice(found, REACH)
 
 
 @dataclasses.dataclass(frozen=True)

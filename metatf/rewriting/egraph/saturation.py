@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -45,7 +46,6 @@ class Saturation:
         self.times: defaultdict[str, float] = defaultdict(float)
         self._allowance = dict.fromkeys(self.rules, _FIRST_ALLOWANCE)
         self._tried: set[Hashable] = set()
-        self._by_type: dict[str, list[Rule]] = {}
         self._folded = 0
 
     @rare_collections()
@@ -79,13 +79,13 @@ class Saturation:
     def _round(self, left: dict[Rule, int]) -> Iterator[None]:
         """Try each rule at each node, and yield after each try, so that `run` can check its limits."""
         classes = self.classes
+        rules_at = functools.cache(
+            lambda name: [rule for rule in self.rules if rule.searcher.may_be_at(name)]
+        )
         self._fold_constants()
         yield
         for number in classes.all_members():
-            op_type = classes.nodes[number].term.op.type
-            if op_type not in self._by_type:
-                self._by_type[op_type] = [rule for rule in self.rules if rule.searcher.may_be_at(op_type)]
-            for rule in self._by_type[op_type]:
+            for rule in rules_at(classes.nodes[number].term.op.type):
                 if left[rule] <= 0:
                     continue
                 start = time.perf_counter()
