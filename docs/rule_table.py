@@ -16,9 +16,9 @@ def descriptions():
     found = {rule.name: rule.__doc__ for name in LISTS for rule in getattr(metatf.rules, name)}
     for path in sorted(Path(metatf.rules.__file__).parent.rglob("*.py")):
         for statement, following in itertools.pairwise(ast.parse(path.read_text("utf-8")).body):
-            for keyword in getattr(getattr(statement, "value", None), "keywords", ()):
-                if keyword.arg == "name" and not ast.unparse(statement.value.func).startswith("Law"):
-                    found[keyword.value.value] = following.value.value
+            name = ast.unparse(statement.targets[0]) if isinstance(statement, ast.Assign) else None
+            if name in found and not ast.unparse(statement.value).startswith("Law"):
+                found[name] = ast.literal_eval(following.value)
     return {name: " ".join(text.split("\n\n")[0].split()) for name, text in found.items()}
 
 

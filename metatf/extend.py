@@ -63,14 +63,14 @@ from metatf.rewriting.functions import Functions
 from metatf.rewriting.safety import is_pure_value
 
 __all__ = [
-    "Body", "Contraction", "Convolution", "DiagonalMatrix", "DiagonalPart", "Editor", "Elementwise", "Family",
-    "Functions", "Gather", "Indexing", "Op", "Place", "Program", "Reduction", "Repeat", "Reshape",
+    "Body", "Contraction", "Convolution", "DiagonalMatrix", "DiagonalPart", "Editor", "Elementwise",
+    "Family", "Functions", "Gather", "Indexing", "Op", "Place", "Program", "Reduction", "Repeat", "Reshape",
     "Signature", "Size", "Slice", "Symbolic", "Target", "Tensor", "TensorTerm", "Term",
     "TransposedConvolution", "Value", "any_call", "behind_identities", "bodies_of", "bypasses",
-    "called_function", "constant_value", "covers", "dims_of", "eager_mode", "eagerly", "edit", "elements_of",
-    "family_of", "fill_of", "identity_of", "inlined", "is_pure_value", "is_same", "map_bodies", "map_ops",
-    "op_of", "postorder", "printable", "programs_of", "rebuilt", "retyped", "same_shape", "sizes_of", "tidied",
-    "value_key", "value_of", "with_inputs", "with_node",
+    "called_function", "constant_value", "covers", "dims_of", "eager_mode", "eagerly", "edit",
+    "elements_of", "family_of", "fill_of", "identity_of", "inlined", "is_pure_value", "is_same",
+    "map_bodies", "map_ops", "op_of", "postorder", "printable", "programs_of", "rebuilt", "retyped",
+    "same_shape", "sizes_of", "tidied", "value_key", "value_of", "with_inputs", "with_node",
 ]  # fmt: skip
 
 

@@ -12,9 +12,8 @@ from metatf.guards import guard, is_float, is_unshared
 from metatf.meta import mt, var
 from metatf.patterns import any_of
 from metatf.rewriting import Match
+from metatf.rules.conditions import is_wide_float, may_regroup
 from metatf.rules.definitions import equation
-from metatf.rules.precision import is_wide_float
-from metatf.rules.ranks import may_regroup
 
 x, y = var("x"), var("y")
 
@@ -53,65 +52,42 @@ can_cancel = (is_wide_float & may_regroup) | (is_float & leaves_one)
 is_no_more_work = leaves_one | is_unshared
 
 
-minus_itself = equation(any_of(x - x, x + -x), mt.zeroslike(x), when=is_float, name="minus_itself")
+minus_itself = equation(any_of(x - x, x + -x), mt.zeroslike(x), when=is_float)
 """`x - x` → `0`. Whatever computes `x` may go too."""
 
 cancel_term = equation(
-    any_of(SUM - y, SUM + -y),
-    lambda m: without_y(m, operator.add),
-    when=can_cancel,
-    pays=is_no_more_work,
-    name="cancel_term",
+    any_of(SUM - y, SUM + -y), lambda m: without_y(m, operator.add), when=can_cancel, pays=is_no_more_work
 )
 """`(x + y + ...) - y` → `x + ...`. A large `y` rounds `x` away."""
 
 cancel_minuend = equation(
-    y - SUM,
-    lambda m: -without_y(m, operator.add),
-    when=can_cancel,
-    pays=is_no_more_work,
-    name="cancel_minuend",
+    y - SUM, lambda m: -without_y(m, operator.add), when=can_cancel, pays=is_no_more_work
 )
 """`y - (x + y + ...)` → `-(x + ...)`. A large `y` rounds `x` away."""
 
-add_back = equation(
-    any_of((x - y) + y, y - (y - x)), lambda m: broadcast_against(m[x], m[y]), when=is_float, name="add_back"
-)
+add_back = equation(any_of((x - y) + y, y - (y - x)), lambda m: broadcast_against(m[x], m[y]), when=is_float)
 """`(x - y) + y`, `y - (y - x)` → `x`. Left by a shift and its inverse."""
 
-over_itself = equation(x / x, mt.oneslike(x), when=is_float, name="over_itself")
+over_itself = equation(x / x, mt.oneslike(x), when=is_float)
 """`x / x` → `1`. Whatever computes `x` may go too."""
 
 cancel_factor = equation(
-    PRODUCT / y,
-    lambda m: without_y(m, operator.mul),
-    when=can_cancel,
-    pays=is_no_more_work,
-    name="cancel_factor",
+    PRODUCT / y, lambda m: without_y(m, operator.mul), when=can_cancel, pays=is_no_more_work
 )
 """`(x * y * ...) / y` → `x * ...`. The product may overflow, and `y` may be 0."""
 
 cancel_numerator = equation(
-    y / PRODUCT,
-    lambda m: mt.reciprocal(without_y(m, operator.mul)),
-    when=can_cancel,
-    pays=is_no_more_work,
-    name="cancel_numerator",
+    y / PRODUCT, lambda m: mt.reciprocal(without_y(m, operator.mul)), when=can_cancel, pays=is_no_more_work
 )
 """`y / (x * y * ...)` → `1 / (x * ...)`. The product may overflow, and `y` may be 0."""
 
 multiply_back = equation(
-    any_of((x / y) * y, y / (y / x)),
-    lambda m: broadcast_against(m[x], m[y]),
-    when=is_float,
-    name="multiply_back",
+    any_of((x / y) * y, y / (y / x)), lambda m: broadcast_against(m[x], m[y]), when=is_float
 )
 """`(x / y) * y`, `y / (y / x)` → `x`. Left by a scaling and its inverse."""
 
-over_reciprocal = equation(x / any_of(mt.reciprocal(y), 1 / y), x * y, when=is_float, name="over_reciprocal")
+over_reciprocal = equation(x / any_of(mt.reciprocal(y), 1 / y), x * y, when=is_float)
 """`x / (1 / y)` → `x * y`. One product replaces two divisions."""
 
-double_reciprocal = equation(
-    mt.reciprocal(any_of(mt.reciprocal(x), 1 / x)), x, when=is_float, name="double_reciprocal"
-)
+double_reciprocal = equation(mt.reciprocal(any_of(mt.reciprocal(x), 1 / x)), x, when=is_float)
 """`reciprocal(reciprocal(x))` → `x`. Left where a precision becomes a variance and back."""

@@ -6,6 +6,8 @@ import functools
 from collections.abc import Iterable
 from types import ModuleType
 
+import tensorflow as tf
+
 from metatf.extend import Contraction, Op, Tensor, TensorTerm, retyped
 from metatf.meta import mt, var
 from metatf.patterns import any_of
@@ -27,10 +29,24 @@ def applied(op: Op, operands: Iterable[Tensor]) -> Tensor:
     return Op(op.op_def, copy.node_def.replace(name=None), copy.inputs).output(0)
 
 
+def widened(tensor: Tensor) -> Tensor:
+    """A tensor in float32 if it is in half precision, whose range and digits a formula's steps exceed."""
+    return mt.cast(tensor, tf.float32) if tensor.dtype in (tf.float16, tf.bfloat16) else tensor
+
+
+def in_dtype(tensor: Tensor, dtype: tf.DType) -> Tensor:
+    return tensor if tensor.dtype == dtype else mt.cast(tensor, dtype)
+
+
 def rules_in(*modules: ModuleType) -> list[Rule]:
-    """The public rules that some modules define, in the order in which they are written."""
-    named = (item for module in modules for item in vars(module).items())
-    return [value for name, value in named if isinstance(value, Rule) and not name.startswith("_")]
+    """The public rules that some modules define, in the order written. Each takes its variable's name."""
+    rules = []
+    for module in modules:
+        for name, value in vars(module).items():
+            if isinstance(value, Rule) and not name.startswith("_"):
+                value.name = name
+                rules.append(value)
+    return rules
 
 
 def laws_in(*modules: ModuleType) -> list[Law]:

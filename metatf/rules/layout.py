@@ -28,9 +28,7 @@ def keeps_its_shape(m: Match) -> bool:
     return extend.same_shape(m[x], m.root)
 
 
-same_shape = equation(
-    any_of(mt.reshape(x, shape), mt.squeeze(RESHAPED, axis=var())), x, when=keeps_its_shape, name="same_shape"
-)
+same_shape = equation(any_of(mt.reshape(x, shape), mt.squeeze(RESHAPED, axis=var())), x, when=keeps_its_shape)
 """`reshape(x, x.shape)`, `squeeze(expand_dims(x))` → `x`. Left by layers that accept any rank."""
 
 
@@ -43,7 +41,6 @@ same_extent = equation(
     any_of(mt.broadcast_to(x, shape), mt.tile(x, shape)),
     x,
     when=repeats_nothing,
-    name="same_extent",
     examples=[(lambda t: tf.broadcast_to(t, tf.shape(t)), tf.TensorSpec([None, 3]))],
 )
 """`broadcast_to(x, shape(x))`, `tile(x, [1, ...])` → `x`. Left by code that allows for any batch shape."""
@@ -60,9 +57,7 @@ def needs_only_the_count(m: Match) -> bool:
     return -1 not in wanted or all(isinstance(size, int) and size != 0 for size in wanted)
 
 
-reshape_chain = equation(
-    mt.reshape(RESHAPED, shape), mt.reshape(x, shape), when=needs_only_the_count, name="reshape_chain"
-)
+reshape_chain = equation(mt.reshape(RESHAPED, shape), mt.reshape(x, shape), when=needs_only_the_count)
 """`reshape(reshape(x, s), t)` → `reshape(x, t)`. Only the last shape counts, after `expand_dims` and
 `squeeze` too."""
 
@@ -72,7 +67,7 @@ def moves_no_axis(m: Match) -> bool:
     return family_of(m.root.op).order == tuple(range(m[p].size))
 
 
-same_order = equation(mt.transpose(x, const(p)), x, when=moves_no_axis, name="same_order")
+same_order = equation(mt.transpose(x, const(p)), x, when=moves_no_axis)
 """`transpose(x, [0, 1, ...])` → `x`. Left by two transposes that undo each other."""
 
 

@@ -3,32 +3,28 @@
 from __future__ import annotations
 
 import numpy as np
-import tensorflow as tf
 
 from metatf.extend import Tensor
 from metatf.guards import guard, has_dtype, has_shape
 from metatf.meta import mt, var
 from metatf.rewriting import Match, Rule, rule
+from metatf.rules.conditions import WIDE_FLOATS, has_few_axes, is_wide_float
 from metatf.rules.definitions import matrix_product
-from metatf.rules.precision import is_wide_float
-from metatf.rules.ranks import has_few_axes
 
 a, b, adjoint, flip_a, flip_b = map(var, ["a", "b", "adjoint", "flip_a", "flip_b"])
 
 
-has_a_kernel = is_wide_float & has_dtype(a, tf.float32, tf.float64)
+has_a_kernel = is_wide_float & has_dtype(a, *WIDE_FLOATS)
 """TensorFlow inverts a float16 matrix, but cannot solve with one."""
 
 det = mt.matrix_determinant
 sign, log_magnitude = mt.log_matrix_determinant(a)
 
-log_det = Rule(mt.log(det(a)), mt.log(sign) + log_magnitude, when=has_a_kernel & has_few_axes, name="log_det")
+log_det = Rule(mt.log(det(a)), mt.log(sign) + log_magnitude, when=has_a_kernel & has_few_axes)
 """`log(det(a))` → `log(sign) + log_abs`, from `slogdet(a)`. A determinant overflows or underflows long before
 its logarithm does."""
 
-log_abs_det = Rule(
-    mt.log(mt.abs(det(a))), log_magnitude, when=has_a_kernel & has_few_axes, name="log_abs_det"
-)
+log_abs_det = Rule(mt.log(mt.abs(det(a))), log_magnitude, when=has_a_kernel & has_few_axes)
 """`log(abs(det(a)))` → `log_abs`, from `slogdet(a)`. The same, for the Jacobian of a change of variables."""
 
 INVERSE = mt.matrix_inverse(a, adjoint=adjoint)

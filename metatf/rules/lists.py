@@ -59,3 +59,4 @@ LAWS = laws_in(regrouping, factoring, distances, selection, one_hot, concatenati
 them only where the new form is as accurate as the old."""
 
 DIRECTIONS = frozenset(rule for law in LAWS for rule in law.rules)
+"""The rules of `LAWS`. A search checks the accuracy and the kernels of these alone."""

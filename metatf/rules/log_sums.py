@@ -13,9 +13,8 @@ from metatf.patterns import any_of, rest
 from metatf.rewriting import Match, Rule, rule
 from metatf.rules.cancellation import broadcast_against
 from metatf.rules.compensation import is_uncompensated
-from metatf.rules.definitions import applied
-from metatf.rules.precision import in_dtype, widened
-from metatf.rules.ranks import broadcast_in_any_order, has_few_axes
+from metatf.rules.conditions import broadcast_in_any_order, has_few_axes
+from metatf.rules.definitions import applied, in_dtype, widened
 
 x, y = var("x"), var("y")
 exp, log = mt.exp, mt.log
@@ -73,16 +72,12 @@ log_one_minus_exp = Rule(
     lambda m: log1mexp(m[x]),
     when=is_float & has_few_axes & is_uncompensated,
     pays=~is_one_branch,
-    name="log_one_minus_exp",
 )
 """`log(1 - exp(x))` → `log(-expm1(x))` near 0, and `log1p(-exp(x))` below -1. Either form alone loses every
 digit at the other end."""
 
 log_expm1 = Rule(
-    log(mt.expm1(x)),
-    lambda m: m[x] + log1mexp(-m[x]),
-    when=is_float & has_few_axes & is_uncompensated,
-    name="log_expm1",
+    log(mt.expm1(x)), lambda m: m[x] + log1mexp(-m[x]), when=is_float & has_few_axes & is_uncompensated
 )
 """`log(exp(x) - 1)` → `x + log(1 - exp(-x))`. This inverse of softplus overflows long before its result."""
 

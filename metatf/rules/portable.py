@@ -33,11 +33,9 @@ from metatf.meta import mt, var
 from metatf.patterns import any_of, gelu
 from metatf.relations import matcho
 from metatf.rewriting import Match, rule
-from metatf.rules.definitions import equation
-from metatf.rules.layer_guards import keeps_shape, passes_gradient
+from metatf.rules.conditions import MOST_AXES, WIDE_FLOATS, has_few_axes, keeps_shape, passes_gradient
+from metatf.rules.definitions import equation, in_dtype, widened
 from metatf.rules.padding import with_fixed_sizes
-from metatf.rules.precision import in_dtype, widened
-from metatf.rules.ranks import MOST_AXES, has_few_axes
 
 x, y, z, attrs = var("x"), var("y"), var("z"), var("attrs")
 where = mt.selectv2
@@ -116,15 +114,14 @@ plain_gelu = equation(
     gelu(x, approximate=False),
     0.5 * x * (1 + mt.erf(x * math.sqrt(0.5))),
     when=keeps_shape & passes_gradient & (lambda m: any(op.type == "Erf" for op in m.ops)),
-    name="plain_gelu",
     examples=[(lambda a: a * (0.5 + 0.5 * tf.math.erf(a / math.sqrt(2))), tf.TensorSpec([None, 3]))],
 )
 """A GELU with `erf` → `0.5 * x * (1 + erf(x / sqrt(2)))`. TFLite has `Erf` in this form only."""
 
-erfc = equation(mt.erfc(x), of_x(erfc_of), when=is_single_or_half, name="erfc")
+erfc = equation(mt.erfc(x), of_x(erfc_of), when=is_single_or_half)
 """`erfc(x)` → an exponential of a polynomial. Both converters lack it, and `1 - erf(x)` loses the tail."""
 
-erf = equation(mt.erf(x), of_x(erf_of), when=is_single_or_half & is_outside_gelu, name="erf")
+erf = equation(mt.erf(x), of_x(erf_of), when=is_single_or_half & is_outside_gelu)
 """`erf(x)` → its series near 0, and elsewhere `1 - erfc(x)`. TFLite lacks it."""
 
 
@@ -171,39 +168,37 @@ def complement(value: Tensor) -> Tensor:
     return mt.sqrt(1 - value) * mt.sqrt(1 + value)
 
 
-no_log1p = equation(mt.log1p(x), of_x(log1p_of), when=can_select, name="no_log1p")
+no_log1p = equation(mt.log1p(x), of_x(log1p_of), when=can_select)
 """`log1p(x)` → a series near 0, and elsewhere `log(1 + x)`. ONNX lacks it."""
 
-no_expm1 = equation(mt.expm1(x), of_x(expm1_of), when=can_select, name="no_expm1")
+no_expm1 = equation(mt.expm1(x), of_x(expm1_of), when=can_select)
 """`expm1(x)` → `tanh(x / 2) * (exp(x) + 1)` near 0, and elsewhere `exp(x) - 1`. ONNX lacks it."""
 
-no_cosh = equation(mt.cosh(x), of_x(cosh_of), when=can_select, name="no_cosh")
+no_cosh = equation(mt.cosh(x), of_x(cosh_of), when=can_select)
 """`cosh(x)` → `rsqrt(1 - tanh(x) ** 2)` near 0, and elsewhere `(exp(x) + exp(-x)) / 2`. TFLite lacks it."""
 
-no_sinh = equation(mt.sinh(x), of_x(lambda a: mt.tanh(a) * cosh_of(a)), when=can_select, name="no_sinh")
+no_sinh = equation(mt.sinh(x), of_x(lambda a: mt.tanh(a) * cosh_of(a)), when=can_select)
 """`sinh(x)` → `tanh(x) * cosh(x)`. TFLite lacks it."""
 
-no_tan = equation(mt.tan(x), of_x(lambda a: mt.sin(a) / mt.cos(a)), when=is_float, name="no_tan")
+no_tan = equation(mt.tan(x), of_x(lambda a: mt.sin(a) / mt.cos(a)), when=is_float)
 """`tan(x)` → `sin(x) / cos(x)`. TFLite lacks it."""
 
-no_atan = equation(mt.atan(x), of_x(lambda a: mt.atan2(a, mt.oneslike(a))), when=is_float, name="no_atan")
+no_atan = equation(mt.atan(x), of_x(lambda a: mt.atan2(a, mt.oneslike(a))), when=is_float)
 """`atan(x)` → `atan2(x, 1)`. TFLite lacks it."""
 
-no_asin = equation(mt.asin(x), of_x(lambda a: mt.atan2(a, complement(a))), when=is_float, name="no_asin")
+no_asin = equation(mt.asin(x), of_x(lambda a: mt.atan2(a, complement(a))), when=is_float)
 """`asin(x)` → `atan2(x, sqrt(1 - x ** 2))`. TFLite lacks it."""
 
-no_acos = equation(mt.acos(x), of_x(lambda a: mt.atan2(complement(a), a)), when=is_float, name="no_acos")
+no_acos = equation(mt.acos(x), of_x(lambda a: mt.atan2(complement(a), a)), when=is_float)
 """`acos(x)` → `atan2(sqrt(1 - x ** 2), x)`. TFLite lacks it."""
 
-no_asinh = equation(mt.asinh(x), of_x(asinh_of), when=can_select, name="no_asinh")
+no_asinh = equation(mt.asinh(x), of_x(asinh_of), when=can_select)
 """`asinh(x)` → `log(x + sqrt(x ** 2 + 1))`, by way of `log1p`. TFLite lacks it."""
 
-no_acosh = equation(mt.acosh(x), of_x(acosh_of), when=can_select, name="no_acosh")
+no_acosh = equation(mt.acosh(x), of_x(acosh_of), when=can_select)
 """`acosh(x)` → `log(x + sqrt(x ** 2 - 1))`, by way of `log1p`. TFLite lacks it."""
 
-no_atanh = equation(
-    mt.atanh(x), of_x(lambda a: 0.5 * (log1p_of(a) - log1p_of(-a))), when=can_select, name="no_atanh"
-)
+no_atanh = equation(mt.atanh(x), of_x(lambda a: 0.5 * (log1p_of(a) - log1p_of(-a))), when=can_select)
 """`atanh(x)` → `(log1p(x) - log1p(-x)) / 2`. TFLite lacks it."""
 
 
@@ -237,48 +232,41 @@ def unless_zero(formula: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Match]
     return replacement
 
 
-xlogy = equation(mt.xlogy(x, y), unless_zero(lambda a, b: a * mt.log(b)), when=can_select, name="xlogy")
+xlogy = equation(mt.xlogy(x, y), unless_zero(lambda a, b: a * mt.log(b)), when=can_select)
 """`xlogy(x, y)` → `x * log(y)`, and 0 where `x` is. ONNX lacks it."""
 
-xlog1py = equation(
-    mt.xlog1py(x, y), unless_zero(lambda a, b: a * mt.log1p(b)), when=can_select, name="xlog1py"
-)
+xlog1py = equation(mt.xlog1py(x, y), unless_zero(lambda a, b: a * mt.log1p(b)), when=can_select)
 """`xlog1py(x, y)` → `x * log1p(y)`, and 0 where `x` is. ONNX lacks it."""
 
-xdivy = equation(mt.xdivy(x, y), unless_zero(operator.truediv), when=can_select, name="xdivy")
+xdivy = equation(mt.xdivy(x, y), unless_zero(operator.truediv), when=can_select)
 """`xdivy(x, y)` → `x / y`, and 0 where `x` is. ONNX lacks it."""
 
-mul_no_nan = equation(mt.mulnonan(y, x), unless_zero(operator.mul), when=can_select, name="mul_no_nan")
+mul_no_nan = equation(mt.mulnonan(y, x), unless_zero(operator.mul), when=can_select)
 """`multiply_no_nan(y, x)` → `y * x`, and 0 where `x` is. ONNX lacks it."""
 
-inv = equation(mt.inv(x), 1 / x, when=is_float & (lambda m: m.root.op.type == "Inv"), name="inv")
+inv = equation(mt.inv(x), 1 / x, when=is_float & (lambda m: m.root.op.type == "Inv"))
 """`Inv(x)` → `1 / x`. It is the old name of `Reciprocal`."""
 
-clip = equation(
-    mt.clipbyvalue(x, y, z), mt.maximum(mt.minimum(x, z), y), when=is_real & has_few_axes, name="clip"
-)
+clip = equation(mt.clipbyvalue(x, y, z), mt.maximum(mt.minimum(x, z), y), when=is_real & has_few_axes)
 """`ClipByValue(x, low, high)` → `maximum(minimum(x, high), low)`. TFLite lacks it."""
 
-l2_loss = equation(
-    mt.l2loss(x), of_x(lambda value: mt.sum(0.5 * mt.square(mt.reshape(value, [-1])), 0)), name="l2_loss"
-)
+l2_loss = equation(mt.l2loss(x), of_x(lambda value: mt.sum(0.5 * mt.square(mt.reshape(value, [-1])), 0)))
 """`l2_loss(x)` → `sum(x ** 2) / 2`. ONNX lacks it."""
 
 euclidean_norm = equation(
     mt.euclideannorm(x, y, keep_dims=z),
     mt.sqrt(mt.sum(mt.square(x), y, keep_dims=z)),
-    when=has_dtype(x, tf.float32, tf.float64),
-    name="euclidean_norm",
+    when=has_dtype(x, *WIDE_FLOATS),
 )
 """`reduce_euclidean_norm(x)` → `sqrt(sum(x ** 2))`. Both converters lack it."""
 
-real_adjoint = equation(mt.conjugatetranspose(x, y), mt.transpose(x, y), when=is_real, name="real_adjoint")
+real_adjoint = equation(mt.conjugatetranspose(x, y), mt.transpose(x, y), when=is_real)
 """`ConjugateTranspose(x)` → `transpose(x)`, for real numbers. Both converters lack it."""
 
-hint = equation(any_of(mt.snapshot(x), mt.guaranteeconst(x)), mt.identity(x), when=is_real, name="hint")
+hint = equation(any_of(mt.snapshot(x), mt.guaranteeconst(x)), mt.identity(x), when=is_real)
 """`Snapshot(x)`, `GuaranteeConst(x)` → `identity(x)`. They only advise TensorFlow's optimizer."""
 
-prevent_gradient = equation(mt.preventgradient(x, message=z), mt.stopgradient(x), name="prevent_gradient")
+prevent_gradient = equation(mt.preventgradient(x, message=z), mt.stopgradient(x))
 """`PreventGradient(x)` → `stop_gradient(x)`. A converted model has no gradient to prevent."""
 
 

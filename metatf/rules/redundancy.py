@@ -11,6 +11,7 @@ from metatf.extend import Family, Op, Tensor, fill_of, postorder, value_of
 from metatf.guards import No, guard
 from metatf.meta import mt, var
 from metatf.rewriting import Match, rule
+from metatf.rules.conditions import WIDE_FLOATS
 
 FOLDED_ELEMENTS = 2**16
 """The most elements that an op may read from one input, or give, and still be folded into a constant."""
@@ -100,6 +101,6 @@ def common_subexpression(m: Match) -> Tensor | None:
         return None
     # The gradients of a merged cast's uses would be added in 16 bits, where they may overflow.
     is_to_half = m.root.op.type == "Cast" and m.root.dtype in (tf.float16, tf.bfloat16)
-    if is_to_half and m.root.op.flat[0].dtype in (tf.float32, tf.float64):
+    if is_to_half and m.root.op.flat[0].dtype in WIDE_FLOATS:
         return None
     return m.twin()

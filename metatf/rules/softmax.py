@@ -14,9 +14,9 @@ from metatf.meta import mt, var
 from metatf.patterns import any_of, bind, const
 from metatf.rewriting import Match, Rule, rule
 from metatf.rules.compensation import is_uncompensated
+from metatf.rules.conditions import MOST_BROADCAST_AXES, WIDE_FLOATS, exceeds, has_few_axes
+from metatf.rules.definitions import in_dtype, widened
 from metatf.rules.log_sums import finite_or_zero
-from metatf.rules.precision import in_dtype, widened
-from metatf.rules.ranks import MOST_BROADCAST_AXES, exceeds, has_few_axes
 
 x, total, perm, every = var("x"), var("total"), var("perm"), var("every")
 axes, listed, keep, restored = var("axes"), var("listed"), var("keep"), var("restored")
@@ -128,14 +128,13 @@ def or_narrowed(probabilities: TensorTerm) -> TensorTerm:
 @guard
 def is_rounded_once(m: Match) -> bool:
     """A cast in the match is from full precision."""
-    return bool(m[x].dtype in (m.root.dtype, tf.float32, tf.float64))
+    return bool(m[x].dtype in (m.root.dtype, *WIDE_FLOATS))
 
 
 log_softmax = Rule(
     log(or_narrowed(mt.softmax(x))),
     lambda m: in_dtype(mt.log_softmax(widened(m[x])), m.root.dtype),
     when=is_float & is_rounded_once & is_uncompensated,
-    name="log_softmax",
 )
 """`log(softmax(x))` → `log_softmax(x)`. A small probability underflows to 0."""
 
@@ -143,7 +142,6 @@ log_moved_softmax = Rule(
     log(mt.transpose(or_narrowed(mt.softmax(x)), perm)),
     lambda m: mt.transpose(in_dtype(mt.log_softmax(widened(m[x])), m.root.dtype), perm),
     when=is_float & is_rounded_once & is_uncompensated,
-    name="log_moved_softmax",
 )
 """`log(softmax(x, axis))` → `log_softmax(x, axis)`. Off the last axis, a transpose comes between."""
 

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import tensorflow as tf
+
 from metatf.extend import Convolution, Tensor, TensorTerm
-from metatf.guards import guard, has_shape, is_float, is_unshared
+from metatf.guards import guard, is_float, is_unshared
 from metatf.meta import mt, var
-from metatf.patterns import any_of, bind
-from metatf.rewriting import Match, rule
+from metatf.patterns import bind
+from metatf.rewriting import Decline, Match, rule
+from metatf.rules.definitions import applied
+from metatf.rules.laws.building import example, known, operand_axes
 from metatf.rules.linear_layers import LinearLayer, convolution, x
 from metatf.rules.padding import takes_explicit_padding
 
-y, b, source, convolved, strides = map(var, ["y", "b", "source", "convolved", "strides"])
+y, source, convolved, strides = map(var, ["y", "source", "convolved", "strides"])
 
 ONES = (1, 1, 1, 1)
 PLAIN_2D = Convolution.where(spatial_rank=2, is_depthwise=False)
@@ -44,28 +48,32 @@ def share_stride(m: Match) -> tuple[Tensor, ...] | None:
     return tuple(layer.over(image, strides=ONES) for layer in layers)
 
 
-has_one_image = guard(lambda m: y not in m, "has_one_image")
-has_equal_images = has_shape(x, [None, "H", "W", "C"]) & has_shape(y, [None, "H", "W", "C"])
+@guard
+def skips_only_pixels(m: Match) -> bool:
+    return bool(m[strides][0] == m[strides][3] == 1 and max(m[strides]) > 1)
 
 
 @rule(
-    sampled(any_of(mt.relu(x), mt.relu6(x), mt.bias_add(x, b), x + y)),
-    when=is_float & (has_one_image | has_equal_images),
-    pays=is_unshared,
+    sampled(x),
+    when=is_float & skips_only_pixels,
+    pays=lambda m: not m.is_shared(x),
     same_gradient=True,
+    examples=[example(lambda t, u: tf.nn.avg_pool2d(tf.nn.relu(t + u), 1, 2, "VALID"), (2, 5, 4, 3), (3,))],
 )
-def stride_earlier(m: Match) -> Tensor:
-    """`relu(x + y)[:, ::2, ::2]` → `relu(x[:, ::2, ::2] + y[:, ::2, ::2])`. No one reads the rest."""
-    if y in m:
-        return sampled(x) + sampled(y)
-    if b in m:
-        return mt.bias_add(sampled(x), b)
-    return getattr(mt, m.root.op.flat[0].op.type)(sampled(x))
-
-
-@guard
-def skips_only_pixels(m: Match) -> bool:
-    return bool(m[strides][0] == m[strides][3] == 1)
+def stride_earlier(m: Match) -> Tensor | None:
+    """`relu(x + y)[:, ::2, ::2]` → `relu(x[:, ::2, ::2] + y[:, ::2, ::2])`, and so for any op that works
+    pixel by pixel. No one reads the rest."""
+    op, operands = m[x].op, []
+    if not m.is_pure(op) or op.control_inputs:
+        return None
+    for operand, *axes in zip(op.flat, *(known(operand_axes(m[x], axis)) for axis in (1, 2)), strict=True):
+        if axes == [None, None]:
+            operands.append(operand)
+        elif axes == [1, 2] and operand.shape.rank == 4 and operand.dtype == m.root.dtype:
+            operands.append(sampled(operand, m[strides]))
+        else:
+            raise Decline("an operand varies from pixel to pixel, but is not an image that can be pooled")
+    return applied(op, operands)
 
 
 UNSTRIDED = convolution(x, PLAIN_2D, strides=ONES, padding=var(), explicit_paddings=var())

@@ -10,21 +10,21 @@ from metatf.extend import Body, Functions, Op, behind_identities, called_functio
 from metatf.meta import mt, var
 from metatf.patterns import dropout
 from metatf.rewriting import Match, Rule, rule
-from metatf.rules.layer_guards import keeps_shape, passes_gradient
+from metatf.rules.conditions import keeps_shape, passes_gradient
 
 x = var("x")
 
 _IN_A_GUARD = frozenset(["Assert", "Const", "Identity", "NoOp", "Placeholder"])
 
 
-def remove(op_type: str, name: str) -> Rule:
+def remove(op_type: str) -> Rule:
     """The rule that replaces an op without outputs by nothing."""
-    return rule(op_type, name=name, same_gradient=True)(lambda m: mt.NoOp())
+    return rule(op_type, same_gradient=True)(lambda m: mt.NoOp())
 
 
-def bypass(op_type: str, name: str) -> Rule:
+def bypass(op_type: str) -> Rule:
     """The rule that replaces an op by its first input."""
-    return rule(op_type, name=name, same_gradient=True)(lambda m: m.root.op.flat[0])
+    return rule(op_type, same_gradient=True)(lambda m: m.root.op.flat[0])
 
 
 def only_asserts(m: Match) -> bool:
@@ -46,7 +46,7 @@ def only_asserts(m: Match) -> bool:
     return True
 
 
-assertion = remove("Assert", name="assertion")
+assertion = remove("Assert")
 """`Assert` → nothing. Its condition goes too, if nothing else needs it."""
 
 
@@ -56,19 +56,19 @@ def guarded_assertion(m: Match) -> bool:
     return True
 
 
-printing = remove("PrintV2", name="printing")
+printing = remove("PrintV2")
 """`tf.print(x)` → nothing. Its formatting goes too."""
 
-passing_print = bypass("Print", name="passing_print")
+passing_print = bypass("Print")
 """`Print(x, ...)` → `x`. It is the print of version 1."""
 
-numeric_check = bypass("CheckNumerics", name="numeric_check")
+numeric_check = bypass("CheckNumerics")
 """`check_numerics(x)` → `x`. A `nan` or `inf` is then passed on."""
 
-global_numeric_check = bypass("CheckNumericsV2", name="global_numeric_check")
+global_numeric_check = bypass("CheckNumericsV2")
 """`CheckNumericsV2(x)` → `x`. `enable_check_numerics` puts one after each op."""
 
-no_dropout = Rule(dropout(x), x, when=keeps_shape & passes_gradient, name="no_dropout")
+no_dropout = Rule(dropout(x), x, when=keeps_shape & passes_gradient)
 """`dropout(x)` → `x`. That is its mean, and what the layer gives at inference."""
 
 

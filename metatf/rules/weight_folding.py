@@ -5,10 +5,10 @@ from __future__ import annotations
 import dataclasses
 
 import numpy as np
-import tensorflow as tf
 
 from metatf.extend import Contraction, Op, Reshape, Tensor, dims_of, family_of, sizes_of, value_of
 from metatf.rewriting import Match
+from metatf.rules.conditions import WIDE_FLOATS
 from metatf.rules.definitions import applied
 from metatf.rules.linear_layers import LinearLayer
 from metatf.rules.rounding import EXTREME_SCALE, are_short, short_columns, tolerable_offset
@@ -37,7 +37,7 @@ class ScaleShift:
             return self if self.shift is None and self.scale is not None and (self.scale > 0).all() else None
         if op.type in Contraction.types:
             # The scaled operand may leave the range that the product stays in, so float16 is excluded.
-            is_wide = op.flat[0].dtype in (tf.float32, tf.float64)
+            is_wide = op.flat[0].dtype in WIDE_FLOATS
             if is_wide and self.shift is None and self.scale is not None and self.scale.size == 1:
                 is_mild = 1 / EXTREME_SCALE < abs(self.scale.item()) < EXTREME_SCALE
                 return ScaleShift(self.scale.reshape(())) if is_mild else None

@@ -18,7 +18,7 @@ from metatf.meta.terms import Identity, Tensor, identity_of
 from metatf.rewriting import Rule
 from metatf.rewriting.egraph import Classes
 from metatf.rules.laws.distances import distances
-from metatf.rules.laws.factoring import collect, distribute
+from metatf.rules.laws.factoring import collect, common_operand, distribute
 from metatf.rules.laws.regrouping import einsum, regroup
 from metatf.rules.lists import DIRECTIONS
 from metatf.search.arithmetic import Quantity, quantity_of
@@ -30,7 +30,9 @@ Pins = list[tuple[Tensor, Tensor]]
 
 _JUDGED = DIRECTIONS.difference(distances.rules)
 """The rules whose forms are checked. A user's laws apply as stated, and `distances` is accurate by design."""
-_REGROUPING = frozenset(rule for law in (regroup, einsum, distribute, collect) for rule in law.rules)
+_REGROUPING = frozenset(
+    rule for law in (regroup, einsum, distribute, common_operand, collect) for rule in law.rules
+)
 """The laws that can move a scale from one side of a product to the other."""
 _MOST_QUANTITIES = 96
 """How many quantities of a form are read. Those further down count as inputs."""
@@ -54,6 +56,8 @@ class Accuracy:
         """The reason to refuse `new` as a form of the node `root`; or `None`, after adding its nodes."""
         if rule not in _JUDGED:
             return None
+        if rule in _REGROUPING and new.shape.rank is None:
+            return "without a rank, no bound on the replacement's error is known"
         self._read_nodes()
         written, found = self._of_node(root), self._of_term(new)
         if found is written:

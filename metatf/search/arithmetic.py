@@ -19,9 +19,10 @@ from metatf.meta.facts import family_of, fill_of, value_of
 from metatf.meta.terms import Tensor, is_same
 from metatf.ops.families import DiagonalMatrix, Family, Indexing, Pool, Repeat, Reshape, Segments
 from metatf.rewriting import Decline
+from metatf.rules.conditions import WIDE_FLOATS
 from metatf.rules.laws.building import guessed_count, sizes
 from metatf.rules.laws.linear import LINEAR
-from metatf.rules.laws.notation import DTYPES, Product, labels_in
+from metatf.rules.laws.notation import Product, labels_in
 from metatf.rules.laws.reading import PRODUCTS, read_once
 from metatf.rules.laws.sums import SUMS
 from metatf.rules.rounding import short_columns
@@ -99,7 +100,7 @@ class Quantity:
 
 def quantity_of(tensor: Tensor, read: Callable[[Tensor], Quantity]) -> Quantity:
     """A tensor's own op as arithmetic. `read` gives the quantities of its operands."""
-    if tensor.dtype in DTYPES:
+    if tensor.dtype in WIDE_FLOATS:
         with contextlib.suppress(Decline):
             return _arithmetic(tensor, read)
     return Quantity("leaf")
@@ -114,7 +115,8 @@ def _arithmetic(tensor: Tensor, read: Callable[[Tensor], Quantity]) -> Quantity:
     if op.type == "OneHot" and fill_of(op.flat[2]) == 1 and fill_of(op.flat[3]) == 0:
         return Quantity("product", (), count, guessed_count(sizes(op.flat[0])) / count, sign=1, is_mask=True)
     if op.type in DiagonalMatrix.types:
-        return _diagonal_matrix(read(op.flat[0]), count)
+        diagonal = read(op.flat[0])
+        return Quantity("product", (diagonal,), count, diagonal.count / count, diagonal.sign, is_mask=True)
     if op.type in SUMS:
         return _sum(tuple(map(read, op.flat)), family_of(op).signs or (1, 1), count)
     if op.type == "Reciprocal":
@@ -164,10 +166,6 @@ def _common_sign(signs: Iterable[int]) -> int:
 
 def _reciprocal(divisor: Quantity) -> Quantity:
     return Quantity("reciprocal", (divisor,), divisor.count, sign=divisor.sign)
-
-
-def _diagonal_matrix(diagonal: Quantity, count: float) -> Quantity:
-    return Quantity("product", (diagonal,), count, diagonal.count / count, diagonal.sign, is_mask=True)
 
 
 def _choice(parts: list[Quantity], count: float) -> Quantity:

@@ -26,7 +26,7 @@ from metatf.rewriting.egraph import (
 )
 from metatf.rewriting.law import Rules, directions
 from metatf.search.accuracy import Accuracy
-from metatf.search.choosing import Chooser
+from metatf.search.choosing import choose
 from metatf.search.costs import CostName, cost_named
 from metatf.search.example_shapes import ExampleShapes
 from metatf.search.kernels import Kernels
@@ -91,7 +91,7 @@ class EGraph:
         """The target in its cheapest form, in which a shared op counts once. Nothing is run to check it."""
         check_budget(budget)
         classes = self._classes
-        choices = Chooser(classes, cost_named(cost, ExampleShapes())).choose(time.monotonic() + budget)
+        choices = choose(classes, cost_named(cost, ExampleShapes()), time.monotonic() + budget)
         terms = Writer(classes).chosen(choices)
         pairs = [(old, terms[classes.find(root)]) for old, root in zip(self._old, classes.roots, strict=True)]
         own = list(map(identity_of, self._body.outputs))

@@ -35,13 +35,11 @@ def _added(polynomials: Iterable[Polynomial]) -> Polynomial:
 def _multiplied(polynomials: Sequence[Polynomial], scale: float) -> Polynomial:
     if math.prod(map(len, polynomials)) > _MOST_MONOMIALS:
         raise Unbounded
-    return _collected(
-        (
-            tuple(sorted(it for variables, _ in items for it in variables)),
-            scale * math.prod(c for _, c in items),
-        )
-        for items in itertools.product(*(polynomial.items() for polynomial in polynomials))
-    )
+    monomials = []
+    for factors in itertools.product(*(polynomial.items() for polynomial in polynomials)):
+        variables = sorted(variable for own, _ in factors for variable in own)
+        monomials.append((tuple(variables), scale * math.prod(coefficient for _, coefficient in factors)))
+    return _collected(monomials)
 
 
 def _collected(monomials: Iterable[tuple[tuple[Variable, ...], float]]) -> Polynomial:

@@ -53,7 +53,8 @@ def winner(
         last = others[-1]
         problem = None if times is None else _lack_of_gain(last, times[:, : len(others) + 1])
         part = None
-        if problem is None and (problem := _disagreement(original.target, last.target, args)):
+        if problem is None and (problem := _difference(original.target, last.target, args)):
+            warn(f"optimize dropped a form that it found, because {problem}")
             part = last.agreeing_part and last.agreeing_part(agrees)
         if problem is None and seconds is not None and times is None:
             targets = [it.target for it in (original, *others)]
@@ -90,13 +91,6 @@ def _is_faster(times: np.ndarray, others: np.ndarray) -> bool:
     lead = np.count_nonzero(times < others) - len(times) / 2
     is_no_chance = lead >= _STANDARD_DEVIATIONS * math.sqrt(len(times)) / 2
     return bool(is_no_chance and np.median(others / times) > _NOISE)
-
-
-def _disagreement(original: Target, candidate: Target, args: tuple[object, ...]) -> str | None:
-    problem = _difference(original, candidate, args)
-    if problem is not None:
-        warn(f"optimize dropped a form that it found, because {problem}")
-    return problem
 
 
 def _difference(original: Target, candidate: Target, args: tuple[object, ...]) -> str | None:

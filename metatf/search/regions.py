@@ -16,7 +16,7 @@ from metatf.rewriting.egraph import FOLDING, Classes, Explanation, Link, Saturat
 from metatf.rewriting.trace import Step
 from metatf.search.accuracy import Accuracy, Pins
 from metatf.search.changes import Replacement, independent
-from metatf.search.choosing import Chooser
+from metatf.search.choosing import choose
 from metatf.search.costs import Cost
 from metatf.search.kernels import Kernels
 
@@ -56,11 +56,8 @@ def regions_of(body: Body) -> list[Region]:
     crossing = list(itertools.accumulate(changes))
     found, end = [], len(ops)
     while end:  # from the outputs, since selections move that way
-        start = (
-            0
-            if end <= _LARGEST
-            else min(range(end - _LARGEST, end - _LARGEST // 2), key=crossing.__getitem__)
-        )
+        starts = range(end - _LARGEST, end - _LARGEST // 2) if end > _LARGEST else [0]
+        start = min(starts, key=crossing.__getitem__)
         found.append(Region(body, ops[start:end], is_rewritable))
         end = start
     return found
@@ -104,7 +101,7 @@ def improved(region: Region, rules: Sequence[Rule], cost: Cost, deadline: float,
         classes = saturation.classes
         stop = saturation.run(now + (deadline - now) * _SATURATING_SHARE, classes.given + max_nodes)
         saturation.report(trace)
-        choices = Chooser(classes, cost).choose(deadline)
+        choices = choose(classes, cost, deadline)
         terms = Writer(classes).chosen(choices)
         found = [terms[classes.find(root)] for root in classes.roots]
         before, after = (postorder(it, lambda op: not is_node(op)) for it in (best, found))

@@ -166,6 +166,22 @@ def test_a_stride_moves_into_the_residual_block_before(window, size):
     assert result.fired["stride_into_layer"] == 2 and result.ops["AvgPool"] == 1
 
 
+@pytest.mark.parametrize(
+    ("block", "moves"),
+    [
+        (lambda x: tf.tanh(x) * normal(4), True),
+        (lambda x: nn.softmax(tf.concat([x, x * x], 3)), True),
+        (lambda x: x * normal(1, 8, 8, 1), True),
+        (lambda x: x + normal(8, 1, 4), False),
+        (lambda x: tf.cumsum(x, 2), False),
+        (lambda x: tf.cast(x > 0, tf.float32), False),
+    ],
+)
+def test_a_stride_passes_any_op_that_works_pixel_by_pixel(block, moves):
+    result = inferred(lambda x: nn.avg_pool2d(block(x), 1, 2, "VALID"), normal(2, 8, 8, 4))
+    assert bool(result.fired["stride_earlier"]) == moves
+
+
 def test_a_frozen_keras_network_keeps_its_logits_under_all_the_lists():
     keras.utils.set_random_seed(0)
     layers = keras.layers

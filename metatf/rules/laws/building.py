@@ -100,7 +100,7 @@ def reshaped(tensor: Tensor, shape: Sequence[Size]) -> Tensor:
     if sizes(tensor) == tuple(shape):
         return tensor
     if sum(not isinstance(size, int) for size in shape) > 1:
-        raise Decline
+        raise Decline("a constant shape can leave only one size open")
     return mt.reshape(tensor, index(tuple(size if isinstance(size, int) else -1 for size in shape)))
 
 

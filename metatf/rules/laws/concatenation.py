@@ -10,6 +10,7 @@ import tensorflow as tf
 from metatf.extend import Contraction, Repeat, Size, Tensor, elements_of, family_of, is_same, value_key
 from metatf.meta import mt
 from metatf.rewriting import Decline, Law, Match
+from metatf.rules.conditions import WIDE_FLOATS
 from metatf.rules.definitions import applied
 from metatf.rules.laws.building import (
     direction,
@@ -27,7 +28,7 @@ from metatf.rules.laws.building import (
 )
 from metatf.rules.laws.elementwise import ELEMENTWISE, UNARY
 from metatf.rules.laws.lowering import lowered
-from metatf.rules.laws.notation import DTYPES, Factor, Product, labels_in
+from metatf.rules.laws.notation import Factor, Product, labels_in
 from metatf.rules.laws.reading import ARITHMETIC, LAYOUT, opened, shallow
 from metatf.rules.laws.selection import MAPPED, with_pick
 from metatf.rules.laws.sums import MOST_TERMS, added_up
@@ -41,7 +42,7 @@ def _in_blocks(product: Product, position: int) -> Tensor:
     tensor, axes = product.factors[position]
     parts, axis = tensor.op.flat[:-1], known(family_of(tensor.op).axis)
     if len(axes[axis]) != 1 or labels_in(axes).count(axes[axis][0]) > 1 or len(parts) > MOST_TERMS:
-        raise Decline
+        raise Decline("the joined axis is merged with another, or is a diagonal, or has too many parts")
     (label,), start, blocks = axes[axis], 0, []
     for part in parts:
         size = fixed(sizes(part)[axis])
@@ -52,7 +53,7 @@ def _in_blocks(product: Product, position: int) -> Tensor:
     if label not in labels_in(product.output):
         return added_up(blocks)
     if (label,) not in product.output:
-        raise Decline
+        raise Decline("the result merges the joined axis with another")
     return joined(list(map(lowered, blocks)), product.output.index((label,)))
 
 
@@ -123,7 +124,7 @@ def _repeated_like(tensor: Tensor, whole: Tensor) -> Tensor:
                 is_packed = listed.op.type == "Pack"
                 entries[size] = listed.op.flat[at] if is_packed else mt.gatherv2(listed, index(at), index(0))
     if not entries.keys() >= {*sizes(whole)}:
-        raise Decline
+        raise Decline("no repeat gives one of the result's open sizes")
     return mt.broadcastto(tensor, mt.pack([entries[size] for size in sizes(whole)]))
 
 
@@ -159,13 +160,13 @@ def _on_one_copy(tensor: Tensor) -> Tensor:
     repeated, *others = op.flat
     source = _unrepeated(repeated)
     if source is repeated or len(sizes(source)) != len(sizes(repeated)):
-        raise Decline
+        raise Decline("the operand is not a repeat that keeps the rank")
     # Only a matrix product can broadcast the one copy against another operand.
     broadcasts = isinstance(family, Contraction) and family.is_batched and family.is_plain
     maps = filter(None, (operand_axes(tensor, axis) for axis in range(len(sizes(tensor)))))
     free = {own for own, *theirs in maps if broadcasts or all(it is None for it in theirs)}
     if any(sizes(source)[axis] != size for axis, size in enumerate(sizes(repeated)) if axis not in free):
-        raise Decline
+        raise Decline("the operand is repeated along an axis that the op mixes")
     if broadcasts:
         return _repeated_like(Contraction.matmul(mt, source, others[0], family.transposed, True), tensor)
     return _repeated_like(applied(op, [source, *others]), tensor)
@@ -191,12 +192,12 @@ def _concatenated(m: Match) -> Iterator[Tensor]:
     op, shape = m.root.op, sizes(m.root)
     if op.type == "Pack":
         axis = op.node_def.attr["axis"] % len(shape)
-        if m.root.dtype in DTYPES:  # a list of sizes is better left as it is
+        if m.root.dtype in WIDE_FLOATS:  # a list of sizes is better left as it is
             yield joined([with_units(part, [], [axis]) for part in op.flat], axis)
         return
     source, amounts = op.flat[0], known(family_of(op).amounts)
     padded = [axis for axis, pair in enumerate(amounts) if any(pair)]
-    if len(padded) == 1 and m.root.dtype in DTYPES:
+    if len(padded) == 1 and m.root.dtype in WIDE_FLOATS:
         (axis,), zero = padded, scalar(0, m.root.dtype)
         before, after = (
             [stretched(zero, (*shape[:axis], amount, *shape[axis + 1 :]))] if amount else []
@@ -208,7 +209,7 @@ def _concatenated(m: Match) -> Iterator[Tensor]:
 @direction(["ConcatV2"], example(lambda a, b: tf.concat([a, b], 1), (2, 1), (2, 1)))
 def _stacked(m: Match) -> Iterator[Tensor]:
     parts, axis = m.root.op.flat[:-1], known(family_of(m.root.op).axis)
-    if m.root.dtype in DTYPES and all(sizes(part)[axis] == 1 for part in parts):
+    if m.root.dtype in WIDE_FLOATS and all(sizes(part)[axis] == 1 for part in parts):
         yield mt.pack([with_units(part, [axis], []) for part in parts], axis=axis)
 
 

@@ -45,13 +45,13 @@ def _one_side(product: Product, operand: Tensor) -> Product:
     side.output, side.averaged = tuple((label,) for label in product.factors[0].labels), ()
     side = opened(side)
     if side.sizes.keys() != product.sizes.keys():  # a reshape has split a label
-        raise Decline
+        raise Decline("a reshape of the points splits an axis")
     return side
 
 
 def _as_points(side: Product, axes: Axes) -> Tensor:
     if not side.used_labels() >= {*labels_in(axes)}:
-        raise Decline
+        raise Decline("one set of points is only broadcast along an axis that it needs")
     return lowered(Product(side.dtype, side.factors, axes, side.sizes, side.scale))
 
 
@@ -64,7 +64,7 @@ def _by_a_matrix_product(product: Product) -> Tensor:
     batch = tuple((label,) for label in output if label in own & others)
     inner = tuple(label for label in product.factors[0].labels if label not in output)
     if not (rows and columns and inner) or product.averaged or product.broadcast_labels() & {*rows, *columns}:
-        raise Decline
+        raise Decline("the sum is not over the coordinates of all pairs from two sets")
     a, b = _as_points(left, (*batch, rows, inner)), _as_points(right, (*batch, columns, inner))
     if op.type != "Sub":
         b = mt.neg(b)

@@ -5,8 +5,8 @@ from metatf.guards import has_dtype, has_rank, is_float
 from metatf.meta import mt, var
 from metatf.rewriting import Law
 from metatf.rules import linear_algebra
+from metatf.rules.conditions import WIDE_FLOATS
 from metatf.rules.definitions import equation
-from metatf.rules.laws.notation import DTYPES
 
 _LEFT_ALONE = Elementwise.where(reads_only_shapes=True) | {"CheckNumerics", "Snapshot"}
 """Ops that gain nothing by moving, or that are written for more than their value."""
@@ -14,7 +14,7 @@ ELEMENTWISE = (Elementwise.types - _LEFT_ALONE) | {"BiasAdd"}
 UNARY = Elementwise.where(arity=1) - _LEFT_ALONE - {"Identity"}
 
 a, b = var("a"), var("b")
-is_wide = has_dtype(a, *DTYPES)
+is_wide = has_dtype(a, *WIDE_FLOATS)
 
 power_of_two = Law(a**2, mt.square(a), when=is_float, name="power_of_two")
 """`a ** 2` = `square(a)`, which is a product."""

@@ -4,25 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import tensorflow as tf
 
-from metatf.extend import Convolution, Family, Tensor, is_same, sizes_of
-from metatf.guards import Guard, is_unshared
+from metatf.extend import Convolution, Tensor, TensorTerm, is_same
+from metatf.guards import Guard, guard, is_unshared
 from metatf.meta import mt, var
 from metatf.patterns import any_of
-from metatf.rewriting import Decline, Law, Match, Rule
-from metatf.rules.definitions import applied, equation
+from metatf.rewriting import Decline, Law, Match, rule
+from metatf.rules.conditions import is_wide_float, may_regroup
+from metatf.rules.definitions import applied
 from metatf.rules.laws.building import direction, example
-from metatf.rules.laws.notation import DTYPES, Axis, Factor, Product, labels_in
+from metatf.rules.laws.notation import Axis, Factor, Product, labels_in
 from metatf.rules.laws.reading import ARITHMETIC, PRODUCTS, deep, opened, opened_at, shallow
 from metatf.rules.laws.sums import MOST_TERMS, SUMS, added_up, addends, collected, distributed
-from metatf.rules.precision import is_wide_float
-from metatf.rules.ranks import may_regroup
-
-_DISTRIBUTIVE = {"Mul", "RealDiv", "MatMul"}
-"""The ops in which a sum of results is the result for a sum of operands, however those broadcast."""
 
 
 def _multiplied_out(product: Product) -> list[Product]:
@@ -95,23 +91,6 @@ def _factored_out(group: Sequence[tuple[Product, int]]) -> Product:
     return Product(first.dtype, factors, first.output, {it: first.sizes[it] for it in rests[0][1]})
 
 
-def _with_common_operand(m: Match) -> Iterator[Tensor]:
-    """`f(x, a) ± f(x, b)` as `f(x, a ± b)`, for a product or a quotient `f`. It needs no ranks."""
-    if m.root.op.type not in ("Add", "AddV2", "Sub"):
-        return
-    left, right = (term.op for term in m.root.op.flat)
-    if (
-        left.type in _DISTRIBUTIVE
-        and len({(op.type, op.node_def.attr.essential()) for op in (left, right)}) == 1
-    ):
-        orders = [right.flat, right.flat[::-1]] if left.op_def.schema.commutative else [right.flat]
-        for theirs, at in itertools.product(orders, reversed(Family.of(left.type).linear_in)):
-            if is_same(left.flat[1 - at], theirs[1 - at]):
-                operands = list(left.flat)
-                operands[at] = applied(m.root.op, [left.flat[at], theirs[at]])
-                yield applied(left, operands)
-
-
 @direction(
     SUMS,
     example(lambda a, b, c: a @ b - a @ c, (None, 3), (3, 4), (3, 4)),
@@ -123,8 +102,6 @@ def _factored(m: Match) -> Iterator[Tensor]:
         term = opened(term)
         return (opened_at(term, 0) if len(term.factors) == 1 else None) or term
 
-    if m.root.dtype in DTYPES and sizes_of(m.root):  # without a rank, no bound on the error is known
-        yield from _with_common_operand(m)
     seen = set()
     for read in once, deep:
         terms = [term for term in collected(addends(m.root, read), m) if term.scale]
@@ -148,25 +125,44 @@ def _factored(m: Match) -> Iterator[Tensor]:
 distribute = Law.from_rules(_distributed, _factored, name="distribute")
 """`a @ (b + c)` = `a @ b + a @ c`, for any product and any sum."""
 
-x, a, b = var("x"), var("a"), var("b")
+a, b, factor, divisor, left, right = map(var, ["a", "b", "factor", "divisor", "left", "right"])
+
+_LINEAR_MAPS: dict[TensorTerm, Callable[[TensorTerm], Tensor]] = {
+    factor: lambda term: factor * term,
+    divisor: lambda term: term / divisor,
+    left: lambda term: mt.matmul(left, term),
+    right: lambda term: mt.matmul(term, right),
+}
+"""The ops that distribute over a sum however its terms broadcast, each by its fixed operand."""
 
 
-def _factoring(left: Tensor, right: Tensor, when: Guard, name: str) -> Rule:
-    """The greedy rule that factors `left ± right`. It pays if nothing else needs the two terms."""
-    pattern = any_of(left + right, left - right)
-    return equation(pattern, _with_common_operand, when, name, pays=is_unshared, looks_into=_DISTRIBUTIVE)
+def _has_common(operand: TensorTerm) -> Guard:
+    return guard(lambda m: operand in m, f"has_common({operand})")
 
 
-common_factor = _factoring(x * a, x * b, is_wide_float & may_regroup, name="common_factor")
+@rule(
+    any_of(*(side for f in _LINEAR_MAPS.values() for side in (f(a) + f(b), f(a) - f(b)))),
+    when=is_wide_float & may_regroup,
+    same_gradient=True,
+)
+def _summed_first(m: Match) -> Tensor:
+    (linear_map,) = (f for operand, f in _LINEAR_MAPS.items() if operand in m)
+    return linear_map(applied(m.root.op, [m[a], m[b]]))
+
+
+common_operand = Law.from_rules(_summed_first, name="common_operand")
+"""`f(a) ± f(b)` = `f(a ± b)`, for a product or a quotient `f`. Unlike `distribute`, it needs no ranks."""
+
+common_factor = common_operand.forwards.where(_has_common(factor), pays=is_unshared)
 """`x*a ± x*b` → `x * (a ± b)`. It saves a product."""
 
-common_divisor = _factoring(a / x, b / x, is_wide_float & may_regroup, name="common_divisor")
+common_divisor = common_operand.forwards.where(_has_common(divisor), pays=is_unshared)
 """`a/x ± b/x` → `(a ± b) / x`. It saves a division."""
 
-common_left_matrix = _factoring(mt.matmul(x, a), mt.matmul(x, b), is_wide_float, name="common_left_matrix")
+common_left_matrix = common_operand.forwards.where(_has_common(left), pays=is_unshared)
 """`x@a ± x@b` → `x @ (a ± b)`. It saves a matrix product."""
 
-common_right_matrix = _factoring(mt.matmul(a, x), mt.matmul(b, x), is_wide_float, name="common_right_matrix")
+common_right_matrix = common_operand.forwards.where(_has_common(right), pays=is_unshared)
 """`a@x ± b@x` → `(a ± b) @ x`. It saves a matrix product."""
 
 

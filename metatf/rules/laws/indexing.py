@@ -9,8 +9,8 @@ import tensorflow as tf
 from metatf.extend import Gather, Indexing, Op, Size, Tensor, family_of
 from metatf.meta import mt
 from metatf.rewriting import Decline
+from metatf.rules.conditions import MOST_AXES
 from metatf.rules.laws.building import index, known, reshaped, sizes, with_units
-from metatf.rules.ranks import MOST_AXES
 
 
 class PerExample(NamedTuple):
@@ -130,7 +130,7 @@ def _of_gather(source: Tensor, indices: Tensor, axis: int, batch_dims: int) -> A
     rank = len(sizes(indices))
     if batch_dims:
         if batch_dims != 1 or rank > 2 or not axis:
-            raise Decline
+            raise Decline("the gather has more than one batch axis, or more than a row of indices for each")
         rows = PerExample(with_units(indices, [], [1] if rank == 1 else []))
         return AxisPicks(source, {axis: rows}, [axis] if rank == 1 else [], [])
     flat = indices if rank == 1 else mt.reshape(indices, index((-1,)))

@@ -6,8 +6,8 @@ import tensorflow as tf
 
 from metatf.extend import Elementwise, Family, Tensor, family_of
 from metatf.rewriting import Decline, Law, Match
+from metatf.rules.conditions import WIDE_FLOATS
 from metatf.rules.laws.building import direction, example, known, operand_axes, sizes, swapped
-from metatf.rules.laws.notation import DTYPES
 from metatf.rules.laws.reading import PRODUCTS
 
 LINEAR = Family.where(linear_in=(0,)) - Elementwise.types - PRODUCTS
@@ -15,21 +15,22 @@ LINEAR = Family.where(linear_in=(0,)) - Elementwise.types - PRODUCTS
 _MATRIX_PRODUCTS = Family.where(symbol="@")
 
 
-def _commuted(m: Match) -> Tensor:
+def _commuted(m: Match) -> Tensor | None:
     """The root and its first operand in the other order. One is a linear op, and the other a product.
 
     The linear op has to leave the last axis alone, and the product has to work along that axis only.
     """
     outer, inner = m.root, m.root.op.flat[0]
     linear, product = (outer, inner) if outer.op.type in LINEAR else (inner, outer)
-    if linear.op.type not in LINEAR or product.op.type not in _MATRIX_PRODUCTS or product.dtype not in DTYPES:
-        raise Decline
+    if linear.op.type not in LINEAR or product.op.type not in _MATRIX_PRODUCTS:
+        return None
     family, last = family_of(product.op), len(sizes(linear)) - 1
+    if not family.is_plain or family.transposed[0] or len(sizes(product.op.flat[1])) != 2:
+        raise Decline("the product does not multiply the last axis by one matrix")
     own, *others = known(operand_axes(linear, last))
-    keeps_columns = own == last == len(sizes(linear.op.flat[0])) - 1 and all(it is None for it in others)
-    if not (keeps_columns and family.is_plain) or family.transposed[0] or len(sizes(product.op.flat[1])) != 2:
-        raise Decline
-    return swapped(outer.op)
+    if not own == last == len(sizes(linear.op.flat[0])) - 1 or any(it is not None for it in others):
+        raise Decline("the linear op does not treat all columns alike")
+    return swapped(outer.op) if product.dtype in WIDE_FLOATS else None
 
 
 _SEGMENT_SUM = example(lambda x, w: tf.math.unsorted_segment_sum(x @ w, [1, 0, 1], 2), (3, 4), (4, 2))

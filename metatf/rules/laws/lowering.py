@@ -10,6 +10,7 @@ import opt_einsum
 from metatf.extend import Contraction, Tensor, is_same
 from metatf.meta import mt
 from metatf.rewriting import Decline
+from metatf.rules.conditions import MOST_BROADCAST_AXES
 from metatf.rules.laws.building import (
     GUESSED_SIZE,
     guessed_count,
@@ -20,7 +21,6 @@ from metatf.rules.laws.building import (
     with_units,
 )
 from metatf.rules.laws.notation import Axes, Factor, Product, labels_in
-from metatf.rules.ranks import MOST_BROADCAST_AXES
 
 _EXHAUSTIVE = 5
 """Up to this many factors, every order of contraction is tried, outer products included."""
@@ -76,7 +76,7 @@ class _Lowering:
         product = self.product
         factors = list(map(self.diagonal, product.factors))
         if any(sum(label in factor.labels for factor in factors) != 1 for label in product.averaged):
-            raise Decline
+            raise Decline("a mean over an open size needs that axis in exactly one factor")
         for position, factor in enumerate(factors):
             needed = self.needed(factors[:position] + factors[position + 1 :])
             factors[position] = self.summed(factor, needed)
@@ -101,7 +101,7 @@ class _Lowering:
         """A factor that has only labels of the output, in the output's shape."""
         axes = self.product.output
         if any(len(axis) > 1 and _among(axis, self.broadcast) for axis in axes):
-            raise Decline
+            raise Decline("an axis that may be broadcast cannot be merged with another")
         if not stretch:
             axes = tuple(axis if _among(axis, factor.labels) else () for axis in axes)
         labels = labels_in(axes)
@@ -110,7 +110,7 @@ class _Lowering:
         is_tiled = any(0 < len(_among(axis, factor.labels)) < len(axis) for axis in axes)
         wide = _single(labels) if is_tiled else axes
         if len(wide) > MOST_BROADCAST_AXES:
-            raise Decline
+            raise Decline("the result has too many axes to broadcast")
         narrow = self.arranged(factor, tuple(_among(axis, factor.labels) for axis in wide))
         return self.reshaped(Factor(stretched(narrow, list(map(self.product.size, wide))), wide), axes)
 
@@ -126,7 +126,7 @@ class _Lowering:
         have, wanted = factor.labels, labels_in(axes)
         if have != wanted:
             if len(have) > MOST_BROADCAST_AXES + 1:
-                raise Decline
+                raise Decline("a factor has too many axes to transpose")
             flat = self.reshaped(factor, _single(have))
             factor = Factor(mt.transpose(flat, index(tuple(map(have.index, wanted)))), _single(wanted))
         return self.reshaped(factor, axes)
@@ -142,7 +142,7 @@ class _Lowering:
 
     def einsum(self, factors: Sequence[Factor], labels: Sequence[int]) -> Factor:
         if len(factors) > 1 and self.broadcast.intersection(*(factor.labels for factor in factors)):
-            raise Decline  # a named axis of an einsum does not broadcast
+            raise Decline("a named axis of an einsum does not broadcast")
         operands = [self.reshaped(factor, _single(factor.labels)) for factor in factors]
         result = Contraction.einsum(mt, operands, [factor.labels for factor in factors], labels)
         return Factor(result, _single(labels))
@@ -194,7 +194,7 @@ class _Lowering:
         else:
             axes = _single(_among(self.output, labels) if {*labels} <= {*self.output} else labels)
         if len(axes) > MOST_BROADCAST_AXES:
-            raise Decline
+            raise Decline("the product has too many axes to broadcast")
         operands = []
         for factor in a, b:
             own = tuple(_among(axis, factor.labels) for axis in axes)

@@ -15,13 +15,11 @@ import tensorflow as tf
 
 from metatf.extend import Size, Tensor, identity_of
 from metatf.rewriting import Decline
+from metatf.rules.conditions import WIDE_FLOATS
 from metatf.rules.laws.building import fixed, is_broadcast, sizes
 
 Axis = tuple[int, ...]
 Axes = tuple[Axis, ...]
-
-DTYPES = (tf.float32, tf.float64)
-"""Narrower floats overflow too soon for a product to be regrouped."""
 
 
 def labels_in(axes: Iterable[Axis]) -> list[int]:
@@ -62,8 +60,8 @@ class Product:
     @classmethod
     def of(cls, tensor: Tensor, labels_units: bool = False) -> Product:
         """The product whose one factor is `tensor`."""
-        if tensor.dtype not in DTYPES:
-            raise Decline
+        if tensor.dtype not in WIDE_FLOATS:
+            raise Decline("the tensor is neither float32 nor float64")
         product = cls(tensor.dtype, [], (), {}, labels_units=labels_units)
         product.output = tuple(map(product.new_axis, sizes(tensor)))
         product.factors.append(Factor(tensor, product.output))
@@ -113,7 +111,7 @@ class Product:
             if size not in (whole, 1):
                 is_kept = len(axis) == 1 and axis in self.output and labels_in(axes).count(axis[0]) == 1
                 if not (is_kept and is_broadcast(self.size(axis))):
-                    raise Decline
+                    raise Decline("an open size may or may not be broadcast")
             found.append(() if size == 1 else axis)
         return tuple(found)
 
@@ -140,22 +138,22 @@ class Product:
             axes.append(())
             while (have := self.size(axes[-1])) != size:
                 if not remaining:
-                    raise Decline
+                    raise Decline("the sizes of the two shapes do not line up")
                 label = remaining[0]
                 if isinstance(size, int) and fixed(have) * fixed(self.sizes[label]) > size:
                     if label in labels_in(axes):
-                        raise Decline
+                        raise Decline("the reshape would split a diagonal")
                     parts = self._split(label, size, fixed(have))
                     remaining = labels_in(parts if it == label else (it,) for it in remaining)
                 axes[-1] += (remaining.pop(0),)
         if remaining:
-            raise Decline
+            raise Decline("the sizes of the two shapes do not line up")
         return tuple(axes)
 
     def _split(self, label: int, wanted: int, have: int) -> Axis:
         major, size = wanted // have, fixed(self.sizes[label])
         if wanted % have or size % major:
-            raise Decline
+            raise Decline("the new axes cut across the old ones")
         parts = self.new_axis(major) + self.new_axis(size // major)
         self.relabel(label, parts)
         return parts
@@ -165,10 +163,10 @@ class Product:
         for label in sorted(self.sizes.keys() - self.used_labels() - set(labels_in(self.output))):
             size = self.sizes.pop(label)
             if label in self.averaged:
-                raise Decline  # the mean of nothing is nan, and an open size may be 0
+                raise Decline("a mean over an open size that no factor has is nan if that size is 0")
             self.scale *= fixed(size)
         if not 1e-30 < abs(self.scale) < 1e30:
-            raise Decline
+            raise Decline("the product's scale is extreme")
 
     def key(self) -> Hashable:
         """What two products share if they differ only in their scale and in the names of their labels."""

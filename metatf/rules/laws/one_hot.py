@@ -10,9 +10,10 @@ import tensorflow as tf
 from metatf.extend import Tensor, fill_of, value_of
 from metatf.meta import mt
 from metatf.rewriting import Decline, Law, Match
+from metatf.rules.conditions import WIDE_FLOATS
 from metatf.rules.laws.building import direction, example, fixed, index, known, scalar, sizes, with_units
 from metatf.rules.laws.lowering import lowered
-from metatf.rules.laws.notation import DTYPES, Axes, Axis, Factor, Product, labels_in
+from metatf.rules.laws.notation import Axes, Axis, Factor, Product, labels_in
 from metatf.rules.laws.reading import ARITHMETIC, PRODUCTS, readings
 
 
@@ -24,7 +25,7 @@ def _read(factor: Factor) -> tuple[Tensor, int, Axis, Axes]:
     hot, others = axes[at], axes[:at] + axes[at + 1 :]
     is_plain = fill_of(on) == 1 and fill_of(off) == 0 and indices.dtype in (tf.int32, tf.int64)
     if not is_plain or len(hot) != 1 or hot[0] in labels_in(others):
-        raise Decline
+        raise Decline("the one-hot tensor is not one of ones and zeros, with a hot axis of its own")
     return indices, known(value_of(depth)).item(), hot, others
 
 
@@ -35,15 +36,15 @@ def _looked_up(product: Product, position: int) -> Tensor:
     del result.factors[position]
     tables = [place for place, factor in enumerate(result.factors) if hot[0] in factor.labels]
     if len(tables) != 1 or hot[0] in labels_in((*product.output, product.averaged)):
-        raise Decline
+        raise Decline("the hot axis is not summed with exactly one other factor")
     table, table_axes = result.factors[tables[0]]
     if hot not in table_axes or labels_in(table_axes).count(hot[0]) > 1:
-        raise Decline
+        raise Decline("the table merges the hot axis with another, or has it twice")
     axis, batch = table_axes.index(hot), 0
     if {*labels_in(others)} & {*labels_in(table_axes)}:
         batch = len(others)
         if table_axes[:batch] != others or axis < batch or product.broadcast_labels():
-            raise Decline
+            raise Decline("the table does not start with the axes that it shares with the indices")
     value = value_of(indices)
     if value is None or value.min() < 0 or value.max() >= count:
         # An index out of range is hot nowhere, so its row is 0.
@@ -61,9 +62,9 @@ def _scattered(product: Product, position: int) -> Tensor:
     rest = product.copy()
     del rest.factors[position]
     if len(others) != 1 or hot not in product.output or hot[0] in rest.used_labels() or product.averaged:
-        raise Decline
+        raise Decline("the one-hot factor is not a matrix whose columns only the result has")
     if {*others[0]} & {*labels_in(product.output)}:
-        raise Decline
+        raise Decline("the rows of the one-hot matrix are not summed")
     kept = tuple(axis for axis in product.output if axis != hot)
     rest.output = (*others, *kept)
     # A segment sum skips a negative index, but refuses one that is too large.
@@ -103,7 +104,7 @@ segment sum. A gather never becomes a product, which would spread a `nan` from t
 )
 def _compared(m: Match) -> Iterator[Tensor]:
     comparison = m.root.op.flat[0].op
-    if comparison.type != "Equal" or m.root.dtype not in DTYPES or not sizes(m.root):
+    if comparison.type != "Equal" or m.root.dtype not in WIDE_FLOATS or not sizes(m.root):
         return
     count = fixed(sizes(m.root)[-1])
     for indices, classes in comparison.flat, comparison.flat[::-1]:

@@ -66,7 +66,7 @@ def _division(product: Product, tensor: Tensor, axes: Axes) -> None:
     elif guessed_count(sizes(divisor)) < guessed_count(sizes(tensor)):
         _add_broadcast(product, mt.reciprocal(divisor), tensor, axes)
     else:
-        raise Decline
+        raise Decline("the divisor is as large as the result, so its reciprocal would save nothing")
 
 
 def _transposition(product: Product, tensor: Tensor, axes: Axes) -> None:
@@ -76,7 +76,7 @@ def _transposition(product: Product, tensor: Tensor, axes: Axes) -> None:
 
 def _reshape(product: Product, tensor: Tensor, axes: Axes) -> None:
     if tensor.op.type in Slice.types and selection_of(tensor).picks:
-        raise Decline
+        raise Decline("the slice leaves out some elements")
     operand = tensor.op.flat[0]
     long = [(size, axis) for size, axis in zip(sizes(tensor), axes, strict=True) if size != 1]
     if [size for size, _ in long] == [size for size in sizes(operand) if size != 1]:
@@ -121,7 +121,7 @@ def _contraction(product: Product, tensor: Tensor, axes: Axes) -> None:
     family, shapes = family_of(tensor.op), list(map(sizes, tensor.op.flat))
     operands, result = known(family.labels)
     if not family.is_plain or len({*result}) < len(result):
-        raise Decline
+        raise Decline("the product conjugates, changes the dtype or lays out a diagonal")
     axis_of = dict(zip(result, axes, strict=True))
     sized = [list(zip(labels, shape, strict=True)) for labels, shape in zip(operands, shapes, strict=True)]
     pairs = list(itertools.chain(*sized))
@@ -143,7 +143,7 @@ def _convolution(product: Product, tensor: Tensor, axes: Axes) -> None:
     (image, kernel), conv = tensor.op.flat, family_of(tensor.op)
     is_plain = not conv.channels_first and conv.padding != "EXPLICIT" and conv.is_grouped is False
     if not is_plain or {*conv.strides, *conv.window} != {1}:
-        raise Decline
+        raise Decline("the convolution is not a plain one of a single pixel")
     channels = product.new_axis(sizes(image)[-1])
     _add(product, image, (*axes[:-1], channels))
     _add(product, kernel, (*[()] * conv.spatial_rank, channels, axes[-1]))
@@ -151,13 +151,13 @@ def _convolution(product: Product, tensor: Tensor, axes: Axes) -> None:
 
 def _diagonal_part(product: Product, tensor: Tensor, axes: Axes) -> None:
     if not family_of(tensor.op).is_main:
-        raise Decline
+        raise Decline("the op does not take the main diagonal alone")
     _add(product, tensor.op.flat[0], (*axes, axes[-1]))
 
 
 def _diagonal_matrix(product: Product, tensor: Tensor, axes: Axes) -> None:
     if not family_of(tensor.op).is_main:
-        raise Decline
+        raise Decline("the op does not lay out a plain diagonal matrix")
     _on_the_diagonal(product, tensor.op.flat[0], axes)
 
 
@@ -175,7 +175,7 @@ def _on_the_diagonal(product: Product, vector: Tensor, axes: Axes) -> None:
         or both & {*product.averaged}
         or any(is_broadcast(product.sizes[label]) for label in both)
     ):
-        raise Decline
+        raise Decline("the rows and the columns cannot share one label")
     product.relabel(columns[0], rows)
 
 
@@ -187,7 +187,7 @@ def _constant(product: Product, tensor: Tensor, axes: Axes) -> None:
     is_square = len(shape) == 2 and shape[0] == shape[1] and fixed(shape[0]) <= _LARGEST_DIAGONAL
     value = value_of(tensor) if is_square and tensor.op.type == "Const" else None
     if value is None or value[0, 1:].any() or np.count_nonzero(value) != np.count_nonzero(value.diagonal()):
-        raise Decline
+        raise Decline("the constant is neither one number nor a diagonal matrix")
     _on_the_diagonal(product, mt(value.diagonal().copy()), axes)
 
 

@@ -12,12 +12,12 @@ from metatf.extend import Convolution, Op, Tensor, postorder
 from metatf.meta import mt, var
 from metatf.patterns import any_of
 from metatf.rewriting import Decline, Law, Match, rule
+from metatf.rules.conditions import is_wide_float
 from metatf.rules.laws.building import direction, example, fixed, known, sizes
 from metatf.rules.laws.lowering import as_einsum, lowered
 from metatf.rules.laws.notation import Product, labels_in
 from metatf.rules.laws.reading import PRODUCTS, opened_at, opened_once, readings, shallow
 from metatf.rules.laws.sums import with_sorted_factors
-from metatf.rules.precision import is_wide_float
 
 _SMALL, _LARGE = 2, 2**16
 

@@ -58,14 +58,14 @@ _TOTAL = Elementwise.where(is_total=True)
 _SINGLE = Slice.types | Gather.types
 """The selections that have one result."""
 _FAIL_ON_EMPTY = Convolution.types | {"MirrorPad"}
-"""The ops whose kernels raise on an empty operand, or give it the wrong shape, as oneDNN's convolutions do."""
+"""The ops that raise on an empty operand, or give a wrong shape for it, as oneDNN's convolutions do."""
 
 
 def with_pick(product: Product, label: int, pick: Pick) -> Product:
     """The product in which only some positions of a label are left, in every factor that has it."""
     result = product.copy()
     if label not in product.used_labels() or label in {*product.averaged, *product.broadcast_labels()}:
-        raise Decline
+        raise Decline("the picked axis is in no factor, or is averaged, or may be broadcast")
     for position, (tensor, axes) in enumerate(product.factors):
         if any(label in axis and len(axis) > 1 for axis in axes):
             axes = tuple((own,) for own in labels_in(axes))
@@ -85,11 +85,11 @@ def _picked_per_example(product: Product, factor: Factor, at: int, pick: PerExam
     """A factor that is the same for all examples gains their axis."""
     (tensor, axes), examples = factor, product.output[0]
     if len(examples) > 1 or len({*factor.labels}) < len(factor.labels) or product.broadcast_labels():
-        raise Decline
+        raise Decline("the examples' axis is merged, on a diagonal, or may be broadcast")
     if at and axes[0] == examples:
         return Factor(picked(tensor, at, pick), axes)
     if {*examples} & {*factor.labels}:
-        raise Decline
+        raise Decline("a factor has the examples, but not on its first axis")
     return Factor(mt.gatherv2(tensor, pick.indices, index(at)), (*axes[:at], examples, *axes[at:]))
 
 
@@ -99,12 +99,12 @@ def _through_product(source: Tensor, axis: int, pick: Pick) -> Tensor:
     if len(product.output[axis]) != 1 or any(len(it) > 1 for factor in product.factors for it in factor.axes):
         product = shallow(source)  # the reshapes around a matrix product cancel once it is opened
     if len(product.output[axis]) != 1 or any(factor.tensor.op is source.op for factor in product.factors):
-        raise Decline
+        raise Decline("the op is no product in which the picked axis has a label of its own")
     (label,) = product.output[axis]
     if label in product.used_labels():
         return lowered(with_pick(product, label, pick))
     if not isinstance(pick, slice):
-        raise Decline  # with no gather left, an index out of range would pass
+        raise Decline("with no gather left, an index out of range would pass")
     product.sizes[label] = len(range(fixed(product.sizes[label]))[pick])
     return lowered(product)
 
@@ -120,7 +120,7 @@ def _per_example_through_elementwise(source: Tensor, axis: int, pick: PerExample
 
     def part_of(operand: Tensor, own: int) -> Tensor:
         if len(whole.output[axis]) != 1 or operand.dtype != source.dtype:
-            raise Decline
+            raise Decline("the picked axis has the size 1, or the op changes the dtype")
         return lowered_unbroadcast(with_pick(whole.with_operand(0, operand), whole.output[axis][0], pick))
 
     return _elementwise_over(source.op, _operands(source.op, known(operand_axes(source, axis)), part_of))
@@ -129,7 +129,7 @@ def _per_example_through_elementwise(source: Tensor, axis: int, pick: PerExample
 def _through_concat(source: Tensor, axis: int, pick: Pick) -> Tensor:
     """A range of the joined axis comes from the parts that it overlaps."""
     if not isinstance(pick, slice) or pick.step not in (None, 1):
-        raise Decline
+        raise Decline("only a range without a step is split among the parts")
     wanted, start, kept = range(fixed(sizes(source)[axis]))[pick], 0, []
     for part in source.op.flat[:-1]:
         size = fixed(sizes(part)[axis])
@@ -145,16 +145,16 @@ def _through_selection(source: Tensor, axis: int, pick: Pick) -> Tensor:
     inner = selection_of(source)
     table = inner.source
     if inner.added or inner.indices is not None or isinstance(pick, PerExample):
-        raise Decline
+        raise Decline("one selection adds axes, or picks for each example")
     own = [at for at in range(len(sizes(table))) if at not in inner.dropped][axis]
     first = inner.picks.get(own, slice(None))
     if own in inner.picks:
         if not (isinstance(first, slice) and isinstance(pick, slice)):
-            raise Decline  # an index that is left out would no longer be checked
+            raise Decline("an index that is left out would no longer be checked")
         both = range(fixed(sizes(table)[own]))[first][pick]
         pick = slice(both.start, both.stop if both.stop >= 0 else None, both.step)
     elif any(isinstance(other, PerExample) for other in inner.picks.values()):
-        raise Decline
+        raise Decline("the inner selection picks for each example")
     return inner.finish(picked(table, own, pick), own)
 
 
@@ -239,10 +239,10 @@ def _gathered_last(product: Product, position: int) -> Tensor:
     labels = [label for factor in product.factors for label in factor.labels]
     is_private = all(labels.count(it) == 1 for it in labels_in(own))
     if not (own and all(own) and is_private and own[0] in product.output):
-        raise Decline
+        raise Decline("another factor has the gathered axes, or they are summed")
     at = product.output.index(own[0])
     if product.output[at : at + len(own)] != own:
-        raise Decline
+        raise Decline("the result has the gathered axes in another order")
     whole = product.copy()
     rows = whole.new_axis(sizes(table)[start])
     whole.factors[position] = Factor(table, (*axes[:start], rows, *axes[end:]))

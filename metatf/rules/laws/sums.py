@@ -72,7 +72,7 @@ def collected(terms: Iterable[Product], match: Match) -> list[Product]:
         first = found.setdefault(term.key(), term)
         if first is not term:
             if _absorbs(first, term):
-                raise Decline
+                raise Decline("the scale of one term would vanish in that of a like term")
             first.scale += term.scale
     return sorted(found.values(), key=lambda term: [_rank_of(f.tensor, match) for f in term.factors])
 
