@@ -7,19 +7,20 @@ import functools
 import inspect
 import math
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import tensorflow as tf
 from unification import Var
 
 from metatf.errors import TargetError, TermError
-from metatf.extend import Tensor, postorder
+from metatf.extend import Tensor, Term, eagerly, postorder
 from metatf.meta import mt, var
+from metatf.patterns import any_of, bind
 from metatf.probability.analysis.elements import ModelGraph
 from metatf.probability.analysis.models import trace
 from metatf.probability.normal_form import NormalForm
-from metatf.probability.runtime import eagerly, tfd
+from metatf.probability.runtime import tfd
 
 HALF_LOG_TAU = 0.5 * math.log(2 * math.pi)
 SUPPORTS = ("real", "positive", "unit", "simplex")
@@ -135,7 +136,7 @@ def register_family(
     name = distribution_class.__name__
     family = DensityFamily(name, names, "real", location_scale, tuple(vectors), distribution_class)
     try:
-        pattern_of(family, tf.float32)
+        _pattern_of(family, tf.float32)
     except (TypeError, ValueError) as error:
         raise TargetError(f"Cannot read the formula of {name} with parameters {names}: {error}") from error
     if location_scale and not _is_location_scale(family):
@@ -175,7 +176,15 @@ def _support_of(family: DensityFamily) -> str:
 
 
 @functools.cache
-def pattern_of(family: DensityFamily, dtype: tf.DType) -> tuple[Tensor, list[Var]]:
+def any_pattern(families: Sequence[DensityFamily], dtype: tf.DType) -> tuple[Term, dict[DensityFamily, list]]:
+    """One pattern for all the families, and each one's variables: for its density, value and parameters."""
+    variables = {family: [var(), *_pattern_of(family, dtype)[1]] for family in families}
+    formulas = (bind(variables[family][0], _pattern_of(family, dtype)[0]) for family in families)
+    return any_of(*formulas), variables
+
+
+@functools.cache
+def _pattern_of(family: DensityFamily, dtype: tf.DType) -> tuple[Tensor, list[Var]]:
     """The family's formula in normal form, and the variables for its value and its parameters.
 
     There is one for each dtype because some constants, such as thresholds, depend on the precision.

@@ -70,10 +70,7 @@ class Marginalized(Transformed):
         self._kept = [p for p in self._kept if p not in self.changed or p in self._sliced]
 
     def _functions_for(self, model: Model) -> Functions:
-        blocks = []
-        for block in self._blocks:
-            whole = Block.whole(model, block.position)
-            blocks.append(whole if len(block.columns) == block.width else whole.in_columns(block.columns))
+        blocks = [Block.whole(model, block.position).in_columns(block.columns) for block in self._blocks]
         return _functions(model, eliminate_blocks(model, blocks))
 
     def conditional(self, *rest: State, **named: State) -> Mapping[int | str, tfd.Distribution]:

@@ -15,11 +15,11 @@ from unification import Var
 
 from metatf.extend import Tensor, behind_identities, dims_of, identity_of
 from metatf.meta import mt, var
-from metatf.patterns import any_of, bind, rest
+from metatf.patterns import any_of, rest
 from metatf.probability.analysis.elements import ModelGraph, inferred
 from metatf.probability.analysis.models import Model, static_size
 from metatf.probability.analysis.replay import Evaluation, sources_of
-from metatf.probability.families import DIAGONAL, FAMILIES, NORMAL, TRIANGULAR, family_named, pattern_of
+from metatf.probability.families import DIAGONAL, FAMILIES, NORMAL, TRIANGULAR, any_pattern, family_named
 from metatf.probability.normal_form import NormalForm
 from metatf.probability.sites import SampleSite, before_rearranging
 from metatf.relations import matcho
@@ -42,14 +42,13 @@ def sites_in(graph: ModelGraph) -> list[SampleSite]:
     normal_form = NormalForm(graph)
     forms, found, inner = list(map(normal_form, graph.tensors)), {}, set[int]()
     for dtype in {tf.float32, tf.float64}.intersection(form.dtype for form in forms):
-        roots = {family: var() for family in FAMILIES}
-        any_family = any_of(*(bind(root, pattern_of(family, dtype)[0]) for family, root in roots.items()))
+        any_family, variables = any_pattern(tuple(FAMILIES), dtype)
         for match in find([form for form in forms if form.dtype == dtype], any_family):
             if match.function is None and not normal_form.has_new_axes(match.root):
-                family = next(family for family, root in roots.items() if root in match)
-                value, *parameters = (normal_form.original(match[v]) for v in pattern_of(family, dtype)[1])
+                family = next(family for family, (root, *_) in variables.items() if root in match)
+                log_prob, value, *parameters = (normal_form.original(match[v]) for v in variables[family])
                 named = dict(zip(family.parameters, parameters, strict=True))
-                found[id(match.root.op)] = SampleSite(family, value, named, normal_form.original(match.root))
+                found[id(match.root.op)] = SampleSite(family, value, named, log_prob)
                 inner.update(id(op) for op in match.ops if op is not match.root.op)
     sites = [site for root, site in found.items() if root not in inner]
     for site, standard in list(_multivariate_normals(graph, sites)):

@@ -1,15 +1,9 @@
-"""TensorFlow Probability's modules, and a context in which ops run at once."""
+"""TensorFlow Probability's modules."""
 
 from __future__ import annotations
 
-import contextlib
 import importlib
-from collections.abc import Iterator
 from typing import Any
-
-import tensorflow as tf
-
-from metatf.extend import eager_mode
 
 
 class _LazyModule:
@@ -25,10 +19,3 @@ class _LazyModule:
 tfd: Any = _LazyModule("distributions")
 tfb: Any = _LazyModule("bijectors")
 tfp_random: Any = _LazyModule("random")
-
-
-@contextlib.contextmanager
-def eagerly() -> Iterator[None]:
-    """Leaves any function being traced, and a version 1 graph too, which `init_scope` alone stays in."""
-    with tf.init_scope(), eager_mode():
-        yield

@@ -9,12 +9,13 @@ import numpy as np
 import tensorflow as tf
 
 from metatf.errors import TargetError
+from metatf.extend import eagerly, printable
 from metatf.probability.analysis.elements import ModelGraph
 from metatf.probability.analysis.models import Ineligible, Model, StateFunction
 from metatf.probability.analysis.probes import agree, finite_probes, finite_total
 from metatf.probability.analysis.replay import Replay
 from metatf.probability.arguments import NOT_CHOSEN, ModelArguments, State, draw_from
-from metatf.probability.runtime import eagerly, tfb, tfd
+from metatf.probability.runtime import tfb, tfd
 from metatf.probability.vectors import as_tensor
 
 Functions = Mapping[str, Model]
@@ -50,7 +51,7 @@ class Transformed:
 
     def __repr__(self) -> str:
         names = ", ".join("part of " * (p in self._sliced) + self._model.names[p] for p in self.changed)
-        return f"{type(self).__name__}({names if names.isprintable() else repr(names)})"
+        return f"{type(self).__name__}({printable(names)})"
 
     def _state(self, given: Sequence[State], named: Mapping[str, State]) -> list[tf.Tensor]:
         """What the functions take, from the arguments of a call."""
@@ -120,9 +121,7 @@ class Transformed:
 
     # What TFP's windowed samplers ask of a joint distribution.
 
-    def unnormalized_log_prob(self, *state: State, **named: State) -> tf.Tensor:
-        """The same as `log_prob`."""
-        return self.log_prob(*state, **named)
+    unnormalized_log_prob = log_prob
 
     def experimental_pin(self, **pins: State) -> Pinned:
         """The model with some of the arguments that did not change held at values, such as observations."""

@@ -10,7 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 import tensorflow as tf
 
 from metatf.errors import TargetError
-from metatf.extend import Tensor, bodies_of, dims_of, inlined
+from metatf.extend import Tensor, bodies_of, dims_of
+from metatf.graph import inline
 from metatf.meta import mt
 
 Shape = tuple[int, ...]
@@ -94,7 +95,7 @@ def trace(log_prob: Callable[..., tf.Tensor], specs: Sequence[tf.TensorSpec]) ->
 
 def _traced(outputs: StateFunction, specs: Sequence[tf.TensorSpec], inlines: bool = False) -> Model:
     function = tf.function(lambda *state: outputs(list(state)), autograph=False).get_concrete_function(*specs)
-    function = inlined(function) if inlines else function
+    function = inline(function, compiled=True) if inlines else function
     inputs = tuple(map(mt, function.inputs))
     captures = tuple(zip(inputs[len(specs) :], function.captured_inputs, strict=True))
     return Model(tuple(map(mt, function.outputs)), inputs[: len(specs)], captures, function)

@@ -14,6 +14,7 @@ from metatf.extend import (
     Tensor,
     Value,
     dims_of,
+    eagerly,
     identity_of,
     postorder,
     retyped,
@@ -23,7 +24,6 @@ from metatf.extend import (
 )
 from metatf.meta import mt
 from metatf.probability.analysis.models import Model
-from metatf.probability.runtime import eagerly
 
 _OWN_PRECISION = frozenset(["Bitcast", "Cast", "Complex", "IRFFT", "NextAfter", "RFFT"])
 """Ops with an attr that fixes the precision of their input."""

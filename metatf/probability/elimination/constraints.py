@@ -11,10 +11,10 @@ import numpy as np
 import tensorflow as tf
 from kanren import Relation, fact, run
 
-from metatf.extend import Tensor, value_of
+from metatf.extend import Tensor, eagerly, value_of
 from metatf.meta import mt, var
 from metatf.patterns import any_of
-from metatf.probability.runtime import eagerly, tfb, tfd
+from metatf.probability.runtime import tfb, tfd
 from metatf.relations import fixpointo
 from metatf.rewriting import Match, Rule
 

@@ -10,11 +10,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import tensorflow as tf
 
+from metatf.extend import eagerly
 from metatf.probability.analysis.blocks import Focus, PartialEvaluation
 from metatf.probability.analysis.models import Ineligible, Model, Shape, static_shape
 from metatf.probability.analysis.probes import agree, finite_total, probes
 from metatf.probability.analysis.replay import Evaluation
-from metatf.probability.runtime import eagerly, tfb, tfd
+from metatf.probability.runtime import tfb, tfd
 from metatf.probability.vectors import Vector, as_tensor, sum_by
 
 _MOST_ROUNDING = 0.25
