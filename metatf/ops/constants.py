@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -12,32 +13,22 @@ SMALL = 2**16
 """The most elements that a step of a computed value may read or give, unless the caller allows more."""
 
 
+@dataclasses.dataclass(slots=True, eq=False, repr=False)
 class Constant:
     """A stored array, or an output of an op over other constants."""
 
-    __slots__ = ("compute", "inputs", "dims", "cost", "_value")
-
-    def __init__(
-        self,
-        compute: Callable[..., np.ndarray | None],
-        inputs: Sequence[Constant] = (),
-        dims: tuple[int, ...] = (),
-        cost: int = 0,
-    ) -> None:
-        self.compute = compute
-        """Gives the read-only array from the values of `inputs`, or `None` if it fails."""
-        self.inputs = inputs
-        self.dims = dims
-        self.cost = cost
-        """The most elements that any step of computing it reads or gives."""
-        self._value: np.ndarray | None = None
+    compute: Callable[..., np.ndarray | None]
+    """Gives the read-only array from the values of `inputs`, or `None` if it fails."""
+    inputs: Sequence[Constant] = ()
+    dims: tuple[int, ...] = ()
+    cost: int = 0
+    """The most elements that any step of computing it reads or gives."""
+    _value: np.ndarray | None = None
 
     @classmethod
     def of(cls, array: np.ndarray) -> Constant:
-        constant = cls(lambda: array, dims=array.shape)
         array.flags.writeable = False
-        constant._value = array
-        return constant
+        return cls(lambda: array, dims=array.shape, _value=array)
 
     def value(self) -> np.ndarray | None:
         """The read-only array; `None` if TensorFlow fails to compute it, as for an index out of range."""

@@ -15,12 +15,12 @@ from metatf.ops.sizes import (
     Shape,
     Size,
     Sizes,
+    Symbolic,
     Undecided,
     Unranked,
     agreed_shape,
     either_shape,
     shape_from,
-    static,
 )
 
 Elements: TypeAlias = tuple[Size | None, ...]
@@ -56,7 +56,9 @@ class Facts:
     @property
     def dims(self) -> Dims:
         """The static shape."""
-        return static(self.shape)
+        if isinstance(self.shape, Unranked):
+            return None
+        return tuple([None if isinstance(size, Symbolic) else size for size in self.shape])
 
     @property
     def fixed_sizes(self) -> tuple[int, ...] | None:

@@ -11,6 +11,7 @@ from tensorflow.core.framework.op_def_pb2 import OpDef
 from metatf import limits
 from metatf.errors import LoadError
 from metatf.ops import traits, values
+from metatf.ops.synonyms import ALSO_COMMUTATIVE
 
 
 class Argument(NamedTuple):
@@ -45,7 +46,7 @@ class Argument(NamedTuple):
 
 
 class Schema:
-    """What is known of one op type. For a type that TensorFlow does not know, that is only its name."""
+    """What is known of one op type. A type that TensorFlow does not know has a name, and may do anything."""
 
     def __init__(self, name: str, proto: OpDef | None, is_function: bool = False) -> None:
         self.name = name
@@ -76,9 +77,21 @@ class Schema:
         """The values that each written attr may have, where the op lists them."""
         self.function_attrs = tuple(key for key, kind in self.kinds.items() if "func" in kind)
         self.may_call = bool(self.function_attrs) or is_function or not self.known
-        self.traits = traits.of(name, self.proto)
-        self.commutative, self.stateful = self.traits.commutative, self.traits.stateful
-        self.pure, self.has_effect = self.traits.pure, self.traits.has_effect
+        self.commutative = proto.is_commutative or name in ALSO_COMMUTATIVE
+        self.is_input, self.is_table = name in traits.INPUTS, name in traits.TABLES
+        self.is_flow, self.only_reads = name in traits.FLOW, name in traits.READS
+        self.random = traits.has_seeds(proto)
+        takes_reference = any(arg.is_ref for arg in self.inputs)
+        may_hide_state = name in traits.UNDECLARED_STATE or not self.known
+        self.stateful = proto.is_stateful or self.random or takes_reference or may_hide_state
+        self.pure = not (self.stateful or self.is_input or self.is_flow)
+        """Two such ops with the same attrs and inputs give the same value, so one may be copied or merged."""
+        gives_state = self.gives_reference or any(arg.dtype is tf.resource for arg in self.outputs)
+        only_draws = self.random and not takes_reference and not gives_state
+        changes_nothing = only_draws or self.only_reads or self.is_table
+        self.has_effect = self.is_flow or not self.known or (self.stateful and not changes_nothing)
+        """It matters that the op runs, even if nothing uses its value."""
+        self.traits = self
 
     def allows(self, key: str, dtype: tf.DType) -> bool:
         """Whether the type attr `key` may be `dtype`."""

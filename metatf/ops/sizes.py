@@ -93,12 +93,6 @@ def shape_from(dims: Iterable[Size | None] | Unranked | None) -> Shape:
     return tuple([new_size() if size is None else size for size in dims])
 
 
-def static(shape: Shape) -> Dims:
-    if isinstance(shape, Unranked):
-        return None
-    return tuple([None if isinstance(size, Symbolic) else size for size in shape])
-
-
 def static_dims(shape: tf.TensorShape) -> Dims:
     return None if shape.rank is None else tuple(shape.as_list())
 

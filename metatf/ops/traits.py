@@ -1,15 +1,13 @@
-"""State, control flow and memory of each op type: from its `OpDef` where that tells, else from lists."""
+"""What TensorFlow's registry does not say of op types: their state, control flow and use of memory."""
 
 from __future__ import annotations
 
-import dataclasses
 import re
 
 import tensorflow as tf
 from tensorflow.core.framework.op_def_pb2 import OpDef
 
 from metatf import _tf
-from metatf.ops.synonyms import ALSO_COMMUTATIVE
 
 
 def _names(text: str) -> frozenset[str]:
@@ -98,56 +96,12 @@ UNDECLARED_STATE = IN_PLACE | _names(
 """Ops that write to their input, draw, read files or are markers, though the registry calls them pure."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Traits:
-    """What the rewriter needs to know of an op type. An op that TensorFlow does not know may do anything."""
-
-    commutative: bool
-    random: bool
-    """It draws from a generator of its own, which its attrs `seed` and `seed2` start."""
-    stateful: bool
-    pure: bool
-    """Two such ops with the same attrs and inputs give the same value, so one may be copied or merged."""
-    has_effect: bool
-    """It matters that the op runs, even if nothing uses its value."""
-    is_input: bool = False
-    is_table: bool = False
-    only_reads: bool = False
-    """It is stateful, and changes nothing."""
-    is_flow: bool = False
-    """It is a primitive of version 1 control flow."""
-
-
-def of(name: str, op_def: OpDef | None) -> Traits:
-    """The traits of the op type `name`, whose definition is `op_def`, if it has one."""
-    if op_def is None:
-        return Traits(commutative=False, random=False, stateful=True, pure=False, has_effect=True)
-    random = _has_seeds(op_def)
-    takes_reference = any(arg.is_ref for arg in op_def.input_arg)
-    stateful = op_def.is_stateful or random or takes_reference or name in UNDECLARED_STATE
-    only_draws = random and not takes_reference and not _gives_state(op_def)
-    return Traits(
-        commutative=op_def.is_commutative or name in ALSO_COMMUTATIVE,
-        random=random,
-        stateful=stateful,
-        pure=not (stateful or name in INPUTS or name in FLOW),
-        has_effect=name in FLOW or (stateful and not only_draws and name not in READS and name not in TABLES),
-        is_input=name in INPUTS,
-        is_table=name in TABLES,
-        only_reads=name in READS,
-        is_flow=name in FLOW,
-    )
-
-
-def _has_seeds(op_def: OpDef) -> bool:
+def has_seeds(op_def: OpDef) -> bool:
+    """Whether an op draws from a generator of its own, which its attrs `seed` and `seed2` start."""
     return {"seed", "seed2"} <= {attr.name for attr in op_def.attr}
 
 
-def _gives_state(op_def: OpDef) -> bool:
-    return any(arg.is_ref or arg.type == tf.resource for arg in op_def.output_arg)
-
-
 RANDOM = frozenset(
-    name for name in dir(tf.raw_ops) if (op_def := _tf.registered_op_def(name)) and _has_seeds(op_def)
+    name for name in dir(tf.raw_ops) if (op_def := _tf.registered_op_def(name)) and has_seeds(op_def)
 )
-"""TensorFlow's own ops that have the trait `random`."""
+"""TensorFlow's own ops that have seeds."""

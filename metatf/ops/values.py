@@ -6,7 +6,7 @@ import math
 import operator
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -17,9 +17,6 @@ from tensorflow.core.framework.tensor_shape_pb2 import TensorShapeProto
 from metatf import _tf, limits
 from metatf.errors import LoadError
 
-_FIELDS = {"string": "s", "int": "i", "float": "f", "bool": "b"} | {
-    kind: kind for kind in ("type", "shape", "tensor", "func")
-}
 WEIGHT_ELEMENTS = 4096
 """A tensor attr with more elements is a weight: it is not read to hash it, nor copied to make a term."""
 _SPLAT_ELEMENTS = 2**16
@@ -76,11 +73,9 @@ def is_of_kind(value: AttrValue, kind: str) -> bool:
     """Whether an attr holds what the registry's type, such as `list(int)`, says."""
     field = value.WhichOneof("value")
     if field == "list":
-        return kind.startswith("list(") and {f.name for f, _ in value.list.ListFields()} <= {
-            _FIELDS[kind[5:-1]]
-        }
-    # An old producer left an empty list unset.
-    return field in (_FIELDS.get(kind), "placeholder")
+        fields = {listed.name for listed, _ in value.list.ListFields()}
+        return kind.startswith("list(") and fields <= {_FIELDS.get(kind[5:-1])}
+    return field in (_FIELDS.get(kind), "placeholder")  # an old producer left an empty list unset
 
 
 def encode(value: Attr, kind: str | None) -> AttrValue:
@@ -92,12 +87,12 @@ def encode(value: Attr, kind: str | None) -> AttrValue:
         write_tensor(encoded.tensor, value)
         return encoded
     if not isinstance(value, tuple):
-        field = _FIELDS[kind or _kind_of(value)]
-        return AttrValue(**{field: _ENCODERS[field](value)})
+        found = _kind(kind, value)
+        return AttrValue(**{found.field: found.encode(value)})
     if not value:
         return AttrValue(list={})
-    field = _FIELDS[kind[5:-1] if kind else _kind_of(value[0])]
-    return AttrValue(list={field: [_ENCODERS[field](item) for item in value]})
+    found = _kind(kind and kind[5:-1], value[0])
+    return AttrValue(list={found.field: list(map(found.encode, value))})
 
 
 def coerce(value: Any, kind: str | None, is_open: Callable[[object], bool]) -> Any:
@@ -112,7 +107,7 @@ def coerce(value: Any, kind: str | None, is_open: Callable[[object], bool]) -> A
         return AttrList(coerce(item, kind and kind[5:-1], is_open) for item in value)
     if kind == "shape" and isinstance(value, list | tuple) and any(map(is_open, value)):
         return AttrList(value)
-    return _COERCERS[kind or _kind_of(value)](value)
+    return _kind(kind, value).coerce(value)
 
 
 def same(a: object, b: object) -> bool:
@@ -293,51 +288,51 @@ def _coerce_function(value: FunctionRef | NameAttrList | str) -> FunctionRef:
     return FunctionRef(tf.compat.as_str(value))
 
 
-def _kind_of(value: object) -> str:
-    for kind, types in _PYTHON_TYPES:
-        if isinstance(value, types):
+def _coerce_shape(value: object) -> tf.TensorShape:
+    return tf.TensorShape(getattr(value, "obj", value))
+
+
+def _encode_shape(shape: tf.TensorShape | tuple[int | None, ...]) -> TensorShapeProto:
+    return tf.TensorShape(shape).as_proto()
+
+
+def _encode_string(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
+
+
+def _decode_dtype(enum: int) -> tf.DType | None:
+    return tf.as_dtype(enum) if enum else None
+
+
+class _Kind(NamedTuple):
+    """One kind of attr: its field in an `AttrValue`, the Python types that imply it, and its conversions."""
+
+    field: str
+    types: Any
+    coerce: Callable[[Any], Any]
+    encode: Callable[[Any], Any]
+    decode: Callable[[Any], Any]
+
+
+_KINDS = {
+    "bool": _Kind("b", bool | np.bool_, _coerce_bool, bool, bool),
+    "int": _Kind("i", int | np.integer, operator.index, int, int),
+    "float": _Kind("f", float | np.floating, _coerce_float, float, float),
+    "string": _Kind("s", str | bytes, _coerce_string, _encode_string, _coerce_string),
+    "type": _Kind("type", tf.DType, tf.as_dtype, operator.attrgetter("as_datatype_enum"), _decode_dtype),
+    "shape": _Kind("shape", tf.TensorShape, _coerce_shape, _encode_shape, tf.TensorShape),
+    "tensor": _Kind("tensor", (np.ndarray, TensorProto), _coerce_tensor, _encode_tensor, _decode_tensor),
+    "func": _Kind("func", (FunctionRef, NameAttrList), _coerce_function, _encode_function, _decode_function),
+}
+_FIELDS = {name: kind.field for name, kind in _KINDS.items()}
+_DECODERS = {kind.field: kind.decode for kind in _KINDS.values()} | {"placeholder": AttrPlaceholder}
+
+
+def _kind(name: str | None, value: object) -> _Kind:
+    """The kind that the registry names, or else the first that fits the value's Python type."""
+    if name:
+        return _KINDS[name]
+    for kind in _KINDS.values():
+        if isinstance(value, kind.types):
             return kind
     raise TypeError(f"a {type(value).__name__} cannot be an attr")
-
-
-_PYTHON_TYPES: tuple[tuple[str, Any], ...] = (
-    ("bool", (bool, np.bool_)),
-    ("int", (int, np.integer)),
-    ("float", (float, np.floating)),
-    ("string", (str, bytes)),
-    ("type", tf.DType),
-    ("shape", tf.TensorShape),
-    ("tensor", (np.ndarray, TensorProto)),
-    ("func", (FunctionRef, NameAttrList)),
-)
-_DECODERS: dict[str, Callable[[Any], Any]] = {
-    "s": _coerce_string,
-    "i": int,
-    "f": float,
-    "b": bool,
-    "type": lambda enum: tf.as_dtype(enum) if enum else None,
-    "shape": tf.TensorShape,
-    "tensor": _decode_tensor,
-    "func": _decode_function,
-    "placeholder": AttrPlaceholder,
-}
-_ENCODERS: dict[str, Callable[[Any], Any]] = {
-    "s": lambda text: text.encode(errors="surrogateescape"),
-    "i": int,
-    "f": float,
-    "b": bool,
-    "type": lambda dtype: dtype.as_datatype_enum,
-    "shape": lambda shape: tf.TensorShape(shape).as_proto(),
-    "tensor": _encode_tensor,
-    "func": _encode_function,
-}
-_COERCERS: dict[str, Callable[[Any], Any]] = {
-    "string": _coerce_string,
-    "int": operator.index,
-    "float": _coerce_float,
-    "bool": _coerce_bool,
-    "type": tf.as_dtype,
-    "shape": lambda shape: tf.TensorShape(getattr(shape, "obj", shape)),
-    "tensor": _coerce_tensor,
-    "func": _coerce_function,
-}

@@ -97,11 +97,11 @@ class NodeReader:
                 raise _repeated(name)
             names[name] = None
             # Control-flow nodes are built last, once the cycles of their loops have been cut.
-            if flat is not None and schema.name not in traits.FLOW:
+            if flat is not None and not schema.is_flow:
                 op = self._checked(node_def, flat, ())
             else:
                 edges = list(map(parse_input, inputs))
-                if schema.name in traits.FLOW or not all(source in built for source, _ in edges):
+                if schema.is_flow or not all(source in built for source, _ in edges):
                     waiting[name] = node_def, edges
                     continue
                 op = self._op(node_def, edges, built)

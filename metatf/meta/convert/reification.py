@@ -104,8 +104,8 @@ def _innermost(ops: list[Op]) -> tf.Graph:
 
 def _needs_graph(op: Op) -> bool:
     schema = op.op_def.schema
-    is_symbolic = op.type in traits.INPUTS or op.type in traits.FLOW or schema.is_function
-    return not is_external(op) and (is_symbolic or schema.gives_reference)
+    is_symbolic = schema.is_input or schema.is_flow or schema.is_function or schema.gives_reference
+    return is_symbolic and not is_external(op)
 
 
 def evaluate(tensor: Tensor) -> np.ndarray:

@@ -4,6 +4,7 @@ from metatf.meta.facts.inference import infer
 from metatf.meta.facts.queries import (
     covers,
     dims_of,
+    element_count,
     elements_of,
     facts_of,
     facts_of_outputs,
@@ -29,6 +30,7 @@ __all__ = [
     "Symbolic",
     "covers",
     "dims_of",
+    "element_count",
     "elements_of",
     "facts_of",
     "facts_of_outputs",

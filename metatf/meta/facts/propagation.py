@@ -61,7 +61,7 @@ def _repeated(family: Family, attr: Attrs, output: Facts) -> Constant | None:
     """The scalar that each element of `output` is, if that follows from the operands."""
     if family.keeps_fill:
         return _scalar(family.inputs[family.data_inputs[0]])
-    if not isinstance(family, Elementwise) or output.shape == ():
+    if not (isinstance(family, Elementwise) and family.is_elementwise) or output.shape == ():
         return None
     scalars = [scalar for scalar in map(_scalar, family.inputs) if scalar is not None]
     if len(scalars) < len(family.inputs):

@@ -24,7 +24,7 @@ from metatf.meta.terms.printer import attr_keywords
 from metatf.meta.terms.symbol import TFlowMetaOpDef, TFlowMetaSymbol, remember
 from metatf.meta.terms.types import Input, TensorLike, Term, Var
 from metatf.meta.terms.variables import LVAR_DEFAULTS, default_var, is_var, var
-from metatf.ops import traits, values
+from metatf.ops import values
 from metatf.ops.library import MetaOpDefLibrary, argument_names, suggestion
 from metatf.ops.schema import Schema
 from metatf.ops.synonyms import HINT_ATTRS
@@ -96,7 +96,7 @@ def with_others(attr: Attrs, others: Mapping[str, object] | Var) -> Attrs:
 
 def token_for(schema: Schema) -> int | None:
     """A new token for an op that has an identity; `None` for any other."""
-    return None if schema.pure or schema.name in traits.FLOW else new_token()
+    return None if schema.pure or schema.is_flow else new_token()
 
 
 class TFlowMetaOperator(TFlowMetaSymbol):

@@ -9,16 +9,17 @@ from metatf.meta.terms.keys import Identity, identity_of, is_same, value_key
 from metatf.meta.terms.node_def import make_node_def
 from metatf.meta.terms.printer import InfixPrinter, Printer, array_text
 from metatf.meta.terms.rebuilding import rebuilt, retyped, with_inputs
-from metatf.meta.terms.symbol import Dims, dims_in
+from metatf.meta.terms.symbol import Dims, dims_in, remember
 from metatf.meta.terms.traversal import behind_identities, postorder, reachable
-from metatf.meta.terms.types import Attr, Input, TensorLike, TensorTerm, Term
-from metatf.meta.terms.variables import is_form, is_var
+from metatf.meta.terms.types import Attr, Bindings, Input, TensorLike, TensorTerm, Term, Var
+from metatf.meta.terms.variables import is_form, is_var, var
 
 __all__ = [
     "LABEL",
     "SHAPE_HINT",
     "Attr",
     "Attrs",
+    "Bindings",
     "Dims",
     "Identity",
     "InfixPrinter",
@@ -30,6 +31,7 @@ __all__ = [
     "TensorTerm",
     "Term",
     "Value",
+    "Var",
     "array_text",
     "behind_identities",
     "constant",
@@ -48,9 +50,11 @@ __all__ = [
     "rare_collections",
     "reachable",
     "rebuilt",
+    "remember",
     "retyped",
     "type_problem",
     "value_key",
+    "var",
     "weak_attr",
     "with_dtype",
     "with_inputs",

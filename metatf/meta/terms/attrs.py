@@ -205,7 +205,7 @@ class Attrs(Mapping[str, Any]):
 
     def tracing_attrs(self) -> list[str]:
         """The attrs whose values come from how the node was traced, and not from what was written."""
-        if self.schema.traits.random:
+        if self.schema.random:
             # The first seed is the graph's. The second is the op's own, if it was given one.
             return ["seed"] if self.get("seed2") else ["seed", "seed2"]
         if self.schema.may_call:

@@ -5,29 +5,25 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar, Generic, TypeAlias, TypeVar
+from typing import Any, ClassVar, TypeAlias
 
 import tensorflow as tf
 
 from metatf import _tf
-from metatf.errors import TermError
+from metatf.errors import MetaTFError, TermError
 from metatf.ops.examples import Draft
 from metatf.ops.facts import Elements, Facts
-from metatf.ops.families.operands import count, known, ranked, require
-from metatf.ops.families.registry import FAMILIES, OpTypes, note_change
+from metatf.ops.families.operands import count, decoded, known, none_if_undecided, ranked, require
+from metatf.ops.families.registry import FAMILIES, OpTypes, forget_members
 from metatf.ops.library import suggestion
 from metatf.ops.sizes import Shape, Undecided, Unranked, shape_from
-
-T = TypeVar("T")
 
 Axes: TypeAlias = list[int | None]
 """An axis of each operand, or `None` where the whole operand bears on every index of the result's axis."""
 
-UNDECIDED = (Undecided, LookupError, TypeError, ValueError)
-"""What a family raises when it cannot answer. All but the first come of damaged attrs or unknown ranks."""
-
+_QUESTIONS = ("shape", "flops", "axis_map")
 _KINDS: dict[str, tuple[Any, str]] = {
-    **dict.fromkeys(["shape", "flops", "axis_map"], (Callable, "a method")),
+    **dict.fromkeys(_QUESTIONS, (Callable, "a method")),
     "example": (classmethod | staticmethod, "a classmethod, since it is called before the op exists"),
     "flops_per_element": (int | float | None, "a number"),
     "linear_in": (tuple, "a tuple of positions"),
@@ -35,23 +31,6 @@ _KINDS: dict[str, tuple[Any, str]] = {
 """What a subclass may override these with. A mistake in one would otherwise only leave ops unanswered."""
 
 _cpu_kernels = functools.cache(_tf.cpu_kernels)
-
-
-class decoded(Generic[T]):
-    """A field of a family that is read once from the attrs and operands. It is `None` if they do not tell."""
-
-    def __init__(self, read: Callable[[Any], T]) -> None:
-        self._read, self.__doc__ = read, read.__doc__
-
-    def __get__(self, family: Family | None, owner: type) -> T | None:
-        if family is None:
-            return None
-        try:
-            value = self._read(family)
-        except UNDECIDED:
-            value = None
-        family.__dict__[self._read.__name__] = value
-        return value
 
 
 class Family:
@@ -88,6 +67,7 @@ class Family:
     reads_only_shapes: ClassVar[bool] = False
     """Whether the values of its operands have no bearing on the result."""
     never_negative: ClassVar[bool] = False
+    """Whether no floating-point element of the result is below zero."""
     needs_positive: ClassVar[bool] = False
     """Whether a negative element in an operand may give `nan`."""
     symbol: ClassVar[str | None] = None
@@ -98,6 +78,8 @@ class Family:
     """Whether its result is sure to have memory that nothing else uses."""
     max_rank: ClassVar[int | None] = 5
     """The most axes that its CPU kernel is known to take; `None` if it takes any tensor of any dtype."""
+    fails_on_empty: ClassVar[bool] = False
+    """Whether a kernel raises on an operand without elements, or gives its result the wrong shape."""
     runs_channels_first: ClassVar[bool] = False
     """Whether its CPU kernel takes a channels-first `data_format`."""
 
@@ -112,6 +94,10 @@ class Family:
         for name, (kind, description) in _KINDS.items():
             if not isinstance(inspect.getattr_static(cls, name), kind):
                 raise TermError(f"{cls.__name__}.{name} must be {description}, not {getattr(cls, name)!r}.")
+        for name in vars(cls).keys() & _QUESTIONS:
+            method = vars(cls)[name]
+            if inspect.isfunction(method) and not str(method.__module__).startswith(f"{__package__}."):
+                setattr(cls, name, _reporting_bugs(method, name))
         cls.types = cls.where()
         if ops is not None:
             cls.register(ops)
@@ -134,7 +120,7 @@ class Family:
             takes_a_list = any(arg.number_attr or arg.type_list_attr for arg in op_def.input_arg)
             own = {"arity": None if takes_a_list else len(op_def.input_arg), "__module__": cls.__module__}
             FAMILIES[op_type] = type(cls.__name__, (cls,), own | properties)
-        note_change()
+        forget_members()
 
     @classmethod
     def unregister(cls, ops: str | Iterable[str]) -> None:
@@ -144,7 +130,7 @@ class Family:
             raise TermError(f"{missing[0]} is not registered in {cls.__name__}, so it cannot be taken out.")
         for op_type in set(op_types):
             del FAMILIES[op_type]
-        note_change()
+        forget_members()
 
     @classmethod
     def _check_properties(cls, properties: Iterable[str]) -> None:
@@ -236,36 +222,23 @@ class Family:
                 pass
         return outputs
 
-    def operand_axes(self, axis: int) -> Axes | None:
+    @none_if_undecided
+    def operand_axes(self, axis: int) -> Axes:
         """`axis_map`, checked against the sizes. An operand that is broadcast along the axis gets `None`."""
-        try:
-            length, operands = ranked(self.outputs[0])[axis], list(map(ranked, self.inputs))
-            axes = list(known(self.axis_map(axis % len(ranked(self.outputs[0])))))
-            axes += [None] * (len(operands) - len(axes))
-            for position, (own, sizes) in enumerate(zip(axes, operands, strict=True)):
-                if own is not None:
-                    # An open size that is not known to be the result's may turn out to be 1, or may not.
-                    require(sizes[own] in (length, 1))
-                    axes[position] = own % len(sizes) if sizes[own] == length else None
-        except UNDECIDED:
-            return None
+        length, operands = ranked(self.outputs[0])[axis], list(map(ranked, self.inputs))
+        axes = list(known(self.axis_map(axis % len(ranked(self.outputs[0])))))
+        axes += [None] * (len(operands) - len(axes))
+        for position, (own, sizes) in enumerate(zip(axes, operands, strict=True)):
+            if own is not None:
+                # Any other open size is undecided, since it may or may not turn out to be 1.
+                require(sizes[own] in (length, 1))
+                axes[position] = own % len(sizes) if sizes[own] == length else None
         return axes
 
     @property
     def data_inputs(self) -> range:
         """The positions of the `data` operands."""
         return range(len(self.inputs))[self.data]
-
-    def is_linear_in(self, *positions: int) -> bool:
-        """Whether it is a linear function of these floating-point operands together, with the rest fixed."""
-        dtypes = [facts.dtype for facts in (*(self.inputs[at] for at in positions), *self.outputs)]
-        if not all(dtype is not None and (dtype.is_floating or dtype.is_complex) for dtype in dtypes):
-            return False
-        if self.signs is not None:
-            return set(positions) == set(range(len(self.inputs)))
-        if self.moves_elements:
-            return set(positions) == set(self.data_inputs)
-        return len(positions) == 1 and positions[0] in self.linear_in
 
     @decoded
     def channels_first(self) -> bool:
@@ -313,6 +286,7 @@ def decode(
     return FAMILIES.get(op_type, Family)(op_type, attr, inputs, outputs)
 
 
+@none_if_undecided
 def op_flops(
     op_type: str,
     attr: Mapping[str, Any],
@@ -323,10 +297,25 @@ def op_flops(
     operands, results = (
         [Facts(None, Unranked() if shape is None else shape) for shape in side] for side in (inputs, outputs)
     )
-    try:
-        return round(known(decode(op_type, attr, operands, results).flops()))
-    except UNDECIDED:
-        return None
+    return round(known(decode(op_type, attr, operands, results).flops()))
+
+
+def _reporting_bugs(method: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """A user's method, whose `TypeError` or `KeyError` counts as no answer only at an unknown rank."""
+
+    @functools.wraps(method)
+    def checked(op: Family, *args: object) -> object:
+        try:
+            return method(op, *args)
+        except (TypeError, KeyError) as error:
+            if any(facts.sizes is None for facts in (*op.inputs, *op.outputs)):
+                raise
+            raise MetaTFError(
+                f"{type(op).__name__}.{name} raised {error!r} for a {op.type} of the shapes "
+                f"{[facts.dims for facts in op.inputs]}. Have it return None where it has no answer."
+            ) from error
+
+    return checked
 
 
 def _listed(ops: str | Iterable[str]) -> list[str]:

@@ -10,8 +10,8 @@ from collections.abc import Hashable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from metatf.ops.examples import Draft
-from metatf.ops.families.base import Axes, Family, Variant, decoded
-from metatf.ops.families.operands import count, fixed, known, ranked, require
+from metatf.ops.families.base import Axes, Family, Variant
+from metatf.ops.families.operands import count, decoded, fixed, known, ranked, require
 from metatf.ops.sizes import Size, Sizes, agreed, broadcast_size, broadcast_sizes
 
 _SUBSCRIPT = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")

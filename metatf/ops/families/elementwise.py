@@ -34,9 +34,11 @@ class Elementwise(Family):
     has_pole: ClassVar[bool] = False
     """Whether its value or slope is not finite at some round number, such as 0 or 1."""
     is_associative: ClassVar[bool] = False
+    """Whether `f(f(a, b), c)` is `f(a, f(b, c))`, but for rounding."""
     adds: ClassVar[bool] = False
     """Whether it is the sum of its operands."""
     compares: ClassVar[bool] = False
+    """Whether it tests its operands for equality or order."""
     clips: ClassVar[bool] = False
     """Whether it gives the larger or smaller operand. At a tie, the whole gradient goes to the first."""
     rounds: ClassVar[bool] = False
@@ -45,14 +47,10 @@ class Elementwise(Family):
     """What it gives for two entries of shapes."""
 
     def shape(self) -> Shape:
-        inputs = self.inputs
-        if len(inputs) == 1:
-            return inputs[0].shape
-        if len(inputs) == 2:
-            return broadcast(inputs[0].shape, inputs[1].shape)
-        shapes = [facts.shape for facts in inputs]
-        for pair in itertools.combinations(shapes, 2):  # two may clash, though the third has an unknown rank
-            broadcast(*pair)
+        shapes = [facts.shape for facts in self.inputs]
+        if len(shapes) > 2:  # two may clash, though the third has an unknown rank
+            for pair in itertools.combinations(shapes, 2):
+                broadcast(*pair)
         return functools.reduce(broadcast, shapes)
 
     def entries(self) -> list[Elements]:
@@ -107,8 +105,7 @@ Elementwise.register("Exp SquaredDifference", never_negative=True)
 Elementwise.register("Rsqrt Sqrt", never_negative=True, needs_positive=True, has_pole=True)
 Elementwise.register("Log", needs_positive=True, has_pole=True)
 Elementwise.register("Ceil Floor Rint Round", rounds=True)
-Elementwise.register("Conj Imag Real", flops_per_element=0, linear_in=(0,))
-Elementwise.register("Complex", flops_per_element=0)
+Elementwise.register("Complex Conj Imag Real", flops_per_element=0)
 Elementwise.register("ZerosLike", flops_per_element=0, reads_only_shapes=True, fills_with=0)
 Elementwise.register("OnesLike", flops_per_element=0, reads_only_shapes=True, fills_with=1)
 Elementwise.register("Neg", signs=(-1,))
@@ -134,11 +131,22 @@ Elementwise.register("SelectV2", flops_per_element=0, moves_elements=True, data=
 
 
 class Equality(Elementwise, ops="Equal NotEqual"):
+    """Without `incompatible_shape_error`, as `==` writes it, shapes that do not broadcast give a scalar."""
+
     compares = True
 
     def shape(self) -> Shape:
-        require(self.attr["incompatible_shape_error"])  # otherwise shapes that clash give a scalar
+        require(self.is_elementwise)
         return super().shape()
+
+    @property
+    def is_elementwise(self) -> bool:
+        a, b = self.inputs
+        if self.attr["incompatible_shape_error"] or a.shape == b.shape or () in (a.shape, b.shape):
+            return True
+        if a.sizes is None or b.sizes is None:
+            return False
+        return all(m == n or 1 in (m, n) for m, n in zip(a.sizes[::-1], b.sizes[::-1], strict=False))
 
 
 class AddN(Elementwise, ops="AddN"):
@@ -191,6 +199,7 @@ class Copy(Elementwise, ops="PreventGradient Snapshot StopGradient"):
 
 
 Copy.register("Identity", max_rank=None)
+Family.register("IdentityN", flops_per_element=0, facts=Copy.facts)
 
 
 class CheckNumerics(Copy, ops="CheckNumerics"):
@@ -198,13 +207,6 @@ class CheckNumerics(Copy, ops="CheckNumerics"):
 
     facts = Family.facts
     axis_map = Family.axis_map
-
-
-class IdentityN(Family, ops="IdentityN"):
-    flops_per_element = 0
-
-    def facts(self, dtypes: Sequence[tf.DType | None]) -> Sequence[Facts]:
-        return self.inputs
 
 
 class EnsureShape(Family, ops="EnsureShape"):

@@ -1,4 +1,4 @@
-"""Ops that take a part of a tensor: slices, splits and gathers. Each is decoded as Python writes an index."""
+"""Ops that take a part of a tensor: slices and splits. Each is decoded as Python writes an index."""
 
 from __future__ import annotations
 
@@ -10,9 +10,19 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from metatf.ops.examples import Draft
-from metatf.ops.facts import Elements, Facts
-from metatf.ops.families.base import UNDECIDED, Family, decoded
-from metatf.ops.families.operands import axis_in, entries, known, numbers, ranked, require, with_size
+from metatf.ops.facts import Elements
+from metatf.ops.families.base import Family
+from metatf.ops.families.operands import (
+    axis_in,
+    decoded,
+    entries,
+    known,
+    none_if_undecided,
+    numbers,
+    ranked,
+    require,
+    with_size,
+)
 from metatf.ops.sizes import Shape, Size, Sizes, Symbolic, Undecided, derived, quotient, shape_from, total
 
 ALL = slice(None)
@@ -46,12 +56,10 @@ class Indexing(Family):
         """The position of the operand that it takes from."""
         return self.data.start or 0
 
-    def index(self, output: int = 0) -> Index | None:
+    @none_if_undecided
+    def index(self, output: int = 0) -> Index:
         """The index with which `source[index]` is that output, and fails when it does; or `None`."""
-        try:
-            return self._index(ranked(self.inputs[self.source]), output)
-        except UNDECIDED:
-            return None
+        return self._index(ranked(self.inputs[self.source]), output)
 
     def _index(self, sizes: Sizes, output: int) -> Index:
         raise Undecided
@@ -96,7 +104,8 @@ class Indexing(Family):
         return mt.StridedSlice(tensor, *vectors, **{f"{name}_mask": mask for name, mask in masks.items()})
 
 
-def _along(axis: int, rank: int, entry: Entry) -> Index:
+def index_along(axis: int, rank: int, entry: Entry) -> Index:
+    """The index that has `entry` for one axis, and takes the others whole."""
     return (*[ALL] * axis, entry, *[ALL] * (rank - axis - 1))
 
 
@@ -276,7 +285,7 @@ class Split(Indexing):
         axis = known(self.axis)
         lengths: Any = [ranked(part)[axis] for part in self.outputs[: output + 1]]
         require(all(isinstance(size, int) for size in (sizes[axis], *lengths)))  # the op checks an open size
-        return _along(axis, len(sizes), slice(sum(lengths[:-1]), sum(lengths)))
+        return index_along(axis, len(sizes), slice(sum(lengths[:-1]), sum(lengths)))
 
 
 class EvenSplit(Split, ops="Split"):
@@ -322,80 +331,9 @@ class Unpack(Split, ops="Unpack"):
 
     def _index(self, sizes: Sizes, output: int) -> Index:
         require(sizes[known(self.axis)] == self.attr["num"])  # the op checks an open size
-        return _along(known(self.axis), len(sizes), output)
+        return index_along(known(self.axis), len(sizes), output)
 
     @classmethod
     def example(cls, draft: Draft) -> None:
         shape = draft.dims(0, draft.shape(1))
         draft.attr("num", shape[draft.attr("axis", draft.axis(len(shape)))])
-
-
-class Gather(Indexing, ops="Gather"):
-    """Ops that take the positions of one axis that their second operand lists.
-
-    `index` knows only a gather of one constant position.
-    """
-
-    @property
-    def batch_dims(self) -> int:
-        """How many first axes the indices share with the source, as the attr has it."""
-        return self.attr.get("batch_dims", 0)
-
-    @decoded
-    def axis(self) -> int:
-        """The axis that it takes from, counted from the front."""
-        axis = self.inputs[2] if len(self.inputs) > 2 else self.batch_dims
-        return axis_in(axis, len(ranked(self.inputs[0])))
-
-    def shape(self) -> Sizes:
-        sizes, picked, axis = ranked(self.inputs[0]), ranked(self.inputs[1]), known(self.axis)
-        require(0 <= self.batch_dims <= min(axis, len(picked)))
-        return sizes[:axis] + picked[self.batch_dims :] + sizes[axis + 1 :]
-
-    def _index(self, sizes: Sizes, output: int) -> Index:
-        (position,) = numbers(self.inputs[1], 0)
-        require(position >= 0 and not self.batch_dims)
-        return _along(known(self.axis), len(sizes), position)
-
-    def entries(self) -> list[Elements]:
-        listed, positions = entries(self.inputs[0]), numbers(self.inputs[1], None)
-        require(all(0 <= position < len(listed) for position in positions))
-        return [tuple(listed[position] for position in positions)]
-
-    @classmethod
-    def example(cls, draft: Draft) -> None:
-        shape = draft.dims(0, draft.shape(1))
-        batch_rank = draft.attr("batch_dims", 0, 0, draft.random.randrange(len(shape))) or 0
-        indices_shape = (*shape[:batch_rank], *draft.choices.shape()[:2])
-        axis = draft.axis(len(shape)) if cls.arity == 3 else 0
-        draft.operand(1, value=draft.choices.rng.integers(0, shape[axis], indices_shape))
-        if cls.arity == 3:
-            draft.operand(2, value=axis)
-
-
-Gather.register("GatherV2", max_rank=8)
-
-
-class ResourceGather(Family, ops="ResourceGather"):
-    flops_per_element = 0
-
-    def shape(self) -> Sizes:
-        handle, indices = self.inputs
-        return Gather(self.type, self.attr, [Facts(None, shape_from(handle.variable)), indices], ()).shape()
-
-
-class GatherNd(Family, ops="GatherNd"):
-    flops_per_element = 0
-    moves_elements = True
-
-    def shape(self) -> Sizes:
-        *outer, depth = ranked(self.inputs[1], at_least=1)
-        if isinstance(depth, Symbolic):
-            raise Undecided
-        return (*outer, *ranked(self.inputs[0], at_least=depth)[depth:])
-
-    @classmethod
-    def example(cls, draft: Draft) -> None:
-        shape = draft.dims(0, draft.shape(1))
-        spanned = shape[: draft.random.randint(1, len(shape))]
-        draft.operand(1, value=draft.choices.rng.integers(0, spanned, (draft.choices.size(), len(spanned))))

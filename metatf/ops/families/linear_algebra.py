@@ -6,8 +6,8 @@ import math
 from typing import ClassVar
 
 from metatf.ops.examples import Draft
-from metatf.ops.families.base import Axes, Family, decoded
-from metatf.ops.families.operands import count, fixed, known, numbers, ranked, require
+from metatf.ops.families.base import Axes, Family
+from metatf.ops.families.operands import count, decoded, fixed, known, numbers, ranked, require
 from metatf.ops.sizes import Sizes
 
 
@@ -127,7 +127,6 @@ Solve.register("MatrixTriangularSolve", cubic_factor=0)
 
 
 class Fourier(Family, ops="FFT IFFT IRFFT RFFT"):
-    linear_in = (0,)
     signal_rank: ClassVar[int] = 1
 
     def flops(self) -> float:

@@ -1,14 +1,36 @@
-"""How a family reads the facts of its operands. Each function raises `Undecided` if they do not tell."""
+"""How a family reads the facts of its operands. A reader raises `Undecided` if the facts do not tell."""
 
 from __future__ import annotations
 
+import functools
 import math
-from typing import TypeVar
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
 
 from metatf.ops.facts import Elements, Facts
 from metatf.ops.sizes import Shape, Size, Sizes, Undecided, Unranked, shape_from
 
+P = ParamSpec("P")
 T = TypeVar("T")
+
+UNDECIDED = (Undecided, LookupError, TypeError, ValueError)
+"""What a family raises when it cannot answer. All but the first come of invalid ops or unknown ranks."""
+
+
+def none_if_undecided(function: Callable[P, T]) -> Callable[P, T | None]:
+    @functools.wraps(function)
+    def answer(*args: P.args, **kwargs: P.kwargs) -> T | None:
+        try:
+            return function(*args, **kwargs)
+        except UNDECIDED:
+            return None
+
+    return answer
+
+
+def decoded(read: Callable[[Any], T]) -> functools.cached_property[T | None]:
+    """A field of a family that is read once from the attrs and operands. It is `None` if they do not tell."""
+    return functools.cached_property(none_if_undecided(read))
 
 
 def require(condition: object) -> None:

@@ -6,8 +6,8 @@ from typing import ClassVar
 
 from metatf.ops.examples import Draft
 from metatf.ops.facts import Elements
-from metatf.ops.families.base import Axes, Family, decoded
-from metatf.ops.families.operands import axis_in, count, entries, known, numbers, ranked, require
+from metatf.ops.families.base import Axes, Family
+from metatf.ops.families.operands import axis_in, count, decoded, entries, known, numbers, ranked, require
 from metatf.ops.shape_arithmetic import is_size
 from metatf.ops.sizes import Shape, Sizes, Symbolic, agreed_shape, product, shape_from
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Set
 from typing import Any
@@ -9,34 +10,30 @@ from typing import Any
 FAMILIES: dict[str, Any] = {}
 """The class that decodes each op type. Only `Family.register` and `Family.unregister` change it."""
 
-_revision = 0
+
+@functools.lru_cache(maxsize=4096)
+def _members(find: Callable[[], Iterable[str]]) -> frozenset[str]:
+    return frozenset(find())
 
 
-def note_change() -> None:
-    """Make every `OpTypes` find its members again."""
-    global _revision
-    _revision += 1
+forget_members = _members.cache_clear
+"""Makes every `OpTypes` find its members again."""
 
 
 class OpTypes(Set[str]):
     """A set of op types that includes those registered later. So do the results of `|`, `&` and `-`."""
 
     def __init__(self, find: Callable[[], Iterable[str]]) -> None:
-        self._find, self._revision = find, -1
-
-    def _members(self) -> frozenset[str]:
-        if self._revision != _revision:
-            self._found, self._revision = frozenset(self._find()), _revision
-        return self._found
+        self._find = find
 
     def __contains__(self, op_type: object) -> bool:
-        return op_type in (self._found if self._revision == _revision else self._members())
+        return op_type in _members(self._find)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._members())
+        return iter(_members(self._find))
 
     def __len__(self) -> int:
-        return len(self._members())
+        return len(_members(self._find))
 
     def __or__(self, other: Iterable[Any]) -> OpTypes:
         return _combined(operator.or_, self, other)
@@ -51,6 +48,9 @@ class OpTypes(Set[str]):
         return _combined(operator.sub, other, self)
 
     __ror__, __rand__ = __or__, __and__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return frozenset, (tuple(self),)  # `_find` is a closure, so a pickle holds the present members
 
     def __repr__(self) -> str:
         return f"OpTypes({sorted(self)})"

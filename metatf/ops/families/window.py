@@ -166,6 +166,7 @@ class Convolution(Window, ops="Conv2D"):
 
     data = slice(2)
     linear_in = (0, 1)
+    fails_on_empty = True
     is_depthwise: ClassVar[bool] = False
     """Whether each input channel has filters of its own. The filter's last axis is then their number."""
 
@@ -238,9 +239,6 @@ FusedConvolution.register("_FusedDepthwiseConv2dNative", like="DepthwiseConv2dNa
 
 class TransposedConvolution(Family, ops="Conv2DBackpropInput Conv3DBackpropInputV2"):
     """Its operands are the result's shape, a filter whose last axis is the input channels, and the image."""
-
-    data = slice(1, 3)
-    linear_in = (1, 2)
 
     def flops(self) -> int:
         return _filtering(self.inputs[2], self.inputs[1])

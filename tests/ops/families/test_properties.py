@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from metatf import TFlowMetaOp, TFlowMetaOpDef, mt, var
 from metatf.meta.convert.eager import compute
-from metatf.meta.facts import family_of, value_of
+from metatf.meta.facts import family_of, fill_of, same_shape, value_of
 from metatf.ops.examples import Unfit
 from metatf.ops.families import Contraction, Factorization, Family, Indexing
 from metatf.verification.rule_check.instances import Instantiation
@@ -69,16 +69,21 @@ def check_shapes(op, values, results):
 def check_axes(op, values, results):
     for axis, size in enumerate(results[0].shape):
         axes = family_of(op).operand_axes(axis)
-        if axes is not None and size:
-            picks = [size - 1, 0, size - 1]
-            picked = [it if at is None else it.take(picks, at) for it, at in zip(values, axes, strict=True)]
-            assert_close(run(op, picked)[0], results[0].take(picks, axis))
+        for picks in ([size - 1, 0, size - 1], []) if axes is not None and size else ():
+            if picks or not family_of(op).fails_on_empty:
+                pairs = zip(values, axes, strict=True)
+                picked = [it if at is None else it.take(picks, at) for it, at in pairs]
+                assert_close(run(op, picked)[0], results[0].take(picks, axis))
 
 
 def check_linearity(op, values, results):
-    family, everything = family_of(op), range(len(values))
-    for group in {*((at,) for at in everything), tuple(family.data_inputs), tuple(everything)}:
-        if family.is_linear_in(*group) and np.isfinite(results[0]).all():
+    family = family_of(op)
+    groups = [[at] for at in family.linear_in]
+    if family.signs or family.moves_elements:
+        groups.append(family.data_inputs)
+    for group in groups:
+        are_floats = all(it.dtype.kind == "f" for it in (results[0], *(values[at] for at in group)))
+        if are_floats and np.isfinite(results[0]).all():
             others = [np.asarray(np.cos(3 * it)) if at in group else it for at, it in enumerate(values)]
             pairs = enumerate(zip(values, others, strict=True))
             mixed = [np.asarray(b - 2 * a, a.dtype) if at in group else a for at, (a, b) in pairs]
@@ -126,6 +131,15 @@ def test_a_slice_that_may_stick_out_has_no_python_index():
     rows = mt.placeholder(tf.float32, [None, 4])
     assert family_of(mt.Slice(rows, [0, 1], [-1, 2]).op).index() == (slice(None), slice(1, 3))
     assert family_of(mt.Slice(rows, [0, 1], [2, 2]).op).index() is None
+
+
+def test_an_equality_of_shapes_that_may_clash_has_no_fill():
+    a, b = (mt.zeroslike(mt.placeholder(tf.float32, [None])) for _ in "ab")
+    assert not tf.raw_ops.Equal(x=tf.zeros([2]), y=tf.zeros([3]), incompatible_shape_error=False)
+    assert fill_of(mt.Equal(a, b, incompatible_shape_error=False)) is None
+    for other in a, 0.0:
+        equal = mt.Equal(a, other, incompatible_shape_error=False)
+        assert fill_of(equal) and same_shape(equal, a)
 
 
 def test_a_product_that_conjugates_is_not_plain():

@@ -2,13 +2,14 @@
 
 import contextlib
 import math
+import pickle
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
 from metatf import Rule, check_rule, mt, optimize, rewrite, summary, var
-from metatf.errors import TermError
+from metatf.errors import MetaTFError, TermError
 from metatf.extend import Elementwise, Family, family_of, sizes_of, value_of
 from metatf.ops.examples import Unfit
 from metatf.rules import INFERENCE, LAWS
@@ -134,6 +135,27 @@ def test_an_axis_may_be_counted_from_the_back():
     Family.register("Cross", axis_map=lambda self, axis: [-2, -2] if axis == 1 else None)
     a = mt.placeholder(tf.float32, [4, 4, 3])
     assert family_of(mt.cross(a, a)).operand_axes(1) == [1, 1]
+
+
+BUGS = {
+    "shape": (lambda self: self.inputs[0].sizes + 3, sizes_of),
+    "axis_map": (lambda self, axis: [self.attr["axis"]], lambda term: family_of(term).operand_axes(0)),
+    "flops": (lambda self: 3 * self.outputs[0], lambda term: summary(term)),
+}
+
+
+@pytest.mark.parametrize("method", BUGS)
+def test_a_bug_in_a_family_is_reported_unless_a_rank_is_unknown(method):
+    bug, ask = BUGS[method]
+    Family.register("Cross", **{method: bug})
+    ranked, unranked = (mt.placeholder(tf.float32, dims) for dims in ([4, 3], None))
+    ask(mt.cross(unranked, unranked))
+    with pytest.raises(MetaTFError, match=rf"Family.{method} raised .*Error.* Cross of the shapes"):
+        ask(mt.cross(ranked, ranked))
+
+
+def test_a_set_of_op_types_pickles_as_its_members():
+    assert pickle.loads(pickle.dumps(Elementwise.types)) == set(Elementwise.types)
 
 
 MISTAKES = {
