@@ -35,45 +35,34 @@ def derivatives(
     Raises:
         TargetError: if there is no gradient to be had for one of the ops.
     """
-    # The outer graph keeps a stored graph's functions out of the eager context, where names may clash.
-    with tf.Graph().as_default(), _tf.FuncGraph("derivatives").as_default() as graph:
-        return _derivatives(graph, ys, xs, upstream, scope, options)
-
-
-def _derivatives(
-    graph: tf.Graph,
-    ys: Sequence[Tensor],
-    xs: Sequence[Tensor],
-    upstream: Sequence[Tensor],
-    scope: str | None,
-    options: dict[str, object],
-) -> list[Tensor | None]:
-    builder, copies = Builder(graph), Rebuilder()
-    terms: dict[str, Tensor] = {}  # what each tensor of the scratch graph stands for, by name
     copied, outside = _between(xs, ys, upstream)
-    for op in outside:
-        outputs = [tf.compat.v1.placeholder(t.dtype.base_dtype, dims_of(t)) for t in op.outputs]
-        builder.made[id(op)] = outputs
-        terms.update(zip((tensor.name for tensor in outputs), op.outputs, strict=True))
+    copies = Rebuilder()
     for op in copied:
         new = with_inputs(op, tuple(map(copies.tensor, op.flat)), ()) if op.deps else op
         copies.ops[id(op)] = _differentiable(new) if wraps_a_gradient(op) else new
-    builder.build(list(map(copies.op, copied)))
-    given = [[builder.get(copies.tensor(tensor)) for tensor in tensors] for tensors in (ys, xs, upstream)]
-    built = [(op, [builder.get(tensor) for tensor in copies.op(op).outputs]) for op in copied]
-    try:
-        found = tf.gradients(given[0], given[1], given[2] or None, **options)
-        found = [None if each is None else tf.convert_to_tensor(each) for each in found]
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
-        raise TargetError(f"TensorFlow cannot differentiate {describe(ys[0].op)}: {error}") from error
-    for op, tensors in built:
-        if tensors and len(tensors[0].op.outputs) > len(tensors):
-            _check_repeatable(
-                op
-            )  # TensorFlow made it give its inner values too, so the gradient needs a copy
-        else:
-            terms.update(zip((tensor.name for tensor in tensors), op.outputs, strict=False))
-    return _read_back(found, terms, scope)
+    # The outer graph keeps a stored graph's functions out of the eager context, where names may clash.
+    with tf.Graph().as_default(), _tf.FuncGraph("derivatives").as_default() as graph:
+        builder = Builder(graph)
+        for op in outside:
+            outputs = [tf.compat.v1.placeholder(t.dtype.base_dtype, dims_of(t)) for t in op.outputs]
+            builder.made[id(op)] = outputs
+        builder.build(list(map(copies.op, copied)))
+        given = [[builder.get(copies.tensor(tensor)) for tensor in tensors] for tensors in (ys, xs, upstream)]
+        built = [(op, builder.made[id(op)]) for op in outside]
+        built += [(op, list(map(builder.get, copies.op(op).outputs))) for op in copied]
+        try:
+            found = tf.gradients(given[0], given[1], given[2] or None, **options)
+            found = [None if each is None else tf.convert_to_tensor(each) for each in found]
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            raise TargetError(f"TensorFlow cannot differentiate {describe(ys[0].op)}: {error}") from error
+        terms: dict[str, Tensor] = {}  # what each tensor of the scratch graph stands for, by name
+        for op, tensors in built:
+            # If TensorFlow made a call give its inner values too, the gradient needs a copy of that call.
+            if tensors and len(tensors[0].op.outputs) > len(tensors):
+                _check_repeatable(op)
+            else:
+                terms.update(zip((tensor.name for tensor in tensors), op.outputs, strict=False))
+        return _read_back(found, terms, scope)
 
 
 def _between(

@@ -98,26 +98,25 @@ class Inliner:
         self._names = Names(body.by_name)
         # A constant of a function that was inlined in version 1 control flow would run outside it.
         editor, in_flow = Editor(), inside_version1_flow(body)
-        effects = {id(op): [op] for op in body.effects}
+        effects: dict[int, list[Op]] = {}
         for op in body.ops:
             current = editor.rebuild(op)
             stays = id(op) in in_flow or op.name in body.fed
-            inner = None if stays else self.inline_call(editor, op, current)
-            if id(op) in effects:
-                effects[id(op)] = [current] if inner is None else inner
+            effects[id(op)] = [current] if stays else self.inline_call(editor, op, current)
         if not editor.ops:
             return body
         edited = editor.finish(dataclasses.replace(body, effects=()))
-        return dataclasses.replace(edited, effects=distinct(op for ops in effects.values() for op in ops))
+        running = distinct(each for op in body.effects for each in effects[id(op)])
+        return dataclasses.replace(edited, effects=running)
 
-    def inline_call(self, editor: Editor, op: Op, current: Op) -> list[Op] | None:
-        """Inline `op`, rebuilt as `current`, if it is chosen. Returns its function's effects if so."""
+    def inline_call(self, editor: Editor, op: Op, current: Op) -> list[Op]:
+        """Inline `op`, rebuilt as `current`, if it is chosen. Returns the ops that now have its effects."""
         name = self.chosen(current) if op.type in CALLERS else None
         if name is None or any(name == entered for _, entered in self._entered):
-            return None
+            return [current]
         body = self.library.portable(name, current) if name in current.node_def.callees() else None
         if body is None or not _can_be_copied(body):
-            return None
+            return [current]
         # Wait for the operands with effects behind them: a branch's predicate, or an unused argument.
         guarded = [tensor for tensor in current.flat if tensor.op.guarded]
         waits = current.control_inputs
@@ -131,10 +130,7 @@ class Inliner:
             if done is not None:
                 result = identity([result], self._claim(f"output_{index}", current), (done,)).output(0)
             editor.replace(op, index, result)
-        if not results or done is not None:
-            editor.replace(op, None, done or no_op((), op.name))
-        else:
-            editor.replace(op, None, results[0].op)
+        editor.replace(op, None, done or (results[0].op if results else no_op((), op.name)))
         return effects
 
     def _copy(self, body: Body, call: Op, waits: tuple[Op, ...]) -> tuple[list[Tensor], list[Op]]:
@@ -156,7 +152,7 @@ class Inliner:
                 )
                 inner = self.inline_call(editor, op, new)
                 if id(op) in effects:
-                    effects[id(op)] = [new] if inner is None else inner
+                    effects[id(op)] = inner
             copy = self._entered[0][0], [editor.tensor(tensor) for tensor in op.outputs]
             self.copies.setdefault((str(body.function), op.name), []).append(copy)
         returned = {id(op_of(value)) for value in body.results}
@@ -187,7 +183,7 @@ def _can_be_copied(body: Body) -> bool:
 def inlined_call(library: FunctionLibrary, op: Op, name: str) -> tuple[Sequence[Tensor], Op] | None:
     """What stands for the outputs of `op`, and for `op` itself, if its function `name` takes its place."""
     editor = Editor()
-    inliner = Inliner(library, lambda each: name if each is op else None)
-    if inliner.inline_call(editor, op, op) is None:
+    Inliner(library, lambda each: name if each is op else None).inline_call(editor, op, op)
+    if not editor.replaced:
         return None
     return [editor.tensor(tensor) for tensor in op.outputs], editor.op(op)

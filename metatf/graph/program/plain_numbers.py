@@ -171,9 +171,8 @@ def _formula_at(op: Op, numbers: Sequence[PlainNumber], readers: Consumers) -> _
     if op.type == "Relu6" and (shift := op.flat[0].op).type in _SHIFT:
         later = [each for reader in readers(op) for each in (reader, *readers(reader))]
         is_a_gate = any(each.type == "Mul" and {*map(magnitude_of, each.flat)} == {None} for each in later)
-        return (
-            _HARD_SIGMOID if is_a_gate or 3 in map(magnitude_of, shift.flat) else ()
-        )  # the 3 may be in a bias
+        # The 3 of a gate may have been folded into a bias.
+        return _HARD_SIGMOID if is_a_gate or 3 in map(magnitude_of, shift.flat) else ()
     if op.type in _ADD | _BOUND and any(each.type in ("Rsqrt", "Sqrt") for each in readers(op)):
         return [([op.type], each.value) for each in numbers if each.value <= _LARGEST_EPSILON]
     if op.type == "Mul" and any(_is_the_gate_of(*pair) for pair in (op.flat, op.flat[::-1])):

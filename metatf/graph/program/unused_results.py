@@ -37,7 +37,7 @@ class _Trimmed:
 
 def without_unused_results(body: Body, library: FunctionLibrary) -> Body:
     """`body`, whose calls, branches and loops compute and take only what its outputs need."""
-    body = _without_gathers(_without_waits_for_reads(body, library))
+    body = _without_result_groups(_without_waits_for_reads(body, library))
     whole = [t for value in body.kept if isinstance(value, Op) for t in value.outputs]
     needed = set(map(identity_of, (*body.outputs, *whole)))
     alive = {id(op_of(value)) for value in body.outputs}
@@ -82,7 +82,7 @@ def _without_waits_for_reads(body: Body, library: FunctionLibrary) -> Body:
     return with_controls(body, lambda op: checks_before(op.control_inputs))
 
 
-def _without_gathers(body: Body) -> Body:
+def _without_result_groups(body: Body) -> Body:
     """`body`, reading past the `IdentityN` with which an inlined call ties its results together."""
 
     def effects_before(value: Value) -> set[int]:
@@ -141,6 +141,7 @@ def _constants(library: FunctionLibrary, body: Body) -> set[tuple[str | None, st
 
 
 def _nothing() -> Tensor:
+    """What stands for an unused result or argument."""
     return named_constant(False, None)
 
 

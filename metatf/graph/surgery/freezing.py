@@ -20,7 +20,7 @@ from metatf.graph.program.pruning import pruned
 from metatf.graph.program.state import Readable, State, Variable, resource_of
 from metatf.graph.surgery.inlining import without_calls
 from metatf.graph.surgery.saved_functions import with_frozen_functions
-from metatf.graph.surgery.variable_reads import is_read, with_values
+from metatf.graph.surgery.variable_reads import VARIABLE_READS, with_values
 from metatf.graph.targets.kinds import adapter_for
 from metatf.graph.targets.saved_model.objects import Objects
 from metatf.graph.targets.types import Target
@@ -80,7 +80,7 @@ def frozen(program: Program, key: str | None = None, objects: Objects | None = N
 
     values = _values(cut, variables)
     staying = {name: each for name, each in cut.state.variables.items() if name not in values}
-    main = _with_constants(cut, values, {name for name in values if name not in cut.state.constants})
+    main = _with_constants(cut, values)
     cut = dataclasses.replace(cut, main=main, state=dataclasses.replace(cut.state, variables=staying))
     cut = with_duplicate_signatures_merged(cut)
     cut = pruned(cut, cut.signatures, main.effects, kept)
@@ -135,14 +135,14 @@ def _without_unused_assignments(body: Body, program: Program) -> Body:
 def assigned_on_loading(program: Program) -> set[tuple[str, str | int]]:
     """The resources that the init op may change."""
     ops = Inliner(program.library).inlined(Body(kept=tuple(program.initializers))).ops
-    effects = [op for op in ops if op.op_def.schema.has_effect and not is_read(op)]
+    effects = [op for op in ops if op.op_def.schema.has_effect and op.type not in VARIABLE_READS]
     return {resource_of(tensor.op) for op in effects for tensor in op.flat}
 
 
 def _values(program: Program, known: Mapping[tuple[str, str | int], Variable]) -> dict[str, Readable]:
     """What to freeze each node to. A variable that the init op assigns stays a variable."""
     main, state = program.main, program.state
-    initializing = [op for op in postorder(program.initializers) if not is_read(op)]
+    initializing = [op for op in postorder(program.initializers) if op.type not in VARIABLE_READS]
     assigned = assigned_on_loading(program)
     used = postorder([*program.results, *main.effects, *initializing])
     values, size = dict(state.constants), 0
@@ -164,8 +164,9 @@ def _values(program: Program, known: Mapping[tuple[str, str | int], Variable]) -
     return values
 
 
-def _with_constants(program: Program, values: Mapping[str, Readable], variables: set[str]) -> Body:
-    main = program.main
+def _with_constants(program: Program, values: Mapping[str, Readable]) -> Body:
+    """The main graph, with a constant for each variable or captured tensor in `values`."""
+    main, variables = program.main, values.keys() - program.state.constants.keys()
     # The nodes that a graph lists with its variables, such as their initializers, have no use any more.
     gone = {name: each for name, each in program.state.variables.items() if name in variables}
     listed = set(State(gone).variable_nodes)

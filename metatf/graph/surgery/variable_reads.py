@@ -22,25 +22,11 @@ from metatf.meta.terms.keys import Identity, identity_of
 from metatf.meta.terms.node_def import TFlowMetaNodeDef
 from metatf.meta.terms.rebuilding import with_inputs
 from metatf.meta.terms.symbol import TFlowMetaOpDef
+from metatf.ops import traits
 
-_READS = frozenset(
-    [
-        "DisableCopyOnRead",
-        "IsVariableInitialized",
-        "ReadVariableOp",
-        "ResourceGather",
-        "ResourceGatherNd",
-        "VarIsInitializedOp",
-        "VariableShape",
-    ]
-)
-_PASSES_IT_ON = frozenset(
-    ["Enter", "Identity", "IdentityN", "RefEnter", "RefIdentity", "RefSwitch", "Switch"]
-)
-
-
-def is_read(op: Op) -> bool:
-    return op.type in _READS
+VARIABLE_READS = {op for op in traits.READS - traits.VARIABLES if "Table" not in op} | {"DisableCopyOnRead"}
+"""The ops that take a variable and leave its value as it is."""
+_PASSES_IT_ON = traits.ENTERS | {"Identity", "IdentityN", "RefIdentity", "RefSwitch", "Switch"}
 
 
 def with_values(
@@ -68,7 +54,7 @@ class _Freezer:
                     self.handles[identity_of(op.output(0))] = variables[op.name]
             elif not any(self._takes_a_handle(op, position) for position in range(len(op.flat))):
                 editor.rebuild(op)
-            elif op.type in _READS:
+            elif op.type in VARIABLE_READS:
                 self._read(op)
                 reads.add(id(op))
             elif op.type in _PASSES_IT_ON:

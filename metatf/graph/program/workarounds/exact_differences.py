@@ -16,7 +16,13 @@ import tensorflow as tf
 from metatf.graph.program.body import Body
 from metatf.graph.program.calls import CALLERS, INLINED
 from metatf.graph.program.dataflow import nearby
-from metatf.graph.program.workarounds.barriers import BodyEdit, Operand, once_inlined, stand_ins
+from metatf.graph.program.workarounds.barriers import (
+    BodyEdit,
+    Operand,
+    forwarded_operand,
+    once_inlined,
+    stand_ins,
+)
 from metatf.meta.facts import dims_of, value_of
 from metatf.meta.terms.core import Op, Tensor
 from metatf.ops import traits
@@ -87,14 +93,21 @@ def _between_bodies(bodies: list[Body]) -> Iterator[Tensor]:
 
 def _exposures(op: Op) -> list[_Exposure]:
     """The exposure of each operand of a sum, or of a call whose function may add it to something."""
+    if op.type in traits.CALLS:
+        return [_exposure_inside(op, at) for at in range(len(op.flat))]
+    return [_exposure(op.flat[at], _others(op, at)) for at in range(len(op.flat))]
 
-    def greatest(position: int, term: Tensor) -> _Exposure:
-        if op.type in traits.CALLS and not _exposure(term, ()):
-            return _Exposure.NONE  # the function need not be read
-        sums = [(total.flat, at) for total, at in once_inlined(op, position) if total.type in _SUMS]
-        return max((_exposure(term, flat[:at] + flat[at + 1 :]) for flat, at in sums), default=_Exposure.NONE)
 
-    return list(itertools.starmap(greatest, enumerate(op.flat)))
+def _exposure_inside(call: Op, position: int) -> _Exposure:
+    term = call.flat[position]
+    if not _exposure(term, ()):  # no sum can expose it, so the function need not be read
+        return _Exposure.NONE
+    sums = [(op, at) for op, at in once_inlined(call, position) if op.type in _SUMS]
+    return max((_exposure(term, _others(op, at)) for op, at in sums), default=_Exposure.NONE)
+
+
+def _others(total: Op, position: int) -> tuple[Tensor, ...]:
+    return total.flat[:position] + total.flat[position + 1 :]
 
 
 def _exposure(term: Tensor, others: tuple[Tensor, ...]) -> _Exposure:
@@ -145,6 +158,8 @@ def _sources(tensor: Tensor) -> list[Op]:
 
 def _behind(tensor: Tensor) -> Tensor:
     """The earliest tensor that Grappler is sure to put in the place of `tensor`. Slices may stay."""
+    if tensor.op.type not in CALLERS and forwarded_operand(tensor) is None:  # the common case
+        return tensor
     chain = stand_ins(tensor)
     for later, earlier in itertools.pairwise(chain):
         kind = later.op.type

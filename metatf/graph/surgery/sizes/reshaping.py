@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import operator
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
@@ -13,16 +14,17 @@ import tensorflow as tf
 from metatf.errors import TargetError
 from metatf.graph.program.body import Body, Editor, map_ops, placeholder, tidied
 from metatf.graph.program.calls import CALLERS, arguments_of, functions_of, with_types
+from metatf.graph.program.dataflow import downstream
 from metatf.graph.program.inlining import Inliner, any_call
 from metatf.graph.program.library import FunctionLibrary
 from metatf.graph.program.places import Location, Place, SomePlace, described_in, locate_all
 from metatf.graph.program.program import Program
 from metatf.graph.program.size_history import SizeHistory
 from metatf.graph.program.tensors import as_dims
-from metatf.graph.surgery.sizes.pinned_padding import with_padding_unfolded
 from metatf.graph.surgery.sizes.size_changes import Resized
-from metatf.graph.surgery.sizes.traced_sizes import ADVICE, SizeCheck, constant_outputs
+from metatf.graph.surgery.sizes.traced_sizes import SizeCheck
 from metatf.graph.targets.kinds import SomeTarget, adapter_for
+from metatf.meta import mt
 from metatf.meta.convert.writing import Names
 from metatf.meta.facts import Dims, Rejected, dims_of, shapes_of, value_of
 from metatf.meta.terms import loops
@@ -35,6 +37,9 @@ from metatf.ops import traits
 from metatf.ops.values import AttrList
 
 Shape: TypeAlias = Sequence[int | None] | tf.TensorShape | None
+
+_PADDINGS = "_paddings"
+"""The attr that holds the old `Pad`'s amounts, on the `EnsureShape` that the rule `fold_pad` adds."""
 
 
 @rare_collections()
@@ -80,7 +85,7 @@ def _reshaped(program: Program, shapes: Sequence[tuple[Place, Dims]]) -> Program
     narrows = all(tf.TensorShape(inputs[name]).is_subtype_of(tf.TensorShape(old[name])) for name in inputs)
     if not narrows:
         if any((old[name] or ())[1:] != (inputs[name] or ())[1:] for name in inputs):
-            program = program.map(with_padding_unfolded, only_called=True)
+            program = program.map(lambda body: tidied(body, map_ops(body, _unfolded)), only_called=True)
         _check_is_safe(program, {name: _open_where(old[name], inputs[name]) for name in inputs})
     propagator = _ShapePropagator(program.library, narrows)
     main = propagator.propagated(program.main, inputs)
@@ -98,6 +103,16 @@ def _reshaped(program: Program, shapes: Sequence[tuple[Place, Dims]]) -> Program
             is_read=history.is_read or propagator.reads_a_size,
         )
     return program.with_main(map_ops(main, lambda op: histories[op.name].on(op) if op.name in inputs else op))
+
+
+def _unfolded(op: Op) -> Op:
+    """`op`, with its `Pad` again if `fold_pad` gave it a `SAME` padding that suits one size of image only."""
+    pin, attr = op.flat[0].op if op.flat else op, op.node_def.attr
+    if pin.type != "EnsureShape" or not pin.node_def.attr.has(_PADDINGS) or attr.get("padding") != "SAME":
+        return op
+    padded = mt.pad(pin.flat[0], np.array(pin.node_def.attr[_PADDINGS], np.int32).reshape(-1, 2))
+    node = op.node_def.replace(attr=attr.updated({"padding": "VALID"}))
+    return make_op(op.op_def, node, (padded, *op.flat[1:]), op.control_inputs + pin.control_inputs)
 
 
 def _check_is_safe(program: Program, inputs: Mapping[str, Dims]) -> None:
@@ -128,8 +143,10 @@ def _check_is_safe(program: Program, inputs: Mapping[str, Dims]) -> None:
     if not program.signatures:  # a bare graph may have stray constants that nobody fetches
         ends = dataclasses.replace(program, main=main).signature().outputs.values()
         outputs = [tensor for tensor in map(main.tensor, ends) if check.is_shown_by(tensor)]
-    for op, reason in constant_outputs(main.ops, outputs):
-        raise _unsafe(op, main, reason)
+    varying = downstream(main.ops, [op for op in main.ops if not op.op_def.schema.pure])
+    for tensor in outputs:
+        if id(tensor.op) not in varying and tensor.dtype != tf.string:
+            raise _unsafe(tensor.op, main, "that output is a constant, which may come from the old size")
 
 
 def _open_where(old: Dims, new: Dims) -> Dims:
@@ -229,9 +246,8 @@ class _ShapePropagator:
             for op, reason in self.check.problems([(op, editor.op(op)) for op in ops]):
                 raise _unsafe(op, body, reason)
             for function in self.library.reached_from([op for op in ops if id(op) not in changed]):
-                for op, reason in self.check.problems(
-                    [(op, op) for op in loops.without_markers(function.ops)]
-                ):
+                same = loops.without_markers(function.ops)
+                for op, reason in self.check.problems(zip(same, same, strict=True)):
                     raise _unsafe(op, function, reason)
         return editor.finish(body)
 
@@ -249,10 +265,7 @@ class _ShapePropagator:
         if not self.narrows:
             return new
         try:
-            merged = [
-                self._known(tensor, dims_of(each))
-                for tensor, each in zip(old.outputs, new.outputs, strict=True)
-            ]
+            merged = list(map(self._known, old.outputs, map(dims_of, new.outputs)))
         except ValueError as error:
             raise _misfit(op, body, f"it was traced to give {old.outputs[0].shape}") from error
         if merged == list(map(dims_of, new.outputs)):
@@ -298,9 +311,8 @@ class _ShapePropagator:
             try:
                 shapes[parameter.op.name] = self._known(parameter, dims)
             except ValueError as error:
-                raise _misfit(
-                    parameter.op, body, f"it was traced for {parameter.shape}, not {dims}"
-                ) from error
+                reason = f"it was traced for {parameter.shape}, not {dims}"
+                raise _misfit(parameter.op, body, reason) from error
         return self.propagated(body, shapes)
 
     def _invariants(self, body: Body, old: Op, op: Op, arguments: Mapping[int, Dims]) -> dict[int, Dims]:
@@ -323,11 +335,11 @@ def _misfit(op: Op, body: Body, reason: str) -> TargetError:
 
 
 def _unsafe(op: Op, body: Body, reason: str) -> TargetError:
-    return _misfit(op, body, f"{reason}. {ADVICE}")
+    advice = "If its weights fit other sizes, export the model with that size open, as `None`"
+    return _misfit(op, body, f"{reason}. {advice}, and fix each size from that one.")
 
 
 def _common(shapes: Sequence[Dims]) -> Dims:
-    common = tf.TensorShape(shapes[0])
-    for dims in shapes[1:]:
-        common = common.most_specific_compatible_shape(tf.TensorShape(dims))
-    return as_dims(common)
+    """The most that holds of all the `shapes`."""
+    widened = tf.TensorShape.most_specific_compatible_shape
+    return as_dims(functools.reduce(widened, map(tf.TensorShape, shapes)))

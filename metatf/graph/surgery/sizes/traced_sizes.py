@@ -38,15 +38,11 @@ from metatf.meta.terms.traversal import behind_identities, postorder
 from metatf.ops import traits
 from metatf.ops.families import BiasAdd, Contraction, Elementwise, Gather, Reduction, Slice, Softmax
 
-ADVICE = (
-    "If its weights fit other sizes, export the model with that size open, as `None`, "
-    "and fix each size from that one."
-)
-
 _MADE_OF_A_SHAPE = re.compile(r"(?:.*/)?(Shape|Size|shape_as_tensor|zeros_like|ones_like)(?:_\d+)*")
 _VECTORIZED = re.compile(r"(?:.*/)?(?:loop_body|pfor)(?:_\d+)?/.*")
 _RANK = re.compile(r"(?:.*/)?Rank(?:_\d+)*")
 _OF_ANY_RANK = Elementwise.types | Contraction.where(is_batched=True) | Softmax.types | BiasAdd.types
+_PASS_ANY_RANK_ON = {*CALLERS, "IdentityN"}
 _TOTALS, _AVERAGES = Reduction.where(totals=True), Reduction.where(totals=False)
 _COUNTS_STEPS = ("While", "StatelessWhile", "TensorListReserve")
 _LENGTHS = frozenset(["BroadcastTo", "Fill", "LinSpace", "OneHot", "Range", "Tile", "TopKV2"])
@@ -217,9 +213,8 @@ def _scaled_totals(ops: Sequence[ResizedOp], fed: Collection[int]) -> Iterator[t
     for op in ops:
         new = op.new
         summed = [tensor for tensor in new.flat if id(tensor.op) in totals]
-        operands = [
-            each for each in op.inputs if new.type in Elementwise.types or not each.constants
-        ]  # not axes
+        # Another op's small integer operands are axes.
+        operands = [each for each in op.inputs if new.type in Elementwise.types or not each.constants]
         stored = [each for each in operands if id(each.new.op) not in fed]
         if summed and any(_fixed_fill(each) != 0 for each in stored if each.new.dtype != tf.resource):
             reason = "it combines a sum over a changed axis with a constant, which may come from the old size"
@@ -251,9 +246,7 @@ def _traced_constants(ops: Sequence[ResizedOp], barriers: Collection[int]) -> It
     changes_rank = any(each.has_another_rank for each in outputs)
     for op in ops:
         new, name = op.new, str(op.new.name)
-        takes_any_rank = (
-            new.type in _OF_ANY_RANK or new.type in (*CALLERS, "IdentityN") or id(new) in barriers
-        )
+        takes_any_rank = new.type in _OF_ANY_RANK or new.type in _PASS_ANY_RANK_ON or id(new) in barriers
         if not takes_any_rank and any(each.has_another_rank for each in op.inputs):
             yield new, "its axes were chosen for the old rank"
         elif changes_rank and new.type == "Const" and _RANK.fullmatch(name):
@@ -276,14 +269,6 @@ def _is_made_of(constant: Op, dims: tuple[int | None, ...]) -> bool:
     if named[1].endswith("_like"):
         return dims_of(constant.output(0)) == dims
     return constant.node_def.attr["value"].tolist() == (math.prod(sizes) if named[1] == "Size" else sizes)
-
-
-def constant_outputs(ops: Sequence[Op], outputs: Iterable[Tensor]) -> Iterator[tuple[Op, str]]:
-    """The numeric outputs that depend on no input or state. Python may have computed them from the size."""
-    varying = downstream(ops, [op for op in ops if not op.op_def.schema.pure])
-    for tensor in outputs:
-        if id(tensor.op) not in varying and tensor.dtype != tf.string:
-            yield tensor.op, "that output is a constant, which may come from the old size"
 
 
 def check_resized_replacements(body: Body, editor: Editor, replaced: Iterable[Tensor]) -> None:
