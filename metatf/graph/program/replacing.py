@@ -29,18 +29,26 @@ def with_plans_applied(
         for old, new in plan:
             key, output = identity_of(old)
             by_op.setdefault(key, {})[output] = new
-    editor, known = editor or Editor(), set(map(id, body.ops))
-    for op in ops:
+    editor, ops = editor or Editor(), list(ops)
+    done = set(map(id, body.ops)).difference(map(id, ops))
+
+    def rebuild(op: Op) -> None:
+        done.add(id(op))
         if id(op) not in fixed:
             editor.rebuild(op)
         if id(op) not in by_op:
-            continue
-        for fresh in postorder(by_op[id(op)].values(), lambda op: id(op) in known):
-            known.add(id(fresh))
-            editor.rebuild(fresh)
+            return
+        # A replacement may read an op that comes later in the body. That is rebuilt early, and only once.
+        for part in postorder(by_op[id(op)].values(), lambda each: id(each) in done):
+            if id(part) not in done:
+                rebuild(part)
         values = {output: editor.value(new) for output, new in by_op[id(op)].items()}
         if values.keys() == {None}:
             editor.ops[id(op)] = op_of(values.pop(None))
         for output, value in values.items():
             editor.replace(op, output, value)
+
+    for op in ops:
+        if id(op) not in done:
+            rebuild(op)
     return editor.finish(body, is_partial=True)
