@@ -82,10 +82,11 @@ class _Template:
 def _outputs(replacement: Replacement, searcher: Searcher) -> tuple[Term, ...]:
     """A replacement as one term for each of the patterns."""
     if not isinstance(searcher.written, tuple):
-        if isinstance(replacement, tuple) and any(isinstance(item, TFlowMetaSymbol) for item in replacement):
+        items = replacement if isinstance(replacement, tuple | list) else ()
+        if any(isinstance(item, TFlowMetaSymbol) for item in items):
             raise TermError(
-                f"The rule has one pattern, but its replacement has {len(replacement)} outputs. "
-                "To offer alternatives, yield each from a function."
+                f"The rule has one pattern, but its replacement has {len(items)} outputs. "
+                "To offer alternatives, yield each from a function; to stack them, use mt.stack."
             )
         return (as_pattern(replacement),)
     count = len(searcher.terms)

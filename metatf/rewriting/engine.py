@@ -29,7 +29,7 @@ from metatf.rewriting.matching import Match
 from metatf.rewriting.memory import Memory
 from metatf.rewriting.rule_set import RuleSet, StepCounter
 from metatf.rewriting.rules import Rule
-from metatf.rewriting.safety import Refused, check_old_gradients
+from metatf.rewriting.safety import Refused, check_gradients, check_old_gradients
 from metatf.rewriting.scope import Scope
 from metatf.rewriting.splicing import Splicer, is_same_node
 from metatf.rewriting.sweep import Sweep
@@ -169,6 +169,7 @@ def _planned(rule: Rule, rules: RuleSet, scope: Scope, steps: StepCounter) -> Bo
             rules.refuse(rule, old[0], not_copied(uncopied_op), body.function)
             continue
         try:
+            check_gradients(ops, list(map(op_of, new)))
             for op in () if rule.same_gradient else ops:
                 check_old_gradients(scope.gradients, op)
         except Refused as reason:

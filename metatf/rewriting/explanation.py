@@ -24,6 +24,7 @@ from metatf.rewriting.scope import Scope
 from metatf.rewriting.searchers import RelationSearcher
 from metatf.rewriting.splicing import Splicer
 from metatf.rewriting.trace import Trace
+from metatf.rewriting.uncopied import UncopiedOps
 
 _PLACES_SHOWN = 3
 _EQ_IS_SYNTACTIC = (
@@ -114,6 +115,7 @@ def _obstacle(rule: Rule, match: Match, scope: Scope) -> str | None:
     for new in rule.applier(match):
         try:
             if Splicer(scope).splice(match, new, op_of(match.root), rule) is not None:
+                UncopiedOps(scope, rule.same_gradient).check_not_before_a_write(op_of(match.root))
                 return None
             reason = "its replacement is what is there already, or an Identity that has to stay"
         except Refused as error:

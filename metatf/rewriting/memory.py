@@ -84,7 +84,7 @@ class Memory:
         """Whether an op may take memory that changes out of a queue, a variable or the like."""
         schema = op.op_def.schema
         if self._writes_in_place:
-            return schema.stateful and not schema.traits.random
+            return schema.stateful and not schema.random
         return self._containers_change and _is_shared_container(op)
 
     def is_read_by(self, op: Op) -> bool:

@@ -190,7 +190,10 @@ class Splicer:
         moved: set[int] = set()
         gone = [root for root in roots if id(root) not in kept]
         if has_state:
-            dropped = matched if match.ops else safety.dropped_ops(gone, kept, lambda op: True)[0]
+            # A function may rebuild an op that the pattern does not spell out. Such a copy has a name.
+            copies = rule.looks_past_pattern and any(op.name and not op.op_def.schema.pure for op in fresh)
+            is_spelt_out = match.ops and not copies
+            dropped = matched if is_spelt_out else safety.dropped_ops(gone, kept, lambda op: True)[0]
             moved = safety.moved_state(roots, dropped, fresh, self.scope)
         waits = safety.inherited_waits(gone, kept, moved)
         return distinct(map(self._to_wait_on, waits))

@@ -64,6 +64,11 @@ class UncopiedOps:
         reached = {id(op_of(value)) for value in outputs} | {id(dep) for op in inner for dep in op.deps}
         return [op for op in self._body.ops if id(op) in reached and id(op) not in frozen]
 
+    def check_not_before_a_write(self, root: Op) -> None:
+        """Refuse to replace an op that an uncopied write depends on."""
+        if any(op is root for op in self.before_writes):
+            raise not_copied(next((holder for op, holder in self.upstream() if op is root), root))
+
     def restored_in(self, relinked: Body) -> Body:
         """Undo the copies of these ops in `relinked`, which is the body calling rewritten functions."""
         fixed, editor = {*self.ops, *map(id, self.before_writes)}, Editor()

@@ -5,8 +5,8 @@ import pytest
 import tensorflow as tf
 from kanren import eq
 
-from metatf import Decline, Law, RewriteWarning, Rule, explain, mt, optimize, rewrite, rule, var
-from metatf.extend import Elementwise
+from metatf import Decline, Law, RewriteError, RewriteWarning, Rule, explain, mt, optimize, rewrite, rule, var
+from metatf.extend import Elementwise, with_inputs
 from tests.support import op_counts, placeholder, run, session, v1
 
 x = var("x")
@@ -81,6 +81,39 @@ def test_a_function_cannot_reach_past_a_custom_gradient_or_repeat_a_draw(graph):
     outputs = [tf.square(draw), draw]
     with pytest.warns(RewriteWarning, match="run twice"):
         assert rewrite(outputs, anew)[0] is outputs[0]
+
+
+@pytest.mark.parametrize("at", ["Square", mt.square(x)], ids=["op type", "pattern"])
+def test_a_function_cannot_copy_a_draw_that_is_still_used(graph, at):
+    def copy(m):
+        return with_inputs(m.root.op.flat[0].op, (mt(np.int32([3])),), ()).outputs[0]
+
+    draw = tf.raw_ops.RandomUniform(shape=[3], dtype=tf.float32)
+    square = tf.square(draw)
+    assert rewrite(square, rule(at)(lambda m: copy(m) ** 2)).op.type == "Pow"
+    with pytest.warns(RewriteWarning, match="run twice"):
+        assert rewrite([square, draw], rule(at)(lambda m: copy(m) ** 2))[0] is square
+    with pytest.warns(RewriteWarning, match="run it twice"):
+        assert rewrite(square, rule(at)(lambda m: copy(m) * m.root.op.flat[0])) is square
+
+
+def test_a_list_of_replacements_is_not_stacked(graph):
+    with pytest.raises(RewriteError, match="yield each"):
+        rewrite(tf.square(placeholder()), rule(mt.square(x))(lambda m: [x * x, x**2]))
+
+
+def test_explain_tells_of_a_write_that_keeps_a_rule_away(graph):
+    step = tf.Variable(0.0).assign(tf.exp(placeholder([]))) + 1
+    assert "AssignVariableOp' depends on it" in explain(Rule(mt.exp(x), x), step)
+
+
+def test_a_plan_cannot_drop_a_custom_gradient(graph):
+    def unwrap(body, functions):
+        return [[(op.outputs[0], op.flat[0])] for op in body.of_type(["IdentityN"])]
+
+    before = tf.custom_gradient(lambda t: (-t, lambda dy: 10 * dy))(placeholder([3])) + 1
+    with pytest.warns(RewriteWarning, match="custom gradient"):
+        assert rewrite(before, Rule.from_plan(unwrap, "unwrap")) is before
 
 
 def test_a_plan_or_a_relation_may_decline(graph):

@@ -45,6 +45,7 @@ def test_the_first_safe_replacement_that_is_kept_is_made(graph):
 def test_a_rule_can_be_pickled(graph):
     before = tf.exp(a := placeholder([2], "a"))
     assert rewrite(before, pickle.loads(pickle.dumps(Rule(mt.exp(x), x)))) is a
+    assert rewrite(tf.square(a), pickle.loads(pickle.dumps(as_product))).op.type == "Mul"
 
 
 def test_a_family_may_grow_after_the_rule_is_made(graph):

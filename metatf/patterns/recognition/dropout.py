@@ -78,7 +78,7 @@ def is_drawn_anew(draw: ValueNode, subject: Subject) -> bool:
     seeds = (node for seed in draw.inputs[1:] for node in nearby(seed, sampling.reads_values))
     for node in seeds:
         op = node.tensor.op
-        if op.op_def.schema.traits.random or op.type == "RngReadAndSkip":
+        if op.op_def.schema.random or op.type == "RngReadAndSkip":
             return True
         if op.type in traits.VARIABLES or node.tensor.dtype == tf.resource:
             users = [use.op for use in subject.users(op) if use.op and use.output is not None]
