@@ -15,10 +15,10 @@ from metatf.graph.program.workarounds.control_flow import (
     with_loops_waiting_through_inputs,
 )
 from metatf.graph.program.workarounds.exact_differences import regrouped_differences
-from metatf.graph.program.workarounds.fused_kernels import bad_fusions
+from metatf.graph.program.workarounds.fused_kernels import bad_fusions, transposes_passed_in
 from metatf.graph.program.workarounds.repeated_terms import repeated_terms
 
-_NEED_A_BARRIER = (regrouped_differences, repeated_terms, bad_fusions)
+_NEED_A_BARRIER = (regrouped_differences, repeated_terms, bad_fusions, transposes_passed_in)
 """Each gives the operands that Grappler would treat wrongly, as an op and the position of its input."""
 
 

@@ -9,7 +9,13 @@ from typing import NamedTuple, cast
 from metatf.graph.program.body import Body
 from metatf.graph.program.callees import Callees
 from metatf.graph.program.tensors import may_have_one_shape
-from metatf.graph.program.workarounds.barriers import BodyEdit, Operand, once_inlined, stand_ins
+from metatf.graph.program.workarounds.barriers import (
+    BodyEdit,
+    Operand,
+    inlined_function,
+    once_inlined,
+    stand_ins,
+)
 from metatf.meta.facts import dims_of, family_of
 from metatf.meta.terms.core import Op, Tensor
 from metatf.meta.terms.keys import identity_of
@@ -76,8 +82,7 @@ def _adds_a_row_to_a_transposed_product(fusion: _Fusion) -> bool:
     product = fusion.layer.op
     if product.type != "MatMul":
         return False
-    has_a_transpose = any(each.op.type == "Transpose" for each in stand_ins(product.flat[0]))
-    return (has_a_transpose or product.node_def.attr["transpose_a"]) and fusion.row_rank > 0
+    return (_is_transposed(product.flat[0]) or product.node_def.attr["transpose_a"]) and fusion.row_rank > 0
 
 
 def _drops_axes(fusion: _Fusion) -> bool:
@@ -106,6 +111,26 @@ def bad_fusions(edit: BodyEdit) -> Iterator[Operand]:
         fused = _names_of_fused_biases(edit.old_bodies)
         bad += [each for each in doubtful if each.user.name not in fused]
     return ((each.user, each.position) for each in bad)
+
+
+def transposes_passed_in(edit: BodyEdit) -> Iterator[Operand]:
+    """The transposed arguments of calls whose functions may make `argument @ b + row` of them."""
+    for call in edit.new.of_type(traits.CALLS):
+        for position in (at for at, tensor in enumerate(call.flat) if _is_transposed(tensor)):
+            is_multiplied = any(op.type == "MatMul" and at == 0 for op, at in once_inlined(call, position))
+            if is_multiplied and _adds_a_row(call):
+                yield call, position
+
+
+def _is_transposed(tensor: Tensor) -> bool:
+    return any(each.op.type == "Transpose" for each in stand_ins(tensor))
+
+
+def _adds_a_row(call: Op) -> bool:
+    """Whether the function of a call adds a row to something, or calls another, which might."""
+    function = inlined_function(call)
+    ops = function.ops.values() if function else ()
+    return any(op.type in traits.CALLS or _rank_of_added_row(op, at) for op in ops for at in (0, 1))
 
 
 def _names_of_fused_biases(bodies: Sequence[Body]) -> set[str]:

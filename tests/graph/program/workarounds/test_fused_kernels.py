@@ -118,3 +118,17 @@ def test_a_bias_behind_a_negation_was_not_fused_before():
     new = rewrite(old, Rule(-(x @ w), x @ -w))
     assert op_counts(new)["Unpack"] and new(given).shape == old(given).shape
     np.testing.assert_allclose(new(given), old(given), atol=1e-5)
+
+
+@pytest.mark.parametrize("inside", ["the row", "the product and the row"])
+def test_a_function_may_add_a_row_to_a_product_that_is_transposed_outside(inside):
+    given, row = tf.constant(normal(4, 3)), normal(1, 4)
+
+    def layer(t):
+        if inside == "the row":
+            return called(lambda u: -(u + row))(tf.sin(tf.transpose(t) @ WEIGHTS))
+        return called(lambda u: -(u @ WEIGHTS + row))(tf.sin(tf.transpose(t)))
+
+    new = rewrite(called(layer).get_concrete_function(given), Rule(mt.sin(x), x))
+    assert not op_counts(new)["Sin"] and op_counts(new)["Unpack"]
+    np.testing.assert_allclose(new(given), -(tf.transpose(given) @ WEIGHTS + row), atol=1e-5)
