@@ -8,17 +8,8 @@ from typing import TypeAlias
 from metatf.errors import TargetError
 from metatf.graph.program.body import Body, lookup
 from metatf.graph.targets import Adapter, Target, adapter_for
-from metatf.meta.terms import (
-    Op,
-    TensorLike,
-    Term,
-    Value,
-    loops,
-    op_of,
-    postorder,
-    rare_collections,
-    reachable,
-)
+from metatf.meta.terms import Op, Value, loops, op_of, postorder, rare_collections, reachable
+from metatf.meta.terms.types import TensorLike, Term
 from metatf.printing.egraphs import SerializableEGraph, picture_of_egraph
 from metatf.printing.nodes import Edge, OpNode, incoming_edges
 from metatf.printing.picture import MAX_NODES, Picture, picture_of

@@ -36,7 +36,7 @@ class Transformed:
         self._kept = list(range(len(arguments.names)))
         """The positions that a state of the new model has."""
         self._sliced: list[int] = []
-        """Those of them that lost a slice."""
+        """The positions of the arguments that lost only a slice."""
         self.changed = changed
         self.skipped = {p: skipped.get(p, NOT_CHOSEN) for p in self._kept if p in skipped or p not in changed}
         self._traced, self._single = tf.function(self._apply, autograph=False), self._traced_for_one_chain()
@@ -54,7 +54,7 @@ class Transformed:
         return f"{type(self).__name__}({printable(names)})"
 
     def _state(self, given: Sequence[State], named: Mapping[str, State]) -> list[tf.Tensor]:
-        """What the functions take, from the arguments of a call."""
+        """The flat state that `_run` takes, from the arguments that the user passed to a method."""
         return self._arguments.parts(self._kept, given, named)
 
     def _run(self, name: str, state: list[tf.Tensor]) -> list[tf.Tensor]:
@@ -225,7 +225,7 @@ class Pinned:
 
 
 def _is_the_same_model(model: Model, single: Model) -> bool:
-    """Two traces differ if the function draws its data, or is a `tf.function` that kept an older trace."""
+    """Whether two traces agree. They do not if the function draws its data, or reuses an older trace."""
     if not single.can_run_now or ModelGraph(single).is_random([single.total]):
         return True
     for state, one in finite_probes(single):

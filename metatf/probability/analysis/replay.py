@@ -8,20 +8,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from metatf.extend import (
-    Family,
-    Op,
-    Tensor,
-    Value,
-    dims_of,
-    eagerly,
-    identity_of,
-    postorder,
-    retyped,
-    value_of,
-    with_inputs,
-    with_node,
-)
+from metatf import extend
+from metatf.extend import Family, Op, Tensor, Value, dims_of, eagerly, identity_of, postorder, value_of
 from metatf.meta import mt
 from metatf.probability.analysis.models import Model
 
@@ -43,7 +31,7 @@ def sources_of(term: Tensor) -> Sequence[Tensor]:
 
 def applied(op: Op, inputs: Sequence[Tensor | np.ndarray]) -> Op:
     """A new op of the same type and attrs over other terms or arrays, which may have other dtypes."""
-    return retyped(op, tuple(map(mt, inputs)), ())
+    return extend.retyped(op, tuple(map(mt, inputs)), ())
 
 
 def in_precision(term: Tensor, dtype: tf.DType) -> Tensor:
@@ -54,7 +42,8 @@ def in_precision(term: Tensor, dtype: tf.DType) -> Tensor:
 class Replay:
     """Called with a term of `model`, it builds a copy in the function being traced, and gives that tensor.
 
-    With `effects`, control inputs are copied too, so that checks and assignments still run.
+    With `effects`, control inputs are copied too, so that checks and assignments still run. Unlike `rebuilt`,
+    it copies every op, since all move to another graph, and its calls share their copies.
     """
 
     def __init__(self, model: Model, state: Sequence[tf.Tensor | np.ndarray], effects: bool = False) -> None:
@@ -110,9 +99,9 @@ class Replay:
         waits = tuple(self._copies[key] for key in controls if key in self._copies)
         inputs = tuple(self._copies[identity_of(tensor)] for tensor in op.flat)
         # A name such as "PartitionedCall/Identity" would clash with what TensorFlow inlines from a new call.
-        renamed = with_node(op, op.node_def.replace(name=op.type))
+        renamed = extend.with_node(op, op.node_def.replace(name=op.type))
         # `with_inputs` keeps the original's shapes, but would leave a custom gradient reading the old graph.
-        remake = retyped if op.node_def.attr.custom_gradient else with_inputs
+        remake = extend.retyped if op.node_def.attr.custom_gradient else extend.with_inputs
         copy = self._copies[identity_of(op)] = remake(renamed, inputs, waits)
         return copy.outputs
 

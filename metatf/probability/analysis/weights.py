@@ -51,7 +51,7 @@ def check_added_once(graph: ModelGraph, log_prob: Tensor, subject: str) -> None:
 
 
 def _slopes(graph: ModelGraph, term: Tensor, matters: Callable[[Tensor], bool]) -> dict[Hashable, float]:
-    """The slope of the sum of `term` in each input that matters; none, unless its elements all have one."""
+    """The slope of `sum(term)` in each input that matters. Empty unless one slope holds for a whole input."""
     op = term.op
     if op.node_def.attr.custom_gradient:  # that gradient would not follow a change to the terms inside it
         return {}

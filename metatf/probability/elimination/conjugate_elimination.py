@@ -112,7 +112,8 @@ def integrate_conjugate(focus: Focus, sites: Sequence[SampleSite]) -> Integral:
     return Integral(focus, constraint.reference, method)
 
 
-def _applied(op_type: str, term: Tensor) -> Tensor:
+def _in_float64(op_type: str, term: Tensor) -> Tensor:
+    """An op of one operand, computed in double precision."""
     return getattr(mt, op_type)(in_precision(term, tf.float64))
 
 
@@ -120,7 +121,7 @@ def _with_table_parameters(site: SampleSite) -> SampleSite:
     """The site with `probs` for its `logits`, and a `rate` for its `log_rate`."""
     ops = {"logits": "Softmax" if site.family.vectors else "Sigmoid", "log_rate": "Exp"}
     parameters = {
-        _TABLE_NAMES.get(name, name): _applied(ops[name], term) if name in ops else term
+        _TABLE_NAMES.get(name, name): _in_float64(ops[name], term) if name in ops else term
         for name, term in site.parameters.items()
     }
     vectors = tuple(_TABLE_NAMES.get(name, name) for name in site.family.vectors)
@@ -135,7 +136,7 @@ def _as_table_prior(focus: Focus, site: SampleSite) -> tuple[SampleSite, str | N
     general = var(), var()
     name, op_type = next(iter(run(1, general, unconstrainedo(*general, name))), (name, None))
     if op_type is not None:
-        value = _applied(op_type, value)
+        value = _in_float64(op_type, value)
     elif name == "Exponential":
         name, parameters = "Gamma", {"concentration": one, **parameters}
     elif name == "Uniform" and list(map(focus.graph.number, parameters.values())) == [0, 1]:
