@@ -72,7 +72,7 @@ class ModelGraph:
     def is_random(self, terms: Iterable[Tensor]) -> bool:
         """Whether some tensors may differ between two runs at one state."""
         ops = (op for term in terms for op in self._unknowns(term).values())
-        return any(op.op_def.schema.traits.random or op.op_def.schema.has_effect for op in ops)
+        return any(op.op_def.schema.random or op.op_def.schema.has_effect for op in ops)
 
     def names_in(self, term: Tensor) -> str:
         """For a message, the first few arguments that a tensor depends on: "`mu` and `tau`"."""
