@@ -20,7 +20,7 @@ from metatf.errors import TermError
 from metatf.meta.convert import eager, live
 from metatf.meta.convert.reading import NodeReader
 from metatf.meta.terms.attrs import Attrs
-from metatf.meta.terms.core import Op, Tensor, hooks, make_op, make_tensor
+from metatf.meta.terms.core import Op, Tensor, hooks, make_leaf, make_op, make_tensor
 from metatf.meta.terms.dtypes import constant, literal, typed_op
 from metatf.meta.terms.node_def import TFlowMetaNodeDef, make_node_def
 from metatf.meta.terms.symbol import TFlowMetaOpDef, TFlowMetaSymbol, TFlowMetaTensorShape, remember
@@ -49,7 +49,7 @@ def _other(obj: object) -> Tensor:
 
 @metatize.register((tf.Graph, GraphDef, MetaGraphDef, _tf.ConcreteFunction))
 def _program(program: tf.Graph | GraphDef | MetaGraphDef | _tf.ConcreteFunction) -> object:
-    # Whole programs are the next layer's job, but `mt` is the one way in.
+    # `graph/` reads whole programs. It is a higher layer, so it is reached by a hook.
     return hooks.read_program(program)
 
 
@@ -69,9 +69,7 @@ def _eager(tensor: tf.Tensor) -> Tensor:
 
 def _external(op_type: str, attrs: dict[str, Any], source: tuple[Any, ...]) -> Tensor:
     """A term for an eager handle, which a function captures rather than rebuilds."""
-    op_def = TFlowMetaOpDef(op_type)
-    node_def = make_node_def(op_type, None, Attrs.of(op_def, attrs), token=id(source[0]))
-    return make_tensor(make_op(op_def, node_def, (), source=source), 0)
+    return make_leaf(Attrs.of(TFlowMetaOpDef(op_type), attrs), token=id(source[0]), source=source)
 
 
 def handle_of(variable: tf.Variable) -> Tensor:

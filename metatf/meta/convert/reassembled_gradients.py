@@ -27,9 +27,8 @@ def reconnect(op: Op, operation: tf.Operation) -> None:
     if gradient is None:
         new = gradients.refusing(op, "it cannot be traced. Call its function on the edited tensors")
     elif closure is None:
-        new = gradients.refusing(
-            op, "the ops inside it have changed. Use `rewrite`, `rewriteo` or `fixpointo`"
-        )
+        reason = "the ops inside it have changed. Use `rewrite`, `rewriteo` or `fixpointo`"
+        new = gradients.refusing(op, reason)
     else:
         new = gradients.portable(op, list(map(metatize, closure)), gradient)
     name = new.node_def.attr[CUSTOM_GRADIENT]

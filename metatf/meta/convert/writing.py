@@ -62,10 +62,8 @@ class NodeWriter:
 
     def write_without_weights(self, node: NodeDef, op: Op) -> Mapping[str, AttrValue | np.ndarray]:
         """Fill an empty `node` with all of `op` but its large attrs, and return those."""
-        wire, large = op.node_def.attr.wire()
-        node.MergeFromString(wire)
         self._write_all_but_attrs(node, op)
-        return large
+        return op.node_def.attr.write_small(node)
 
     def _write_all_but_attrs(self, node: NodeDef, op: Op) -> None:
         name_of, node_def = self.name_of, op.node_def

@@ -82,8 +82,9 @@ def recorded_shapes(op: Op) -> tuple[Dims, ...] | None:
     return None if attr is None else attr.shape_hints()
 
 
-def are_fixed(shapes: Sequence[Dims] | None) -> bool:
-    return shapes is not None and all(dims is not None and None not in dims for dims in shapes)
+def are_fixed(shapes: Sequence[Dims]) -> bool:
+    """Whether no shape has an open size or an unknown rank."""
+    return all(dims is not None and None not in dims for dims in shapes)
 
 
 def output_of(outputs: Outputs, tensor: Tensor) -> Facts:
@@ -114,16 +115,7 @@ def _from_inputs(
             return Rejected.because(problem)
         attr.accepted_dtypes = given
     if op.type in _DECLARED:
-        dims = dims_in(attr.get("shape"))
-        if (
-            inputs
-            and recorded is None
-            and dims
-            and not tf.TensorShape(dims).is_compatible_with(inputs[0].dims)
-        ):
-            return Rejected.because(f"A default of shape {inputs[0].dims} does not fit the shape {dims}")
-        # Old producers wrote a scalar shape for an unknown one.
-        return (Facts(dtypes[0], shape_from(None if dims == () and recorded else dims)),)
+        return _declared(attr, dtypes[0], inputs, bool(recorded))
     family = decode(op.type, attr, inputs)
     try:
         return with_constants(family, attr, family.facts(dtypes))
@@ -133,6 +125,15 @@ def _from_inputs(
         # TensorFlow saw placeholders for the inputs, so it may wrongly reject an op that needs a variable.
         return shapes if attr.schema.pure else ()
     return with_constants(family, attr, list(map(Facts, dtypes, map(shape_from, shapes))))
+
+
+def _declared(attr: Attrs, dtype: tf.DType | None, inputs: Sequence[Facts], is_recorded: bool) -> Outputs:
+    """The facts of an input or a variable, whose shape is an attr. `inputs` has its default, if any."""
+    dims = dims_in(attr.get("shape"))
+    if inputs and dims and not is_recorded and not tf.TensorShape(dims).is_compatible_with(inputs[0].dims):
+        return Rejected.because(f"A default of shape {inputs[0].dims} does not fit the shape {dims}")
+    # Old producers wrote a scalar shape for an unknown one.
+    return (Facts(dtype, shape_from(None if dims == () and is_recorded else dims)),)
 
 
 def _stored(attr: Attrs, dtype: tf.DType | None) -> Outputs:

@@ -9,9 +9,9 @@ import numpy as np
 from metatf.meta.facts.inference import are_fixed, infer, output_of, recorded_shapes
 from metatf.meta.terms.attrs import Attrs
 from metatf.meta.terms.collector import rare_collections
-from metatf.meta.terms.core import Op, Tensor, make_op, make_tensor, op_of
+from metatf.meta.terms.core import Op, Tensor, make_leaf, op_of
 from metatf.meta.terms.keys import is_same
-from metatf.meta.terms.node_def import make_node_def, new_token
+from metatf.meta.terms.node_def import new_token
 from metatf.meta.terms.symbol import TFlowMetaOpDef, remember
 from metatf.meta.terms.traversal import postorder
 from metatf.meta.terms.types import TensorTerm, Value
@@ -19,8 +19,6 @@ from metatf.ops.constants import SMALL
 from metatf.ops.facts import Elements, Facts, Rejected
 from metatf.ops.families import Family, op_flops
 from metatf.ops.sizes import Dims, Size, Sizes, Undecided, Unranked, broadcast, product
-
-_PLACEHOLDER = TFlowMetaOpDef("Placeholder")
 
 
 def facts_of(tensor: TensorTerm) -> Facts:
@@ -59,7 +57,8 @@ def facts_of_outputs(root: Op) -> tuple[Facts, ...]:
 def family_of(value: Value) -> Any:
     """An op, or a tensor's op, as its `Family` decodes it. Which fields it has depends on the family.
 
-    That infers those facts. To ask only about the op's type, use a family's `types`, or `Family.of`.
+    It infers the facts of the op's operands and results. To ask only about the op's type, use
+    a family's `types`, or `Family.of`.
     """
     op = op_of(value)
     family, found = Family.of(op.type), getattr(op, "family", None)
@@ -92,12 +91,8 @@ def dims_of(tensor: TensorTerm) -> Dims:
     op = op_of(tensor)
     if op is None or not isinstance(tensor.value_index, int):
         return None
-    shapes = shapes_of(op)
-    return (
-        None
-        if isinstance(shapes, Rejected) or tensor.value_index >= len(shapes)
-        else shapes[tensor.value_index]
-    )
+    shapes: tuple[Any, ...] = shapes_of(op)  # a rejected op has none
+    return shapes[tensor.value_index] if tensor.value_index < len(shapes) else None
 
 
 def shapes_of(op: Op) -> tuple[Dims, ...] | Rejected:
@@ -163,10 +158,10 @@ def problem_of(value: Value) -> str | None:
 
 def stand_in(facts: Facts, name: str | None = None) -> Tensor:
     """A new placeholder that has exactly these facts."""
-    attr = Attrs.of(_PLACEHOLDER, {"dtype": facts.dtype, "shape": facts.dims})
-    op = make_op(_PLACEHOLDER, make_node_def(_PLACEHOLDER.name, name, attr, token=new_token()), ())
-    remember(op, "facts", (facts,))
-    return make_tensor(op, 0)
+    attr = Attrs.of(TFlowMetaOpDef("Placeholder"), {"dtype": facts.dtype, "shape": facts.dims})
+    tensor = make_leaf(attr, name, new_token())
+    remember(tensor.op, "facts", (facts,))
+    return tensor
 
 
 def mark_fed(op: Op) -> None:

@@ -7,15 +7,13 @@ from collections.abc import Sequence
 from metatf.errors import TargetError
 from metatf.meta.logic.substitution import Substitution, open_ops, variables_in
 from metatf.meta.terms.attrs import Attrs
-from metatf.meta.terms.core import make_op, make_tensor
-from metatf.meta.terms.node_def import make_node_def
+from metatf.meta.terms.core import make_leaf
 from metatf.meta.terms.rebuilding import rebuilt
 from metatf.meta.terms.symbol import TFlowMetaOpDef
 from metatf.meta.terms.types import Term, Value, Var
 from metatf.meta.terms.variables import is_default_var, is_var
 
-_VARIABLE = TFlowMetaOpDef("Placeholder")
-_OF_ANY_DTYPE = Attrs(_VARIABLE, {}, frozenset(["dtype"]))
+_OF_ANY_DTYPE = Attrs(TFlowMetaOpDef("Placeholder"), {}, frozenset(["dtype"]))
 
 
 def unwritten_fields(term: Term | tuple[Term, ...]) -> dict[Var, object]:
@@ -53,8 +51,7 @@ class StandIns:
         as_tensors = {t for op in open_ops(terms) for t in op.flat if is_var(t) and not is_var(op.inputs)}
         for variable in variables_in(terms):
             if variable in as_tensors or variable in terms:
-                op = make_op(_VARIABLE, make_node_def("Placeholder", str(variable), _OF_ANY_DTYPE), ())
-                values[variable] = tensor = make_tensor(op, 0)
+                values[variable] = tensor = make_leaf(_OF_ANY_DTYPE, str(variable))
                 self._variables.append((tensor, variable))
             elif variable not in values:
                 raise TargetError(

@@ -168,11 +168,9 @@ def _evaluate(recipe: Recipe) -> Any:
         if isinstance(value, tuple):
             return tuple(map(copy_of, value))
         op = op_of(value)
-        if isinstance(value, Op):
-            return op_of(trace.terms[op.name]) if op.name in trace.terms else copies[id(op)]
-        return (
-            trace.terms[op.name] if op.name in trace.terms else make_tensor(copies[id(op)], value.value_index)
-        )
+        if op.name in trace.terms:
+            return op_of(trace.terms[op.name]) if isinstance(value, Op) else trace.terms[op.name]
+        return copies[id(op)] if isinstance(value, Op) else make_tensor(copies[id(op)], value.value_index)
 
     for op, wide_op in zip(trace.ops, wide_ops, strict=True):
         controls = tuple(filter(None, copy_of(op.control_inputs)))

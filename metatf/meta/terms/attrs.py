@@ -35,11 +35,13 @@ _TRACING_OPTIONS = ("output_shapes", "config", "config_proto", "executor_type")
 _UNSET: Any = object()
 
 
+def _is_variable(value: object) -> bool:
+    return is_var(value) or (isinstance(value, TFlowMetaTensorShape) and not value.ground)
+
+
 def holds_variable(value: object) -> bool:
     """Whether an attr value is, or has in it, a logic variable."""
-    if isinstance(value, TFlowMetaTensorShape):
-        return not value.ground
-    return is_var(value) or (isinstance(value, tuple) and any(map(holds_variable, value)))
+    return any(map(holds_variable, value)) if isinstance(value, tuple) else _is_variable(value)
 
 
 class Attrs(Mapping[str, Any]):
@@ -122,21 +124,22 @@ class Attrs(Mapping[str, Any]):
         """Whether `key` is spelt out. If the serialized attrs lack its name, they are not even parsed."""
         return (self._given is not None or key.encode() in (self._wire or b"")) and key in self.given
 
-    def wire(self) -> tuple[bytes, Mapping[str, AttrValue | np.ndarray]]:
-        """A serialized `NodeDef` of only the small attrs, and the large ones apart, as they are held."""
-        return self.small_wire(), self._large
-
     def small_wire(self) -> bytes:
+        """A serialized `NodeDef` of only the small attrs."""
         if self._wire is None:
             self._large = {key: value for key, value in self.given.items() if is_large(value)}
             small = {key: self.encoded(key) for key in self.given if key not in self._large}
             self._wire = NodeDef(attr=small).SerializeToString(deterministic=True)
         return self._wire
 
-    def write(self, node: NodeDef) -> None:
-        """Put the attrs in `node`. A weight goes straight there, with no message in between."""
+    def write_small(self, node: NodeDef) -> Mapping[str, AttrValue | np.ndarray]:
+        """Put the small attrs in `node`, and return the large ones, as they are held."""
         node.MergeFromString(self.small_wire())
-        for key, value in self._large.items():
+        return self._large
+
+    def write(self, node: NodeDef) -> None:
+        """Put all attrs in `node`. A weight goes straight there, with no message in between."""
+        for key, value in self.write_small(node).items():
             if isinstance(value, AttrValue):
                 node.attr[key].CopyFrom(value)
             else:
@@ -168,6 +171,7 @@ class Attrs(Mapping[str, Any]):
         return value.shape if isinstance(value, np.ndarray) else None
 
     def encoded(self, key: str) -> AttrValue:
+        """An attr that is spelt out, as its message."""
         value = self.given[key]
         return value if isinstance(value, AttrValue) else values.encode(value, self.schema.kinds.get(key))
 
@@ -240,9 +244,9 @@ class Attrs(Mapping[str, Any]):
         return value
 
     def __contains__(self, key: object) -> bool:
-        return key in self.given or (
-            key in self.schema.defaults and key not in self.free and self.rest is None
-        )
+        if key in self.given:
+            return True
+        return key in self.schema.defaults and key not in self.free and self.rest is None
 
     def __iter__(self) -> Iterator[str]:
         if self._keys is None:
@@ -282,10 +286,5 @@ class Attrs(Mapping[str, Any]):
 
 def is_large(value: Attr | AttrValue) -> bool:
     """Whether an attr is a weight, which is never copied to make a term."""
-    return (
-        values.element_count(value) if isinstance(value, AttrValue) else getattr(value, "size", 0)
-    ) > values.WEIGHT_ELEMENTS
-
-
-def _is_variable(value: object) -> bool:
-    return is_var(value) or (isinstance(value, TFlowMetaTensorShape) and not value.ground)
+    count = values.element_count(value) if isinstance(value, AttrValue) else getattr(value, "size", 0)
+    return count > values.WEIGHT_ELEMENTS

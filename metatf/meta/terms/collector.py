@@ -37,7 +37,7 @@ def rare_collections() -> Iterator[None]:
 def _skip_young_collections() -> None:
     """Move the new objects to the oldest generation, where they would end after being searched twice."""
     global _user_froze
-    # Unfreezing would undo a `gc.freeze()` of the user's. Counting is slow, so remember a yes.
+    # Unfreezing would undo a `gc.freeze()` of the user's. The count of frozen objects is slow to get.
     _user_froze = _user_froze or gc.get_freeze_count() > 0
     if not _user_froze:
         gc.freeze()

@@ -16,7 +16,7 @@ from unification import Var
 from metatf import _hooks
 from metatf.errors import TermError
 from metatf.meta.terms.attrs import Attrs
-from metatf.meta.terms.node_def import TFlowMetaNodeDef
+from metatf.meta.terms.node_def import TFlowMetaNodeDef, make_node_def
 from metatf.meta.terms.symbol import Dims, TFlowMetaOpDef, TFlowMetaSymbol, TFlowMetaTensorShape, remember
 from metatf.meta.terms.variables import TensorOperators, is_var
 
@@ -25,6 +25,8 @@ _OP = attrgetter("op")
 
 
 class _OpFields:
+    """The fields of an op. `make_op` sets them here, and then switches to the immutable class."""
+
     __slots__ = (
         "op_def", "node_def", "type", "flat", "control_inputs", "deps", "ground", "guarded",
         "source", "became", "origin", "shapes", "facts", "family", "_inputs", "_outputs", "_hash",
@@ -214,10 +216,8 @@ class TFlowMetaTensor(_TensorFields, TensorOperators, TFlowMetaSymbol):
     @property
     def name(self) -> str | None:
         """`op_name:index`, or `None` while either is open."""
-        name = None if is_var(self.op) else self.op.name
-        return (
-            None if name is None or is_var(name) or is_var(self.value_index) else f"{name}:{self.value_index}"
-        )
+        name = None if is_var(self.op) or is_var(self.value_index) else self.op.name
+        return None if name is None or is_var(name) else f"{name}:{self.value_index}"
 
     @property
     def shape(self) -> TFlowMetaTensorShape:
@@ -335,6 +335,12 @@ def make_op(
     op.became = op.facts = op._inputs = op._outputs = op._hash = None
     op.__class__ = TFlowMetaOp
     return op
+
+
+def make_leaf(attr: Attrs, name: str | None = None, token: int | None = None, source: Any = None) -> Tensor:
+    """The output of a new op without inputs, such as a constant or a placeholder."""
+    node_def = make_node_def(attr.op_def.name, name, attr, token=token)
+    return make_tensor(make_op(attr.op_def, node_def, (), source=source), 0)
 
 
 def assemble_op(

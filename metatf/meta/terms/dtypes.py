@@ -9,8 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from metatf.meta.terms.attrs import SHAPE_HINT, Attrs
-from metatf.meta.terms.core import Op, Tensor, assemble_op, attrs_of, make_op, make_tensor, op_of
-from metatf.meta.terms.node_def import TFlowMetaNodeDef, make_node_def
+from metatf.meta.terms.core import Op, Tensor, assemble_op, attrs_of, make_leaf, make_tensor, op_of
+from metatf.meta.terms.node_def import TFlowMetaNodeDef
 from metatf.meta.terms.symbol import TFlowMetaOpDef
 from metatf.meta.terms.traversal import postorder
 from metatf.meta.terms.types import Input, TensorTerm, Term, Var
@@ -29,8 +29,7 @@ _WIDENING = (tf.int32, tf.int64, tf.float32, tf.float64, tf.complex128)
 def constant(value: np.ndarray | np.generic, source: tuple[tf.Tensor] | None = None) -> Tensor:
     """The constant with the dtype and value of a NumPy array."""
     array = values.frozen_array(value)
-    attr = Attrs(CONST, {"dtype": tf.as_dtype(array.dtype), "value": array})
-    return make_tensor(make_op(CONST, make_node_def("Const", None, attr), (), source=source), 0)
+    return make_leaf(Attrs(CONST, {"dtype": tf.as_dtype(array.dtype), "value": array}), source=source)
 
 
 def literal(number: np.ndarray, default: np.ndarray | None = None) -> Tensor:
@@ -39,7 +38,7 @@ def literal(number: np.ndarray, default: np.ndarray | None = None) -> Tensor:
         default = numbers.held(number, numbers.default_dtype(number))
     assert default is not None
     attr = Attrs(CONST, {"dtype": tf.as_dtype(default.dtype), "value": default}, _WEAK_CONST, number=number)
-    return make_tensor(make_op(CONST, make_node_def("Const", None, attr), ()), 0)
+    return make_leaf(attr)
 
 
 def constant_value(tensor: Term) -> np.ndarray | None:

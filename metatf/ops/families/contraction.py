@@ -166,7 +166,7 @@ class MatrixProduct(Contraction):
     is_computable = allocates = True
 
     def shape(self) -> Sizes:
-        """As for any contraction, but several times as fast."""
+        """The shape that `Contraction.shape` gives, found several times as fast."""
         rank, (first, second) = None if self.is_batched else 2, self.flags
         left, right = ranked(self.inputs[0], rank), ranked(self.inputs[1], rank)
         rows, inner = left[:-3:-1] if self.attr[first] else left[-2:]
@@ -175,7 +175,7 @@ class MatrixProduct(Contraction):
         return (*broadcast_sizes(left[:-2], right[:-2]), rows, columns)
 
     def flops(self) -> int:
-        """As for any contraction, but it needs no rank of the second operand."""
+        """The count that `Contraction.flops` gives, also where the second operand's rank is unknown."""
         return 2 * count(self.outputs[0]) * fixed(self.inputs[0])[-2 if known(self.transposed)[0] else -1]
 
     @classmethod

@@ -44,7 +44,7 @@ class Elementwise(Family):
     rounds: ClassVar[bool] = False
     """Whether it rounds to a whole number."""
     on_sizes: ClassVar[Callable[[Size, Size], Size | None] | None] = None
-    """What it gives for two entries of shapes."""
+    """The op as a function of two entries of shapes, if open sizes are followed through it."""
 
     def shape(self) -> Shape:
         shapes = [facts.shape for facts in self.inputs]
@@ -203,7 +203,7 @@ Family.register("IdentityN", flops_per_element=0, facts=Copy.facts)
 
 
 class CheckNumerics(Copy, ops="CheckNumerics"):
-    """It has to run on every element, so no value is followed through it, and no slice passes it."""
+    """A copy that has to run on every element, so no value is followed through it, and no slice passes it."""
 
     facts = Family.facts
     axis_map = Family.axis_map
@@ -223,7 +223,7 @@ class EnsureShape(Family, ops="EnsureShape"):
 
 
 class Select(Family, ops="Select"):
-    """Unlike `SelectV2`, it does not broadcast, and it lays a vector of conditions along the first axis."""
+    """The first `Select`, which does not broadcast, and lays a vector of conditions along the first axis."""
 
     data = slice(1, 3)
     flops_per_element = 0

@@ -144,7 +144,7 @@ class Pool(Window, ops="MaxPool"):
         return count(self.outputs[0]) * math.prod(self.attr["ksize"])
 
     def axis_map(self, axis: int) -> Axes | None:
-        self._image()
+        self._image()  # raises unless the data format is a plain one
         return [axis] if self.padding != "EXPLICIT" and self.window[axis] == self.strides[axis] == 1 else None
 
     @classmethod
@@ -199,7 +199,7 @@ class Convolution(Window, ops="Conv2D"):
 
     def shape(self) -> Sizes:
         *window, read, made = ranked(self.inputs[1], self.spatial_rank + 2)
-        channels = agreed(self._image()[self.channel_axis], read)  # TensorFlow checks one in groups
+        channels = agreed(self._image()[self.channel_axis], read)  # groups are left to TensorFlow
         require(read != 0)
         dilations = self._spatial(self.attr["dilations"])
         return self._slid(window, dilations, channels * made if self.is_depthwise else made)
@@ -238,7 +238,7 @@ FusedConvolution.register("_FusedDepthwiseConv2dNative", like="DepthwiseConv2dNa
 
 
 class TransposedConvolution(Family, ops="Conv2DBackpropInput Conv3DBackpropInputV2"):
-    """Its operands are the result's shape, a filter whose last axis is the input channels, and the image."""
+    """Ops that take the result's shape, a filter whose last axis is the input channels, and the image."""
 
     def flops(self) -> int:
         return _filtering(self.inputs[2], self.inputs[1])
