@@ -16,8 +16,10 @@ from metatf.relations.goals import Goal, State, bindings_of, if_unified, known, 
 from metatf.rewriting.compiler import as_pattern, root_types
 from metatf.rewriting.egraph import Classes, Saturation, forms, rewritable
 from metatf.rewriting.engine import Engine, replace_at
+from metatf.rewriting.functions import Functions
 from metatf.rewriting.law import Law, Rules, directions, flattened
 from metatf.rewriting.matching import binding_key, compiled
+from metatf.rewriting.rule_set import RuleSet
 from metatf.rewriting.rules import Rule
 from metatf.rewriting.safety import Refused
 from metatf.rewriting.scope import Scope
@@ -86,7 +88,7 @@ def _single_steps(rules: list[Rule], body: Body) -> Iterator[Value]:
         raise TermError("rewriteo rewrites one tensor at a time. For a tuple of patterns, use fixpointo.")
     library = LiveLibrary(for_editing=True)
     body = library.prepared_in_place(body)
-    engine, scope = Engine(rules), Scope(body)
+    rule_set, scope = RuleSet(rules), Scope(body)
     for value in reversed(body.tensors()):
         # Two places may give equal graphs, and both count. One place gives each graph once.
         seen = set()
@@ -95,7 +97,7 @@ def _single_steps(rules: list[Rule], body: Body) -> Iterator[Value]:
                 try:
                     result = replace_at(body, match, new, rule)
                 except Refused as error:
-                    engine.rules.refuse(rule, value, str(error))
+                    rule_set.refuse(rule, value, str(error))
                     continue
                 if result is not None and new not in seen:
                     seen.add(new)
@@ -113,7 +115,7 @@ def fixpointo(relation: Rules, before: TensorLike, after: TensorLike) -> Goal:
         body = Body((known(before, state, "fixpointo", "before"),), named=False)
         rules = [_directions(each, state)[0] for each in listed]
         library = LiveLibrary(for_editing=True)
-        settled = Engine(rules).apply(library.prepared_in_place(body))
+        settled = Engine(rules).apply(library.prepared_in_place(body), Functions())
         return if_unified(after, library.gradients.restored(settled).outputs[0], state)
 
     return goal

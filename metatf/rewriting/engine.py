@@ -107,7 +107,7 @@ class Engine:
         return UncopiedOps(Scope(body, callees=self.rules.callees), self.rules.keeps_gradients)
 
     @rare_collections()
-    def apply(self, body: Body, functions: Functions | None = None, shares_memory: bool = False) -> Body:
+    def apply(self, body: Body, functions: Functions, shares_memory: bool = False) -> Body:
         """The body once no rule fires in it; the same object if none ever did.
 
         If it `shares_memory` with its caller, its arguments and results may be overwritten.

@@ -51,9 +51,6 @@ class Law:
         self.backwards: Rule | None = None
         if set(variables_in(as_pattern(left))) <= set(variables_in(as_pattern(right))):
             self.backwards = Rule(right, left, when, self.name, same_gradient=True)
-        self._sides: tuple[Term, Term] | None = (
-            None if when is not None else (as_pattern(left), as_pattern(right))
-        )
 
     @classmethod
     def from_rules(cls, forwards: Rule, backwards: Rule | None = None, name: str | None = None) -> Law:
@@ -71,7 +68,7 @@ class Law:
                 raise TermError(f"Each direction of a Law is a Rule that replaces one tensor, not {rule!r}.")
         named = given if name is None else [rule.where(name=name) for rule in given]
         law = cls.__new__(cls)
-        law.name, law.forwards, law.backwards, law._sides = named[0].name, named[0], named[-1], None
+        law.name, law.forwards, law.backwards = named[0].name, named[0], named[-1]
         return law
 
     @property
@@ -91,13 +88,15 @@ class Law:
         return goal
 
     def _instances(self, left: Term, right: Term) -> Iterator[tuple[Term, Term]]:
+        rule = self.forwards
         if isinstance(left, Tensor) and left.ground:
-            yield from ((left, found) for found in _results(self.forwards, left))
+            yield from ((left, found) for found in _results(rule, left))
         elif isinstance(right, Tensor) and right.ground and self.backwards is not None:
             yield from ((found, right) for found in _results(self.backwards, right))
-        elif self._sides is not None:
-            fresh = {variable: var() for variable in variables_in(self._sides)}
-            yield Substitution(fresh.__getitem__)(self._sides)
+        elif rule.when is None and not (rule.looks_past_pattern or rule.is_filtered):
+            sides = as_pattern(rule.pattern), as_pattern(rule.replacement)
+            fresh = {variable: var() for variable in variables_in(sides)}
+            yield Substitution(fresh.__getitem__)(sides)
         else:
             raise TermError(
                 f"The law {self.name!r} has to look at a tensor, so one of its two terms must be known. "

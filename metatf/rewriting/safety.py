@@ -82,13 +82,14 @@ def moved_state(
 
 def _check_not_repeated(moved: Sequence[Op], fresh: Sequence[Op]) -> None:
     """Refuse a replacement that has one write or draw twice: as `f(x) * f(x)` does, or beside its copy."""
+    copied = {id(op.node_def): op for op in fresh if op.name and not op.op_def.schema.pure}
+    repeated = [dep for op in fresh for dep in op.deps if copied.get(id(dep.node_def), dep) is not dep]
     for op in moved:
         copies = Counter(value_key(new) for new in fresh if new.type == op.type)
-        if op.type not in traits.READS and max(copies.values()) > sum(old.type == op.type for old in moved):
-            raise Refused(f"{describe(op)} is stateful, and the replacement would run it twice")
-    copied = {id(op.node_def): op for op in fresh if op.name and not op.op_def.schema.pure}
-    for op in (dep for new in fresh for dep in new.deps):
-        if op.type not in traits.READS and copied.get(id(op.node_def), op) is not op:
+        if max(copies.values()) > sum(old.type == op.type for old in moved):
+            repeated.append(op)
+    for op in repeated:
+        if op.type not in traits.READS:
             raise Refused(f"{describe(op)} is stateful, and the replacement would run it twice")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Hashable, Sequence
@@ -26,40 +27,32 @@ _FAVOURS_FIRST_OPERAND = Elementwise.where(clips=True)
 _INDEX = operator.attrgetter("value_index")
 
 
+@dataclasses.dataclass(eq=False)
 class Scope:
-    """The `Subject` for a graph.
+    """The `Subject` for a graph."""
 
-    Args:
-        exposed: The tensors that something outside the body may overwrite.
-        obstacle: Why no formula in the body may change, if a caller's gradient rests on them.
-    """
+    body: Body
+    memo: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
+    callees: Callees = dataclasses.field(default_factory=Callees)
+    exposed: Sequence[Tensor] = ()
+    """The tensors that something outside the body may overwrite."""
+    obstacle: str | None = None
+    """Why no formula in the body may change, if a caller's gradient rests on them."""
+    functions: Functions = Functions()
 
-    def __init__(
-        self,
-        body: Body,
-        memo: dict[Hashable, Any] | None = None,
-        callees: Callees | None = None,
-        exposed: Sequence[Tensor] = (),
-        obstacle: str | None = None,
-        functions: Functions | None = None,
-    ) -> None:
-        self.body = body
-        self.memo = {} if memo is None else memo
-        self.callees = callees or Callees()
-        self.functions = functions or Functions()
+    def __post_init__(self) -> None:
         self.origins: dict[int, Op] = {}
         """For each op rebuilt in this pass, the op that it stands for."""
         self.editor = Editor()
         """What each op has become in this pass."""
-        self.uses = Uses(body, self.origins, self.editor.ops)
-        self.gradients = OldGradients(body, obstacle)
-        self._exposed = exposed
+        self.uses = Uses(self.body, self.origins, self.editor.ops)
+        self.gradients = OldGradients(self.body, self.obstacle)
         self._compared: dict[int, tuple[bool, Op, Op]] = {}
         self._first: dict[Hashable, Op] = {}
 
     @functools.cached_property
     def memory(self) -> Memory:
-        return Memory(self.body.ops, self.origins, self.callees, self._exposed)
+        return Memory(self.body.ops, self.origins, self.callees, self.exposed)
 
     def finished(self, edited: Body, reformulated: Sequence[Op]) -> Body:
         """`edited`, which `editor` made, tidied and with gradients that follow the `reformulated` ops."""

@@ -138,7 +138,7 @@ class Sweep:
         if dtypes == ():
             return (current,)
         used = {use.output for use in self.scope.users(current)}
-        self.scope.uses.forget_asked()
+        self.scope.uses.asked.clear()
         if None in used and id(op) in self._splicer.pinned and id(op) not in self._input_ids:
             used.update(range(len(current.outputs)))
         return [make_tensor(current, output) for output in sorted(used - {None})]  # type: ignore[arg-type, type-var]
@@ -153,7 +153,7 @@ class Sweep:
         if uses.asked and accepted is None:
             uses.watch_asked()
         elif uses.asked:
-            uses.forget_asked()
+            uses.asked.clear()
         if accepted is not None:
             self.steps.add(rule, accepted[0], accepted[1])
         return accepted

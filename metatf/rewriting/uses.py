@@ -31,7 +31,7 @@ class Uses:
         self.replacements: list[tuple[Op, int | None, Value, Sequence[Op]]] = []
         """Replacements not yet counted: an op, its output's index, the new value, and its new ops."""
         self.asked: list[int] = []
-        """The ops that were asked about since `forget_asked` or `watch_asked`."""
+        """The ops that the current rule has asked about."""
         self._is_built = False
         self._readers: dict[int, dict[_Edge, None]] = {}
         self._inputs: dict[int, list[_Edge]] = {}
@@ -50,9 +50,6 @@ class Uses:
     def watch_asked(self) -> None:
         """Watch the ops in `asked`: the rule that asked declined, and may accept if their uses change."""
         self._watched.update(self.asked)
-        self.asked.clear()
-
-    def forget_asked(self) -> None:
         self.asked.clear()
 
     def has_watched_changes(self) -> bool:

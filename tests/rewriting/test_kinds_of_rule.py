@@ -135,3 +135,15 @@ def test_a_plan_that_changes_a_size_changes_the_static_shapes_that_follow():
     with tf.Graph().as_default():
         (out,) = tf.import_graph_def(after, return_elements=["out:0"])
     assert out.shape == run(out).shape == (2,)
+
+
+def test_a_plan_may_read_a_draw_that_comes_later():
+    def share_noise(body, functions):
+        for size, draw in zip(body.of_type(["Abs"]), body.of_type(["RandomUniform"]), strict=False):
+            yield [(size.outputs[0], mt(np.int32([3]))), (body.tensor("early"), -draw.outputs[0])]
+
+    with tf.Graph().as_default() as graph:
+        early = tf.sin(tf.zeros([3]), name="early")
+        tf.add(early, tf.raw_ops.RandomUniform(shape=tf.abs([-3]), dtype=tf.float32), name="out")
+    after = rewrite(graph, Rule.from_plan(share_noise, "share noise"))
+    assert op_counts(after)["RandomUniform"] == 1 and not run("out:0", graph=after).any()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 
 from metatf.meta.facts import quotient, sizes_of, value_of
 from metatf.ops.families import Contraction, decode
@@ -14,6 +14,7 @@ from metatf.patterns.recognition.sampling import is_weight, reaches
 
 ROOTS = Contraction.types
 
+_Path = list[ValueNode]
 _MASKING = frozenset(["Mul", "RealDiv", "Select", "SelectV2"])
 """What comes between the softmax and the values: masks and dropout."""
 _SCORING = _MASKING | {"Add", "AddV2", "Sub", "Tanh"}
@@ -56,33 +57,34 @@ def _product(node: ValueNode) -> _Product | None:
 def recognize(root: ValueNode) -> FoundLayer | None:
     """The attention that ends at `root`. Its operands are the queries, the keys and the values."""
     mixing = _product(root)
-    for position in (0, 1) if mixing else ():
-        axis = mixing and mixing.summed_axis(position)
+    for position in 0, 1:
+        axis = None if mixing is None else mixing.summed_axis(position)
         for weights, key_axis, above in _sources(root.inputs[position], axis, _MASKING) if axis else ():
             softmax = _softmax(weights) if key_axis == -1 else None
-            for scores, key_axis, between in _sources(softmax[-1].inputs[0], -1, _SCORING) if softmax else ():
-                scoring = _product(scores)
-                key = None if scoring is None else scoring.owner(key_axis)
-                if scoring is None or key is None or softmax is None or scoring.summed_axis(0) is None:
-                    continue
-                if _mixes_in_scores([*above, weights], scores) or _mixes_in_scores(
-                    [*between, scores], scores
-                ):
-                    continue
-                q, k = (_unwrapped(scores.inputs[at], scoring.summed_axis(at)) for at in (1 - key, key))
-                v = root.inputs[1 - position]
-                # With a weight for an operand, one of the products is a dense layer.
-                if is_weight(q[-1]) == is_weight(k[-1]) == is_weight(v):
-                    inner = [root, *above, *softmax, *between, scores, *q[:-1], *k[:-1]]
-                    return FoundLayer(root, (q[-1], k[-1], v), inner)
+            if softmax and (layer := _around(root, root.inputs[1 - position], above, softmax)):
+                return layer
     return None
 
 
-def _sources(
-    start: ValueNode, axis: int, elementwise: frozenset[str]
-) -> Iterator[tuple[ValueNode, int, list[ValueNode]]]:
+def _around(root: ValueNode, v: ValueNode, above: _Path, softmax: _Path) -> FoundLayer | None:
+    """The attention whose softmax this is. `above` are the nodes between that and the root."""
+    for scores, key_axis, between in _sources(softmax[-1].inputs[0], -1, _SCORING):
+        scoring = _product(scores)
+        if scoring is None or (key := scoring.owner(key_axis)) is None or scoring.summed_axis(0) is None:
+            continue
+        if _mixes_in_scores([*above, softmax[0]], scores) or _mixes_in_scores([*between, scores], scores):
+            continue
+        q, k = (_unwrapped(scores.inputs[at], scoring.summed_axis(at)) for at in (1 - key, key))
+        # With a weight for an operand, one of the products is a dense layer.
+        if is_weight(q[-1]) == is_weight(k[-1]) == is_weight(v):
+            inner = [root, *above, *softmax, *between, scores, *q[:-1], *k[:-1]]
+            return FoundLayer(root, (q[-1], k[-1], v), inner)
+    return None
+
+
+def _sources(start: ValueNode, axis: int, elementwise: Set[str]) -> Iterator[tuple[ValueNode, int, _Path]]:
     """Each node that `start` comes from, nearest first, with where `axis` is in it and the nodes between."""
-    pending: list[tuple[ValueNode, int, list[ValueNode]]] = [(start, axis, [])]
+    pending: list[tuple[ValueNode, int, _Path]] = [(start, axis, [])]
     for node, axis, between in pending:
         yield node, axis, between
         if len(pending) > REACH:
@@ -97,7 +99,7 @@ def _sources(
             pending.append((node.inputs[0], axis, passed))
 
 
-def _mixes_in_scores(path: list[ValueNode], scores: ValueNode) -> bool:
+def _mixes_in_scores(path: _Path, scores: ValueNode) -> bool:
     """Whether a scale, mask or bias on the path is made from the scores, as in `scores * scores`."""
     for node, operand in itertools.pairwise(path):
         others = list(node.inputs)
@@ -135,7 +137,7 @@ def _keeps_last_axis(reshape: ValueNode) -> bool:
     return not any(b not in (0, 1) and quotient(a, b) * b == a for a, b in (sizes, sizes[::-1]))
 
 
-def _softmax(node: ValueNode) -> list[ValueNode] | None:
+def _softmax(node: ValueNode) -> _Path | None:
     """The nodes of a softmax along the last axis. The last of them reads the scores."""
     if node.type == "Softmax":
         return [node]
@@ -145,7 +147,7 @@ def _softmax(node: ValueNode) -> list[ValueNode] | None:
     return [node, total, weights] if weights.type == "Exp" and _reduces_rows(total, "Sum", weights) else None
 
 
-def _unwrapped(operand: ValueNode, summed_axis: int | None) -> list[ValueNode]:
+def _unwrapped(operand: ValueNode, summed_axis: int | None) -> _Path:
     """The nodes down to the queries or keys, past a scale, and past the transpose of `q @ transpose(k)`."""
     nodes = [operand]
     if operand.type == "Transpose" and summed_axis != -1:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from metatf.graph.program.body import Body, Editor, tidied
 from metatf.graph.program.calls import scope_beside
+from metatf.graph.program.replacing import with_plans_applied
 from metatf.meta.terms import loops
 from metatf.meta.terms.core import Op, Tensor, make_op, make_tensor, op_of, with_node
 from metatf.meta.terms.keys import identity_of, is_same
@@ -95,23 +96,15 @@ class Writer:
 
 def replaced(body: Body, pairs: Iterable[tuple[Tensor, Tensor]]) -> Body:
     """The body with each old tensor replaced by a new one, which is written over the body's own tensors."""
-    planned: dict[int, list[tuple[Tensor, Tensor]]] = {}
+    namer, known, plan = Editor(), set(map(id, body.ops)), []
     for old, new in pairs:
-        if not is_same(old, new):
-            planned.setdefault(id(old.op), []).append((old, new))
-    editor, done = Editor(), set()
-    for op in body.ops:
-        if id(op) not in done:
-            done.add(id(op))
-            editor.rebuild(op)
-        for old, new in planned.get(id(op), ()):
-            for part in postorder([new], lambda part: id(part) in done):
-                done.add(id(part))
-                current = editor.rebuild(part)
-                if part.node_def.name is None:
-                    editor.ops[id(part)] = _placed(current, op, is_root=part is op_of(new))
-            editor.replace(op, old.value_index, editor.tensor(new))
-    return tidied(body, editor.finish(body, is_partial=True))
+        for part in postorder([new], lambda op: id(op) in known):
+            known.add(id(part))
+            current = namer.rebuild(part)
+            if part.node_def.name is None:
+                namer.ops[id(part)] = _placed(current, old.op, is_root=part is op_of(new))
+        plan += [] if is_same(old, new) else [(old, namer.tensor(new))]
+    return tidied(body, with_plans_applied(body, [plan], body.ops))
 
 
 def _placed(new: Op, old: Op, is_root: bool) -> Op:
