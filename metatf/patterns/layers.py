@@ -12,10 +12,8 @@ from collections.abc import Callable, Set
 import numpy as np
 
 from metatf.errors import TermError
-from metatf.meta.convert.conversion import as_tensor
-from metatf.meta.terms.core import Op, Tensor
-from metatf.meta.terms.types import TensorLike, TensorTerm, Var
-from metatf.meta.terms.variables import is_var
+from metatf.meta.convert import as_tensor
+from metatf.meta.terms import Op, Tensor, TensorLike, TensorTerm, Var, is_var
 from metatf.ops import traits
 from metatf.patterns.recognition import attention as attentions
 from metatf.patterns.recognition import dropout as dropouts

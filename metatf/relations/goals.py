@@ -14,7 +14,7 @@ from unification.core import unground_lvars
 from metatf.errors import TermError
 from metatf.meta.logic.stand_ins import unknown_variables, without_defaults
 from metatf.meta.logic.unifier import unify_terms
-from metatf.meta.terms.types import Bindings, TensorLike, Value, Var
+from metatf.meta.terms import Bindings, TensorLike, Value, Var
 from metatf.rewriting.compiler import as_pattern
 
 State: TypeAlias = Bindings

@@ -10,11 +10,7 @@ import tensorflow as tf
 from unification import reify
 
 from metatf.meta.facts import dims_of, problem_of
-from metatf.meta.terms.attrs import Attrs
-from metatf.meta.terms.core import op_of
-from metatf.meta.terms.dtypes import constant_value
-from metatf.meta.terms.types import Attr, Tensor, TensorLike, Value, Var
-from metatf.meta.terms.variables import is_var
+from metatf.meta.terms import Attr, Attrs, Tensor, TensorLike, Value, Var, constant_value, is_var, op_of
 from metatf.ops import numbers
 from metatf.ops.values import AttrList
 from metatf.relations.goals import Goal, State, bindings_of, if_unified, known

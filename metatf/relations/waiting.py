@@ -12,7 +12,7 @@ from kanren.constraints import ConstrainedState, ConstraintStore
 from unification import reify
 from unification.core import unground_lvars
 
-from metatf.meta.terms.types import Bindings, TensorLike, Value, Var
+from metatf.meta.terms import Bindings, TensorLike, Value, Var
 from metatf.relations.goals import State, bindings_of, known, not_bound, unknown_in
 
 

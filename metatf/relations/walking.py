@@ -8,10 +8,9 @@ from collections.abc import Iterator
 from unification import reify
 
 from metatf.errors import TermError
-from metatf.graph.program.body import Body
+from metatf.graph.program import Body
 from metatf.graph.targets.live_functions import LiveLibrary
-from metatf.meta.terms.core import Tensor, Value, op_of
-from metatf.meta.terms.types import TensorLike, Term
+from metatf.meta.terms import Tensor, TensorLike, Term, Value, op_of
 from metatf.relations.goals import Goal, State, bindings_of, if_unified, known, unknown_in
 from metatf.rewriting.compiler import as_pattern, root_types
 from metatf.rewriting.egraph import Classes, Saturation, forms, rewritable

@@ -7,13 +7,11 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
 from metatf.errors import TermError
-from metatf.meta.convert.conversion import as_tensor
+from metatf.meta.convert import as_tensor
 from metatf.meta.logic.stand_ins import unwritten_fields
 from metatf.meta.logic.substitution import Substitution, open_ops, variables_in
-from metatf.meta.terms.core import Value
+from metatf.meta.terms import Term, Value, Var, is_form, is_var
 from metatf.meta.terms.symbol import TFlowMetaSymbol
-from metatf.meta.terms.types import Term, Var
-from metatf.meta.terms.variables import is_form, is_var
 from metatf.rewriting import forms
 from metatf.rewriting.compiler import Written, as_pattern
 from metatf.rewriting.matching import Match, Searcher

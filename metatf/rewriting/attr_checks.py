@@ -11,11 +11,10 @@ from metatf.errors import TermError
 from metatf.meta.logic.calls import calls_the_same
 from metatf.meta.logic.substitution import variables_in
 from metatf.meta.logic.unifier import unify_terms
+from metatf.meta.terms import Var, is_form, is_var
 from metatf.meta.terms.attrs import CLOSURE, COLOCATION, CUSTOM_GRADIENT, SHAPE_HINT, Attrs, holds_variable
 from metatf.meta.terms.node_def import TFlowMetaNodeDef
 from metatf.meta.terms.symbol import TFlowMetaOpDef
-from metatf.meta.terms.types import Var
-from metatf.meta.terms.variables import is_form, is_var
 from metatf.ops import synonyms, values
 from metatf.rewriting.forms import AnyOf, Bind
 from metatf.rewriting.machine import Machine, Registers

@@ -7,10 +7,7 @@ from collections.abc import Container, Iterable, Sequence
 import tensorflow as tf
 
 from metatf.meta.facts import Dims, Rejected, dims_of, same_shape, shapes_of
-from metatf.meta.terms.core import Op, Tensor, Value, op_of
-from metatf.meta.terms.dtypes import type_problem
-from metatf.meta.terms.keys import Identity, identity_of
-from metatf.meta.terms.traversal import reachable
+from metatf.meta.terms import Identity, Op, Tensor, Value, identity_of, op_of, reachable, type_problem
 from metatf.ops import synonyms, traits, values
 from metatf.ops.families import BROADCASTING, UNARY
 from metatf.rewriting.safety import Refused

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from metatf import limits
 from metatf.errors import TermError
-from metatf.meta.convert.conversion import as_tensor, metatize
+from metatf.meta.convert import as_tensor, metatize
 from metatf.meta.convert.gradients import wraps_a_gradient, written_inputs
 from metatf.meta.logic.folded_sizes import depends_only_on_shapes
 from metatf.meta.logic.substitution import variables_in

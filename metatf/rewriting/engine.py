@@ -9,20 +9,17 @@ from collections.abc import Callable, Iterable
 import tensorflow as tf
 
 from metatf import limits
+from metatf.graph.program import Program
 from metatf.graph.program.body import Body, may_be_a_shape
 from metatf.graph.program.feeds import behind_feeds, is_fed
 from metatf.graph.program.library import FunctionLibrary
 from metatf.graph.program.old_gradients import functions_under_gradients
-from metatf.graph.program.program import Program
 from metatf.graph.program.replacing import Plan, with_plans_applied
 from metatf.graph.program.size_history import with_history
 from metatf.graph.targets.keras_calls import FunctionEdit
 from metatf.graph.targets.keras_models import as_keras_model
 from metatf.graph.targets.kinds import SomeTarget, edit, names_of
-from metatf.meta.terms.collector import rare_collections
-from metatf.meta.terms.core import Tensor, Value, op_of
-from metatf.meta.terms.keys import identity_of
-from metatf.meta.terms.traversal import postorder
+from metatf.meta.terms import Tensor, Value, identity_of, op_of, postorder, rare_collections
 from metatf.rewriting.functions import Functions
 from metatf.rewriting.law import Rules
 from metatf.rewriting.matching import Match

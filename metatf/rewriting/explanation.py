@@ -7,11 +7,9 @@ from collections.abc import Iterable
 import tensorflow as tf
 
 from metatf.errors import TermError, printable_lines
-from metatf.graph.program.body import Body
-from metatf.graph.targets.kinds import bodies_of, programs_of
-from metatf.graph.targets.types import Target
-from metatf.meta.terms.collector import rare_collections
-from metatf.meta.terms.core import Value, op_of
+from metatf.graph.program import Body
+from metatf.graph.targets import Target, bodies_of, programs_of
+from metatf.meta.terms import Value, op_of, rare_collections
 from metatf.rewriting.compiler import Written
 from metatf.rewriting.engine import Engine
 from metatf.rewriting.guards import Decline, guard

@@ -15,8 +15,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from metatf.errors import TermError
-from metatf.meta.convert.conversion import as_tensor
-from metatf.meta.terms.types import Op, Tensor, TensorLike, Var
+from metatf.meta.convert import as_tensor
+from metatf.meta.terms import Op, Tensor, TensorLike, Var
 from metatf.meta.terms.variables import PatternForm, is_form, is_var, var
 from metatf.ops.families import SUMS
 from metatf.rewriting.subject import Subject

@@ -7,18 +7,14 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from metatf.graph.program.body import Body, Editor, tidied
+from metatf.graph.program import Body, Editor, tidied
 from metatf.graph.program.branches import bypasses, taken_output
 from metatf.graph.program.calls import CALLERS, arguments_of, functions_of
 from metatf.graph.program.inlining import inlined_call, taken_branch
 from metatf.graph.program.library import FunctionLibrary
 from metatf.graph.program.replacing import Plan
 from metatf.meta.facts import fill_of, value_of
-from metatf.meta.terms import loops
-from metatf.meta.terms.core import Op, Tensor
-from metatf.meta.terms.dtypes import constant
-from metatf.meta.terms.keys import is_same
-from metatf.meta.terms.traversal import behind_identities
+from metatf.meta.terms import Op, Tensor, behind_identities, constant, is_same, loops
 from metatf.ops import traits
 
 

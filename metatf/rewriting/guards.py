@@ -12,9 +12,9 @@ from unification import Var
 
 from metatf.errors import TermError
 from metatf.meta import facts
-from metatf.meta.convert.building import describe
+from metatf.meta.convert import describe
 from metatf.meta.facts import covers, sizes_of
-from metatf.meta.terms.core import Tensor, op_of
+from metatf.meta.terms import Tensor, op_of
 from metatf.rewriting.matching import Match
 
 __all__ = [

@@ -19,12 +19,8 @@ from metatf.meta.facts import dims_of
 from metatf.meta.logic.folded_sizes import FOLDED, are_one_constant
 from metatf.meta.logic.substitution import Substitution
 from metatf.meta.logic.unifier import is_literal_value
-from metatf.meta.terms.attrs import Attrs
-from metatf.meta.terms.core import Tensor, Value, make_tensor, op_of
+from metatf.meta.terms import Attrs, Tensor, Value, Var, behind_identities, is_same, make_tensor, op_of
 from metatf.meta.terms.dtypes import cast_number, constant_value
-from metatf.meta.terms.keys import is_same
-from metatf.meta.terms.traversal import behind_identities
-from metatf.meta.terms.types import Var
 from metatf.rewriting.attr_checks import AttrCheck, Test
 from metatf.rewriting.forms import Approx, Recognized
 from metatf.rewriting.machine import BoundConstant, Code, Machine, Outcome, Registers, bound_term

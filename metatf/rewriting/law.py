@@ -8,11 +8,9 @@ from kanren.constraints import ConstrainedState
 from unification import reify, unify
 
 from metatf.errors import TermError
-from metatf.graph.program.body import Body
+from metatf.graph.program import Body
 from metatf.meta.logic.substitution import Substitution, variables_in
-from metatf.meta.terms.core import Tensor
-from metatf.meta.terms.types import Bindings, TensorLike, Term
-from metatf.meta.terms.variables import var
+from metatf.meta.terms import Bindings, Tensor, TensorLike, Term, var
 from metatf.rewriting.compiler import as_pattern
 from metatf.rewriting.guards import Condition
 from metatf.rewriting.rules import Rule

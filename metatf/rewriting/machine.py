@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from metatf import limits
 from metatf.errors import RewriteError
-from metatf.meta.terms.core import Op, Tensor, Value, make_tensor
+from metatf.meta.terms import Op, Tensor, Value, make_tensor
 from metatf.ops import values
 from metatf.rewriting.subject import Subject
 

@@ -12,8 +12,7 @@ import tensorflow as tf
 from metatf import _tf
 from metatf.errors import TermError
 from metatf.graph.program.body import distinct
-from metatf.graph.targets.kinds import bodies_of
-from metatf.graph.targets.types import Target
+from metatf.graph.targets import Target, bodies_of
 from metatf.meta.logic.folded_sizes import FOLDED, depends_only_on_shapes
 from metatf.meta.terms.collector import rare_collections
 from metatf.meta.terms.core import Op, Tensor, Value, op_of

@@ -10,9 +10,7 @@ import functools
 from collections.abc import Mapping, Sequence
 
 from metatf.graph.program.callees import Callees
-from metatf.meta.terms.core import Op, Tensor
-from metatf.meta.terms.keys import identity_of
-from metatf.meta.terms.traversal import postorder, reachable
+from metatf.meta.terms import Op, Tensor, identity_of, postorder, reachable
 from metatf.ops import traits
 from metatf.ops.families import Family
 

@@ -12,9 +12,7 @@ from typing import Any
 from metatf import limits
 from metatf.errors import RewriteError, TermError, warn
 from metatf.graph.program.callees import Callees
-from metatf.meta.terms import loops
-from metatf.meta.terms.core import Op, Value
-from metatf.meta.terms.keys import identity_of
+from metatf.meta.terms import Op, Value, identity_of, loops
 from metatf.rewriting.law import Law, Rules, flattened
 from metatf.rewriting.matching import place
 from metatf.rewriting.rules import Rule

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 from metatf.errors import RewriteError, TermError
-from metatf.meta.terms.core import Value, op_of
+from metatf.meta.terms import Value, op_of
 from metatf.rewriting import appliers, forms, searchers
 from metatf.rewriting.appliers import Replacement, ReplacementFunction
 from metatf.rewriting.compiler import Written

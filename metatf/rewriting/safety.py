@@ -11,12 +11,9 @@ from collections.abc import Callable, Container, Iterable, Sequence
 
 from metatf.graph.program.callees import Callees
 from metatf.graph.program.old_gradients import IS_A_GRADIENT, OldGradients
-from metatf.meta.convert.building import describe
-from metatf.meta.terms import loops
+from metatf.meta.convert import describe
+from metatf.meta.terms import Op, Tensor, Value, loops, postorder, reachable, value_key
 from metatf.meta.terms.attrs import CUSTOM_GRADIENT
-from metatf.meta.terms.core import Op, Tensor, Value
-from metatf.meta.terms.keys import value_key
-from metatf.meta.terms.traversal import postorder, reachable
 from metatf.ops import traits
 from metatf.rewriting.memory import Memory
 from metatf.rewriting.subject import Subject

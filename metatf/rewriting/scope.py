@@ -10,11 +10,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from metatf.graph.program.body import Body, Editor, tidied
+from metatf.graph.program import Body, Editor, tidied
 from metatf.graph.program.callees import Callees
 from metatf.graph.program.old_gradients import OldGradients
-from metatf.meta.terms.core import Op, Tensor, make_tensor
-from metatf.meta.terms.keys import identity_of, value_key
+from metatf.meta.terms import Op, Tensor, identity_of, make_tensor, value_key
 from metatf.meta.terms.traversal import pair_of
 from metatf.ops.families import Elementwise
 from metatf.rewriting.functions import Functions
@@ -38,7 +37,7 @@ class Scope:
     """The tensors that something outside the body may overwrite."""
     obstacle: str | None = None
     """Why no formula in the body may change, if a caller's gradient rests on them."""
-    functions: Functions = Functions()
+    functions: Functions = dataclasses.field(default_factory=Functions)
 
     def __post_init__(self) -> None:
         self.origins: dict[int, Op] = {}

@@ -13,12 +13,10 @@ from unification import reify
 
 from metatf import _tf
 from metatf.errors import TermError
-from metatf.graph.program.body import Body
+from metatf.graph.program import Body
 from metatf.graph.program.replacing import Plan
 from metatf.meta.logic.stand_ins import unknown_variables, without_defaults
-from metatf.meta.terms.core import Value
-from metatf.meta.terms.types import Bindings, Term
-from metatf.meta.terms.variables import is_var, var
+from metatf.meta.terms import Bindings, Term, Value, is_var, var
 from metatf.ops.families import Family, OpTypes
 from metatf.ops.library import suggestion
 from metatf.rewriting import forms

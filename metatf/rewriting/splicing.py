@@ -7,15 +7,11 @@ from collections.abc import Callable, Container, Sequence
 
 from metatf.graph.program.body import distinct, identity
 from metatf.graph.program.calls import scope_beside
+from metatf.meta.convert import Names
 from metatf.meta.convert.building import describe, is_external
-from metatf.meta.convert.writing import Names
-from metatf.meta.terms import loops
+from metatf.meta.terms import identity_of, is_same, loops, postorder, remember, with_dtype
 from metatf.meta.terms.attrs import COLOCATION, CUSTOM_GRADIENT, Attrs
 from metatf.meta.terms.core import Op, Tensor, Value, make_op, make_tensor, op_of, original_of
-from metatf.meta.terms.dtypes import with_dtype
-from metatf.meta.terms.keys import identity_of, is_same
-from metatf.meta.terms.symbol import remember
-from metatf.meta.terms.traversal import postorder
 from metatf.ops import traits, values
 from metatf.rewriting import safety
 from metatf.rewriting.compatibility import changes_nothing, check_compatible

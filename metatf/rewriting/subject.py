@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from metatf.graph.program.body import Body
-from metatf.meta.terms.core import Op, Tensor
+from metatf.graph.program import Body
+from metatf.meta.terms import Op, Tensor
 
 
 class Use(NamedTuple):

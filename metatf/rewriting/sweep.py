@@ -9,9 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from metatf.errors import RewriteError
 from metatf.graph.program.body import Body, may_be_a_shape
 from metatf.graph.program.feeds import is_fed
-from metatf.meta.terms.core import Op, Tensor, Value, make_tensor, op_of
-from metatf.meta.terms.keys import Identity, identity_of
-from metatf.meta.terms.traversal import postorder
+from metatf.meta.terms import Identity, Op, Tensor, Value, identity_of, make_tensor, op_of, postorder
 from metatf.rewriting.machine import TooManyWays
 from metatf.rewriting.matching import Match
 from metatf.rewriting.rule_set import RuleSet, StepCounter

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from metatf._tables import Table, Tabular
-from metatf.meta.terms.core import Value
+from metatf.meta.terms import Value
 from metatf.rewriting.rules import Rule
 
 _REFUSALS_SHOWN = 10

@@ -11,14 +11,11 @@ from collections.abc import Iterator
 import tensorflow as tf
 
 from metatf.errors import warn
-from metatf.graph.program.body import Body, Editor
+from metatf.graph.program import Body, Editor
 from metatf.graph.program.callees import Callees
-from metatf.meta.convert.building import describe
-from metatf.meta.terms import loops
-from metatf.meta.terms.core import Op, op_of
-from metatf.meta.terms.rebuilding import with_inputs
+from metatf.meta.convert import describe
+from metatf.meta.terms import Op, loops, op_of, postorder, reachable, with_inputs
 from metatf.meta.terms.symbol import TFlowMetaOpDef
-from metatf.meta.terms.traversal import postorder, reachable
 from metatf.ops import traits
 from metatf.rewriting.safety import Protected
 from metatf.rewriting.scope import Scope

@@ -7,7 +7,7 @@ from functools import partial
 
 import tensorflow as tf
 
-from metatf.meta.terms.core import Op, Tensor, op_of
+from metatf.meta.terms import Op, Tensor, op_of
 from metatf.rewriting.forms import Chain
 from metatf.rewriting.machine import Code, Machine, Outcome, Registers
 

@@ -5,9 +5,8 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 
-from metatf.graph.program.body import Body
-from metatf.meta.terms.core import Op, Value, op_of
-from metatf.meta.terms.keys import identity_of
+from metatf.graph.program import Body
+from metatf.meta.terms import Op, Value, identity_of, op_of
 from metatf.rewriting.subject import Use
 
 

@@ -7,12 +7,9 @@ import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from metatf.meta.convert.function_defs import called_function
+from metatf.meta.convert import called_function
 from metatf.meta.facts import Dims, facts_of
-from metatf.meta.terms import reachable
-from metatf.meta.terms.attrs import Attrs
-from metatf.meta.terms.core import Op, Tensor
-from metatf.meta.terms.keys import identity_of
+from metatf.meta.terms import Attrs, Op, Tensor, identity_of, reachable
 from metatf.ops import traits
 
 _PASSING = frozenset(["Identity", "IdentityN", "StopGradient", "Snapshot", "EnsureShape"])

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike
 
-from metatf.meta.terms.dtypes import constant_value
+from metatf.meta.terms import constant_value
 from metatf.ops import traits
 from metatf.ops.families import Elementwise, Family, Reshape, Transpose, decode
 from metatf.patterns.recognition.nodes import REACH, ValueNode, nearby

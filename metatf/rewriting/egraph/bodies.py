@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from metatf.graph.program.body import Body, Editor, tidied
+from metatf.graph.program import Body, Editor, tidied
 from metatf.graph.program.calls import scope_beside
 from metatf.graph.program.replacing import with_plans_applied
 from metatf.meta.terms import loops

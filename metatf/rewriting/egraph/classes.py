@@ -10,7 +10,7 @@ import dataclasses
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from metatf.graph.program.body import Body
+from metatf.graph.program import Body
 from metatf.meta.facts import Facts, facts_of, facts_of_outputs, merge, stand_in
 from metatf.meta.terms.core import Op, Tensor, make_tensor
 from metatf.meta.terms.keys import Identity, identity_of, is_same

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 from metatf.meta.facts import flops_of
-from metatf.meta.terms.core import Tensor
+from metatf.meta.terms import Tensor
 from metatf.rewriting.egraph.bodies import Writer
 from metatf.rewriting.egraph.classes import Classes
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from metatf.meta.terms.core import Tensor
+from metatf.meta.terms import Tensor
 from metatf.rewriting.egraph.classes import Classes, Link, over_operands
 from metatf.rewriting.rules import Rule
 
