@@ -255,7 +255,7 @@ class Searcher:
 
 def compiled(written: Written | tuple[Written, ...]) -> Searcher:
     """The searcher for a pattern. A form keeps its own, since a large `any_of` is slow to compile."""
-    kept = vars(written) if is_form(written) else {}
+    kept: Any = vars(written) if is_form(written) else {}
     if "compiled" not in kept:
         kept["compiled"] = Searcher(written)
     return kept["compiled"]
