@@ -10,7 +10,16 @@ import tensorflow as tf
 
 from metatf._tf import eager_mode
 from metatf.errors import printable
-from metatf.graph.program import Body, Editor, Place, Program, Signature, any_call, bypasses, map_ops, tidied
+from metatf.graph.program import (
+    Body,
+    Editor,
+    Place,
+    Program,
+    Signature,
+    map_ops,
+    reason_not_to_inline,
+    tidied,
+)
 from metatf.graph.surgery.inlining import inlined
 from metatf.graph.targets import Target, bodies_of, edit, map_bodies, programs_of
 from metatf.meta.convert import called_function
@@ -66,11 +75,11 @@ __all__ = [
     "Body", "Contraction", "Convolution", "DiagonalMatrix", "DiagonalPart", "Editor", "Elementwise",
     "Family", "Functions", "Gather", "Indexing", "Op", "Place", "Program", "Reduction", "Repeat", "Reshape",
     "Signature", "Size", "Slice", "Symbolic", "Target", "Tensor", "TensorTerm", "Term",
-    "TransposedConvolution", "Value", "any_call", "behind_identities", "bodies_of", "bypasses",
-    "called_function", "constant_value", "covers", "dims_of", "eager_mode", "eagerly", "edit",
-    "elements_of", "family_of", "fill_of", "identity_of", "inlined", "is_pure_value", "is_same",
-    "map_bodies", "map_ops", "op_of", "postorder", "printable", "programs_of", "rebuilt", "retyped",
-    "same_shape", "sizes_of", "tidied", "value_key", "value_of", "with_inputs", "with_node",
+    "TransposedConvolution", "Value", "behind_identities", "bodies_of", "called_function", "constant_value",
+    "covers", "dims_of", "eager_mode", "eagerly", "edit", "elements_of", "family_of", "fill_of",
+    "identity_of", "inlined", "is_pure_value", "is_same", "map_bodies", "map_ops", "op_of", "postorder",
+    "printable", "programs_of", "reason_not_to_inline", "rebuilt", "retyped", "same_shape", "sizes_of",
+    "tidied", "value_key", "value_of", "with_inputs", "with_node",
 ]  # fmt: skip
 
 

@@ -2,25 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 import tensorflow as tf
 
-from metatf.extend import (
-    Body,
-    Functions,
-    Op,
-    Tensor,
-    bypasses,
-    covers,
-    fill_of,
-    same_shape,
-    with_inputs,
-    with_node,
-)
+from metatf.extend import Body, Functions, Op, Tensor, covers, fill_of, same_shape, with_inputs, with_node
 from metatf.meta import mt, var
 from metatf.patterns import any_of
-from metatf.rewriting import Match, Rule, rule
+from metatf.rewriting import Match, rule
+from metatf.rules.definitions import Plans, planning
 
 condition, a, b = var("condition"), var("a"), var("b")
 
@@ -39,34 +27,24 @@ def branch_example(x: tf.Tensor) -> tf.Tensor:
     )
 
 
-constant_branch = Rule.from_plan(
-    lambda body, functions: functions.opened_branches(body),
-    name="constant_branch",
-    same_gradient=True,
-    examples=[(branch_example, tf.TensorSpec([3]))],
-)
-"""`cond(True, f, g)`, `switch_case(0, [f, g])` → `f()`. The other branch goes, as dropout does once
-`training` is a constant."""
-
-
-def specialize_calls(body: Body, functions: Functions) -> Iterator[list[tuple[Op, Op]]]:
-    for op in body.callers:
-        if (specialized := functions.specialized(op)) is not None:
-            yield [(op, specialized)]
+@planning((branch_example, tf.TensorSpec([3])))
+def constant_branch(body: Body, functions: Functions) -> Plans:
+    """`cond(True, f, g)`, `switch_case(0, [f, g])` → `f()`. The other branch goes, as dropout does once
+    `training` is a constant."""
+    return functions.opened_branches(body)
 
 
 def call_example(x: tf.Tensor) -> tf.Tensor:
     return tf.function(lambda flag: tf.cond(flag, lambda: tf.sin(x), lambda: tf.cos(x)))(tf.constant(True))
 
 
-constant_argument = Rule.from_plan(
-    specialize_calls,
-    name="constant_argument",
-    same_gradient=True,
-    examples=[(call_example, tf.TensorSpec([3]))],
-)
-"""`f(x, True)` → a copy of `f` with `True` in it, if that decides a conditional there. A flag such as
-`training` is passed down through calls, branches and loops."""
+@planning((call_example, tf.TensorSpec([3])))
+def constant_argument(body: Body, functions: Functions) -> Plans:
+    """`f(x, True)` → a copy of `f` with `True` in it, if that decides a conditional there. A flag such as
+    `training` is passed down through calls, branches and loops."""
+    for op in body.callers:
+        if (specialized := functions.specialized(op)) is not None:
+            yield [(op, specialized)]
 
 
 # Version 1: a conditional is a `Switch` for each input, and a `Merge` for each result.
@@ -77,13 +55,10 @@ def switch_example(x: tf.Tensor) -> tf.Tensor:
     return tf.raw_ops.Merge(inputs=[tf.cos(unless), tf.sin(then)])[0]
 
 
-constant_switch = Rule.from_plan(
-    lambda body, functions: bypasses(body)[0],
-    name="constant_switch",
-    same_gradient=True,
-    examples=[(switch_example, tf.TensorSpec([3]))],
-)
-"""`Merge(f(Switch(x, True)[1]), g(Switch(x, True)[0]))` → `f(x)`. It is how version 1 writes a `cond`."""
+@planning((switch_example, tf.TensorSpec([3])))
+def constant_switch(body: Body, functions: Functions) -> Plans:
+    """`Merge(f(Switch(x, True)[1]), g(Switch(x, True)[0]))` → `f(x)`. It is how version 1 writes a `cond`."""
+    return functions.bypassed_switches(body)
 
 
 @rule(
@@ -102,7 +77,15 @@ def constant_select(m: Match) -> Tensor | None:
     return chosen if keeps_shape or (covers(chosen, other) and covers(chosen, m[condition])) else None
 
 
-def drop_idle_waits(body: Body, functions: Functions) -> Iterator[list[tuple[Op, Op]]]:
+def wait_example(x: tf.Tensor) -> tf.Tensor:
+    with tf.control_dependencies([tf.constant(1.0)]):
+        return tf.sin(x)
+
+
+@planning((wait_example, tf.TensorSpec([3])))
+def idle_wait(body: Body, functions: Functions) -> Plans:
+    """A control input on a constant, an input, a table or the op's own operand → none. Freezing and inlining
+    leave many, which hide constants from other rules and keep weights in the file."""
     if not any(op.control_inputs for op in body.ops):
         return
     idle: set[int] = set()
@@ -124,15 +107,3 @@ def with_waits(op: Op, waits: tuple[Op, ...]) -> Op:
     if waits or not node.attr.has(_MARK):
         return new
     return with_node(new, node.replace(attr=node.attr.updated({_MARK: None})))
-
-
-def wait_example(x: tf.Tensor) -> tf.Tensor:
-    with tf.control_dependencies([tf.constant(1.0)]):
-        return tf.sin(x)
-
-
-idle_wait = Rule.from_plan(
-    drop_idle_waits, name="idle_wait", same_gradient=True, examples=[(wait_example, tf.TensorSpec([3]))]
-)
-"""A control input on a constant, an input, a table or the op's own operand → none. Freezing and inlining
-leave many, which hide constants from other rules and keep weights in the file."""

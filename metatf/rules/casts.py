@@ -8,7 +8,7 @@ from metatf.guards import FLOATS, INTEGERS, guard
 from metatf.meta import mt, var
 from metatf.rewriting import Match
 from metatf.rules.definitions import equation
-from metatf.rules.rounding import SIGNIFICANT_BITS
+from metatf.rules.rounding import significant_bits
 
 x, middle, last = var("x"), var("middle"), var("last")
 
@@ -20,7 +20,7 @@ def holds(wide: tf.DType, narrow: tf.DType) -> bool:
     if narrow in INTEGERS and wide in INTEGERS:
         return bool(wide.min <= narrow.min and narrow.max <= wide.max)
     if narrow in INTEGERS and wide in FLOATS:
-        return bool(narrow.max <= 2 ** SIGNIFICANT_BITS[wide.name])
+        return bool(narrow.max <= 2 ** significant_bits(wide.as_numpy_dtype))
     return narrow in FLOATS and wide in FLOATS and narrow.size < wide.size
 
 

@@ -3,18 +3,32 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from types import ModuleType
 
 import tensorflow as tf
 
-from metatf.extend import Contraction, Op, Tensor, TensorTerm, retyped
+from metatf.extend import Body, Contraction, Functions, Op, Tensor, TensorTerm, Value, retyped
 from metatf.meta import mt, var
 from metatf.patterns import any_of
 from metatf.rewriting import Law, Rule
 
+Plans = Iterable[Sequence[tuple[Value, Value]]]
+"""Sets of replacements, each of which is made as a whole."""
+
 equation = functools.partial(Rule, same_gradient=True)
 """A rule whose two sides have the same derivative, so that a gradient that was traced before stays right."""
+
+
+def planning(*examples: Sequence[object]) -> Callable[[Callable[[Body, Functions], Plans]], Rule]:
+    """As `@rule`, for a function that plans over a whole body and keeps its derivatives."""
+
+    def decorate(plan: Callable[[Body, Functions], Plans]) -> Rule:
+        made = Rule.from_plan(plan, plan.__name__, same_gradient=True, examples=examples)
+        made.__doc__ = plan.__doc__
+        return made
+
+    return decorate
 
 
 def matrix_product(a: TensorTerm, b: TensorTerm, *flags: TensorTerm) -> TensorTerm:

@@ -20,11 +20,11 @@ from metatf.extend import (
     Slice,
     Tensor,
     Value,
-    any_call,
     called_function,
     eagerly,
     family_of,
     op_of,
+    reason_not_to_inline,
     rebuilt,
     value_of,
 )
@@ -32,7 +32,7 @@ from metatf.guards import has_dtype, is_float, is_real
 from metatf.meta import mt, var
 from metatf.patterns import any_of, gelu
 from metatf.relations import matcho
-from metatf.rewriting import Match, rule
+from metatf.rewriting import Decline, Match, rule
 from metatf.rules.conditions import MOST_AXES, WIDE_FLOATS, has_few_axes, keeps_shape, passes_gradient
 from metatf.rules.definitions import equation, in_dtype, widened
 from metatf.rules.padding import with_fixed_sizes
@@ -350,8 +350,10 @@ def shape_n(m: Match) -> Tensor:
 def compiled_call(m: Match) -> Value | None:
     """A call with `jit_compile=True` → its ops. ONNX lacks it, and Keras puts grouped convolutions in one."""
     call = op_of(m.root)
-    if not call.node_def.attr.get("_XlaMustCompile") or not call.has_one_output or not any_call(call):
+    if not call.node_def.attr.get("_XlaMustCompile") or not call.has_one_output:
         return None
+    if reason := reason_not_to_inline(call):
+        raise Decline(reason)
     function = called_function(call.node_def, call.node_def.attr["f"].name)
     if function is None:
         return None

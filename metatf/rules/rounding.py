@@ -2,29 +2,12 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
+import ml_dtypes
 import numpy as np
 
+_NEGLIGIBLE = {"float16": 2.0**-23, "bfloat16": 2.0**-100, "float32": 2.0**-100, "float64": 2.0**-960}
+"""An error in a weight that counts as its rounding. A trained network's dead weights are smaller."""
 
-class Magnitudes(NamedTuple):
-    """The magnitudes that matter in one dtype."""
-
-    smallest: float
-    """Below this a number has fewer digits, or none: the CPU's kernels flush it to 0, except in float16."""
-    negligible: float
-    """An error in a weight that counts as its rounding. A trained network's dead weights are smaller."""
-    largest_offset: float
-    """Less than this can be added to any finite number, and the sum is finite."""
-
-
-_MAGNITUDES = {
-    "float16": Magnitudes(2.0**-14, 2.0**-23, 2.0**4),
-    "bfloat16": Magnitudes(2.0**-126, 2.0**-100, 2.0**119),
-    "float32": Magnitudes(2.0**-126, 2.0**-100, 2.0**103),
-    "float64": Magnitudes(2.0**-1022, 2.0**-960, 2.0**970),
-}
-SIGNIFICANT_BITS = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
 _COARSEST_ROUNDING = 2.0**-7
 """The relative rounding error of bfloat16. A larger relative error can only come from underflow."""
 
@@ -44,23 +27,28 @@ def rescaled(weights: np.ndarray, scale: np.ndarray) -> np.ndarray | None:
     """
     working = np.float64 if weights.dtype == np.float64 else np.float32
     result = np.asarray(weights * scale.astype(working), weights.dtype)
-    magnitudes, limits = np.abs(result), _MAGNITUDES[weights.dtype.name]
+    # A smaller number has fewer digits, or none: the CPU's kernels flush it to 0, except in float16.
+    magnitudes, smallest = np.abs(result), float(ml_dtypes.finfo(weights.dtype).tiny)
     if not np.isfinite(magnitudes.max(initial=0)):
         return None
-    if magnitudes.min(initial=np.inf) < limits.smallest:
-        at_risk = (magnitudes < limits.smallest) & (scale != 0)
+    if magnitudes.min(initial=np.inf) < smallest:
+        at_risk = (magnitudes < smallest) & (scale != 0)
         before = weights[at_risk].astype(np.float64)
         after = result[at_risk] if weights.dtype == np.float16 else 0
         errors = np.abs(after / np.broadcast_to(scale, weights.shape)[at_risk] - before)
-        if (errors > np.abs(before) * _COARSEST_ROUNDING + limits.negligible).any():
+        if (errors > np.abs(before) * _COARSEST_ROUNDING + _NEGLIGIBLE[weights.dtype.name]).any():
             return None
     result.flags.writeable = False  # so that a constant can hold it without a copy
     return result
 
 
+def significant_bits(dtype: np.dtype) -> int:
+    return int(ml_dtypes.finfo(dtype).nmant) + 1
+
+
 def tolerable_ratio(dtype: np.dtype) -> float:
     """How much larger than a result a value may be, for its rounding to cost only a third of the digits."""
-    return float(2 ** (SIGNIFICANT_BITS[dtype.name] / 3))
+    return float(2 ** (significant_bits(dtype) / 3))
 
 
 def tolerable_offset(dtype: np.dtype) -> float:
@@ -85,5 +73,5 @@ def short_columns(matrix: np.ndarray) -> np.ndarray:
 
 def as_offset(values: np.ndarray, dtype: np.dtype) -> np.ndarray | None:
     """`values` in a dtype; `None` if adding them could overflow where the sum that they came from did not."""
-    fits = (np.abs(values) < _MAGNITUDES[dtype.name].largest_offset).all()
-    return values.astype(dtype) if fits else None
+    half_of_last_step = 2.0 ** (ml_dtypes.finfo(dtype).maxexp - significant_bits(dtype) - 1)
+    return values.astype(dtype) if (np.abs(values) < half_of_last_step).all() else None

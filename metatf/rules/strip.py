@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from metatf.extend import Body, Functions, Op, behind_identities, called_function, is_same, op_of, value_of
@@ -11,6 +9,7 @@ from metatf.meta import mt, var
 from metatf.patterns import dropout
 from metatf.rewriting import Match, Rule, rule
 from metatf.rules.conditions import keeps_shape, passes_gradient
+from metatf.rules.definitions import Plans, planning
 
 x = var("x")
 
@@ -85,7 +84,10 @@ def is_generator_step(op: Op) -> bool:
     return is_own_value and step is not None and step.tolist() == [0, 1]
 
 
-def drop_unused_steps(body: Body, functions: Functions) -> Iterator[list[tuple[Op, Op]]]:
+@planning()
+def idle_generator(body: Body, functions: Functions) -> Plans:
+    """A step of a random generator whose draws are all gone → nothing. Keras 3 gives each dropout one, and a
+    model that writes to it cannot be frozen."""
     steps = {id(op): op for op in body.ops if is_generator_step(op)}
     if not steps:
         return
@@ -100,8 +102,3 @@ def drop_unused_steps(body: Body, functions: Functions) -> Iterator[list[tuple[O
             idle = mt(np.zeros(3, np.int64)).op if step.outputs else mt.NoOp()
             node = idle.node_def.replace(name=step.name)
             yield [(step, Op(idle.op_def, node, (), control_inputs=step.control_inputs))]
-
-
-idle_generator = Rule.from_plan(drop_unused_steps, name="idle_generator", same_gradient=True)
-"""A step of a random generator whose draws are all gone → nothing. Keras 3 gives each dropout one, and a
-model that writes to it cannot be frozen."""
