@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
-from metatf._tf import eager_mode
+from metatf import _tf
 from metatf.errors import printable
 from metatf.graph.program import (
     Body,
@@ -20,7 +20,6 @@ from metatf.graph.program import (
     reason_not_to_inline,
     tidied,
 )
-from metatf.graph.surgery.inlining import inlined
 from metatf.graph.targets import Target, bodies_of, edit, map_bodies, programs_of
 from metatf.meta.convert import called_function
 from metatf.meta.facts import (
@@ -76,15 +75,15 @@ __all__ = [
     "Family", "Functions", "Gather", "Indexing", "Op", "Place", "Program", "Reduction", "Repeat", "Reshape",
     "Signature", "Size", "Slice", "Symbolic", "Target", "Tensor", "TensorTerm", "Term",
     "TransposedConvolution", "Value", "behind_identities", "bodies_of", "called_function", "constant_value",
-    "covers", "dims_of", "eager_mode", "eagerly", "edit", "elements_of", "family_of", "fill_of",
-    "identity_of", "inlined", "is_pure_value", "is_same", "map_bodies", "map_ops", "op_of", "postorder",
-    "printable", "programs_of", "reason_not_to_inline", "rebuilt", "retyped", "same_shape", "sizes_of",
-    "tidied", "value_key", "value_of", "with_inputs", "with_node",
+    "covers", "dims_of", "eagerly", "edit", "elements_of", "family_of", "fill_of", "identity_of",
+    "is_pure_value", "is_same", "map_bodies", "map_ops", "op_of", "postorder", "printable", "programs_of",
+    "reason_not_to_inline", "rebuilt", "retyped", "same_shape", "sizes_of", "tidied", "value_key",
+    "value_of", "with_inputs", "with_node",
 ]  # fmt: skip
 
 
 @contextlib.contextmanager
 def eagerly() -> Iterator[None]:
     """Run TensorFlow's ops at once, even while a function is traced or a version 1 graph is built."""
-    with tf.init_scope(), eager_mode():
+    with tf.init_scope(), _tf.eager_mode():
         yield

@@ -91,13 +91,13 @@ def idle_wait(body: Body, functions: Functions) -> Plans:
     idle: set[int] = set()
     passed_in = body.passed_in()
     for op in body.ops:
-        traits = op.op_def.schema.traits
-        is_instant = op.type in _INSTANT or traits.is_table
+        schema = op.op_def.schema
+        is_instant = op.type in _INSTANT or schema.is_table
         if is_instant and id(op) not in passed_in and all(id(dep) in idle for dep in op.deps):
             idle.add(id(op))
         operands = {id(tensor.op) for tensor in op.flat if tensor.op.op_def.schema.pure}
         waits = tuple(each for each in op.control_inputs if id(each) not in idle and id(each) not in operands)
-        if len(waits) < len(op.control_inputs) and not traits.is_flow:
+        if len(waits) < len(op.control_inputs) and not schema.is_flow:
             yield [(op, with_waits(op, waits))]
 
 

@@ -109,4 +109,4 @@ def key_of(tensor: Tensor, depth: int = 3) -> Hashable:
     if not depth or (op.type not in _ARITHMETIC and op.type not in ("Exp", "Sigmoid")):
         return identity_of(tensor)
     operands = [key_of(operand, depth - 1) for operand in op.flat]
-    return op.type, frozenset(operands) if op.op_def.schema.traits.commutative else tuple(operands)
+    return op.type, frozenset(operands) if op.op_def.schema.commutative else tuple(operands)

@@ -94,7 +94,7 @@ def is_a_fed_rate(tensor: Tensor) -> bool:
     op = behind_identities(tensor).op
     if op.type == "Sub" and fill_of(op.flat[0]) == 1:
         op = behind_identities(op.flat[1]).op
-    return tensor.shape.rank is None and op.op_def.schema.traits.is_input
+    return tensor.shape.rank is None and op.op_def.schema.is_input
 
 
 @guard

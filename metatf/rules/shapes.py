@@ -32,7 +32,7 @@ def origin_of(m: Match, symbol: str, start: Tensor) -> Origin | None:
         sizes = sizes_of(tensor) or ()
         if wanted in sizes:
             found = tensor, sizes.index(wanted)
-        if tensor.op.op_def.schema.traits.is_flow:
+        if tensor.op.op_def.schema.is_flow:
             break  # what lies before may be in another frame of a version 1 loop
         # A reshape's last operand, its shape, is the shorter way back.
         tensor = next((operand for operand in reversed(tensor.op.flat) if has_symbol(operand, symbol)), None)

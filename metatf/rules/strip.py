@@ -93,7 +93,7 @@ def idle_generator(body: Body, functions: Functions) -> Plans:
         return
     # Find the ops whose values are read. A control input alone does not count.
     needed = {id(op_of(value)) for value in body.results}
-    needed |= {id(op_of(value)) for value in body.kept if not op_of(value).op_def.schema.traits.only_reads}
+    needed |= {id(op_of(value)) for value in body.kept if not op_of(value).op_def.schema.only_reads}
     for op in reversed(body.ops):
         if id(op) in needed or (op.op_def.schema.has_effect and id(op) not in steps):
             needed.update(id(tensor.op) for tensor in op.flat)

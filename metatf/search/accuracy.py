@@ -17,9 +17,9 @@ from collections.abc import Iterable, Mapping
 from metatf.meta.terms import Identity, Tensor, identity_of
 from metatf.rewriting import Rule
 from metatf.rewriting.egraph import Classes
+from metatf.rules.definitions import laws_in
+from metatf.rules.laws import factoring, regrouping
 from metatf.rules.laws.distances import distances
-from metatf.rules.laws.factoring import collect, common_operand, distribute
-from metatf.rules.laws.regrouping import einsum, regroup
 from metatf.rules.lists import DIRECTIONS
 from metatf.search.arithmetic import Quantity, quantity_of
 from metatf.search.error_bounds import AtLeast, AtMost, Unbounded, error_source, excess
@@ -30,9 +30,7 @@ Pins = list[tuple[Tensor, Tensor]]
 
 _JUDGED = DIRECTIONS.difference(distances.rules)
 """The rules whose forms are checked. A user's laws apply as stated, and `distances` is accurate by design."""
-_REGROUPING = frozenset(
-    rule for law in (regroup, einsum, distribute, common_operand, collect) for rule in law.rules
-)
+_REGROUPING = frozenset(rule for law in laws_in(regrouping, factoring) for rule in law.rules)
 """The laws that can move a scale from one side of a product to the other."""
 _MOST_QUANTITIES = 96
 """How many quantities of a form are read. Those further down count as inputs."""

@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterator, Sequence
 import tensorflow as tf
 
 from metatf.extend import Convolution, Tensor, TensorTerm, is_same
-from metatf.guards import Guard, guard, is_unshared
+from metatf.guards import is_unshared
 from metatf.meta import mt, var
 from metatf.patterns import any_of
-from metatf.rewriting import Decline, Law, Match, rule
+from metatf.rewriting import Decline, Law, Match
 from metatf.rules.conditions import is_wide_float, may_regroup
-from metatf.rules.definitions import applied
+from metatf.rules.definitions import applied, equation
 from metatf.rules.laws.building import direction, example
 from metatf.rules.laws.notation import Axis, Factor, Product, labels_in
 from metatf.rules.laws.reading import ARITHMETIC, PRODUCTS, deep, opened, opened_at, shallow
@@ -125,44 +125,34 @@ def _factored(m: Match) -> Iterator[Tensor]:
 distribute = Law.from_rules(_distributed, _factored, name="distribute")
 """`a @ (b + c)` = `a @ b + a @ c`, for any product and any sum."""
 
-a, b, factor, divisor, left, right = map(var, ["a", "b", "factor", "divisor", "left", "right"])
-
-_LINEAR_MAPS: dict[TensorTerm, Callable[[TensorTerm], Tensor]] = {
-    factor: lambda term: factor * term,
-    divisor: lambda term: term / divisor,
-    left: lambda term: mt.matmul(left, term),
-    right: lambda term: mt.matmul(term, right),
-}
-"""The ops that distribute over a sum however its terms broadcast, each by its fixed operand."""
+x, a, b = var("x"), var("a"), var("b")
 
 
-def _has_common(operand: TensorTerm) -> Guard:
-    return guard(lambda m: operand in m, f"has_common({operand})")
+def _factoring(f: Callable[[TensorTerm], Tensor], name: str) -> Law:
+    """The law `f(a) ± f(b)` = `f(a ± b)`, for a linear `f`. Unlike `distribute`, it needs no ranks."""
+
+    def summed_first(m: Match) -> Tensor:
+        return f(applied(m.root.op, [m[a], m[b]]))
+
+    pattern = any_of(f(a) + f(b), f(a) - f(b))
+    return Law.from_rules(equation(pattern, summed_first, when=is_wide_float & may_regroup, name=name))
 
 
-@rule(
-    any_of(*(side for f in _LINEAR_MAPS.values() for side in (f(a) + f(b), f(a) - f(b)))),
-    when=is_wide_float & may_regroup,
-    same_gradient=True,
-)
-def _summed_first(m: Match) -> Tensor:
-    (linear_map,) = (f for operand, f in _LINEAR_MAPS.items() if operand in m)
-    return linear_map(applied(m.root.op, [m[a], m[b]]))
+factor_out = _factoring(lambda term: x * term, "factor_out")
+divisor_out = _factoring(lambda term: term / x, "divisor_out")
+left_matrix_out = _factoring(lambda term: mt.matmul(x, term), "left_matrix_out")
+right_matrix_out = _factoring(lambda term: mt.matmul(term, x), "right_matrix_out")
 
-
-common_operand = Law.from_rules(_summed_first, name="common_operand")
-"""`f(a) ± f(b)` = `f(a ± b)`, for a product or a quotient `f`. Unlike `distribute`, it needs no ranks."""
-
-common_factor = common_operand.forwards.where(_has_common(factor), pays=is_unshared)
+common_factor = factor_out.forwards.where(pays=is_unshared)
 """`x*a ± x*b` → `x * (a ± b)`. It saves a product."""
 
-common_divisor = common_operand.forwards.where(_has_common(divisor), pays=is_unshared)
+common_divisor = divisor_out.forwards.where(pays=is_unshared)
 """`a/x ± b/x` → `(a ± b) / x`. It saves a division."""
 
-common_left_matrix = common_operand.forwards.where(_has_common(left), pays=is_unshared)
+common_left_matrix = left_matrix_out.forwards.where(pays=is_unshared)
 """`x@a ± x@b` → `x @ (a ± b)`. It saves a matrix product."""
 
-common_right_matrix = common_operand.forwards.where(_has_common(right), pays=is_unshared)
+common_right_matrix = right_matrix_out.forwards.where(pays=is_unshared)
 """`a@x ± b@x` → `(a ± b) @ x`. It saves a matrix product."""
 
 

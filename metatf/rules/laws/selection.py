@@ -12,7 +12,6 @@ import tensorflow as tf
 
 from metatf.extend import (
     Contraction,
-    Convolution,
     DiagonalPart,
     Elementwise,
     Family,
@@ -57,8 +56,6 @@ _CROSSED = MAPPED | PRODUCTS | Indexing.types
 _TOTAL = Elementwise.where(is_total=True)
 _SINGLE = Slice.types | Gather.types
 """The selections that have one result."""
-_FAIL_ON_EMPTY = Convolution.types | {"MirrorPad"}
-"""The ops that raise on an empty operand, or give a wrong shape for it, as oneDNN's convolutions do."""
 
 
 def with_pick(product: Product, label: int, pick: Pick) -> Product:
@@ -165,7 +162,8 @@ def _axes_to_pick(source: Tensor, axis: int, pick: Pick) -> list[int | None] | N
         pairs = zip(axes or (), operand_axes(source, 0) or itertools.repeat(None), strict=False)
         if any(own is not None and examples != 0 for own, examples in pairs):
             return None
-    return None if source.op.type in _FAIL_ON_EMPTY and may_keep_nothing(pick, sizes(source)[axis]) else axes
+    may_fail = Family.of(source.op.type).fails_on_empty and may_keep_nothing(pick, sizes(source)[axis])
+    return None if may_fail else axes
 
 
 def _pushed(source: Tensor, axis: int, pick: Pick) -> Tensor:
