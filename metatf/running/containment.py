@@ -16,14 +16,7 @@ from metatf.graph.targets import Adapter, adapter_for, map_bodies
 from metatf.meta import mt
 from metatf.meta.convert import Names
 from metatf.meta.facts import dims_of
-from metatf.meta.terms import (
-    Op,
-    Tensor,
-    behind_identities,
-    make_op,
-    op_of,
-    rare_collections,
-)
+from metatf.meta.terms import Op, Tensor, behind_identities, make_op, op_of, rare_collections
 from metatf.ops import traits
 from metatf.ops.families import UNDECIDED
 from metatf.running import bounds, effects, python_calls, resources

@@ -302,3 +302,11 @@ def test_a_difference_that_float64_shows_too_is_no_rounding():
     assert not check_rule(
         rule, values="ordinary", dtypes=[tf.bool], examples=[(largest, tf.TensorSpec([2]))]
     ).ok
+
+
+def test_each_replacement_that_a_rule_yields_is_checked():
+    def forms(m):
+        yield from (m[x] * m[x], mt.square(-m[x]), m[x] + m[x])
+
+    found = check_rule(Rule(mt.square(x), forms), dtypes=[tf.float32]).counter_example
+    assert found.after.op.type == "AddV2"

@@ -16,7 +16,7 @@ from metatf.graph.targets import Target, adapter_for
 from metatf.meta.terms import SHAPE_HINT, Op, Tensor, make_op, postorder, rebuilt
 from metatf.ops.examples import Shape, Unfit
 from metatf.ops.families import Elementwise
-from metatf.rewriting import Rule, Trace, rewrite
+from metatf.rewriting import Match, Rule, Trace, rewrite
 from metatf.running import Argument
 from metatf.verification.rule_check.instances import Instantiation
 
@@ -25,7 +25,7 @@ Example = Target | tuple[Argument, ...]
 
 _DTYPES = (tf.float32, tf.int32, tf.float64, tf.float16, tf.complex64, tf.int64, tf.uint8, tf.bool)
 _DTYPES += (tf.bfloat16, tf.int8, tf.int16)  # type: ignore[assignment]
-_ATTEMPTS = 800
+_ATTEMPTS, _MOST_REPLACEMENTS = 800, 8
 _VECTOR_LENGTH = 4096
 _TAKE_ANY_SHAPE = Elementwise.where(broadcasts=True) | {"Const", "Placeholder", "SelectV2"}
 
@@ -67,8 +67,9 @@ class Cases:
         self._seen: set[Hashable] = set()
 
     def generated(self, count: int) -> list[Case]:
-        """About `count` further instances that the rule changes, the plainest first."""
+        """The cases of about `count` further instances that the rule changes, the plainest first."""
         cases: list[Case] = []
+        enough = self.fired + count
         for attempt in self._attempts:
             maker = self._maker(attempt)
             try:
@@ -80,7 +81,7 @@ class Cases:
             if found and maker.dtype not in self._fired_dtypes:
                 self._fired_dtypes.append(maker.dtype)
             cases += found
-            if len(cases) >= count:
+            if self.fired >= enough:
                 break
         return sorted(cases, key=self._complexity)
 
@@ -114,16 +115,15 @@ class Cases:
             self._has_needed_open_sizes |= has_declined and self.fired > fired
 
     def of_terms(self, outputs: Sequence[Tensor], shapes: Mapping[str, Shape]) -> Iterator[Case]:
-        """The case of some terms, unless they were tried before or the rule leaves them alone."""
+        """The cases of some terms, unless they were tried before."""
         key = tuple((op.type, op.node_def.attr) for op in postorder(outputs)), tuple(shapes.values())
         if key not in self._seen:
             self._seen.add(key)
             before = outputs[0] if len(outputs) == 1 else tuple(outputs)
-            if (after := self._rewritten(before)) is not None:
-                yield Case(before, after, shapes)
+            yield from (Case(before, after, shapes) for after in self._results(before))
 
     def of_example(self, example: Example) -> Iterator[Case]:
-        """A case for each graph of an example that the rule changes."""
+        """The cases of each graph of an example."""
         args: Sequence[Argument] = ()
         if isinstance(example, tuple) and example and callable(example[0]):
             function, *args = example
@@ -134,24 +134,29 @@ class Cases:
             args = () if any(isinstance(arg, tf.TypeSpec) for arg in tf.nest.flatten(args)) else args
         adapter = adapter_for(example)
         for target in [example] if adapter.function is None else adapter.traces():
-            if (after := self._rewritten(target)) is None:
-                self.missed_an_example = True
-            else:
-                yield Case(target, after, args=args, is_example=True)
+            results = self._results(target)
+            self.missed_an_example |= not results
+            yield from (Case(target, after, args=args, is_example=True) for after in results)
 
-    def _rewritten(self, target: Target) -> Target | None:
+    def _results(self, target: Target) -> list[Target]:
+        """What `rewrite` makes of a target, and what a search would with each further replacement."""
         trace = Trace()
         self.tried += 1
         try:
-            after = rewrite(target, [self.rule], trace=trace, once=True)
+            results = [rewrite(target, [self.rule], trace=trace, once=True)]
+            self.refusals += [refusal.reason for refusal in trace.refused[:1]]
+            if not trace.steps:
+                return []
+            self.fired += 1
+            for skipped in range(1, _MOST_REPLACEMENTS if self.rule.looks_past_pattern else 0):
+                after = rewrite(target, [_skipping(self.rule, skipped)], trace=(trace := Trace()), once=True)
+                if not trace.steps:
+                    break
+                results.append(after)
         except RewriteError as error:
             self.raised = self.raised or (target, error.__cause__)
-            return None
-        self.refusals += [refusal.reason for refusal in trace.refused[:1]]
-        if not trace.steps:
-            return None
-        self.fired += 1
-        return after
+            return []
+        return results
 
     def _complexity(self, case: Case) -> tuple[int, ...]:
         """The main dtype goes first, then known shapes, then all-scalar inputs, then few elements."""
@@ -161,6 +166,17 @@ class Cases:
         is_open = any(t.shape.dims is None or None in t.shape.dims for t in leaves)
         scalar_inputs = len(case.shapes) if elements == len(leaves) else 0
         return has_other_dtype or not case.shapes, is_open, -scalar_inputs, elements
+
+
+def _skipping(rule: Rule, count: int) -> Rule:
+    """The rule without the first `count` replacements that it offers for each match."""
+    offered: Counter[Match] = Counter()
+
+    def keep(match: Match, replacement: object) -> bool:
+        offered[match] += 1
+        return offered[match] > count
+
+    return rule.where(keep=keep)
 
 
 def over_vectors(case: Case) -> Case | None:
