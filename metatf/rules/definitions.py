@@ -16,8 +16,11 @@ from metatf.rewriting import Law, Rule
 Plans = Iterable[Sequence[tuple[Value, Value]]]
 """Sets of replacements, each of which is made as a whole."""
 
-equation = functools.partial(Rule, same_gradient=True)
-"""A rule whose two sides have the same derivative, so that a gradient that was traced before stays right."""
+equation = functools.partial(Rule, name="equation", same_gradient=True)
+"""A rule whose two sides have the same derivative, so that a gradient that was traced before stays right.
+
+`rules_in` replaces its name. With none, `Rule` would print the pattern for one, which slows the import.
+"""
 
 
 def planning(*examples: Sequence[object]) -> Callable[[Callable[[Body, Functions], Plans]], Rule]:
