@@ -36,9 +36,8 @@ def dtypeo(t: TensorLike, dtype: tf.DType | str | Var) -> Goal:
 
     def resume(term: Value, state: State) -> Iterator[State]:
         if _has_a_type(term) and term.dtype is not None:
-            yield from if_unified(
-                dtype if is_var(dtype) else tf.as_dtype(dtype), term.dtype.base_dtype, state
-            )
+            wanted = dtype if is_var(dtype) else tf.as_dtype(dtype)
+            yield from if_unified(wanted, term.dtype.base_dtype, state)
 
     return WhenKnown("dtypeo", t, (dtype,), resume)
 

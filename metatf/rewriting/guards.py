@@ -220,9 +220,8 @@ def has_dtype(variable: Var, *dtypes: tf.DType | str) -> Guard:
     def test(named: NamedSizes, tensor: Tensor) -> str | None:
         return None if tensor.dtype in wanted else f"{variable} is {_dtype_name(tensor)}"
 
-    return _on_tensors(
-        f"has_dtype({variable}, {', '.join(dtype.name for dtype in wanted)})", [variable], test
-    )
+    names = ", ".join(dtype.name for dtype in wanted)
+    return _on_tensors(f"has_dtype({variable}, {names})", [variable], test)
 
 
 def has_rank(variable: Var, rank: int) -> Guard:

@@ -11,8 +11,9 @@ from collections.abc import Iterator
 import tensorflow as tf
 
 from metatf.errors import warn
-from metatf.graph.program import Body, Editor
+from metatf.graph.program import Body
 from metatf.graph.program.callees import Callees
+from metatf.graph.program.replacing import with_plans_applied
 from metatf.meta.convert import describe
 from metatf.meta.terms import Op, loops, op_of, postorder, reachable, with_inputs
 from metatf.meta.terms.symbol import TFlowMetaOpDef
@@ -68,19 +69,17 @@ class UncopiedOps:
 
     def restored_in(self, relinked: Body) -> Body:
         """Undo the copies of these ops in `relinked`, which is the body calling rewritten functions."""
-        fixed, editor = {*self.ops, *map(id, self.before_writes)}, Editor()
+        fixed, plan = {*self.ops, *map(id, self.before_writes)}, []
         for op, copy in zip(self._body.ops, relinked.ops, strict=True):
             calls_others = copy.node_def is not op.node_def
-            if id(op) not in fixed:
-                new = editor.rebuild(op)
-                if calls_others:
-                    editor.ops[id(op)] = with_inputs(copy, new.flat, new.control_inputs)
+            if calls_others and id(op) not in fixed:
+                plan.append((op, with_inputs(copy, op.flat, op.control_inputs)))
             elif calls_others and not self._keeps_values:
                 warn(
                     f"{describe(op)} still calls its old function, as a copy of the call would repeat a "
                     "write or a draw. Rewrite the whole tf.Graph instead of its tensors."
                 )
-        return editor.finish(self._body, is_partial=True)
+        return with_plans_applied(self._body, [plan], self._body.ops, fixed)
 
     def with_own_scratch(self) -> Body:
         """The body, with a copy of each `TensorArray` or stack that a copied op would share with the old."""
@@ -90,15 +89,9 @@ class UncopiedOps:
         copied = [op for op in body.ops if op.source is None]
         handles = postorder(t for op in copied for t in op.flat if t.dtype == tf.resource)
         fixed = set(map(id, postorder(self.ops.values())))
-        shared = {id(op) for op in handles if op.type in traits.SCRATCH and op.source is not None} - fixed
-        editor = Editor()
-        for op in body.ops:
-            if id(op) in shared:
-                new = editor.rebuild(op)
-                editor.ops[id(op)] = with_inputs(new, new.flat, new.control_inputs)
-            elif id(op) not in fixed:
-                editor.rebuild(op)
-        return editor.finish(body, is_partial=True)
+        scratch = [op for op in handles if op.type in traits.SCRATCH and op.source is not None]
+        plan = [(op, with_inputs(op, op.flat, op.control_inputs)) for op in scratch if id(op) not in fixed]
+        return with_plans_applied(body, [plan], body.ops)
 
     def _writes(self, op: Op) -> bool:
         return op.type in traits.EXITS or any(map(_is_a_write, self._callees.types_inside(op) | {op.type}))
