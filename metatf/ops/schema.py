@@ -91,7 +91,6 @@ class Schema:
         changes_nothing = only_draws or self.only_reads or self.is_table
         self.has_effect = self.is_flow or not self.known or (self.stateful and not changes_nothing)
         """It matters that the op runs, even if nothing uses its value."""
-        self.traits = self
 
     def allows(self, key: str, dtype: tf.DType) -> bool:
         """Whether the type attr `key` may be `dtype`."""
