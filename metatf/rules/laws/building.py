@@ -36,7 +36,8 @@ def _broadcasts_alike(m: Match, new: Tensor) -> bool:
 
 def example(function: Callable[..., tf.Tensor], *shapes: Sequence[int | None]) -> Sequence[object]:
     """An example for `check_rule`: a function, with float32 arguments of these shapes."""
-    return (function, *map(tf.TensorSpec, shapes))
+    # AutoGraph cannot parse a lambda that stands in a decorator, and would warn of each.
+    return (tf.autograph.experimental.do_not_convert(function), *map(tf.TensorSpec, shapes))
 
 
 def sizes(tensor: Tensor) -> tuple[Size, ...]:
