@@ -1,9 +1,8 @@
 """A whole program, whatever it was read from, and the one way to rebuild it."""
 
 from metatf.graph.program.body import Body, Editor, identity, map_ops, tidied
-from metatf.graph.program.branches import bypasses
 from metatf.graph.program.feeds import behind_feeds
-from metatf.graph.program.inlining import any_call, reason_not_to_inline
+from metatf.graph.program.inlining import reason_not_to_inline
 from metatf.graph.program.places import Place
 from metatf.graph.program.program import Program, Signature
 
@@ -13,9 +12,7 @@ __all__ = [
     "Place",
     "Program",
     "Signature",
-    "any_call",
     "behind_feeds",
-    "bypasses",
     "identity",
     "map_ops",
     "reason_not_to_inline",

@@ -17,15 +17,12 @@ from metatf.errors import TargetError, TermError
 from metatf.meta.convert.reading import parse_input
 from metatf.meta.convert.writing import assign_names
 from metatf.meta.facts import Dims, shapes_of
-from metatf.meta.terms import loops
+from metatf.meta.terms import loops, make_node_def, postorder, rare_collections
 from metatf.meta.terms.attrs import COLOCATION, SHAPE_HINT, Attrs
-from metatf.meta.terms.collector import rare_collections
 from metatf.meta.terms.core import Op, Tensor, Value, make_op, make_tensor, op_of, original_of, with_node
 from metatf.meta.terms.dtypes import constant, typed_op
-from metatf.meta.terms.node_def import make_node_def
 from metatf.meta.terms.rebuilding import Rebuilder, retyped, with_inputs
 from metatf.meta.terms.symbol import TFlowMetaOpDef
-from metatf.meta.terms.traversal import postorder
 from metatf.ops import traits
 from metatf.ops.library import suggestion
 from metatf.ops.values import AttrList

@@ -12,11 +12,7 @@ import numpy as np
 from metatf.graph.program.body import Body, identity
 from metatf.graph.program.replacing import Plan, with_plans_applied
 from metatf.meta.facts import value_of
-from metatf.meta.terms import loops
-from metatf.meta.terms.core import Op, Tensor
-from metatf.meta.terms.dtypes import constant
-from metatf.meta.terms.keys import Identity, identity_of
-from metatf.meta.terms.rebuilding import with_inputs
+from metatf.meta.terms import Identity, Op, Tensor, constant, identity_of, loops, with_inputs
 from metatf.ops import traits
 
 

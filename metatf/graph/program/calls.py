@@ -13,9 +13,8 @@ from metatf import _tf
 from metatf.meta.convert.functions import function_references
 from metatf.meta.convert.reading import NodeReader
 from metatf.meta.facts import Dims, value_of
-from metatf.meta.terms.attrs import SHAPE_HINT, Attrs
+from metatf.meta.terms import SHAPE_HINT, Attrs, make_node_def
 from metatf.meta.terms.core import Op, Tensor, make_op, original_of
-from metatf.meta.terms.node_def import make_node_def
 from metatf.meta.terms.symbol import TFlowMetaOpDef
 from metatf.ops import traits
 from metatf.ops.values import AttrList

@@ -8,9 +8,7 @@ from collections.abc import Callable, Sequence
 from metatf.graph.program.body import Body, Editor, distinct
 from metatf.graph.program.calls import CALLERS
 from metatf.graph.program.dataflow import downstream
-from metatf.meta.terms.core import Op
-from metatf.meta.terms.rebuilding import with_inputs
-from metatf.meta.terms.traversal import postorder
+from metatf.meta.terms import Op, postorder, with_inputs
 from metatf.ops import traits
 
 _IDLE = traits.READS | {"Const", "Identity", "IdentityN", "NoOp", "Placeholder"}

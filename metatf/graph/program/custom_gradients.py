@@ -11,10 +11,9 @@ import tensorflow as tf
 
 from metatf.graph.program.body import Body, Editor, with_attrs
 from metatf.meta.convert.gradients import without_closure, wraps_a_gradient, written_inputs
+from metatf.meta.terms import is_same, postorder
 from metatf.meta.terms.attrs import CUSTOM_GRADIENT
 from metatf.meta.terms.core import Op, Tensor, original_of
-from metatf.meta.terms.keys import is_same
-from metatf.meta.terms.traversal import postorder
 
 CAPTURES = "_metatf_captures"
 """For each tensor that the saved gradient of an `IdentityN` reads, its position among the op's inputs."""

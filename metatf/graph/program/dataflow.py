@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
-from metatf.meta.terms.core import Op, Value, op_of
-from metatf.meta.terms.keys import identity_of
-from metatf.meta.terms.traversal import postorder
+from metatf.meta.terms import Op, Value, identity_of, op_of, postorder
 
 Consumers = Callable[[Op], Sequence[Op]]
 

@@ -15,11 +15,10 @@ from metatf.meta.convert import live
 from metatf.meta.convert.building import Builder, describe
 from metatf.meta.convert.gradients import is_portable, wraps_a_gradient
 from metatf.meta.facts import dims_of
+from metatf.meta.terms import identity_of, postorder
 from metatf.meta.terms.attrs import COLOCATION
 from metatf.meta.terms.core import Op, Tensor, make_op, make_tensor, op_of, original_of
-from metatf.meta.terms.keys import identity_of
 from metatf.meta.terms.rebuilding import Rebuilder, with_inputs
-from metatf.meta.terms.traversal import postorder
 from metatf.ops import traits
 
 

@@ -18,9 +18,7 @@ from metatf.graph.program.custom_gradients import is_made_in, wrappers_in
 from metatf.graph.program.dataflow import Consumers, consumers_in, downstream
 from metatf.meta.convert.functions import definitions
 from metatf.meta.facts import dims_of
-from metatf.meta.terms.core import Op, Tensor
-from metatf.meta.terms.keys import is_same
-from metatf.meta.terms.traversal import postorder
+from metatf.meta.terms import Op, Tensor, is_same, postorder
 from metatf.ops import traits
 from metatf.ops.families import SUMS, UNARY, Elementwise, Family
 

@@ -12,8 +12,7 @@ from metatf.graph.program.callees import Callees
 from metatf.graph.program.calls import CALLERS, INLINED, arguments_of, entry_of, functions_of, taken_branch
 from metatf.graph.program.control_edges import inside_version1_flow, without_redundant_controls
 from metatf.graph.program.library import FunctionLibrary
-from metatf.meta.convert.function_defs import called_function
-from metatf.meta.convert.writing import Names
+from metatf.meta.convert import Names, called_function
 from metatf.meta.facts import family_of
 from metatf.meta.terms.core import Op, Tensor, make_op, op_of, original_of
 from metatf.ops import traits

@@ -17,8 +17,7 @@ from metatf.graph.program.program import Program
 from metatf.graph.program.replacing import Plan, with_plans_applied
 from metatf.meta import mt
 from metatf.meta.convert.building import describe
-from metatf.meta.terms.core import Op, Tensor, Value, op_of
-from metatf.meta.terms.traversal import behind_identities, postorder
+from metatf.meta.terms import Op, Tensor, Value, behind_identities, op_of, postorder
 from metatf.ops import traits
 
 IS_A_GRADIENT = "it is in a function that computes a gradient"

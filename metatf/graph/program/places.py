@@ -13,8 +13,7 @@ from metatf import _text
 from metatf.errors import TargetError
 from metatf.graph.program.body import Body
 from metatf.graph.program.program import Program, default_first
-from metatf.meta.convert.building import describe
-from metatf.meta.convert.conversion import metatize
+from metatf.meta.convert import describe, metatize
 from metatf.meta.convert.reading import parse_input
 from metatf.meta.terms.core import Op, Tensor, Value, op_of
 from metatf.ops.library import suggestion

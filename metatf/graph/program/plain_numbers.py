@@ -15,8 +15,7 @@ from metatf.graph.program.body import Body
 from metatf.graph.program.dataflow import Consumers, consumers_in, downstream, nearby, producers
 from metatf.graph.program.tensors import is_inexact, is_numeric
 from metatf.meta.facts import dims_of, fill_of
-from metatf.meta.terms.core import Op, Tensor
-from metatf.meta.terms.traversal import postorder
+from metatf.meta.terms import Op, Tensor, postorder
 from metatf.ops import traits
 from metatf.ops.families import (
     SUMS,

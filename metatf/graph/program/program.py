@@ -14,8 +14,7 @@ from metatf.graph.program.library import FunctionLibrary
 from metatf.graph.program.state import Alias, State
 from metatf.graph.program.tensors import spec_for
 from metatf.graph.program.workarounds.final_pass import with_workarounds
-from metatf.meta.terms.core import Op, Value, op_of
-from metatf.meta.terms.traversal import postorder
+from metatf.meta.terms import Op, Value, op_of, postorder
 from metatf.ops.library import suggestion
 
 DEFAULT_SIGNATURE = "serving_default"

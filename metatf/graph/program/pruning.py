@@ -11,8 +11,7 @@ from metatf.graph.program.program import Program, Signature
 from metatf.graph.program.state import ANONYMOUS_TABLES, State, Variable, makes_a_resource, resource_of
 from metatf.graph.program.tables import RESTORE_TABLES, as_named_table, restorer_with_constants, restoring_ops
 from metatf.meta.convert.writing import Names
-from metatf.meta.terms.core import Op, Value
-from metatf.meta.terms.traversal import postorder, reachable
+from metatf.meta.terms import Op, Value, postorder, reachable
 from metatf.ops import traits
 
 

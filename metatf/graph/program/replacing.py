@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Iterable, Sequence
 
 from metatf.graph.program.body import Body, Editor
-from metatf.meta.terms.core import Op, Value, op_of
-from metatf.meta.terms.keys import identity_of
-from metatf.meta.terms.traversal import postorder
+from metatf.meta.terms import Op, Value, identity_of, op_of, postorder
 
 Plan = Sequence[tuple[Value, Value]]
 """Tensors or ops of one body, each with what replaces it, that change together or not at all.

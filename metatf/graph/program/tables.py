@@ -13,13 +13,8 @@ from metatf.graph.program.body import distinct, placeholder
 from metatf.graph.program.state import ANONYMOUS_TABLES, Readable, Restorer
 from metatf.meta import mt
 from metatf.meta.facts import value_of
-from metatf.meta.terms.attrs import Attrs
-from metatf.meta.terms.core import Op, make_op
-from metatf.meta.terms.dtypes import constant
-from metatf.meta.terms.node_def import make_node_def
-from metatf.meta.terms.rebuilding import with_inputs
+from metatf.meta.terms import Attrs, Op, behind_identities, constant, make_node_def, make_op, with_inputs
 from metatf.meta.terms.symbol import TFlowMetaOpDef
-from metatf.meta.terms.traversal import behind_identities
 
 RESTORE_TABLES = "restore_tables"
 """The name of the op that fills mutable tables from constants. A graph file declares no init op."""

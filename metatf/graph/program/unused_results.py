@@ -15,9 +15,7 @@ from metatf.graph.program.calls import CALLERS, functions_of
 from metatf.graph.program.control_edges import with_controls, without_redundant_controls
 from metatf.graph.program.library import FunctionLibrary
 from metatf.meta.facts import Dims, dims_of
-from metatf.meta.terms.core import Op, Tensor, Value, make_op, op_of
-from metatf.meta.terms.keys import identity_of
-from metatf.meta.terms.traversal import postorder
+from metatf.meta.terms import Op, Tensor, Value, identity_of, make_op, op_of, postorder
 from metatf.ops import traits
 
 CHECKS = frozenset(["Assert", "CheckNumerics", "CheckNumericsV2", "PrintV2"])

@@ -16,8 +16,7 @@ from metatf.graph.program.tensors import shape_of
 from metatf.graph.targets.meta_graph import TFlowMetaGraph
 from metatf.graph.targets.saved_model.objects import of_optimizers, stem
 from metatf.graph.targets.stored_edits import edit_meta_graph
-from metatf.meta.terms.core import Op
-from metatf.meta.terms.dtypes import constant_value
+from metatf.meta.terms import Op, constant_value
 
 _STATISTICS = {"mean": ("Sub", "Add", "AddV2"), "variance": ("Sqrt",)}
 """The ops of a Keras `Normalization` that read each copy. Both copies may hold the same numbers."""

@@ -24,9 +24,7 @@ from metatf.graph.targets.kinds import SomeTarget, adapter_for
 from metatf.graph.targets.saved_model.signatures import has_fixed_keys, with_composites
 from metatf.meta.convert.writing import Names
 from metatf.meta.facts import dims_of
-from metatf.meta.terms import loops
-from metatf.meta.terms.core import Op, Tensor, Value
-from metatf.meta.terms.traversal import postorder, reachable
+from metatf.meta.terms import Op, Tensor, Value, loops, postorder, reachable
 
 
 def extract(

@@ -21,15 +21,10 @@ from metatf.graph.program.state import Readable, State, Variable, resource_of
 from metatf.graph.surgery.inlining import without_calls
 from metatf.graph.surgery.saved_functions import with_frozen_functions
 from metatf.graph.surgery.variable_reads import VARIABLE_READS, with_values
-from metatf.graph.targets.kinds import adapter_for
+from metatf.graph.targets import Target, adapter_for
 from metatf.graph.targets.saved_model.objects import Objects
-from metatf.graph.targets.types import Target
-from metatf.meta.terms.attrs import Attrs
-from metatf.meta.terms.collector import rare_collections
-from metatf.meta.terms.core import Op, Tensor, make_op, op_of
+from metatf.meta.terms import Attrs, Op, Tensor, make_node_def, make_op, op_of, postorder, rare_collections
 from metatf.meta.terms.dtypes import CONST
-from metatf.meta.terms.node_def import make_node_def
-from metatf.meta.terms.traversal import postorder
 from metatf.ops import traits
 
 

@@ -12,19 +12,15 @@ from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
 
 from metatf import _tf
 from metatf.errors import MetaReificationError, TargetError
-from metatf.graph.program.body import Body, tidied
-from metatf.graph.program.feeds import behind_feeds
+from metatf.graph.program import Body, behind_feeds, tidied
 from metatf.graph.program.program import Program, choices
 from metatf.graph.program.size_history import with_history
 from metatf.graph.targets.kinds import SomeTarget, adapter_for
 from metatf.meta.convert.functions import definitions_for
 from metatf.meta.convert.reading import NodeReader
 from metatf.meta.convert.writing import NodeWriter, assign_names
-from metatf.meta.terms import loops
-from metatf.meta.terms.attrs import LABEL
-from metatf.meta.terms.collector import rare_collections
+from metatf.meta.terms import LABEL, identity_of, loops, rare_collections
 from metatf.meta.terms.core import Op, Tensor, Value, make_op, make_tensor, op_of, original_of
-from metatf.meta.terms.keys import identity_of
 from metatf.meta.terms.node_def import TFlowMetaNodeDef
 from metatf.meta.terms.symbol import TFlowMetaOpDef
 from metatf.ops import traits

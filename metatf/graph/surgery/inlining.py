@@ -21,11 +21,6 @@ def inline(target: SomeTarget, *, compiled: bool = False) -> SomeTarget:
     return edit(target, lambda program: without_calls(program, any_call if compiled else plain_call))
 
 
-def inlined(target: SomeTarget) -> SomeTarget:
-    """`inline`, for the calls that XLA compiles too."""
-    return inline(target, compiled=True)
-
-
 def without_calls(program: Program, chosen: Callable[[Op], str | None], only_called: bool = False) -> Program:
     """The program with each call inlined for which `chosen` gives a function's name."""
     return program.map_with_library(functools.partial(with_calls_inlined, chosen=chosen), only_called)

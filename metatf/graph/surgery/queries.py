@@ -14,14 +14,11 @@ from tensorflow.core.framework.variable_pb2 import VariableDef
 from metatf import _tf
 from metatf.errors import TargetError
 from metatf.graph.program.state import resource_of
-from metatf.graph.targets.adapter import Adapter
-from metatf.graph.targets.kinds import adapter_for
+from metatf.graph.targets import Adapter, Target, adapter_for
 from metatf.graph.targets.live_state import handle_of
-from metatf.graph.targets.types import Target
 from metatf.meta.convert.conversion import metatize
-from metatf.meta.terms.collector import rare_collections
+from metatf.meta.terms import postorder, rare_collections
 from metatf.meta.terms.core import Op, Tensor, Value, make_tensor, original_of
-from metatf.meta.terms.traversal import postorder
 from metatf.ops import traits
 
 FoundVariable: TypeAlias = tf.Variable | tf.Tensor | Tensor

@@ -13,8 +13,7 @@ from metatf.graph.program.places import SomePlace, ambiguous, bodies_with, locat
 from metatf.graph.program.program import Program, Signature, choices
 from metatf.graph.targets.kinds import SomeTarget, adapter_for, edit
 from metatf.graph.targets.references import renamed
-from metatf.meta.terms import loops
-from metatf.meta.terms.core import Op, with_node
+from metatf.meta.terms import Op, loops, with_node
 from metatf.ops.library import suggestion
 
 NODE_NAME = re.compile(r"[A-Za-z0-9.][A-Za-z0-9_.>/\-]*")

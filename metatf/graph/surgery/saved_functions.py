@@ -18,10 +18,8 @@ from metatf.graph.surgery.variable_reads import with_values
 from metatf.graph.targets.function_defs import StoredLibrary
 from metatf.graph.targets.saved_model.objects import Objects
 from metatf.meta.facts import dims_of
+from metatf.meta.terms import Tensor, Value, identity_of, postorder
 from metatf.meta.terms.attrs import CUSTOM_GRADIENT
-from metatf.meta.terms.core import Tensor, Value
-from metatf.meta.terms.keys import identity_of
-from metatf.meta.terms.traversal import postorder
 from metatf.ops import traits
 
 

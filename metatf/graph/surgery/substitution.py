@@ -20,10 +20,8 @@ from metatf.graph.surgery.sizes.traced_sizes import check_resized_replacements
 from metatf.graph.targets.kinds import SomeTarget, edit
 from metatf.graph.targets.meta_graph import TFlowMetaGraph
 from metatf.graph.targets.saved_model.objects import KERAS_CALL_WITH_LOSSES, Objects
-from metatf.meta.convert.building import describe
-from metatf.meta.convert.conversion import as_tensor
+from metatf.meta.convert import Names, as_tensor, describe
 from metatf.meta.convert.gradients import wraps_a_gradient
-from metatf.meta.convert.writing import Names
 from metatf.meta.facts import Rejected, dims_of, shapes_of
 from metatf.meta.logic.substitution import variables_in
 from metatf.meta.terms import loops

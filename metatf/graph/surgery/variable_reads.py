@@ -15,12 +15,9 @@ from metatf.graph.program.library import FunctionLibrary
 from metatf.graph.program.places import described_in
 from metatf.meta import mt
 from metatf.meta.facts import dims_of
-from metatf.meta.terms.attrs import SHAPE_HINT
-from metatf.meta.terms.core import Op, Tensor, make_op
+from metatf.meta.terms import SHAPE_HINT, Identity, Op, Tensor, identity_of, make_op, with_inputs
 from metatf.meta.terms.dtypes import typed_op
-from metatf.meta.terms.keys import Identity, identity_of
 from metatf.meta.terms.node_def import TFlowMetaNodeDef
-from metatf.meta.terms.rebuilding import with_inputs
 from metatf.meta.terms.symbol import TFlowMetaOpDef
 from metatf.ops import traits
 

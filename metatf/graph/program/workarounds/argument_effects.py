@@ -11,9 +11,7 @@ from collections.abc import Container
 from metatf.graph.program.body import Body, Editor, identity, tidied
 from metatf.graph.program.calls import CALLERS, functions_of
 from metatf.meta.convert.function_defs import FunctionTerms, called_function
-from metatf.meta.terms.core import Op, Tensor, Value, op_of
-from metatf.meta.terms.keys import identity_of
-from metatf.meta.terms.traversal import postorder, reachable
+from metatf.meta.terms import Op, Tensor, Value, identity_of, op_of, postorder, reachable
 from metatf.ops import traits
 
 

@@ -14,9 +14,7 @@ from metatf.graph.program.tensors import may_have_one_shape
 from metatf.meta import mt
 from metatf.meta.convert.function_defs import FunctionTerms, called_function
 from metatf.meta.facts import fill_of
-from metatf.meta.terms.core import Op, Tensor
-from metatf.meta.terms.rebuilding import with_inputs
-from metatf.meta.terms.traversal import reachable
+from metatf.meta.terms import Op, Tensor, reachable, with_inputs
 from metatf.ops import traits
 from metatf.ops.families import Copy, Pad, Reduction, Repeat, Slice
 

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from metatf.graph.program.body import Body, identity, map_ops, tidied
 from metatf.graph.program.calls import CALLERS
-from metatf.meta.terms.core import Op, Tensor
-from metatf.meta.terms.keys import Identity, identity_of
-from metatf.meta.terms.rebuilding import with_inputs
+from metatf.meta.terms import Identity, Op, Tensor, identity_of, with_inputs
 from metatf.ops import traits
 
 

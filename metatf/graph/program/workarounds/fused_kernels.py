@@ -17,9 +17,7 @@ from metatf.graph.program.workarounds.barriers import (
     stand_ins,
 )
 from metatf.meta.facts import dims_of, family_of
-from metatf.meta.terms.core import Op, Tensor
-from metatf.meta.terms.keys import identity_of
-from metatf.meta.terms.traversal import behind_identities, reachable
+from metatf.meta.terms import Op, Tensor, behind_identities, identity_of, reachable
 from metatf.ops import traits
 from metatf.ops.families import SUMS, Convolution, Copy, PerChannel, Repeat, Reshape, Transpose
 

@@ -13,9 +13,7 @@ from metatf.graph.program.tensors import is_numeric
 from metatf.graph.program.workarounds.barriers import BodyEdit, Operand, forwarded_operand
 from metatf.meta.convert.function_defs import called_function
 from metatf.meta.facts import dims_of
-from metatf.meta.terms.core import Op, Tensor
-from metatf.meta.terms.keys import Identity, identity_of
-from metatf.meta.terms.traversal import postorder
+from metatf.meta.terms import Identity, Op, Tensor, identity_of, postorder
 from metatf.ops import traits
 from metatf.ops.families import SUMS
 

@@ -12,8 +12,7 @@ from collections.abc import Callable, Container, Sequence
 from metatf.graph.program.dataflow import Consumers
 from metatf.graph.surgery.sizes.size_changes import Resized, ResizedOp, SizeChange, counted
 from metatf.meta.facts import Size, dims_of, family_of, fill_of, product, sizes_of, value_of
-from metatf.meta.terms.core import Op
-from metatf.meta.terms.traversal import reachable
+from metatf.meta.terms import Op, reachable
 from metatf.ops import traits
 from metatf.ops.families import (
     Concat,

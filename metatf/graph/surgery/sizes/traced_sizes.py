@@ -32,9 +32,7 @@ from metatf.graph.surgery.sizes.resized_ops import size_dependence
 from metatf.graph.surgery.sizes.size_changes import Resized, ResizedOp
 from metatf.meta.convert.building import describe
 from metatf.meta.facts import dims_of, elements_of, fill_of, sizes_of
-from metatf.meta.terms import loops
-from metatf.meta.terms.core import Op, Tensor
-from metatf.meta.terms.traversal import behind_identities, postorder
+from metatf.meta.terms import Op, Tensor, behind_identities, loops, postorder
 from metatf.ops import traits
 from metatf.ops.families import BiasAdd, Contraction, Elementwise, Gather, Reduction, Slice, Softmax
 
