@@ -65,6 +65,7 @@ fusable_gelu = equation(
     mt.bias_add(mt.matmul((0.5 * dense) * (1 + mt.erf(dense * HALF_ROOT)), w, attrs=attrs), b),
     when=has_dtype(dense, tf.float32) & bias_hides_the_error,
     pays=lambda m: not m.is_shared(product),
+    name="fusable_gelu",
 )
 """`0.5 * h * erfc(-h / √2)` → `0.5 * h * (1 + erf(h / √2))`, between two dense layers. Only that spelling is
 always fused by oneDNN, and the next layer's bias outweighs the digits that it loses far below 0."""

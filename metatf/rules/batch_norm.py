@@ -79,18 +79,22 @@ LAYER = linear(x)
 BIASED_LAYER = biased(LAYER, const(b))
 OUTPUT = bind(output, any_of(BIASED_LAYER, LAYER))
 
-fold_scale = equation(any_of(OUTPUT * const(c), OUTPUT / const(c)), folded, when=is_float)
+fold_scale = equation(any_of(OUTPUT * const(c), OUTPUT / const(c)), folded, when=is_float, name="fold_scale")
 """`(conv(x, w) + b) * c` → `conv(x, w * c) + b * c`. Grappler does not do this for a depthwise
 convolution, or behind a bias."""
 
-fold_shift = equation(any_of(OUTPUT + const(c), OUTPUT - const(c)), as_a_bias, when=is_float)
+fold_shift = equation(
+    any_of(OUTPUT + const(c), OUTPUT - const(c)), as_a_bias, when=is_float, name="fold_shift"
+)
 """`(conv(x, w) + b) + c` → `bias_add(conv(x, w), b + c)`. TensorFlow fuses a `BiasAdd`, and the activation
 after it, into the layer's kernel."""
 
-merge_biases = equation(biased(bind(output, BIASED_LAYER), const(c)), folded, when=is_float)
+merge_biases = equation(
+    biased(bind(output, BIASED_LAYER), const(c)), folded, when=is_float, name="merge_biases"
+)
 """`bias_add(bias_add(conv(x, w), b), c)` → `bias_add(conv(x, w), b + c)`. Only one bias is fused."""
 
-fold_batch_norm = equation(batch_norm(OUTPUT), folded, when=is_float)
+fold_batch_norm = equation(batch_norm(OUTPUT), folded, when=is_float, name="fold_batch_norm")
 """`fused_batch_norm(conv(x, w), ...)` → `bias_add(conv(x, w * scale), shift)`. With frozen statistics it is
 a scale and a shift."""
 
@@ -104,6 +108,7 @@ fold_written_norm = equation(
     examples=[
         (lambda t: t @ tf.constant([[1.0, 2], [3, 4]]) * tf.sqrt([2.0, 3]) + [4, 5], tf.TensorSpec([3, 2]))
     ],
+    name="fold_written_norm",
 )
 """`conv(x, w) * c + d` → `bias_add(conv(x, w * c), d)`, where constants give `c` and `d`. Keras writes a
 batch norm so, and one step takes less time than folding each of its ops."""
@@ -128,6 +133,7 @@ fold_past_reshape = equation(
     ),
     folded,
     when=is_float,
+    name="fold_past_reshape",
 )
 """`reshape(conv(x, w)) * c + b` → `reshape(conv(x, w * c) + b)`, past transposes too. A 1D convolution ends
 in a squeeze, a dilated one in `BatchToSpaceND`, and a dense layer over a sequence in a reshape."""
@@ -144,6 +150,8 @@ FURTHER_ON = bind(
     ),
 )
 
-fold_distant_scale = equation(any_of(FURTHER_ON * const(c), FURTHER_ON / const(c)), folded, when=is_float)
+fold_distant_scale = equation(
+    any_of(FURTHER_ON * const(c), FURTHER_ON / const(c)), folded, when=is_float, name="fold_distant_scale"
+)
 """`((x @ w) @ k) * c`, `relu(x @ w) * c` → the same with `w * c`. Attention scales its scores, which are many
 more than the weights of its queries."""

@@ -52,42 +52,65 @@ can_cancel = (is_wide_float & may_regroup) | (is_float & leaves_one)
 is_no_more_work = leaves_one | is_unshared
 
 
-minus_itself = equation(any_of(x - x, x + -x), mt.zeroslike(x), when=is_float)
+minus_itself = equation(any_of(x - x, x + -x), mt.zeroslike(x), when=is_float, name="minus_itself")
 """`x - x` → `0`. Whatever computes `x` may go too."""
 
 cancel_term = equation(
-    any_of(SUM - y, SUM + -y), lambda m: without_y(m, operator.add), when=can_cancel, pays=is_no_more_work
+    any_of(SUM - y, SUM + -y),
+    lambda m: without_y(m, operator.add),
+    when=can_cancel,
+    pays=is_no_more_work,
+    name="cancel_term",
 )
 """`(x + y + ...) - y` → `x + ...`. A large `y` rounds `x` away."""
 
 cancel_minuend = equation(
-    y - SUM, lambda m: -without_y(m, operator.add), when=can_cancel, pays=is_no_more_work
+    y - SUM,
+    lambda m: -without_y(m, operator.add),
+    when=can_cancel,
+    pays=is_no_more_work,
+    name="cancel_minuend",
 )
 """`y - (x + y + ...)` → `-(x + ...)`. A large `y` rounds `x` away."""
 
-add_back = equation(any_of((x - y) + y, y - (y - x)), lambda m: broadcast_against(m[x], m[y]), when=is_float)
+add_back = equation(
+    any_of((x - y) + y, y - (y - x)), lambda m: broadcast_against(m[x], m[y]), when=is_float, name="add_back"
+)
 """`(x - y) + y`, `y - (y - x)` → `x`. Left by a shift and its inverse."""
 
-over_itself = equation(x / x, mt.oneslike(x), when=is_float)
+over_itself = equation(x / x, mt.oneslike(x), when=is_float, name="over_itself")
 """`x / x` → `1`. Whatever computes `x` may go too."""
 
 cancel_factor = equation(
-    PRODUCT / y, lambda m: without_y(m, operator.mul), when=can_cancel, pays=is_no_more_work
+    PRODUCT / y,
+    lambda m: without_y(m, operator.mul),
+    when=can_cancel,
+    pays=is_no_more_work,
+    name="cancel_factor",
 )
 """`(x * y * ...) / y` → `x * ...`. The product may overflow, and `y` may be 0."""
 
 cancel_numerator = equation(
-    y / PRODUCT, lambda m: mt.reciprocal(without_y(m, operator.mul)), when=can_cancel, pays=is_no_more_work
+    y / PRODUCT,
+    lambda m: mt.reciprocal(without_y(m, operator.mul)),
+    when=can_cancel,
+    pays=is_no_more_work,
+    name="cancel_numerator",
 )
 """`y / (x * y * ...)` → `1 / (x * ...)`. The product may overflow, and `y` may be 0."""
 
 multiply_back = equation(
-    any_of((x / y) * y, y / (y / x)), lambda m: broadcast_against(m[x], m[y]), when=is_float
+    any_of((x / y) * y, y / (y / x)),
+    lambda m: broadcast_against(m[x], m[y]),
+    when=is_float,
+    name="multiply_back",
 )
 """`(x / y) * y`, `y / (y / x)` → `x`. Left by a scaling and its inverse."""
 
-over_reciprocal = equation(x / any_of(mt.reciprocal(y), 1 / y), x * y, when=is_float)
+over_reciprocal = equation(x / any_of(mt.reciprocal(y), 1 / y), x * y, when=is_float, name="over_reciprocal")
 """`x / (1 / y)` → `x * y`. One product replaces two divisions."""
 
-double_reciprocal = equation(mt.reciprocal(any_of(mt.reciprocal(x), 1 / x)), x, when=is_float)
+double_reciprocal = equation(
+    mt.reciprocal(any_of(mt.reciprocal(x), 1 / x)), x, when=is_float, name="double_reciprocal"
+)
 """`reciprocal(reciprocal(x))` → `x`. Left where a precision becomes a variance and back."""

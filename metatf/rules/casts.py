@@ -42,8 +42,10 @@ def keeps_its_dtype(m: Match) -> bool:
     return bool(m[x].dtype == m[last])
 
 
-same_dtype = equation(mt.cast(x, last), x, when=keeps_its_dtype)
+same_dtype = equation(mt.cast(x, last), x, when=keeps_its_dtype, name="same_dtype")
 """`cast(x, x.dtype)` → `x`. Left by a cast there and back."""
 
-cast_chain = equation(mt.cast(mt.cast(x, middle), last), mt.cast(x, last), when=first_cast_is_lossless)
+cast_chain = equation(
+    mt.cast(mt.cast(x, middle), last), mt.cast(x, last), when=first_cast_is_lossless, name="cast_chain"
+)
 """`cast(cast(x, wider), t)` → `cast(x, t)`. A cast that loses nothing changes nothing for the next."""

@@ -16,11 +16,8 @@ from metatf.rewriting import Law, Rule
 Plans = Iterable[Sequence[tuple[Value, Value]]]
 """Sets of replacements, each of which is made as a whole."""
 
-equation = functools.partial(Rule, name="equation", same_gradient=True)
-"""A rule whose two sides have the same derivative, so that a gradient that was traced before stays right.
-
-`rules_in` replaces its name. With none, `Rule` would print the pattern for one, which slows the import.
-"""
+equation = functools.partial(Rule, same_gradient=True)
+"""A rule whose two sides have the same derivative, so that a gradient that was traced before stays right."""
 
 
 def planning(*examples: Sequence[object]) -> Callable[[Callable[[Body, Functions], Plans]], Rule]:
@@ -56,14 +53,9 @@ def in_dtype(tensor: Tensor, dtype: tf.DType) -> Tensor:
 
 
 def rules_in(*modules: ModuleType) -> list[Rule]:
-    """The public rules that some modules define, in the order written. Each takes its variable's name."""
-    rules = []
-    for module in modules:
-        for name, value in vars(module).items():
-            if isinstance(value, Rule) and not name.startswith("_"):
-                value.name = name
-                rules.append(value)
-    return rules
+    """The public rules that some modules define, in the order in which they are written."""
+    named = (item for module in modules for item in vars(module).items())
+    return [value for name, value in named if isinstance(value, Rule) and not name.startswith("_")]
 
 
 def laws_in(*modules: ModuleType) -> list[Law]:

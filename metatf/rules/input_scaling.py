@@ -99,10 +99,13 @@ fold_input_scale = equation(
     with_scale_in_weights,
     when=is_float,
     pays=is_unshared,
+    name="fold_input_scale",
 )
 """`conv(x * c, w)` → `conv(x, w * c)`. It saves a pass over the image."""
 
-fold_shifted_scale = equation(linear(SHIFTED), with_scale_in_weights, when=is_float, pays=is_unshared)
+fold_shifted_scale = equation(
+    linear(SHIFTED), with_scale_in_weights, when=is_float, pays=is_unshared, name="fold_shifted_scale"
+)
 """`conv(x * c + d, w)` → `conv(x + d / c, w * c)`. The shift stays, since padding must not be shifted."""
 
 fold_scale_past_relu = equation(
@@ -110,6 +113,7 @@ fold_scale_past_relu = equation(
     with_scale_in_weights,
     when=is_float,
     pays=is_unshared,
+    name="fold_scale_past_relu",
 )
 """`conv(relu(x * c + d), w)` → `conv(relu(x + d / c), w * c)`, for a positive `c`. A batch norm that follows
 a concatenation or a sum has no layer before it to fold into."""

@@ -28,7 +28,9 @@ def keeps_its_shape(m: Match) -> bool:
     return extend.same_shape(m[x], m.root)
 
 
-same_shape = equation(any_of(mt.reshape(x, shape), mt.squeeze(RESHAPED, axis=var())), x, when=keeps_its_shape)
+same_shape = equation(
+    any_of(mt.reshape(x, shape), mt.squeeze(RESHAPED, axis=var())), x, when=keeps_its_shape, name="same_shape"
+)
 """`reshape(x, x.shape)`, `squeeze(expand_dims(x))` → `x`. Left by layers that accept any rank."""
 
 
@@ -42,6 +44,7 @@ same_extent = equation(
     x,
     when=repeats_nothing,
     examples=[(lambda t: tf.broadcast_to(t, tf.shape(t)), tf.TensorSpec([None, 3]))],
+    name="same_extent",
 )
 """`broadcast_to(x, shape(x))`, `tile(x, [1, ...])` → `x`. Left by code that allows for any batch shape."""
 
@@ -57,7 +60,9 @@ def needs_only_the_count(m: Match) -> bool:
     return -1 not in wanted or all(isinstance(size, int) and size != 0 for size in wanted)
 
 
-reshape_chain = equation(mt.reshape(RESHAPED, shape), mt.reshape(x, shape), when=needs_only_the_count)
+reshape_chain = equation(
+    mt.reshape(RESHAPED, shape), mt.reshape(x, shape), when=needs_only_the_count, name="reshape_chain"
+)
 """`reshape(reshape(x, s), t)` → `reshape(x, t)`. Only the last shape counts, after `expand_dims` and
 `squeeze` too."""
 
@@ -67,7 +72,7 @@ def moves_no_axis(m: Match) -> bool:
     return family_of(m.root.op).order == tuple(range(m[p].size))
 
 
-same_order = equation(mt.transpose(x, const(p)), x, when=moves_no_axis)
+same_order = equation(mt.transpose(x, const(p)), x, when=moves_no_axis, name="same_order")
 """`transpose(x, [0, 1, ...])` → `x`. Left by two transposes that undo each other."""
 
 

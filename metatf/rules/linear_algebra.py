@@ -20,11 +20,13 @@ has_a_kernel = is_wide_float & has_dtype(a, *WIDE_FLOATS)
 det = mt.matrix_determinant
 sign, log_magnitude = mt.log_matrix_determinant(a)
 
-log_det = Rule(mt.log(det(a)), mt.log(sign) + log_magnitude, when=has_a_kernel & has_few_axes)
+log_det = Rule(mt.log(det(a)), mt.log(sign) + log_magnitude, when=has_a_kernel & has_few_axes, name="log_det")
 """`log(det(a))` → `log(sign) + log_abs`, from `slogdet(a)`. A determinant overflows or underflows long before
 its logarithm does."""
 
-log_abs_det = Rule(mt.log(mt.abs(det(a))), log_magnitude, when=has_a_kernel & has_few_axes)
+log_abs_det = Rule(
+    mt.log(mt.abs(det(a))), log_magnitude, when=has_a_kernel & has_few_axes, name="log_abs_det"
+)
 """`log(abs(det(a)))` → `log_abs`, from `slogdet(a)`. The same, for the Jacobian of a change of variables."""
 
 INVERSE = mt.matrix_inverse(a, adjoint=adjoint)

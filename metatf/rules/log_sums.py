@@ -72,12 +72,16 @@ log_one_minus_exp = Rule(
     lambda m: log1mexp(m[x]),
     when=is_float & has_few_axes & is_uncompensated,
     pays=~is_one_branch,
+    name="log_one_minus_exp",
 )
 """`log(1 - exp(x))` → `log(-expm1(x))` near 0, and `log1p(-exp(x))` below -1. Either form alone loses every
 digit at the other end."""
 
 log_expm1 = Rule(
-    log(mt.expm1(x)), lambda m: m[x] + log1mexp(-m[x]), when=is_float & has_few_axes & is_uncompensated
+    log(mt.expm1(x)),
+    lambda m: m[x] + log1mexp(-m[x]),
+    when=is_float & has_few_axes & is_uncompensated,
+    name="log_expm1",
 )
 """`log(exp(x) - 1)` → `x + log(1 - exp(-x))`. This inverse of softplus overflows long before its result."""
 

@@ -115,13 +115,14 @@ plain_gelu = equation(
     0.5 * x * (1 + mt.erf(x * math.sqrt(0.5))),
     when=keeps_shape & passes_gradient & (lambda m: any(op.type == "Erf" for op in m.ops)),
     examples=[(lambda a: a * (0.5 + 0.5 * tf.math.erf(a / math.sqrt(2))), tf.TensorSpec([None, 3]))],
+    name="plain_gelu",
 )
 """A GELU with `erf` → `0.5 * x * (1 + erf(x / sqrt(2)))`. TFLite has `Erf` in this form only."""
 
-erfc = equation(mt.erfc(x), of_x(erfc_of), when=is_single_or_half)
+erfc = equation(mt.erfc(x), of_x(erfc_of), when=is_single_or_half, name="erfc")
 """`erfc(x)` → an exponential of a polynomial. Both converters lack it, and `1 - erf(x)` loses the tail."""
 
-erf = equation(mt.erf(x), of_x(erf_of), when=is_single_or_half & is_outside_gelu)
+erf = equation(mt.erf(x), of_x(erf_of), when=is_single_or_half & is_outside_gelu, name="erf")
 """`erf(x)` → its series near 0, and elsewhere `1 - erfc(x)`. TFLite lacks it."""
 
 
@@ -168,37 +169,39 @@ def complement(value: Tensor) -> Tensor:
     return mt.sqrt(1 - value) * mt.sqrt(1 + value)
 
 
-no_log1p = equation(mt.log1p(x), of_x(log1p_of), when=can_select)
+no_log1p = equation(mt.log1p(x), of_x(log1p_of), when=can_select, name="no_log1p")
 """`log1p(x)` → a series near 0, and elsewhere `log(1 + x)`. ONNX lacks it."""
 
-no_expm1 = equation(mt.expm1(x), of_x(expm1_of), when=can_select)
+no_expm1 = equation(mt.expm1(x), of_x(expm1_of), when=can_select, name="no_expm1")
 """`expm1(x)` → `tanh(x / 2) * (exp(x) + 1)` near 0, and elsewhere `exp(x) - 1`. ONNX lacks it."""
 
-no_cosh = equation(mt.cosh(x), of_x(cosh_of), when=can_select)
+no_cosh = equation(mt.cosh(x), of_x(cosh_of), when=can_select, name="no_cosh")
 """`cosh(x)` → `rsqrt(1 - tanh(x) ** 2)` near 0, and elsewhere `(exp(x) + exp(-x)) / 2`. TFLite lacks it."""
 
-no_sinh = equation(mt.sinh(x), of_x(lambda a: mt.tanh(a) * cosh_of(a)), when=can_select)
+no_sinh = equation(mt.sinh(x), of_x(lambda a: mt.tanh(a) * cosh_of(a)), when=can_select, name="no_sinh")
 """`sinh(x)` → `tanh(x) * cosh(x)`. TFLite lacks it."""
 
-no_tan = equation(mt.tan(x), of_x(lambda a: mt.sin(a) / mt.cos(a)), when=is_float)
+no_tan = equation(mt.tan(x), of_x(lambda a: mt.sin(a) / mt.cos(a)), when=is_float, name="no_tan")
 """`tan(x)` → `sin(x) / cos(x)`. TFLite lacks it."""
 
-no_atan = equation(mt.atan(x), of_x(lambda a: mt.atan2(a, mt.oneslike(a))), when=is_float)
+no_atan = equation(mt.atan(x), of_x(lambda a: mt.atan2(a, mt.oneslike(a))), when=is_float, name="no_atan")
 """`atan(x)` → `atan2(x, 1)`. TFLite lacks it."""
 
-no_asin = equation(mt.asin(x), of_x(lambda a: mt.atan2(a, complement(a))), when=is_float)
+no_asin = equation(mt.asin(x), of_x(lambda a: mt.atan2(a, complement(a))), when=is_float, name="no_asin")
 """`asin(x)` → `atan2(x, sqrt(1 - x ** 2))`. TFLite lacks it."""
 
-no_acos = equation(mt.acos(x), of_x(lambda a: mt.atan2(complement(a), a)), when=is_float)
+no_acos = equation(mt.acos(x), of_x(lambda a: mt.atan2(complement(a), a)), when=is_float, name="no_acos")
 """`acos(x)` → `atan2(sqrt(1 - x ** 2), x)`. TFLite lacks it."""
 
-no_asinh = equation(mt.asinh(x), of_x(asinh_of), when=can_select)
+no_asinh = equation(mt.asinh(x), of_x(asinh_of), when=can_select, name="no_asinh")
 """`asinh(x)` → `log(x + sqrt(x ** 2 + 1))`, by way of `log1p`. TFLite lacks it."""
 
-no_acosh = equation(mt.acosh(x), of_x(acosh_of), when=can_select)
+no_acosh = equation(mt.acosh(x), of_x(acosh_of), when=can_select, name="no_acosh")
 """`acosh(x)` → `log(x + sqrt(x ** 2 - 1))`, by way of `log1p`. TFLite lacks it."""
 
-no_atanh = equation(mt.atanh(x), of_x(lambda a: 0.5 * (log1p_of(a) - log1p_of(-a))), when=can_select)
+no_atanh = equation(
+    mt.atanh(x), of_x(lambda a: 0.5 * (log1p_of(a) - log1p_of(-a))), when=can_select, name="no_atanh"
+)
 """`atanh(x)` → `(log1p(x) - log1p(-x)) / 2`. TFLite lacks it."""
 
 
@@ -232,41 +235,48 @@ def unless_zero(formula: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Match]
     return replacement
 
 
-xlogy = equation(mt.xlogy(x, y), unless_zero(lambda a, b: a * mt.log(b)), when=can_select)
+xlogy = equation(mt.xlogy(x, y), unless_zero(lambda a, b: a * mt.log(b)), when=can_select, name="xlogy")
 """`xlogy(x, y)` → `x * log(y)`, and 0 where `x` is. ONNX lacks it."""
 
-xlog1py = equation(mt.xlog1py(x, y), unless_zero(lambda a, b: a * mt.log1p(b)), when=can_select)
+xlog1py = equation(
+    mt.xlog1py(x, y), unless_zero(lambda a, b: a * mt.log1p(b)), when=can_select, name="xlog1py"
+)
 """`xlog1py(x, y)` → `x * log1p(y)`, and 0 where `x` is. ONNX lacks it."""
 
-xdivy = equation(mt.xdivy(x, y), unless_zero(operator.truediv), when=can_select)
+xdivy = equation(mt.xdivy(x, y), unless_zero(operator.truediv), when=can_select, name="xdivy")
 """`xdivy(x, y)` → `x / y`, and 0 where `x` is. ONNX lacks it."""
 
-mul_no_nan = equation(mt.mulnonan(y, x), unless_zero(operator.mul), when=can_select)
+mul_no_nan = equation(mt.mulnonan(y, x), unless_zero(operator.mul), when=can_select, name="mul_no_nan")
 """`multiply_no_nan(y, x)` → `y * x`, and 0 where `x` is. ONNX lacks it."""
 
-inv = equation(mt.inv(x), 1 / x, when=is_float & (lambda m: m.root.op.type == "Inv"))
+inv = equation(mt.inv(x), 1 / x, when=is_float & (lambda m: m.root.op.type == "Inv"), name="inv")
 """`Inv(x)` → `1 / x`. It is the old name of `Reciprocal`."""
 
-clip = equation(mt.clipbyvalue(x, y, z), mt.maximum(mt.minimum(x, z), y), when=is_real & has_few_axes)
+clip = equation(
+    mt.clipbyvalue(x, y, z), mt.maximum(mt.minimum(x, z), y), when=is_real & has_few_axes, name="clip"
+)
 """`ClipByValue(x, low, high)` → `maximum(minimum(x, high), low)`. TFLite lacks it."""
 
-l2_loss = equation(mt.l2loss(x), of_x(lambda value: mt.sum(0.5 * mt.square(mt.reshape(value, [-1])), 0)))
+l2_loss = equation(
+    mt.l2loss(x), of_x(lambda value: mt.sum(0.5 * mt.square(mt.reshape(value, [-1])), 0)), name="l2_loss"
+)
 """`l2_loss(x)` → `sum(x ** 2) / 2`. ONNX lacks it."""
 
 euclidean_norm = equation(
     mt.euclideannorm(x, y, keep_dims=z),
     mt.sqrt(mt.sum(mt.square(x), y, keep_dims=z)),
     when=has_dtype(x, *WIDE_FLOATS),
+    name="euclidean_norm",
 )
 """`reduce_euclidean_norm(x)` → `sqrt(sum(x ** 2))`. Both converters lack it."""
 
-real_adjoint = equation(mt.conjugatetranspose(x, y), mt.transpose(x, y), when=is_real)
+real_adjoint = equation(mt.conjugatetranspose(x, y), mt.transpose(x, y), when=is_real, name="real_adjoint")
 """`ConjugateTranspose(x)` → `transpose(x)`, for real numbers. Both converters lack it."""
 
-hint = equation(any_of(mt.snapshot(x), mt.guaranteeconst(x)), mt.identity(x), when=is_real)
+hint = equation(any_of(mt.snapshot(x), mt.guaranteeconst(x)), mt.identity(x), when=is_real, name="hint")
 """`Snapshot(x)`, `GuaranteeConst(x)` → `identity(x)`. They only advise TensorFlow's optimizer."""
 
-prevent_gradient = equation(mt.preventgradient(x, message=z), mt.stopgradient(x))
+prevent_gradient = equation(mt.preventgradient(x, message=z), mt.stopgradient(x), name="prevent_gradient")
 """`PreventGradient(x)` → `stop_gradient(x)`. A converted model has no gradient to prevent."""
 
 

@@ -135,6 +135,7 @@ log_softmax = Rule(
     log(or_narrowed(mt.softmax(x))),
     lambda m: in_dtype(mt.log_softmax(widened(m[x])), m.root.dtype),
     when=is_float & is_rounded_once & is_uncompensated,
+    name="log_softmax",
 )
 """`log(softmax(x))` → `log_softmax(x)`. A small probability underflows to 0."""
 
@@ -142,6 +143,7 @@ log_moved_softmax = Rule(
     log(mt.transpose(or_narrowed(mt.softmax(x)), perm)),
     lambda m: mt.transpose(in_dtype(mt.log_softmax(widened(m[x])), m.root.dtype), perm),
     when=is_float & is_rounded_once & is_uncompensated,
+    name="log_moved_softmax",
 )
 """`log(softmax(x, axis))` → `log_softmax(x, axis)`. Off the last axis, a transpose comes between."""
 

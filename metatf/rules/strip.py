@@ -45,7 +45,7 @@ def only_asserts(m: Match) -> bool:
     return True
 
 
-assertion = remove("Assert")
+assertion = remove("Assert", name="assertion")
 """`Assert` → nothing. Its condition goes too, if nothing else needs it."""
 
 
@@ -55,19 +55,19 @@ def guarded_assertion(m: Match) -> bool:
     return True
 
 
-printing = remove("PrintV2")
+printing = remove("PrintV2", name="printing")
 """`tf.print(x)` → nothing. Its formatting goes too."""
 
-passing_print = bypass("Print")
+passing_print = bypass("Print", name="passing_print")
 """`Print(x, ...)` → `x`. It is the print of version 1."""
 
-numeric_check = bypass("CheckNumerics")
+numeric_check = bypass("CheckNumerics", name="numeric_check")
 """`check_numerics(x)` → `x`. A `nan` or `inf` is then passed on."""
 
-global_numeric_check = bypass("CheckNumericsV2")
+global_numeric_check = bypass("CheckNumericsV2", name="global_numeric_check")
 """`CheckNumericsV2(x)` → `x`. `enable_check_numerics` puts one after each op."""
 
-no_dropout = Rule(dropout(x), x, when=keeps_shape & passes_gradient)
+no_dropout = Rule(dropout(x), x, when=keeps_shape & passes_gradient, name="no_dropout")
 """`dropout(x)` → `x`. That is its mean, and what the layer gives at inference."""
 
 

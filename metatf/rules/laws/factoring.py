@@ -143,16 +143,16 @@ divisor_out = _factoring(lambda term: term / x, "divisor_out")
 left_matrix_out = _factoring(lambda term: mt.matmul(x, term), "left_matrix_out")
 right_matrix_out = _factoring(lambda term: mt.matmul(term, x), "right_matrix_out")
 
-common_factor = factor_out.forwards.where(pays=is_unshared)
+common_factor = factor_out.forwards.where(pays=is_unshared, name="common_factor")
 """`x*a ± x*b` → `x * (a ± b)`. It saves a product."""
 
-common_divisor = divisor_out.forwards.where(pays=is_unshared)
+common_divisor = divisor_out.forwards.where(pays=is_unshared, name="common_divisor")
 """`a/x ± b/x` → `(a ± b) / x`. It saves a division."""
 
-common_left_matrix = left_matrix_out.forwards.where(pays=is_unshared)
+common_left_matrix = left_matrix_out.forwards.where(pays=is_unshared, name="common_left_matrix")
 """`x@a ± x@b` → `x @ (a ± b)`. It saves a matrix product."""
 
-common_right_matrix = right_matrix_out.forwards.where(pays=is_unshared)
+common_right_matrix = right_matrix_out.forwards.where(pays=is_unshared, name="common_right_matrix")
 """`a@x ± b@x` → `(a ± b) @ x`. It saves a matrix product."""
 
 
