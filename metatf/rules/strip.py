@@ -16,14 +16,14 @@ x = var("x")
 _IN_A_GUARD = frozenset(["Assert", "Const", "Identity", "NoOp", "Placeholder"])
 
 
-def remove(op_type: str) -> Rule:
+def remove(op_type: str, name: str) -> Rule:
     """The rule that replaces an op without outputs by nothing."""
-    return rule(op_type, same_gradient=True)(lambda m: mt.NoOp())
+    return rule(op_type, name=name, same_gradient=True)(lambda m: mt.NoOp())
 
 
-def bypass(op_type: str) -> Rule:
+def bypass(op_type: str, name: str) -> Rule:
     """The rule that replaces an op by its first input."""
-    return rule(op_type, same_gradient=True)(lambda m: m.root.op.flat[0])
+    return rule(op_type, name=name, same_gradient=True)(lambda m: m.root.op.flat[0])
 
 
 def only_asserts(m: Match) -> bool:
