@@ -43,6 +43,9 @@ _TAKE_AXES = (Indexing.types | Pad.types | Scan.types | Concat.types | Transpose
 }
 """If an axis comes through one of these unchanged, its integer operands are about other axes."""
 
+_WINDOW_IN_ATTRS = {"LRN": {3}, "MaxPoolWithArgmax": {1, 2}}
+"""Ops outside the `Window` family that have a window among their attrs, with the axes that it spans."""
+
 _LAYERS = Contraction.types | Window.types
 _SMALL_WINDOW = 3
 """Networks use pools of this size on any image, so it is no sign if one covers a small image whole."""
@@ -67,6 +70,8 @@ def size_dependence(op: ResizedOp, consumers: Consumers, fed: Container[int]) ->
         return _strided_slice(op, family)
     if kind in _RULES:
         return _RULES[kind](op)
+    if kind in _WINDOW_IN_ATTRS and op.inputs[0].changes.keys() & _WINDOW_IN_ATTRS[kind]:
+        return "its window may come from the old size"
     if kind in _FOLLOWERS:
         follows = len(op.outputs[0].changes) >= max(len(each.changes) for each in changed)
         return None if follows else "the size of its result is a constant, which may come from the old size"

@@ -82,6 +82,8 @@ READ_THE_SIZE = {
     "adaptive pool": lambda x: tf.nn.avg_pool1d(x[None], rows(x) - 2, 2, "VALID"),
     "box filter": lambda x: tf.nn.conv1d(x[None], tf.ones([rows(x), 3, 1]), 1, "VALID"),
     "pool that sees all": lambda x: tf.nn.max_pool1d(x[None], 2 * rows(x), 1, "SAME"),
+    "pool with positions": lambda x: tf.nn.max_pool_with_argmax(x[None, :, None], rows(x), 1, "SAME")[0],
+    "response norm": lambda x: tf.nn.lrn(tf.transpose(x)[None, None], rows(x)),
     "dilation": lambda x: tf.nn.dilation2d(
         x[None, :, None], tf.zeros([rows(x), 1, 3]), [1] * 4, "VALID", "NHWC", [1] * 4
     ),
@@ -119,6 +121,7 @@ LEAVE_THE_SIZE = {
     "scaled attention": lambda x: tf.nn.softmax(tf.matmul(x, x, transpose_b=True) / 3**0.5) @ x,
     "gate": lambda x: (1 - tf.sigmoid(x)) * tf.nn.gelu(x, approximate=True) ** 2,
     "average": lambda x: (x + tf.sin(x)) / 2,
+    "response norm": lambda x: tf.nn.lrn(x[None, None], 2),
     "ends": lambda x: x[0] + x[-1],
     "reshape": lambda x: tf.reshape(x, [-1, 1, 3]),
 }
