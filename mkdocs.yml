@@ -19,7 +19,7 @@ nav:
       - Profiling: profiling.md
       - Callbacks: callbacks.md
       - Variables: variables.md
-      - Writing a pass: extending.md
+      - Extending metatf: extending.md
   - Explanation:
       - Terms: terms.md
       - Rewriting: rewriting.md
