@@ -130,7 +130,7 @@ class CostCounter:
 
     def _run_functions(self, op: Op, inputs: Sequence[_Abstract], scope: tuple[str, ...]) -> list[_Abstract]:
         names, results = op.node_def.callees(), None
-        if op.type in ("While", "StatelessWhile"):
+        if op.type in traits.LOOPS:
             results = self._loop(op, inputs, scope)
         elif op.type in traits.CONDITIONALS:
             results = self._conditional(op, inputs, scope)

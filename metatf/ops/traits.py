@@ -29,6 +29,8 @@ CALLS = _names("PartitionedCall StatefulPartitionedCall")
 CONDITIONALS = _names("If StatelessIf Case StatelessCase")
 """Ops that call one of several functions, as their first input says, on their other inputs."""
 
+LOOPS = _names("While StatelessWhile")
+
 # Memory.
 
 ALWAYS_ALIASING = FLOW | _names(
@@ -50,10 +52,11 @@ ALIASING = (
     | CONTAINERS
     | CALLS
     | CONDITIONALS
+    | LOOPS
     | _names(
         """AddN All Any BatchToSpace BatchToSpaceND BroadcastTo Cast ConjugateTranspose Einsum MatrixBandPart
         Max Mean Min MirrorPad Pack Pad PadV2 Prod RandomShuffle Reverse ReverseV2 Slice SpaceToBatch
-        SpaceToBatchND Split SplitV StatelessWhile StridedSlice Sum Tile Transpose Unpack While"""
+        SpaceToBatchND Split SplitV StridedSlice Sum Tile Transpose Unpack"""
     )
 )
 """Ops whose output may be their input's own memory. Those listed here pass it on when they change nothing."""

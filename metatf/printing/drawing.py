@@ -7,8 +7,9 @@ from typing import TypeAlias
 
 from metatf.errors import TargetError
 from metatf.graph.program.body import Body, lookup
+from metatf.graph.program.dataflow import called_functions
 from metatf.graph.targets import Adapter, Target, adapter_for
-from metatf.meta.terms import Op, Value, loops, op_of, postorder, rare_collections, reachable
+from metatf.meta.terms import Op, Value, loops, op_of, postorder, rare_collections
 from metatf.meta.terms.types import TensorLike, Term
 from metatf.printing.egraphs import SerializableEGraph, picture_of_egraph
 from metatf.printing.nodes import Edge, OpNode, incoming_edges
@@ -121,10 +122,5 @@ def _reached(
     bodies: dict[str | None, Body], results: list[Value], functions: list[str]
 ) -> dict[str | None, list[Op]]:
     """By function, the ops behind `results`, and those of `functions` and of all that any of them call."""
-
-    def callees(ops: list[Op]) -> list[str]:
-        return [name for op in ops for name in op.node_def.callees() if name in bodies]
-
     main = postorder(results)
-    called = reachable([*callees(main), *functions], lambda name: callees(bodies[name].ops), key=str)
-    return {None: main, **{name: bodies[name].ops for name in called}}
+    return {None: main, **{name: bodies[name].ops for name in called_functions(main, bodies, functions)}}

@@ -25,7 +25,7 @@ from metatf.ops.families import (
     decode,
 )
 from metatf.ops.schema import Argument
-from metatf.running.control_flow import Functions, Loop, is_loop
+from metatf.running.control_flow import Functions, Loop
 
 _SHAPES = ("shape", "dims", "multiples", "size", "output_shape", "dense_shape", "input_sizes", "crop_size")
 _COUNTS = ("depth", "num", "num_segments", "num_elements", "num_samples", "nbins", "fft_length", "arr")
@@ -163,7 +163,7 @@ def repeated_functions(body: Body, functions: Functions) -> Iterator[str | None]
     for op in body.callers:
         if op.type in _CALLED_FOR_EACH_ELEMENT:
             yield from op.node_def.callees()
-        elif is_loop(op) and set(op.node_def.callees()) <= functions.keys():
+        elif op.type in traits.LOOPS and set(op.node_def.callees()) <= functions.keys():
             loop = Loop(op, functions)
             if not _only_counts(loop):
                 yield loop.condition.function

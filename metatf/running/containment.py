@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from metatf import _tf
 from metatf.graph.program import Body, identity, map_ops, tidied
+from metatf.graph.program.dataflow import called_functions
 from metatf.graph.targets import Adapter, adapter_for, map_bodies
 from metatf.meta import mt
 from metatf.meta.convert import Names
@@ -21,7 +22,6 @@ from metatf.ops import traits
 from metatf.ops.families import UNDECIDED
 from metatf.running import bounds, effects, python_calls, resources
 from metatf.running.arrays import as_array, has_value
-from metatf.running.control_flow import called_functions
 from metatf.running.sandbox import Sandbox
 
 SomeTarget = TypeVar("SomeTarget")
@@ -62,7 +62,7 @@ class _Containment:
         watched = {body.function for body in bounded if self._needs_bounds(body)}
         # XLA cannot compile a call of the sandbox, so what it compiles cannot be watched.
         compiled_calls = [op for op in ops if watched and op.node_def.attr.get(_COMPILED)]
-        compiled = called_functions(compiled_calls, functions)
+        compiled = set(called_functions(compiled_calls, functions))
         self._watched = set() if watched and any(map(_is_compiled, adapter.traces())) else watched - compiled
         sandbox.is_blind |= self._watched != watched
         sandbox.watches |= bool(self._watched)

@@ -1,30 +1,17 @@
-"""Reads the calls and loops of a program: which functions they reach, and what decides when a loop ends."""
+"""Reads a loop: what decides when it ends, and what each step adds to a variable."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import cast
 
 from metatf.graph.program import Body
-from metatf.graph.program.calls import CALLERS, functions_of
+from metatf.graph.program.calls import functions_of
 from metatf.meta.terms import Op, Tensor, behind_identities, constant_value, op_of, reachable
 from metatf.ops.families import SUMS
 
 Functions = Mapping[str | None, Body]
-
-
-def called_functions(ops: Sequence[Op], functions: Functions) -> set[str | None]:
-    """The functions that some ops call, however indirectly."""
-
-    def callees(callers: Iterable[Op]) -> list[str | None]:
-        return [name for op in callers for name in op.node_def.callees() if name in functions]
-
-    return set(reachable(callees(ops), lambda name: callees(functions[name].callers), key=str))
-
-
-def is_loop(op: Op) -> bool:
-    return op.type in CALLERS and CALLERS[op.type].is_loop
 
 
 class Loop:

@@ -10,11 +10,12 @@ import tensorflow as tf
 from metatf._tf import ConcreteFunction
 from metatf.graph.program import Body, map_ops, tidied
 from metatf.graph.program.calls import CALLERS
-from metatf.graph.program.dataflow import producers
+from metatf.graph.program.dataflow import called_functions, producers
 from metatf.graph.targets import bodies_of, map_bodies
 from metatf.meta import mt
 from metatf.meta.terms import Op, Tensor, make_op
-from metatf.running.control_flow import Functions, Loop, called_functions, is_loop
+from metatf.ops import traits
+from metatf.running.control_flow import Functions, Loop
 
 _STATELESS = {
     "RandomStandardNormal": "StatelessRandomNormal",
@@ -62,7 +63,7 @@ def _repeated(bodies: Functions) -> tuple[set[str | None], set[str | None]]:
     left_random = {name for name, body in bodies.items() if "LoopCond" in body.types}
     repeating = [op for name in left_random for op in bodies[name].callers]
     for op in (op for body in bodies.values() for op in body.callers):
-        if is_loop(op):
+        if op.type in traits.LOOPS:
             loop = Loop(op, bodies)
             if has_counter := _has_counter(loop):
                 counting |= {loop.condition.function, loop.step.function}
@@ -71,7 +72,7 @@ def _repeated(bodies: Functions) -> tuple[set[str | None], set[str | None]]:
                 repeating += [*loop.condition.callers, *loop.step.callers] if has_counter else [op]
         elif not (op.type in CALLERS or op.op_def.schema.is_function):
             repeating.append(op)  # such as the filter of an endless dataset
-    return counting, left_random | called_functions(repeating, bodies)
+    return counting, left_random.union(called_functions(repeating, bodies))
 
 
 def _has_counter(loop: Loop) -> bool:

@@ -12,7 +12,7 @@ import tensorflow as tf
 from metatf import _tf
 from metatf.errors import TargetError
 from metatf.graph.targets import bodies_of
-from metatf.graph.targets.live_state import handle_of
+from metatf.graph.targets.live_state import captures_of, handle_of
 from metatf.meta.convert import Names
 from metatf.meta.terms import Op
 from metatf.running import arrays, resources
@@ -110,7 +110,7 @@ class EagerRunner(Runner):
         self.__dict__.pop("_resource_writes", None)
 
     def _resource_uses(self) -> list[resources.ResourceUse]:
-        handles = _of_dtype(tf.resource, self._handles | _captures(self._running))
+        handles = _of_dtype(tf.resource, self._handles | captures_of(self._running))
         return list(resources.uses_of_resources(bodies_of(self._running), handles))
 
     @functools.cached_property
@@ -123,7 +123,7 @@ class EagerRunner(Runner):
         """A function's variables, by names that differ from each other and from the inputs'."""
         distinct = {id(variable): variable for variable in (*_in_order_of_use(concrete), *passed)}
         listed = {id(handle_of(variable)) for variable in distinct.values()}
-        for handle in _of_dtype(tf.resource, _captures(concrete)).values():
+        for handle in _of_dtype(tf.resource, captures_of(concrete)).values():
             if id(handle) not in listed and (held := _tf.variable_type(handle)) is not None:
                 distinct[id(handle)] = resources.UnlistedVariable(handle, held[0])
         names = Names(self.inputs)
@@ -166,7 +166,7 @@ class FunctionRunner(EagerRunner):
             raise TargetError(
                 f"Cannot generate a variable or dataset for {missing[0]!r}. Pass the arguments."
             )
-        live = handles | _captures(concrete)
+        live = handles | captures_of(concrete)
         self._copy = contained(copy, sandbox, _of_dtype(tf.resource, live))
         ops = [op for body in bodies_of(self._copy) for op in body.ops]
         super().__init__(specs, given, ops, optimize, sandbox)
@@ -206,12 +206,6 @@ def call_flat(concrete: _tf.ConcreteFunction, arguments: Sequence[tf.Tensor]) ->
     """The results of a call that have values, named for their place."""
     leaves = arrays.named_leaves(_tf.call_flat(concrete, arguments, concrete.captured_inputs))
     return {name: leaf for name, leaf in leaves if tf.is_tensor(leaf) and arrays.has_value(leaf.dtype)}
-
-
-def _captures(concrete: _tf.ConcreteFunction) -> dict[str, tf.Tensor]:
-    """The tensors that a function captures, by the names of its inputs for them."""
-    pairs = zip(reversed(concrete.inputs), reversed(concrete.captured_inputs), strict=False)
-    return {inner.op.name: outer for inner, outer in pairs}
 
 
 def _of_dtype(dtype: tf.DType, tensors: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:

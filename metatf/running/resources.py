@@ -13,8 +13,8 @@ import tensorflow as tf
 from metatf.graph.program import Body
 from metatf.graph.program.calls import CALLERS
 from metatf.meta.terms import Op, identity_of
+from metatf.ops import traits
 from metatf.running.arrays import Contents, as_array, sorted_by_key
-from metatf.running.control_flow import is_loop
 from metatf.running.effects import changes_state, reaches_outside, string_attrs, unwatched_effects
 
 OWN_RESOURCES = ("Anonymous", "Dummy", "OneShotIterator")
@@ -108,7 +108,7 @@ def uses_of_resources(bodies: Sequence[Body], handles: Mapping[str, tf.Tensor]) 
             taken = {at: found[key] for at, t in enumerate(op.flat) if (key := identity_of(t)) in found}
             for at, output in enumerate(op.outputs if id(op) not in inputs else ()):
                 if output.dtype == tf.resource and not op.type.startswith(OWN_RESOURCES):
-                    forwards = op.type in ("Identity", "IdentityN") or is_loop(op)
+                    forwards = op.type in ("Identity", "IdentityN") or op.type in traits.LOOPS
                     if at in taken or not forwards:
                         found[identity_of(output)] = taken[at] if forwards else None
             callees = [functions[name] for name in op.node_def.callees() if name in functions]

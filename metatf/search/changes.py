@@ -81,10 +81,8 @@ def _pairs_in(body: Body, change: GraphEdit) -> list[tuple[Tensor, Tensor]]:
         return []
     editor = Editor()
     editor.ops = {id(old): op for old, op in zip(change.body.ops, body.ops, strict=True)}
-    known = set(editor.ops)
-    for op in postorder([it.new for it in change.replacements], lambda op: id(op) in known):
-        if id(op) not in known:
-            editor.rebuild(op)
+    for op in postorder([it.new for it in change.replacements], lambda op: id(op) in editor.ops):
+        editor.rebuild(op)
     return [(editor.tensor(it.old), editor.tensor(it.new)) for it in change.replacements]
 
 

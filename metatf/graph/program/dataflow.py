@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from metatf.meta.terms import Op, Value, identity_of, op_of, postorder
+from metatf.graph.program.body import Body
+from metatf.meta.terms import Op, Value, identity_of, op_of, postorder, reachable
 
 Consumers = Callable[[Op], Sequence[Op]]
 
@@ -49,6 +50,17 @@ def consumers_in(ops: Iterable[Op]) -> Consumers:
         for key in set(map(id, producers(op))):
             by_producer[key].append(op)
     return lambda op: by_producer[id(op)]
+
+
+def called_functions(
+    ops: Iterable[Op], bodies: Mapping[str | None, Body], further: Iterable[str] = ()
+) -> list[str]:
+    """The names in `bodies` that `ops` and the `further` functions lead to by calls, nearest first."""
+
+    def callees(callers: Iterable[Op]) -> list[str]:
+        return [name for op in callers for name in op.node_def.callees() if name in bodies]
+
+    return list(reachable([*callees(ops), *further], lambda name: callees(bodies[name].callers), key=str))
 
 
 def outline(

@@ -23,7 +23,8 @@ from metatf.graph.surgery.saved_functions import with_frozen_functions
 from metatf.graph.surgery.variable_reads import VARIABLE_READS, with_values
 from metatf.graph.targets import Target, adapter_for
 from metatf.graph.targets.saved_model.objects import Objects
-from metatf.meta.terms import Attrs, Op, Tensor, make_node_def, make_op, op_of, postorder, rare_collections
+from metatf.meta.terms import Attrs, Op, Tensor, op_of, postorder, rare_collections
+from metatf.meta.terms.core import make_leaf
 from metatf.meta.terms.dtypes import CONST
 from metatf.ops import traits
 
@@ -176,5 +177,4 @@ def _with_constants(program: Program, values: Mapping[str, Readable]) -> Body:
 
 def _constant(value: np.ndarray, name: str) -> Tensor:
     """A constant that holds `value` itself. The usual constructors would copy it."""
-    attr = Attrs(CONST, {"dtype": tf.as_dtype(value.dtype), "value": value})
-    return make_op(CONST, make_node_def("Const", name, attr), ()).output(0)
+    return make_leaf(Attrs(CONST, {"dtype": tf.as_dtype(value.dtype), "value": value}), name)

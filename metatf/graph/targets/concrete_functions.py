@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import tensorflow as tf
 
@@ -13,7 +13,7 @@ from metatf.graph.program.program import DEFAULT_SIGNATURE, Program, applied, in
 from metatf.graph.program.tensors import spec_for
 from metatf.graph.targets.adapter import ProgramEdit
 from metatf.graph.targets.live_functions import LiveFunction, LiveLibrary
-from metatf.graph.targets.live_state import captured_state, handle_of
+from metatf.graph.targets.live_state import captured_state, captures_of, handle_of
 from metatf.graph.targets.result_keys import by_key, signature_for
 from metatf.meta.convert.building import Builder
 from metatf.meta.convert.writing import Names
@@ -30,13 +30,8 @@ def program_of(concrete: _tf.ConcreteFunction, for_editing: bool = False) -> Pro
         for key, op in zip(_tf.argument_names(concrete), main.inputs, strict=False)
     }
     signature = signature_for(inputs, concrete.structured_outputs, main.results)
-    state = captured_state(_captures(concrete, main), _tf.variables_of(concrete.graph))
+    state = captured_state(captures_of(concrete), _tf.variables_of(concrete.graph))
     return Program(main, library, {DEFAULT_SIGNATURE: signature}, state)
-
-
-def _captures(concrete: _tf.ConcreteFunction, main: Body) -> dict[str, tf.Tensor]:
-    """The tensors that the function captures, by the names of its last inputs, which stand for them."""
-    return {op.name: t for op, t in zip(main.inputs[::-1], concrete.captured_inputs[::-1], strict=False)}
 
 
 def edit_concrete(concrete: _tf.ConcreteFunction, change: ProgramEdit) -> _tf.ConcreteFunction:
@@ -53,7 +48,7 @@ def edit_concrete(concrete: _tf.ConcreteFunction, change: ProgramEdit) -> _tf.Co
         if has_same_ops(old.main, new.main):
             return concrete
         return _tf.concrete_like(concrete, *library.function_graph(concrete.graph, new.main))
-    graph = _graph_of(concrete, _captures(concrete, old.main), new, library)
+    graph = _graph_of(concrete, new, library)
     specs = list(input_specs_of(new).values())
     graph.structured_input_signature = (tuple(specs), {})
     if same_inputs:
@@ -72,11 +67,9 @@ def _specs(inputs: Sequence[Op]) -> list[tf.TensorSpec]:
     return [spec_for(op.output(0)) for op in inputs]
 
 
-def _graph_of(
-    concrete: _tf.ConcreteFunction, captures: Mapping[str, tf.Tensor], program: Program, library: LiveLibrary
-) -> _tf.FuncGraph:
+def _graph_of(concrete: _tf.ConcreteFunction, program: Program, library: LiveLibrary) -> _tf.FuncGraph:
     """A graph for the program's signature, which captures only what it still uses."""
-    main, signature = program.main, program.signature()
+    main, signature, captures = program.main, program.signature(), captures_of(concrete)
     arguments = tuple(main.tensor(name).op for name in signature.inputs.values())
     graph = _tf.FuncGraph(concrete.graph.name)
     builder = Builder(graph, concrete.graph.graph_def_versions)

@@ -45,6 +45,12 @@ def _eager_variable(variable: tf.Variable) -> Variable:
     return Variable(variable.dtype.base_dtype, variable.shape, variable.trainable, _eager(variable))
 
 
+def captures_of(concrete: _tf.ConcreteFunction) -> dict[str, tf.Tensor]:
+    """The tensors that a function captures, by the names of its last inputs, which stand for them."""
+    pairs = zip(reversed(concrete.inputs), reversed(concrete.captured_inputs), strict=False)
+    return {inner.op.name: outer for inner, outer in pairs}
+
+
 def captured_state(captures: Mapping[str, tf.Tensor], variables: Iterable[tf.Variable]) -> State:
     """The state of a traced function, from the tensor that each of its last inputs stands for."""
     eager = {name: tensor for name, tensor in captures.items() if isinstance(tensor, _tf.EagerTensor)}

@@ -27,7 +27,7 @@ from metatf.ops.sizes import Dims, Undecided, Unranked, agreed_shape, shape_from
 Outputs = tuple[Facts, ...]
 
 _DECLARED = traits.INPUTS | {"Variable", "VariableV2"}
-_WITH_OUTPUT_SHAPES = traits.CONDITIONALS | {"While", "StatelessWhile"}
+_WITH_OUTPUT_SHAPES = traits.CONDITIONALS | traits.LOOPS
 _CALL_DEPTH = 32
 _CALLED_OPS = 200_000
 """With `_CALL_DEPTH`, the limit for following one call, since functions may recurse or branch without end."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from metatf.graph.program.body import Body, identity, map_ops, tidied
-from metatf.graph.program.calls import CALLERS
 from metatf.meta.terms import Identity, Op, Tensor, identity_of, with_inputs
 from metatf.ops import traits
 
@@ -40,7 +39,7 @@ def with_loops_waiting_through_inputs(body: Body, old: Body) -> Body:
     Differentiating a loop appends inputs to its node. A Session rejects those if they follow a control edge.
     """
     is_a_live_graph = body.graph is not None and body.named and not body.has_arguments
-    if not is_a_live_graph or not any(map(_is_waiting_loop, body.of_type(CALLERS))):
+    if not is_a_live_graph or not any(map(_is_waiting_loop, body.of_type(traits.LOOPS))):
         return body
     waited = {op.name for op in old.ops if _is_waiting_loop(op)}
 
@@ -54,4 +53,4 @@ def with_loops_waiting_through_inputs(body: Body, old: Body) -> Body:
 
 
 def _is_waiting_loop(op: Op) -> bool:
-    return bool(op.control_inputs and op.flat) and op.type in CALLERS and CALLERS[op.type].is_loop
+    return bool(op.control_inputs and op.flat) and op.type in traits.LOOPS
