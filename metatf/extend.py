@@ -3,12 +3,6 @@
 These names are supported, like those of `metatf` itself.
 """
 
-import contextlib
-from collections.abc import Iterator
-
-import tensorflow as tf
-
-from metatf import _tf
 from metatf.errors import printable
 from metatf.graph.program import (
     Body,
@@ -22,6 +16,7 @@ from metatf.graph.program import (
 )
 from metatf.graph.targets import Target, bodies_of, edit, map_bodies, programs_of
 from metatf.meta.convert import called_function
+from metatf.meta.convert.eager import eagerly
 from metatf.meta.facts import (
     Size,
     Symbolic,
@@ -80,10 +75,3 @@ __all__ = [
     "reason_not_to_inline", "rebuilt", "retyped", "same_shape", "sizes_of", "tidied", "value_key",
     "value_of", "with_inputs", "with_node",
 ]  # fmt: skip
-
-
-@contextlib.contextmanager
-def eagerly() -> Iterator[None]:
-    """Run TensorFlow's ops at once, even while a function is traced or a version 1 graph is built."""
-    with tf.init_scope(), _tf.eager_mode():
-        yield

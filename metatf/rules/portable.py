@@ -21,7 +21,6 @@ from metatf.extend import (
     Tensor,
     Value,
     called_function,
-    eagerly,
     family_of,
     op_of,
     reason_not_to_inline,
@@ -211,11 +210,11 @@ no_atanh = equation(
 @functools.cache
 def has_a_slope_at_zero(op_type: str) -> bool:
     """Whether TensorFlow's gradient for the operand that is 0 is the formula's, or 0. Its versions differ."""
-    with eagerly(), tf.GradientTape() as tape:
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
         zero = tf.constant(0.0)
-        tape.watch(zero)
         operands = (3.0, zero) if op_type == "MulNoNan" else (zero, 3.0)
-        return bool(tape.gradient(getattr(tf.raw_ops, op_type)(x=operands[0], y=operands[1]), zero))
+        (slope,) = tf.gradients(getattr(tf.raw_ops, op_type)(x=operands[0], y=operands[1]), zero)
+        return bool(session.run(slope))
 
 
 def unless_zero(formula: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Match], Tensor]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -40,3 +41,13 @@ def _for_kernel(value: Attr) -> object:
     if isinstance(value, str):
         return value.encode(errors="surrogateescape")
     return value.name if isinstance(value, FunctionRef) else value
+
+
+@contextlib.contextmanager
+def eagerly() -> Iterator[None]:
+    """Run TensorFlow's ops at once, even while a function is traced or a version 1 graph is built.
+
+    No gradient tape records them.
+    """
+    with tf.init_scope(), _tf.eager_mode():
+        yield
