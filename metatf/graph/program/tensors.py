@@ -4,16 +4,12 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from metatf.meta.facts import Dims, dims_of
+from metatf.meta.facts import dims_of
 from metatf.meta.terms.core import Tensor, Value
 
 
 def shape_of(tensor: Value) -> tf.TensorShape:
     return tf.TensorShape(dims_of(tensor))
-
-
-def as_dims(shape: tf.TensorShape) -> Dims:
-    return None if shape.rank is None else tuple(shape.as_list())
 
 
 def may_have_one_shape(first: Tensor, second: Tensor) -> bool:

@@ -20,7 +20,6 @@ from metatf.graph.program.library import FunctionLibrary
 from metatf.graph.program.places import Location, Place, SomePlace, described_in, locate_all
 from metatf.graph.program.program import Program
 from metatf.graph.program.size_history import SizeHistory
-from metatf.graph.program.tensors import as_dims
 from metatf.graph.surgery.sizes.size_changes import Resized
 from metatf.graph.surgery.sizes.traced_sizes import SizeCheck
 from metatf.graph.targets.kinds import SomeTarget, adapter_for
@@ -34,6 +33,7 @@ from metatf.meta.terms.core import Op, Tensor, make_op, op_of
 from metatf.meta.terms.rebuilding import rebuilt, retyped, with_inputs
 from metatf.meta.terms.traversal import postorder
 from metatf.ops import traits
+from metatf.ops.sizes import static_dims
 from metatf.ops.values import AttrList
 
 Shape: TypeAlias = Sequence[int | None] | tf.TensorShape | None
@@ -275,7 +275,7 @@ class _ShapePropagator:
 
     def _known(self, old: Tensor, dims: Dims) -> Dims:
         """`dims`, with what was known of the tensor before, if that still holds."""
-        return as_dims(tf.TensorShape(dims).merge_with(dims_of(old))) if self.narrows else dims
+        return static_dims(tf.TensorShape(dims).merge_with(dims_of(old))) if self.narrows else dims
 
     def _caller(self, old: Op, op: Op, is_changed: Sequence[bool]) -> Op:
         """`op`, a call, conditional or loop, with copies of its functions for the inputs that changed."""
@@ -342,4 +342,4 @@ def _unsafe(op: Op, body: Body, reason: str) -> TargetError:
 def _common(shapes: Sequence[Dims]) -> Dims:
     """The most that holds of all the `shapes`."""
     widened = tf.TensorShape.most_specific_compatible_shape
-    return as_dims(functools.reduce(widened, map(tf.TensorShape, shapes)))
+    return static_dims(functools.reduce(widened, map(tf.TensorShape, shapes)))

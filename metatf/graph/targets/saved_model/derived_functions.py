@@ -18,12 +18,12 @@ from metatf.errors import TargetError
 from metatf.graph.program.body import Body, identity, placeholder, recolocated
 from metatf.graph.program.program import Signature
 from metatf.graph.program.state import Alias
-from metatf.graph.program.tensors import as_dims
 from metatf.graph.targets.function_defs import function_def
 from metatf.meta import mt
 from metatf.meta.convert.writing import Names
 from metatf.meta.facts import dims_of
 from metatf.meta.terms import Op, Tensor, op_of, postorder, rebuilt
+from metatf.ops.sizes import static_dims
 
 _coder = tf.__internal__.saved_model
 encoded = _coder.encode_structure
@@ -127,7 +127,7 @@ def forwarding(name: str, alias: Alias, old: FunctionDef, callee: FunctionDef) -
         function, at = (callee, parameters[source]) if source in parameters else (old, position)
         argument = function.signature.input_arg[at]
         hints = function.arg_attr[at].attr["_output_shapes"].list.shape if at in function.arg_attr else ()
-        dims = as_dims(tf.TensorShape(hints[0] if hints else None))
+        dims = static_dims(tf.TensorShape(hints[0] if hints else None))
         arguments[source] = placeholder(tf.as_dtype(argument.type), dims, names.claim(argument.name))
     outputs = list(callee.signature.output_arg)
     called = mt.StatefulPartitionedCall(
