@@ -5,8 +5,9 @@ import contextlib
 import pytest
 import tensorflow as tf
 
-from metatf import Rule, TFlowMetaOp, TFlowMetaOpDef, check_rule, mt, var
+from metatf import Rule, TFlowMetaOp, TFlowMetaOpDef, check_rule, mt, rule, var
 from metatf.errors import RunError
+from metatf.extend import with_inputs
 from metatf.ops.examples import Unfit
 from metatf.running import runner_for
 from metatf.verification.rule_check.instances import Instantiation
@@ -50,3 +51,18 @@ TRUE_OF_USUAL_OPERANDS = {
 def test_a_rule_that_holds_only_for_the_usual_operands_is_caught(name):
     report = check_rule(TRUE_OF_USUAL_OPERANDS[name], values="ordinary")
     assert not report.ok and "changes a result" in str(report), report
+
+
+@pytest.mark.parametrize("examples", [[], [(lambda t: tf.reduce_sum(-t), tf.TensorSpec([3]))]])
+def test_a_rule_for_op_types_is_tried_on_each_over_the_operands_that_it_looks_into(examples):
+    def sign_last(m):
+        operand, axes = m.root.op.inputs
+        if operand.op.type == "Neg":
+            return -with_inputs(m.root.op, (operand.op.inputs[0], axes)).outputs[0]
+
+    def check(*types):
+        made = rule(types, looks_into="Neg", examples=examples)(sign_last)
+        return check_rule(made, values="ordinary", dtypes=[tf.float32])
+
+    assert check("Sum").ok
+    assert check("Sum", "Max").counter_example.before.op.type == "Max"

@@ -11,14 +11,19 @@ from metatf.meta.terms.keys import identity_of
 from metatf.meta.terms.traversal import postorder
 
 
-def with_inputs(op: Op, flat: tuple[Tensor, ...], controls: tuple[Op, ...]) -> Op:
-    """`op` over other inputs of the same dtypes and shapes, so that its recorded shapes still hold."""
+def with_inputs(op: Op, flat: tuple[Tensor, ...], controls: tuple[Op, ...] | None = None) -> Op:
+    """`op` over other inputs of the same dtypes and shapes, so that its recorded shapes still hold.
+
+    `flat` has the inputs with any lists spliced in. By default the op keeps its control inputs.
+    """
+    controls = op.control_inputs if controls is None else controls
     origin = op.origin if op.source is None else original_of(op)
     return make_op(op.op_def, op.node_def, flat, controls, None, origin, op.shapes)
 
 
-def retyped(op: Op, flat: tuple[Tensor, ...], controls: tuple[Op, ...]) -> Op:
-    """`op` over inputs of any dtypes and shapes. It forgets its recorded shapes."""
+def retyped(op: Op, flat: tuple[Tensor, ...], controls: tuple[Op, ...] | None = None) -> Op:
+    """As `with_inputs`, for inputs of any dtypes and shapes. The op forgets its recorded shapes."""
+    controls = op.control_inputs if controls is None else controls
     node, attr = op.node_def, op.node_def.attr
     pairs = zip(flat, op.flat, strict=True)
     if not all(type(new) is Tensor and new.dtype is old.dtype for new, old in pairs):

@@ -73,7 +73,7 @@ class Cases:
         for attempt in self._attempts:
             maker = self._maker(attempt)
             try:
-                outputs = maker.outputs(self.rule.searcher.outline, picks_types=not self.rule.examples)
+                outputs = maker.outputs(self.rule.searcher.outline, self.rule.looks_into or frozenset())
             except (Unfit, RecursionError) as error:
                 self.unfit[str(error) if isinstance(error, Unfit) else "the pattern is too deep"] += 1
                 continue

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence, Set
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -52,24 +52,36 @@ class Instantiation(Choices):
         """The shape of each placeholder, by name."""
         self._built: dict[int, tuple[Op, Op]] = {}
 
-    def outputs(self, patterns: Sequence[Term], picks_types: bool = False) -> list[Tensor]:
+    def outputs(self, patterns: Sequence[Term], operand_types: Set[str] = frozenset()) -> list[Tensor]:
         """A tensor for each pattern. Raises `Unfit` if this attempt fails.
 
-        With `picks_types`, a pattern that only names op types, as that of `@rule` may, gives an op of one.
+        A pattern that only names op types, as that of `@rule` may, gives an op of one of them. Most often,
+        some of its operands then come from ops of `operand_types`.
         """
         want = Want(self.dtype, self.shape())
-        patterns = [self._op_of(it) if picks_types and type(it) is OfType else it for it in patterns]
+        patterns = [self._op_of(it.types, operand_types) if type(it) is OfType else it for it in patterns]
         try:
             return [with_dtype(self.tensor(pattern, want), self.dtype) for pattern in patterns]
         except TermError as error:
             raise Unfit(str(error)) from error
 
-    def _op_of(self, form: OfType) -> Op:
-        """The pattern for any op of one of the types that `form` allows."""
-        op_types = sorted(op_type for op_type in {*Family.types, *vars(tf.raw_ops)} if op_type in form.types)
+    def _op_of(self, types: Set[str], operand_types: Set[str] = frozenset()) -> Op:
+        """The pattern for any op of one of `types`."""
+        op_types = sorted(
+            op_type for op_type in types if op_type in Family.types or op_type in vars(tf.raw_ops)
+        )
         if not op_types:
             raise Unfit("the rule is for no op type that TensorFlow lists")
-        return TFlowMetaOp(TFlowMetaOpDef(self.random.choice(op_types)), var(), var())
+        op_def, inputs = TFlowMetaOpDef(self.random.choice(op_types)), var()
+        if operand_types:
+            holds_data = range(len(op_def.schema.inputs))[Family.of(op_def.name).data]
+            self.bound[inputs] = tuple(
+                self._op_of(operand_types)
+                if position in holds_data and not arg.is_list and self.random.random() < 0.7
+                else var()
+                for position, arg in enumerate(op_def.schema.inputs)
+            )
+        return TFlowMetaOp(op_def, var(), inputs)
 
     def tensor(self, pattern: Term, want: Want) -> Tensor:
         if type(pattern) is Op and not pattern.outputs:
