@@ -50,6 +50,8 @@ def names_op_types(written: object) -> bool:
 
 def op_types(written: Any) -> OpTypes:
     """The set of these types, which includes those that join one of its families later."""
+    if isinstance(written, str) and " " in written.strip():
+        written = written.split()
     if isinstance(written, list | tuple):
         parts = list(map(op_types, written))
         return OpTypes(lambda: itertools.chain(*parts))

@@ -8,7 +8,7 @@ from metatf.extend import Body, Functions, Op, Tensor, covers, fill_of, same_sha
 from metatf.meta import mt, var
 from metatf.patterns import any_of
 from metatf.rewriting import Match, rule
-from metatf.rules.definitions import Plans, planning
+from metatf.rules.definitions import Plans, example, planning
 
 condition, a, b = var("condition"), var("a"), var("b")
 
@@ -64,7 +64,7 @@ def constant_switch(body: Body, functions: Functions) -> Plans:
 @rule(
     any_of(mt.select(condition, a, b), mt.selectv2(condition, a, b)),
     same_gradient=True,
-    examples=[(lambda x: tf.where(False, tf.sin(x), x), tf.TensorSpec([3]))],
+    examples=[example(lambda x: tf.where(False, tf.sin(x), x), [3])],
 )
 def constant_select(m: Match) -> Tensor | None:
     """`where(True, a, b)` → `a`. Whatever computes `b` may go too."""

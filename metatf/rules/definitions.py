@@ -31,6 +31,12 @@ def planning(*examples: Sequence[object]) -> Callable[[Callable[[Body, Functions
     return decorate
 
 
+def example(function: Callable[..., tf.Tensor], *shapes: Sequence[int | None]) -> Sequence[object]:
+    """An example for `check_rule`: a function, with float32 arguments of these shapes."""
+    # AutoGraph cannot parse a lambda that stands in a decorator, and would warn of each.
+    return (tf.autograph.experimental.do_not_convert(function), *map(tf.TensorSpec, shapes))
+
+
 def matrix_product(a: TensorTerm, b: TensorTerm, *flags: TensorTerm) -> TensorTerm:
     """The pattern for a matrix product, batched or not. `flags` bind whether it transposes each operand."""
     transposed = flags or (var(), var())

@@ -14,6 +14,7 @@ from metatf.extend import Gather, Indexing, Size, Slice, Symbolic, Tensor, eleme
 from metatf.guards import No, guard
 from metatf.meta import mt, var
 from metatf.rewriting import Match, rule
+from metatf.rules.definitions import example
 
 x = var("x")
 
@@ -75,7 +76,7 @@ def shape_tensor(m: Match, sizes: Sequence[Size], start: Tensor, dtype: tf.DType
 
 @rule(
     ["Shape", "Size", "Rank", Slice, Gather],
-    examples=[(lambda t: tf.raw_ops.Shape(input=t)[1], tf.TensorSpec([None, 3]))],
+    examples=[example(lambda t: tf.raw_ops.Shape(input=t)[1], [None, 3])],
     same_gradient=True,
 )
 def fixed_sizes(m: Match) -> Tensor | None:
@@ -97,7 +98,7 @@ def is_unconditional(m: Match) -> bool | No:
 @rule(
     mt.Shape(x, out_type=var()),
     when=is_unconditional,
-    examples=[(lambda t: tf.shape(tf.transpose(t)), tf.TensorSpec([None, 3]))],
+    examples=[example(lambda t: tf.shape(tf.transpose(t)), [None, 3])],
     same_gradient=True,
 )
 def open_sizes(m: Match) -> Tensor | None:

@@ -11,8 +11,8 @@ from metatf.guards import guard, is_float, is_unshared
 from metatf.meta import mt, var
 from metatf.patterns import bind
 from metatf.rewriting import Decline, Match, rule
-from metatf.rules.definitions import applied
-from metatf.rules.laws.building import example, known, operand_axes
+from metatf.rules.definitions import applied, example
+from metatf.rules.laws.building import known, operand_axes
 from metatf.rules.linear_layers import LinearLayer, convolution, x
 from metatf.rules.padding import takes_explicit_padding
 

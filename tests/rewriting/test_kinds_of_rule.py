@@ -147,3 +147,9 @@ def test_a_plan_may_read_a_draw_that_comes_later():
         tf.add(early, tf.raw_ops.RandomUniform(shape=tf.abs([-3]), dtype=tf.float32), name="out")
     after = rewrite(graph, Rule.from_plan(share_noise, "share noise"))
     assert op_counts(after)["RandomUniform"] == 1 and not run("out:0", graph=after).any()
+
+
+def test_op_types_may_be_one_string_as_for_a_family(graph):
+    a = placeholder([])
+    after = rewrite(tf.negative(-a), rule("Abs Neg")(behind_two_negations))
+    assert not op_counts(after)["Neg"] and run(after, {a: 2}) == 2

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -29,6 +30,9 @@ _KINDS: dict[str, tuple[Any, str]] = {
     "linear_in": (tuple, "a tuple of positions"),
 }
 """What a subclass may override these with. A mistake in one would otherwise only leave ops unanswered."""
+
+_MISSPELT = 0.87
+"""A name that is this like one of `_KINDS` differs from it by about one letter."""
 
 _cpu_kernels = functools.cache(_tf.cpu_kernels)
 
@@ -94,6 +98,9 @@ class Family:
         for name, (kind, description) in _KINDS.items():
             if not isinstance(inspect.getattr_static(cls, name), kind):
                 raise TermError(f"{cls.__name__}.{name} must be {description}, not {getattr(cls, name)!r}.")
+        for name in vars(cls).keys() - dir(cls.__mro__[1]):
+            if meant := difflib.get_close_matches(name, _KINDS, n=1, cutoff=_MISSPELT):
+                raise TermError(f"{cls.__name__}.{name} would never be asked. Did you mean {meant[0]!r}?")
         for name in vars(cls).keys() & _QUESTIONS:
             method = vars(cls)[name]
             if inspect.isfunction(method) and not str(method.__module__).startswith(f"{__package__}."):

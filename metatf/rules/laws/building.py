@@ -34,12 +34,6 @@ def _broadcasts_alike(m: Match, new: Tensor) -> bool:
     return all(sizes(new)[at] == size for at, size in enumerate(sizes_of(m.root) or ()) if is_broadcast(size))
 
 
-def example(function: Callable[..., tf.Tensor], *shapes: Sequence[int | None]) -> Sequence[object]:
-    """An example for `check_rule`: a function, with float32 arguments of these shapes."""
-    # AutoGraph cannot parse a lambda that stands in a decorator, and would warn of each.
-    return (tf.autograph.experimental.do_not_convert(function), *map(tf.TensorSpec, shapes))
-
-
 def sizes(tensor: Tensor) -> tuple[Size, ...]:
     """The size of each axis of a tensor that has a known rank and may have elements."""
     found = sizes_of(tensor)

@@ -11,10 +11,9 @@ from metatf.extend import Contraction, Repeat, Size, Tensor, elements_of, family
 from metatf.meta import mt
 from metatf.rewriting import Decline, Law, Match
 from metatf.rules.conditions import WIDE_FLOATS
-from metatf.rules.definitions import applied
+from metatf.rules.definitions import applied, example
 from metatf.rules.laws.building import (
     direction,
-    example,
     fixed,
     index,
     joined,

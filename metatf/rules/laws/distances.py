@@ -9,7 +9,8 @@ import tensorflow as tf
 from metatf.extend import Contraction, Convolution, Elementwise, Tensor, is_same
 from metatf.meta import mt
 from metatf.rewriting import Decline, Law, Match
-from metatf.rules.laws.building import direction, example, index, scalar, sizes
+from metatf.rules.definitions import example
+from metatf.rules.laws.building import direction, index, scalar, sizes
 from metatf.rules.laws.lowering import lowered
 from metatf.rules.laws.notation import Axes, Factor, Product, labels_in
 from metatf.rules.laws.reading import ARITHMETIC, PRODUCTS, opened, readings

@@ -14,8 +14,8 @@ from metatf.meta import mt, var
 from metatf.patterns import any_of
 from metatf.rewriting import Decline, Law, Match
 from metatf.rules.conditions import is_wide_float, may_regroup
-from metatf.rules.definitions import applied, equation
-from metatf.rules.laws.building import direction, example
+from metatf.rules.definitions import applied, equation, example
+from metatf.rules.laws.building import direction
 from metatf.rules.laws.notation import Axis, Factor, Product, labels_in
 from metatf.rules.laws.reading import ARITHMETIC, PRODUCTS, deep, opened, opened_at, shallow
 from metatf.rules.laws.sums import MOST_TERMS, SUMS, added_up, addends, collected, distributed

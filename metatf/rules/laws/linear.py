@@ -7,7 +7,8 @@ import tensorflow as tf
 from metatf.extend import Elementwise, Family, Tensor, family_of
 from metatf.rewriting import Decline, Law, Match
 from metatf.rules.conditions import WIDE_FLOATS
-from metatf.rules.laws.building import direction, example, known, operand_axes, sizes, swapped
+from metatf.rules.definitions import example
+from metatf.rules.laws.building import direction, known, operand_axes, sizes, swapped
 from metatf.rules.laws.reading import PRODUCTS
 
 LINEAR = Family.where(linear_in=(0,)) - Elementwise.types - PRODUCTS

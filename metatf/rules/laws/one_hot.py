@@ -11,7 +11,8 @@ from metatf.extend import Tensor, fill_of, value_of
 from metatf.meta import mt
 from metatf.rewriting import Decline, Law, Match
 from metatf.rules.conditions import WIDE_FLOATS
-from metatf.rules.laws.building import direction, example, fixed, index, known, scalar, sizes, with_units
+from metatf.rules.definitions import example
+from metatf.rules.laws.building import direction, fixed, index, known, scalar, sizes, with_units
 from metatf.rules.laws.lowering import lowered
 from metatf.rules.laws.notation import Axes, Axis, Factor, Product, labels_in
 from metatf.rules.laws.reading import ARITHMETIC, PRODUCTS, readings

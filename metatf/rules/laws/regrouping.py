@@ -13,7 +13,8 @@ from metatf.meta import mt, var
 from metatf.patterns import any_of
 from metatf.rewriting import Decline, Law, Match, rule
 from metatf.rules.conditions import is_wide_float
-from metatf.rules.laws.building import direction, example, fixed, known, sizes
+from metatf.rules.definitions import example
+from metatf.rules.laws.building import direction, fixed, known, sizes
 from metatf.rules.laws.lowering import as_einsum, lowered
 from metatf.rules.laws.notation import Product, labels_in
 from metatf.rules.laws.reading import PRODUCTS, opened_at, opened_once, readings, shallow

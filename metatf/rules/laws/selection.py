@@ -29,10 +29,9 @@ from metatf.extend import (
 from metatf.guards import is_float
 from metatf.meta import mt
 from metatf.rewriting import Decline, Law, Match, rule
-from metatf.rules.definitions import applied
+from metatf.rules.definitions import applied, example
 from metatf.rules.laws.building import (
     direction,
-    example,
     fixed,
     index,
     joined,

@@ -168,6 +168,7 @@ MISTAKES = {
     "Timestamp is stateful": lambda: Elementwise.register("Timestamp"),
     "Family.shape must be a method": lambda: Family.register("Cross", shape=(8, 3)),
     "linear_in must be a tuple": lambda: Family.register("Cross", linear_in=0),
+    "Did you mean 'axis_map'": lambda: type("Cross", (Family,), {"axes_map": lambda self, axis: [axis]}),
     "example must be a classmethod": lambda: type("Cross", (Family,), {"example": lambda self, draft: None}),
 }
 
