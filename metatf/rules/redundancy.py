@@ -33,11 +33,14 @@ def steps_before(root: Op) -> list[Op] | None:
     """The few ops between an op and the constants that it is computed from; `None` if it needs more."""
     steps = [root]
     for step in steps:
-        for op in (tensor.op for tensor in step.flat if tensor.op.type != "Const"):
-            if op.type not in COMPUTABLE or op.guarded or len(steps) > _MOST_STEPS:
+        for tensor in step.flat:
+            op = tensor.op
+            if op.type == "Const":
+                continue
+            if op.guarded or len(steps) > _MOST_STEPS:
                 return None
             steps.append(op)
-    return steps[1:]
+    return steps[1:] if all(op.type in COMPUTABLE for op in steps[1:]) else None
 
 
 @guard

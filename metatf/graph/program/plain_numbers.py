@@ -19,6 +19,7 @@ from metatf.meta.terms import Op, Tensor, postorder
 from metatf.ops import traits
 from metatf.ops.families import (
     SUMS,
+    BatchNorm,
     Contraction,
     Convolution,
     Elementwise,
@@ -33,6 +34,7 @@ _SHIFT = _ADD | {"BiasAdd"}
 _BOUND = Elementwise.where(clips=True)
 _MOVES = frozenset(["BiasAdd", "ExpandDims", "Identity", "Reshape", "Transpose"])
 _TAKE_FILLS = Elementwise.types | {"BiasAdd", "ConcatV2"}
+_TAKE_NO_SCALARS = Convolution.types | BatchNorm.types
 _GATES = frozenset(["Cast", "Sigmoid"])
 
 _CONVOLUTIONS = Convolution.where(is_depthwise=False) | TransposedConvolution.types
@@ -87,7 +89,9 @@ def plain_numbers(body: Body) -> list[PlainNumber]:
 
     found: dict[int, list[PlainNumber]] = {}
     for op in ops:
-        if id(op) not in used or (op.type == "IdentityN" and op.node_def.attr.custom_gradient):
+        if id(op) not in used or not op.flat or op.type in _TAKE_NO_SCALARS:
+            continue
+        if op.type == "IdentityN" and op.node_def.attr.custom_gradient:
             continue
         takes_integers = op.type in Elementwise.types and (id(op) in data or not readers(op))
         operands = [t for t in op.flat if id(t.op) in static and (takes_integers or is_inexact(t))]
@@ -100,7 +104,7 @@ def plain_numbers(body: Body) -> list[PlainNumber]:
         if numbers and not (is_a_step and fill_of(op.output(0)) is not None):
             found[id(op)] = numbers
     for op in ops:
-        if formula := _formula_at(op, found.get(id(op), ()), readers):
+        if op.flat and (formula := _formula_at(op, found.get(id(op), ()), readers)):
             _claim(formula, nearby([op], neighbours, _FORMULA_STEPS), found)
     return [number for numbers in found.values() for number in numbers]
 

@@ -55,7 +55,7 @@ class Attrs(Mapping[str, Any]):
     __slots__ = (
         "op_def", "schema", "free", "rest", "number", "ground", "custom_gradient", "accepted_dtypes",
         "bodies", "_wire", "_large", "_given", "_decoded", "_keys", "_hash", "_dtypes", "_hints", "_variants",
-        "_essential",
+        "_essential", "_holds_weights",
     )  # fmt: skip
 
     def __init__(
@@ -81,6 +81,7 @@ class Attrs(Mapping[str, Any]):
         self._dtypes = _UNSET
         self._variants: dict[Any, Attrs] = {}
         self._essential: Attrs | None = None
+        self._holds_weights: bool | None = None
         self._hints = _UNSET
         self._keys: list[str] | None = None
         self.accepted_dtypes: list[tf.DType | None] | None = None
@@ -147,7 +148,9 @@ class Attrs(Mapping[str, Any]):
 
     def holds_weights(self) -> bool:
         """Whether an attr is a large tensor, which is better left unread."""
-        return any(map(is_large, self.given.values()))
+        if self._holds_weights is None:
+            self._holds_weights = any(map(is_large, self.given.values()))
+        return self._holds_weights
 
     def functions(self, key: str) -> list[FunctionRef]:
         """The functions that an attr names: one, a list of them, or none."""

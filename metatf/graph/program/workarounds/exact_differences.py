@@ -57,7 +57,7 @@ def regrouped_differences(edit: BodyEdit) -> Iterator[Operand]:
     """The operands of sums that are differences, and that the edit has made easier to regroup."""
     types = frozenset(_SUMS)
     sums = edit.new.of_type(types | traits.CALLS)
-    nested = (op for op in sums for each in op.flat if _behind(each).op.type in types)
+    nested = (op for op in sums for each in op.flat if _is_a_difference(_behind(each).op))
     if not any(max(_exposures(op)) > _Exposure.APART for op in nested):
         return
     old = {  # of two sums with one name, that of the first body counts

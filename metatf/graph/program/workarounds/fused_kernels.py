@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from metatf.graph.program.body import Body
 from metatf.graph.program.callees import Callees
@@ -48,13 +48,11 @@ class _Fusion(NamedTuple):
         """The rank of the bias, if it has the shape `[1, ..., 1, n]` and is added; or else 0."""
         return max(itertools.starmap(_rank_of_added_row, once_inlined(self.user, self.position)))
 
-    @property
-    def convolution(self) -> Convolution | None:
-        """The layer, if it is a convolution whose shape reaches the bias unchanged."""
+    def has_convolution(self, test: Callable[[Convolution], bool]) -> bool:
+        """Whether the layer is a convolution that passes `test`, and its shape reaches the bias."""
         if self.layer.op.type not in Convolution.types or self.user.type == "Sub":
-            return None
-        layer = cast(Convolution, family_of(self.layer.op))
-        return layer if may_have_one_shape(self.layer, self.operand) else None
+            return False
+        return test(family_of(self.layer.op)) and may_have_one_shape(self.layer, self.operand)
 
 
 def _rank_of_added_row(op: Op, position: int) -> int:
@@ -66,13 +64,14 @@ def _rank_of_added_row(op: Op, position: int) -> int:
 
 def _has_no_fused_kernel(fusion: _Fusion) -> bool:
     """Grappler aborts on an explicitly padded depthwise convolution. Without oneDNN, one in groups raises."""
-    return (layer := fusion.convolution) is not None and layer.fails_when_fused
+    return fusion.has_convolution(lambda layer: layer.fails_when_fused)
 
 
 def _adds_along_the_wrong_axis(fusion: _Fusion) -> bool:
     """A bias of another data format is fused too, and then added along the layer's channels."""
-    layer = fusion.convolution if fusion.user.type in PerChannel.types else None
-    return layer is not None and layer.channels_first != family_of(fusion.user).channels_first
+    if fusion.user.type not in PerChannel.types:
+        return False
+    return fusion.has_convolution(lambda layer: layer.channels_first != family_of(fusion.user).channels_first)
 
 
 def _adds_a_row_to_a_transposed_product(fusion: _Fusion) -> bool:
@@ -90,9 +89,8 @@ def _drops_axes(fusion: _Fusion) -> bool:
 
 def _may_have_groups(fusion: _Fusion) -> bool:
     """A convolution over an unknown number of channels may turn out to be one in groups."""
-    layer = fusion.convolution
-    return (
-        layer is not None and layer.spatial_rank == 2 and not layer.is_depthwise and layer.is_grouped is None
+    return fusion.has_convolution(
+        lambda layer: layer.spatial_rank == 2 and not layer.is_depthwise and layer.is_grouped is None
     )
 
 
