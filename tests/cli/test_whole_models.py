@@ -64,7 +64,8 @@ def test_freeze_leaves_no_variable_and_the_same_outputs(metatf, expected):
 
 def test_rewrite_freezes_first_and_takes_every_list_by_name(metatf, expected):
     found = metatf("rewrite net -o new --freeze --rules strip,inference,portable --verify --json").json
-    assert found["fired"]["erfc"] == 1 and found["verification"]["ok"]
+    has_erfc = "Erfc" in op_counts(load("net"))  # older versions of TensorFlow write a GELU with `Erf`
+    assert found["fired"].get("erfc", 0) == has_erfc and found["verification"]["ok"]
     counts = op_counts(load("new"))
     assert (counts["Erfc"], counts["ReadVariableOp"], counts["Rsqrt"]) == (0, 0, 1)
     np.testing.assert_allclose(served("new", x=X)["y"], expected, atol=1e-5)

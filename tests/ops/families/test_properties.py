@@ -84,7 +84,9 @@ def check_linearity(op, values, results):
     for group in groups:
         are_floats = all(it.dtype.kind == "f" for it in (results[0], *(values[at] for at in group)))
         if are_floats and np.isfinite(results[0]).all():
-            others = [np.asarray(np.cos(3 * it)) if at in group else it for at, it in enumerate(values)]
+            others = [
+                np.asarray(np.cos(3 * it), it.dtype) if at in group else it for at, it in enumerate(values)
+            ]
             pairs = enumerate(zip(values, others, strict=True))
             mixed = [np.asarray(b - 2 * a, a.dtype) if at in group else a for at, (a, b) in pairs]
             assert_close(run(op, mixed)[0], run(op, others)[0] - 2 * results[0])
