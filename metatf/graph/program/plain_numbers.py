@@ -91,6 +91,9 @@ def plain_numbers(body: Body) -> list[PlainNumber]:
     for op in ops:
         if id(op) not in used or not op.flat or op.type in _TAKE_NO_SCALARS:
             continue
+        is_a_step = id(op) in constant and readers(op)  # it computes a number that its readers report
+        if op.type == "Identity" and is_a_step:
+            continue
         if op.type == "IdentityN" and op.node_def.attr.custom_gradient:
             continue
         takes_integers = op.type in Elementwise.types and (id(op) in data or not readers(op))
@@ -100,11 +103,10 @@ def plain_numbers(body: Body) -> list[PlainNumber]:
             for tensor in operands
             if (value := _number_in(op, tensor)) is not None
         ]
-        is_a_step = id(op) in constant and readers(op)  # it computes a number that its readers report
         if numbers and not (is_a_step and fill_of(op.output(0)) is not None):
             found[id(op)] = numbers
-    for op in ops:
-        if op.flat and (formula := _formula_at(op, found.get(id(op), ()), readers)):
+    for op in body.of_type(_TAKE_FILLS - {"Identity"}):
+        if formula := _formula_at(op, found.get(id(op), ()), readers):
             _claim(formula, nearby([op], neighbours, _FORMULA_STEPS), found)
     return [number for numbers in found.values() for number in numbers]
 
