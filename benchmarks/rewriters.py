@@ -23,7 +23,7 @@ from benchmarks.workloads import chain
 from metatf import Rule, mt, rewrite, var
 
 NODES = 10_000
-RUNS = {1: 40, 101: 4}
+RUNS = {1: 20, 101: 4}
 """The runs for each number of rules. Short runs need more repeats to meet the same swings in speed."""
 
 UNARY = [
